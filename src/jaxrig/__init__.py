@@ -1,0 +1,12 @@
+"""Set JAX up for scientific computing, and evaluate functions on every device.
+
+Importing jaxrig imports no JAX and changes nothing. The public names are listed in
+`__init__.pyi`, and each is loaded at its first use.
+"""
+
+import lazy_loader
+
+from jaxrig import _fork  # noqa: F401  (it must be there before a fork to see it)
+
+__version__ = "0.1.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,3 @@
+from jaxrig._cli import main
+
+raise SystemExit(main())

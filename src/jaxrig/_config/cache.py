@@ -1,0 +1,98 @@
+"""JAX's persistent compile cache: capped, and never a reason for a run to fail."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from jaxrig import _jax_internals
+from jaxrig._config import cache_folder, values
+from jaxrig._config.choices import Choice
+from jaxrig._config.writing import write_option
+from jaxrig._errors import warn
+
+MOST_BYTES = 512 * 2**20
+
+# Each option, with JAX's default and ours. JAX's threshold of 1 s would skip most programs.
+_LIMITS = (
+    ("jax_compilation_cache_max_size", -1, MOST_BYTES),
+    ("jax_persistent_cache_min_compile_time_secs", 1.0, 0.1),
+)
+
+_reported: set[str] = set()
+
+
+def _report_once(root: str, fault: str) -> None:
+    if root not in _reported:
+        _reported.add(root)
+        warn(f"The compile cache in {root} {fault}")
+
+
+class _ForgivingStore:
+    """JAX's own store, which would warn at every fault and never replace a damaged entry."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder
+        self._store = _jax_internals.open_compile_cache(str(folder))
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            entry: bytes | None = self._store.get(key)
+            if entry is not None:
+                _jax_internals.check_cache_entry(entry)
+        except OSError as error:
+            self._report_unusable(error)
+        except Exception:  # each decompressor has its own error
+            with contextlib.suppress(OSError):
+                (self._path / f"{key}-cache").unlink()
+            _report_once(str(self._path.parent), "was damaged. Those programs are compiled again.")
+        else:
+            return entry
+        return None
+
+    def put(self, key: str, entry: bytes) -> None:
+        try:
+            self._store.put(key, entry)
+        except OSError as error:
+            self._report_unusable(error)
+
+    def _report_unusable(self, error: OSError) -> None:
+        _report_unusable(str(self._path.parent), error)
+
+
+def _report_unusable(root: str, error: OSError) -> None:
+    mend = "Set cache_dir to a folder of your own, or to 'off'."
+    _report_once(root, f"cannot be used ({error}), so programs are compiled anew. {mend}")
+
+
+def prepare(choice: Choice) -> tuple[Choice, Path | None]:
+    """The choice as it can be met, and this machine's folder if it is a local one."""
+    root = cache_folder.root_for(choice.value)
+    if root == "off" or values.is_url(root):
+        return choice, None
+    try:
+        return choice._replace(value=root), cache_folder.prepare(root)
+    except OSError as error:
+        _report_unusable(root, error)
+        return choice._replace(value="off", source=f"{choice.source} (cannot be used)"), None
+
+
+def use(choice: Choice, folder: Path | None) -> None:
+    store: Any = None
+    if folder is not None:
+        for option, theirs, ours in _LIMITS:
+            if _jax_internals.global_option(option) == theirs:
+                write_option(option, ours)
+        store = _ForgivingStore(folder)
+    location = None if choice.value == "off" else str(folder or choice.value)
+    write_option("jax_compilation_cache_dir", location, choice.rank)
+    if location and not _jax_internals.option("jax_enable_compilation_cache"):
+        write_option("jax_enable_compilation_cache", True)
+    _jax_internals.use_compile_cache(store)
+
+
+def root_in_use() -> str:
+    location = _jax_internals.option("jax_compilation_cache_dir")
+    if not (location and _jax_internals.option("jax_enable_compilation_cache")):
+        return "off"
+    is_ours = Path(location).name == cache_folder.name()
+    return str(Path(location).parent if is_ours else location)

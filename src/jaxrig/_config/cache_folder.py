@@ -1,0 +1,52 @@
+"""Where the cache lies. Each jaxlib and processor model has a folder of its own under one root."""
+
+import functools
+import hashlib
+import os
+import re
+import stat
+import tempfile
+from pathlib import Path
+
+from jaxrig._hardware import cpu
+
+_NAME = re.compile(r"jaxlib-.+-[0-9a-f]{12}")
+
+
+def root_for(setting: str) -> str:
+    if setting != "auto":
+        return setting
+    import platformdirs
+
+    return platformdirs.user_cache_dir("jaxrig", appauthor=False)
+
+
+@functools.cache
+def name() -> str:
+    # A program compiled for one processor can crash another that shares the home folder.
+    import jaxlib.version
+
+    processor = " ".join([cpu.model(), *sorted(cpu.features())])
+    return (
+        f"jaxlib-{jaxlib.version.__version__}-{hashlib.sha256(processor.encode()).hexdigest()[:12]}"
+    )
+
+
+def all_under(root: str) -> list[Path]:
+    """Only jaxrig's folders: the root may hold the user's own files too."""
+    return sorted(path for path in Path(root).glob("jaxlib-*") if _NAME.fullmatch(path.name))
+
+
+def prepare(root: str) -> Path:
+    """Make this machine's folder, or raise an OSError that says why it cannot be used."""
+    folder = Path(root, name())
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Whoever can write to a cache of compiled programs can run code as its reader.
+    status = folder.stat()
+    if hasattr(os, "geteuid"):
+        if status.st_uid != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            folder.chmod(stat.S_IRWXU)
+    tempfile.TemporaryFile(dir=folder).close()
+    return folder

@@ -1,0 +1,180 @@
+"""Starts JAX on a platform, and explains why one cannot be used."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import logging
+import pkgutil
+
+import jax
+import jax.extend
+import numpy as np
+
+from jaxrig import _jax_internals
+from jaxrig._config.choices import Choice
+from jaxrig._config.record import record
+from jaxrig._config.writing import set_option
+from jaxrig._errors import ConfigError, did_you_mean, warn
+from jaxrig._hardware import devices, gpus
+
+_GPU_PLATFORMS = (*gpus.PLATFORMS, "oneapi")
+_INSTALL = {
+    "cuda": 'pip install "jax[cuda13]"',
+    "rocm": 'pip install "jax[rocm7-local]"',
+    "tpu": 'pip install "jax[tpu]"',
+}
+
+logger = logging.getLogger(__name__)
+
+
+def satisfies(platform: str, wanted: str) -> bool:
+    return wanted in ("auto", platform) or (wanted == "gpu" and platform in _GPU_PLATFORMS)
+
+
+def installed(wanted: str) -> list[str]:
+    """The platforms that JAX could try for `wanted`, best first."""
+    if wanted == "cpu":
+        return ["cpu"]
+    return [
+        name
+        for name in _jax_internals.registered_platforms()
+        if satisfies(name.lower(), wanted)
+        and (name != "tpu" or _jax_internals.has_tpu_library())
+        and (name, wanted) != ("proxy", "auto")  # a remote service, never ours to pick
+    ]
+
+
+def likely(wanted: str) -> list[str]:
+    """Those of them that have a device, as far as can be told without starting them."""
+    return [name for name in installed(wanted) if not _absence(name)]
+
+
+def lacks_precision() -> bool:
+    device = jax.local_devices()[0]
+    is_plain_cpu = devices.platform_name(device) == "cpu"
+    needs_fp64 = _jax_internals.option("jax_enable_x64") and not is_plain_cpu
+    return needs_fp64 and not devices.supports(device, np.dtype("float64"))
+
+
+def name_for_later(choice: Choice) -> str:
+    """Have JAX use a platform whenever it starts."""
+    if choice.value == "auto":
+        _select(None, choice)
+        return "auto"
+    if not (names := likely(choice.value)):
+        raise missing(choice)
+    _select(names[0], choice)
+    return names[0].lower()
+
+
+def start(choice: Choice) -> str:
+    """Start JAX on the best platform that meets the choice, and return its name."""
+    failures = {}
+    for name in installed(choice.value):
+        if failure := _start(name, choice):
+            failures[name] = failure
+        elif not lacks_precision():
+            break
+        elif choice.value == "auto":
+            warn(f"Passing over {name}, which has no float64. With x64=False it would be used.")
+        else:
+            raise no_precision(choice)
+        jax.extend.backend.clear_backends()
+    else:
+        raise missing(choice, failures)
+    if choice.value == "auto" and name == "cpu":
+        warn_of_idle_hardware(failures)
+    return name.lower()
+
+
+def _start(name: str, choice: Choice) -> str | None:
+    """Returns the reason if it fails."""
+    _select(name, choice)
+    try:
+        started = devices.platform_name(jax.devices()[0])
+    except RuntimeError as error:
+        logger.info("%s did not start: %s", name, error)
+        return str(error).partition(" (set JAX_PLATFORMS=")[0]
+    return None if started == name else "JAX found no device for it"
+
+
+def _select(name: str | None, choice: Choice) -> None:
+    # The CPU stays available, for host callbacks.
+    listed = name if name in (None, "cpu") else f"{name},cpu"
+    set_option("jax_platforms", listed, choice.rank)
+    if _jax_internals.global_option("jax_platform_name"):
+        set_option("jax_platform_name", "")  # JAX would obey it first
+        record.export("JAX_PLATFORM_NAME", None)
+    # A child of `auto` may be on another machine, and chooses for itself.
+    record.export("JAX_PLATFORMS", None if choice.value == "auto" else listed)
+
+
+def warn_of_idle_hardware(failures: dict[str, str]) -> None:
+    present = [name for name in gpus.PLATFORMS if name not in installed("auto")]
+    for name in (*present, *failures):
+        # libtpu is often installed where there is no TPU.
+        if not _absence(name) and name != "tpu":
+            warn(
+                f"A {name} device is present, but JAX runs on the CPU: {_causes(name, failures)} "
+                "Set platform='cpu' if that is what you want."
+            )
+
+
+def no_precision(choice: Choice) -> ConfigError:
+    return ConfigError(
+        f"platform={choice.value!r} (from {choice.source}) cannot compute in float64. "
+        "Set x64=False to use it, or platform='auto' to take one that can."
+    )
+
+
+def missing(choice: Choice, failures: dict[str, str] | None = None) -> ConfigError:
+    names = [choice.value]
+    if choice.value == "gpu":
+        present = [name for name in gpus.PLATFORMS if not _absence(name) or _plugins(name)]
+        names = present or list(gpus.PLATFORMS)
+    causes = "".join(f"\n  {name}: {_causes(name, failures or {})}" for name in names)
+    hint = did_you_mean(choice.value, {"auto", "cpu", "gpu", *_INSTALL, *installed("auto")})
+    is_known = choice.value in ("gpu", *_INSTALL) or installed(choice.value)
+    return ConfigError(
+        f"platform={choice.value!r} (from {choice.source}) is not available."
+        f"{'' if is_known else hint}{causes}\nSet platform='auto' to take the best that works."
+    )
+
+
+def _causes(name: str, failures: dict[str, str]) -> str:
+    causes = []
+    if absence := _absence(name):
+        causes.append(f"there is no device ({absence})")
+    failure = next((text for failed, text in failures.items() if failed.lower() == name), None)
+    if not installed(name):
+        failure = _loading_failure(name)
+        if failure is None:
+            how = _INSTALL.get(name, "install its maker's JAX plugin")
+            causes.append(f"no plugin is installed ({how})")
+    if failure and not (absence and installed(name)):
+        causes.append(f"its plugin failed ({failure})")
+    return ", and ".join(causes) + "."
+
+
+def _absence(name: str) -> str | None:
+    return gpus.absence(name) if name in gpus.PLATFORMS else None
+
+
+def _plugins(name: str) -> list[str]:
+    """The installed modules that would register this platform."""
+    modules = {point.value for point in importlib.metadata.entry_points(group="jax_plugins")}
+    if spec := importlib.util.find_spec("jax_plugins"):
+        found = pkgutil.iter_modules(spec.submodule_search_locations, "jax_plugins.")
+        modules.update(module.name for module in found)
+    return sorted(module for module in modules if name in module.removeprefix("jax_plugins"))
+
+
+def _loading_failure(name: str) -> str | None:
+    """JAX only logs why a plugin did not load, so load it again."""
+    for module in _plugins(name):
+        try:
+            importlib.import_module(module).initialize()
+        except Exception as error:
+            return f"{module}: {type(error).__name__}: {error}"
+        return f"{module} registered no platform of that name"
+    return None

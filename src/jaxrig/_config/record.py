@@ -1,0 +1,71 @@
+"""What this process has been told and has done, and the part of that which its children inherit."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from jaxrig._config.choices import Choice, Choices, Rank, choose_all
+from jaxrig._config.declarations import DECLARATIONS
+
+_INHERITANCE = "_JAXRIG_INHERITED"
+
+
+@dataclasses.dataclass
+class Record:
+    given: Choices = dataclasses.field(default_factory=dict)
+    """Arguments, this process's or inherited."""
+    preferred: Choices = dataclasses.field(default_factory=dict)
+    file: str | None = None
+    """The settings file that was last read, here or by the parent."""
+    exported: dict[str, tuple[str | None, str | None]] = dataclasses.field(default_factory=dict)
+    """For each variable that jaxrig set: its value, and the user's before that."""
+    applied: Choices = dataclasses.field(default_factory=dict)
+    """The values that jaxrig put into effect, with no "auto" left."""
+    written: dict[str, tuple[Any, Rank]] = dataclasses.field(default_factory=dict)
+    """For each option of JAX's that jaxrig set: its value, and the rank of the choice behind it."""
+    flags_read: dict[str, str] | None = None
+    """The flags that XLA read, if it is known to have started."""
+
+    def users_variable(self, variable: str) -> str | None:
+        """A variable as the user set it, seen past jaxrig's exports; `None` if unset or empty."""
+        value = os.environ.get(variable)
+        if variable in self.exported and value == self.exported[variable][0]:
+            value = self.exported[variable][1]
+        return value if value and value.strip() else None
+
+    def export(self, variable: str, value: str | None) -> None:
+        self.exported[variable] = (value, self.users_variable(variable))
+        if value is None:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = value
+
+    def publish(self) -> None:
+        os.environ[_INHERITANCE] = json.dumps(
+            {
+                "given": {name: choice.value for name, choice in self.given.items()},
+                "preferred": {name: choice.value for name, choice in self.preferred.items()},
+                "file": self.file,
+                "exported": self.exported,
+            }
+        )
+
+
+def _inherit() -> Record:
+    parent = json.loads(os.environ.get(_INHERITANCE) or "{}")
+
+    def choices(part: str, source: str, rank: Rank) -> dict[str, Choice]:
+        # The parent may be a later release, with more settings.
+        known = {name: raw for name, raw in parent.get(part, {}).items() if name in DECLARATIONS}
+        return choose_all(known, source, rank)
+
+    return Record(
+        given=choices("given", "inherited", Rank.INHERITED),
+        preferred=choices("preferred", "prefer", Rank.PREFERRED),
+        file=parent.get("file"),
+        exported={name: tuple(pair) for name, pair in parent.get("exported", {}).items()},
+    )
+
+
+record = _inherit()

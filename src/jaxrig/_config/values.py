@@ -1,0 +1,137 @@
+"""Parsers for values as people type them. Each raises a ValueError that says what is allowed."""
+
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+_TRUE, _FALSE = ("1", "true", "yes", "on", "t", "y"), ("0", "false", "no", "off", "f", "n")
+_VALUE = r""""(?:\\.|[^"\\])*"|'[^']*'|(?!["'])\S*"""
+_FLAG = re.compile(rf"--([\w-]+)(?:=({_VALUE}))?(?!\S)|\S+")
+
+# Each costs a thread, and XLA ends the process when it can make no more.
+_MOST_THREADS = 4096
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def boolean(value: Any) -> bool:
+    if _word(value) not in _TRUE + _FALSE:
+        raise ValueError("true or false (1/0, yes/no, on/off)")
+    return _word(value) in _TRUE
+
+
+def count(value: Any) -> int:
+    if not (_word(value).isdecimal() and 1 <= int(_word(value)) <= _MOST_THREADS):
+        raise ValueError(f"a whole number from 1 to {_MOST_THREADS}")
+    return int(_word(value))
+
+
+def fraction(value: Any) -> float:
+    word = _word(value)
+    try:
+        number = float(word.removesuffix("%")) / (100 if word.endswith("%") else 1)
+    except ValueError:
+        number = 0
+    if not 0 < number <= 1:
+        raise ValueError("a fraction above 0 and at most 1")
+    return number
+
+
+def one_of(*words: str) -> Parser:
+    def parse(value: Any) -> str:
+        if _word(value) not in words:
+            raise ValueError(", ".join(map(repr, words)))
+        return _word(value)
+
+    return parse
+
+
+def word_or(word: str, otherwise: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            return word if _word(value) == word else otherwise(value)
+        except ValueError as allowed:
+            raise ValueError(f"{word!r}, or {allowed}") from None
+
+    return parse
+
+
+def platform(value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"[a-z][\w-]*", _word(value))):
+        raise ValueError("one of 'auto', 'cpu', 'gpu', 'cuda', 'rocm', 'tpu', or a plugin's name")
+    return _word(value)
+
+
+def matmul_precision(value: Any) -> str:
+    words = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+    if _word(value) in words:
+        return _word(value)
+    from jax.lax import DotAlgorithmPreset
+
+    if _word(value).upper() not in DotAlgorithmPreset.__members__:
+        raise ValueError(f"{', '.join(map(repr, words))}, or a name in jax.lax.DotAlgorithmPreset")
+    return _word(value).upper()
+
+
+def log_level(value: Any) -> str:
+    levels = ("debug", "info", "warning", "error", "critical")
+    aliases = {"warn": "warning", **{str(10 * i): level for i, level in enumerate(levels, 1)}}
+    return str(one_of(*levels)(aliases.get(_word(value), value)))
+
+
+def folder(value: Any) -> str | None:
+    """`None` for no folder. A relative path stays so, for its source to anchor."""
+    if _word(value) in ("none", "off", "false", "no", "0"):
+        return None
+    if not isinstance(value, str | os.PathLike) or _word(value) in ("", "true", "yes", "on", "1"):
+        raise ValueError("the path of a folder, or 'off'")
+    text = str(value).strip()
+    return text if is_url(text) else str(Path(text).expanduser())
+
+
+def cache_folder(value: Any) -> str:
+    return "auto" if _word(value) == "auto" else folder(value) or "off"
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def xla_flags(value: Any) -> dict[str, str]:
+    """From a mapping, or from text like that of `XLA_FLAGS`. Values are as XLA reads them."""
+    allowed = "a dict of flags, or text such as '--xla_a=1 --xla_b'"
+    if isinstance(value, Mapping):
+        flags = {_flag_name(name): _flag_value(setting) for name, setting in value.items()}
+        if not all(re.fullmatch(r"\w+", name) for name in flags):
+            raise ValueError(f"{allowed}; a key holds only a flag's name")
+        return flags
+    if not isinstance(value, str):
+        raise ValueError(allowed)
+    flags = {}
+    for match in _FLAG.finditer(value):
+        if match[1] is None:
+            raise ValueError(f"{allowed}; XLA would ignore {match[0]!r} and every flag after it")
+        flags[_flag_name(match[1])] = "true" if match[2] is None else match[2]
+    return flags
+
+
+def _flag_name(name: Any) -> str:
+    return str(name).strip().lstrip("-").replace("-", "_")
+
+
+def _flag_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return _word(value)
+    if not isinstance(value, str | numbers.Real | os.PathLike):
+        raise ValueError("a dict whose values are text, numbers or booleans")
+    text = str(value)
+    if re.fullmatch(_VALUE, text):
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,0 +1,32 @@
+"""jaxrig's exceptions and warnings."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+
+
+class JaxrigError(Exception):
+    """The base of jaxrig's own errors. A bad argument is a `ValueError` or `TypeError`."""
+
+
+class ConfigError(JaxrigError, ValueError):
+    """A setting is unknown, has a bad value, or cannot take effect. Nothing was changed."""
+
+
+class JaxrigWarning(UserWarning):
+    """jaxrig went on, but the outcome may not be the one that was expected."""
+
+
+def warn(message: str) -> None:
+    """Warn at the innermost line outside jaxrig."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxrig":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, JaxrigWarning, stacklevel=level)
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

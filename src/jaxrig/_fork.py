@@ -1,0 +1,35 @@
+"""Notices a fork of a running JAX, which would hang: XLA's threads are not copied with it."""
+
+import os
+import sys
+
+from jaxrig import _jax_internals
+
+
+def _lacks_native_threads() -> bool:
+    import threading
+    from pathlib import Path
+
+    tasks = Path("/proc/self/task")
+    return tasks.is_dir() and len(list(tasks.iterdir())) <= threading.active_count()
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _jax_internals.is_running()
+
+
+def refuse_if_forked() -> None:
+    if _forked:
+        from jaxrig._errors import ConfigError
+
+        raise ConfigError(
+            "This process is a fork of one in which JAX was running, so JAX would hang here. "
+            "Start workers with multiprocessing.get_context('spawn'), or use jaxrig.map instead."
+        )
+
+
+# jaxrig may itself be imported only after the fork.
+_forked = _jax_internals.is_running() and _lacks_native_threads()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_fork)

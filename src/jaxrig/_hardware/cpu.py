@@ -1,0 +1,83 @@
+"""The processor, and how many of its cores this process may use."""
+
+import functools
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+# Within one scheduler, the first variable that is set is the nearest to this process's share.
+_SCHEDULER_VARIABLES = (
+    ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"),
+    ("NCPUS", "PBS_NUM_PPN", "PBS_NP"),
+    ("NSLOTS",),
+    ("LSB_DJOB_NUMPROC",),
+)
+
+
+def visible_cores() -> int:
+    """The cores that this process can be scheduled on, by which XLA and BLAS size their pools."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def core_budget(root: Path = Path("/")) -> tuple[int, str]:
+    """The least of affinity, cgroup quota and scheduler allocation, and which of them it is."""
+    limits = [(visible_cores(), "affinity"), *_cgroup_quotas(root), *_allocations()]
+    return min(limits, key=lambda limit: limit[0])
+
+
+def _allocations() -> Iterator[tuple[int, str]]:
+    for variables in _SCHEDULER_VARIABLES:
+        for variable in variables:
+            text = os.environ.get(variable, "").strip()
+            if text.isdecimal() and int(text) > 0:
+                yield int(text), variable
+                break
+
+
+def _cgroup_quotas(root: Path) -> Iterator[tuple[int, str]]:
+    """The quotas of this process's control group and of all those above it."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            mount, files = "", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / mount / level
+            match " ".join(_read(folder / file) for file in files).split():
+                case [quota, period] if quota.isdecimal():
+                    yield math.ceil(int(quota) / int(period)), "cgroup quota"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def _first_processor() -> dict[str, str]:
+    block = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
+    fields = (line.partition(":") for line in block.splitlines())
+    return {name.strip(): value.strip() for name, _, value in fields}
+
+
+def model() -> str:
+    fields = _first_processor()
+    name = fields.get("model name") or fields.get("CPU part")
+    return name or platform.processor() or platform.machine()
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """The instruction-set extensions, where the system lists them."""
+    fields = _first_processor()
+    return frozenset(fields.get("flags", fields.get("Features", "")).split())

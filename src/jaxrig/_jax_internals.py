@@ -1,0 +1,121 @@
+"""All that jaxrig needs from JAX's private modules. Each function imports JAX when called."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+
+TYPE_CHECKING = False  # importing `typing` would be a large part of `import jaxrig`
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def is_running() -> bool:
+    """Whether a backend is up. Imports nothing and takes no lock, so it is safe after a fork."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+
+def is_transforming() -> bool:
+    """Whether the caller is under `jit`, `grad`, `vmap` or another transformation."""
+    from jax._src import core
+
+    return not core.trace_state_clean()
+
+
+def trace_context() -> Hashable:
+    """Every setting of JAX's that can change how a function is traced."""
+    from jax._src import config
+
+    context: Hashable = config.trace_context()
+    return context
+
+
+def option(name: str) -> Any:
+    """An option's value in this thread. (`jax.config` hides its options from type checkers.)"""
+    import jax
+
+    return getattr(jax.config, name)
+
+
+def global_option(name: str) -> Any:
+    """An option's value outside any `with` block; `None` if this JAX lacks it."""
+    from jax._src import config
+
+    holder = config.config._value_holders.get(name)
+    return holder.get_global() if hasattr(holder, "get_global") else getattr(holder, "value", None)
+
+
+def uncommitted(array: Any, device: Any) -> Any:
+    """`jax.device_put` of a NumPy array to the default `device`, at a sixth of the cost."""
+    import jax
+    from jax._src.interpreters import pxla
+
+    here = jax.sharding.make_single_device_sharding(device)
+    aval = jax.core.ShapedArray(array.shape, array.dtype)
+    return pxla.batched_device_put(aval, here, [array], [device], committed=False)
+
+
+def registered_platforms() -> list[str]:
+    """Load the installed plugins and name every platform, best first. Starts none."""
+    from jax._src import xla_bridge
+
+    xla_bridge._discover_and_register_pjrt_plugins()
+    factories = xla_bridge._backend_factories
+    return sorted(factories, key=lambda name: -factories[name].priority)
+
+
+def has_tpu_library() -> bool:
+    from jax._src import cloud_tpu_init
+
+    return cloud_tpu_init.get_tpu_library_path() is not None
+
+
+def keep_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that brings back the backends that are up now, or their absence.
+
+    It calls `restore_options` while none is up, since JAX refuses some options at other times.
+    """
+    from jax._src import api, xla_bridge
+
+    backends, default = dict(xla_bridge._backends), xla_bridge._default_backend
+
+    def restore() -> None:
+        if xla_bridge._backends != backends:
+            api.clear_backends()
+        restore_options()
+        xla_bridge._backends, xla_bridge._default_backend = backends, default
+
+    return restore
+
+
+def open_compile_cache(folder: str) -> Any:
+    """JAX's own store of compiled programs in `folder`, with `get(key)` and `put(key, entry)`."""
+    from jax._src import compilation_cache
+
+    opened = compilation_cache.get_file_cache(folder)
+    assert opened is not None
+    return opened[0]
+
+
+def check_cache_entry(entry: bytes) -> None:
+    """Raise if an entry of the compile cache is damaged."""
+    from jax._src import compilation_cache
+
+    compilation_cache.decompress_executable(entry)
+
+
+def use_compile_cache(store: Any | None) -> None:
+    """Have JAX use `store`, or for `None` whatever its configuration names."""
+    from jax._src import compilation_cache
+
+    compilation_cache.reset_cache()
+    if store is not None:
+        compilation_cache._cache, compilation_cache._cache_initialized = store, True
+
+
+def keep_compile_cache() -> Callable[[], None]:
+    """Return a function that brings back the store that JAX uses now."""
+    from jax._src import compilation_cache
+
+    store = compilation_cache._cache
+    return lambda: use_compile_cache(store)

@@ -1,0 +1,25 @@
+"""Every `JAXRIG_*` variable, typed, and read at the moment of access.
+
+One that is unset or empty gives its setting's default. These are the variables alone; for the
+values in effect, see `jaxrig.settings()`.
+"""
+
+import copy
+from typing import Any
+
+from jaxrig._config import sources
+from jaxrig._config.declarations import DECLARATIONS
+from jaxrig._errors import did_you_mean
+
+_SETTINGS = {setting.variable: setting for setting in DECLARATIONS.values()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SETTINGS:
+        raise AttributeError(f"jaxrig.env has no variable {name!r}.{did_you_mean(name, _SETTINGS)}")
+    choice = sources.from_variable(_SETTINGS[name])
+    return choice.value if choice else copy.copy(_SETTINGS[name].default)
+
+
+def __dir__() -> list[str]:
+    return list(_SETTINGS)

@@ -1,0 +1,224 @@
+"""Which value wins, and values as people type them."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrig
+from jaxrig._config import files, flags, sources, values
+from jaxrig._config.record import Record, record
+
+from support import clean_environment
+
+
+@pytest.fixture
+def unconfigured(monkeypatch, tmp_path):
+    """`sources.resolve` as a new process would see it, in an empty folder."""
+    for variable in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(variable)
+    for field, value in vars(Record()).items():
+        if field != "written":
+            monkeypatch.setattr(record, field, value)
+    monkeypatch.chdir(tmp_path)
+    return sources.resolve
+
+
+def test_each_source_beats_the_next(fresh):
+    fresh.write("jaxrig.toml", "cpu-devices = 4")
+    fresh("""
+        def winner():
+            found = jaxrig.configure()
+            return found.cpu_devices, os.path.basename(found.source("cpu_devices"))
+
+        os.rename("jaxrig.toml", "aside")
+        jaxrig.prefer(cpu_devices=3)
+        assert winner() == (3, "prefer")
+        os.rename("aside", "jaxrig.toml")
+        assert winner() == (4, "jaxrig.toml")
+        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=5"
+        assert winner() == (5, "XLA_FLAGS")
+        os.environ["JAX_NUM_CPU_DEVICES"] = "6"
+        assert winner() == (6, "JAX_NUM_CPU_DEVICES")
+        os.environ["JAXRIG_CPU_DEVICES"] = "7"
+        assert winner() == (7, "JAXRIG_CPU_DEVICES")
+        jaxrig.configure(cpu_devices=8)
+        assert winner() == (8, "argument")
+        assert os.environ["XLA_FLAGS"] == "--xla_force_host_platform_device_count=8"
+    """)
+
+
+def test_changes_by_other_libraries(fresh):
+    fresh("""
+        import jax, numpyro
+        jax.config.update("jax_debug_nans", True)
+        jax.config.update("jax_num_cpu_devices", 3)
+        for _ in range(2):
+            found = jaxrig.configure()
+            assert (found.debug_nans, found.cpu_devices) == (True, 3)
+            assert found.source("debug_nans") == found.source("cpu_devices") == "jax.config"
+        numpyro.enable_x64(False)
+        jax.config.update("jax_enable_x64", False)
+        assert jaxrig.settings().x64 is False
+        assert jaxrig.settings().source("x64") == "changed outside jaxrig"
+        assert jaxrig.configure().x64 is True
+    """)
+
+
+def test_jaxs_own_variables(fresh):
+    fresh(
+        """
+        found = jaxrig.configure()
+        assert (found.x64, found.source("x64")) == (False, "JAX_ENABLE_X64")
+        assert (found.platform, found.source("platform")) == ("cpu", "JAXRIG_PLATFORM")
+        import jax
+        assert jax.numpy.ones(1).dtype == "float32"
+    """,
+        JAX_ENABLE_X64="0",
+        JAX_PLATFORM_NAME="gpu",
+        JAXRIG_PLATFORM=" CPU ",
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "name", "value"),
+    [
+        *(("JAXRIG_DEBUG_NANS", t, "debug_nans", True) for t in ("1", "true", "Yes", " on ")),
+        *(("JAXRIG_X64", t, "x64", False) for t in ("0", "False", "NO", "off\r")),
+        ("JAXRIG_X64", "  ", "x64", True),
+        ("JAXRIG_CORES", " 3 ", "cores", 3),
+        ("JAXRIG_PROGRESS", "Auto", "progress", "auto"),
+        ("JAXRIG_CACHE_DIR", "OFF", "cache_dir", "off"),
+        ("JAXRIG_LOG_LEVEL", "WARN", "log_level", "warning"),
+        (
+            "JAXRIG_XLA_FLAGS",
+            "--xla_a --xla_b='c d'",
+            "xla_flags",
+            {"xla_a": "true", "xla_b": "'c d'"},
+        ),
+        ("JAX_PLATFORMS", "cuda,cpu", "platform", "cuda"),
+        ("JAX_PLATFORMS", "", "platform", "auto"),
+        ("JAX_PLATFORM_NAME", "GPU", "platform", "gpu"),
+        ("JAX_DISABLE_JIT", "1", "eager", True),
+        ("JAX_ENABLE_COMPILATION_CACHE", "false", "cache_dir", "off"),
+        ("XLA_PYTHON_CLIENT_PREALLOCATE", "true", "gpu_memory", 0.75),
+    ],
+)
+def test_variables_as_typed(unconfigured, monkeypatch, variable, text, name, value):
+    monkeypatch.setenv(variable, text)
+    assert unconfigured()[name].value == value
+    if variable.startswith("JAXRIG"):
+        assert getattr(jaxrig.env, variable) == value
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "message"),
+    [
+        ("JAXRIG_X64", "maybe", r"x64='maybe' \(from JAXRIG_X64\).*true or false"),
+        ("JAXRIG_CORES", "0", "JAXRIG_CORES.*'auto', or a whole number from 1"),
+        ("JAXRIG_CPU_DEVICES", "1000000", "to 4096"),
+        ("JAXRIG_GPU_MEMORY", "80", "at most 1"),
+        ("JAXRIG_CPU_DEVICE", "2", "Did you mean 'JAXRIG_CPU_DEVICES'"),
+        ("JAXRIG_X46", "0", "Did you mean 'JAXRIG_X64'"),
+        ("XLA_FLAGS", "--xla_a=1 intra_op=1 --xla_b", "XLA_FLAGS.*would ignore 'intra_op=1'"),
+    ],
+)
+def test_bad_variables(unconfigured, monkeypatch, variable, text, message):
+    monkeypatch.setenv(variable, text)
+    with pytest.raises(jaxrig.ConfigError, match=message):
+        unconfigured()
+
+
+def test_a_variable_like_no_setting_only_warns(unconfigured, monkeypatch):
+    monkeypatch.setenv("JAXRIG_CHECKOUT", "1")
+    with pytest.warns(jaxrig.JaxrigWarning, match="JAXRIG_CHECKOUT"):
+        unconfigured()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"cpu_device": 2}, "'cpu_device' .* Did you mean 'cpu_devices'"),
+        ({"jax_enable_x64": True}, "Did you mean 'x64'"),
+        ({"x64": None}, "x64=None .*true or false"),
+        ({"cpu_devices": True}, "cpu_devices=True"),
+        ({"cores": 1.5}, "cores=1.5"),
+        ({"cache_dir": True}, "the path of a folder"),
+        ({"xla_flags": ["--xla_a"]}, "a dict of flags"),
+        ({"restart": "maybe"}, "restart='maybe'"),
+    ],
+)
+def test_bad_arguments(given, message):
+    with pytest.raises(jaxrig.ConfigError, match=message):
+        jaxrig.configure(**given)
+
+
+def test_env_is_read_at_each_access(monkeypatch):
+    assert jaxrig.env.JAXRIG_CORES == "auto"
+    monkeypatch.setenv("JAXRIG_CORES", "3")
+    assert jaxrig.env.JAXRIG_CORES == 3
+    with pytest.raises(AttributeError, match="Did you mean 'JAXRIG_CORES'"):
+        _ = jaxrig.env.JAXRIG_CORE
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("jaxrig.toml", b'x64 = false\ncache_dir = "kept"\n'),
+        ("jaxrig.toml", b'\xef\xbb\xbfX64 = "Off"\r\ncache-dir = "kept"\r\n'),
+        ("jaxrig.toml", b'[tool.jaxrig]\nx64 = 0\ncache_dir = "kept"'),
+        ("jaxrig.toml", b'[jaxrig]\nx64 = 0\ncache_dir = "kept"'),
+        ("pyproject.toml", b'[tool.ruff]\na = 1\n[tool.jaxrig]\nx64 = false\ncache_dir = "kept"'),
+    ],
+)
+def test_the_nearest_file_upward(unconfigured, tmp_path, monkeypatch, name, content):
+    (tmp_path / "jaxrig.toml").write_text("eager = true")
+    deep = tmp_path / "project" / "deep"
+    deep.mkdir(parents=True)
+    (deep / "pyproject.toml").write_text("not TOML, and none of ours")
+    (deep.parent / name).write_bytes(content)
+    monkeypatch.chdir(deep)
+    found = unconfigured()
+    assert (found["x64"].value, found["x64"].source) == (False, str(deep.parent / name))
+    assert (found["cache_dir"].value, found["eager"].value) == (str(deep.parent / "kept"), False)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"x64 = True", r"jaxrig.toml cannot be read.*line 1.*x64 = true"),
+        ("x64 = true".encode("utf-16"), "saved as UTF-8"),
+        (b"debug_nan = true", r"jaxrig.toml\) is not a setting. Did you mean 'debug_nans'"),
+        (b"cpu_devices = 2\ncpu-devices = 3", "cpu_devices is given twice"),
+        (b"[tool.other]\nx64 = false", r"\[tool.jaxrig\]"),
+    ],
+)
+def test_bad_files(unconfigured, tmp_path, content, message):
+    (tmp_path / "jaxrig.toml").write_bytes(content)
+    with pytest.raises(jaxrig.ConfigError, match=message):
+        files.read()
+
+
+@given(st.dictionaries(st.from_regex(r"xla_[a-z]+", fullmatch=True), st.text("ab '\"\\=-$")))
+def test_flags_survive_being_written_and_read(given_flags):
+    parsed = values.xla_flags(given_flags)
+    assert parsed.keys() == given_flags.keys()
+    assert values.xla_flags(flags.as_text(parsed)) == parsed == values.xla_flags(parsed)
+
+
+def test_settings_print_as_a_table_of_plain_text():
+    found = jaxrig.Settings(
+        **jaxrig.settings().to_dict() | {"log_dir": "<script>"},
+        _sources=dict.fromkeys(jaxrig.settings().to_dict(), "a & b"),
+    )
+    assert "cpu_devices 4 a & b" in " ".join(repr(found).split())
+    assert "&lt;script&gt;" in found._repr_html_()
+    assert "<script>" not in found._repr_html_()
+
+
+def test_numpy_values_are_fine():
+    with jaxrig.override(x64=np.False_):
+        assert jax.config.jax_enable_x64 is False

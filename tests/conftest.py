@@ -1,0 +1,58 @@
+import importlib.util
+import os
+import sys
+
+import hypothesis
+import jax
+import pytest
+
+import jaxrig
+
+from support import SHARED, FreshPython, clean_environment
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    for variable in os.environ.keys() - clean_environment().keys():
+        del os.environ[variable]
+    jaxrig.configure(platform="cpu", cpu_devices=4, cache_dir="off")
+
+
+@pytest.fixture(scope="session")
+def problems():
+    if not (SHARED / "problems.py").exists():
+        pytest.skip("../shared is not there")
+    spec = importlib.util.spec_from_file_location("problems", SHARED / "problems.py")
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", True)
+        spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(params=["shard_map", "pmap", "queue"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    return FreshPython(tmp_path)
