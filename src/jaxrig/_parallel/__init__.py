@@ -1,0 +1,1 @@
+"""Evaluating one function on many items, over the devices."""

@@ -1,0 +1,91 @@
+"""A rough account of what one item costs, read off its jaxpr."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+CHEAP = frozenset(
+    """abs add and broadcast_in_dim convert_element_type copy eq ge gt integer_pow iota le lt max
+    min mul ne neg not or reshape select_n slice square squeeze stop_gradient sub transpose
+    """.split()  # noqa: SIM905
+)
+_LAPACK = frozenset(
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
+)
+_FOREIGN = frozenset(("debug_callback", "debug_print", "ffi_call", "io_callback", "pure_callback"))
+
+# The unit of work is one cheap operation on one element, a few tenths of a nanosecond.
+_COSTLY_ELEMENT = 8
+_MULTIPLY_ADDS_PER_UNIT = 4
+_GUESSED_ITERATIONS = 16
+_NOTABLE_BRANCH = 1000
+
+
+@dataclasses.dataclass
+class Cost:
+    work: float = 0
+    largest_intermediate: int = 1
+    """In bytes."""
+    largest_factor: int = 0
+    """The bytes of the largest operand of a matrix product."""
+    lapack_work: int = 0
+    """The largest LAPACK call's, in its own unit: rows times columns times the lesser of them."""
+    has_lapack_batch: bool = False
+    has_barrier: bool = False
+    is_uneven: bool = False
+    """Whether items can differ in cost, through a `while_loop` or a costly branch."""
+    is_foreign: bool = False
+    """Whether it calls code outside XLA, which may not batch and may count its calls."""
+
+
+def estimate(jaxpr: Jaxpr) -> Cost:
+    cost = Cost()
+    cost.work = _walk(jaxpr, cost)
+    return cost
+
+
+def size_in_bytes(aval: Any) -> int:
+    return _size(aval) * getattr(getattr(aval, "dtype", None), "itemsize", 0)
+
+
+def _size(aval: Any) -> int:
+    return math.prod(getattr(aval, "shape", ()))  # tokens have no shape
+
+
+def _walk(jaxpr: Jaxpr, cost: Cost) -> float:
+    """Note the jaxpr's traits in `cost`, and return its work."""
+    return sum(_visit(eqn, cost) for eqn in jaxpr.eqns)
+
+
+def _visit(eqn: JaxprEqn, cost: Cost) -> float:
+    name = eqn.primitive.name
+    operands, results = [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
+    cost.largest_intermediate = max([cost.largest_intermediate, *map(size_in_bytes, results)])
+    cost.is_foreign |= name in _FOREIGN
+    cost.has_barrier |= name == "optimization_barrier"
+    elements = sum(map(_size, results))
+
+    if inner := [_walk(jaxpr, cost) for jaxpr in jaxprs_in_params(eqn.params)]:
+        if name == "scan":
+            return sum(inner) * int(eqn.params["length"])
+        if name == "while":
+            cost.is_uneven = True
+            return sum(inner) * _GUESSED_ITERATIONS
+        if name == "cond" and not eqn.params.get("branches_platforms"):
+            cost.is_uneven |= max(inner) > _NOTABLE_BRANCH
+        return max(inner)
+    if name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        cost.largest_factor = max(cost.largest_factor, *map(size_in_bytes, operands))
+        depth = math.prod(operands[0].shape[axis] for axis in contracted)  # type: ignore[attr-defined]
+        return elements * depth / _MULTIPLY_ADDS_PER_UNIT
+    if name in _LAPACK:
+        shape = operands[0].shape  # type: ignore[attr-defined]
+        work = max(map(_size, operands)) * min(shape[-2:], default=1)
+        cost.lapack_work = max(cost.lapack_work, work)
+        cost.has_lapack_batch |= math.prod(shape[:-2]) > 1
+        return work / _MULTIPLY_ADDS_PER_UNIT + elements
+    return elements * (1 if name in CHEAP else _COSTLY_ELEMENT)

@@ -1,0 +1,177 @@
+"""Turns what users pass as `xs`, `args` and `key` into flat lists of arrays."""
+
+import dataclasses
+import numbers
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+PyTree: TypeAlias = Any
+Array: TypeAlias = Any  # NumPy's, JAX's or a tracer
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """How a pytree is rebuilt from plain arrays.
+
+    Keys travel as their raw bits, so that NumPy can slice and gather them.
+    """
+
+    structure: PyTreeDef
+    key_types: tuple[Any, ...]
+
+    @classmethod
+    def pack(cls, leaves: Sequence[Array], structure: PyTreeDef) -> tuple[list[Array], "Packing"]:
+        key_types = tuple(jax.random.key_impl(x) if _is_key(x) else None for x in leaves)
+        arrays = [jax.random.key_data(x) if _is_key(x) else x for x in leaves]
+        return arrays, cls(structure, key_types)
+
+    def unpack(self, arrays: Sequence[Array]) -> PyTree:
+        return self.structure.unflatten(
+            x if impl is None else jax.random.wrap_key_data(x, impl=impl)
+            for x, impl in zip(arrays, self.key_types, strict=True)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One call: `adapter(fn, item, *args)` for each of `length` items."""
+
+    fn: Callable[..., PyTree]
+    adapter: Callable[..., PyTree]
+    length: int
+    items: list[Array]
+    item_packing: Packing
+    shared: list[Array]
+    """The numeric leaves of `args`."""
+    static: tuple[Any, ...]
+    """Every leaf of `args`, with `None` for those in `shared`."""
+    args_structure: PyTreeDef
+
+    def call(self, item: Sequence[Array], shared: Sequence[Array]) -> PyTree:
+        values = iter(shared)
+        args = self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
+        return self.adapter(self.fn, self.item_packing.unpack(item), *args)
+
+
+def make_job(
+    fn: Callable[..., PyTree], adapter: Callable[..., PyTree], xs: PyTree, args: tuple[Any, ...]
+) -> Job:
+    if not callable(fn):
+        raise TypeError(f"fn={reprlib.repr(fn)} is not callable. Pass the function first.")
+    items, structure = _flatten_items(xs)
+    items, packing = Packing.pack(items, structure)
+    leaves, args_structure = jax.tree.flatten_with_path(args)
+    return Job(
+        fn=fn,
+        adapter=adapter,
+        length=len(items[0]),
+        items=items,
+        item_packing=packing,
+        shared=[_as_shared(x, path) for path, x in leaves if _is_numeric(x)],
+        static=tuple(None if _is_numeric(x) else x for _, x in leaves),
+        args_structure=args_structure,
+    )
+
+
+def as_args(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"args must be a tuple, not the {type(args).__name__} {reprlib.repr(args)}. "
+            "For one argument, write args=(value,)."
+        )
+    return tuple(args)
+
+
+def as_key(key: Any) -> Array:
+    shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", type(key))
+    if _is_key(key):
+        if shape == ():
+            return key
+    elif shape == () and np.issubdtype(dtype, np.integer):
+        return jax.random.key(key)
+    elif shape == (2,) and dtype == np.uint32:  # from jax.random.PRNGKey
+        return key
+    raise TypeError(
+        f"key={reprlib.repr(key)} must be an int seed or a single JAX key. "
+        "To run over an array of keys, use jaxrig.map(fn, keys)."
+    )
+
+
+def _flatten_items(xs: PyTree) -> tuple[list[Array], PyTreeDef]:
+    leaves, structure = jax.tree.flatten_with_path(xs, is_leaf=_is_one_array)
+    if not leaves:
+        raise ValueError(f"xs={xs!r} holds no array. Pass an array, or a pytree of arrays.")
+    arrays = [_as_array(leaf, "xs", path) for path, leaf in leaves]
+    for (path, leaf), array in zip(leaves, arrays, strict=True):
+        if array.ndim == 0:
+            raise ValueError(
+                f"{_name('xs', path)}={leaf!r} is a scalar, with no axis to map over. Give an "
+                "array with one row per item, or move a value that all items share to args."
+            )
+        if len(array) != len(arrays[0]):
+            raise ValueError(
+                f"The leaves of xs differ in length: {_name('xs', leaves[0][0])} has "
+                f"{len(arrays[0])} items and {_name('xs', path)} has {len(array)}. Give each one "
+                "row per item, or move what all items share to args."
+            )
+    return arrays, structure
+
+
+def _is_one_array(x: Any) -> bool:
+    return isinstance(x, Iterator) or _is_list_of_numbers(x)  # an iterator is refused later
+
+
+def _is_list_of_numbers(x: Any) -> bool:
+    """Such a list could only be a pytree of scalars, so it is taken for an array."""
+    return isinstance(x, list) and all(isinstance(y, _NUMBERS) or _is_list_of_numbers(y) for y in x)
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _is_numeric(x: Any) -> bool:
+    if isinstance(x, str | bytes | type):  # NumPy's strings and types have an `__array__`
+        return False
+    return isinstance(x, (jax.Array, *_NUMBERS)) or hasattr(x, "__array__")
+
+
+def _as_shared(x: Any, path: Any) -> Array:
+    # Python's numbers stay as they are: their types are weak, and promote nothing.
+    is_python_number = isinstance(x, numbers.Number) and not isinstance(x, np.generic)
+    return x if is_python_number else _as_array(x, "args", path)
+
+
+def _as_array(x: Any, argument: str, path: Any) -> Array:
+    if isinstance(x, jax.Array):
+        return x
+    if isinstance(x, np.ma.MaskedArray) and np.ma.count_masked(x):
+        raise ValueError(
+            f"{_name(argument, path)} has {np.ma.count_masked(x)} masked values, and JAX has no "
+            "masks. Drop those rows, or pass its .filled(value) and its .mask as two arrays."
+        )
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise ValueError(
+            f"{_name(argument, path)}={reprlib.repr(x)} has rows of unequal length. "
+            "Pad them to one shape."
+        ) from error
+    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(
+            f"{_name(argument, path)}={reprlib.repr(x)} is not an array of numbers: its dtype is "
+            f"{array.dtype}. Convert it to one, or pass its numeric columns as a dict of arrays."
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _name(argument: str, path: Any) -> str:
+    return argument + jax.tree_util.keystr(path)

@@ -1,0 +1,90 @@
+"""The options that all parallel calls take, checked."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import jax
+
+from jaxrig._errors import did_you_mean
+from jaxrig._hardware.devices import Device, DeviceInfo
+
+BackendName: TypeAlias = Literal["auto", "shard_map", "pmap", "queue"]
+BatchSize: TypeAlias = int | Literal["auto"]
+Devices: TypeAlias = int | Sequence[Device | DeviceInfo] | Literal["local"] | None
+
+_BACKENDS = get_args(BackendName)
+
+
+class Options(NamedTuple):
+    """What the caller asked for; `None` leaves the choice to jaxrig."""
+
+    backend: str | None
+    batch_size: int | None
+    devices: tuple[Device, ...] | None
+    progress: bool | str | None
+
+
+def parse(backend: Any, batch_size: Any, devices: Any, progress: Any) -> Options:
+    if backend not in _BACKENDS:
+        raise ValueError(
+            f"backend={backend!r} is unknown.{did_you_mean(str(backend), _BACKENDS)} "
+            f"Choose one of {', '.join(map(repr, _BACKENDS))}."
+        )
+    if not isinstance(progress, bool | str | None):
+        raise TypeError(f"progress={progress!r} must be True, False or a label.")
+    return Options(
+        backend=None if backend == "auto" else backend,
+        batch_size=None
+        if batch_size == "auto"
+        else as_count("batch_size", batch_size, least=1, otherwise=", or 'auto'"),
+        devices=_as_devices(devices),
+        progress=progress,
+    )
+
+
+def as_count(name: str, value: Any, *, least: int, otherwise: str = "") -> int:
+    message = f"{name}={value!r} must be a Python int of at least {least}{otherwise}."
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(message) from None
+    if isinstance(value, bool):
+        raise TypeError(message)
+    if count < least:
+        raise ValueError(message)
+    return count
+
+
+def _as_devices(devices: Any) -> tuple[Device, ...] | None:
+    if devices is None or (isinstance(devices, str) and devices == "local"):
+        return None
+    if isinstance(devices, jax.Device | DeviceInfo):
+        devices = [devices]
+    if isinstance(devices, list | tuple):
+        return _as_device_list(devices)
+    count = as_count("devices", devices, least=1, otherwise=", a list of devices, or 'local'")
+    available = jax.local_devices()
+    if count > len(available):
+        mend = f", or call jaxrig.configure(cpu_devices={count}) first"
+        raise ValueError(
+            f"devices={count} is more than the {len(available)} that JAX has. Pass at most "
+            f"{len(available)}{mend if available[0].platform == 'cpu' else ''}."
+        )
+    return tuple(available[:count])
+
+
+def _as_device_list(given: Sequence[Any]) -> tuple[Device, ...]:
+    devices = tuple(d.device if isinstance(d, DeviceInfo) else d for d in given)
+    mend = "List devices from jaxrig.devices() or jax.local_devices(), or give their number."
+    if not all(isinstance(device, jax.Device) for device in devices):
+        raise TypeError(f"devices={given!r} holds something that is not a device. {mend}")
+    if not devices:
+        fault = "is empty"
+    elif len(set(devices)) < len(devices):
+        fault = "names a device twice"
+    elif not set(devices) <= set(jax.local_devices(backend=devices[0].platform)):
+        fault = "mixes platforms, or holds a device of another process or from before a restart"
+    else:
+        return devices
+    raise ValueError(f"devices={given!r} {fault}. {mend}")

@@ -1,0 +1,78 @@
+"""Rearranges a jaxpr for a loop over items, leaving its values alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, no_effects
+
+from jaxrig._parallel.cost import CHEAP
+from jaxrig._parallel.inputs import Array
+
+
+def flatten(closed: ClosedJaxpr, num_item_leaves: int) -> tuple[Jaxpr, list[Array]]:
+    """Inline calls of jitted functions, and make captured arrays inputs, just after the item."""
+    eqns: list[JaxprEqn] = []
+    captured: dict[int, tuple[Var, Array]] = {}
+
+    def inline(callee: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+        renamed = dict(zip(callee.jaxpr.invars, operands, strict=True))
+        for var, value in zip(callee.jaxpr.constvars, callee.consts, strict=True):
+            renamed[var], _ = captured.setdefault(id(value), (Var(var.aval), value))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [renamed[atom] if isinstance(atom, Var) else atom for atom in atoms]
+
+        for eqn in callee.eqns:
+            if eqn.primitive.name == "jit":
+                results = inline(eqn.params["jaxpr"], read(eqn.invars))
+            else:
+                results = [Var(var.aval) for var in eqn.outvars]
+                eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return read(callee.jaxpr.outvars)
+
+    given = closed.jaxpr.invars
+    outvars = inline(closed, given)
+    lifted = [var for var, _ in captured.values()]
+    invars = [*given[:num_item_leaves], *lifted, *given[num_item_leaves:]]
+    flat = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=eqns)
+    return flat, [value for _, value in captured.values()]
+
+
+def hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
+    """Split off the costly work that is the same for all items, as `vmap` would do it once.
+
+    Cheap steps stay in the body, where XLA fuses them and never stores their results.
+    """
+    item, shared = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
+    known, invariant, remaining = set(shared), [], []
+    for eqn in jaxpr.eqns:
+        is_invariant = not eqn.effects and known.issuperset(_variables(eqn.invars))
+        if is_invariant:
+            known.update(eqn.outvars)
+            invariant.append(eqn)
+        if not is_invariant or eqn.primitive.name in CHEAP:
+            remaining.append(eqn)
+    body_eqns, needed = _prune(remaining, jaxpr.outvars)
+    common = [var for var in needed if var in known]
+    prologue_eqns, _ = _prune(invariant, common)
+    return (
+        jaxpr.replace(invars=shared, outvars=common, eqns=prologue_eqns, effects=no_effects),
+        jaxpr.replace(invars=[*item, *common], eqns=body_eqns),
+    )
+
+
+def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], list[Var]]:
+    """The equations that the outputs need, and the variables that those need from outside."""
+    needed, kept = dict.fromkeys(_variables(outputs)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or any(var in needed for var in eqn.outvars):
+            kept.append(eqn)
+            for var in eqn.outvars:
+                needed.pop(var, None)
+            needed.update(dict.fromkeys(_variables(eqn.invars)))
+    return kept[::-1], list(needed)
+
+
+def _variables(atoms: Sequence[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]

@@ -1,0 +1,96 @@
+"""Traces a job's function on one item, once per function object and shape.
+
+Tracing happens outside any mesh of jaxrig's, because solvers such as optimistix's cannot be traced
+inside one, although their jaxprs run there.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.extend
+
+from jaxrig import _jax_internals
+from jaxrig._config import state
+from jaxrig._parallel.inputs import Array, Job, Packing, PyTree
+from jaxrig._parallel.program import Program
+
+# Part of jit's cache key, so that a jitted caller of `map` has one trace for each case.
+nested = jax.make_user_context(default_value=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    program: Program
+    captured: list[Array]
+    """The arrays that the function closes over. The program takes them before `args`."""
+    rebuild: Callable[[list[Array]], PyTree]
+    staged: dict[Hashable, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """Its jitted forms for use under transformations, by plan."""
+
+
+class _Traces:
+    """The traces of each function, kept while that function lives and JAX keeps its own caches."""
+
+    def __init__(self) -> None:
+        self._by_function: dict[int, dict[Hashable, Trace]] = {}
+
+    def of(self, fn: Callable[..., Any]) -> dict[Hashable, Trace]:
+        if (traces := self._by_function.get(id(fn))) is None:
+            weakref.finalize(fn, self._by_function.pop, id(fn), None)
+            traces = self._by_function[id(fn)] = {}
+        return traces
+
+    def cache_clear(self) -> None:
+        self._by_function.clear()
+
+
+_traces = _Traces()
+jax.extend.backend.register_backend_cache(_traces, "jaxrig's traces")
+
+_MOST_TRACES_PER_FUNCTION = 64
+
+
+def trace(job: Job) -> Trace:
+    item_types = tuple(jax.extend.core.mapped_aval(job.length, 0, _type(x)) for x in job.items)
+    shared_types = tuple(_type(x) for x in job.shared)
+    with nested(True):
+        layout = (job.adapter, job.item_packing, job.args_structure, job.static)
+        context = (_jax_internals.trace_context(), state.current("compiler_tuning"))
+        key = (layout, item_types, shared_types, context)
+        try:
+            traces = _traces.of(job.fn)
+            found = traces.get(key)
+        except TypeError:  # it cannot be hashed or weakly referenced
+            return _trace(job, item_types, shared_types)
+        if found is None:
+            found = _trace(job, item_types, shared_types)
+            if len(traces) >= _MOST_TRACES_PER_FUNCTION:
+                traces.clear()
+            if not any(isinstance(x, jax.core.Tracer) for x in found.captured):
+                traces[key] = found
+        return found
+
+
+def _type(x: Array) -> Any:
+    found = jax.typeof(x)
+    if not jax.sharding.get_abstract_mesh().empty:
+        return found  # under the caller's mesh, how a value lies over it is part of its type
+    return jax.core.ShapedArray(found.shape, found.dtype, weak_type=found.weak_type)
+
+
+def _trace(job: Job, item_types: tuple[Any, ...], shared_types: tuple[Any, ...]) -> Trace:
+    packings = []
+
+    def fn(item: list[Array], shared: list[Array]) -> list[Array]:
+        outputs, packing = Packing.pack(*jax.tree.flatten(job.call(item, shared)))
+        packings.append(packing)
+        return outputs
+
+    closed = jax.make_jaxpr(fn)(item_types, shared_types)
+    program, captured = Program.from_jaxpr(closed, len(item_types))
+    with jax.ensure_compile_time_eval():
+        captured = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in captured]
+    return Trace(program, captured, packings[0].unpack)

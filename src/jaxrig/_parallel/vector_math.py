@@ -1,0 +1,104 @@
+"""float64 `sin`, `cos` and `log` as plain arithmetic, which XLA's CPU compiler turns into SIMD.
+
+XLA itself calls the C library for them, an element at a time. These are within two units in the
+last place, and treat zeros, infinities and NaNs as `lax` does.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib.version
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
+_LOG_2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094934")
+
+# A count of quarter turns below this has 20 bits, so its product with 33 more is exact.
+_LARGEST_ANGLE = 2.0**20
+# Below this size, checking for larger angles costs more than SIMD saves.
+_LEAST_ELEMENTS = 32
+
+
+def _split(number: Fraction, parts: int) -> list[float]:
+    """Floats that sum to the number, all but the last of at most 33 bits."""
+    if parts == 1:
+        return [float(number)]
+    mantissa, exponent = math.frexp(number)
+    head = math.ldexp(round(mantissa * 2**33), exponent - 33)
+    return [head, *_split(number - Fraction(head), parts - 1)]
+
+
+def _polynomial(x: jax.Array, coefficients: list[float]) -> jax.Array:
+    """Constant term first. The even and odd terms go separately, to halve the chain of steps."""
+
+    def horner(terms: list[float]) -> Any:
+        return functools.reduce(lambda total, term: total * (x * x) + term, reversed(terms))
+
+    return horner(coefficients[::2]) + x * horner(coefficients[1::2])  # type: ignore[no-any-return]
+
+
+def _sine(x: jax.Array, quarter_turns_ahead: int) -> jax.Array:
+    turns = lax.round(x * float(1 / _HALF_PI), lax.RoundingMethod.TO_NEAREST_EVEN)
+    r = functools.reduce(lambda rest, part: rest - turns * part, _split(_HALF_PI, 4), x)
+    z = r * r
+    sine = r + r * z * _polynomial(z, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 9)])
+    cosine = 1 + z * _polynomial(z, [(-1) ** n / math.factorial(2 * n) for n in range(1, 9)])
+    quadrant = turns + quarter_turns_ahead
+    quadrant -= 4 * lax.floor(quadrant * 0.25)
+    value = jnp.where((quadrant == 1) | (quadrant == 3), cosine, sine)
+    value = jnp.where(quadrant >= 2, -value, value)
+    return value if quarter_turns_ahead else jnp.where(x == 0, x, value)  # sin(-0.0) is -0.0
+
+
+def _wave(exact: Callable[[jax.Array], jax.Array], quarter_turns: int, x: jax.Array) -> Any:
+    def with_large_angles(x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.abs(x) > _LARGEST_ANGLE, exact(x), _sine(x, quarter_turns))
+
+    if x.size < _LEAST_ELEMENTS:
+        return exact(x)
+    has_large_angles = jnp.any(jnp.abs(x) > _LARGEST_ANGLE)
+    return lax.cond(has_large_angles, with_large_angles, lambda x: _sine(x, quarter_turns), x)
+
+
+def _log(x: jax.Array) -> jax.Array:
+    # x = 2**exponent * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)
+    bits = lax.bitcast_convert_type(x, np.int64)
+    exponent = (bits - np.sqrt(0.5).view(np.int64)) >> 52
+    f = lax.bitcast_convert_type(bits - (exponent << 52), np.float64) - 1
+    power = exponent.astype(np.int32).astype(np.float64)  # AVX2 cannot convert an int64
+    # log(1 + f) = 2 atanh(s), arranged so that the exact f leads and the rest is a correction
+    s = f / (2 + f)
+    series = s * s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(1, 11)])
+    high, low = _split(_LOG_2, 2)
+    value = power * high + (f - (s * (f - series) - power * low))
+    special = jnp.where(x == 0, -np.inf, jnp.where(x < 0, np.nan, x))
+    return jnp.where((x > 0) & (x < np.inf), value, special)
+
+
+def _stand_in(original: Primitive, on_cpu: Callable[[jax.Array], jax.Array]) -> Primitive:
+    """A primitive, so that the formula sees a whole batch and is never differentiated."""
+    exact = getattr(lax, original.name)
+    primitive = Primitive(f"jaxrig_{original.name}")
+    primitive.def_impl(exact)
+    primitive.def_abstract_eval(lambda x: x)
+    batching.defvectorized(primitive)
+    ad.primitive_jvps[primitive] = lambda x, tangent: jax.jvp(exact, tuple(x), tuple(tangent))
+    mlir.register_lowering(primitive, mlir.lower_fun(exact, multiple_results=False))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, False), platform="cpu")
+    return primitive
+
+
+STAND_INS = {
+    lax.sin_p: _stand_in(lax.sin_p, functools.partial(_wave, lax.sin, 0)),
+    lax.cos_p: _stand_in(lax.cos_p, functools.partial(_wave, lax.cos, 1)),
+}
+if jaxlib.version.__version_info__ < (0, 12):  # which has a vectorised `log` of its own
+    STAND_INS[lax.log_p] = _stand_in(lax.log_p, _log)

@@ -1,0 +1,108 @@
+"""What `auto` chooses, and what holds while a job runs."""
+
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import threadpoolctl
+
+import jaxrig
+from jaxrig._parallel import api, inputs, options, planning, progress, tracing
+
+
+def traced(fn, xs, *args):
+    job = inputs.make_job(fn, api._call, xs, args)
+    return tracing.trace(job), job
+
+
+def plan_for(fn, xs, *args):
+    return planning.plan(*traced(fn, xs, *args), options.Options(None, None, None, None))
+
+
+def names(jaxpr):
+    return [eqn.primitive.name for eqn in jaxpr.eqns]
+
+
+def countdown(x):
+    return jax.lax.while_loop(lambda x: x > 0, lambda x: x - 1, x)
+
+
+def test_a_tiny_job_runs_on_one_device():
+    assert plan_for(jnp.sin, np.ones(8)).workers == 1
+    assert plan_for(jnp.sin, np.ones(10**7)).workers >= 4
+
+
+def test_a_few_loops_are_not_tiny_and_not_batched():
+    plan = plan_for(countdown, np.ones(4))
+    assert (plan.backend, plan.workers, plan.batch_size) == ("queue", 4, 1)
+
+
+def test_batches_shrink_as_intermediates_grow():
+    def batch(size):
+        return plan_for(lambda x: jnp.exp(x * np.ones(size)).sum(), np.ones(10**5)).batch_size
+
+    assert batch(10) > batch(1000) > batch(100_000) == 1
+
+
+def test_large_lapack_calls_are_not_batched():
+    def batch(size):
+        return plan_for(lambda x: jnp.linalg.cholesky(x * np.eye(size)), np.ones(10**4)).batch_size
+
+    assert batch(3) > batch(128) == 1
+
+
+def test_work_that_all_items_share_is_done_once():
+    matrix = np.eye(50) + 0.01
+    program = traced(lambda x, a: jnp.linalg.solve(a, x), np.ones((9, 50)), matrix)[0].program
+    assert "lu" in names(program.prologue)
+    assert "lu" not in names(program.body)
+    found = jaxrig.map(lambda x, a: jnp.linalg.solve(a, x), np.eye(50), args=(matrix,))
+    np.testing.assert_allclose(found, np.linalg.inv(matrix), atol=1e-14)
+
+
+def blas_threads():
+    return max(i["num_threads"] for i in threadpoolctl.threadpool_info() if i["user_api"] == "blas")
+
+
+def test_blas_has_one_thread_meanwhile(backend):
+    def fn(x):
+        return jax.pure_callback(lambda x: np.int64(blas_threads()), jax.typeof(x), x)
+
+    with threadpoolctl.threadpool_limits(2):
+        assert set(jaxrig.map(fn, np.arange(8), backend=backend).tolist()) == {1}
+        assert blas_threads() == 2
+
+
+def test_workers_run_side_by_side(backend):
+    both = threading.Barrier(2, timeout=60)
+
+    def meet(x):
+        return jax.pure_callback(lambda x: np.int64(both.wait()), jax.typeof(x), x)
+
+    assert sorted(jaxrig.map(meet, np.arange(2), backend=backend, devices=2).tolist()) == [0, 1]
+
+
+def test_a_labelled_progress_bar(backend, capsys):
+    jaxrig.map(countdown, np.ones(50), backend=backend, progress="refits")
+    assert "refits: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_terminal", "is_long", "is_shown"),
+    [
+        ("auto", True, True, True),
+        ("auto", True, False, False),
+        ("auto", False, True, False),
+        (False, True, True, False),
+        (True, False, False, True),
+    ],
+)
+def test_when_a_bar_is_shown(monkeypatch, capsys, setting, is_terminal, is_long, is_shown):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(progress, "_LONG_SECONDS", 0 if is_long else 1000)
+    with jaxrig.override(progress=setting):
+        jaxrig.map(countdown, np.ones(50))
+    assert ("/50" in capsys.readouterr().err) == is_shown
