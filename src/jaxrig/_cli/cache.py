@@ -1,0 +1,35 @@
+"""`jaxrig cache info` and `jaxrig cache clear`."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from jaxrig import _tables
+from jaxrig._config import cache_folder, sources, values
+from jaxrig._errors import JaxrigError
+
+
+def main(arguments: argparse.Namespace) -> int:
+    choice = sources.resolve()["cache_dir"]
+    root = cache_folder.root_for(choice.value)
+    print(f"cache_dir: {root} ({choice.source})")
+    if values.is_url(root):
+        raise JaxrigError("a remote cache is JAX's own. Manage it with that store's tools.")
+    folders = [] if root == "off" else cache_folder.all_under(root)
+    if arguments.action == "info":
+        rows = [(folder.name, *_contents(folder)) for folder in folders]
+        print(_tables.as_text([("folder", "programs", "size"), *rows]) if rows else "It is empty.")
+        return 0
+    programs = sum(_contents(folder)[0] for folder in folders)
+    try:
+        for folder in folders:
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise JaxrigError(f"the cache could not be cleared: {error}") from None
+    print(f"Removed {programs} compiled program{'' if programs == 1 else 's'}.")
+    return 0
+
+
+def _contents(folder: Path) -> tuple[int, str]:
+    sizes = [entry.stat().st_size for entry in folder.glob("*-cache")]
+    return len(sizes), f"{sum(sizes) / 1e6:.1f} MB"

@@ -1,0 +1,81 @@
+"""`jaxrig doctor`: what `configure` finds here, and each problem with its mend."""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+import warnings
+from typing import Any
+
+import jaxrig
+from jaxrig import _tables
+from jaxrig._config import sources
+from jaxrig._errors import JaxrigError, JaxrigWarning
+
+_PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "scipy")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    report = examine()
+    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
+    return 1 if report["problems"] else 0
+
+
+def examine() -> dict[str, Any]:
+    report: dict[str, Any] = {"versions": _versions(), "devices": [], "settings": {}}
+    problems = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", JaxrigWarning)
+        try:
+            # The wishes stand in the report if JAX cannot say what is in effect.
+            report["settings"] = {
+                name: {"value": choice.value, "source": f"{choice.source} (not applied)"}
+                for name, choice in sources.resolve().items()
+            }
+            settings = jaxrig.configure()
+            report["settings"] = {
+                name: {"value": value, "source": settings.source(name)}
+                for name, value in settings.to_dict().items()
+            }
+            report["devices"] = [_describe(device) for device in jaxrig.devices()]
+        except JaxrigError as error:
+            problems.append(str(error))
+        except Exception as error:  # a broken JAX can raise anything
+            problems.append(
+                f"JAX does not work: {type(error).__name__}: {error}\nIf that names a JAX_* "
+                "variable, correct it. Otherwise: pip install --force-reinstall jax jaxlib"
+            )
+    problems += [str(w.message) for w in caught if issubclass(w.category, JaxrigWarning)]
+    return report | {"problems": list(dict.fromkeys(problems))}
+
+
+def _versions() -> dict[str, str]:
+    found = {
+        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
+    }
+    plugins = sorted(name for name in found if name.startswith("jax-") or name == "libtpu")
+    packages = {name: found.get(name, "not installed") for name in (*_PACKAGES, *plugins)}
+    system = {"system": platform.platform(), "python": platform.python_version()}
+    return {**system, "jaxrig": jaxrig.__version__, **packages}
+
+
+def _describe(device: "jaxrig.DeviceInfo") -> dict[str, Any]:
+    return {
+        "device": str(device.device),
+        "vendor": device.vendor,
+        "kind": device.kind,
+        "memory": device.memory,
+        "fp64": device.supports("fp64"),
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    tables: list[_tables.Rows] = [list(report["versions"].items())]
+    if devices := report["devices"]:
+        shown = [d | {"memory": d["memory"] and f"{d['memory'] / 2**30:.1f} GiB"} for d in devices]
+        tables.append([list(devices[0]), *(list(device.values()) for device in shown)])
+    if settings := report["settings"]:
+        rows = [(name, *entry.values()) for name, entry in settings.items()]
+        tables.append([("setting", "value", "source"), *rows])
+    problems = [f"Problem: {problem}" for problem in report["problems"]] or ["No problems found."]
+    return "\n\n".join([*map(_tables.as_text, tables), *problems])

@@ -1,0 +1,49 @@
+"""The settings as command-line flags."""
+
+import argparse
+from typing import Any
+
+from jaxrig._config import values
+from jaxrig._config.declarations import DECLARATIONS, Declaration, declaration
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    for setting in DECLARATIONS.values():
+        metavar = "[on|off]" if _is_switch(setting) else "VALUE"
+        parser.add_argument(setting.flag, metavar=metavar, help=setting.help)
+
+
+def given_in(arguments: argparse.Namespace) -> dict[str, Any]:
+    found = {name: getattr(arguments, name) for name in DECLARATIONS}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def normalise(words: list[str]) -> list[str]:
+    """Spell each leading flag as `--name=value`, and leave the words after them alone.
+
+    argparse could not tell `--x64 off` from `--x64 script.py`, nor take flags as a flag's value.
+    """
+    flags, rest = [], list(words)
+    while rest and rest[0].startswith("--") and rest[0] not in ("--", "--help"):
+        key, has_value, value = rest.pop(0).removeprefix("--").partition("=")
+        is_negated = key.startswith(("no-", "no_")) and not has_value
+        setting = declaration(key[3:] if is_negated else key, "the command line")
+        if is_negated:
+            value = "off"
+        elif not has_value:
+            takes_next = rest and (not _is_switch(setting) or _accepts(setting, rest[0]))
+            value = rest.pop(0) if takes_next else "on" if _is_switch(setting) else ""
+        flags.append(f"{setting.flag}={value}")
+    return flags + rest
+
+
+def _is_switch(setting: Declaration) -> bool:
+    return setting.parser is values.boolean or setting.name == "progress"
+
+
+def _accepts(setting: Declaration, word: str) -> bool:
+    try:
+        setting.parser(word)
+    except ValueError:
+        return False
+    return True

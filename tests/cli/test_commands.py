@@ -1,0 +1,136 @@
+import json
+import re
+import signal
+import sys
+
+import pytest
+
+from jaxrig._cli import setting_flags
+from jaxrig._config import cache_folder
+
+
+def test_demo(fresh):
+    done = fresh.python("-m", "jaxrig", "demo")
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"^(?:intercept|dose|age) +(\S+) +(\S+) +(\S+)$", done.stdout, re.M)
+    assert len(rows) == 3
+    for truth, estimate, error in (map(float, row) for row in rows):
+        assert abs(estimate - truth) < 3 * error < 0.5
+    assert re.search(r"^jit\(vmap\) +\d", done.stdout, re.M)
+    assert float(re.search(r"at most (\S+)\.", done.stdout)[1]) < 1e-10
+
+
+def test_run_keeps_arguments_and_exit_code(fresh):
+    fresh.write("my dir/beside.py", "")
+    script = fresh.write(
+        "my dir/a $(b).py",
+        """
+        import sys, beside, jax
+        print(__name__, sys.argv[1:], jax.numpy.ones(1).dtype, len(jax.devices()), jax.config.jax_debug_nans)
+        import jaxrig
+        print(jaxrig.settings().source("cpu_devices"))
+        sys.exit(7)
+    """,
+    )
+    flags = ["--platform=cpu", "--cpu_devices", "3", "--debug-nans"]
+    done = fresh.python("-m", "jaxrig", "run", *flags, script, "--x64", "0", "--", "-h", "a b; c")
+    assert (
+        done.stdout == "__main__ ['--x64', '0', '--', '-h', 'a b; c'] float64 3 True\ninherited\n"
+    )
+    assert done.returncode == 7
+
+
+def test_run_lets_a_script_beat_the_defaults(fresh):
+    script = fresh.write(
+        "own.py",
+        """
+        import jax, numpyro
+        numpyro.set_host_device_count(5)
+        print(len(jax.devices("cpu")))
+    """,
+    )
+    assert fresh.python("-m", "jaxrig", "run", script).stdout == "5\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_run_keeps_signals(fresh):
+    script = fresh.write("waits.py", "import time; print('up', flush=True); time.sleep(100)")
+    with fresh.start("-m", "jaxrig", "run", script) as process:
+        assert process.stdout.readline() == "up\n"
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--cpu-device", "2", "a.py"], "Did you mean 'cpu_devices'"),
+        (["--cores", "many", "a.py"], "cores='many'"),
+        (["b.py"], "no script 'b.py'"),
+        ([], "name the script"),
+    ],
+)
+def test_run_with_bad_input(fresh, words, message):
+    fresh.write("a.py", "print('ran')")
+    done = fresh.python("-m", "jaxrig", "run", *words)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_flags_as_typed():
+    words = "--x64 off --no-progress --xla-flags --xla_a=1 --eager run.py --eager".split()  # noqa: SIM905
+    expected = ["--x64=off", "--progress=off", "--xla-flags=--xla_a=1", "--eager=on"]
+    assert setting_flags.normalise(words) == [*expected, "run.py", "--eager"]
+
+
+def test_doctor(fresh):
+    done = fresh.python(
+        "-m", "jaxrig", "doctor", "--json", JAXRIG_CPU_DEVICES="3", JAX_PLATFORMS="cpu"
+    )
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["problems"]) == (0, [])
+    assert [device["fp64"] for device in report["devices"]] == [True] * 3
+    assert report["settings"]["cpu_devices"] == {"value": 3, "source": "JAXRIG_CPU_DEVICES"}
+    assert report["versions"]["jaxlib"][0].isdigit()
+
+
+def test_doctor_names_every_problem(fresh):
+    done = fresh.python("-m", "jaxrig", "doctor", JAXRIG_PLATFORM="nonesuch", JAXRIG_CHECKOUT="1")
+    assert done.returncode == 1
+    assert "Problem: platform='nonesuch' (from JAXRIG_PLATFORM)" in done.stdout
+    assert "Problem: The variable JAXRIG_CHECKOUT" in done.stdout
+
+
+def test_doctor_works_when_jax_is_broken(fresh):
+    fresh.write("site/jaxlib/__init__.py", "raise ImportError('undefined symbol')")
+    done = fresh.python("-m", "jaxrig", "doctor")
+    assert done.returncode == 1
+    assert re.search(r"x64 +True", done.stdout)
+    assert re.search(r"undefined symbol.*pip install", done.stdout, re.S)
+
+
+def test_cache_commands_touch_only_the_cache(fresh):
+    (cache_folder.prepare(fresh.folder) / "a-cache").write_bytes(bytes(200_000))
+    mine = fresh.write("jaxlib-notes/results.csv", "mine")
+
+    def cache(action):
+        return fresh.python("-m", "jaxrig", "cache", action, JAXRIG_CACHE_DIR=".").stdout
+
+    assert re.search(r"jaxlib-\S+ +1 +0.2 MB", cache("info"))
+    assert "Removed 1 compiled program." in cache("clear")
+    assert "empty" in cache("info")
+    assert mine.read_text() == "mine"
+
+
+def test_the_magic(fresh):
+    fresh("""
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance()
+        shell.run_line_magic("load_ext", "jaxrig")
+        found = shell.run_line_magic("jaxrig", "cpu_devices=3, --debug-nans --x64 off restart=True  # why")
+        assert (found.cpu_devices, found.debug_nans, found.x64) == (3, True, False)
+        assert shell.run_line_magic("jaxrig", "") == found
+        with raises("name=value"):
+            shell.run_line_magic("jaxrig", "x64")
+    """)
