@@ -14,6 +14,14 @@ class ConfigError(JaxrigError, ValueError):
     """A setting is unknown, has a bad value, or cannot take effect. Nothing was changed."""
 
 
+class CheckpointError(JaxrigError, RuntimeError):
+    """A checkpoint folder is not this job's, is in use, or cannot be written. Nothing is lost."""
+
+
+class MemoryLimitError(JaxrigError, MemoryError, ValueError):
+    """A job was refused before it ran: one item passes `max_memory`, or the results cannot fit."""
+
+
 class JaxrigWarning(UserWarning):
     """jaxrig went on, but the outcome may not be the one that was expected."""
 

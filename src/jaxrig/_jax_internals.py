@@ -41,7 +41,7 @@ def global_option(name: str) -> Any:
     """An option's value outside any `with` block; `None` if this JAX lacks it."""
     from jax._src import config
 
-    holder = config.config._value_holders.get(name)
+    holder: Any = config.config._value_holders.get(name)
     return holder.get_global() if hasattr(holder, "get_global") else getattr(holder, "value", None)
 
 

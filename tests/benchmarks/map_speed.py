@@ -1,102 +1,168 @@
-"""`jaxrig.map` beside `jit(vmap)` in stock JAX, each in a fresh process with an empty cache.
+"""`jaxrig.map` beside its peers, each in a fresh process with an empty compile cache.
 
-python tests/benchmarks/map_speed.py [--rounds N] [workload ...]
+Prints how many times faster jaxrig is than each peer.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
 import subprocess
-import sys
-import time
-from pathlib import Path
 
-SHARED = Path(__file__).resolve().parents[3] / "shared"
-REFERENCE = ("likelihood_grid", "solver_fits", "stragglers", "gaussian_process")
-WARM_CALLS = 5
+import harness
+import workloads
+
+CORES = os.cpu_count() if not hasattr(os, "sched_getaffinity") else len(os.sched_getaffinity(0))
+HAND_BATCHES = (1, 8, 64, 512)
+WARM_CALLS = 4
+DEADLOCK_SECONDS = 40
 
 
-def stock_vmap():
+def stock_jax(devices=1):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    return lambda fn: jax.jit(jax.vmap(fn))
+    jax.config.update("jax_num_cpu_devices", devices)
+    return jax
 
 
-def jaxrig_map():
+def with_vmap(workload):
+    jax = stock_jax()
+    fn, xs = workloads.load(workload)
+    return functools.partial(jax.jit(jax.vmap(fn)), xs)
+
+
+def traced_outside(jax, fn, xs):
+    """optimistix cannot be traced under a mesh, so the peers that have one get this help."""
+    import jax.extend
+
+    jaxpr = jax.make_jaxpr(fn)(xs[0])
+    return lambda x: jax.extend.core.jaxpr_as_fun(jaxpr)(x)[0]
+
+
+def with_shard_map(batch, workload):
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    jax = stock_jax(CORES)
+    fn, xs = workloads.load(workload)
+    loop = functools.partial(jax.lax.map, traced_outside(jax, fn, xs), batch_size=batch if batch > 1 else None)
+    mesh, rows = jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows")
+    mapped = jax.shard_map(loop, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    return functools.partial(jax.jit(mapped), xs)
+
+
+def with_parajax(workload):
+    jax = stock_jax(CORES)
+    import parajax
+
+    fn, xs = workloads.load(workload)
+    return functools.partial(jax.jit(parajax.parallelize(jax.vmap(traced_outside(jax, fn, xs)))), xs)
+
+
+@functools.cache
+def _workers_function(workload):
+    jax = stock_jax()
+    return jax.jit(jax.vmap(workloads.load(workload)[0]))
+
+
+def _in_worker(workload, xs):
+    import numpy as np
+
+    return np.asarray(_workers_function(workload)(xs))
+
+
+def with_joblib(workload):
+    """A process per core, each running `jit(vmap)` on eighths of its share."""
+    import joblib
+    import map_speed  # by name, so that the workers keep what they have compiled
+    import numpy as np
+
+    stock_jax()
+    parts, pool = np.array_split(workloads.load(workload)[1], 8 * CORES), joblib.Parallel(CORES)
+    task = joblib.delayed(map_speed._in_worker)
+    return lambda: np.concatenate(pool(task(workload, part) for part in parts))
+
+
+def with_jaxrig(workload):
     import jaxrig
 
     jaxrig.configure(cache_dir="off")
-    return lambda fn: lambda xs: jaxrig.map(fn, xs)
+    return functools.partial(jaxrig.map, *workloads.load(workload))
 
 
-CONTENDERS = {"jit(vmap)": stock_vmap, "jaxrig": jaxrig_map}
+def with_jaxrig_on_one_core(workload):
+    os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])
+    return with_jaxrig(workload)
+
+
+CONTENDERS = {
+    "jaxrig": with_jaxrig,
+    "jit(vmap)": with_vmap,
+    **{f"shard_map {b}": functools.partial(with_shard_map, b) for b in HAND_BATCHES},
+    "parajax": with_parajax,
+    "joblib": with_joblib,
+    "one core": with_jaxrig_on_one_core,
+}
+PEERS = ("jit(vmap)", "by hand", "parajax", "joblib", "one core")
 
 
 def measure(contender, workload):
-    """Runs in the fresh process."""
-    wrap = CONTENDERS[contender]()
+    call = CONTENDERS[contender](workload)
     import jax
-    import numpy as np
 
-    sys.path.insert(0, str(SHARED))
-    import problems
-
-    fn, xs = getattr(problems, workload)()
-    call, seconds = wrap(fn), []
     jax.devices()
-    for _ in range(1 + WARM_CALLS):
-        started = time.perf_counter()
-        result = jax.block_until_ready(call(xs))
-        seconds.append(time.perf_counter() - started)
-    checksum = float(np.sum(np.abs(result)))
-    print(json.dumps({"first": seconds[0], "warm": min(seconds[1:]), "checksum": checksum}))
+    first, _ = harness.timed(call)
+    warm, result = harness.timed(call, WARM_CALLS)
+    print(json.dumps({"first": first, "warm": warm, "checksum": float(abs(result).sum())}))
 
 
-def in_fresh_process(contender, workload):
-    ours = ("JAX", "_JAXRIG", "XLA_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    command = [sys.executable, "-B", __file__, "--measure", contender, workload]
-    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def compare(workload, rounds):
-    """The median over rounds that alternate the contenders, so that noise falls on both."""
-    runs = [{name: in_fresh_process(name, workload) for name in CONTENDERS} for _ in range(rounds)]
-    for run in runs:
-        if not abs(run["jaxrig"]["checksum"] / run["jit(vmap)"]["checksum"] - 1) < 1e-8:
-            raise SystemExit(f"{workload}: the results differ: {run}")
+def compare(workload, names, rounds):
+    """Medians over rounds that alternate the contenders, so that noise falls on all."""
+    runs = {name: [] for name in names}
+    for name in names * rounds:
+        try:
+            if name in runs:
+                runs[name].append(harness.in_fresh_process(__file__, name, workload, timeout=DEADLOCK_SECONDS))
+        except subprocess.TimeoutExpired:  # jaxlib 0.10 hangs on batched LAPACK calls on every core
+            del runs[name]
+    for name, found in runs.items():
+        if not abs(found[0]["checksum"] / runs["jaxrig"][0]["checksum"] - 1) < 1e-6:
+            raise SystemExit(f"{workload}: the results of {name} and jaxrig differ")
     return {
-        (name, call): statistics.median(run[name][call] for run in runs)
-        for name in CONTENDERS
-        for call in ("warm", "first")
+        call: {name: statistics.median(run[call] for run in found) for name, found in runs.items()}
+        for call in ("first", "warm")
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=REFERENCE)
+    parser.add_argument("workloads", nargs="*")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--measure", choices=CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        return measure(arguments.measure, *arguments.workloads)
-    if not (SHARED / "problems.py").exists():
-        raise SystemExit("The workloads are in ../shared/problems.py, which is not there.")
+        measure(arguments.measure, *arguments.workloads)
+        return
 
-    print("| workload | jit(vmap), s | jaxrig, s | speed-up, warm | speed-up, first call |")
-    print("| --- | --- | --- | --- | --- |")
-    ratios = []
-    for workload in arguments.workloads:
-        t = compare(workload, arguments.rounds)
-        warm, first = (t["jit(vmap)", call] / t["jaxrig", call] for call in ("warm", "first"))
-        ratios.append((warm, first))
-        times = f"{t['jit(vmap)', 'warm']:.3f} | {t['jaxrig', 'warm']:.3f}"
-        print(f"| {workload} | {times} | {warm:.2f} | {first:.2f} |", flush=True)
-    warm, first = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    print(f"| geometric mean | | | {warm:.2f} | {first:.2f} |")
-    return None
+    peers = list(dict.fromkeys(["jit(vmap)", *arguments.peers]))
+    by_hand = [f"shard_map {b}" for b in HAND_BATCHES] if "by hand" in peers else []
+    names = ["jaxrig", *(peer for peer in peers if peer != "by hand"), *by_hand]
+    reference = workloads.REFERENCE if workloads.SHARED.exists() else ()
+    harness.print_header("workload", "jaxrig, s", *peers, "jit(vmap), first call")
+    ratios = {}
+    for workload in arguments.workloads or (*reference, *workloads.OWN):
+        times = compare(workload, names, arguments.rounds)
+        warm, first = times["warm"], times["first"]
+        warm["by hand"] = min(warm[name] for name in ("jit(vmap)", *by_hand) if name in warm)
+        ratios[workload] = [warm[peer] / warm["jaxrig"] if peer in warm else "hung" for peer in peers]
+        ratios[workload].append(first["jit(vmap)"] / first["jaxrig"])
+        harness.print_row(workload, warm["jaxrig"], *ratios[workload])
+    for label, group in (("reference four", workloads.REFERENCE), ("all", ratios)):
+        if set(group) <= set(ratios):
+            columns = zip(*(ratios[workload] for workload in group), strict=True)
+            means = (statistics.geometric_mean(x for x in c if x != "hung") for c in columns)
+            harness.print_row(f"**geometric mean, {label}**", "", *means)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxrig
-from jaxrig._parallel import backends
+from jaxrig._parallel import buffers
 
 XS = np.arange(5.0)
 
@@ -79,21 +79,20 @@ def test_an_exception_arrives_as_itself(backend):
     assert threading.enumerate() == threads
 
 
-@pytest.mark.parametrize("in_main_thread", [True, False])
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_a_fault_in_one_worker_stops_all(monkeypatch, in_main_thread, error):
+def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
     chunks, failed = [], threading.Event()
 
-    def put(self, start, stop, results):
-        chunks.append(stop - start)
-        if (threading.current_thread() is threading.main_thread()) == in_main_thread:
+    def put(self, span, results):
+        chunks.append(len(span))
+        if len(chunks) == 1:
             failed.set()
             raise error("in a worker")
         failed.wait()
 
     threads = threading.enumerate()
     with monkeypatch.context() as patch, pytest.raises(error, match="in a worker"):  # noqa: PT012
-        patch.setattr(backends.Work, "put", put)
+        patch.setattr(buffers.Buffers, "put", put)
         jaxrig.map(jnp.exp, np.ones((20_000, 1000)), backend="queue")
     assert sum(chunks) < 20_000
     assert threading.enumerate() == threads

@@ -10,16 +10,11 @@ import pytest
 import threadpoolctl
 
 import jaxrig
-from jaxrig._parallel import api, inputs, options, planning, progress, tracing
-
-
-def traced(fn, xs, *args):
-    job = inputs.make_job(fn, api._call, xs, args)
-    return tracing.trace(job), job
+from jaxrig._parallel import api, inputs, progress, tracing
 
 
 def plan_for(fn, xs, *args):
-    return planning.plan(*traced(fn, xs, *args), options.Options(None, None, None, None))
+    return jaxrig.explain(fn, xs, args=args)
 
 
 def names(jaxpr):
@@ -56,7 +51,8 @@ def test_large_lapack_calls_are_not_batched():
 
 def test_work_that_all_items_share_is_done_once():
     matrix = np.eye(50) + 0.01
-    program = traced(lambda x, a: jnp.linalg.solve(a, x), np.ones((9, 50)), matrix)[0].program
+    job = inputs.make_job(lambda x, a: jnp.linalg.solve(a, x), api._call, np.eye(50), (matrix,))
+    program = tracing.trace(job).program
     assert "lu" in names(program.prologue)
     assert "lu" not in names(program.body)
     found = jaxrig.map(lambda x, a: jnp.linalg.solve(a, x), np.eye(50), args=(matrix,))

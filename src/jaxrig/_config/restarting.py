@@ -7,6 +7,8 @@ import jax
 import jax.extend
 import numpy as np
 
+from jaxrig import _jax_internals
+
 _SHAPES_SHOWN = 5
 
 

@@ -48,9 +48,12 @@ def set_budget(threads: int | None) -> int | None:
 
 
 @contextlib.contextmanager
-def single_threaded() -> Iterator[None]:
+def single_threaded(*, if_: bool) -> Iterator[None]:
     """Hold BLAS to one thread until the last of any overlapping callers leaves."""
     global _holders, _restore
+    if not if_:
+        yield
+        return
     with _lock:
         if _holders == 0:
             _restore = _limit(1)

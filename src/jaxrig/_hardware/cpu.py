@@ -5,7 +5,9 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from jaxrig._hardware import cgroups
 
 # Within one scheduler, the first variable that is set is the nearest to this process's share.
 _SCHEDULER_VARIABLES = (
@@ -39,33 +41,16 @@ def _allocations() -> Iterator[tuple[int, str]]:
 
 
 def _cgroup_quotas(root: Path) -> Iterator[tuple[int, str]]:
-    """The quotas of this process's control group and of all those above it."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if not controllers:
-            mount, files = "", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        group = PurePosixPath(name.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            match " ".join(_read(folder / file) for file in files).split():
-                case [quota, period] if quota.isdecimal():
-                    yield math.ceil(int(quota) / int(period)), "cgroup quota"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    for version, folder in cgroups.folders("cpu", root):
+        files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        match " ".join(cgroups.read(folder / file) for file in files).split():
+            case [quota, period] if quota.isdecimal():
+                yield math.ceil(int(quota) / int(period)), "cgroup quota"
 
 
 @functools.cache
 def _first_processor() -> dict[str, str]:
-    block = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
+    block = cgroups.read(Path("/proc/cpuinfo")).partition("\n\n")[0]
     fields = (line.partition(":") for line in block.splitlines())
     return {name.strip(): value.strip() for name, _, value in fields}
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import os
 from typing import Any, TypeAlias
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrig import _fork
-from jaxrig._hardware import cpu, vendors
+from jaxrig._hardware import cpu, memory, vendors
 
 Device: TypeAlias = Any  # JAX has no static type for its devices
 
@@ -120,8 +119,8 @@ def _vendor(device: Device) -> vendors.Vendor:
 
 
 def _memory(device: Device) -> int | None:
-    if device.platform == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if device.platform == "cpu":
+        return memory.host_total()
     if device.process_index != device.client.process_index():
         return None
     return (device.memory_stats() or {}).get("bytes_limit")

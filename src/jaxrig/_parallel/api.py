@@ -1,16 +1,18 @@
-"""`map` and `replicate`."""
+"""`map`, `replicate`, `imap`, `map_sum`, `shard` and `explain`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxrig import _fork, _jax_internals
-from jaxrig._parallel import debugging, inputs, options, planning, running, staging, tracing
+from jaxrig import _jax_internals
+from jaxrig._config import state
+from jaxrig._parallel import debugging, inputs, options, staging, streaming, tracing
 from jaxrig._parallel.inputs import Job, PyTree
-from jaxrig._parallel.options import BackendName, BatchSize, Devices, Options
+from jaxrig._parallel.layout import Layout, Sharded
+from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Options, Reduce, Size
+from jaxrig._parallel.planning import Plan
 
 # `fold_in` takes 32 bits, so later keys would repeat earlier ones.
 _MOST_REPLICATES = 2**32
@@ -24,7 +26,9 @@ def map(
     backend: BackendName = "auto",
     batch_size: BatchSize = "auto",
     devices: Devices = None,
+    max_memory: Size = None,
     progress: bool | str | None = None,
+    checkpoint: Folder = None,
 ) -> PyTree:
     """Evaluate `fn(x, *args)` for each item `x` of `xs`, in parallel.
 
@@ -38,14 +42,20 @@ def map(
         backend: "shard_map", "pmap" or "queue"; "auto" chooses from the traced function.
         batch_size: how many items a device vectorises at once.
         devices: a count, a list of devices, or "local". By default, all that pay.
+        max_memory: a bound on working memory, in bytes or as text such as "2GB". By default,
+            half of what is free.
         progress: whether to show a bar, or its label. By default the `progress` setting decides.
+        checkpoint: a folder that keeps finished results, so that the same call can resume.
 
     Returns:
         What `fn` returns, each leaf with a new leading axis as long as `xs`.
+
+    Raises:
+        MemoryLimitError: before the run, if one item or the results cannot fit.
+        CheckpointError: if the folder is not this job's, is in use, or cannot be written.
     """
-    _fork.refuse_if_forked()
-    chosen = options.parse(backend, batch_size, devices, progress)
-    return _evaluate(inputs.make_job(fn, _call, xs, inputs.as_args(args)), chosen)
+    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
+    return _stack(inputs.make_job(fn, _call, xs, inputs.as_args(args)), chosen)
 
 
 def replicate(
@@ -57,21 +67,133 @@ def replicate(
     backend: BackendName = "auto",
     batch_size: BatchSize = "auto",
     devices: Devices = None,
+    max_memory: Size = None,
     progress: bool | str | None = None,
+    checkpoint: Folder = None,
 ) -> PyTree:
     """Evaluate `fn(jax.random.fold_in(key, i), *args)` for each `i < n`, in parallel.
 
     Replicate `i` gets the same key whatever `n`, the devices, the batch size or the backend.
     `key` is an int seed or a JAX key. The other options are those of `map`.
     """
-    _fork.refuse_if_forked()
-    chosen = options.parse(backend, batch_size, devices, progress)
+    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
     n = options.as_count("n", n, least=0)
     if n > _MOST_REPLICATES:
         raise ValueError(f"n={n} is more than the 2**32 replicates of one key. Use several keys.")
     shared = (inputs.as_key(key), *inputs.as_args(args))
-    indices = np.arange(n, dtype=np.uint32)
-    return _evaluate(inputs.make_job(fn, _call_with_key, indices, shared), chosen)
+    return _stack(inputs.make_job(fn, _call_with_key, inputs.Indices(n), shared), chosen)
+
+
+def imap(
+    fn: Callable[..., PyTree],
+    xs: PyTree,
+    *,
+    chunk_size: int | None = None,
+    args: Sequence[Any] = (),
+    backend: BackendName = "auto",
+    batch_size: BatchSize = "auto",
+    devices: Devices = None,
+    max_memory: Size = None,
+    progress: bool | str | None = None,
+    checkpoint: Folder = None,
+) -> Iterator[tuple[slice, PyTree]]:
+    """Like `map`, but yield `(slice, results)` in order, computing each as it is asked for.
+
+    `xs` is read as it is needed, so it may be a memory map. `chunk_size` is the length of the
+    slices; by default, at most 65,536 items or 64 MiB of results. The settings in effect at this
+    call hold for the whole iteration, and a checkpoint is in use until that ends.
+    """
+    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
+    if chunk_size is not None:
+        chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
+    job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
+    _refuse_under_transformations("imap")
+    with _without_users_mesh():
+        stream = streaming.make(job, chosen, chunk_size)
+
+    @state.carry_scope
+    def as_now(step: Callable[..., Any], argument: Any) -> Any:
+        with _without_users_mesh():
+            return step(argument)
+
+    def slices() -> Iterator[tuple[slice, PyTree]]:
+        with contextlib.ExitStack() as stack:
+            evaluate = as_now(stack.enter_context, stream.opened())
+            for span in stream.spans():
+                yield slice(span.start, span.stop), as_now(evaluate, span)
+
+    return slices()
+
+
+def map_sum(
+    fn: Callable[..., PyTree],
+    xs: PyTree,
+    *,
+    args: Sequence[Any] = (),
+    reduce: Reduce = "auto",
+    devices: Devices = None,
+    batch_size: BatchSize = "auto",
+    max_memory: Size = None,
+) -> PyTree:
+    """The sum of `fn(x, *args)` over the items of `xs`, in parallel and in bounded memory.
+
+    It works under `jit`, `grad`, `hessian` and `vmap`, and `max_memory` bounds its derivatives too.
+    Under the `deterministic` setting it gives the same bits on any number of devices.
+
+    Args:
+        fn: as for `map`. Each leaf of its result is summed.
+        xs: as for `map`, or the result of `shard`.
+        args: as for `map`.
+        reduce: how the devices' sums meet: "all_reduce", "all_gather" (then a local sum), or
+            "reduce_scatter" (then a gather). "auto" picks by their size.
+        devices: as for `map`.
+        batch_size: as for `map`.
+        max_memory: as for `map`.
+    """
+    chosen = options.parse("auto", batch_size, devices, max_memory, None, None)
+    options.check_choice("reduce", reduce, Reduce)
+    is_eager = _jax_internals.option("jax_disable_jit")
+    job = inputs.make_job(fn, _call, xs, inputs.as_args(args), keep_layout=not is_eager)
+    if is_eager:
+        return jax.tree.map(lambda y: y.sum(0), debugging.loop(job, range(job.length)))
+    with _without_users_mesh():
+        return staging.evaluate(job, chosen, reduce)
+
+
+def shard(xs: PyTree, *, devices: Devices = None) -> Sharded:
+    """Place the items of `xs` on the devices once, for many calls of `map_sum`.
+
+    Pass the result to a jitted function, or in the `args` of a `map`, and it stays where it is.
+    """
+    chosen = options.parse("auto", "auto", devices, None, None, None)
+    _refuse_under_transformations("shard")
+    job = inputs.make_job(_call, _call, xs, ())
+    layout = Layout(job.length, chosen.devices or options.default_devices())
+    with _without_users_mesh():
+        typed = zip(job.items, job.item_types, strict=True)
+        return Sharded(
+            job.item_packing.unpack([layout.place(x, t.dtype) for x, t in typed]), layout
+        )
+
+
+def explain(
+    fn: Callable[..., PyTree],
+    xs: PyTree,
+    *,
+    args: Sequence[Any] = (),
+    backend: BackendName = "auto",
+    batch_size: BatchSize = "auto",
+    devices: Devices = None,
+    max_memory: Size = None,
+    progress: bool | str | None = None,
+    checkpoint: Folder = None,
+) -> Plan:
+    """What `map` would do with these arguments, and why. It compiles `fn` but runs nothing."""
+    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
+    job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
+    _refuse_under_transformations("explain")
+    with _without_users_mesh(), jax.disable_jit(False):
+        return streaming.Stream(job, chosen, max(job.length, 1)).runner.plan
 
 
 def _call(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
@@ -82,17 +204,32 @@ def _call_with_key(fn: Callable[..., PyTree], i: jax.Array, key: jax.Array, *arg
     return fn(jax.random.fold_in(key, i), *args)
 
 
-def _evaluate(job: Job, chosen: Options) -> PyTree:
-    if _jax_internals.option("jax_disable_jit") and job.length:
-        return debugging.loop(job)
+def _stack(job: Job, chosen: Options) -> PyTree:
+    if not _jax_internals.is_transforming():
+        with (
+            _without_users_mesh(),
+            streaming.make(job, chosen, max(job.length, 1)).opened() as evaluate,
+        ):
+            return evaluate(range(job.length))
+    if chosen.checkpoint is not None:
+        _refuse_under_transformations("checkpoint")
+    if chosen.backend == "queue" and not tracing.nested.value:
+        _refuse_under_transformations("backend='queue'", " Use 'auto' or 'shard_map' here.")
+    if _jax_internals.option("jax_disable_jit"):
+        return debugging.loop(job, range(job.length))
+    return staging.evaluate(job, chosen, reduce=None)
+
+
+def _refuse_under_transformations(what: str, alternative: str = "") -> None:
     if _jax_internals.is_transforming():
-        trace = tracing.trace(job)
-        return trace.rebuild(staging.stage(trace, job, planning.plan_staged(trace, job, chosen)))
-    # A mesh that the user has set is for the user's programs.
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    with jax.set_mesh(None) if has_mesh else contextlib.nullcontext():
-        trace = tracing.trace(job)
-        plan = planning.plan(trace, job, chosen)
-        results = running.run(trace, job, plan, chosen.progress)
-        debugging.check(job, results)
-        return trace.rebuild(jax.device_put(results))
+        raise ValueError(
+            f"{what} cannot run under jit, grad or vmap, or inside another parallel call, because "
+            f"it needs concrete values. Move it outside.{alternative}"
+        )
+
+
+def _without_users_mesh() -> contextlib.AbstractContextManager[Any]:
+    """A mesh that the user has set is for the user's programs, unless we are part of one."""
+    if jax.sharding.get_abstract_mesh().empty or _jax_internals.is_transforming():
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)

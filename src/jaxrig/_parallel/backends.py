@@ -1,150 +1,122 @@
-"""The backends. Each compiles for a `Work` and a `Plan`, and returns a `Run` that does the work."""
+"""The backends, each as a list of `Lane`s that one thread apiece can feed with chunks."""
 
 import dataclasses
-import functools
 import math
-import threading
-from collections.abc import Callable, Iterator
+import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxrig import _timeline
 from jaxrig._config import state
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import compiling
+from jaxrig._parallel import compiling, meshes
+from jaxrig._parallel.compiling import Executable
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.planning import Plan
 from jaxrig._parallel.program import Program
 
 # XLA runs this many calls side by side on one CPU device.
 _CALLS_PER_CPU_DEVICE = 32
-# A worker takes this part of its share of what is left, so chunks shrink toward the end.
-_CHUNKS_PER_SHARE = 4
-# Up to this size, sending an array with every chunk is quicker than placing it first.
-_SMALL_BYTES = 2**14
-
-
-Advance = Callable[[int], object]
-"""Is told how many more items have finished."""
-Run = Callable[[Advance], None]
-Call = Callable[[Array, list[np.ndarray]], list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
-    program: Program
-    items: list[np.ndarray]
-    common: list[Array]
+class Outcome:
+    batches: int
     results: list[np.ndarray]
-
-    def __len__(self) -> int:
-        return len(self.items[0])
-
-    def take(self, start: int, stop: int, capacity: int) -> list[np.ndarray]:
-        """`capacity` rows, those from `start` to `stop` first.
-
-        The rest are real items too, since the last batch may compute some of them.
-        """
-        if start + capacity <= len(self):
-            return [x[start : start + capacity] for x in self.items]
-        chunks = [np.empty((capacity, *x.shape[1:]), x.dtype) for x in self.items]
-        for chunk, x in zip(chunks, self.items, strict=True):
-            chunk[: stop - start], chunk[stop - start :] = x[start:stop], x[-1]
-        return chunks
-
-    def put(self, start: int, stop: int, chunks: list[Array]) -> None:
-        for result, chunk in zip(self.results, jax.block_until_ready(chunks), strict=True):
-            result[start:stop] = np.asarray(chunk)[: stop - start]
+    ended: float
 
 
-def place(arrays: list[Array], sharding: Sharding) -> list[Array]:
-    def is_ready(x: Array) -> bool:
-        return x.sharding == sharding if isinstance(x, jax.Array) else x.nbytes <= _SMALL_BYTES
+@dataclasses.dataclass(frozen=True)
+class Lane:
+    """A queue's worker, which takes one chunk at a time."""
 
-    return [x if is_ready(x) else jax.device_put(x, sharding) for x in arrays]
+    workers: tuple[str, ...]
+    executable: Executable
+    common: list[Array]
+    sees_clock: bool
+    """Whether a running chunk can be cut short."""
 
-
-def _load(work: Work, plan: Plan, devices: tuple[Device, ...]) -> Call:
-    """Compile for these devices, and give them the common values."""
-    options = compiling.options_for(work.program, devices[0])
-    executable = compiling.chunk(
-        work.program, plan.backend, devices, plan.batch_size, plan.capacity, options
-    )
-    common = place(work.common, compiling.shardings(plan.backend, devices)[1])
-    return lambda count, items: executable((count, items), common)
-
-
-def waves(work: Work, plan: Plan) -> Run:
-    """`shard_map` and `pmap`: in each wave, every device takes an equal chunk."""
-    return functools.partial(_run_waves, work, plan, _load(work, plan, plan.devices))
+    def __call__(
+        self, orders: np.ndarray, chunks: list[list[np.ndarray]], clock: np.ndarray
+    ) -> list[Outcome]:
+        (done, results), _ = self.executable.call((orders[0], chunks[0]), (clock, self.common))
+        return [Outcome(int(np.asarray(done)), list(map(np.asarray, results)), time.perf_counter())]
 
 
-def _run_waves(work: Work, plan: Plan, call: Call, advance: Advance) -> None:
-    for first in range(0, len(work), plan.workers * plan.capacity):
-        size = min(plan.capacity, math.ceil((len(work) - first) / plan.workers))
-        edges = np.minimum(first + size * np.arange(plan.workers + 1), len(work))
-        spans = list(zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True))
-        chunks = [work.take(start, stop, plan.capacity) for start, stop in spans]
+class Wave(Lane):
+    """`shard_map` or `pmap`, which takes a chunk for every device at once."""
+
+    def __call__(
+        self, orders: np.ndarray, chunks: list[list[np.ndarray]], clock: np.ndarray
+    ) -> list[Outcome]:
         items = [np.stack(leaves) for leaves in zip(*chunks, strict=True)]
-        results = [np.asarray(y) for y in call(np.diff(edges).astype(np.int32), items)]
-        for row, (start, stop) in enumerate(spans):
-            work.put(start, stop, [y[row] for y in results])
-            advance(stop - start)
+        (done, results), _ = self.executable.call((orders, items), (clock, self.common))
+        endings = _watch(done) if _timeline.is_recording() else [0.0] * len(chunks)
+        done, results = np.asarray(done), list(map(np.asarray, results))
+        return [Outcome(int(done[i]), [y[i] for y in results], t) for i, t in enumerate(endings)]
 
 
-def queue(work: Work, plan: Plan) -> Run:
-    """`queue`: each worker takes the next chunk as soon as it is free."""
-    homes = plan.devices
-    if homes[0].platform == "cpu":
-        # Workers share a device, and so an executable: each further one is compiled anew.
-        homes = homes[
-            : math.ceil(min(plan.workers, state.current("cores")) / _CALLS_PER_CPU_DEVICE)
-        ]
-    calls = [_load(work, plan, (device,)) for device in homes]
-    return functools.partial(_run_queue, work, plan, calls)
+def _watch(result: jax.Array) -> list[float]:
+    """When each device finishes."""
+
+    def wait(shard: Any) -> float:
+        shard.data.block_until_ready()
+        return time.perf_counter()
+
+    shards = sorted(result.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    with ThreadPoolExecutor(len(shards)) as pool:
+        return list(pool.map(wait, shards))
 
 
-def _run_queue(work: Work, plan: Plan, calls: list[Call], advance: Advance) -> None:
-    spans, lock, stopped = _spans(len(work), plan), threading.Lock(), threading.Event()
-
-    def serve(worker: int) -> None:
-        call = calls[worker % len(calls)]
-        try:
-            while not stopped.is_set():
-                with lock:
-                    start, stop = next(spans, (0, 0))
-                if start == stop:
-                    return
-                items = work.take(start, stop, plan.capacity)
-                work.put(start, stop, call(np.int32(stop - start), items))
-                advance(stop - start)
-        finally:
-            stopped.set()
-
-    if plan.workers == 1:
-        serve(0)
-        return
-    with ThreadPoolExecutor(plan.workers - 1, thread_name_prefix="jaxrig") as pool:
-        try:
-            helpers = [pool.submit(state.carry_scope(serve), i) for i in range(1, plan.workers)]
-            serve(0)
-        finally:
-            stopped.set()
-    for helper in helpers:
-        helper.result()
+def load(program: Program, plan: Plan, common: list[Array]) -> list[Lane]:
+    """Compile for the plan, and give its devices the common values."""
+    loaded = []
+    for devices in _homes(program, plan):
+        shardings = _shardings(devices, common)
+        placed = list(map(meshes.place, common, shardings))
+        loaded.append((_compile(program, plan, devices, shardings), placed))
+    # Devices that wait for each other must not see the clock move at different steps.
+    sees_clock = plan.devices[0].platform == "cpu" and not program.cost.mesh_devices
+    names = [f"{plan.devices[0].platform}:{d.id}" for d in plan.devices]
+    if plan.backend != "queue":
+        return [Wave(tuple(names), *loaded[0], sees_clock)]
+    if sees_clock:
+        names = [f"cpu:{worker}" for worker in range(plan.workers)]
+    return [Lane((names[i],), *loaded[i % len(loaded)], sees_clock) for i in range(plan.workers)]
 
 
-def _spans(length: int, plan: Plan) -> Iterator[tuple[int, int]]:
-    """Chunks of whole batches. They do not depend on timing, so neither do the results."""
-    start, share = 0, math.ceil(length / plan.workers)
-    while start < length:
-        size = (length - start) / (plan.workers * _CHUNKS_PER_SHARE)
-        size = max(size, min(plan.least_chunk, share))
-        stop = start + min(math.ceil(size / plan.batch_size) * plan.batch_size, plan.capacity)
-        yield start, min(stop, length)
-        start = stop
+def executable_for(program: Program, plan: Plan, passed: list[Array]) -> Executable:
+    """The first lane's, with no need for the prologue's results."""
+    devices = _homes(program, plan)[0]
+    common = [*passed, *[None] * len(program.prologue.outvars)]
+    return _compile(program, plan, devices, _shardings(devices, common))
 
 
-BACKENDS = {"shard_map": waves, "pmap": waves, "queue": queue}
+def _homes(program: Program, plan: Plan) -> list[tuple[Device, ...]]:
+    """The devices of each executable."""
+    if plan.backend != "queue" or program.cost.mesh_devices:
+        return [plan.devices]
+    count = len(plan.devices)
+    if plan.devices[0].platform == "cpu":  # workers share devices, as each is compiled for anew
+        count = math.ceil(min(plan.workers, state.current("cores")) / _CALLS_PER_CPU_DEVICE)
+    return [(device,) for device in plan.devices[:count]]
+
+
+def _shardings(devices: tuple[Device, ...], common: list[Array]) -> tuple[Sharding, ...]:
+    """Data from `shard` stays where it is, if that is here. All else goes to every device."""
+    everywhere = meshes.on_all(devices)
+    if len(devices) == 1:
+        return (everywhere,) * len(common)
+    by_row = meshes.by_row(devices)
+    return tuple(by_row if getattr(x, "sharding", None) == by_row else everywhere for x in common)
+
+
+def _compile(
+    program: Program, plan: Plan, devices: tuple[Device, ...], shardings: tuple[Sharding, ...]
+) -> Executable:
+    sizes, options = (plan.batch_size, plan.chunk_size), compiling.options_for(program, devices[0])
+    return compiling.chunk(program, plan.backend, devices, sizes, shardings, options)

@@ -1,10 +1,12 @@
 """The executables of a program, compiled once and shared by all equal programs."""
 
+import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.extend
@@ -12,23 +14,41 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Sharding
 
+from jaxrig import _timeline
 from jaxrig._config import state
 from jaxrig._hardware import cpu
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import spreading
+from jaxrig._parallel import memory, meshes
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.program import Program
 
+P = ParamSpec("P")
+T = TypeVar("T")
 CompilerOptions = tuple[tuple[str, Any], ...]
-Executable = Callable[..., list[Array]]
 
 _MOST_EXECUTABLES = 128
 # Before fusing, that is, so that those of `tuning` would do nothing.
 _DROPS_BARRIERS_EARLY = jaxlib.version.__version_info__ < (0, 11)
 
 logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Executable:
+    call: Callable[..., Any]
+    working_bytes: int
+    compile_seconds: float
+    settled: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    """The batch sizes that timing found best for the jobs that began with this executable."""
+
+
+def cached(fn: Callable[P, T]) -> Callable[P, T]:
+    """Keep the latest results, until JAX clears its own caches or restarts."""
+    keeper: Any = functools.lru_cache(_MOST_EXECUTABLES)(fn)
+    jax.extend.backend.register_backend_cache(keeper, f"jaxrig's {fn.__name__}")
+    return keeper  # type: ignore[no-any-return]
 
 
 def options_for(program: Program, device: Device) -> CompilerOptions:
@@ -40,90 +60,91 @@ def options_for(program: Program, device: Device) -> CompilerOptions:
             options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     if device.platform == "gpu" and state.current("deterministic"):
         options["xla_gpu_exclude_nondeterministic_ops"] = True
-    users_flags = os.environ.get("XLA_FLAGS", "")
-    return tuple((name, value) for name, value in options.items() if name not in users_flags)
+    return tuple(item for item in options.items() if item[0] not in os.environ.get("XLA_FLAGS", ""))
 
 
-@functools.lru_cache(_MOST_EXECUTABLES)
-def prologue(program: Program, device: Device, options: CompilerOptions) -> Executable:
-    """`executable(shared) -> common`."""
-    here = jax.sharding.make_single_device_sharding(device)
-    shared = [_struct(var.aval, (), here) for var in program.prologue.invars]
-    return _compile(jax.jit(program.prepare, out_shardings=here).lower(shared), options)
-
-
-@functools.lru_cache(_MOST_EXECUTABLES)
-def chunk(
-    program: Program,
-    backend: str,
-    devices: tuple[Device, ...],
-    batch_size: int,
-    capacity: int,
-    options: CompilerOptions,
-) -> Executable:
-    """`executable((count, items), common) -> results`, of which the first `count` are computed.
-
-    For `shard_map` and `pmap`, the count, items and results have a leading axis over the devices.
-    """
-    kernel: spreading.Kernel = functools.partial(_first_items, program, batch_size)
-    own, everywhere = shardings(backend, devices)
-    lead: tuple[int, ...] = ()
-    if backend != "queue":
-        kernel, lead = spreading.spread(kernel, backend, devices), (len(devices),)
-    count = jax.ShapeDtypeStruct(lead, np.int32, sharding=own)
-    items = [_struct(x, (*lead, capacity), own) for x in program.item_types]
-    common = [_struct(x, (), everywhere) for x in program.common_types]
-    return _compile(jax.jit(kernel, out_shardings=own).lower((count, items), common), options)
-
-
-jax.extend.backend.register_backend_cache(prologue, "jaxrig's prologues")
-jax.extend.backend.register_backend_cache(chunk, "jaxrig's chunk executables")
-
-
-def shardings(backend: str, devices: tuple[Device, ...]) -> tuple[Sharding, Sharding]:
-    """Where a chunk executable wants its items, and the common values."""
-    if backend == "queue":
-        here = jax.sharding.make_single_device_sharding(devices[0])
-        return here, here
-    mesh = spreading.mesh_over(devices)
-    return NamedSharding(mesh, PartitionSpec(spreading.AXIS)), NamedSharding(mesh, PartitionSpec())
-
-
-def _first_items(
-    program: Program, batch_size: int, own: tuple[Array, list[Array]], common: list[Array]
-) -> list[Array]:
-    """The count is a run-time value, so one executable serves every length and skips padding."""
-    count, items = own
-    steps = len(items[0]) // batch_size
-    batches = [x.reshape(steps, batch_size, *x.shape[1:]) for x in items]
-
-    def step(i: Array, results: list[Array]) -> list[Array]:
-        batch = [lax.dynamic_index_in_dim(x, i, keepdims=False, **_FORWARD) for x in batches]
-        news = program.on_batch(batch, common)
-        return [
-            lax.dynamic_update_index_in_dim(y, new, i, 0, **_FORWARD)
-            for y, new in zip(results, news, strict=True)
-        ]
-
-    empty = [jnp.zeros((steps, batch_size, *y.shape), y.dtype) for y in program.result_types]
-    needed = lax.div(count + np.int32(batch_size - 1), np.int32(batch_size))
-    results = lax.fori_loop(np.int32(0), needed, step, empty)
-    return [y.reshape(steps * batch_size, *y.shape[2:]) for y in results]
-
-
-_FORWARD = {"allow_negative_indices": False}
-
-
-def _struct(aval: Any, lead: tuple[int, ...], sharding: Sharding) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*lead, *aval.shape), aval.dtype, sharding=sharding)
-
-
-def _compile(lowered: jax.stages.Lowered, options: CompilerOptions) -> Executable:
+def build(jitted: Any, arguments: tuple[Any, ...], options: CompilerOptions) -> Executable:
+    started = time.perf_counter()
+    lowered = jitted.lower(*arguments)
     try:
-        return lowered.compile(dict(options) or None)
+        compiled = lowered.compile(dict(options) or None)
     except jax.errors.JaxRuntimeError as error:
         if not options:
             raise
         # Options come and go between releases, and some fail on some programs.
         logger.info("Compiling without %s, which XLA refused: %s", dict(options), error)
-        return lowered.compile()
+        compiled = lowered.compile()
+    ended = time.perf_counter()
+    _timeline.record("host", "compile", started, ended)
+    return Executable(compiled, memory.working_bytes(compiled), ended - started)
+
+
+def struct(aval: Any, sharding: Sharding, lead: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*lead, *aval.shape), aval.dtype, sharding=sharding)
+
+
+@cached
+def prologue(program: Program, device: Device, options: CompilerOptions) -> Executable:
+    here = meshes.on_all((device,))
+    inputs = tuple(struct(var.aval, here) for var in program.prologue.invars)
+    return build(jax.jit(program.run_prologue, out_shardings=here), inputs, options)
+
+
+@cached
+def chunk(
+    program: Program,
+    backend: str,
+    devices: tuple[Device, ...],
+    sizes: tuple[int, int],
+    common_shardings: tuple[Sharding, ...],
+    options: CompilerOptions,
+) -> Executable:
+    """`_leading_items` for a batch size and a chunk size.
+
+    For `shard_map` and `pmap`, its own inputs and results have a leading axis over the devices.
+    """
+    batch_size, chunk_size = sizes
+    kernel: meshes.Kernel = functools.partial(_leading_items, program, batch_size)
+    own = everywhere = meshes.on_all(devices)
+    lead: tuple[int, ...] = ()
+    if backend != "queue":
+        kernel, own = meshes.spread(kernel, backend, devices), meshes.by_row(devices)
+        lead = (len(devices),)
+    pair = jax.core.ShapedArray((2,), np.int32)
+    items = [struct(x, own, (*lead, chunk_size)) for x in program.item_types]
+    common = list(map(struct, program.common_types, common_shardings))
+    arguments = ((struct(pair, own, lead), items), (struct(pair, everywhere), common))
+    return build(jax.jit(kernel, out_shardings=own), arguments, options)
+
+
+def _leading_items(program: Program, batch_size: int, own: Any, common: Any) -> tuple[Any, Any]:
+    """Compute a chunk's first `count` items, or fewer if the clock moves past `now`.
+
+    The count is a run-time value, so one executable serves every length and skips the padding.
+    Returns how many batches were computed, and the chunk's results.
+    """
+    (order, items), (clock, values) = own, common
+    count, now = order
+    steps = len(items[0]) // batch_size
+    batches = [x.reshape(steps, batch_size, *x.shape[1:]) for x in items]
+
+    def goes_on(state: tuple[Array, list[Array]]) -> Array:
+        i, _ = state
+        # The clock's two cells are equal; alternating keeps the read inside the loop.
+        return (i * batch_size < count) & ((i == 0) | (_row(clock, i & 1) <= now))
+
+    def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        i, results = state
+        news = program.on_batch([_row(x, i) for x in batches], values)
+        return i + 1, [
+            lax.dynamic_update_index_in_dim(y, new, i, 0, allow_negative_indices=False)
+            for y, new in zip(results, news, strict=True)
+        ]
+
+    empty = [jnp.zeros((steps, batch_size, *y.shape), y.dtype) for y in program.result_types]
+    done, results = lax.while_loop(goes_on, step, (np.int32(0), empty))
+    return (done, [y.reshape(steps * batch_size, *y.shape[2:]) for y in results]), ()
+
+
+def _row(x: Array, i: Array) -> Array:
+    return lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.sharding import Mesh
 
 CHEAP = frozenset(
     """abs add and broadcast_in_dim convert_element_type copy eq ge gt integer_pow iota le lt max
@@ -29,6 +30,8 @@ class Cost:
     work: float = 0
     largest_intermediate: int = 1
     """In bytes."""
+    all_intermediates: int = 0
+    """In bytes, as if none were fused or freed."""
     largest_factor: int = 0
     """The bytes of the largest operand of a matrix product."""
     lapack_work: int = 0
@@ -39,11 +42,19 @@ class Cost:
     """Whether items can differ in cost, through a `while_loop` or a costly branch."""
     is_foreign: bool = False
     """Whether it calls code outside XLA, which may not batch and may count its calls."""
+    mesh_devices: tuple[Any, ...] = ()
+    """The devices of a mesh that it uses itself, as a sum over data from `shard` does."""
 
 
 def estimate(jaxpr: Jaxpr) -> Cost:
     cost = Cost()
     cost.work = _walk(jaxpr, cost)
+    return cost
+
+
+def of_equation(eqn: JaxprEqn) -> Cost:
+    cost = Cost()
+    cost.work = _visit(eqn, cost)
     return cost
 
 
@@ -62,12 +73,21 @@ def _walk(jaxpr: Jaxpr, cost: Cost) -> float:
 
 def _visit(eqn: JaxprEqn, cost: Cost) -> float:
     name = eqn.primitive.name
-    operands, results = [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
+    operands: list[Any] = [x.aval for x in eqn.invars]
+    results = [x.aval for x in eqn.outvars]
     cost.largest_intermediate = max([cost.largest_intermediate, *map(size_in_bytes, results)])
+    cost.all_intermediates += sum(map(size_in_bytes, results))
+    if name == "shard_map" and isinstance(eqn.params["mesh"], Mesh):
+        cost.mesh_devices = tuple(eqn.params["mesh"].devices.flat)
     cost.is_foreign |= name in _FOREIGN
     cost.has_barrier |= name == "optimization_barrier"
     elements = sum(map(_size, results))
 
+    if name == "jaxrig_loop":  # its loops have run-time bounds, but the same for every item
+        was_uneven, spec = cost.is_uneven, eqn.params["spec"]
+        work = _walk(eqn.params["call_jaxpr"].jaxpr, cost) / _GUESSED_ITERATIONS
+        cost.is_uneven = was_uneven or spec.plan.batch_size == 1
+        return work * float(max(1, spec.plan.layout.length / spec.plan.batch_size))
     if inner := [_walk(jaxpr, cost) for jaxpr in jaxprs_in_params(eqn.params)]:
         if name == "scan":
             return sum(inner) * int(eqn.params["length"])
@@ -80,10 +100,10 @@ def _visit(eqn: JaxprEqn, cost: Cost) -> float:
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
         cost.largest_factor = max(cost.largest_factor, *map(size_in_bytes, operands))
-        depth = math.prod(operands[0].shape[axis] for axis in contracted)  # type: ignore[attr-defined]
+        depth = math.prod(operands[0].shape[axis] for axis in contracted)
         return elements * depth / _MULTIPLY_ADDS_PER_UNIT
     if name in _LAPACK:
-        shape = operands[0].shape  # type: ignore[attr-defined]
+        shape = operands[0].shape
         work = max(map(_size, operands)) * min(shape[-2:], default=1)
         cost.lapack_work = max(cost.lapack_work, work)
         cost.has_lapack_batch |= math.prod(shape[:-2]) > 1

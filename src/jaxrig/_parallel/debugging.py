@@ -1,35 +1,56 @@
 """What a parallel call does under the `eager`, `debug_nans` and `debug_infs` settings."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrig import _jax_internals
+from jaxrig._parallel import tracing
 from jaxrig._parallel.inputs import Job, PyTree
 
-
-def loop(job: Job) -> PyTree:
-    """Call the function on one concrete item after another, for a debugger."""
-    results = [_call_on(job, index) for index in range(job.length)]
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+_CHECKS = {"jax_debug_nans": (np.isnan, "a NaN"), "jax_debug_infs": (np.isinf, "an infinity")}
 
 
-def check(job: Job, results: list[np.ndarray]) -> None:
+def _active_checks() -> list[tuple[Callable[[np.ndarray], np.ndarray], str]]:
+    return [check for option, check in _CHECKS.items() if _jax_internals.option(option)]
+
+
+def loop(job: Job, span: range) -> PyTree:
+    """Call the function on one concrete item after another."""
+    if not span:
+        trace = tracing.trace(job)
+        return trace.rebuild(
+            [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
+        )
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(_call_on(job, i) for i in span))
+
+
+@contextlib.contextmanager
+def without_jaxs_checks() -> Iterator[None]:
+    """They could name no item; `check` reads the results instead."""
+    if _active_checks():
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield
+    else:
+        yield
+
+
+def check(job: Job, span: range, results: list[np.ndarray]) -> None:
     """Raise for the first item whose results hold a value that the settings forbid."""
-    tests = [np.isnan] * _jax_internals.option("jax_debug_nans") + [
-        np.isinf
-    ] * _jax_internals.option("jax_debug_infs")
-    bad = [
-        (int(np.argmax(rows)), test)
-        for test in tests
+    faults = [
+        (span[int(np.argmax(rows))], name)
+        for test, name in _active_checks()
         for y in results
         if jnp.issubdtype(y.dtype, jnp.inexact)
         and (rows := test(y).any(axis=tuple(range(1, y.ndim)))).any()
     ]
-    if not bad:
+    if not faults:
         return
-    index, test = min(bad, key=lambda found: found[0])
-    message = f"The result for item {index} holds {'a NaN' if test is np.isnan else 'an infinity'}."
+    index, name = min(faults)
+    message = f"The result for item {index} holds {name}."
     try:
         _call_on(job, index)  # uncompiled, JAX's own check stops at the user's line
     except FloatingPointError as error:
@@ -38,4 +59,8 @@ def check(job: Job, results: list[np.ndarray]) -> None:
 
 
 def _call_on(job: Job, index: int) -> PyTree:
-    return job.call([jnp.asarray(x[index]) for x in job.items], list(map(jnp.asarray, job.shared)))
+    item = [
+        jnp.asarray(x[index : index + 1], t.dtype)[0]
+        for x, t in zip(job.items, job.item_types, strict=True)
+    ]
+    return job.call(item, list(map(jnp.asarray, job.shared)))

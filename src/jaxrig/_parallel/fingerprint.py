@@ -12,14 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-# The parameter that gives the value of each of these. The rest are its rules for transformations,
-# and are new objects in every trace.
-_VALUE_PARAMS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# `call_jaxpr` gives the value of each of these. The other parameters are its rules for
+# transformations, and are often new objects in every trace.
+CALLS_WITH_RULES = frozenset(("custom_jvp_call", "custom_vjp_call", "jaxrig_loop"))
 
 
 class Fingerprint:
+    """Equal for jaxprs that give equal values. If `rules` is equal too, so are the derivatives."""
+
     def __init__(self, jaxprs: Sequence[Jaxpr], context: Hashable) -> None:
-        self._description = (context, *map(_describe_jaxpr, jaxprs))
+        self._rules: list[Hashable] = []
+        self._description = (context, *map(self._jaxpr, jaxprs))
         self._hash = hash(self._description)
 
     def __hash__(self) -> int:
@@ -28,46 +31,45 @@ class Fingerprint:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fingerprint) and self._description == other._description
 
+    @property
+    def rules(self) -> Hashable:
+        return tuple(self._rules)
 
-def _describe_jaxpr(jaxpr: Jaxpr) -> Hashable:
-    numbers: dict[Var, int] = {}
+    def _jaxpr(self, jaxpr: Jaxpr) -> Hashable:
+        numbers: dict[Var, int] = {}
 
-    def describe(atoms: Sequence[Any]) -> Hashable:
-        return tuple(
-            (
-                x.aval,
-                _digest(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers)),
-            )
-            for x in atoms
+        def name(x: Any) -> Hashable:
+            return _digest(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers))
+
+        def names(atoms: Sequence[Any]) -> Hashable:
+            return tuple((x.aval, name(x)) for x in atoms)
+
+        inputs = names([*jaxpr.constvars, *jaxpr.invars])
+        eqns = tuple(
+            (eqn.primitive, eqn.ctx, self._params(eqn), names(eqn.invars), names(eqn.outvars))
+            for eqn in jaxpr.eqns
         )
+        return inputs, eqns, names(jaxpr.outvars)
 
-    inputs = describe([*jaxpr.constvars, *jaxpr.invars])
-    eqns = tuple(
-        (eqn.primitive, eqn.ctx, _describe_params(eqn), describe(eqn.invars), describe(eqn.outvars))
-        for eqn in jaxpr.eqns
-    )
-    return inputs, eqns, describe(jaxpr.outvars)
+    def _params(self, eqn: JaxprEqn) -> Hashable:
+        if eqn.primitive.name in CALLS_WITH_RULES:
+            self._rules += [value for name, value in eqn.params.items() if name != "call_jaxpr"]
+            return self._param(eqn.params["call_jaxpr"])
+        return tuple((name, self._param(value)) for name, value in eqn.params.items())
 
-
-def _describe_params(eqn: JaxprEqn) -> Hashable:
-    if eqn.primitive.name in _VALUE_PARAMS:
-        return _describe(eqn.params[_VALUE_PARAMS[eqn.primitive.name]])
-    return tuple((name, _describe(value)) for name, value in eqn.params.items())
-
-
-def _describe(param: Any) -> Hashable:
-    if isinstance(param, ClosedJaxpr):
-        return _describe_jaxpr(param.jaxpr), *map(_describe_constant, param.consts)
-    if isinstance(param, Jaxpr):
-        return _describe_jaxpr(param)
-    if isinstance(param, tuple):
-        return tuple(map(_describe, param))
-    if isinstance(param, float):
-        return param.hex()  # -0.0 == 0.0
-    return type(param).__name__, param  # JAX requires that parameters can be hashed
+    def _param(self, param: Any) -> Hashable:
+        if isinstance(param, ClosedJaxpr):
+            return self._jaxpr(param.jaxpr), *map(_constant, param.consts)
+        if isinstance(param, Jaxpr):
+            return self._jaxpr(param)
+        if isinstance(param, tuple):
+            return tuple(map(self._param, param))
+        if isinstance(param, float):
+            return param.hex()  # -0.0 == 0.0
+        return type(param).__name__, param  # JAX requires that parameters can be hashed
 
 
-def _describe_constant(value: Any) -> Hashable:
+def _constant(value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer):  # lineax leaves spent ones in its parameters
         return object()
     # A NumPy array can change under a kept executable, so that must serve no other array.

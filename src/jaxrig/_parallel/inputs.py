@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
+
+from jaxrig import _jax_internals
+from jaxrig._parallel.layout import Layout, Sharded
 
 PyTree: TypeAlias = Any
 Array: TypeAlias = Any  # NumPy's, JAX's or a tracer
@@ -41,6 +45,27 @@ class Packing:
 
 
 @dataclasses.dataclass(frozen=True)
+class Indices:
+    """`np.arange(length, dtype=np.uint32)`, made only as it is read."""
+
+    length: int
+    dtype = np.dtype(np.uint32)
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.length,)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.arange(*rows.indices(self.length), dtype=self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self[:]
+
+
+@dataclasses.dataclass(frozen=True)
 class Job:
     """One call: `adapter(fn, item, *args)` for each of `length` items."""
 
@@ -48,7 +73,10 @@ class Job:
     adapter: Callable[..., PyTree]
     length: int
     items: list[Array]
+    item_types: tuple[Any, ...]
     item_packing: Packing
+    layout: Layout | None
+    """How the items lie on the devices, if they are the windows of `shard`."""
     shared: list[Array]
     """The numeric leaves of `args`."""
     static: tuple[Any, ...]
@@ -62,23 +90,44 @@ class Job:
 
 
 def make_job(
-    fn: Callable[..., PyTree], adapter: Callable[..., PyTree], xs: PyTree, args: tuple[Any, ...]
+    fn: Callable[..., PyTree],
+    adapter: Callable[..., PyTree],
+    xs: PyTree,
+    args: tuple[Any, ...],
+    *,
+    keep_layout: bool = False,
 ) -> Job:
     if not callable(fn):
         raise TypeError(f"fn={reprlib.repr(fn)} is not callable. Pass the function first.")
-    items, structure = _flatten_items(xs)
+    items, structure, layout = _flatten_items(xs, keep_layout)
     items, packing = Packing.pack(items, structure)
     leaves, args_structure = jax.tree.flatten_with_path(args)
     return Job(
         fn=fn,
         adapter=adapter,
-        length=len(items[0]),
+        length=layout.length if layout else len(items[0]),
         items=items,
+        item_types=tuple(type_of(x, without_axes=2 if layout else 1) for x in items),
         item_packing=packing,
+        layout=layout,
         shared=[_as_shared(x, path) for path, x in leaves if _is_numeric(x)],
         static=tuple(None if _is_numeric(x) else x for _, x in leaves),
         args_structure=args_structure,
     )
+
+
+def type_of(x: Array, without_axes: int = 0) -> Any:
+    """The type that JAX gives an array, or one of its items."""
+    if isinstance(x, np.ndarray | Indices):
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
+        return jax.core.ShapedArray(x.shape[without_axes:], dtype)
+    aval = jax.typeof(x)
+    if jax.sharding.get_abstract_mesh().empty or not _jax_internals.is_transforming():
+        return jax.core.ShapedArray(aval.shape[without_axes:], aval.dtype, weak_type=aval.weak_type)
+    # Under the caller's mesh, how a value lies over it is part of its type.
+    for _ in range(without_axes):
+        aval = jax.extend.core.mapped_aval(aval.shape[0], 0, aval)
+    return aval
 
 
 def as_args(args: Any) -> tuple[Any, ...]:
@@ -105,13 +154,20 @@ def as_key(key: Any) -> Array:
     )
 
 
-def _flatten_items(xs: PyTree) -> tuple[list[Array], PyTreeDef]:
+def _flatten_items(xs: PyTree, keep_layout: bool) -> tuple[list[Array], PyTreeDef, Layout | None]:
     leaves, structure = jax.tree.flatten_with_path(xs, is_leaf=_is_one_array)
+    layouts = {x._layout if isinstance(x, Sharded) else None for _, x in leaves}
+    if any(layouts):
+        if keep_layout and len(layouts) == 1:
+            windows = structure.unflatten(x._windows for _, x in leaves)
+            return *jax.tree.flatten(windows), layouts.pop()
+        gathered = (x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
+        return _flatten_items(structure.unflatten(gathered), keep_layout)
     if not leaves:
         raise ValueError(f"xs={xs!r} holds no array. Pass an array, or a pytree of arrays.")
     arrays = [_as_array(leaf, "xs", path) for path, leaf in leaves]
     for (path, leaf), array in zip(leaves, arrays, strict=True):
-        if array.ndim == 0:
+        if not array.shape:
             raise ValueError(
                 f"{_name('xs', path)}={leaf!r} is a scalar, with no axis to map over. Give an "
                 "array with one row per item, or move a value that all items share to args."
@@ -122,11 +178,13 @@ def _flatten_items(xs: PyTree) -> tuple[list[Array], PyTreeDef]:
                 f"{len(arrays[0])} items and {_name('xs', path)} has {len(array)}. Give each one "
                 "row per item, or move what all items share to args."
             )
-    return arrays, structure
+    return arrays, structure, None
 
 
 def _is_one_array(x: Any) -> bool:
-    return isinstance(x, Iterator) or _is_list_of_numbers(x)  # an iterator is refused later
+    return isinstance(x, Sharded | Iterator) or _is_list_of_numbers(
+        x
+    )  # an iterator is refused later
 
 
 def _is_list_of_numbers(x: Any) -> bool:
@@ -147,15 +205,19 @@ def _is_numeric(x: Any) -> bool:
 def _as_shared(x: Any, path: Any) -> Array:
     # Python's numbers stay as they are: their types are weak, and promote nothing.
     is_python_number = isinstance(x, numbers.Number) and not isinstance(x, np.generic)
-    return x if is_python_number else _as_array(x, "args", path)
+    if is_python_number or isinstance(x, jax.Array):
+        return x
+    array = _as_array(x, "args", path)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _as_array(x: Any, argument: str, path: Any) -> Array:
-    if isinstance(x, jax.Array):
+    """Nothing is copied, since `x` may be a memory map."""
+    if isinstance(x, jax.Array | Indices):
         return x
-    if isinstance(x, np.ma.MaskedArray) and np.ma.count_masked(x):
+    if isinstance(x, np.ma.MaskedArray) and (masked := np.count_nonzero(x.mask)):
         raise ValueError(
-            f"{_name(argument, path)} has {np.ma.count_masked(x)} masked values, and JAX has no "
+            f"{_name(argument, path)} has {masked} masked values, and JAX has no "
             "masks. Drop those rows, or pass its .filled(value) and its .mask as two arrays."
         )
     try:
@@ -170,7 +232,7 @@ def _as_array(x: Any, argument: str, path: Any) -> Array:
             f"{_name(argument, path)}={reprlib.repr(x)} is not an array of numbers: its dtype is "
             f"{array.dtype}. Convert it to one, or pass its numeric columns as a dict of arrays."
         )
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array
 
 
 def _name(argument: str, path: Any) -> str:

@@ -1,19 +1,24 @@
 """The options that all parallel calls take, checked."""
 
 import operator
+import os
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
+from jaxrig import _fork, _jax_internals
 from jaxrig._errors import did_you_mean
 from jaxrig._hardware.devices import Device, DeviceInfo
+from jaxrig._parallel import memory
 
 BackendName: TypeAlias = Literal["auto", "shard_map", "pmap", "queue"]
 BatchSize: TypeAlias = int | Literal["auto"]
 Devices: TypeAlias = int | Sequence[Device | DeviceInfo] | Literal["local"] | None
-
-_BACKENDS = get_args(BackendName)
+Reduce: TypeAlias = Literal["auto", "all_reduce", "all_gather", "reduce_scatter"]
+Size: TypeAlias = float | str | None
+Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 class Options(NamedTuple):
@@ -22,25 +27,46 @@ class Options(NamedTuple):
     backend: str | None
     batch_size: int | None
     devices: tuple[Device, ...] | None
+    max_memory: int | None
     progress: bool | str | None
+    checkpoint: Path | None
 
 
-def parse(backend: Any, batch_size: Any, devices: Any, progress: Any) -> Options:
-    if backend not in _BACKENDS:
-        raise ValueError(
-            f"backend={backend!r} is unknown.{did_you_mean(str(backend), _BACKENDS)} "
-            f"Choose one of {', '.join(map(repr, _BACKENDS))}."
-        )
+def parse(
+    backend: Any, batch_size: Any, devices: Any, max_memory: Any, progress: Any, checkpoint: Any
+) -> Options:
+    _fork.refuse_if_forked()
+    check_choice("backend", backend, BackendName)
+    if batch_size != "auto":
+        batch_size = as_count("batch_size", batch_size, least=1, otherwise=", or 'auto'")
     if not isinstance(progress, bool | str | None):
         raise TypeError(f"progress={progress!r} must be True, False or a label.")
+    if not isinstance(checkpoint, str | os.PathLike | None) or checkpoint == "":
+        raise TypeError(f"checkpoint={checkpoint!r} must be the path of a folder.")
     return Options(
         backend=None if backend == "auto" else backend,
-        batch_size=None
-        if batch_size == "auto"
-        else as_count("batch_size", batch_size, least=1, otherwise=", or 'auto'"),
+        batch_size=None if batch_size == "auto" else batch_size,
         devices=_as_devices(devices),
+        max_memory=memory.parse(max_memory),
         progress=progress,
+        checkpoint=None if checkpoint is None else Path(checkpoint).expanduser().absolute(),
     )
+
+
+def check_choice(name: str, value: Any, literal: Any) -> None:
+    if value not in (choices := literal.__args__):
+        raise ValueError(
+            f"{name}={value!r} is unknown.{did_you_mean(str(value), choices)} "
+            f"Choose one of {', '.join(map(repr, choices))}."
+        )
+
+
+def default_devices() -> tuple[Device, ...]:
+    """The local devices of the platform that `jax.default_device` names, that one first."""
+    first = _jax_internals.option("jax_default_device")
+    if first is None or isinstance(first, str):
+        return tuple(jax.local_devices(backend=first))
+    return (first, *(d for d in jax.local_devices(backend=first.platform) if d != first))
 
 
 def as_count(name: str, value: Any, *, least: int, otherwise: str = "") -> int:

@@ -1,149 +1,130 @@
-"""Chooses the backend, the workers and the batch size for a job."""
+"""Chooses the backend, the workers and the sizes for a job with concrete values."""
 
 import dataclasses
 import math
 
-import jax
-import jaxlib.version
-
-from jaxrig import _jax_internals
+from jaxrig import _tables
 from jaxrig._config import state
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import tracing
-from jaxrig._parallel.cost import Cost, size_in_bytes
-from jaxrig._parallel.inputs import Job
+from jaxrig._parallel import memory, options, rules
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.program import Program
-from jaxrig._parallel.tracing import Trace
 
 # Work is in the units of `cost`.
-_TINY_WORK = 1_000_000  # about what it costs to set a second device going
-_CHUNK_WORK = 4_000_000  # enough to hide the dispatch of one chunk
-_CPU_CACHE_BYTES = 128 * 2**10  # for a batch's largest intermediate; several live at once
-_ACCELERATOR_BATCH_BYTES = 256 * 2**20
-_LARGEST_CPU_BATCH = 1024
-_QUEUE_CHUNK_BYTES = 2**20
-_WAVE_BYTES = 64 * 2**20
-_SMALLEST_CAPACITY = 64
-
-# jaxlib 0.10 hands a large LAPACK batch to XLA's thread pool and blocks on it. That deadlocks when
-# every thread of the pool is running such a program. Its threshold is 200,000 operations, and
-# the costliest routines count many times our `lapack_work`.
-_LAPACK_BATCHES_BLOCK = jaxlib.version.__version_info__ < (0, 11, 2)
-_BLOCKING_LAPACK_WORK = 200_000 // 64
+_BRIEF_WORK = 30_000_000  # over before anyone could want progress or press Ctrl-C
+_CHUNK_WORK = 4_000_000  # hides the dispatch of a chunk
+_QUEUE_CHUNK_BYTES = (2**18, 2**22)  # every chunk is copied whole, however few items it holds
+_WAVE_BYTES = 2**24
+_ACCELERATOR_CHUNK_BYTES = 2**28
+_CHUNK_SIZES = (256, 8192)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
+    """What `map` would do, and why. It prints as a table.
+
+    Attributes:
+        backend: "queue", "shard_map" or "pmap".
+        devices: the devices that it may use.
+        workers: how many compute at once. That is one per device, or per core in a CPU queue.
+        batch_size: how many items a worker vectorises at once.
+        chunk_size: the most items that a worker takes at once.
+        reasons: a sentence for each choice.
+        working_memory: in bytes, by XLA's analysis. On accelerators it is each device's.
+    """
+
     backend: str
     devices: tuple[Device, ...]
     workers: int
-    """One per device, except that a CPU queue has one per core."""
     batch_size: int
-    capacity: int
-    """The most items in one worker's chunk; a multiple of the batch size."""
-    least_chunk: int = 1
-    """The fewest items that are worth a dispatch."""
+    chunk_size: int
+    reasons: tuple[str, ...]
+    working_memory: int = 0
+
+    def _rows(self) -> _tables.Rows:
+        return [
+            ("backend", self.backend),
+            ("workers", f"{self.workers} on {self.devices[0].platform}"),
+            ("batch_size", self.batch_size),
+            ("chunk_size", self.chunk_size),
+            ("working_memory", memory.describe(self.working_memory)),
+            *(("" if i else "reasons", reason) for i, reason in enumerate(self.reasons)),
+        ]
+
+    def __repr__(self) -> str:
+        return _tables.as_text(self._rows())
 
 
-def plan(trace: Trace, job: Job, chosen: Options) -> Plan:
-    """The plan for a call with concrete values."""
-    cost = trace.program.cost
-    devices = chosen.devices or _default_devices()
+def plan(program: Program, length: int, chosen: Options) -> Plan:
+    cost = program.cost
+    backend, devices, workers, reasons = _choose_workers(program, length, chosen)
     on_cpu = devices[0].platform == "cpu"
-    backend = chosen.backend or ("queue" if on_cpu or _needs_queue(cost, devices) else "shard_map")
 
+    rows = _chunk_rows(program, length, backend, on_cpu)
+    batch, reason = rules.batch_size(cost, on_cpu)
+    if chosen.batch_size:
+        batch, reason = chosen.batch_size, "batch_size was given."
+    elif cost.mesh_devices:
+        batch, reason = 1, "Items go one by one, since each uses every device."
+    elif on_cpu:
+        batch = min(batch, rows)
+    if chosen.batch_size or workers > 1 or not rules.is_below(rules.TINY_WORK / 4, cost, batch):
+        # A power of two, so that near lengths share an executable. A batch's width can change
+        # the last bits, so under `deterministic` it must not depend on the workers.
+        shares = 16 if state.current("deterministic") else workers
+        batch = min(batch, rules.round_up(length / shares))
+    reasons.append(reason)
+
+    if on_cpu and workers > 1 and rules.would_deadlock(cost, batch):
+        workers, devices = 1, devices[:1]
+        reasons.append("One worker: this jaxlib can deadlock if several run batched LAPACK calls.")
+    if cost.is_foreign and workers > 1:
+        reasons.append("Host callbacks will be called from several threads at once, in any order.")
+    return Plan(backend, devices, workers, batch, math.ceil(rows / batch) * batch, tuple(reasons))
+
+
+def resize(plan: Plan, batch_size: int, chunk_size: int) -> Plan:
+    chunk_size = max(1, chunk_size // batch_size) * batch_size
+    return dataclasses.replace(plan, batch_size=batch_size, chunk_size=chunk_size)
+
+
+def is_brief(program: Program, length: int) -> bool:
+    return rules.is_below(_BRIEF_WORK, program.cost, length)
+
+
+def _choose_workers(
+    program: Program, length: int, chosen: Options
+) -> tuple[str, tuple[Device, ...], int, list[str]]:
+    cost = program.cost
+    if cost.mesh_devices:
+        return "queue", cost.mesh_devices, 1, ["Sharded data keeps the devices; items take turns."]
+    devices = chosen.devices or options.default_devices()
+    on_cpu, is_open = devices[0].platform == "cpu", not (chosen.backend or chosen.devices)
+    if is_open and rules.is_below(rules.TINY_WORK, cost, length):
+        return "queue", devices[:1], 1, ["The job is too small to repay a second worker."]
+
+    if chosen.backend:
+        backend, reason = chosen.backend, "backend was given."
+    elif cost.is_uneven or cost.is_foreign:
+        backend, reason = "queue", "Items may differ in cost, so workers take them from a queue."
+    elif on_cpu or len(devices) == 1:
+        backend, reason = "queue", "A queue's workers share one executable and one copy of args."
+    else:
+        backend, reason = "shard_map", "The work is regular, so one program serves all devices."
     workers = len(devices)
     if backend == "queue" and on_cpu and chosen.devices is None:
         workers = max(workers, state.current("cores"))
-    if _is_tiny(cost, job, chosen):
-        backend, workers = "queue", 1
-    workers = max(1, min(workers, job.length))
-
-    # Sizes are rounded up to powers of two, so that near lengths share an executable.
-    share = _round_up(job.length / workers)
-    batch = min(chosen.batch_size or _batch_size(cost, on_cpu), share)
-    if on_cpu and _would_deadlock(cost, batch):
-        workers = 1
-
-    chunk_bytes = _QUEUE_CHUNK_BYTES if backend == "queue" and on_cpu else _WAVE_BYTES
-    rows = min(_round_down(chunk_bytes / _row_bytes(trace.program)), max(share, _SMALLEST_CAPACITY))
-    least_chunk = 1 if cost.is_uneven or cost.is_foreign else _CHUNK_WORK / max(cost.work, 1)
-    capacity = math.ceil(rows / batch) * batch
-    return Plan(backend, devices[:workers], workers, batch, capacity, math.ceil(least_chunk))
+    workers = max(1, min(workers, length))
+    return backend, devices[:workers], workers, [reason]
 
 
-def plan_staged(trace: Trace, job: Job, chosen: Options) -> Plan:
-    """The plan for a call under a transformation: one chunk per device, of even batches."""
-    if chosen.backend == "queue" and not tracing.nested.value:
-        raise ValueError(
-            "backend='queue' cannot run under jit, grad or vmap, because its threads need concrete "
-            "values. Use backend='auto' or 'shard_map' here, or call it outside."
-        )
-    cost = trace.program.cost
-    # All or one: JAX refuses a program that holds meshes over different devices.
-    devices = chosen.devices or _default_devices()
-    on_cpu = devices[0].platform == "cpu"
-    if (
-        tracing.nested.value
-        or not jax.sharding.get_abstract_mesh().empty
-        or job.length < 2
-        or _is_tiny(cost, job, chosen)
-        or (cost.is_foreign and chosen.backend is None)  # padding would repeat its calls
-        or (on_cpu and cost.lapack_work and _LAPACK_BATCHES_BLOCK)  # an outer vmap may batch it
-    ):
-        devices = devices[:1]
-    share = max(1, math.ceil(job.length / len(devices)))
-    steps = math.ceil(share / (chosen.batch_size or _batch_size(cost, on_cpu)))
-    batch = math.ceil(share / steps)
-    return Plan(chosen.backend or "shard_map", devices, len(devices), batch, steps * batch)
-
-
-def _default_devices() -> tuple[Device, ...]:
-    """The local devices of the platform that `jax.default_device` names, that one first."""
-    first = _jax_internals.option("jax_default_device")
-    if first is None or isinstance(first, str):
-        return tuple(jax.local_devices(backend=first))
-    return (first, *(d for d in jax.local_devices(backend=first.platform) if d != first))
-
-
-def _needs_queue(cost: Cost, devices: tuple[Device, ...]) -> bool:
-    return len(devices) == 1 or cost.is_uneven or cost.is_foreign
-
-
-def _is_tiny(cost: Cost, job: Job, chosen: Options) -> bool:
-    is_ours_to_choose = chosen.backend is None and chosen.devices is None
-    is_predictable = not (cost.is_uneven or cost.is_foreign)
-    return is_ours_to_choose and is_predictable and cost.work * job.length < _TINY_WORK
-
-
-def _batch_size(cost: Cost, on_cpu: bool) -> int:
-    if cost.is_foreign:
-        return 1
+def _chunk_rows(program: Program, length: int, backend: str, on_cpu: bool) -> int:
+    """One of a few sizes, so that a new length seldom needs a new executable."""
+    row_bytes = max(1, program.item_bytes + program.result_bytes)
     if not on_cpu:
-        return _round_down(_ACCELERATOR_BATCH_BYTES / cost.largest_intermediate)
-    if cost.is_uneven:
-        return 1  # in a batch, every item loops as long as the slowest and takes every branch
-    # A batch reads a large shared matrix once, which repays leaving the cache.
-    room = max(_CPU_CACHE_BYTES, cost.largest_factor // 4)
-    batch = min(room / cost.largest_intermediate, _LARGEST_CPU_BATCH)
-    if cost.lapack_work and _LAPACK_BATCHES_BLOCK:
-        batch = min(batch, _BLOCKING_LAPACK_WORK / cost.lapack_work)
-    return _round_down(batch)
-
-
-def _would_deadlock(cost: Cost, batch: int) -> bool:
-    is_batched = batch > 1 or cost.has_lapack_batch
-    return _LAPACK_BATCHES_BLOCK and is_batched and batch * cost.lapack_work > _BLOCKING_LAPACK_WORK
-
-
-def _row_bytes(program: Program) -> int:
-    return max(1, sum(map(size_in_bytes, [*program.item_types, *program.result_types])))
-
-
-def _round_up(size: float) -> int:
-    return 1 << (max(1, math.ceil(size)) - 1).bit_length()
-
-
-def _round_down(size: float) -> int:
-    return 1 << max(1, int(size)).bit_length() - 1
+        return min(rules.round_down(_ACCELERATOR_CHUNK_BYTES / row_bytes), rules.round_up(length))
+    least, most = _QUEUE_CHUNK_BYTES
+    worthwhile = _CHUNK_WORK / (program.cost.work + 1) * row_bytes
+    size = min(max(worthwhile, least), most) if backend == "queue" else _WAVE_BYTES
+    enough = next((rows for rows in _CHUNK_SIZES if rows >= length), rules.round_up(length) * 2)
+    return min(rules.round_down(size / row_bytes), enough)

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,36 +13,32 @@ _LONG_SECONDS = 2.0
 
 @contextlib.contextmanager
 def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that any thread may call with a number of finished items."""
+    """Yield a function to call with each number of items that have finished."""
     choice = state.current("progress") if asked is None else asked
     is_auto = asked is None and choice == "auto"
-    if not choice or (is_auto and not _is_watched()):
-        yield lambda count: None
-        return
-
-    lock, started, done = threading.Lock(), time.monotonic(), 0
+    started, done = time.monotonic(), 0
     bar: Any = None
 
     def advance(count: int) -> None:
         nonlocal bar, done
-        with lock:
-            done += count
-            if bar is not None:
-                bar.update(count)
-            elif not is_auto or (done < total and time.monotonic() - started > _LONG_SECONDS):
-                # The text bar works in Jupyter too, with no widgets to install.
-                from tqdm import tqdm
+        done += count
+        if bar is not None:
+            bar.update(count)
+        elif _is_watched_and_long(done < total, started) if is_auto else choice:
+            from tqdm import tqdm  # the text bar works in Jupyter too, with no widgets to install
 
-                label = asked if isinstance(asked, str) else None
-                bar = tqdm(total=total, initial=done, desc=label, leave=not is_auto)
+            unwatched = type("Bar", (tqdm,), {"monitor_interval": 0})  # or a thread stays behind
+            label = asked if isinstance(asked, str) else None
+            bar = unwatched(total=total, initial=done, desc=label, leave=not is_auto, miniters=0)
 
     try:
-        advance(0)
         yield advance
     finally:
         if bar is not None:
             bar.close()
 
 
-def _is_watched() -> bool:
+def _is_watched_and_long(is_running: bool, started: float) -> bool:
+    if not is_running or time.monotonic() - started < _LONG_SECONDS:
+        return False
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

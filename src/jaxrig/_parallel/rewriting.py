@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, no_effects
 
-from jaxrig._parallel.cost import CHEAP
+from jaxrig._parallel import cost
 from jaxrig._parallel.inputs import Array
 
 
@@ -47,22 +47,29 @@ def hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
     item, shared = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
     known, invariant, remaining = set(shared), [], []
     for eqn in jaxpr.eqns:
-        is_invariant = not eqn.effects and known.issuperset(_variables(eqn.invars))
+        is_invariant = known.issuperset(_variables(eqn.invars)) and not _is_pinned(eqn)
         if is_invariant:
             known.update(eqn.outvars)
             invariant.append(eqn)
-        if not is_invariant or eqn.primitive.name in CHEAP:
+        if not is_invariant or eqn.primitive.name in cost.CHEAP:
             remaining.append(eqn)
     body_eqns, needed = _prune(remaining, jaxpr.outvars)
-    common = [var for var in needed if var in known]
-    prologue_eqns, _ = _prune(invariant, common)
+    passed = [var for var in shared if var in needed]
+    computed = [var for var in needed if var in known and var not in passed]
+    prologue_eqns, needed = _prune(invariant, computed)
+    inputs = [var for var in shared if var in needed]
     return (
-        jaxpr.replace(invars=shared, outvars=common, eqns=prologue_eqns, effects=no_effects),
-        jaxpr.replace(invars=[*item, *common], eqns=body_eqns),
+        jaxpr.replace(invars=inputs, outvars=computed, eqns=prologue_eqns, effects=no_effects),
+        jaxpr.replace(invars=[*item, *passed, *computed], eqns=body_eqns),
     )
 
 
-def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], list[Var]]:
+def _is_pinned(eqn: JaxprEqn) -> bool:
+    """The prologue runs once, and on one device."""
+    return bool(eqn.effects or cost.of_equation(eqn).mesh_devices)
+
+
+def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], dict[Var, None]]:
     """The equations that the outputs need, and the variables that those need from outside."""
     needed, kept = dict.fromkeys(_variables(outputs)), []
     for eqn in reversed(eqns):
@@ -71,7 +78,7 @@ def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn]
             for var in eqn.outvars:
                 needed.pop(var, None)
             needed.update(dict.fromkeys(_variables(eqn.invars)))
-    return kept[::-1], list(needed)
+    return kept[::-1], needed
 
 
 def _variables(atoms: Sequence[Any]) -> list[Var]:

@@ -1,60 +1,165 @@
-"""A job as one differentiable JAX computation, for calls under `jit`, `grad` or `vmap`."""
+"""A job as one JAX computation: `map_sum`, and `map` under `jit`, `grad` or `vmap`."""
 
 import functools
+import time
+from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrig._parallel.inputs import Array, Job
-from jaxrig._parallel.planning import Plan
+from jaxrig import _jax_internals, _timeline
+from jaxrig._config import state
+from jaxrig._hardware import blas
+from jaxrig._parallel import compiling, looping, meshes, options, rules, tracing
+from jaxrig._parallel.inputs import Array, Job, PyTree
+from jaxrig._parallel.layout import Layout
+from jaxrig._parallel.loop_primitive import loop
+from jaxrig._parallel.looping import LoopPlan, Results
+from jaxrig._parallel.options import Options
 from jaxrig._parallel.program import Program
-from jaxrig._parallel.spreading import Kernel, spread
 from jaxrig._parallel.tracing import Trace
 
+# Up to this size, items are handed to every device, which cuts out its own window.
+_SMALL_BYTES = 2**20
+# From this size, traced items stay on one device: XLA could make a copy for each.
+_LARGE_BYTES = 2**28
 
-def stage(trace: Trace, job: Job, plan: Plan) -> list[Array]:
+
+def evaluate(job: Job, chosen: Options, reduce: str | None) -> PyTree:
+    """Stack the results, or sum them if there is a way to `reduce`."""
+    trace = tracing.trace(job)
+    program, shared = trace.program, [*trace.captured, *job.shared]
     if job.length == 0:
-        return [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
-    # Kept by trace, not by program: equal programs can have different custom derivatives.
-    if plan not in trace.staged:
-        trace.staged[plan] = jax.jit(functools.partial(_evaluate, trace.program, plan))
-    results: list[Array] = trace.staged[plan](job.items, [*trace.captured, *job.shared])
-    return results
+        empty = [jnp.zeros((0, *y.shape), y.dtype) for y in program.result_types]
+        return trace.rebuild([y.sum(0) for y in empty] if reduce else empty)
+
+    plan = _plan(program, job, chosen, reduce)
+    items, is_split = _items(program, job, plan.layout)
+    form = (program, plan, is_split, reduce is not None)
+    if not jax.sharding.get_abstract_mesh().empty:
+        return trace.rebuild(_under_users_mesh(*form, items, shared))
+    if _jax_internals.is_transforming() or program.cost.mesh_devices:
+        return trace.rebuild(_jitted(*form, program.fingerprint.rules)(items, shared))
+    return trace.rebuild(_run_sum(trace, job, plan, is_split, items))
 
 
-def _evaluate(program: Program, plan: Plan, items: list[Array], shared: list[Array]) -> list[Array]:
-    def on_device(batches: list[Array], common: list[Array]) -> list[Array]:
-        results: list[Array] = jax.lax.map(lambda batch: program.on_batch(batch, common), batches)
-        return results
-
-    length, common = len(items[0]), program.prepare(shared)
-    if any(jax.typeof(x).sharding.spec[0] for x in items):
-        return program.on_batch(items, common)  # the caller has sharded them, so no loop can run
-
-    grid: tuple[int, ...] = (plan.capacity // plan.batch_size, plan.batch_size)
-    kernel: Kernel = on_device
-    if plan.workers > 1:
-        types = [jax.ShapeDtypeStruct((*grid, *x.shape[1:]), x.dtype) for x in items]
-        kernel = spread(
-            _trace_here(on_device, types, program.common_types), plan.backend, plan.devices
+def _plan(program: Program, job: Job, chosen: Options, reduce: str | None) -> LoopPlan:
+    cost = program.cost
+    # All or one: JAX refuses a program that holds meshes over different devices.
+    devices = chosen.devices or options.default_devices()
+    is_open = not (chosen.backend or chosen.devices) and reduce in (None, "auto")
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in job.items)
+    if (
+        tracing.nested.value
+        or cost.mesh_devices
+        or not jax.sharding.get_abstract_mesh().empty
+        or (is_open and rules.is_below(rules.TINY_WORK, cost, job.length))
+        or (is_open and is_traced and job.length * program.item_bytes >= _LARGE_BYTES)
+    ):
+        devices = devices[:1]
+    layout = job.layout or Layout(job.length, devices)
+    if job.layout and chosen.devices not in (None, layout.devices):
+        raise ValueError(
+            f"devices names {len(chosen.devices)} devices, but xs was sharded over "
+            f"{len(layout.devices)} others. Leave it out here, and give it to jaxrig.shard."
         )
-        grid = (plan.workers, *grid)
-    padded = plan.workers * plan.capacity
-    results = kernel([_pad(x, padded).reshape(*grid, *x.shape[1:]) for x in items], common)
-    return [y.reshape(padded, *y.shape[len(grid) :])[:length] for y in results]
+    batch, _ = rules.batch_size(cost, layout.devices[0].platform == "cpu")
+    return LoopPlan(
+        layout=layout,
+        backend="pmap" if chosen.backend == "pmap" else "shard_map",
+        batch_size=chosen.batch_size or (1 if cost.mesh_devices else batch),
+        is_batch_size_given=chosen.batch_size is not None,
+        reduce=reduce or "auto",
+        is_deterministic=state.current("deterministic"),
+        max_memory=chosen.max_memory,
+    )
 
 
-def _trace_here(kernel: Kernel, own_types: list[Any], common_types: list[Any]) -> Kernel:
-    """Trace it now, outside the mesh."""
-    closed = jax.make_jaxpr(jax.jit(kernel))(own_types, common_types)
-    return lambda own, common: jax.extend.core.jaxpr_as_fun(closed)(*own, *common)
+def _items(program: Program, job: Job, layout: Layout) -> tuple[list[Array], bool]:
+    """The items, and whether they are in windows already."""
+    if job.layout:
+        return job.items, True
+    typed = list(zip(job.items, program.item_types, strict=True))
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in job.items)
+    if is_traced or len(layout.devices) == 1 or job.length * program.item_bytes <= _SMALL_BYTES:
+        return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed], False
+    return [layout.place(x, t.dtype) for x, t in typed], True
 
 
-def _pad(x: Array, length: int) -> Array:
-    """Repeat the last item: an invented one could make a NaN, or a loop that never ends."""
-    if len(x) == length:
-        return x
-    copies = jnp.broadcast_to(jax.lax.stop_gradient(x[-1]), (length - len(x), *x.shape[1:]))
-    return jnp.concatenate([x, copies])
+def _evaluate(
+    program: Program,
+    plan: LoopPlan,
+    is_split: bool,
+    is_sum: bool,
+    items: list[Array],
+    shared: list[Array],
+) -> list[Array]:
+    def kernel(mask: Array, batch: list[Array], common: list[Array]) -> Results:
+        # Stacked results are masked too, so that no cotangent reaches an item twice.
+        results = [
+            looping.where_rows(mask, y, jnp.zeros_like(y)) for y in program.on_batch(batch, common)
+        ]
+        return ([], [y.sum(0) for y in results]) if is_sum else (results, [])
+
+    windows = items if is_split else list(map(plan.layout.split, items))
+    stacked, summed = loop(kernel, plan, windows, program.prepare(shared))
+    return summed if is_sum else list(map(plan.layout.join, stacked))
+
+
+@compiling.cached
+def _jitted(program: Program, plan: LoopPlan, is_split: bool, is_sum: bool, rules: Hashable) -> Any:
+    """`rules` is in the key because equal programs can have different custom derivatives."""
+    return jax.jit(functools.partial(_evaluate, program, plan, is_split, is_sum))
+
+
+@compiling.cached
+def _compiled_sum(
+    program: Program, plan: LoopPlan, is_split: bool, options: compiling.CompilerOptions
+) -> compiling.Executable:
+    layout, everywhere = plan.layout, meshes.on_all(plan.layout.devices)
+    lead = (len(layout.devices), layout.rows) if is_split else (layout.length,)
+    home = meshes.by_row(layout.devices) if is_split else everywhere
+    items = [compiling.struct(x, home, lead) for x in program.item_types]
+    shared = [compiling.struct(x, everywhere) for x in program.shared_types]
+    jitted = jax.jit(functools.partial(_evaluate, program, plan, is_split, True))
+    return compiling.build(jitted, (items, shared), options)
+
+
+def _run_sum(
+    trace: Trace, job: Job, plan: LoopPlan, is_split: bool, items: list[Array]
+) -> list[Array]:
+    devices, program = plan.layout.devices, trace.program
+    executable = _compiled_sum(program, plan, is_split, compiling.options_for(program, devices[0]))
+    everywhere = meshes.on_all(devices)
+    home = meshes.by_row(devices) if is_split else everywhere
+    items = [meshes.place(x, home) for x in items]
+    shared = [meshes.place(x, everywhere) for x in trace.concrete_shared(job)]
+    started = time.perf_counter()
+    with blas.single_threaded(if_=len(devices) > 1 and devices[0].platform == "cpu"):
+        sums = list(map(np.asarray, executable.call(items, shared)))
+    for device in devices:
+        _timeline.record(f"{device.platform}:{device.id}", "compute", started, time.perf_counter())
+    return [_jax_internals.uncommitted(y, options.default_devices()[0]) for y in sums]
+
+
+def _under_users_mesh(
+    program: Program,
+    plan: LoopPlan,
+    is_split: bool,
+    is_sum: bool,
+    items: list[Array],
+    shared: list[Array],
+) -> list[Array]:
+    """In plain JAX, whose types follow how each value lies over that mesh."""
+    items = list(map(plan.layout.join, items)) if is_split else items
+    on_item = functools.partial(program.on_item, common=program.prepare(shared))
+    if any(jax.typeof(x).sharding.spec[0] for x in items):  # no loop can run along such an axis
+        results = jax.vmap(on_item)(items)
+    else:
+        batch = plan.batch_size if plan.batch_size > 1 else None
+        results = jax.lax.map(
+            jax.checkpoint(on_item) if is_sum else on_item, items, batch_size=batch
+        )
+    return [y.sum(0) if is_sum else y for y in results]

@@ -11,10 +11,11 @@ from typing import Any
 
 import jax
 import jax.extend
+import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._config import state
-from jaxrig._parallel.inputs import Array, Job, Packing, PyTree
+from jaxrig._parallel.inputs import Array, Job, Packing, PyTree, type_of
 from jaxrig._parallel.program import Program
 
 # Part of jit's cache key, so that a jitted caller of `map` has one trace for each case.
@@ -27,8 +28,11 @@ class Trace:
     captured: list[Array]
     """The arrays that the function closes over. The program takes them before `args`."""
     rebuild: Callable[[list[Array]], PyTree]
-    staged: dict[Hashable, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    """Its jitted forms for use under transformations, by plan."""
+
+    def concrete_shared(self, job: Job) -> list[Array]:
+        """The captured arrays and `args`, each as an array of the type that it was traced with."""
+        typed = zip([*self.captured, *job.shared], self.program.shared_types, strict=True)
+        return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
 
 
 class _Traces:
@@ -54,11 +58,11 @@ _MOST_TRACES_PER_FUNCTION = 64
 
 
 def trace(job: Job) -> Trace:
-    item_types = tuple(jax.extend.core.mapped_aval(job.length, 0, _type(x)) for x in job.items)
-    shared_types = tuple(_type(x) for x in job.shared)
+    item_types, shared_types = job.item_types, tuple(map(type_of, job.shared))
     with nested(True):
         layout = (job.adapter, job.item_packing, job.args_structure, job.static)
-        context = (_jax_internals.trace_context(), state.current("compiler_tuning"))
+        ours = state.current("compiler_tuning"), state.current("deterministic")
+        context = (_jax_internals.trace_context(), ours)
         key = (layout, item_types, shared_types, context)
         try:
             traces = _traces.of(job.fn)
@@ -72,13 +76,6 @@ def trace(job: Job) -> Trace:
             if not any(isinstance(x, jax.core.Tracer) for x in found.captured):
                 traces[key] = found
         return found
-
-
-def _type(x: Array) -> Any:
-    found = jax.typeof(x)
-    if not jax.sharding.get_abstract_mesh().empty:
-        return found  # under the caller's mesh, how a value lies over it is part of its type
-    return jax.core.ShapedArray(found.shape, found.dtype, weak_type=found.weak_type)
 
 
 def _trace(job: Job, item_types: tuple[Any, ...], shared_types: tuple[Any, ...]) -> Trace:

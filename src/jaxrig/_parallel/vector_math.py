@@ -39,7 +39,7 @@ def _split(number: Fraction, parts: int) -> list[float]:
 def _polynomial(x: jax.Array, coefficients: list[float]) -> jax.Array:
     """Constant term first. The even and odd terms go separately, to halve the chain of steps."""
 
-    def horner(terms: list[float]) -> Any:
+    def horner(terms: list[Any]) -> Any:
         return functools.reduce(lambda total, term: total * (x * x) + term, reversed(terms))
 
     return horner(coefficients[::2]) + x * horner(coefficients[1::2])  # type: ignore[no-any-return]

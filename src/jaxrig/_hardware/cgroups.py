@@ -1,0 +1,24 @@
+"""Linux's control groups, through which containers and schedulers ration a machine."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
+    """The version and folder of this process's group, and of each above it, since all apply."""
+    for line in read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        version, mount = (1, controller) if controllers else (2, "")
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            yield version, root / "sys/fs/cgroup" / mount / level
+
+
+def read(path: Path) -> str:
+    """A file of /proc or /sys; empty where the system lacks it."""
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

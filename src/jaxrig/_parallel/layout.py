@@ -1,0 +1,120 @@
+"""How the items of a sum, or of a map under a transformation, lie on the devices.
+
+The items fall into groups that depend on their number alone, and each device takes whole groups,
+so a sum can have one order on any number of devices. Every device holds a *window* of equal length
+that covers its groups. Windows overlap where others would pad: they hold only real items, and on a
+CPU they are views of the original.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._hardware.devices import Device
+from jaxrig._parallel import meshes
+
+MOST_GROUPS = 256
+# A window that starts at a multiple of this many rows is aligned as XLA needs to adopt it.
+_ALIGNED_ROWS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    length: int
+    devices: tuple[Device, ...]
+
+    @property
+    def num_groups(self) -> int:
+        return max(1, min(self.length, MOST_GROUPS))
+
+    @property
+    def _unit(self) -> int:
+        return _ALIGNED_ROWS if self.length >= 16 * _ALIGNED_ROWS * MOST_GROUPS else 1
+
+    @functools.cached_property
+    def group_edges(self) -> np.ndarray:
+        even = np.arange(self.num_groups) * self.length // self.num_groups
+        return np.append(even - even % self._unit, self.length)
+
+    @functools.cached_property
+    def first_groups(self) -> np.ndarray:
+        """Each device's first group, and last of all the number of groups."""
+        return np.arange(len(self.devices) + 1) * self.num_groups // len(self.devices)
+
+    @property
+    def _edges(self) -> np.ndarray:
+        edges: np.ndarray = self.group_edges[self.first_groups]
+        return edges
+
+    @functools.cached_property
+    def rows(self) -> int:
+        """The length of a window."""
+        longest = int(np.diff(self._edges).max())
+        return longest + (self.length - longest) % self._unit
+
+    @property
+    def _starts(self) -> np.ndarray:
+        starts: np.ndarray = np.minimum(self._edges[:-1], self.length - self.rows)
+        return starts
+
+    @property
+    def _is_tiled(self) -> bool:
+        return self.rows * len(self.devices) == self.length
+
+    def bounds(self, by_group: bool) -> np.ndarray:
+        """Per device, where in its window its items start and stop, or each of its groups does."""
+        first, last = self.first_groups[:-1, None], self.first_groups[1:, None]
+        most = (last - first).max()
+        groups = np.minimum(first + (np.arange(most + 1) if by_group else [0, most]), last)
+        bounds: np.ndarray = self.group_edges[groups] - self._starts[:, None]
+        return bounds.astype(np.int32 if self.rows < 2**30 else np.int64)
+
+    def split(self, x: Any) -> Any:
+        """The windows of a traced array."""
+        if self._is_tiled:
+            return x.reshape(len(self.devices), self.rows, *x.shape[1:])
+        return jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(x, i, self.rows))(self._starts)
+
+    def place(self, x: Any, dtype: np.dtype[Any]) -> jax.Array:
+        """The windows of a concrete array, each read and put on its device in turn."""
+        x = np.asarray(x)
+        with jax.ensure_compile_time_eval():
+            windows = [
+                jax.device_put(np.asarray(x[None, start : start + self.rows], dtype), device)
+                for start, device in zip(self._starts, self.devices, strict=True)
+            ]
+        shape = (len(self.devices), self.rows, *x.shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), windows)
+
+    def join(self, windows: Any) -> Any:
+        flat = windows.reshape(len(self.devices) * self.rows, *windows.shape[2:])
+        if self._is_tiled:
+            return flat
+        items = jnp.arange(self.length)
+        shifts = jnp.asarray(np.arange(len(self.devices)) * self.rows - self._starts)
+        return flat[items + shifts[jnp.searchsorted(self._edges[1:], items, side="right")]]
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["_windows"], meta_fields=["_layout"]
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sharded:
+    """Items that `jaxrig.shard` has placed on the devices. It is a pytree."""
+
+    _windows: Any
+    _layout: Layout
+
+    def __len__(self) -> int:
+        return self._layout.length
+
+    def __repr__(self) -> str:
+        return f"Sharded({len(self)} items on {len(self._layout.devices)} devices)"
+
+    def gather(self) -> Any:
+        """A copy of the items, as the pytree that was given."""
+        return jax.tree.map(self._layout.join, self._windows)

@@ -1,0 +1,173 @@
+"""A loop over batches on every device, as one traceable function. It has no derivative rules."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from jaxrig._parallel import compiling, cost, memory, meshes, reducing, rules, tracing
+from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.layout import Layout
+
+Results = tuple[list[Array], list[Array]]
+"""Those that are stacked by item, and those that are summed."""
+Kernel = Callable[[Array, list[Array], list[Array]], Results]
+"""From a mask of the items that count, a batch, and the common values. It takes any batch size."""
+
+_SMALL_SUM_BYTES = 2**12
+# Under `deterministic`, batches are sized as if there were this many devices.
+_NOMINAL_DEVICES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopPlan:
+    layout: Layout
+    backend: str
+    batch_size: int
+    is_batch_size_given: bool
+    reduce: str
+    is_deterministic: bool
+    max_memory: int | None
+
+
+def trace(
+    kernel: Kernel, plan: LoopPlan, windows: list[Any], common: list[Any]
+) -> tuple[ClosedJaxpr, int]:
+    """The loop, given the types of its inputs, and how many of its results are stacked."""
+    # Outside the mesh, since solvers such as optimistix's cannot be traced inside one.
+    with tracing.nested(True):
+        on_batch, result_types = _trace_within_memory(kernel, plan, windows, common)
+    loop = functools.partial(_on_all_devices, on_batch, result_types, plan)
+    return jax.make_jaxpr(loop)(windows, common), len(result_types[0])
+
+
+def _trace_within_memory(
+    kernel: Kernel, plan: LoopPlan, windows: list[Any], common: list[Any]
+) -> tuple[ClosedJaxpr, Results]:
+    layout, device = plan.layout, plan.layout.devices[0]
+    sharing = memory.sharing(device, len(layout.devices))
+
+    def traced(batch: int) -> tuple[ClosedJaxpr, Results]:
+        items = [jax.ShapeDtypeStruct((batch, *x.shape[2:]), x.dtype) for x in windows]
+        mask = jax.ShapeDtypeStruct((batch,), bool)
+        return jax.make_jaxpr(kernel, return_shape=True)(mask, items, common)
+
+    widest = int(np.diff(layout.group_edges).min()) if plan.is_deterministic else layout.rows
+    batch = min(plan.batch_size, widest)
+    on_batch, result_types = traced(batch)
+    # Every batch adds to every sum, so large sums want fewer batches.
+    growth = sum(map(cost.size_in_bytes, result_types[1])) // rules.CPU_CACHE_BYTES
+    if growth > 1 and batch > 1 and not plan.is_batch_size_given:
+        batch = min(rules.round_down(batch * growth), widest)
+        on_batch, result_types = traced(batch)
+
+    while True:
+        each = cost.estimate(on_batch.jaxpr).all_intermediates
+        bound = memory.limit(plan.max_memory, device, each * sharing)
+        room = bound / (_NOMINAL_DEVICES if plan.is_deterministic else sharing)
+        if each > room:  # that was an upper bound, which costs no compilation
+            each = _analyse(on_batch, device)
+        is_adjustable = batch > 1 and not plan.is_batch_size_given
+        if each > room and is_adjustable and (plan.max_memory or not plan.is_deterministic):
+            batch = rules.round_down(batch * room / each)
+            on_batch, result_types = traced(batch)
+        elif each * sharing > bound:
+            raise memory.too_large(each * sharing, bound, batch, plan.max_memory)
+        else:
+            return on_batch, result_types
+
+
+def _analyse(on_batch: ClosedJaxpr, device: Any) -> int:
+    """A batch's own rows, its working memory, and the sums that it is added to."""
+    inputs = tuple(compiling.struct(aval, meshes.on_all((device,))) for aval in on_batch.in_avals)
+    with jax.core.eval_context():
+        executable = compiling.build(jax.jit(jax.extend.core.jaxpr_as_fun(on_batch)), inputs, ())
+    return executable.working_bytes + 2 * sum(map(cost.size_in_bytes, on_batch.out_avals))
+
+
+def _on_all_devices(
+    on_batch: ClosedJaxpr,
+    result_types: Results,
+    plan: LoopPlan,
+    windows: list[Array],
+    common: list[Array],
+) -> Results:
+    layout, num_devices = plan.layout, len(plan.layout.devices)
+    (batch,) = on_batch.in_avals[0].shape
+    sum_bytes = sum(map(cost.size_in_bytes, result_types[1]))
+    # Adding group by group also keeps rounding small in a long sum.
+    is_long = layout.length >= 8 * batch * layout.num_groups and sum_bytes <= _SMALL_SUM_BYTES
+    with jax.ensure_compile_time_eval():
+        bounds = jnp.asarray(layout.bounds(bool(sum_bytes) and (plan.is_deterministic or is_long)))
+    on_device = functools.partial(_on_device, on_batch, result_types)
+
+    def finish(partials: Array) -> Array:
+        if plan.is_deterministic and sum_bytes:
+            return reducing.in_fixed_order(partials, layout)
+        return partials.sum((0, 1), dtype=partials.dtype)
+
+    def on_mesh(own: Any, common: list[Array]) -> Results:
+        stacked, partials = on_device(own, common)
+        if plan.is_deterministic and sum_bytes:
+            return stacked, [finish(lax.all_gather(y, meshes.AXIS)) for y in partials]
+        totals = (y.sum(0, dtype=y.dtype) for y in partials)
+        return stacked, [reducing.across_devices(y, plan.reduce, num_devices) for y in totals]
+
+    on_cpu = layout.devices[0].platform == "cpu"
+    if num_devices == 1:
+        results = on_device((bounds[0], [x[0] for x in windows]), common)
+        stacked, partials = jax.tree.map(lambda y: y[None], results)
+    elif on_cpu and rules.would_deadlock(cost.estimate(on_batch.jaxpr)):
+        stacked, partials = lax.map(lambda own: on_device(own, common), (bounds, windows))
+    else:
+        return meshes.spread(on_mesh, plan.backend, layout.devices)((bounds, windows), common)
+    return stacked, list(map(finish, partials))
+
+
+def _on_device(
+    on_batch: ClosedJaxpr, result_types: Results, own: Any, common: list[Array]
+) -> Results:
+    """Returns the stacked results for the window, and a sum for each group."""
+    bounds, windows = own
+    (batch,) = on_batch.in_avals[0].shape
+    stacked_types, summed_types = result_types
+
+    def rows(x: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, batch, allow_negative_indices=False)
+
+    def on_group(stacked: list[Array], group: tuple[Array, Array]) -> Results:
+        low, high = group
+
+        def step(i: Array, carry: Results) -> Results:
+            # The last batch steps back over items already done, where others would pad.
+            first = low + i * batch
+            start = lax.max(lax.min(first, high - batch), np.zeros((), low.dtype))
+            index = start + lax.iota(start.dtype, batch)
+            mask = (index >= first) & (index < high)
+            inputs = (mask, *(rows(x, start) for x in windows), *common)
+            news = jax.extend.core.jaxpr_as_fun(on_batch)(*inputs)
+            stacked, sums = carry
+            stacked = [
+                lax.dynamic_update_slice_in_dim(y, where_rows(mask, new, rows(y, start)), start, 0)
+                for y, new in zip(stacked, news, strict=False)
+            ]
+            return stacked, [y + new for y, new in zip(sums, news[len(stacked) :], strict=True)]
+
+        sums = [jnp.zeros(y.shape, y.dtype) for y in summed_types]
+        steps = (high - low + (batch - 1)) // batch
+        results: Results = lax.fori_loop(np.zeros((), low.dtype), steps, step, (stacked, sums))
+        return results
+
+    empty = [jnp.zeros((len(windows[0]), *y.shape[1:]), y.dtype) for y in stacked_types]
+    return lax.scan(on_group, empty, (bounds[:-1], bounds[1:]))
+
+
+def where_rows(mask: Array, x: Array, otherwise: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(mask, x.shape, (0,)), x, otherwise)

@@ -1,0 +1,77 @@
+"""The bound on working memory."""
+
+import math
+import numbers
+import re
+from typing import Any
+
+import jax
+
+from jaxrig._errors import MemoryLimitError
+from jaxrig._hardware import memory
+from jaxrig._hardware.devices import Device
+
+_DEFAULT_SHARE = 0.5
+# Asking the system what is free takes longer than a small job does.
+_ALWAYS_FREE = 16 * 2**20
+
+_PREFIXES = ("", "k", "m", "g", "t")
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+) *(?:([kmgt])(i)?)?b?")
+
+
+def parse(size: Any) -> int | None:
+    """Bytes from a number, or from text such as "2GB", "500 M" or "1.5GiB"."""
+    if size is None:
+        return None
+    is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
+    match = (
+        _SIZE.fullmatch(str(size).strip().lower()) if is_number or isinstance(size, str) else None
+    )
+    if match:
+        count = float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES.index(match[2] or "")
+        if 1 <= count < math.inf:
+            return int(count)
+    raise ValueError(f"max_memory={size!r} must be a number of bytes, or text such as '2GB'.")
+
+
+def describe(size: float) -> str:
+    power = min(int(math.log(max(size, 1), 1000)), len(_PREFIXES) - 1)
+    return f"{size / 1000**power:.3g} {_PREFIXES[power].upper().replace('K', 'k')}B"
+
+
+def limit(max_memory: int | None, device: Device, need: float) -> float:
+    """The bound to hold `need` against."""
+    if max_memory is not None:
+        return max_memory
+    return _ALWAYS_FREE if need <= _ALWAYS_FREE else _DEFAULT_SHARE * memory.free(device)
+
+
+def sharing(device: Device, workers: int) -> int:
+    """How many workers draw on one memory."""
+    return workers if device.platform == "cpu" else 1
+
+
+def working_bytes(compiled: jax.stages.Compiled) -> int:
+    """What one call allocates on each device, by XLA's analysis; 0 if the platform has none."""
+    analysis = compiled.memory_analysis()
+    return int(analysis.temp_size_in_bytes + analysis.output_size_in_bytes) if analysis else 0
+
+
+def too_large(need: float, bound: float, batch_size: int, max_memory: int | None) -> Exception:
+    what = "One item" if batch_size == 1 else f"batch_size={batch_size}"
+    allowed = "max_memory is" if max_memory else "by default, max_memory is half of what is free:"
+    mend = "make fn's intermediate arrays smaller" if batch_size == 1 else "lower batch_size"
+    return MemoryLimitError(
+        f"{what} needs {describe(need)} of working memory, and {allowed} {describe(bound)}. "
+        f"Raise max_memory, or {mend}."
+    )
+
+
+def check_results(count: int, item_bytes: int, device: Device) -> None:
+    need = count * item_bytes
+    if need > _ALWAYS_FREE and need > (free := min(memory.host_free(), memory.free(device))):
+        raise MemoryLimitError(
+            f"The results need {describe(need)} ({count:,} items of {describe(item_bytes)}), and "
+            f"{describe(free)} is free. Take them in smaller pieces with jaxrig.imap, add them "
+            "up with jaxrig.map_sum, or return less from fn."
+        )

@@ -1,0 +1,67 @@
+"""The two ways to run one function on several devices in step: `shard_map` and `pmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxrig._hardware.devices import Device
+
+Kernel = Callable[[Any, Any], tuple[Any, Any]]
+"""From a device's own inputs and the common ones, to its own results and the common ones."""
+
+AXIS = "jaxrig"
+
+# Up to this size, sending an array with each call is quicker than placing it first.
+_SMALL_BYTES = 2**14
+
+
+def _mesh(devices: tuple[Device, ...]) -> Mesh:
+    # Not `jax.make_mesh`: the results of its Explicit axes refuse even to be sliced.
+    return Mesh(np.array(devices), (AXIS,))
+
+
+def by_row(devices: tuple[Device, ...]) -> Sharding:
+    return NamedSharding(_mesh(devices), PartitionSpec(AXIS))
+
+
+def on_all(devices: tuple[Device, ...]) -> Sharding:
+    if len(devices) == 1:
+        return jax.sharding.make_single_device_sharding(devices[0])
+    return NamedSharding(_mesh(devices), PartitionSpec())
+
+
+def place(x: Any, sharding: Sharding) -> Any:
+    """Make an array fit for an executable that wants this sharding."""
+    is_fit = x.sharding == sharding if isinstance(x, jax.Array) else x.nbytes <= _SMALL_BYTES
+    return x if is_fit else jax.device_put(x, sharding)
+
+
+def spread(kernel: Kernel, backend: str, devices: tuple[Device, ...]) -> Kernel:
+    """Give the kernel's own inputs and own results a leading axis, with a row for each device."""
+    if backend == "pmap":
+        return functools.partial(_through_pmap, kernel, devices)
+
+    def on_row(own: Any, common: Any) -> tuple[Any, Any]:
+        own_results, common_results = kernel(jax.tree.map(lambda x: x[0], own), common)
+        return jax.tree.map(lambda y: y[None], own_results), common_results
+
+    specs = (PartitionSpec(AXIS), PartitionSpec())
+    # `check_vma` would refuse any loop whose carry starts as a constant.
+    return jax.shard_map(
+        on_row, mesh=_mesh(devices), in_specs=specs, out_specs=specs, check_vma=False
+    )
+
+
+def _through_pmap(kernel: Kernel, devices: tuple[Device, ...], own: Any, common: Any) -> Any:
+    # Flat, because pmap misreads `in_axes=(0, None)` for pytrees that have two leaves in all.
+    leaves, structure = jax.tree.flatten((own, common))
+    axes = (0,) * len(jax.tree.leaves(own)) + (None,) * len(jax.tree.leaves(common))
+
+    def flat_kernel(*leaves: Any) -> Any:
+        return kernel(*jax.tree.unflatten(structure, leaves))
+
+    return jax.pmap(flat_kernel, AXIS, in_axes=axes, out_axes=(0, None), devices=devices)(*leaves)

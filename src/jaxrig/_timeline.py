@@ -1,0 +1,107 @@
+"""A record of when each worker compiled, computed and waited."""
+
+import contextlib
+import contextvars
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from jaxrig import _tables
+
+Kind = Literal["compile", "compute", "wait"]
+
+_COLOURS: dict[Kind, str] = {"compile": "#E69F00", "compute": "#0072B2", "wait": "#CCCCCC"}
+
+
+class Event(NamedTuple):
+    worker: str
+    kind: Kind
+    start: float
+    """In seconds since the timeline began, as is `end`."""
+    end: float
+    items: range | None
+
+
+class Timeline:
+    """The `events` of the parallel calls made inside `with jaxrig.timeline()`."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._origin = time.perf_counter()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write Chrome trace JSON, which Perfetto and chrome://tracing open."""
+        rows = {worker: row for row, worker in enumerate(self._workers())}
+        trace: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": row, "args": {"name": worker}}
+            for worker, row in rows.items()
+        ]
+        for worker, kind, start, end, items in self.events:
+            times = {"ts": start * 1e6, "dur": (end - start) * 1e6}
+            args = {"start": items.start, "stop": items.stop} if items else {}
+            trace.append(
+                {"ph": "X", "name": kind, "pid": 0, "tid": rows[worker], "args": args} | times
+            )
+        Path(path).expanduser().write_text(json.dumps({"traceEvents": trace}))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw one row per worker on matplotlib axes, and return them."""
+        try:
+            from matplotlib import patches, pyplot
+        except ImportError as error:
+            raise ImportError("Timeline.plot needs matplotlib: pip install matplotlib") from error
+        workers = self._workers()
+        if ax is None:
+            _, ax = pyplot.subplots(figsize=(9, 1.3 + 0.35 * len(workers)), layout="constrained")
+        for row, worker in enumerate(workers):
+            for kind, colour in _COLOURS.items():
+                bars = [(e.start, e.end - e.start) for e in self._select(worker, kind)]
+                ax.broken_barh(bars, (row - 0.4, 0.8), facecolor=colour, edgecolor="white", lw=0.3)
+        ax.set_yticks(range(len(workers)), workers)
+        ax.set(xlabel="seconds", ylim=(max(len(workers), 1) - 0.5, -0.5))
+        keys = [patches.Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
+        ax.legend(handles=keys, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+        return ax
+
+    def __repr__(self) -> str:
+        rows = [
+            (w, *(f"{sum(e.end - e.start for e in self._select(w, k)):.3f} s" for k in _COLOURS))
+            for w in self._workers()
+        ]
+        return _tables.as_text([("worker", *_COLOURS), *rows])
+
+    def _workers(self) -> list[str]:
+        return sorted({event.worker for event in self.events}, key=lambda name: (len(name), name))
+
+    def _select(self, worker: str, kind: Kind) -> list[Event]:
+        return [event for event in self.events if (event.worker, event.kind) == (worker, kind)]
+
+
+_open: contextvars.ContextVar[tuple[Timeline, ...]] = contextvars.ContextVar(
+    "timelines", default=()
+)
+
+
+@contextlib.contextmanager
+def timeline() -> Iterator[Timeline]:
+    """Record when each worker compiles, computes and waits, in this thread's parallel calls."""
+    recording = Timeline()
+    token = _open.set((*_open.get(), recording))
+    try:
+        yield recording
+    finally:
+        _open.reset(token)
+
+
+def is_recording() -> bool:
+    return bool(_open.get())
+
+
+def record(worker: str, kind: Kind, start: float, end: float, items: range | None = None) -> None:
+    """Times are those of `time.perf_counter`."""
+    for recording in _open.get():
+        origin = recording._origin
+        recording.events.append(Event(worker, kind, start - origin, end - origin, items))

@@ -1,0 +1,38 @@
+"""Runs each measurement in a fresh process, and prints tables in Markdown."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+
+def in_fresh_process(script, *words, timeout=None):
+    """What the script prints as JSON when it is given `--measure` and these words."""
+    ours = ("JAX", "_JAXRIG", "XLA_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    command = [sys.executable, "-B", script, "--measure", *map(str, words)]
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=timeout)
+    return json.loads(done.stdout)
+
+
+def timed(call, repeats=1):
+    """The least time of several calls, and the last result."""
+    import jax
+
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - started)
+    return min(seconds), result
+
+
+def print_header(*titles):
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_row(*cells):
+    print("|", " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
