@@ -45,7 +45,9 @@ def with_shard_map(batch, workload):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     jax = stock_jax(CORES)
     fn, xs = workloads.load(workload)
-    loop = functools.partial(jax.lax.map, traced_outside(jax, fn, xs), batch_size=batch if batch > 1 else None)
+    loop = functools.partial(
+        jax.lax.map, traced_outside(jax, fn, xs), batch_size=batch if batch > 1 else None
+    )
     mesh, rows = jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows")
     mapped = jax.shard_map(loop, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
     return functools.partial(jax.jit(mapped), xs)
@@ -56,7 +58,9 @@ def with_parajax(workload):
     import parajax
 
     fn, xs = workloads.load(workload)
-    return functools.partial(jax.jit(parajax.parallelize(jax.vmap(traced_outside(jax, fn, xs)))), xs)
+    return functools.partial(
+        jax.jit(parajax.parallelize(jax.vmap(traced_outside(jax, fn, xs)))), xs
+    )
 
 
 @functools.cache
@@ -122,7 +126,9 @@ def compare(workload, names, rounds):
     for name in names * rounds:
         try:
             if name in runs:
-                runs[name].append(harness.in_fresh_process(__file__, name, workload, timeout=DEADLOCK_SECONDS))
+                runs[name].append(
+                    harness.in_fresh_process(__file__, name, workload, timeout=DEADLOCK_SECONDS)
+                )
         except subprocess.TimeoutExpired:  # jaxlib 0.10 hangs on batched LAPACK calls on every core
             del runs[name]
     for name, found in runs.items():
@@ -155,7 +161,9 @@ def main():
         times = compare(workload, names, arguments.rounds)
         warm, first = times["warm"], times["first"]
         warm["by hand"] = min(warm[name] for name in ("jit(vmap)", *by_hand) if name in warm)
-        ratios[workload] = [warm[peer] / warm["jaxrig"] if peer in warm else "hung" for peer in peers]
+        ratios[workload] = [
+            warm[peer] / warm["jaxrig"] if peer in warm else "hung" for peer in peers
+        ]
         ratios[workload].append(first["jit(vmap)"] / first["jaxrig"])
         harness.print_row(workload, warm["jaxrig"], *ratios[workload])
     for label, group in (("reference four", workloads.REFERENCE), ("all", ratios)):

@@ -41,6 +41,13 @@ def test_a_new_function_with_the_same_program_compiles_nothing(backend, compilat
     np.testing.assert_array_equal(found, XS + 9)
 
 
+def test_many_lengths_need_few_executables(compilations):
+    for length in range(300, 8000, 450):
+        found = jaxrig.map(lambda x: jnp.cos(x * np.ones(900)).sum(), np.zeros(length))
+        assert np.all(np.asarray(found) == 900)
+    assert len(compilations) == 1
+
+
 def in_a_loop(fn):
     return lambda x: jax.lax.fori_loop(0, 1, lambda i, y: fn(y), x)
 

@@ -10,7 +10,7 @@ import pytest
 import threadpoolctl
 
 import jaxrig
-from jaxrig._parallel import api, inputs, progress, tracing
+from jaxrig._parallel import api, inputs, options, planning, progress, tracing
 
 
 def plan_for(fn, xs, *args):
@@ -33,6 +33,44 @@ def test_a_tiny_job_runs_on_one_device():
 def test_a_few_loops_are_not_tiny_and_not_batched():
     plan = plan_for(countdown, np.ones(4))
     assert (plan.backend, plan.workers, plan.batch_size) == ("queue", 4, 1)
+
+
+def test_a_tiny_job_gives_the_same_the_short_way(compilations):
+    def fn(x, table):
+        return {"key": jax.random.key(x), "sum": x + jnp.log(table).sum()}
+
+    table = jax.device_put(np.full(3, np.e), jax.devices()[2])
+    for length in (1, 8, 256):
+        found = jaxrig.map(lambda x, t: fn(x, t), np.arange(length), args=(table,))
+        assert not found["sum"].committed
+        np.testing.assert_allclose(np.asarray(found["sum"]), np.arange(length) + 3)
+        np.testing.assert_array_equal(jax.random.key_data(found["key"])[:, 1], np.arange(length))
+    compilations.clear()
+    jaxrig.map(lambda x, t: fn(x, t)["sum"], np.arange(3), args=(table,))
+    jaxrig.map(lambda x, t: fn(x, t)["sum"], np.arange(100), args=(table,))
+    assert len(compilations) == 1
+
+
+def test_explain_gives_reasons_and_runs_nothing():
+    calls = []
+    plan = plan_for(lambda x: jax.debug.callback(calls.append, x), np.ones(50))
+    assert not calls
+    assert "callbacks will be called from several threads" in repr(plan)
+    assert repr(plan).split()[:2] == ["backend", "queue"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "count", "backend"),
+    [(jnp.exp, 2, "shard_map"), (countdown, 2, "queue"), (jnp.exp, 1, "queue")],
+)
+def test_on_accelerators_batches_are_as_wide_as_can_be(fn, count, backend):
+    class Gpu:
+        platform = "gpu"
+
+    program = tracing.trace(inputs.make_job(fn, api._call, np.ones(2**20), ())).program
+    chosen = options.Options(None, None, tuple(Gpu() for _ in range(count)), None, None, None)
+    plan = planning.plan(program, 2**20, chosen)
+    assert (plan.backend, plan.workers, plan.batch_size) == (backend, count, 2**20 // count)
 
 
 def test_batches_shrink_as_intermediates_grow():

@@ -8,7 +8,7 @@ import jax
 
 from jaxrig import _jax_internals
 from jaxrig._config import state
-from jaxrig._parallel import debugging, inputs, options, staging, streaming, tracing
+from jaxrig._parallel import debugging, inputs, options, shortcut, staging, streaming, tracing
 from jaxrig._parallel.inputs import Job, PyTree
 from jaxrig._parallel.layout import Layout, Sharded
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Options, Reduce, Size
@@ -109,7 +109,8 @@ def imap(
     job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
     _refuse_under_transformations("imap")
     with _without_users_mesh():
-        stream = streaming.make(job, chosen, chunk_size)
+        is_eager = _jax_internals.option("jax_disable_jit")
+        stream = streaming.make(None if is_eager else tracing.trace(job), job, chosen, chunk_size)
 
     @state.carry_scope
     def as_now(step: Callable[..., Any], argument: Any) -> Any:
@@ -193,7 +194,7 @@ def explain(
     job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
     _refuse_under_transformations("explain")
     with _without_users_mesh(), jax.disable_jit(False):
-        return streaming.Stream(job, chosen, max(job.length, 1)).runner.plan
+        return streaming.Stream(tracing.trace(job), job, chosen, max(job.length, 1)).runner.plan
 
 
 def _call(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
@@ -205,17 +206,19 @@ def _call_with_key(fn: Callable[..., PyTree], i: jax.Array, key: jax.Array, *arg
 
 
 def _stack(job: Job, chosen: Options) -> PyTree:
+    is_eager = _jax_internals.option("jax_disable_jit")
     if not _jax_internals.is_transforming():
-        with (
-            _without_users_mesh(),
-            streaming.make(job, chosen, max(job.length, 1)).opened() as evaluate,
-        ):
-            return evaluate(range(job.length))
+        with _without_users_mesh():
+            trace = None if is_eager else tracing.trace(job)
+            if trace and (rows := shortcut.batch_size(trace, job, chosen)):
+                return shortcut.evaluate(trace, job, rows)
+            with streaming.make(trace, job, chosen, max(job.length, 1)).opened() as evaluate:
+                return evaluate(range(job.length))
     if chosen.checkpoint is not None:
         _refuse_under_transformations("checkpoint")
     if chosen.backend == "queue" and not tracing.nested.value:
         _refuse_under_transformations("backend='queue'", " Use 'auto' or 'shard_map' here.")
-    if _jax_internals.option("jax_disable_jit"):
+    if is_eager:
         return debugging.loop(job, range(job.length))
     return staging.evaluate(job, chosen, reduce=None)
 

@@ -18,6 +18,23 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
 
 
+def take(items: list[Array], types: Sequence[Any], span: range, rows: int) -> list[np.ndarray]:
+    """A chunk of `rows` items that starts with those in `span`.
+
+    The rest are real items too: the last batch may compute some, and an invented one could make a
+    loop endless.
+    """
+    chunks = []
+    for x, aval in zip(items, types, strict=True):
+        if span.start + rows <= len(x):
+            chunk = np.asarray(x[span.start : span.start + rows], aval.dtype)
+        else:
+            chunk = np.empty((rows, *aval.shape), aval.dtype)
+            chunk[: len(span)], chunk[len(span) :] = x[span.start : span.stop], x[-1:]
+        chunks.append(chunk)
+    return chunks
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffers:
     """All of a job's items, and room for the results of those in `span`."""
@@ -28,20 +45,7 @@ class Buffers:
     results: list[np.ndarray]
 
     def take(self, span: range, rows: int) -> list[np.ndarray]:
-        """A chunk that starts with these items.
-
-        The rest are real items too: the last batch may compute some, and an invented one could
-        make a loop endless.
-        """
-        chunks = []
-        for x, aval in zip(self.items, self.item_types, strict=True):
-            if span.start + rows <= len(x):
-                chunk = np.asarray(x[span.start : span.start + rows], aval.dtype)
-            else:
-                chunk = np.empty((rows, *aval.shape), aval.dtype)
-                chunk[: len(span)], chunk[len(span) :] = x[span.start : span.stop], x[-1:]
-            chunks.append(chunk)
-        return chunks
+        return take(self.items, self.item_types, span, rows)
 
     def view(self, span: range) -> list[np.ndarray]:
         start = span.start - self.span.start

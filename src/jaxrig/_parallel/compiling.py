@@ -53,12 +53,13 @@ def cached(fn: Callable[P, T]) -> Callable[P, T]:
 
 def options_for(program: Program, device: Device) -> CompilerOptions:
     options: dict[str, Any] = {}
+    is_deterministic = state.current("deterministic")
     if device.platform == "cpu" and state.current("compiler_tuning"):
         if "avx512f" in cpu.features():
             options["xla_cpu_prefer_vector_width"] = 512
-        if program.cost.has_barrier and _DROPS_BARRIERS_EARLY:
+        if program.cost.has_barrier and _DROPS_BARRIERS_EARLY and not is_deterministic:
             options["xla_disable_hlo_passes"] = "cse_barrier_expander"
-    if device.platform == "gpu" and state.current("deterministic"):
+    if device.platform == "gpu" and is_deterministic:
         options["xla_gpu_exclude_nondeterministic_ops"] = True
     return tuple(item for item in options.items() if item[0] not in os.environ.get("XLA_FLAGS", ""))
 

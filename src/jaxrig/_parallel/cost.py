@@ -37,6 +37,8 @@ class Cost:
     lapack_work: int = 0
     """The largest LAPACK call's, in its own unit: rows times columns times the lesser of them."""
     has_lapack_batch: bool = False
+    num_equations: int = 0
+    has_scan: bool = False
     has_barrier: bool = False
     is_uneven: bool = False
     """Whether items can differ in cost, through a `while_loop` or a costly branch."""
@@ -44,6 +46,11 @@ class Cost:
     """Whether it calls code outside XLA, which may not batch and may count its calls."""
     mesh_devices: tuple[Any, ...] = ()
     """The devices of a mesh that it uses itself, as a sum over data from `shard` does."""
+
+    @property
+    def is_mostly_overhead(self) -> bool:
+        """Whether XLA will spend longer in starting its steps than in computing them."""
+        return self.num_equations > 100 and self.largest_intermediate <= 512
 
 
 def estimate(jaxpr: Jaxpr) -> Cost:
@@ -79,6 +86,8 @@ def _visit(eqn: JaxprEqn, cost: Cost) -> float:
     cost.all_intermediates += sum(map(size_in_bytes, results))
     if name == "shard_map" and isinstance(eqn.params["mesh"], Mesh):
         cost.mesh_devices = tuple(eqn.params["mesh"].devices.flat)
+    cost.num_equations += 1
+    cost.has_scan |= name == "scan"
     cost.is_foreign |= name in _FOREIGN
     cost.has_barrier |= name == "optimization_barrier"
     elements = sum(map(_size, results))

@@ -18,6 +18,10 @@ def _active_checks() -> list[tuple[Callable[[np.ndarray], np.ndarray], str]]:
     return [check for option, check in _CHECKS.items() if _jax_internals.option(option)]
 
 
+def is_on() -> bool:
+    return any(map(_jax_internals.option, _CHECKS))
+
+
 def loop(job: Job, span: range) -> PyTree:
     """Call the function on one concrete item after another."""
     if not span:
@@ -31,7 +35,7 @@ def loop(job: Job, span: range) -> PyTree:
 @contextlib.contextmanager
 def without_jaxs_checks() -> Iterator[None]:
     """They could name no item; `check` reads the results instead."""
-    if _active_checks():
+    if is_on():
         with jax.debug_nans(False), jax.debug_infs(False):
             yield
     else:

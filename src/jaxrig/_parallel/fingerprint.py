@@ -53,7 +53,9 @@ class Fingerprint:
 
     def _params(self, eqn: JaxprEqn) -> Hashable:
         if eqn.primitive.name in CALLS_WITH_RULES:
-            self._rules += [value for name, value in eqn.params.items() if name != "call_jaxpr"]
+            # By identity, as not all can be hashed. Whoever keeps this keeps the jaxprs alive.
+            rules = (value for name, value in eqn.params.items() if name != "call_jaxpr")
+            self._rules += [rule if isinstance(rule, int | str) else id(rule) for rule in rules]
             return self._param(eqn.params["call_jaxpr"])
         return tuple((name, self._param(value)) for name, value in eqn.params.items())
 

@@ -1,6 +1,7 @@
 """Turns what users pass as `xs`, `args` and `key` into flat lists of arrays."""
 
 import dataclasses
+import functools
 import numbers
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
@@ -83,6 +84,9 @@ class Job:
     """Every leaf of `args`, with `None` for those in `shared`."""
     args_structure: PyTreeDef
 
+    def host_items(self) -> list[Array]:
+        return [np.asarray(x) if isinstance(x, jax.Array) else x for x in self.items]
+
     def call(self, item: Sequence[Array], shared: Sequence[Array]) -> PyTree:
         values = iter(shared)
         args = self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
@@ -120,14 +124,19 @@ def type_of(x: Array, without_axes: int = 0) -> Any:
     """The type that JAX gives an array, or one of its items."""
     if isinstance(x, np.ndarray | Indices):
         dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
-        return jax.core.ShapedArray(x.shape[without_axes:], dtype)
+        return _array_type(x.shape[without_axes:], dtype, False)
     aval = jax.typeof(x)
     if jax.sharding.get_abstract_mesh().empty or not _jax_internals.is_transforming():
-        return jax.core.ShapedArray(aval.shape[without_axes:], aval.dtype, weak_type=aval.weak_type)
+        return _array_type(aval.shape[without_axes:], aval.dtype, aval.weak_type)
     # Under the caller's mesh, how a value lies over it is part of its type.
     for _ in range(without_axes):
         aval = jax.extend.core.mapped_aval(aval.shape[0], 0, aval)
     return aval
+
+
+@functools.lru_cache(1024)
+def _array_type(shape: tuple[int, ...], dtype: Any, is_weak: bool) -> Any:
+    return jax.core.ShapedArray(shape, dtype, weak_type=is_weak)
 
 
 def as_args(args: Any) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from jaxrig._parallel import compiling, cost, memory, meshes, reducing, rules, tracing
+from jaxrig._parallel import compiling, cost, fencing, memory, meshes, reducing, rules, tracing
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.layout import Layout
 
@@ -44,6 +44,8 @@ def trace(
     # Outside the mesh, since solvers such as optimistix's cannot be traced inside one.
     with tracing.nested(True):
         on_batch, result_types = _trace_within_memory(kernel, plan, windows, common)
+    if plan.is_deterministic and result_types[1]:
+        on_batch = fencing.fence(on_batch)
     loop = functools.partial(_on_all_devices, on_batch, result_types, plan)
     return jax.make_jaxpr(loop)(windows, common), len(result_types[0])
 

@@ -12,7 +12,7 @@ from jaxrig._parallel.program import Program
 
 # Work is in the units of `cost`.
 _BRIEF_WORK = 30_000_000  # over before anyone could want progress or press Ctrl-C
-_CHUNK_WORK = 4_000_000  # hides the dispatch of a chunk
+_CHUNK_WORK = 100_000_000  # hides the dispatch of a chunk
 _QUEUE_CHUNK_BYTES = (2**18, 2**22)  # every chunk is copied whole, however few items it holds
 _WAVE_BYTES = 2**24
 _ACCELERATOR_CHUNK_BYTES = 2**28
@@ -72,6 +72,8 @@ def plan(program: Program, length: int, chosen: Options) -> Plan:
         # A power of two, so that near lengths share an executable. A batch's width can change
         # the last bits, so under `deterministic` it must not depend on the workers.
         shares = 16 if state.current("deterministic") else workers
+        if cost.is_uneven and on_cpu and not chosen.batch_size:
+            shares *= 32  # a long item holds up its whole batch
         batch = min(batch, rules.round_up(length / shares))
     reasons.append(reason)
 
@@ -126,5 +128,5 @@ def _chunk_rows(program: Program, length: int, backend: str, on_cpu: bool) -> in
     least, most = _QUEUE_CHUNK_BYTES
     worthwhile = _CHUNK_WORK / (program.cost.work + 1) * row_bytes
     size = min(max(worthwhile, least), most) if backend == "queue" else _WAVE_BYTES
-    enough = next((rows for rows in _CHUNK_SIZES if rows >= length), rules.round_up(length) * 2)
+    enough = next((rows for rows in _CHUNK_SIZES if rows >= length), rules.round_up(length))
     return min(rules.round_down(size / row_bytes), enough)

@@ -64,6 +64,12 @@ class Program:
         return cost
 
     @functools.cached_property
+    def cost_with_prologue(self) -> Cost:
+        cost = estimate(self.source)
+        cost.work += (self.item_bytes + self.result_bytes) / 8
+        return cost
+
+    @functools.cached_property
     def item_types(self) -> list[Any]:
         return [var.aval for var in self.source.invars[: self.num_item_leaves]]
 
@@ -86,6 +92,13 @@ class Program:
     @functools.cached_property
     def result_bytes(self) -> int:
         return sum(map(size_in_bytes, self.result_types))
+
+    def unhoisted(self) -> Self:
+        nothing = self.prologue.replace(invars=[], outvars=[], eqns=[])
+        passed = tuple(range(len(self.shared_types)))
+        return dataclasses.replace(
+            self, prologue=nothing, body=self.source, prologue_inputs=(), passed=passed
+        )
 
     def run_prologue(self, *inputs: Array) -> list[Array]:
         return jax.core.eval_jaxpr(self.prologue, (), *inputs)

@@ -1,12 +1,20 @@
-"""Rearranges a jaxpr for a loop over items, leaving its values alone."""
+"""Rearrangements of a jaxpr that leave its values alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, no_effects
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, new_jaxpr_eqn, no_effects
 
 from jaxrig._parallel import cost
 from jaxrig._parallel.inputs import Array
+
+Rule = Callable[[list[JaxprEqn]], Iterable[JaxprEqn]]
+
+# Other primitives that hold jaxprs, such as Pallas's, may not take what a rule adds.
+_CALLERS = frozenset(
+    ("cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan", "while")
+)
 
 
 def flatten(closed: ClosedJaxpr, num_item_leaves: int) -> tuple[Jaxpr, list[Array]]:
@@ -83,3 +91,38 @@ def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn]
 
 def _variables(atoms: Sequence[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def rewrite(jaxpr: Jaxpr, rule: Rule) -> Jaxpr:
+    """Apply a rule to the equations of a jaxpr, and of those inside it."""
+    eqns = [_rewrite_params(eqn, rule) for eqn in rule(jaxpr.eqns)]
+    # JAX lowers a jaxpr once if it meets the same object again.
+    return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+
+
+def _rewrite_params(eqn: JaxprEqn, rule: Rule) -> JaxprEqn:
+    if eqn.primitive.name in _CALLERS:
+        params = {name: rewrite_param(value, rule) for name, value in eqn.params.items()}
+        if any(params[name] is not value for name, value in eqn.params.items()):
+            eqn = eqn.replace(params=params)
+    return eqn
+
+
+def rewrite_param(param: Any, rule: Rule) -> Any:
+    """`rewrite` for whatever may hold jaxprs."""
+    if isinstance(param, ClosedJaxpr):
+        new = rewrite(param.jaxpr, rule)
+        return param if new is param.jaxpr else param.replace(jaxpr=new)
+    if isinstance(param, Jaxpr):
+        return rewrite(param, rule)
+    if type(param) is tuple:
+        parts = tuple(rewrite_param(part, rule) for part in param)
+        return param if all(new is old for new, old in zip(parts, param, strict=True)) else parts
+    return param
+
+
+def barrier(operand: Var, result: Var) -> JaxprEqn:
+    eqn: JaxprEqn = new_jaxpr_eqn(
+        [operand], [result], jax.lax.optimization_barrier_p, {}, no_effects
+    )
+    return eqn

@@ -11,6 +11,7 @@ CPU_CACHE_BYTES = 128 * 2**10  # for a batch's largest intermediate; several liv
 
 _LONGEST_BATCH = 300_000_000  # a tenth of a second or so: Ctrl-C waits for a batch
 _LARGEST_CPU_BATCH = 4096
+_LARGEST_SCAN_BATCH = 512
 _ACCELERATOR_BATCH_BYTES = 2**30
 
 # jaxlib 0.10 hands a large LAPACK batch to XLA's thread pool and blocks on it, which deadlocks when
@@ -28,10 +29,14 @@ def batch_size(cost: Cost, on_cpu: bool) -> tuple[int, str]:
         batch = _ACCELERATOR_BATCH_BYTES / cost.largest_intermediate
         return round_down(batch), "On an accelerator, batches are as wide as memory allows."
     if cost.is_uneven:
+        if cost.is_mostly_overhead and not cost.lapack_work:
+            return 8, "Batches are small: fn's many tiny steps cost more than its uneven loops."
         return 1, "Items go one by one: in a batch, each would loop as long as the slowest."
     # A batch reads a large shared matrix once, which repays leaving the cache.
     room = max(CPU_CACHE_BYTES, cost.largest_factor // 4)
     batch = min(room / cost.largest_intermediate, _LONGEST_BATCH / (cost.work + 1))
+    if cost.has_scan:  # a loop's state is read again and again, so it should fit the nearest cache
+        batch = min(batch, _LARGEST_SCAN_BATCH)
     if cost.lapack_work and _LAPACK_BATCHES_BLOCK:
         batch = min(batch, _BLOCKING_LAPACK_WORK / cost.lapack_work)
     reason = "Batches are sized so that fn's intermediate arrays stay in the processor's cache."

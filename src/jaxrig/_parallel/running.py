@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
 from jaxrig._config import state
 from jaxrig._hardware import blas
@@ -47,7 +46,7 @@ class Runner:
         self._program, self._chosen = trace.program, chosen
         self._shared = trace.concrete_shared(job)
         self._passed = [self._shared[i] for i in self._program.passed]
-        self._items = [np.asarray(x) if isinstance(x, jax.Array) else x for x in job.items]
+        self._items = job.host_items()
 
         plan = planning.plan(self._program, job.length, chosen)
         self.plan, self._first = sizing.fit(self._program, plan, self._passed, chosen)

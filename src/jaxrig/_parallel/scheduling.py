@@ -23,7 +23,7 @@ from jaxrig._parallel.buffers import Buffers
 from jaxrig._parallel.planning import Plan
 
 TICK_SECONDS = 0.25
-_SHORTEST_CHUNK_SECONDS = 0.002
+_SHORTEST_CHUNK_SECONDS = 0.005
 # A worker takes this part of its share of what is left, so chunks shrink toward the end.
 _CHUNKS_PER_SHARE = 2
 _STOPPED_CLOCK = np.zeros(2, np.int32)
@@ -42,14 +42,17 @@ class Schedule:
     def take(self, count: int, size: Callable[[int], int]) -> tuple[list[range], int]:
         """`count` spans of up to `size(unassigned)` items, and the time; none if it is over."""
         with self._changed:
-            while not self._is_paused and self.unfinished and not self._pending:
-                if not self._changed.wait(2 * _SHORTEST_CHUNK_SECONDS):
-                    self.tick()  # have the busy lanes share what they hold
-                    self._changed.wait()
+            patience = _SHORTEST_CHUNK_SECONDS
+            while not self._changed.wait_for(self._is_decided, patience):
+                self.tick()  # have the busy lanes share what they hold
+                patience = min(2 * patience, TICK_SECONDS)
             if self._is_paused or not self._pending:
                 return [], 0
             most = size(self.unassigned)
             return [self._cut(most) for _ in range(count)], int(self.clock[0])
+
+    def _is_decided(self) -> bool:
+        return self._is_paused or bool(self._pending) or not self.unfinished
 
     def _cut(self, most: int) -> range:
         span = self._pending.popleft() if self._pending else range(0)

@@ -96,6 +96,9 @@ def _evaluate(
     items: list[Array],
     shared: list[Array],
 ) -> list[Array]:
+    if plan.is_deterministic and is_sum:
+        program = program.unhoisted()  # only the loop's arithmetic is kept in a fixed order
+
     def kernel(mask: Array, batch: list[Array], common: list[Array]) -> Results:
         # Stacked results are masked too, so that no cotangent reaches an item twice.
         results = [

@@ -7,30 +7,27 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._errors import warn
-from jaxrig._parallel import debugging, memory, options, progress, tracing
+from jaxrig._parallel import debugging, memory, options, progress
 from jaxrig._parallel.checkpoints import Checkpoint
 from jaxrig._parallel.inputs import Job, PyTree
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.running import Runner
+from jaxrig._parallel.tracing import Trace
 
 _SLICE_BYTES = 64 * 2**20
 _LONGEST_SLICE = 2**16
 
 
 class Stream:
-    """Making one traces, plans and compiles, so what can be refused is refused at once."""
+    """Making one plans and compiles, so what can be refused is refused at once."""
 
-    def __init__(self, job: Job, chosen: Options, slice_size: int | None) -> None:
-        """With no `slice_size`, a slice's results count toward `max_memory`."""
-        self._job, self._chosen = job, chosen
-        self._trace = tracing.trace(job)
+    def __init__(self, trace: Trace, job: Job, chosen: Options, slice_size: int | None) -> None:
+        self._trace, self._job, self._chosen = trace, job, chosen
         self._home = options.default_devices()[0]
         item_bytes = self._trace.program.result_bytes
         if slice_size is None:
             room = min(_SLICE_BYTES, (chosen.max_memory or 4 * _SLICE_BYTES) // 4)
             slice_size = max(1, min(room // max(item_bytes, 1), _LONGEST_SLICE))
-            if chosen.max_memory:
-                chosen = chosen._replace(max_memory=chosen.max_memory - 2 * room)
         self._slice_size = slice_size
         memory.check_results(min(slice_size, job.length), item_bytes, self._home)
         self.runner = Runner(self._trace, job, chosen)
@@ -95,6 +92,8 @@ def _cut(length: int, size: int) -> Iterator[range]:
     return (range(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def make(job: Job, chosen: Options, slice_size: int | None) -> Stream | EagerStream:
-    kind = EagerStream if _jax_internals.option("jax_disable_jit") else Stream
-    return kind(job, chosen, slice_size)
+def make(
+    trace: Trace | None, job: Job, chosen: Options, slice_size: int | None
+) -> Stream | EagerStream:
+    """Under `eager` there is no trace."""
+    return Stream(trace, job, chosen, slice_size) if trace else EagerStream(job, chosen, slice_size)

@@ -6,21 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, new_jaxpr_eqn, no_effects
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxrig._parallel.rewriting import barrier, rewrite
 from jaxrig._parallel.vector_math import STAND_INS
 
 _LEAST_STORED_ELEMENTS = 256
-# Other primitives that hold jaxprs, such as Pallas's, may not know ours.
-_CALLERS = frozenset(
-    ("cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan", "while")
-)
 
 
 def tune(jaxpr: Jaxpr) -> Jaxpr:
-    eqns = [_tune_params(_vectorise(eqn)) for eqn in _store_before_symmetrising(jaxpr.eqns)]
-    # JAX lowers a jaxpr once if it meets the same object again.
-    return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+    return rewrite(jaxpr, lambda eqns: map(_vectorise, _store_before_symmetrising(eqns)))
 
 
 def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
@@ -37,8 +32,7 @@ def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
                 is_mirror = other in transposes and transposes[other].invars[0] is matrix
                 if is_mirror and math.prod(matrix.aval.shape) >= _LEAST_STORED_ELEMENTS:
                     stored, mirrored = Var(matrix.aval), Var(other.aval)
-                    barrier = jax.lax.optimization_barrier_p
-                    yield new_jaxpr_eqn([matrix], [stored], barrier, {}, no_effects)
+                    yield barrier(matrix, stored)
                     yield transposes[other].replace(invars=[stored], outvars=[mirrored])
                     eqn = eqn.replace(invars=[stored, mirrored])
         yield eqn
@@ -46,26 +40,7 @@ def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
 
 def _vectorise(eqn: JaxprEqn) -> JaxprEqn:
     stand_in = STAND_INS.get(eqn.primitive)
-    if stand_in and eqn.outvars[0].aval.dtype == np.float64 and not eqn.params.get("accuracy"):  # type: ignore[attr-defined]
-        return eqn.replace(primitive=stand_in, params={})
+    result: Any = eqn.outvars[0].aval if stand_in else None
+    if stand_in and result.dtype == np.float64 and not eqn.params.get("accuracy"):
+        eqn = eqn.replace(primitive=stand_in, params={})
     return eqn
-
-
-def _tune_params(eqn: JaxprEqn) -> JaxprEqn:
-    if eqn.primitive.name not in _CALLERS:
-        return eqn
-    params = {name: _tune_param(value) for name, value in eqn.params.items()}
-    is_same = all(params[name] is value for name, value in eqn.params.items())
-    return eqn if is_same else eqn.replace(params=params)
-
-
-def _tune_param(param: Any) -> Any:
-    if isinstance(param, ClosedJaxpr):
-        tuned = tune(param.jaxpr)
-        return param if tuned is param.jaxpr else param.replace(jaxpr=tuned)
-    if isinstance(param, Jaxpr):
-        return tune(param)
-    if type(param) is tuple:
-        parts = tuple(map(_tune_param, param))
-        return param if all(new is old for new, old in zip(parts, param, strict=True)) else parts
-    return param

@@ -1,0 +1,229 @@
+import errno
+import json
+import random
+import shutil
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrig
+from jaxrig._parallel import checkpoints, running
+
+XS = np.arange(40.0)
+TABLE = np.linspace(1, 2, 5000)
+
+
+def model(x, a):
+    return {"y": jnp.sum(a * jnp.sin(x * TABLE)), "flags": (x > 3, x.astype(jnp.bfloat16))}
+
+
+def assert_right(found):
+    np.testing.assert_allclose(found["y"], 2 * np.sin(np.outer(XS, TABLE)).sum(axis=1), atol=1e-9)
+    np.testing.assert_array_equal(found["flags"][0], XS > 3, strict=True)
+    np.testing.assert_array_equal(found["flags"][1], XS.astype(jnp.bfloat16), strict=True)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The indices of the items that were not restored."""
+    seen, fill = [], running.Runner.fill
+
+    def spy(self, data, spans, report):
+        seen.extend(i for span in spans for i in span)
+        fill(self, data, spans, report)
+
+    monkeypatch.setattr(running.Runner, "fill", spy)
+    return seen
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Holds the first 30 of 40 items, in three files."""
+    stream = jaxrig.imap(model, XS, args=(2.0,), chunk_size=10, checkpoint=tmp_path / "run")
+    for _ in range(3):
+        next(stream)
+    stream.close()
+    return tmp_path / "run"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_resumes_on_other_devices(folder, computed, backend):
+    (folder / ".DS_Store").touch()
+    for _ in range(2):
+        assert_right(
+            jaxrig.map(model, XS, args=(2.0,), checkpoint=str(folder), backend=backend, devices=3)
+        )
+    assert computed == list(range(30, 40))
+
+
+def test_a_resumed_imap_yields_the_finished_slices_again(folder, computed):
+    pieces = list(jaxrig.imap(model, XS, args=(2.0,), chunk_size=7, checkpoint=folder))
+    assert_right(jax.tree.map(lambda *ys: np.concatenate(ys), *(results for _, results in pieces)))
+    assert computed == list(range(30, 40))
+
+
+def test_resumes_after_an_edit_that_leaves_the_computation_alone(folder, computed):
+    def edited(position, amplitude):
+        small = position.astype(jnp.bfloat16)
+        jax.debug.callback(lambda _: None, jnp.exp(position))
+        waves = jax.jit(jnp.sin)(TABLE.copy() * position)
+        return {"flags": (position > 3, small), "y": (waves * amplitude).sum()}
+
+    assert_right(jaxrig.map(edited, list(XS), args=(2.0,), checkpoint=folder))
+    assert computed == list(range(30, 40))
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip", "empty", "foreign"])
+def test_a_damaged_chunk_is_redone(folder, computed, damage):
+    [path] = folder.glob("chunk-10-*")
+    data = bytearray(path.read_bytes())
+    if damage == "foreign":
+        with np.load(path) as archive:
+            members = dict(archive)
+        np.savez(path, **members | {"run": "another"})
+    else:
+        data[data.index(b"NUMPY") + 140] ^= 1
+        path.write_bytes({"cut": data[:-30], "flip": data, "empty": b""}[damage])
+    assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
+    assert computed == [*range(10, 20), *range(30, 40)]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"xs": XS[:-1]}, "other items"),
+        ({"xs": np.where(XS == 39, 0, XS)}, "other items"),
+        ({"args": (3.0,)}, "other args"),
+        ({"fn": lambda x, a: model(x, a + 1e-9)}, "another function"),
+        ({"fn": lambda x, a: model(x, a)["y"]}, "another shape"),
+    ],
+)
+def test_another_jobs_folder_is_refused_and_untouched(folder, change, message):
+    before = contents(folder)
+    with pytest.raises(jaxrig.CheckpointError, match=f"{message}.*untouched"):
+        jaxrig.map(**{"fn": model, "xs": XS, "args": (2.0,)} | change, checkpoint=folder)
+    assert contents(folder) == before
+
+
+def test_captured_values_callbacks_and_keys_count(tmp_path):
+    def in_loop(table):
+        return lambda x: jax.lax.fori_loop(
+            0, 2, lambda _, y: jax.jit(lambda y: y * table)(y).sum(), x
+        )
+
+    def on_host(shift):
+        return lambda x: jax.pure_callback(lambda x: x + shift, jax.typeof(x), x)
+
+    calls = [
+        lambda v, **k: jaxrig.map(lambda x: (x * np.append(TABLE, v)).sum(), XS, **k),
+        lambda v, **k: jaxrig.map(in_loop(np.append(TABLE, v)), XS, **k),
+        lambda v, **k: jaxrig.map(on_host(v), XS, **k),
+        lambda v, **k: jaxrig.replicate(jax.random.normal, 9, key=v, **k),
+    ]
+    for i, call in enumerate(calls):
+        np.testing.assert_array_equal(*(call(1, checkpoint=tmp_path / str(i)) for _ in range(2)))
+        with pytest.raises(jaxrig.CheckpointError, match="another"):
+            call(2, checkpoint=tmp_path / str(i))
+
+
+def test_a_folder_in_use_is_refused(folder):
+    stream = jaxrig.imap(model, XS, args=(2.0,), chunk_size=10, checkpoint=folder)
+    next(stream)
+    with pytest.raises(jaxrig.CheckpointError, match="in use by another run"):
+        jaxrig.map(model, XS, args=(2.0,), checkpoint=folder)
+    del stream
+    assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
+
+
+def test_folders_that_are_not_checkpoints(tmp_path, folder):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(jaxrig.CheckpointError, match="holds other files"):
+        jaxrig.map(jnp.sin, XS, checkpoint=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "thesis.tex"]
+    with pytest.raises(jaxrig.CheckpointError, match="cannot be used"):
+        jaxrig.map(jnp.sin, XS, checkpoint=tmp_path / "thesis.tex")
+    for text, message in (('{"format": 99}', "format 99, of a later jaxrig"), ("{", "damaged")):
+        (folder / "jaxrig-checkpoint.json").write_text(text)
+        with pytest.raises(jaxrig.CheckpointError, match=message):
+            jaxrig.map(jnp.sin, XS, checkpoint=folder)
+    with pytest.raises(ValueError, match="checkpoint cannot run under jit"):
+        jax.jit(lambda: jaxrig.map(jnp.sin, XS, checkpoint=folder))()
+
+
+def test_a_full_disk_stops_the_run_and_keeps_what_was_saved(folder, computed, monkeypatch):
+    def write_some(file, **_):
+        file.write(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = contents(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "savez", write_some)
+        with pytest.raises(jaxrig.CheckpointError, match=r"No space left.*run again"):
+            jaxrig.map(model, XS, args=(2.0,), checkpoint=folder)
+    assert contents(folder) == before
+    assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
+    assert set(computed) == set(range(30, 40))
+
+
+def test_a_folder_of_format_1_opens(tmp_path, computed):
+    """It was written with JAX 0.10.0, by the `folder` fixture. Never write it anew."""
+    folder = shutil.copytree(Path(__file__).parent / "checkpoint_format_1", tmp_path / "old")
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        jaxrig.map(lambda x, a: model(x, 1.001 * a), XS, args=(2.0,), checkpoint=folder)
+    computed.clear()
+    assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
+    assert computed[-10:] == list(range(30, 40))
+    assert len(computed) < 40
+
+
+def test_a_program_that_another_jax_traced_is_checked_by_its_results(folder, computed):
+    path = folder / "jaxrig-checkpoint.json"
+    manifest = json.loads(path.read_text())
+    manifest["traced_with"][0], manifest["digests"]["fn"] = "0.1", "unlike ours"
+    path.write_text(json.dumps(manifest))
+    assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
+    assert len(computed) == 10 + 3 * checkpoints._SPOT_CHECKS
+
+
+def test_real_kills_at_random_moments(fresh):
+    script = fresh.script("""
+        import jax, numpy as np, optimistix as optx, time
+        jaxrig.configure(platform="cpu", cpu_devices=int(sys.argv[1]))
+
+        def note(i):
+            time.sleep(0.02)
+            with open("log", "a") as log:
+                print(int(i), file=log)
+
+        def fn(i):
+            jax.debug.callback(note, i)
+            solver = optx.Newton(1e-12, 1e-12)
+            return optx.root_find(lambda x, y: x**2 - y, solver, i + 1.0, i + 1.0).value
+
+        found = jaxrig.map(fn, np.arange(900), checkpoint="run", devices=int(sys.argv[1]))
+        assert np.allclose(found, np.sqrt(np.arange(1, 901)))
+    """)
+    log, chance = fresh.write("log", ""), random.Random(0)
+
+    def count():
+        return len(log.read_text().split())
+
+    for devices in (2, 1, 3):
+        # Counted in items, which take 20 ms at least, so that a slow machine changes nothing.
+        moment = count() + chance.randint(110, 150) * devices
+        with fresh.start(script, devices) as process:
+            while count() < moment and process.poll() is None:
+                time.sleep(0.005)
+            process.kill()
+            assert process.wait() != 1, process.stderr.read()
+    done = fresh.python(script, 4)
+    assert done.returncode == 0, done.stderr
+    assert set(log.read_text().split()) == set(map(str, range(900)))
+    assert count() - 900 <= 100 * (2 + 1 + 3)
