@@ -16,7 +16,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet joblib parajax
 	$(BIN)/python tests/benchmarks/map_speed.py
+	$(BIN)/python tests/benchmarks/costs.py
 	$(BIN)/python tests/benchmarks/start_up.py
 
 $(VENV)/.installed: pyproject.toml

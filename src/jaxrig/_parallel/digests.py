@@ -89,7 +89,7 @@ def _results(eqn: JaxprEqn, operands: list[str]) -> list[str]:
 
 def _param(value: Any) -> str:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr = getattr(value, "jaxpr", value)
+        jaxpr: Any = getattr(value, "jaxpr", value)
         inputs = [_array(x) for x in getattr(value, "consts", ())]
         inputs += map(str, range(len(jaxpr.constvars) + len(jaxpr.invars) - len(inputs)))
         return _join(_outputs(jaxpr, inputs))

@@ -168,10 +168,10 @@ def _flatten_items(xs: PyTree, keep_layout: bool) -> tuple[list[Array], PyTreeDe
     layouts = {x._layout if isinstance(x, Sharded) else None for _, x in leaves}
     if any(layouts):
         if keep_layout and len(layouts) == 1:
-            windows = structure.unflatten(x._windows for _, x in leaves)
+            windows = jax.tree.unflatten(structure, (x._windows for _, x in leaves))
             return *jax.tree.flatten(windows), layouts.pop()
         gathered = (x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
-        return _flatten_items(structure.unflatten(gathered), keep_layout)
+        return _flatten_items(jax.tree.unflatten(structure, gathered), keep_layout)
     if not leaves:
         raise ValueError(f"xs={xs!r} holds no array. Pass an array, or a pytree of arrays.")
     arrays = [_as_array(leaf, "xs", path) for path, leaf in leaves]

@@ -29,9 +29,10 @@ def by_row(devices: tuple[Device, ...]) -> Sharding:
 
 
 def on_all(devices: tuple[Device, ...]) -> Sharding:
-    if len(devices) == 1:
-        return jax.sharding.make_single_device_sharding(devices[0])
-    return NamedSharding(_mesh(devices), PartitionSpec())
+    if len(devices) > 1:
+        return NamedSharding(_mesh(devices), PartitionSpec())
+    alone: Sharding = jax.sharding.make_single_device_sharding(devices[0])
+    return alone
 
 
 def place(x: Any, sharding: Sharding) -> Any:

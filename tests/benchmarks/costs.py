@@ -1,0 +1,150 @@
+"""Overheads, scaling, memory, sums and long runs. Each figure is from a fresh process."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import resource
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+import timeit
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import workloads
+
+import jaxrig
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
+
+
+def alternately(*calls, rounds=9):
+    """The median time of each, after a first call."""
+    times = [[harness.timed(call)[0] for call in calls] for _ in range(rounds + 1)][1:]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def tiny_call():
+    fn, xs = lambda x: 2 * x + 1, np.arange(8.0)
+    calls = functools.partial(jaxrig.map, fn, xs), functools.partial(jax.jit(jax.vmap(fn)), xs)
+    ours, theirs = (
+        statistics.median(
+            timeit.repeat(lambda c=call: c().block_until_ready(), number=200, repeat=15)
+        )
+        for call in calls
+    )
+    return f"a warm call on 8 trivial items | {ours / 200e-6:.0f} us; `jit(vmap)` takes {theirs / 200e-6:.0f} us"
+
+
+def ten_times_the_items():
+    fn, xs = workloads.load("fft")
+    sets = xs, np.tile(xs, (10, 1))
+    few, many = alternately(*(functools.partial(jaxrig.map, fn, x) for x in sets))
+    memory = [jaxrig.explain(fn, x).working_memory for x in sets]
+    return f"ten times the items (fft) | {many / few:.1f} times the time, {memory[1] / memory[0]:.2f} times the working memory"
+
+
+def beside_plain(label, options):
+    fn, xs = workloads.load("fft")
+    xs = np.tile(xs, (25, 1))
+    with contextlib.redirect_stderr(io.StringIO()):
+        plain, changed = alternately(
+            lambda: jaxrig.map(fn, xs), lambda: jaxrig.map(fn, xs, **options())
+        )
+    return f"{label}, on a job of {plain:.1f} s | {changed / plain:.3f} times the time without"
+
+
+def progress_bar():
+    return beside_plain("a progress bar", lambda: {"progress": True})
+
+
+def checkpoint():
+    with tempfile.TemporaryDirectory() as root:
+        return beside_plain("a checkpoint", lambda: {"checkpoint": tempfile.mkdtemp(dir=root)})
+
+
+def interrupt():
+    def spin(steps):
+        return jax.lax.fori_loop(0, steps, lambda _, x: jnp.cos(x), 0.0)
+
+    steps, sent = np.repeat([1, 1_000_000], 100_000), []
+    jaxrig.explain(spin, steps)
+    item, _ = harness.timed(lambda: jaxrig.map(spin, steps[-1:]), 3)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(
+        1.1, lambda: [sent.append(time.perf_counter()), os.kill(os.getpid(), signal.SIGINT)]
+    ).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        jaxrig.map(spin, steps)
+    return f"Ctrl-C, where items jump from one step to {item * 1e3:.0f} ms | returns in {(time.perf_counter() - sent[0]) * 1e3:.0f} ms"
+
+
+def timed_trials():
+    fn, xs = workloads.load("adaptive_ode")
+    xs = np.tile(xs, (100, 1))
+    by_rule = jaxrig.explain(fn, xs).batch_size
+    tuned, _ = harness.timed(lambda: jaxrig.map(fn, xs))
+    fixed, _ = harness.timed(lambda: jaxrig.map(fn, xs, batch_size=by_rule))
+    found = jaxrig.explain(fn, xs).batch_size
+    return f"timed trials (adaptive_ode, {fixed:.0f} s) | batch {by_rule} became {found}; {tuned / fixed:.2f} times the time without"
+
+
+def log_density(x, theta):
+    return jax.scipy.stats.t.logpdf(x, 4, theta[0], jnp.exp(theta[1]))
+
+
+def gradient_over_1e8_rows(is_ours):
+    def total(theta, xs):
+        if is_ours:
+            return jaxrig.map_sum(log_density, xs, args=(theta,))
+        return log_density(xs, theta).sum()
+
+    xs = jax.jit(lambda: jnp.sin(jnp.arange(10**8 + 7, dtype=float)))().block_until_ready()
+    before = peak_megabytes()
+    data = jaxrig.shard(xs) if is_ours else xs
+    call = functools.partial(jax.jit(jax.value_and_grad(total)), np.zeros(2), data)
+    seconds, _ = harness.timed(call, 3)
+    name = "`map_sum` with `shard`" if is_ours else "plain `jit`"
+    return f"value and gradient over 10^8 rows (800 MB), {name} | {seconds:.2f} s, {peak_megabytes() - before:.0f} MB more at the peak"
+
+
+def reductions():
+    methods, cells = ("all_reduce", "all_gather", "reduce_scatter"), []
+    for size in (1, 2**20):
+        fn = functools.partial(jnp.full, size)
+        calls = (functools.partial(jaxrig.map_sum, fn, np.ones(2), reduce=m) for m in methods)
+        cells.append(", ".join(f"{t * 1e3:.2f}" for t in alternately(*calls, rounds=50)))
+    return f"{', '.join(methods)} | {cells[0]} ms for 8 bytes; {cells[1]} ms for 8 MB"
+
+
+CASES = {
+    "tiny_call": tiny_call,
+    "ten_times_the_items": ten_times_the_items,
+    "progress_bar": progress_bar,
+    "checkpoint": checkpoint,
+    "interrupt": interrupt,
+    "timed_trials": timed_trials,
+    "our_gradient": functools.partial(gradient_over_1e8_rows, True),
+    "plain_gradient": functools.partial(gradient_over_1e8_rows, False),
+    "reductions": reductions,
+}
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--measure"]:
+        jaxrig.configure(cache_dir="off")
+        print(json.dumps(CASES[sys.argv[2]]()))
+    else:
+        harness.print_header("case", "figure")
+        for case in sys.argv[1:] or CASES:
+            harness.print_row(harness.in_fresh_process(__file__, case))
