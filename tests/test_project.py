@@ -42,6 +42,6 @@ def test_packages_import_only_from_below():
     for path in package.rglob("*.py"):
         own, text = path.relative_to(package).parts[0].removesuffix(".py"), path.read_text()
         assert own == "_jax_internals" or "jax._src" not in text, path
-        imports = " ".join(re.findall(r"from jaxrig(\.\w+| import .*)", text))
+        imports = " ".join(re.findall(r"^ *from jaxrig(\.\w+| import [\w, ]+)", text, re.M))
         for name in set(re.findall(r"\w+", imports)) - {own, "import"}:
             assert own not in heights or heights.get(name, len(LAYERS)) < heights[own], (path, name)

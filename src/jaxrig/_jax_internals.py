@@ -45,6 +45,13 @@ def global_option(name: str) -> Any:
     return holder.get_global() if hasattr(holder, "get_global") else getattr(holder, "value", None)
 
 
+def swap_global(user_context: Any, value: Any) -> Any:
+    """Set a `jax.make_user_context` for all threads, and return its value before."""
+    before = user_context._obj.get_global()
+    user_context._obj.set_global(value)
+    return before
+
+
 def uncommitted(array: Any, device: Any) -> Any:
     """`jax.device_put` of a NumPy array to the default `device`, at a sixth of the cost."""
     import jax

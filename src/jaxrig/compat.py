@@ -3,8 +3,6 @@
 import operator
 from typing import SupportsIndex
 
-import jax
-
 from jaxrig import _fork
 from jaxrig._config import state
 from jaxrig._config.api import configure_one
@@ -45,6 +43,8 @@ def jax_debug_nans(flag: bool) -> None:
 
 def get_parallel_number(n: int | None) -> int:
     """How many local devices to use: all for `None`, else `n` at most. Starts JAX to count them."""
+    import jax  # after `api`, which must be the first to import it
+
     _fork.refuse_if_forked()
     available = jax.local_device_count()
     return available if n is None else _at_most(n, available, "devices")

@@ -16,7 +16,7 @@ import workloads
 CORES = os.cpu_count() if not hasattr(os, "sched_getaffinity") else len(os.sched_getaffinity(0))
 HAND_BATCHES = (1, 8, 64, 512)
 WARM_CALLS = 4
-DEADLOCK_SECONDS = 40
+DEADLOCK_SECONDS = 25
 
 
 def stock_jax(devices=1):

@@ -27,6 +27,9 @@ def test_flags_merge_and_take_effect(fresh):
         assert found.source("xla_flags") == "argument and XLA_FLAGS"
         assert "device_count=3" in os.environ["XLA_FLAGS"] and "=7" not in os.environ["XLA_FLAGS"]
         assert jaxrig.configure() == found
+        jaxrig.require(xla_flags="--xla_dump_hlo_as_proto --xla_force_host_platform_device_count=3")
+        with raises("xla_dump_to", "new process"):
+            jaxrig.configure(xla_flags={})
         with raises("xla_cpu_enable_fast_min_max", "new process"):
             jaxrig.configure(xla_flags="--xla_cpu_enable_fast_min_max", restart=True)
     """,

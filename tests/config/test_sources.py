@@ -222,3 +222,27 @@ def test_settings_print_as_a_table_of_plain_text():
 def test_numpy_values_are_fine():
     with jaxrig.override(x64=np.False_):
         assert jax.config.jax_enable_x64 is False
+
+
+def test_variables_that_would_stop_jaxs_import(fresh):
+    code = """
+        with raises("JAX_DEBUG_INFS", "'perhaps'"):
+            jaxrig.configure()
+        del os.environ["JAX_DEBUG_INFS"]
+        found = jaxrig.configure()
+        assert (found.x64, found.source("x64")) == (False, "JAX_ENABLE_X64")
+        assert found.source("cpu_devices") == found.source("debug_nans") == "default"
+    """
+    fresh(
+        code,
+        JAX_ENABLE_X64=" Off ",
+        JAX_NUM_CPU_DEVICES="",
+        JAX_DEBUG_NANS="",
+        JAX_DEBUG_INFS="perhaps",
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="elsewhere it cannot be deleted")
+def test_a_deleted_working_folder(unconfigured, tmp_path):
+    tmp_path.rmdir()
+    assert unconfigured()["x64"].source == "default"

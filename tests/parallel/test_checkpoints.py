@@ -227,3 +227,23 @@ def test_real_kills_at_random_moments(fresh):
     assert done.returncode == 0, done.stderr
     assert set(log.read_text().split()) == set(map(str, range(900)))
     assert count() - 900 <= 100 * (2 + 1 + 3)
+
+
+def test_callbacks_that_differ_only_in_what_they_hold(tmp_path):
+    def on_host(held):
+        call = held if callable(held) else lambda x: x * held["factor"]
+        return lambda x: jax.pure_callback(lambda x: np.asarray(call(x)), jax.typeof(x), x)
+
+    for i, (first, second) in enumerate([(np.sin, np.exp), ({"factor": 1.0}, {"factor": 5.0})]):
+        for _ in range(2):
+            jaxrig.map(on_host(first), XS, checkpoint=tmp_path / str(i))
+        with pytest.raises(jaxrig.CheckpointError, match="another function"):
+            jaxrig.map(on_host(second), XS, checkpoint=tmp_path / str(i))
+
+
+@pytest.mark.parametrize("setting", [{"deterministic": True}, {"compiler_tuning": False}])
+def test_other_settings_neither_spoil_a_folder_nor_admit_another_function(folder, setting):
+    with jaxrig.override(**setting):
+        with pytest.raises(jaxrig.CheckpointError, match="another function"):
+            jaxrig.map(lambda x, a: model(abs(x), a), XS, args=(2.0,), checkpoint=folder)
+        assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))

@@ -159,3 +159,19 @@ def test_an_option_that_jaxlib_has_dropped_is_done_without(monkeypatch, caplog):
     with jaxrig.override(log_level="info"):
         np.testing.assert_array_equal(jaxrig.map(jnp.negative, XS), -XS)
     assert "xla_cpu_long_gone" in caplog.text
+
+
+def test_an_object_in_args_may_change_between_calls():
+    class Model:
+        slope = 1.0
+
+    model, fn = Model(), lambda x, model: model.slope * x
+    for model.slope in (1.0, 10.0):
+        np.testing.assert_array_equal(jaxrig.map(fn, XS, args=(model,)), model.slope * XS)
+
+
+def test_float64_arrays_after_x64_is_turned_off():
+    wide = jnp.ones(3)
+    with jaxrig.override(x64=False):
+        found = [jaxrig.map(jnp.dot, wide, args=(wide,))[0], jaxrig.map_sum(lambda x: x, wide) / 3]
+    assert [(y.dtype, y.mean()) for y in found] == [(np.float32, 1)] * 2

@@ -145,8 +145,11 @@ def test_callbacks_see_each_item_once(backend):
         jax.debug.callback(lambda x: seen.append(int(x)), x)
         return jax.pure_callback(np.negative, jax.typeof(x), x)
 
-    np.testing.assert_array_equal(jaxrig.map(fn, np.arange(7), backend=backend), -np.arange(7))
-    assert sorted(seen) == list(range(7))
+    for batch_size in ("auto", 4):
+        seen.clear()
+        found = jaxrig.map(fn, np.arange(7), backend=backend, batch_size=batch_size)
+        np.testing.assert_array_equal(found, -np.arange(7))
+        assert sorted(seen) == list(range(7))
 
 
 def test_optimistix(backend):

@@ -150,3 +150,19 @@ def test_imap_keeps_the_settings_of_its_call_and_leaks_none():
         assert (results.dtype, jnp.ones(1).dtype) == (np.float32, np.float64)
     with pytest.raises(ValueError, match="chunk_size=0"):
         jaxrig.imap(jnp.sin, [1.0], chunk_size=0)
+
+
+@pytest.mark.parametrize("call", [jaxrig.map, jaxrig.map_sum])
+def test_work_on_args_alone_counts_too(call):
+    with pytest.raises(jaxrig.MemoryLimitError, match="max_memory is 1 MB"):
+        call(lambda x, a: x * sorted_grid(a, 1000), [1.0, 2], args=(2.0,), max_memory="1MB")
+
+
+def test_traced_items_are_not_copied_past_the_bound():
+    def uses_mesh(rows, **options):
+        total = jax.make_jaxpr(lambda xs: jaxrig.map_sum(jnp.exp, xs, **options))
+        return "shard_map" in str(total(jax.ShapeDtypeStruct((rows,), float)))
+
+    assert uses_mesh(10**6)
+    assert not uses_mesh(10**6, max_memory="10MB")
+    assert not uses_mesh(3 * 10**7, reduce="all_reduce")

@@ -56,3 +56,13 @@ def test_bootstrap_of_the_wells_data(problems):
     for other_betas, other_resamples in runs[1:]:
         np.testing.assert_array_equal(other_resamples, resamples)
         np.testing.assert_allclose(other_betas, betas, atol=1e-12)
+
+
+@pytest.mark.parametrize("batch_size", ["auto", 4])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_rbg_keys_give_what_a_loop_gives(batch_size, wrap):
+    key = jax.random.key(0, impl="rbg")
+    found = wrap(lambda key: jaxrig.replicate(draw, 5, key=key, args=(1,), batch_size=batch_size))(
+        key
+    )
+    np.testing.assert_allclose(found, [draw(jax.random.fold_in(key, i), 1) for i in range(5)])

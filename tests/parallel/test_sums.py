@@ -239,3 +239,40 @@ def test_bad_arguments():
         jaxrig.map_sum(jnp.sin, jaxrig.shard(DATA), devices=2)
     with pytest.raises(ValueError, match="shard cannot run under jit"):
         jax.jit(jaxrig.shard)(DATA)
+
+
+def test_shard_does_not_follow_later_writes():
+    for length in range(3000, 3008):
+        xs = np.ones(length)
+        placed = jaxrig.shard(xs, devices=3)
+        xs[:] = 0
+        assert np.asarray(placed._windows).all()
+
+
+def test_a_gradient_at_a_point_committed_to_one_device():
+    at = jax.device_put(0.0, jax.devices()[1])
+    slope = jax.grad(lambda a: jaxrig.map_sum(lambda x: jnp.exp(a * x), DATA, devices=4))(at)
+    np.testing.assert_allclose(slope, DATA.sum())
+
+
+def test_deterministic_reaches_a_function_that_is_already_jitted():
+    total = jax.jit(lambda: jaxrig.map_sum(jnp.exp, DATA, devices=2))
+    assert "all_gather" not in str(jax.make_jaxpr(total)())
+    with jaxrig.override(deterministic=True):
+        assert "all_gather" in str(jax.make_jaxpr(total)())
+
+
+def test_narrow_and_wide_sums_keep_their_digits():
+    found = jaxrig.map_sum(lambda x: x, np.ones(5120, jnp.bfloat16), batch_size=1, devices=1)
+    assert (found.dtype, found) == (jnp.bfloat16, 5120)
+    found = jaxrig.map_sum(lambda x: jnp.full(1100, x), np.full(10**6, 0.1, np.float32))
+    np.testing.assert_allclose(found, 100_000, rtol=1e-5)
+
+
+def test_debug_nans_names_the_item():
+    with jaxrig.override(debug_nans=True):
+        assert jaxrig.map_sum(jnp.log, [1.0, 1]) == 0
+        with pytest.raises(FloatingPointError, match="item 2 holds a NaN"):
+            jaxrig.map_sum(jnp.log, jaxrig.shard([1.0, 1, -1, 1, -1]))
+        with pytest.raises(FloatingPointError, match="though no item"):
+            jaxrig.map_sum(lambda x: x, [np.inf, -np.inf])

@@ -85,3 +85,7 @@ def test_matrices_and_barriers_inside_loops(backend, size):
     np.testing.assert_allclose(
         jaxrig.map(trace_of_root, xs, backend=backend), (2 * size + 1) * xs + 3
     )
+
+
+def test_subnormals_count_as_zero_as_in_xla():
+    np.testing.assert_array_equal(tuned("log", np.array([1e-310, 5e-324] * 32)), [-np.inf] * 64)

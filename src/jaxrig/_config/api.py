@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxrig._config import first_import  # noqa: F401
+
+# isort: split
 from jaxrig import _fork, _jax_internals
-from jaxrig._config import applying, logs, platforms, reading, sources, state, values
+from jaxrig._config import applying, flags, logs, platforms, reading, sources, state, values
 from jaxrig._config.cache_folder import root_for
 from jaxrig._config.choices import Choices, Rank, choose_all
 from jaxrig._config.declarations import DECLARATIONS, Settings
@@ -58,7 +61,7 @@ def settings() -> Settings:
 def override(**settings: Any) -> "contextlib._GeneratorContextManager[None]":
     """Change settings within a `with` block or a decorated function, for this thread alone.
 
-    jaxrig's own workers follow the thread that called them.
+    jaxrig's own workers follow the thread that called them. `log_level` alone reaches all threads.
 
     Raises:
         ConfigError: for a setting that cannot be scoped.
@@ -132,7 +135,7 @@ def _is_met(name: str, need: Any, found: Any) -> bool:
             expected = platforms.likely("auto")[0].lower() if found == "auto" else found
             return platforms.satisfies(expected, need)
         case "xla_flags":
-            return bool(need.items() <= found.items())
+            return bool(flags.without_count(need).items() <= found.items())
         case "cache_dir":
             return bool(root_for(need) == found)
     return need in ("auto", found)

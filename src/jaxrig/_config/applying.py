@@ -8,6 +8,7 @@ from jaxrig import _jax_internals
 from jaxrig._config import (
     cache,
     flags,
+    jit_keys,
     logs,
     platforms,
     reading,
@@ -58,7 +59,7 @@ def apply(
     stranded = (
         restarting.float32_warning() if turns_x64_on and _jax_internals.is_running() else None
     )
-    _write_scoped_options(choices)
+    _write_scoped_options(choices, undo)
 
     at_startup = {name: c for name, c in choices.items() if DECLARATIONS[name].timing == "start-up"}
     choices |= startup.apply(at_startup, restart=restart, start=start, cache=folder, undo=undo)
@@ -73,7 +74,10 @@ def apply(
         logger.info("%s = %r (%s)", name, choice.value, choice.source)
 
 
-def _write_scoped_options(choices: Choices) -> None:
+def _write_scoped_options(choices: Choices, undo: contextlib.ExitStack) -> None:
+    for name in jit_keys.CONTEXTS.keys() & choices.keys():
+        before = _jax_internals.swap_global(jit_keys.CONTEXTS[name], choices[name].value)
+        undo.callback(_jax_internals.swap_global, jit_keys.CONTEXTS[name], before)
     for name, choice in choices.items():
         setting = DECLARATIONS[name]
         if setting.timing == "scoped" and setting.option:

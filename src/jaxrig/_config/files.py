@@ -11,9 +11,12 @@ from jaxrig._errors import ConfigError
 
 def read() -> Choices:
     """The nearest file's settings, looking upward; with none in sight, those of the last one."""
-    here = Path.cwd()
+    try:
+        folders = [Path.cwd(), *Path.cwd().parents]
+    except FileNotFoundError:  # the working folder has been deleted
+        folders = []
     names = ("jaxrig.toml", "pyproject.toml")
-    paths = [folder / name for folder in (here, *here.parents) for name in names]
+    paths = [folder / name for folder in folders for name in names]
     for path in paths + ([Path(record.file)] if record.file else []):
         if (table := _table(path)) is not None:
             record.file = str(path)

@@ -72,11 +72,17 @@ def _with_counts(choices: Choices) -> Choices:
 def _apply_flags(choice: Choice, cache: Path | None) -> None:
     if record.flags_read is None:
         flag_trial.check(choice, cache)
-    elif late := {n: v for n, v in choice.value.items() if record.flags_read.get(n) != v}:
-        raise ConfigError(
-            f"xla_flags (from {choice.source}) cannot take effect: {flags.as_text(late)}. XLA "
-            "reads its flags once, and has. Set them before JAX is first used, in a new process."
-        )
+    else:
+        late = [
+            name for name, value in choice.value.items() if record.flags_read.get(name) != value
+        ]
+        if choice.rank == Rank.ARGUMENT and "xla_flags" in record.applied:
+            late += record.applied["xla_flags"].value.keys() - choice.value.keys()
+        if late:
+            raise ConfigError(
+                f"xla_flags (from {choice.source}) cannot change {', '.join(late)}: XLA reads its "
+                "flags once, and has. Set them before JAX is first used, in a new process."
+            )
     flags.export(choice.value)
 
 

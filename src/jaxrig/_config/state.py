@@ -58,8 +58,12 @@ def with_core_count(cores: Choice) -> Choice:
 @contextlib.contextmanager
 def scope(settings: Mapping[str, Any]) -> Iterator[None]:
     """Put settings into effect for this thread."""
+    from jaxrig._config.jit_keys import CONTEXTS
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(_jax_scope(settings))
+        for name in CONTEXTS.keys() & settings.keys():
+            stack.enter_context(CONTEXTS[name](settings[name]))
         stack.callback(overrides.reset, overrides.set({**overrides.get(), **settings}))
         yield
 

@@ -73,11 +73,15 @@ def matmul_precision(value: Any) -> str:
     words = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
     if _word(value) in words:
         return _word(value)
-    from jax.lax import DotAlgorithmPreset
-
-    if _word(value).upper() not in DotAlgorithmPreset.__members__:
+    if "_" not in _word(value) or _word(value).upper() not in _dot_algorithms():
         raise ValueError(f"{', '.join(map(repr, words))}, or a name in jax.lax.DotAlgorithmPreset")
     return _word(value).upper()
+
+
+def _dot_algorithms() -> list[str]:
+    from jax.lax import DotAlgorithmPreset
+
+    return list(DotAlgorithmPreset.__members__)
 
 
 def log_level(value: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._config import state
@@ -158,7 +159,15 @@ def map_sum(
     if is_eager:
         return jax.tree.map(lambda y: y.sum(0), debugging.loop(job, range(job.length)))
     with _without_users_mesh():
-        return staging.evaluate(job, chosen, reduce)
+        if _jax_internals.is_transforming() or not debugging.is_on():
+            return staging.evaluate(job, chosen, reduce)
+        with debugging.without_jaxs_checks():
+            total = staging.evaluate(job, chosen, reduce)
+    if fault := debugging.first_fault([np.asarray(y)[None] for y in jax.tree.leaves(total)]):
+        for _ in imap(fn, xs, args=args, max_memory=max_memory):  # raises for the first bad item
+            pass
+        raise FloatingPointError(f"The sum holds {fault[1]}, though no item's result does.")
+    return total
 
 
 def shard(xs: PyTree, *, devices: Devices = None) -> Sharded:

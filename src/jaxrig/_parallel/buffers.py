@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._parallel.inputs import Array
-
 # XLA adopts a host array that is aligned like this, and copies any other.
 _ALIGNMENT = 64
 
@@ -18,7 +16,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
 
 
-def take(items: list[Array], types: Sequence[Any], span: range, rows: int) -> list[np.ndarray]:
+def take(items: list[Any], types: Sequence[Any], span: range, rows: int) -> list[np.ndarray]:
     """A chunk of `rows` items that starts with those in `span`.
 
     The rest are real items too: the last batch may compute some, and an invented one could make a
@@ -39,7 +37,7 @@ def take(items: list[Array], types: Sequence[Any], span: range, rows: int) -> li
 class Buffers:
     """All of a job's items, and room for the results of those in `span`."""
 
-    items: list[Array]
+    items: list[Any]
     item_types: Sequence[Any]
     span: range
     results: list[np.ndarray]

@@ -51,9 +51,13 @@ class Checkpoint:
     ) -> None:
         self._folder, self._compute = folder, compute
         self._types = trace.program.result_types
+        cost = trace.program.cost_with_prologue
+        self._has_callbacks = "pure_callback" in cost.primitives
         # What can change the traced program without changing what it computes.
-        tracer = [jax.__version__, jaxrig.__version__, state.current("compiler_tuning")]
-        tracer += [state.current("deterministic"), len(trace.program.cost.mesh_devices)]
+        tracer: list[object] = [jax.__version__]
+        if "jaxrig_loop" in cost.primitives:
+            tracer += [jaxrig.__version__, len(cost.mesh_devices)]
+            tracer += map(state.current, ("compiler_tuning", "deterministic"))
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
             "run": uuid.uuid4().hex,
@@ -145,20 +149,22 @@ class Checkpoint:
             if theirs[part] != ours[part]:
                 raise self._refusal(f"is from a run with {difference}")
         self._manifest["run"] = saved["run"]
-        if theirs["fn"] != ours["fn"]:
-            is_comparable = saved["traced_with"] == self._manifest["traced_with"]
-            if is_comparable or not self._passes_spot_checks():
-                raise self._refusal("is from another function, or one that captured other values")
+        if theirs["fn"] == ours["fn"]:  # but a callback may read state that no digest sees
+            is_same = not self._has_callbacks or all(self._spot_checks(rows_per_chunk=1))
+        elif saved["traced_with"] != self._manifest["traced_with"]:
+            is_same = set(self._spot_checks(rows_per_chunk=_SPOT_CHECKS)) == {True}
+        else:
+            is_same = False
+        if not is_same:
+            raise self._refusal("is from another function, or one that captured other values")
 
-    def _passes_spot_checks(self) -> bool:
-        """Another JAX traces the same function differently, so compute some saved items again."""
+    def _spot_checks(self, rows_per_chunk: int) -> Iterator[bool]:
+        """Compute some saved items again, and say of each whether it agrees."""
         paths = list(self._chunks)[:: -(-len(self._chunks) // _SPOT_CHECKS) or 1]
         for span, results in (piece for path in paths for piece in self._read(path)[:1]):
-            for row in np.unique(np.linspace(0, len(span) - 1, _SPOT_CHECKS).astype(int)):
+            for row in np.unique(np.linspace(len(span) - 1, 0, rows_per_chunk).astype(int)):
                 fresh = self._compute(span[row : row + 1])
-                if not all(_agree(y[row], new[0]) for y, new in zip(results, fresh, strict=True)):
-                    return False
-        return True
+                yield all(_agree(y[row], new[0]) for y, new in zip(results, fresh, strict=True))
 
     def _read(self, path: Path) -> list[tuple[range, list[np.ndarray]]]:
         """Nothing, if the file is damaged: the archive has a checksum for every member."""

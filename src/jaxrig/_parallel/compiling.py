@@ -57,7 +57,8 @@ def options_for(program: Program, device: Device) -> CompilerOptions:
     if device.platform == "cpu" and state.current("compiler_tuning"):
         if "avx512f" in cpu.features():
             options["xla_cpu_prefer_vector_width"] = 512
-        if program.cost.has_barrier and _DROPS_BARRIERS_EARLY and not is_deterministic:
+        has_barrier = "optimization_barrier" in program.cost.primitives
+        if has_barrier and _DROPS_BARRIERS_EARLY and not is_deterministic:
             options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     if device.platform == "gpu" and is_deterministic:
         options["xla_gpu_exclude_nondeterministic_ops"] = True

@@ -16,7 +16,8 @@ _LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
-_FOREIGN = frozenset(("debug_callback", "debug_print", "ffi_call", "io_callback", "pure_callback"))
+_EFFECTS = frozenset(("debug_callback", "debug_print", "io_callback"))
+_FOREIGN = _EFFECTS | {"ffi_call", "pure_callback"}
 
 # The unit of work is one cheap operation on one element, a few tenths of a nanosecond.
 _COSTLY_ELEMENT = 8
@@ -38,12 +39,13 @@ class Cost:
     """The largest LAPACK call's, in its own unit: rows times columns times the lesser of them."""
     has_lapack_batch: bool = False
     num_equations: int = 0
-    has_scan: bool = False
-    has_barrier: bool = False
+    primitives: set[str] = dataclasses.field(default_factory=set)
     is_uneven: bool = False
     """Whether items can differ in cost, through a `while_loop` or a costly branch."""
     is_foreign: bool = False
     """Whether it calls code outside XLA, which may not batch and may count its calls."""
+    must_go_singly: bool = False
+    """Whether a batch would change its results, or repeat its effects."""
     mesh_devices: tuple[Any, ...] = ()
     """The devices of a mesh that it uses itself, as a sum over data from `shard` does."""
 
@@ -87,9 +89,11 @@ def _visit(eqn: JaxprEqn, cost: Cost) -> float:
     if name == "shard_map" and isinstance(eqn.params["mesh"], Mesh):
         cost.mesh_devices = tuple(eqn.params["mesh"].devices.flat)
     cost.num_equations += 1
-    cost.has_scan |= name == "scan"
+    cost.primitives.add(name)
     cost.is_foreign |= name in _FOREIGN
-    cost.has_barrier |= name == "optimization_barrier"
+    # Under vmap, rbg keys draw every item's numbers from the first item's key.
+    is_rbg = name.startswith("random_") and any("rbg" in str(x.dtype) for x in operands)
+    cost.must_go_singly |= is_rbg or name in _EFFECTS
     elements = sum(map(_size, results))
 
     if name == "jaxrig_loop":  # its loops have run-time bounds, but the same for every item
@@ -111,6 +115,9 @@ def _visit(eqn: JaxprEqn, cost: Cost) -> float:
         cost.largest_factor = max(cost.largest_factor, *map(size_in_bytes, operands))
         depth = math.prod(operands[0].shape[axis] for axis in contracted)
         return elements * depth / _MULTIPLY_ADDS_PER_UNIT
+    if name == "conv_general_dilated":
+        features = operands[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        return float(elements * _size(operands[1]) / max(features, 1))
     if name in _LAPACK:
         shape = operands[0].shape
         work = max(map(_size, operands)) * min(shape[-2:], default=1)

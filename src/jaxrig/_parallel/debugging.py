@@ -42,18 +42,22 @@ def without_jaxs_checks() -> Iterator[None]:
         yield
 
 
-def check(job: Job, span: range, results: list[np.ndarray]) -> None:
-    """Raise for the first item whose results hold a value that the settings forbid."""
+def first_fault(results: list[np.ndarray]) -> tuple[int, str] | None:
+    """The first row that holds a value which the settings forbid, and what that is."""
     faults = [
-        (span[int(np.argmax(rows))], name)
+        (int(np.argmax(rows)), name)
         for test, name in _active_checks()
         for y in results
         if jnp.issubdtype(y.dtype, jnp.inexact)
         and (rows := test(y).any(axis=tuple(range(1, y.ndim)))).any()
     ]
-    if not faults:
+    return min(faults, default=None)
+
+
+def check(job: Job, span: range, results: list[np.ndarray]) -> None:
+    if not (fault := first_fault(results)):
         return
-    index, name = min(faults)
+    index, name = span[fault[0]], fault[1]
     message = f"The result for item {index} holds {name}."
     try:
         _call_on(job, index)  # uncompiled, JAX's own check stops at the user's line

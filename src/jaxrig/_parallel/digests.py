@@ -21,6 +21,7 @@ from jaxrig._parallel.inputs import Array, Job
 from jaxrig._parallel.tracing import Trace
 
 _BLOCK_BYTES = 2**22
+_DEEPEST_CLOSURE = 6  # a function can close over itself
 
 
 def of_job(trace: Trace, job: Job) -> dict[str, str]:
@@ -102,17 +103,23 @@ def _param(value: Any) -> str:
     return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
 
-def _callback(value: Any) -> str:
-    """A host callback's code and the numbers that it closes over. Its globals are out of sight."""
+def _callback(value: Any, depth: int = 0) -> str:
+    """A host callback's code and the constants that it closes over. The rest is out of sight."""
+    parts: Sequence[Any] = ()
     match value:
-        case functools.partial():
-            return _join(map(_callback, (value.func, *value.args, *value.keywords.values())))
-        case types.FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            held = [x for x in (*cells, *(value.__defaults__ or ())) if not callable(x)]
-            return _join(map(_callback, (value.__code__, *held)))
-        case types.CodeType():
-            return _join([value.co_code, value.co_names, *map(_callback, value.co_consts)])
+        case str() | bytes():
+            return repr(value)
         case int() | float() | complex() | np.generic() | np.ndarray() | jax.Array():
             return _array(value)
+        case types.CodeType():
+            parts = (value.co_code, value.co_names, *value.co_consts)
+        case types.FunctionType():
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            parts = (value.__code__, *cells, *(value.__defaults__ or ()))
+        case functools.partial():
+            parts = (value.func, *value.args, *value.keywords.values())
+        case tuple():
+            parts = value
+    if parts and depth < _DEEPEST_CLOSURE:
+        return _join(_callback(part, depth + 1) for part in parts)
     return str(getattr(value, "__name__", type(value).__name__))

@@ -201,6 +201,11 @@ def _is_list_of_numbers(x: Any) -> bool:
     return isinstance(x, list) and all(isinstance(y, _NUMBERS) or _is_list_of_numbers(y) for y in x)
 
 
+def _is_too_wide(x: jax.Array) -> bool:
+    """Whether it was made under x64, which is now off."""
+    return not _is_key(x) and x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)
+
+
 def _is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
@@ -214,15 +219,17 @@ def _is_numeric(x: Any) -> bool:
 def _as_shared(x: Any, path: Any) -> Array:
     # Python's numbers stay as they are: their types are weak, and promote nothing.
     is_python_number = isinstance(x, numbers.Number) and not isinstance(x, np.generic)
-    if is_python_number or isinstance(x, jax.Array):
-        return x
-    array = _as_array(x, "args", path)
+    array = x if is_python_number else _as_array(x, "args", path)
+    if not isinstance(array, np.ndarray):
+        return array
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _as_array(x: Any, argument: str, path: Any) -> Array:
     """Nothing is copied, since `x` may be a memory map."""
-    if isinstance(x, jax.Array | Indices):
+    if isinstance(x, jax.core.Tracer | Indices) or (
+        isinstance(x, jax.Array) and not _is_too_wide(x)
+    ):
         return x
     if isinstance(x, np.ma.MaskedArray) and (masked := np.count_nonzero(x.mask)):
         raise ValueError(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import meshes
+from jaxrig._parallel import buffers, meshes
 
 MOST_GROUPS = 256
 # A window that starts at a multiple of this many rows is aligned as XLA needs to adopt it.
@@ -81,12 +81,15 @@ class Layout:
 
     def place(self, x: Any, dtype: np.dtype[Any]) -> jax.Array:
         """The windows of a concrete array, each read and put on its device in turn."""
-        x = np.asarray(x)
-        with jax.ensure_compile_time_eval():
-            windows = [
-                jax.device_put(np.asarray(x[None, start : start + self.rows], dtype), device)
-                for start, device in zip(self._starts, self.devices, strict=True)
-            ]
+        can_change, x = not isinstance(x, jax.Array), np.asarray(x)
+        windows = []
+        for start, device in zip(self._starts, self.devices, strict=True):
+            window = x[None, start : start + self.rows]
+            if can_change:
+                window = buffers.aligned(window.shape, dtype)
+                window[0] = x[start : start + self.rows]
+            with jax.ensure_compile_time_eval():
+                windows.append(jax.device_put(window, device))
         shape = (len(self.devices), self.rows, *x.shape[1:])
         return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), windows)
 

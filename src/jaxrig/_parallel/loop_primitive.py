@@ -22,7 +22,7 @@ from jaxrig._parallel.looping import Kernel, LoopPlan, Results
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Loop:
     kernel: Kernel
     plan: LoopPlan

@@ -21,7 +21,6 @@ Results = tuple[list[Array], list[Array]]
 Kernel = Callable[[Array, list[Array], list[Array]], Results]
 """From a mask of the items that count, a batch, and the common values. It takes any batch size."""
 
-_SMALL_SUM_BYTES = 2**12
 # Under `deterministic`, batches are sized as if there were this many devices.
 _NOMINAL_DEVICES = 16
 
@@ -105,10 +104,10 @@ def _on_all_devices(
     (batch,) = on_batch.in_avals[0].shape
     sum_bytes = sum(map(cost.size_in_bytes, result_types[1]))
     # Adding group by group also keeps rounding small in a long sum.
-    is_long = layout.length >= 8 * batch * layout.num_groups and sum_bytes <= _SMALL_SUM_BYTES
+    is_long = layout.length >= 8 * batch * layout.num_groups
     with jax.ensure_compile_time_eval():
         bounds = jnp.asarray(layout.bounds(bool(sum_bytes) and (plan.is_deterministic or is_long)))
-    on_device = functools.partial(_on_device, on_batch, result_types)
+    on_device = functools.partial(_on_device, on_batch, result_types, plan.is_deterministic)
 
     def finish(partials: Array) -> Array:
         if plan.is_deterministic and sum_bytes:
@@ -134,9 +133,9 @@ def _on_all_devices(
 
 
 def _on_device(
-    on_batch: ClosedJaxpr, result_types: Results, own: Any, common: list[Array]
+    on_batch: ClosedJaxpr, result_types: Results, keeps_groups: bool, own: Any, common: list[Array]
 ) -> Results:
-    """Returns the stacked results for the window, and a sum for each group."""
+    """Returns the window's stacked results, and sums with a row for each group or one for all."""
     bounds, windows = own
     (batch,) = on_batch.in_avals[0].shape
     stacked_types, summed_types = result_types
@@ -144,8 +143,11 @@ def _on_device(
     def rows(x: Array, start: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, start, batch, allow_negative_indices=False)
 
-    def on_group(stacked: list[Array], group: tuple[Array, Array]) -> Results:
-        low, high = group
+    def zeros() -> list[Array]:
+        return [jnp.zeros(y.shape, y.dtype) for y in summed_types]
+
+    def on_group(so_far: Results, group: tuple[Array, Array]) -> tuple[Results, list[Array]]:
+        (stacked, totals), (low, high) = so_far, group
 
         def step(i: Array, carry: Results) -> Results:
             # The last batch steps back over items already done, where others would pad.
@@ -162,13 +164,15 @@ def _on_device(
             ]
             return stacked, [y + new for y, new in zip(sums, news[len(stacked) :], strict=True)]
 
-        sums = [jnp.zeros(y.shape, y.dtype) for y in summed_types]
         steps = (high - low + (batch - 1)) // batch
-        results: Results = lax.fori_loop(np.zeros((), low.dtype), steps, step, (stacked, sums))
-        return results
+        stacked, sums = lax.fori_loop(np.zeros((), low.dtype), steps, step, (stacked, zeros()))
+        if keeps_groups:
+            return (stacked, totals), sums
+        return (stacked, list(map(lax.add, totals, sums))), []
 
     empty = [jnp.zeros((len(windows[0]), *y.shape[1:]), y.dtype) for y in stacked_types]
-    return lax.scan(on_group, empty, (bounds[:-1], bounds[1:]))
+    (stacked, totals), by_group = lax.scan(on_group, (empty, zeros()), (bounds[:-1], bounds[1:]))
+    return stacked, by_group if keeps_groups else [y[None] for y in totals]
 
 
 def where_rows(mask: Array, x: Array, otherwise: Array) -> Array:

@@ -90,14 +90,14 @@ def _as_devices(devices: Any) -> tuple[Device, ...] | None:
     if isinstance(devices, list | tuple):
         return _as_device_list(devices)
     count = as_count("devices", devices, least=1, otherwise=", a list of devices, or 'local'")
-    available = jax.local_devices()
+    available = default_devices()
     if count > len(available):
         mend = f", or call jaxrig.configure(cpu_devices={count}) first"
         raise ValueError(
             f"devices={count} is more than the {len(available)} that JAX has. Pass at most "
             f"{len(available)}{mend if available[0].platform == 'cpu' else ''}."
         )
-    return tuple(available[:count])
+    return available[:count]
 
 
 def _as_device_list(given: Sequence[Any]) -> tuple[Device, ...]:

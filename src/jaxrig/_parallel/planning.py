@@ -62,7 +62,9 @@ def plan(program: Program, length: int, chosen: Options) -> Plan:
 
     rows = _chunk_rows(program, length, backend, on_cpu)
     batch, reason = rules.batch_size(cost, on_cpu)
-    if chosen.batch_size:
+    if cost.must_go_singly:
+        batch, reason = 1, "Items go one by one: a batch would change fn's effects or rbg draws."
+    elif chosen.batch_size:
         batch, reason = chosen.batch_size, "batch_size was given."
     elif cost.mesh_devices:
         batch, reason = 1, "Items go one by one, since each uses every device."

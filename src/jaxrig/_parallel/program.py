@@ -16,7 +16,7 @@ from jaxrig._parallel.fingerprint import Fingerprint
 from jaxrig._parallel.inputs import Array
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """Two programs are equal if they compute the same values, and so can share an executable.
 

@@ -35,7 +35,9 @@ def batch_size(cost: Cost, on_cpu: bool) -> tuple[int, str]:
     # A batch reads a large shared matrix once, which repays leaving the cache.
     room = max(CPU_CACHE_BYTES, cost.largest_factor // 4)
     batch = min(room / cost.largest_intermediate, _LONGEST_BATCH / (cost.work + 1))
-    if cost.has_scan:  # a loop's state is read again and again, so it should fit the nearest cache
+    if (
+        "scan" in cost.primitives
+    ):  # a loop's state is read again and again, so it should fit the nearest cache
         batch = min(batch, _LARGEST_SCAN_BATCH)
     if cost.lapack_work and _LAPACK_BATCHES_BLOCK:
         batch = min(batch, _BLOCKING_LAPACK_WORK / cost.lapack_work)

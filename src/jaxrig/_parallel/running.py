@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 
+from jaxrig import _fork
 from jaxrig._config import state
 from jaxrig._hardware import blas
 from jaxrig._parallel import (
@@ -55,6 +56,7 @@ class Runner:
         self._is_tunable = not (
             chosen.batch_size
             or cost.is_foreign
+            or cost.must_go_singly
             or cost.mesh_devices
             or state.current("deterministic")
         )
@@ -70,6 +72,7 @@ class Runner:
 
     def fill(self, data: Buffers, spans: list[range], report: Report) -> None:
         """Compute these items. Whatever happens, all that finished is reported."""
+        _fork.refuse_if_forked()
         if not spans:
             return
         schedule = Schedule(spans)

@@ -26,7 +26,8 @@ def batch_size(trace: Trace, job: Job, chosen: Options) -> int | None:
         return None
     rows = next((rows for rows in _BATCH_SIZES if rows >= job.length), None)
     cost = trace.program.cost_with_prologue
-    is_tiny = rows and not cost.mesh_devices and rules.is_below(rules.TINY_WORK, cost, rows)
+    can_batch = not (cost.mesh_devices or cost.must_go_singly)
+    is_tiny = rows and can_batch and rules.is_below(rules.TINY_WORK, cost, rows)
     return rows if is_tiny else None
 
 

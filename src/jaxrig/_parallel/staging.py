@@ -12,7 +12,8 @@ import numpy as np
 from jaxrig import _jax_internals, _timeline
 from jaxrig._config import state
 from jaxrig._hardware import blas
-from jaxrig._parallel import compiling, looping, meshes, options, rules, tracing
+from jaxrig._hardware.devices import Device
+from jaxrig._parallel import compiling, looping, memory, meshes, options, rules, tracing
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.layout import Layout
 from jaxrig._parallel.loop_primitive import loop
@@ -23,8 +24,8 @@ from jaxrig._parallel.tracing import Trace
 
 # Up to this size, items are handed to every device, which cuts out its own window.
 _SMALL_BYTES = 2**20
-# From this size, traced items stay on one device: XLA could make a copy for each.
-_LARGE_BYTES = 2**28
+# XLA may copy traced items to every device. They stay on one if the copies would pass this.
+_MOST_COPIED_BYTES = 2**29
 
 
 def evaluate(job: Job, chosen: Options, reduce: str | None) -> PyTree:
@@ -41,6 +42,8 @@ def evaluate(job: Job, chosen: Options, reduce: str | None) -> PyTree:
     if not jax.sharding.get_abstract_mesh().empty:
         return trace.rebuild(_under_users_mesh(*form, items, shared))
     if _jax_internals.is_transforming() or program.cost.mesh_devices:
+        if len(devices := plan.layout.devices) > 1:
+            items, shared = ([_release(x, devices) for x in xs] for xs in (items, shared))
         return trace.rebuild(_jitted(*form, program.fingerprint.rules)(items, shared))
     return trace.rebuild(_run_sum(trace, job, plan, is_split, items))
 
@@ -49,14 +52,19 @@ def _plan(program: Program, job: Job, chosen: Options, reduce: str | None) -> Lo
     cost = program.cost
     # All or one: JAX refuses a program that holds meshes over different devices.
     devices = chosen.devices or options.default_devices()
-    is_open = not (chosen.backend or chosen.devices) and reduce in (None, "auto")
+    is_open = not (chosen.backend or chosen.devices)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in job.items)
+    copied = is_traced * job.length * program.item_bytes * len(devices)
     if (
         tracing.nested.value
         or cost.mesh_devices
         or not jax.sharding.get_abstract_mesh().empty
-        or (is_open and rules.is_below(rules.TINY_WORK, cost, job.length))
-        or (is_open and is_traced and job.length * program.item_bytes >= _LARGE_BYTES)
+        or (
+            is_open
+            and reduce in (None, "auto")
+            and rules.is_below(rules.TINY_WORK, cost, job.length)
+        )
+        or (is_open and copied > (chosen.max_memory or _MOST_COPIED_BYTES))
     ):
         devices = devices[:1]
     layout = job.layout or Layout(job.length, devices)
@@ -66,15 +74,39 @@ def _plan(program: Program, job: Job, chosen: Options, reduce: str | None) -> Lo
             f"{len(layout.devices)} others. Leave it out here, and give it to jaxrig.shard."
         )
     batch, _ = rules.batch_size(cost, layout.devices[0].platform == "cpu")
+    given = 1 if cost.must_go_singly else chosen.batch_size
     return LoopPlan(
         layout=layout,
         backend="pmap" if chosen.backend == "pmap" else "shard_map",
-        batch_size=chosen.batch_size or (1 if cost.mesh_devices else batch),
-        is_batch_size_given=chosen.batch_size is not None,
+        batch_size=given or (1 if cost.mesh_devices else batch),
+        is_batch_size_given=given is not None,
         reduce=reduce or "auto",
         is_deterministic=state.current("deterministic"),
-        max_memory=chosen.max_memory,
+        max_memory=_left_by_prologue(program, layout, chosen.max_memory),
     )
+
+
+def _left_by_prologue(program: Program, layout: Layout, max_memory: int | None) -> int | None:
+    """Every device runs the prologue. Refuse it if it cannot fit."""
+    device = layout.devices[0]
+    sharing = memory.sharing(device, len(layout.devices))
+    need = sharing * (program.cost_with_prologue.all_intermediates - program.cost.all_intermediates)
+    bound = memory.limit(max_memory, device, need)
+    if need > bound / 4:  # that was an upper bound, which costs no compilation
+        with jax.core.eval_context():
+            need = sharing * compiling.prologue(program, device, ()).working_bytes
+    if need >= bound:
+        raise memory.too_large(need, bound, 1, max_memory)
+    return max_memory and max_memory - max(need, 0)
+
+
+def _release(x: Array, devices: tuple[Device, ...]) -> Array:
+    """Move an array that is known to be committed elsewhere. Under `jit`, nothing is known."""
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    is_elsewhere = (
+        isinstance(value, jax.Array) and value.committed and value.devices() != set(devices)
+    )
+    return jax.device_put(x, meshes.on_all(devices)) if is_elsewhere else x
 
 
 def _items(program: Program, job: Job, layout: Layout) -> tuple[list[Array], bool]:
@@ -104,11 +136,19 @@ def _evaluate(
         results = [
             looping.where_rows(mask, y, jnp.zeros_like(y)) for y in program.on_batch(batch, common)
         ]
-        return ([], [y.sum(0) for y in results]) if is_sum else (results, [])
+        return ([], [_widen(y).sum(0) for y in results]) if is_sum else (results, [])
 
     windows = items if is_split else list(map(plan.layout.split, items))
     stacked, summed = loop(kernel, plan, windows, program.prepare(shared))
-    return summed if is_sum else list(map(plan.layout.join, stacked))
+    if not is_sum:
+        return list(map(plan.layout.join, stacked))
+    typed = zip(summed, program.result_types, strict=True)
+    return [y.astype(t.dtype) if jnp.issubdtype(t.dtype, jnp.floating) else y for y, t in typed]
+
+
+def _widen(y: Array) -> Array:
+    is_narrow = jnp.issubdtype(y.dtype, jnp.floating) and y.dtype.itemsize < 4
+    return y.astype(np.float32) if is_narrow else y
 
 
 @compiling.cached

@@ -64,6 +64,8 @@ def trace(job: Job) -> Trace:
         ours = state.current("compiler_tuning"), state.current("deterministic")
         context = (_jax_internals.trace_context(), ours)
         key = (layout, item_types, shared_types, context)
+        if any(map(_may_have_changed, job.static)):
+            return _trace(job, item_types, shared_types)
         try:
             traces = _traces.of(job.fn)
             found = traces.get(key)
@@ -76,6 +78,12 @@ def trace(job: Job) -> Trace:
             if not any(isinstance(x, jax.core.Tracer) for x in found.captured):
                 traces[key] = found
         return found
+
+
+def _may_have_changed(leaf: Any) -> bool:
+    """Such an object stays equal to itself whatever happens to its attributes."""
+    kind: Any = type(leaf)
+    return leaf is not None and not callable(leaf) and kind.__eq__ is object.__eq__
 
 
 def _trace(job: Job, item_types: tuple[Any, ...], shared_types: tuple[Any, ...]) -> Trace:

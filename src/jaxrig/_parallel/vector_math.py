@@ -79,8 +79,9 @@ def _log(x: jax.Array) -> jax.Array:
     series = s * s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(1, 11)])
     high, low = _split(_LOG_2, 2)
     value = power * high + (f - (s * (f - series) - power * low))
-    special = jnp.where(x == 0, -np.inf, jnp.where(x < 0, np.nan, x))
-    return jnp.where((x > 0) & (x < np.inf), value, special)
+    tiny = np.finfo(np.float64).tiny  # XLA takes anything smaller for zero
+    special = jnp.where(jnp.abs(x) < tiny, -np.inf, jnp.where(x < 0, np.nan, x))
+    return jnp.where((x >= tiny) & (x < np.inf), value, special)
 
 
 def _stand_in(original: Primitive, on_cpu: Callable[[jax.Array], jax.Array]) -> Primitive:

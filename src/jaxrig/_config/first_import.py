@@ -1,0 +1,38 @@
+"""Imports JAX past variables that would stop its import, such as an empty `JAX_ENABLE_X64`.
+
+They are hidden only meanwhile. `sources` then reads them as typed, or says what is wrong.
+"""
+
+import importlib
+import os
+import sys
+
+from jaxrig._config import sources
+from jaxrig._config.declarations import DECLARATIONS
+
+
+def _as_jax_spells_them() -> dict[str, str | None]:
+    spelt = {}
+    for setting in DECLARATIONS.values():
+        variable = str(setting.option).upper()
+        if setting.name not in ("platform", "cache_dir") and variable in os.environ:
+            try:
+                value = setting.parser(os.environ[variable])
+            except ValueError:
+                value = None
+            spelt[variable] = None if value == "auto" else sources.as_variable(value)
+    return spelt
+
+
+def _import_jax() -> None:
+    spelt = _as_jax_spells_them()
+    typed = {variable: os.environ.pop(variable) for variable in spelt}
+    os.environ.update({variable: text for variable, text in spelt.items() if text})
+    try:
+        importlib.import_module("jax")
+    finally:
+        os.environ.update(typed)
+
+
+if "jax" not in sys.modules:
+    _import_jax()
