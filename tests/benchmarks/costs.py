@@ -55,23 +55,28 @@ def ten_times_the_items():
     return f"ten times the items (fft) | {many / few:.1f} times the time, {memory[1] / memory[0]:.2f} times the working memory"
 
 
-def beside_plain(label, options):
+def supervising(label, options):
+    """Bars and checkpoints are the calling thread's work, and its CPU time is free of the noise."""
     fn, xs = workloads.load("fft")
     xs = np.tile(xs, (25, 1))
+
+    def share(**options):
+        started = time.thread_time()
+        seconds, _ = harness.timed(lambda: jaxrig.map(fn, xs, **options))
+        return (time.thread_time() - started) / seconds
+
     with contextlib.redirect_stderr(io.StringIO()):
-        plain, changed = alternately(
-            lambda: jaxrig.map(fn, xs), lambda: jaxrig.map(fn, xs, **options())
-        )
-    return f"{label}, on a job of {plain:.1f} s | {changed / plain:.3f} times the time without"
+        extra = statistics.median([share(**options()) - share() for _ in range(4)][1:])
+    return f"{label}, in CPU time over the job's duration (fft, 409,600 items) | {extra:.2%}"
 
 
 def progress_bar():
-    return beside_plain("a progress bar", lambda: {"progress": True})
+    return supervising("a progress bar", lambda: {"progress": True})
 
 
 def checkpoint():
     with tempfile.TemporaryDirectory() as root:
-        return beside_plain("a checkpoint", lambda: {"checkpoint": tempfile.mkdtemp(dir=root)})
+        return supervising("a checkpoint", lambda: {"checkpoint": tempfile.mkdtemp(dir=root)})
 
 
 def interrupt():

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 
-ROUNDS = 5
+ROUNDS = 3
 BACKENDS = ("queue", "shard_map")
 
 
@@ -41,7 +41,10 @@ def with_devices(count):
     xs = np.ones((1024, 100))
     for backend in BACKENDS:
         call = lambda: jaxrig.map(jax.nn.logsumexp, xs, backend=backend)  # noqa: B023, E731
-        figures += [seconds(call), min(seconds(call) for _ in range(5))]
+        with jaxrig.timeline() as timeline:
+            call()
+        compiling = sum(e.end - e.start for e in timeline.events if e.kind == "compile")
+        figures += [compiling, min(seconds(call) for _ in range(5))]
     return figures
 
 
@@ -66,7 +69,7 @@ def main():
     harness.print_row(
         "`import jaxrig` and `configure()`, after `import jax`", *milliseconds("jaxrig")
     )
-    calls = [f"{backend}, {call}" for backend in BACKENDS for call in ("first call", "warm")]
+    calls = [f"{backend}, {call}" for backend in BACKENDS for call in ("compile", "warm")]
     harness.print_header("cpu_devices", "configure", *calls)
     for count in (2, 16, 64, 256):
         harness.print_row(count, *milliseconds(count))

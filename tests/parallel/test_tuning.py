@@ -31,7 +31,7 @@ SPECIAL = np.resize([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, np.finfo(float).
 def tuned(name, xs):
     if name == "log":  # which stands in only on some jaxlibs
         return np.asarray(jax.jit(vector_math._log)(xs))
-    return np.asarray(jaxrig.map(getattr(jnp, name), xs.reshape(-1, 64))).ravel()
+    return np.asarray(jaxrig.map(getattr(jnp, name), xs.reshape(-1, 64), batch_size=2)).ravel()
 
 
 @pytest.mark.parametrize(("name", "xs"), [("sin", ANGLES), ("cos", ANGLES), ("log", POSITIVE)])

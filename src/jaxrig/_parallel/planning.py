@@ -60,7 +60,9 @@ def plan(program: Program, length: int, chosen: Options) -> Plan:
     backend, devices, workers, reasons = _choose_workers(program, length, chosen)
     on_cpu = devices[0].platform == "cpu"
 
-    rows = _chunk_rows(program, length, backend, on_cpu)
+    rows = _chunk_rows(
+        program, length if backend == "queue" else math.ceil(length / workers), backend, on_cpu
+    )
     batch, reason = rules.batch_size(cost, on_cpu)
     if cost.must_go_singly:
         batch, reason = 1, "Items go one by one: a batch would change fn's effects or rbg draws."
@@ -130,5 +132,6 @@ def _chunk_rows(program: Program, length: int, backend: str, on_cpu: bool) -> in
     least, most = _QUEUE_CHUNK_BYTES
     worthwhile = _CHUNK_WORK / (program.cost.work + 1) * row_bytes
     size = min(max(worthwhile, least), most) if backend == "queue" else _WAVE_BYTES
-    enough = next((rows for rows in _CHUNK_SIZES if rows >= length), rules.round_up(length))
+    sizes = _CHUNK_SIZES if backend == "queue" else ()  # a wave copies a chunk for every device
+    enough = next((rows for rows in sizes if rows >= length), rules.round_up(length))
     return min(rules.round_down(size / row_bytes), enough)

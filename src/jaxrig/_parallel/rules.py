@@ -30,7 +30,7 @@ def batch_size(cost: Cost, on_cpu: bool) -> tuple[int, str]:
         return round_down(batch), "On an accelerator, batches are as wide as memory allows."
     if cost.is_uneven:
         if cost.is_mostly_overhead and not cost.lapack_work:
-            return 8, "Batches are small: fn's many tiny steps cost more than its uneven loops."
+            return 64, "Items are batched: fn's many tiny steps cost more than its uneven loops."
         return 1, "Items go one by one: in a batch, each would loop as long as the slowest."
     # A batch reads a large shared matrix once, which repays leaving the cache.
     room = max(CPU_CACHE_BYTES, cost.largest_factor // 4)

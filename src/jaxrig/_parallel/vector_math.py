@@ -25,6 +25,9 @@ _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068
 _LARGEST_ANGLE = 2.0**20
 # Below this size, checking for larger angles costs more than SIMD saves.
 _LEAST_ELEMENTS = 32
+# From this size XLA can hand a whole sum to a library that is faster still.
+_LIBRARY_FUSION_ELEMENTS = 4096
+_JAXLIB = jaxlib.version.__version_info__
 
 
 def _split(number: Fraction, parts: int) -> list[float]:
@@ -84,9 +87,15 @@ def _log(x: jax.Array) -> jax.Array:
     return jnp.where((x >= tiny) & (x < np.inf), value, special)
 
 
-def _stand_in(original: Primitive, on_cpu: Callable[[jax.Array], jax.Array]) -> Primitive:
+def _stand_in(
+    original: Primitive, formula: Callable[[jax.Array], jax.Array], is_in_library: bool
+) -> Primitive:
     """A primitive, so that the formula sees a whole batch and is never differentiated."""
     exact = getattr(lax, original.name)
+
+    def on_cpu(x: jax.Array) -> Any:
+        return exact(x) if is_in_library and x.size >= _LIBRARY_FUSION_ELEMENTS else formula(x)
+
     primitive = Primitive(f"jaxrig_{original.name}")
     primitive.def_impl(exact)
     primitive.def_abstract_eval(lambda x: x)
@@ -98,8 +107,8 @@ def _stand_in(original: Primitive, on_cpu: Callable[[jax.Array], jax.Array]) -> 
 
 
 STAND_INS = {
-    lax.sin_p: _stand_in(lax.sin_p, functools.partial(_wave, lax.sin, 0)),
-    lax.cos_p: _stand_in(lax.cos_p, functools.partial(_wave, lax.cos, 1)),
+    lax.sin_p: _stand_in(lax.sin_p, functools.partial(_wave, lax.sin, 0), _JAXLIB >= (0, 12)),
+    lax.cos_p: _stand_in(lax.cos_p, functools.partial(_wave, lax.cos, 1), _JAXLIB >= (0, 12)),
 }
-if jaxlib.version.__version_info__ < (0, 12):  # which has a vectorised `log` of its own
-    STAND_INS[lax.log_p] = _stand_in(lax.log_p, _log)
+if _JAXLIB < (0, 12):  # which has a vectorised `log` of its own
+    STAND_INS[lax.log_p] = _stand_in(lax.log_p, _log, _JAXLIB > (0, 10, 0))
