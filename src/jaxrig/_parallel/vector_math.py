@@ -107,8 +107,8 @@ def _stand_in(
 
 
 STAND_INS = {
-    lax.sin_p: _stand_in(lax.sin_p, functools.partial(_wave, lax.sin, 0), _JAXLIB >= (0, 12)),
-    lax.cos_p: _stand_in(lax.cos_p, functools.partial(_wave, lax.cos, 1), _JAXLIB >= (0, 12)),
+    lax.sin_p: _stand_in(lax.sin_p, functools.partial(_wave, lax.sin, 0), _JAXLIB >= (0, 11)),
+    lax.cos_p: _stand_in(lax.cos_p, functools.partial(_wave, lax.cos, 1), _JAXLIB >= (0, 11)),
 }
 if _JAXLIB < (0, 12):  # which has a vectorised `log` of its own
     STAND_INS[lax.log_p] = _stand_in(lax.log_p, _log, _JAXLIB > (0, 10, 0))
