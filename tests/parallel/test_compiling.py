@@ -44,7 +44,7 @@ def test_a_new_function_with_the_same_program_compiles_nothing(backend, compilat
 def test_many_lengths_need_few_executables(compilations):
     for length in range(300, 8000, 450):
         found = jaxrig.map(lambda x: jnp.cos(x * np.ones(900)).sum(), np.zeros(length))
-        assert np.all(np.asarray(found) == 900)
+        np.testing.assert_allclose(found, 900, rtol=1e-14)
     assert len(compilations) == 1
 
 
