@@ -1,0 +1,1 @@
+"""Fits, bootstraps and chains, all on the parallel layer."""
