@@ -16,10 +16,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on a GPU, with the tests marked gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not config.getoption("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, and --gpu"))
+
+
+def pytest_sessionstart(session):
     for variable in os.environ.keys() - clean_environment().keys():
         del os.environ[variable]
-    jaxrig.configure(platform="cpu", cpu_devices=4, cache_dir="off")
+    platform = "gpu" if session.config.getoption("gpu") else "cpu"
+    jaxrig.configure(platform=platform, cpu_devices=4, cache_dir="off")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 
-_SETTINGS = ("JAX", "_JAXRIG", "XLA_", "PJRT_", "NPROC", "OMP_NUM", "OPENBLAS_NUM", "MKL_NUM")
+_SETTINGS = (
+    "JAX",
+    "_JAXRIG",
+    "XLA_",
+    "TRITON_INTERPRET",
+    "PJRT_",
+    "NPROC",
+    "OMP_NUM",
+    "OPENBLAS_NUM",
+    "MKL_NUM",
+)
 _ALLOCATIONS = ("SLURM_", "PBS_", "LSB_", "NCPUS", "NSLOTS")
 
 _PRELUDE = """\

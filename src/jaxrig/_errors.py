@@ -4,6 +4,7 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 
 class JaxrigError(Exception):
@@ -20,6 +21,14 @@ class CheckpointError(JaxrigError, RuntimeError):
 
 class MemoryLimitError(JaxrigError, MemoryError, ValueError):
     """A job was refused before it ran: one item passes `max_memory`, or the results cannot fit."""
+
+
+class NanError(JaxrigError, FloatingPointError):
+    """A result is not finite. `report`, a `NanReport`, says where that began."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report
 
 
 class JaxrigWarning(UserWarning):

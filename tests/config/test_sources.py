@@ -246,3 +246,22 @@ def test_variables_that_would_stop_jaxs_import(fresh):
 def test_a_deleted_working_folder(unconfigured, tmp_path):
     tmp_path.rmdir()
     assert unconfigured()["x64"].source == "default"
+
+
+def test_one_kernels_variable_overrules_the_setting_but_not_an_override(fresh):
+    fresh(
+        """
+        from jaxrig._config.kernel_modes import mode
+        assert jaxrig.configure().kernels == "interpret"
+        jaxrig.configure(kernels="auto")
+        assert (mode("chi2"), mode("cstat")) == ("xla", "auto")
+        assert (jaxrig.env.JAXRIG_KERNEL_CHI2, jaxrig.env.JAXRIG_KERNEL_CSTAT) == ("xla", None)
+        with jaxrig.override(kernels="triton"):
+            assert mode("chi2") == "triton"
+        os.environ["JAXRIG_KERNEL_CHI2"] = "tritn"
+        with raises("JAXRIG_KERNEL_CHI2", "'triton'"):
+            jaxrig.configure()
+        """,
+        JAXRIG_KERNEL_CHI2=" XLA",
+        TRITON_INTERPRET="1",
+    )

@@ -14,6 +14,8 @@ from jaxrig._errors import ConfigError, did_you_mean
 
 Timing = Literal["start-up", "any time", "scoped"]
 
+KERNEL_PREFIX = "JAXRIG_KERNEL_"
+
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
@@ -116,6 +118,13 @@ class Settings:
         "any time",
         "the folder for compiled programs; auto is the user's cache folder, and off keeps none",
         option="jax_compilation_cache_dir",
+    )
+    kernels: str = _setting(
+        "auto",
+        values.one_of("auto", "xla", "triton", "interpret"),
+        "scoped",
+        "how kernels run: auto, xla, triton or interpret, which must be set before Triton is "
+        "imported; JAXRIG_KERNEL_NAME sets one kernel",
     )
     progress: bool | Literal["auto"] = _setting(
         "auto",

@@ -2,4 +2,6 @@
 
 import jax
 
-CONTEXTS = {name: jax.make_user_context() for name in ("deterministic", "compiler_tuning")}
+CONTEXTS = {
+    name: jax.make_user_context() for name in ("deterministic", "compiler_tuning", "kernels")
+}

@@ -13,7 +13,15 @@ from jaxrig._config.declarations import DECLARATIONS, Settings
 from jaxrig._config.record import record
 from jaxrig._hardware.devices import platform_name
 
-_JAXRIGS_OWN = ("cores", "deterministic", "compiler_tuning", "progress", "log_level", "log_dir")
+_JAXRIGS_OWN = (
+    "cores",
+    "deterministic",
+    "compiler_tuning",
+    "kernels",
+    "progress",
+    "log_level",
+    "log_dir",
+)
 
 
 def settings() -> Settings:

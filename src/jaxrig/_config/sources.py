@@ -8,7 +8,7 @@ from typing import Any
 from jaxrig import _jax_internals
 from jaxrig._config import files, flags, values
 from jaxrig._config.choices import Choice, Choices, Rank, choose
-from jaxrig._config.declarations import DECLARATIONS, Declaration
+from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX, Declaration
 from jaxrig._config.record import record
 from jaxrig._errors import ConfigError, did_you_mean, warn
 
@@ -46,7 +46,9 @@ def from_variable(setting: Declaration) -> Choice | None:
 def _check_variable_names() -> None:
     known = [setting.variable for setting in DECLARATIONS.values()]
     for variable, text in os.environ.items():
-        if variable.upper().startswith("JAXRIG_") and variable not in known and text.strip():
+        if variable.startswith(KERNEL_PREFIX) and text.strip():
+            DECLARATIONS["kernels"].parse(text, variable)
+        elif variable.upper().startswith("JAXRIG_") and variable not in known and text.strip():
             names = [name.removeprefix("JAXRIG_") for name in known]
             if hint := did_you_mean(variable.upper().removeprefix("JAXRIG_"), names):
                 hint = hint.replace("'", "'JAXRIG_", 1)
@@ -75,6 +77,8 @@ def _jax_variables(setting: Declaration) -> Iterator[tuple[str, Any]]:
             yield "PJRT_NPROC", read("PJRT_NPROC")
         case "cpu_devices":
             yield "XLA_FLAGS", flags.users().get(flags.DEVICE_COUNT)
+        case "kernels":
+            yield "TRITON_INTERPRET", "interpret" if _switch("TRITON_INTERPRET") else None
         case "gpu_memory":
             preallocates = _switch(GPU_PREALLOCATE_VARIABLE)
             yield GPU_PREALLOCATE_VARIABLE, "grow" if preallocates is False else None
