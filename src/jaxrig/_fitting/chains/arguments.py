@@ -1,0 +1,111 @@
+"""Checks what users pass to `sample`, and sorts it into what is traced and what is static."""
+
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from numpyro.infer.mcmc import MCMCKernel
+
+from jaxrig._parallel import inputs, tracing
+from jaxrig._parallel.inputs import Array, PyTree
+
+_WHOLE_NUMBERS = (int, np.integer, np.bool_)
+
+
+class Sampler(NamedTuple):
+    """What all chains share."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    kernel: Callable[..., Any]
+    init: dict[str, Array] | Callable[..., Any] | None
+    key: Array
+    warmup: int
+    init_rows: int | None
+    """The number of chains, only if `init` can depend on it, so that other runs share a trace."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A value that `map` leaves alone. Equal identities share a trace."""
+
+    value: Any = dataclasses.field(compare=False)
+    identity: Hashable
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        """What may change between calls is traced anew in each call, but not in each segment."""
+        try:
+            hash(value)
+        except TypeError:
+            return cls(value, object())
+        return cls(value, object() if tracing._may_have_changed(value) else (type(value), value))
+
+
+def freeze(sampler: Sampler) -> PyTree:
+    """Wrap what is static, and place arrays on a device once for all segments."""
+    return Sampler._make(
+        jax.tree.map_with_path(
+            functools.partial(_freeze_leaf, name), part, is_leaf=inputs._is_list_of_numbers
+        )
+        for name, part in sampler._asdict().items()
+    )
+
+
+def thaw(frozen: PyTree) -> Sampler:
+    def is_static(x: Any) -> bool:
+        return isinstance(x, Static)
+
+    return Sampler._make(
+        jax.tree.map(lambda x: x.value if is_static(x) else x, frozen, is_leaf=is_static)
+    )
+
+
+def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, list) or inputs._is_numeric(leaf)
+    if not is_numeric or isinstance(leaf, _WHOLE_NUMBERS):
+        return Static.of(leaf)
+    if isinstance(leaf, float | complex):
+        return leaf
+    array = inputs._as_array(leaf, name, path)
+    if isinstance(array, jax.Array):
+        return array
+    return jax.device_put(np.asarray(array, array.dtype.newbyteorder("=")))
+
+
+def as_kwargs(kwargs: Any) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs={reprlib.repr(kwargs)} must be a dict of the model's arguments.")
+    return dict(kwargs or {})
+
+
+def as_init(init: Any) -> dict[str, Array] | Callable[..., Any] | None:
+    if isinstance(init, Mapping):
+        return {site: np.asarray(value, float) for site, value in init.items()}
+    if init is None or callable(init):
+        return init  # type: ignore[no-any-return]
+    raise TypeError(
+        f"init={reprlib.repr(init)} must be a dict of starting values by site, or a NumPyro "
+        "strategy such as init_to_median."
+    )
+
+
+def build_kernel(kernel: Any, model: Any) -> Any:
+    if not callable(model):
+        raise TypeError(
+            f"model={reprlib.repr(model)} is not callable. Pass the model function itself, and "
+            "its data as args or kwargs."
+        )
+    built = kernel(model) if callable(kernel) else None
+    if not isinstance(built, MCMCKernel):
+        raise TypeError(
+            f"kernel={reprlib.repr(kernel)} must take the model and return a NumPyro kernel. Pass "
+            "a class such as NUTS, or functools.partial(NUTS, target_accept_prob=0.95)."
+        )
+    return built
