@@ -2,10 +2,11 @@
 
 import contextlib
 import contextvars
+import functools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -85,15 +86,33 @@ _open: contextvars.ContextVar[tuple[Timeline, ...]] = contextvars.ContextVar(
 )
 
 
+_wants_tiles = contextvars.ContextVar("tiles", default=False)
+# Timestamps arrive on XLA's threads, which see no context.
+_open_for_tiles: list[Timeline] = []
+
+
 @contextlib.contextmanager
-def timeline() -> Iterator[Timeline]:
-    """Record when each worker compiles, computes and waits, in this thread's parallel calls."""
+def timeline(*, tiles: bool = False) -> Iterator[Timeline]:
+    """Record when each worker compiles, computes and waits, in this thread's parallel calls.
+
+    With `tiles`, Triton kernels are compiled anew to record each program's start and end too.
+    """
     recording = Timeline()
-    token = _open.set((*_open.get(), recording))
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_open.reset, _open.set((*_open.get(), recording)))
+        if tiles:
+            stack.enter_context(_jit_key()(True))
+            stack.callback(_wants_tiles.reset, _wants_tiles.set(True))
+            _open_for_tiles.append(recording)
+            stack.callback(_open_for_tiles.remove, recording)
         yield recording
-    finally:
-        _open.reset(token)
+
+
+@functools.cache
+def _jit_key() -> Any:
+    import jax
+
+    return jax.make_user_context()
 
 
 def is_recording() -> bool:
@@ -105,3 +124,20 @@ def record(worker: str, kind: Kind, start: float, end: float, items: range | Non
     for recording in _open.get():
         origin = recording._origin
         recording.events.append(Event(worker, kind, start - origin, end - origin, items))
+
+
+def wants_tiles() -> bool:
+    return _wants_tiles.get()
+
+
+def record_tiles(kernel: str, stamps: Sequence[Sequence[int]]) -> None:
+    """Each program's start and end in nanoseconds, and the unit of the GPU that ran it.
+
+    The GPU's clock is not the host's, so the last program is taken to have ended just now.
+    """
+    now, last = time.perf_counter(), max(end for _, end, _ in stamps)
+    for recording in list(_open_for_tiles):
+        for program, (*ticks, unit) in enumerate(stamps):
+            start, end = (now - recording._origin + (tick - last) / 1e9 for tick in ticks)
+            items = range(program, program + 1)
+            recording.events.append(Event(f"{kernel}:{unit}", "compute", start, end, items))

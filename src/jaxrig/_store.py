@@ -1,0 +1,77 @@
+"""Small JSON records on disk, which any number of processes may share."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+FOLDER = "tuning"
+"""Within a machine's folder of the cache."""
+
+
+class Record:
+    def __init__(self, key: dict[str, Any], path: Path | None) -> None:
+        self._key, self._path = key, path
+
+    def read(self) -> Any:
+        """The value; `None` if there is none, or it is damaged."""
+        document = self._path and _load(self._path)
+        return document["value"] if document and document["key"] == self._key else None
+
+    def write(self, value: Any) -> None:
+        """A record only saves work, so a failure to write it is logged and no more."""
+        if self._path is not None:
+            draft = self._path.with_suffix(".tmp")
+            try:
+                draft.write_text(json.dumps({"format": FORMAT, "key": self._key, "value": value}))
+                draft.replace(self._path)
+            except OSError as error:
+                _report(self._path.parent, error)
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    folder: Path | None
+    """With `None`, nothing is kept."""
+
+    @contextlib.contextmanager
+    def record(self, key: dict[str, Any]) -> Iterator[Record]:
+        """Hold a record's lock, so that others wait for its value and do not compute it too."""
+        import filelock
+
+        text, path = json.dumps([FORMAT, key], sort_keys=True), None
+        with contextlib.ExitStack() as stack:
+            if self.folder is not None:
+                name = hashlib.sha256(text.encode()).hexdigest()[:32]
+                try:
+                    self.folder.mkdir(exist_ok=True)
+                    stack.enter_context(filelock.FileLock(self.folder / f"{name}.lock"))
+                    path = self.folder / f"{name}.json"
+                except (OSError, NotImplementedError) as error:  # the latter if it has no locks
+                    _report(self.folder, error)
+            yield Record(json.loads(text)[1], path)
+
+    def items(self) -> list[tuple[dict[str, Any], Any]]:
+        """The key and value of every sound record."""
+        paths = sorted(self.folder.glob("*.json")) if self.folder else []
+        return [(d["key"], d["value"]) for d in map(_load, paths) if d]
+
+
+def _load(path: Path) -> dict[str, Any] | None:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    match document:
+        case {"format": version, "key": dict(), "value": _} if version == FORMAT:
+            return dict(document)
+    return None
+
+
+def _report(folder: Path, error: Exception) -> None:
+    logging.getLogger("jaxrig").warning("Results cannot be kept in %s: %s.", folder, error)

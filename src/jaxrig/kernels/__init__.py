@@ -1,0 +1,11 @@
+"""Likelihoods that run as Triton kernels on a GPU, and through XLA everywhere else."""
+
+from jaxrig.kernels._chi2 import chi2
+from jaxrig.kernels._cstat import cstat
+from jaxrig.kernels._define import define
+from jaxrig.kernels._glm import glm_loglike
+from jaxrig.kernels._normal_equations import normal_equations
+from jaxrig.kernels._targets import Target, target
+from jaxrig.kernels._tuning import Size
+
+__all__ = ["Size", "Target", "chi2", "cstat", "define", "glm_loglike", "normal_equations", "target"]

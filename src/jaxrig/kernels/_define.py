@@ -1,0 +1,134 @@
+"""`define`: a reference, a launch of Triton and a tuning space, as one JAX function."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrig._config import kernel_modes
+from jaxrig._errors import did_you_mean, warn
+from jaxrig.kernels import _arrays, _batches, _choosing, _primitive, _trials
+from jaxrig.kernels._problem import Definition, Problem
+from jaxrig.kernels._tuning import Size
+
+defined: dict[str, Definition] = {}
+
+
+def define(
+    name: str,
+    *,
+    reference: Callable[..., Any],
+    launch: Callable[..., Any],
+    slopes: str | Sequence[str] = (),
+    key: Sequence[Size] | None = None,
+    candidates: Mapping[str, Iterable[Any]] | None = None,
+    example: Callable[..., Sequence[jax.Array]] = _trials.uniform_example,
+) -> Callable[..., Any]:
+    """Join a Triton kernel to its plain JAX reference, as a function that JAX can transform.
+
+    Args:
+        name: for the log, the cache, and the variable `JAXRIG_KERNEL_<NAME>`.
+        reference: takes arrays, and then any keyword-only options, which are static. The new
+            function has its signature.
+        launch: `launch(call, *arrays, **options, **candidate)` gives the same results for one
+            item. It runs Triton by `call(*arrays, kernel=, out_type=, grid=, **constants)`.
+        slopes: the arguments whose derivatives the kernel gives along with its value. `launch`
+            then also takes `slopes`, and when that is true returns `(value, *slopes)`. Other
+            derivatives are the reference's.
+        key: the sizes that a tuning result is kept under. By default, each argument's.
+        candidates: the values to try for `num_warps`, `num_stages` and each keyword of `launch`.
+            The first of each is used where nothing is tuned.
+        example: `example(key, *types, **options)` makes arrays for the first-use check and for
+            timing. By default they are uniform between 1 and 3.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
+        raise ValueError(f"name={name!r} must be lower-case letters, digits and underscores.")
+    signature = inspect.signature(reference)
+    arguments = _array_parameters(signature)
+    key = tuple(map(Size, arguments) if key is None else key)
+    slopes = [slopes] if isinstance(slopes, str) else slopes
+    for argument in (*slopes, *(size.argument for size in key)):
+        if argument not in arguments:
+            raise ValueError(
+                f"The reference of {name} has no array named {argument!r}."
+                f"{did_you_mean(str(argument), arguments)} It takes {', '.join(arguments)}."
+            )
+    places, space = tuple(map(arguments.index, slopes)), _as_space(candidates or {})
+    kernel = Definition(name, reference, launch, arguments, places, key, space, example)
+    defined[name] = kernel
+
+    def apply(mode: str, options: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Any:
+        return _apply(Problem(kernel, options, _batches.types_of(arrays)), mode, arrays)
+
+    apply.__name__ = name
+    jitted = jax.jit(apply, static_argnums=(0, 1))
+
+    @functools.wraps(reference)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arrays = map(_arrays.as_array, bound.args, arguments)
+        return jitted(kernel_modes.mode(name), tuple(bound.kwargs.items()), *arrays)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _array_parameters(signature: inspect.Signature) -> tuple[str, ...]:
+    parameters = [p for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
+    if not parameters or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+        raise TypeError(
+            f"The reference takes {signature}. It must name each array and each option, as in "
+            "def reference(x, y, *, option)."
+        )
+    return tuple(p.name for p in parameters)
+
+
+def _as_space(candidates: Mapping[str, Any]) -> dict[str, list[Any]]:
+    space = {
+        field: list(values)
+        if isinstance(values, Iterable) and type(values) is not str
+        else [values]
+        for field, values in candidates.items()
+    }
+    if empty := [field for field, values in space.items() if not values]:
+        raise ValueError(f"candidates has no value for {empty[0]}. List one at least.")
+    return space
+
+
+def _apply(problem: Problem, mode: str, arrays: Sequence[jax.Array]) -> Any:
+    _warn_of_misspelling(problem.kernel.name)
+    route = _choosing.route(problem.kernel.name, mode)
+    if route is None:  # plain operations, which XLA can fuse and `find_nan` can see into
+        return problem.on_item(*arrays)
+    results = jax.eval_shape(problem.on_item, *arrays)
+    _check_slopes(problem, results)
+    return jax.tree.structure(results).unflatten(_primitive.bind(problem, route, arrays))
+
+
+def _check_slopes(problem: Problem, value: Any) -> None:
+    for place in problem.kernel.slopes:
+        x, shape = problem.types[place], getattr(value, "shape", None)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(
+                f"{problem} has a slope for {problem.kernel.arguments[place]}, which must "
+                f"therefore hold floats, not {x.dtype}."
+            )
+        if shape is None or x.shape[: len(shape)] != shape:
+            raise TypeError(
+                f"{problem} has slopes, so its value must be one array whose shape begins that of "
+                f"{problem.kernel.arguments[place]}, {x.shape}. It is {value}."
+            )
+
+
+def _warn_of_misspelling(name: str) -> None:
+    for unknown in kernel_modes.named().keys() - defined.keys():
+        if did_you_mean(unknown, [name], cutoff=0.7):
+            warn(
+                f"The variable JAXRIG_KERNEL_{unknown.upper()} names no kernel. "
+                f"Did you mean JAXRIG_KERNEL_{name.upper()}?"
+            )

@@ -1,0 +1,120 @@
+"""The log-likelihood of a generalised linear model."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrig._errors import did_you_mean
+from jaxrig.kernels import _arrays, _tuning
+from jaxrig.kernels._define import define
+from jaxrig.kernels._launching import Call
+from jaxrig.kernels._tuning import Size
+
+_MOST_COLUMNS = 4096  # a whole row must be in registers, to be read only once
+
+
+def glm_loglike(beta: Any, X: Any, y: Any, *, family: str) -> jax.Array:
+    """The log-likelihood of `y` given the linear predictor `X @ beta`, constants included.
+
+    `family` is "bernoulli" (logit link), "poisson" (log link) or "gaussian" (unit variance).
+    A `y` outside the family's range gives NaN.
+    """
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise ValueError(
+            f"family={family!r} must be one of {', '.join(map(repr, _FAMILIES))}."
+            f"{did_you_mean(str(family).lower(), _FAMILIES)}"
+        )
+    beta, X, y = _arrays.as_operands(beta=beta, X=X, y=y)
+    if X.ndim != 2 or (y.shape, beta.shape) != (X.shape[:1], X.shape[1:]):
+        raise ValueError(
+            f"beta, X and y have the shapes {beta.shape}, {X.shape} and {y.shape}, but must have "
+            "(p,), (n, p) and (n,). For several at once, use jax.vmap."
+        )
+    value: jax.Array = _kernel(beta, X, y, family=family)
+    return value
+
+
+def _bernoulli(eta: jax.Array, y: jax.Array) -> jax.Array:
+    # Each side is a smooth formula of its own, so derivatives are right at eta = 0 too.
+    side = jnp.where(eta > 0, 1, 0).astype(eta.dtype)
+    terms = (y - side) * eta - jnp.log1p(jnp.exp((1 - 2 * side) * eta))
+    return terms + jnp.where((y < 0) | (y > 1), jnp.nan, 0)
+
+
+def _poisson(eta: jax.Array, y: jax.Array) -> jax.Array:
+    log_factorial = jnp.where(y < 0, jnp.nan, jax.lax.lgamma(y + 1))
+    return y * eta - jnp.exp(eta) - log_factorial
+
+
+def _gaussian(eta: jax.Array, y: jax.Array) -> jax.Array:
+    return -0.5 * (jnp.square(y - eta) + math.log(2 * math.pi))
+
+
+_FAMILIES = {"bernoulli": _bernoulli, "poisson": _poisson, "gaussian": _gaussian}
+
+
+def _reference(beta: jax.Array, X: jax.Array, y: jax.Array, *, family: str) -> jax.Array:
+    eta = jnp.dot(X.astype(beta.dtype), beta, precision="highest")
+    return _FAMILIES[family](eta, y.astype(beta.dtype)).sum()
+
+
+def _launch(
+    call: Call,
+    beta: jax.Array,
+    X: jax.Array,
+    y: jax.Array,
+    *,
+    family: str,
+    slopes: bool,
+    TILE: int,
+    PROGRAMS: int,
+    STAGES: int,
+) -> Any:
+    from jaxrig.kernels._triton.glm import glm_loglike
+
+    n, p = X.shape
+    if p > _MOST_COLUMNS:
+        raise NotImplementedError(f"the kernel takes at most {_MOST_COLUMNS} columns, not {p}")
+    width = _tuning.power_of_two(p)
+    block = min(max(TILE // width, 1), _tuning.power_of_two(n))
+    programs, rounds = _arrays.split(n, block, PROGRAMS)
+    shapes = [(programs,), (programs, p) if slopes else (1,)]
+    sums, gradients = call(
+        beta,
+        X,
+        y,
+        kernel=glm_loglike,
+        out_type=[jax.ShapeDtypeStruct(shape, beta.dtype) for shape in shapes],
+        grid=programs,
+        N=n,
+        P=p,
+        BLOCK=block,
+        WIDTH=width,
+        ROUNDS=rounds,
+        STAGES=STAGES,
+        FAMILY=family,
+        SLOPES=slopes,
+    )
+    return (sums.sum(), gradients.sum(0)) if slopes else sums.sum()
+
+
+def _example(key: jax.Array, beta: Any, X: Any, y: Any, *, family: str) -> list[jax.Array]:
+    keys = jax.random.split(key, 3)
+    return [
+        jax.random.normal(keys[0], beta.shape, beta.dtype) / math.sqrt(beta.size),
+        jax.random.uniform(keys[1], X.shape, jnp.result_type(X.dtype, float), -1, 2),
+        jax.random.randint(keys[2], y.shape, 0, 2 if family == "bernoulli" else 20),
+    ]
+
+
+_kernel = define(
+    "glm_loglike",
+    reference=_reference,
+    launch=_launch,
+    slopes="beta",
+    key=[Size("X", 0), Size("X", 1)],
+    candidates={"TILE": [4096, 2048], "PROGRAMS": [2048], "STAGES": [1, 3], "num_warps": [4, 2, 8]},
+    example=_example,
+)

@@ -1,0 +1,51 @@
+"""The GPU that Triton would run on, and whether Triton is there to do it."""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import jax
+
+from jaxrig.kernels._launching import Runner
+from jaxrig.kernels._targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    platform: str
+    model: str
+    runner: Runner = dataclasses.field(compare=False)
+
+
+def attached() -> Gpu | None:
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return None
+    platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return Gpu(platform, device.device_kind, runner_for(Target(platform, None)))
+
+
+def runner_for(target: Target) -> Runner:
+    def run(*args: Any) -> Any:
+        from jaxrig.kernels._triton import compiled
+
+        return compiled.run(target, *args)
+
+    return run
+
+
+@functools.cache
+def missing(*, to_compile: bool) -> str | None:
+    """Why Triton cannot compile here, or cannot interpret; `None` if it can."""
+    name = "compiled" if to_compile else "interpreted"
+    try:
+        module = importlib.import_module(f"jaxrig.kernels._triton.{name}")
+    except Exception as error:  # jax-triton leans on JAX's private modules, and can raise anything
+        return (
+            f"Triton cannot be imported ({type(error).__name__}: {error}). "
+            "Install jaxrig's triton extra, which needs Linux and Python 3.12"
+        )
+    if to_compile and not module.can_compile():
+        return "Triton was imported under TRITON_INTERPRET, and cannot compile. Unset that variable"
+    return None

@@ -1,0 +1,76 @@
+"""The two sides of the normal equations of weighted least squares."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrig.kernels import _arrays, _tuning
+from jaxrig.kernels._define import define
+from jaxrig.kernels._launching import Call
+from jaxrig.kernels._tuning import Size
+
+_WIDEST = 64
+_LEAST_FOR_DOT = 16
+
+
+def normal_equations(J: Any, r: Any, weights: Any) -> tuple[jax.Array, jax.Array]:
+    """`(J.T @ W @ J, J.T @ W @ r)`, where the diagonal of `W` is `weights`, or that one number."""
+    J, r, weights = _arrays.as_operands(J=J, r=r, weights=weights)
+    if J.ndim != 2 or r.shape != J.shape[:1] or weights.shape not in (r.shape, ()):
+        raise ValueError(
+            f"J, r and weights have the shapes {J.shape}, {r.shape} and {weights.shape}, but must "
+            "have (n, p), (n,), and (n,) or (). For several at once, use jax.vmap."
+        )
+    matrix, vector = _kernel(J, r, weights)
+    return matrix, vector
+
+
+def _reference(J: jax.Array, r: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    weighted = J.T * weights
+    return jnp.dot(weighted, J, precision="highest"), jnp.dot(weighted, r, precision="highest")
+
+
+def _launch(
+    call: Call, J: jax.Array, r: jax.Array, weights: jax.Array, *, TILE: int, PROGRAMS: int
+) -> tuple[jax.Array, jax.Array]:
+    from jaxrig.kernels._triton.normal_equations import normal_equations
+
+    n, p = J.shape
+    width = min(_tuning.power_of_two(p), _WIDEST)
+    squares = (-(-p // width)) ** 2
+    is_dot = width >= _LEAST_FOR_DOT
+    block = min(TILE // (width if is_dot else width**2), _tuning.power_of_two(n))
+    block = max(block, _LEAST_FOR_DOT)
+    parts, rounds = _arrays.split(n, block, max(PROGRAMS // squares, 1))
+    weights, step = _arrays.with_step(weights, r.shape)
+    matrices, vectors = call(
+        J,
+        r,
+        weights,
+        kernel=normal_equations,
+        out_type=[jax.ShapeDtypeStruct(shape, J.dtype) for shape in [(parts, p, p), (parts, p)]],
+        grid=parts * squares,
+        N=n,
+        P=p,
+        BLOCK=block,
+        WIDTH=width,
+        ROUNDS=rounds,
+        STEP=step,
+        DOT=is_dot,
+    )
+    return matrices.sum(0), vectors.sum(0)
+
+
+_kernel = define(
+    "normal_equations",
+    reference=_reference,
+    launch=_launch,
+    key=[Size("J", 0), Size("J", 1, "exact")],
+    candidates={
+        "TILE": [2048, 1024],
+        "PROGRAMS": [1024],
+        "num_warps": [4, 8],
+        "num_stages": [2, 3],
+    },
+)

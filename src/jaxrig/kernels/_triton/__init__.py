@@ -1,0 +1,1 @@
+"""All that imports Triton. Nothing here is imported until a kernel is launched."""

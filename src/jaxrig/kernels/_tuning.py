@@ -1,0 +1,98 @@
+"""A kernel's tuning space: the sizes that key a result, and the candidates."""
+
+import dataclasses
+import itertools
+import math
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxrig._errors import ConfigError, did_you_mean
+
+FILE_NAME = "jaxrig-kernels.toml"
+MOST_CANDIDATES = 256
+
+Candidate = dict[str, Any]
+Space = Mapping[str, Sequence[Any]]
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+_BUCKETS: dict[str, Callable[[int], int]] = {
+    "exact": int,
+    "multiple_of_32": lambda size: -(-size // 32) * 32,
+    "power_of_two": power_of_two,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """A field of a tuning key: the length of an argument's `axis`, or for `None` its whole size.
+
+    It is rounded up as `bucket` says, so that near shapes share a result.
+    """
+
+    argument: str
+    axis: int | None = None
+    bucket: Literal["exact", "multiple_of_32", "power_of_two"] = "power_of_two"
+
+    def __post_init__(self) -> None:
+        if self.bucket not in _BUCKETS:
+            raise ValueError(f"bucket={self.bucket!r} must be one of {', '.join(_BUCKETS)}.")
+
+    def of(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        shape = shapes[self.argument]
+        return _BUCKETS[self.bucket](math.prod(shape) if self.axis is None else shape[self.axis])
+
+
+def candidates(name: str, space: Space) -> list[Candidate]:
+    """Every combination, with the values that the user's file adds. The first is the default."""
+    path = _nearest_file()
+    widened = _widen(space, _read(path).get(name, {}), f"[{name}] in {path}") if path else space
+    if (count := math.prod(map(len, widened.values()))) > MOST_CANDIDATES:
+        raise ConfigError(
+            f"{name} has {count} candidates, and each would be compiled and timed. "
+            f"List fewer values{f' in {path}' if path else ''}: the limit is {MOST_CANDIDATES}."
+        )
+    return [dict(zip(widened, row, strict=True)) for row in itertools.product(*widened.values())]
+
+
+def default(space: Space) -> Candidate:
+    return {field: values[0] for field, values in space.items()}
+
+
+def _nearest_file() -> Path | None:
+    try:
+        paths = [folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents)]
+    except FileNotFoundError:  # the working folder has been deleted
+        return None
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    example = "It must be TOML, with a heading such as [chi2] over lines such as BLOCK = [4096]."
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}. {example}") from None
+    if loose := [key for key, table in tables.items() if not isinstance(table, dict)]:
+        raise ConfigError(f"{path} sets {loose[0]} for no kernel. {example}")
+    return tables
+
+
+def _widen(space: Space, table: dict[str, Any], where: str) -> Space:
+    widened = dict(space)
+    for field, given in table.items():
+        if field not in space:
+            raise ConfigError(
+                f"{where} has {field}, which the kernel does not tune."
+                f"{did_you_mean(field.upper(), space)} It tunes {', '.join(space)}."
+            )
+        values, first = given if isinstance(given, list) else [given], space[field][0]
+        if any(type(x) is not type(first) or (type(x) is int and x < 1 <= first) for x in values):
+            raise ConfigError(f"{where} has {field} = {given!r}. List values such as {first!r}.")
+        widened[field] = list(dict.fromkeys([*space[field], *values]))
+    return widened
