@@ -75,13 +75,13 @@ def sample(
         warmup=warmup,
         init_rows=chains if isinstance(init, Mapping) else None,
     )
-    run = segments.Run(sampler, draws, devices, folder)
+    run = segments.Run(sampler, devices, folder)
     # A trajectory that meets a NaN is rejected, and does no harm.
     with override(debug_nans=False, debug_infs=False), _explaining_tracers():
         started = run.start(_number_chains(chains, built.is_ensemble_kernel))
         positions = getattr(started.state, built.sample_field)
-        starting.check(arguments.thaw(run.sampler), started.state, positions)
-        kept = run.finish(started, progress)
+        starting.check(arguments.thaw(run.frozen), started.state, positions)
+        kept = run.finish(started, draws, progress)
     if built.is_ensemble_kernel:
         kept = jax.tree.map(lambda x: x[0].swapaxes(0, 1), kept)
     samples, stats = jax.device_put(kept)

@@ -9,8 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrig._fitting.chains import arguments, starting
-from jaxrig._fitting.chains.arguments import Sampler, Static
+from jaxrig._fitting.chains.arguments import Sampler
+from jaxrig._parallel.cost import size_in_bytes
 from jaxrig._parallel.inputs import Array, PyTree
+
+LEAST_ROOM = 32
+_ROOM_BYTES = 2**16  # a segment's room is copied and stored whole, however few draws it holds
 
 # Kept for each draw, if the kernel's state has them.
 _STATS = ("diverging", "accept_prob", "num_steps", "step_size", "energy", "potential_energy")
@@ -31,15 +35,15 @@ class Draws(NamedTuple):
     stats: dict[str, Array]
 
 
-def start(number: Array, sampler: Sampler) -> Chain:
+def start(number: Array, frozen: PyTree) -> Chain:
     with _tracing:
-        return Chain(number, _initialise(number, arguments.thaw(sampler))[1])
+        return Chain(number, _initialise(number, arguments.thaw(frozen))[1])
 
 
-def advance(chain: Chain, sampler: Sampler, steps: Array, room: Static) -> tuple[Chain, Draws]:
-    """Take up to `room` steps. How many is a run-time value, so one executable serves all."""
+def advance(chain: Chain, frozen: PyTree, steps: Array) -> tuple[Chain, Draws]:
+    """Take as many steps as the draws have room for, or fewer: one executable serves any number."""
     with _tracing:
-        sampler = arguments.thaw(sampler)
+        sampler = arguments.thaw(frozen)
         # A kernel builds its functions in `init`. The state that comes with them is dead code here.
         kernel, _ = _initialise(chain.number, sampler)
         observe = jax.jit(functools.partial(_observe, kernel, sampler))  # so it is traced once
@@ -49,10 +53,15 @@ def advance(chain: Chain, sampler: Sampler, steps: Array, room: Static) -> tuple
             put = functools.partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
             return state, jax.tree.map(put, carry[1], observe(state))
 
-        shapes = observe.eval_shape(chain.state)
-        empty = jax.tree.map(lambda x: jnp.zeros((room.value, *x.shape), x.dtype), shapes)
+        empty = _make_room(observe.eval_shape(chain.state))
         state, draws = lax.fori_loop(0, steps, step, (chain.state, empty))
         return Chain(chain.number, state), draws
+
+
+def _make_room(draw: Draws) -> PyTree:
+    fitting = _ROOM_BYTES // sum(map(size_in_bytes, jax.tree.leaves(draw)))
+    room = max(LEAST_ROOM, fitting)
+    return jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), draw)
 
 
 def _initialise(number: Array, sampler: Sampler) -> tuple[Any, PyTree]:
@@ -62,7 +71,12 @@ def _initialise(number: Array, sampler: Sampler) -> tuple[Any, PyTree]:
 
     key, values = (jax.vmap(key_and_values) if number.ndim else key_and_values)(number)
     kernel = sampler.kernel(sampler.model)
-    return kernel, kernel.init(key, sampler.warmup, values, sampler.args, sampler.kwargs)
+    state = kernel.init(key, sampler.warmup, values, sampler.args, sampler.kwargs)
+    if not getattr(state, kernel.sample_field):
+        raise ValueError(
+            "The model has no site to sample. Give it a numpyro.sample(name, prior) without obs=."
+        )
+    return kernel, state
 
 
 def _observe(kernel: Any, sampler: Sampler, state: PyTree) -> Draws:

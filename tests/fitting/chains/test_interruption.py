@@ -1,0 +1,47 @@
+import signal
+import time
+
+SCRIPT = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    jaxrig.configure(platform="cpu", cpu_devices=2)
+    import numpy as np, numpyro, numpyro.distributions as dist
+
+    def model():
+        numpyro.sample("x", dist.Normal())
+
+    def run(draws=20_000, **options):
+        return jaxrig.sample(model, key=0, draws=draws, **options).samples["x"]
+"""
+
+
+def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fresh):
+    script = fresh.script(
+        SCRIPT
+        + """
+    with raises(kind=KeyboardInterrupt):
+        run(draws=10**9, checkpoint="run")
+    run(draws=10**9, checkpoint="run")
+    """
+    )
+    with fresh.start(script) as process:
+        try:
+            for segments, ending in ((3, signal.SIGINT), (12, signal.SIGKILL)):
+                segments += len(list(fresh.folder.glob("run/steps-*")))
+                while len(list(fresh.folder.glob("run/steps-*"))) < segments:
+                    assert process.poll() is None, process.stderr.read()
+                    time.sleep(0.01)
+                process.send_signal(ending)
+            assert process.wait() == -signal.SIGKILL
+        finally:
+            process.kill()
+    fresh(
+        SCRIPT
+        + """
+    import jax.monitoring
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    assert np.array_equal(run(checkpoint="run", devices=1), run())
+    assert events.count("/jax/compilation_cache/cache_hits") >= 2  # the start and the segment
+    """
+    )
