@@ -1,0 +1,172 @@
+"""`fit`, `fit_many` and `minimize`."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, Unpack
+
+import numpy as np
+
+from jaxrig import _jax_internals
+from jaxrig._errors import warn
+from jaxrig._fitting import arrays, data, likelihoods, parameters, running
+from jaxrig._fitting.objective import Objective
+from jaxrig._fitting.problems import Problem
+from jaxrig._fitting.regression import Regression
+from jaxrig._fitting.result import Fit
+from jaxrig._fitting.running import MapOptions, Sets
+from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.options import as_count, check_choice
+
+Model = Callable[[PyTree, PyTree], Array]
+PerSet = Literal["x", "p0", "sigma", "mask", "bounds"]
+
+_MAX_STEPS = 2000
+
+
+def fit(
+    model: Model,
+    x: PyTree,
+    y: Array,
+    p0: PyTree,
+    *,
+    likelihood: likelihoods.Name = "gaussian",
+    sigma: Array | None = None,
+    mask: Array | None = None,
+    bounds: Any = None,
+    fixed: Any = (),
+    max_steps: int = _MAX_STEPS,
+) -> Fit:
+    """Fit `model(params, x)`, the mean of `y`, by maximum likelihood.
+
+    A fit that fails says why in its `status` and `message`. Under `jit`, `map` or `replicate`, so
+    does one with bad data.
+
+    Args:
+        model: a function that JAX can differentiate. It is traced once per shape.
+        x: any pytree. It need not line up with `y`.
+        y: the observations. The masked points of a masked array do not count.
+        p0: the start, as an array or a dict. The parameters keep its form.
+        likelihood: "gaussian", "poisson" (`y` holds counts) or "bernoulli" (0 or 1).
+        sigma: the standard deviation of a Gaussian `y`. By default one value for all points is
+            estimated from the residuals.
+        mask: true where a point counts.
+        bounds: `(lower, upper)`, or `{name: (low, high)}` for some names. `None` is no limit.
+        fixed: the names or indices of parameters that stay at `p0`.
+        max_steps: the most trial steps.
+
+    Raises:
+        ValueError: for shapes that disagree, bad data, or a start outside its bounds.
+    """
+    problem, _ = _regression(model, x, y, p0, likelihood, sigma, mask, bounds, fixed, max_steps, ())
+    return _solve(problem)
+
+
+def fit_many(
+    model: Model,
+    x: PyTree,
+    ys: Array,
+    p0: PyTree,
+    *,
+    per_set: Collection[PerSet] | PerSet = (),
+    likelihood: likelihoods.Name = "gaussian",
+    sigma: Array | None = None,
+    mask: Array | None = None,
+    bounds: Any = None,
+    fixed: Any = (),
+    max_steps: int = _MAX_STEPS,
+    **options: Unpack[MapOptions],
+) -> Fit:
+    """`fit` each row of `ys`, in parallel. Every field of the result gains a leading axis.
+
+    `per_set` names the arguments that have a leading axis like `ys`: any of "x", "p0", "sigma",
+    "mask" and "bounds". Bad data fails its own set alone. `options` are those of `jaxrig.map`.
+    """
+    running.check_options(options)
+    names = (per_set,) if isinstance(per_set, str) else tuple(per_set)
+    for name in names:
+        check_choice("per_set", name, PerSet)
+    shared, own = _regression(
+        model, x, ys, p0, likelihood, sigma, mask, bounds, fixed, max_steps, ("y", *names)
+    )
+    sets = Sets(arrays.snapshot(shared), own, options)
+    estimate = sets.map(Problem.estimate, ())
+    return Fit._of(estimate, dataclasses.replace(sets, options=running.for_later(options)))
+
+
+def minimize(
+    nll: Callable[..., Array],
+    p0: PyTree,
+    *,
+    args: Sequence[Any] = (),
+    bounds: Any = None,
+    fixed: Any = (),
+    max_steps: int = _MAX_STEPS,
+) -> Fit:
+    """Minimise `nll(params, *args)`, a negative log-likelihood that JAX can differentiate twice.
+
+    The covariance is the inverse of its Hessian, and the deviance is twice its value. The numeric
+    leaves of `args` are traced. The other arguments are those of `fit`.
+    """
+    _check_call(nll, "nll")
+    shared, _ = _parameters(p0, bounds, fixed, max_steps, {})
+    return _solve(Objective(nll=nll, args=arrays.as_arguments(args), **shared))
+
+
+def _solve(problem: Problem) -> Fit:
+    problem = arrays.snapshot(problem)
+    return Fit._of(running.once(Problem.estimate, problem), problem)
+
+
+def _check_call(fn: Any, name: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{name}={reprlib.repr(fn)} is not callable. Pass the function first.")
+    if not _jax_internals.option("jax_enable_x64"):
+        warn(
+            "Fitting in float32 leaves about 3 digits, and fewer in an ill-conditioned problem. "
+            "Call jaxrig.configure() first, for float64."
+        )
+
+
+def _parameters(
+    p0: PyTree, bounds: Any, fixed: Any, max_steps: int, leads: dict[str, tuple[int, ...]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The shared fields of a `Problem`, and each set's own. `leads` holds the leading axes."""
+    layout, start = parameters.read_start(p0, fixed, leads.get("p0", ()))
+    limits = parameters.read_bounds(bounds, layout, leads.get("bounds", ()))
+    own = {"start": start} if "p0" in leads else {}
+    own |= {"bounds": limits} if "bounds" in leads else {}
+    max_steps = min(as_count("max_steps", max_steps, least=1), 2**31 - 1)
+    shared = {"layout": layout, "start": start, "bounds": limits, "max_steps": max_steps}
+    shared |= dict.fromkeys(own)
+    if "start" not in own and not _jax_internals.is_transforming():
+        parameters.check_start(layout, start, shared["bounds"])
+    return shared, own
+
+
+def _regression(
+    model: Model,
+    x: PyTree,
+    y: Array,
+    p0: PyTree,
+    likelihood: str,
+    sigma: Array | None,
+    mask: Array | None,
+    bounds: Any,
+    fixed: Any,
+    max_steps: int,
+    per_set: tuple[str, ...],
+) -> tuple[Regression, dict[str, PyTree]]:
+    """What all sets share, and each set's own fields. A fault in the first is an error."""
+    _check_call(model, "model")
+    check_choice("likelihood", likelihood, likelihoods.Name)
+    if sigma is not None and likelihood != "gaussian":
+        raise ValueError(f"likelihood={likelihood!r} sets its own variance. Leave sigma out.")
+    shared, own = data.read(x, y, sigma, mask, per_set)
+    leads = dict.fromkeys(per_set, np.shape(own.get("y"))[:1])
+    shared_parameters, own_parameters = _parameters(p0, bounds, fixed, max_steps, leads)
+    problem = Regression(model=model, likelihood=likelihood, **shared, **shared_parameters)
+    if "weights" not in own and not _jax_internals.is_transforming():
+        for fault in problem.faults():
+            fault.refuse()
+    return problem, own | own_parameters

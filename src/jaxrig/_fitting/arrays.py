@@ -1,0 +1,129 @@
+"""Turns what users pass into arrays of real numbers, and says where a value is bad."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._parallel.inputs import Array, PyTree, as_args
+
+
+class Fault(NamedTuple):
+    name: str
+    values: Array
+    is_bad: Array
+    mend: str
+
+    def refuse(self) -> None:
+        """Raise if any value is bad. They must be concrete."""
+        if count := np.count_nonzero(self.is_bad):
+            values, is_bad = np.broadcast_arrays(self.values, self.is_bad)
+            where = tuple(np.argwhere(is_bad)[0].tolist())
+            own = where[len(where) - np.ndim(self.values) :]
+            place = f"{self.name}{list(own) if own else ''}"
+            others = f", the first of {count} bad values" if count > 1 and own else ""
+            raise ValueError(f"{place} is {values[where]}{others}. {self.mend}")
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A large array is not copied, since it may be a memory map. A mask is left to `mask_of`."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if isinstance(value, list | tuple) and is_traced(value):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and value is not None:
+            array = _without_objects(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name}={reprlib.repr(value)} is not a regular array of numbers. If its rows differ "
+            "in length, pad them to one shape and mask the padding."
+        ) from error
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{name}={reprlib.repr(value)} must hold real numbers, but its dtype is {array.dtype}."
+        )
+    return array
+
+
+def _without_objects(value: Any) -> np.ndarray:
+    """`None` and pandas's missing values become NaN."""
+    if hasattr(value, "to_numpy"):
+        value = value.to_numpy(na_value=np.nan)
+    return np.asarray(value, float)
+
+
+def mask_of(value: Any) -> np.ndarray | None:
+    """Where a masked array, or a list of them, is masked; `None` if nowhere."""
+    if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        value = np.ma.array(value)
+    return np.ma.getmaskarray(value) if np.ma.isMaskedArray(value) and value.mask.any() else None
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """`args` for `jax.jit`, which takes no pandas column."""
+    return tuple(snapshot(jax.tree.map(_as_argument, as_args(args))))
+
+
+def _as_argument(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array | int | float | complex) or not is_array(leaf):
+        return leaf
+    if mask_of(leaf) is not None:
+        raise ValueError(
+            "args holds a masked array, and JAX has no masks. Pass its .compressed(), or its "
+            ".filled(value) and its .mask as two arrays."
+        )
+    return np.asarray(leaf)
+
+
+def map_arrays(
+    fn: Callable[[Any, str], Any], tree: PyTree, name: str, *, tuples: bool = False
+) -> PyTree:
+    """`fn(leaf, its name)` for each numeric leaf. A list of numbers is one leaf.
+
+    So is a tuple of them, if `tuples` is set or it is the whole tree.
+    """
+
+    def is_leaf(node: Any) -> bool:
+        return _is_nested_numbers(node) and (tuples or node is tree or type(node) is list)
+
+    def visit(path: Any, leaf: Any) -> Any:
+        is_numeric = is_leaf(leaf) or is_array(leaf)
+        return fn(leaf, name + jax.tree_util.keystr(path)) if is_numeric else leaf
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=is_leaf)
+
+
+def _is_nested_numbers(node: Any) -> bool:
+    if type(node) not in (list, tuple) or not node:
+        return False
+    return all(_is_nested_numbers(x) or (is_array(x) and np.ndim(x) == 0) for x in node)
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, str | bytes | type):
+        return False
+    return isinstance(leaf, int | float | complex | jax.Array) or hasattr(leaf, "__array__")
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def library(*values: Any) -> Any:
+    """NumPy where it serves, since it compiles nothing and has no `debug_nans`."""
+    return jnp if is_traced(values) else np
+
+
+def snapshot(tree: PyTree) -> PyTree:
+    """With its NumPy arrays copied, in the machine's byte order, so that none changes later."""
+
+    def copy(leaf: Any) -> Any:
+        is_numpy = isinstance(leaf, np.ndarray)
+        return np.array(leaf, leaf.dtype.newbyteorder("=")) if is_numpy else leaf
+
+    return jax.tree.map(copy, tree)

@@ -1,0 +1,96 @@
+"""A fit in words and tables."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrig import _tables
+from jaxrig._fitting import reports
+from jaxrig._fitting.parameters import Layout
+from jaxrig._fitting.problems import Estimate
+from jaxrig._fitting.status import FitStatus
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """The static part of a `Fit`."""
+
+    layout: Layout
+    likelihood: str | None
+    estimates_sigma: bool
+    provenance: dict[str, Any] = dataclasses.field(compare=False)
+
+
+def messages(estimate: Estimate, about: About) -> Any:
+    """A string, or an array of them."""
+    layout, status = about.layout, np.asarray(estimate.status)
+    flags = layout.ravel(estimate.at_bound), np.isinf(layout.ravel(estimate.stderr))
+    cases = np.concatenate([status[..., None].astype(np.int8), *flags], axis=-1)
+    distinct, which = np.unique(cases.reshape(-1, cases.shape[-1]), axis=0, return_inverse=True)
+    texts = np.array([_message(case, np.array(layout.labels)) for case in distinct], object)
+    return texts[which.reshape(status.shape)]
+
+
+def _message(case: np.ndarray, labels: np.ndarray) -> str:
+    status, sentences = FitStatus(case[0]), []
+    on_bound, undetermined = (", ".join(labels[flags > 0]) for flags in np.split(case[1:], 2))
+    if on_bound:
+        sentences.append(f"On a bound, where a standard error misleads: {on_bound}.")
+    if undetermined:
+        why = "" if status == FitStatus.SINGULAR else ", so the covariance is singular"
+        sentences.append(f"Undetermined{why}: {undetermined}.")
+    return " ".join([status.message, *sentences])
+
+
+def report(estimate: Estimate, about: About) -> tuple[_tables.Rows, list[str]]:
+    if not all(_holds_numbers(leaf) for leaf in jax.tree.leaves(estimate)):
+        return list(estimate._asdict().items()), []
+    return (_of_many if np.ndim(estimate.status) else _of_one)(estimate, about)
+
+
+def _holds_numbers(leaf: Any) -> bool:
+    """Under `jit` or `jax.tree.map`, a leaf can be anything."""
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return is_array and not isinstance(leaf, jax.core.Tracer)
+
+
+def _of_one(estimate: Estimate, about: About) -> tuple[_tables.Rows, list[str]]:
+    layout = about.layout
+    columns = map(layout.ravel, (estimate.params, estimate.stderr, estimate.at_bound))
+    rows = [("parameter", "estimate", "std. error", "")]
+    for i, (label, value, error, at_bound) in enumerate(zip(layout.labels, *columns, strict=True)):
+        spread = "fixed" if i in layout.fixed else f"{error:.3g}"
+        rows.append((label, reports.number(value, error), spread, "at bound" if at_bound else ""))
+    deviance = float(estimate.deviance)
+    if about.likelihood is None or estimate.dof is None:
+        quality = f"Deviance (twice nll) {reports.number(deviance, 1)}."
+    else:
+        name = "Chi-squared" if about.likelihood == "gaussian" else f"{about.likelihood} deviance"
+        name = "Sum of squares" if about.estimates_sigma else name.capitalize()
+        quality = f"{name} {deviance:.6g} on {int(estimate.dof):,} degrees of freedom."
+    if about.estimates_sigma:
+        quality += " Errors take sigma from it."
+    return rows, [quality, messages(estimate, about)]
+
+
+def _of_many(estimate: Estimate, about: About) -> tuple[_tables.Rows, list[str]]:
+    layout, status = about.layout, np.asarray(estimate.status)
+    is_good = status == FitStatus.CONVERGED
+    values, errors, at_bound = (
+        layout.ravel(x)[is_good].T for x in (estimate.params, estimate.stderr, estimate.at_bound)
+    )
+    rows = [("parameter", "median", "16%", "84%", "median error", "at bound")]
+    for i, label in enumerate(layout.labels if is_good.any() else ()):
+        error, spread = np.median(errors[i]), np.quantile(values[i], [0.5, 0.16, 0.84])
+        cells = [reports.number(value, error) for value in spread]
+        cells += ["fixed" if i in layout.fixed else f"{error:.3g}", f"{at_bound[i].sum():,}"]
+        rows.append((label, *cells))  # type: ignore[arg-type]
+    notes = [f"{is_good.sum():,} of {status.size:,} fits converged."]
+    if singular := np.isinf(errors).any(axis=0).sum():
+        notes.append(f"In {singular:,} of those, the covariance is singular.")
+    for code in map(FitStatus, np.unique(status[~is_good])):
+        sets = np.flatnonzero(status == code)
+        notes.append(f"{len(sets):,} {code.name}, the first at index {sets[0]}: {code.message}")
+    return rows, notes

@@ -1,0 +1,207 @@
+"""Parameters as users name them, and as the vector that the solver moves."""
+
+import dataclasses
+import functools
+import math
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxrig._errors import did_you_mean
+from jaxrig._fitting import arrays
+from jaxrig._parallel.inputs import Array, PyTree
+
+_BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low, high)}."
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each number of a pytree lies in a vector, in `ravel_pytree`'s order."""
+
+    structure: PyTreeDef
+    shapes: tuple[tuple[int, ...], ...]
+    bare_name: str
+    """What an array is called that is the whole tree."""
+    fixed: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, tree: PyTree, bare_name: str, leading_axes: int = 0) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(np.shape(x)[leading_axes:] for x in leaves), bare_name)
+
+    @functools.cached_property
+    def _leaves(self) -> list[tuple[str, tuple[int, ...], range]]:
+        """The name, shape and places of each."""
+        numbered = self.structure.unflatten(range(len(self.shapes)))
+        found, start = [], 0
+        for path, i in jax.tree.leaves_with_path(numbered):
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or self.bare_name
+            places = range(start, start + math.prod(self.shapes[i]))
+            found.append((name, self.shapes[i], places))
+            start = places.stop
+        return found
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        return [
+            f"{name}{list(index) if index else ''}"
+            for name, shape, _ in self._leaves
+            for index in np.ndindex(shape)
+        ]
+
+    @functools.cached_property
+    def free(self) -> np.ndarray:
+        return np.array([i for i in range(len(self.labels)) if i not in self.fixed], np.int32)
+
+    def places(self, name: Any, argument: str) -> np.ndarray:
+        """Those of a leaf, of one element by its label, or of an index into the vector."""
+        known = {label: np.array(i) for i, label in enumerate(self.labels)}
+        known |= {leaf: np.reshape(places, shape) for leaf, shape, places in self._leaves}
+        size = len(self.labels)
+        if str(name) in known:
+            return known[str(name)]
+        if hasattr(name, "__index__") and np.asarray(name).dtype != bool and -size <= name < size:
+            return np.array(operator.index(name) % size)
+        raise ValueError(
+            f"{argument} names {name!r}, which is not a parameter.{did_you_mean(str(name), known)} "
+            f"Give an index below {size}, or one of {reprlib.repr(self.labels)}."
+        )
+
+    def fixing(self, names: Any) -> Self:
+        if isinstance(names, Mapping):
+            raise TypeError(f"fixed={names!r} must list names. Their values belong in p0.")
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            names = () if names is None else (names,)
+        fixed = frozenset(int(i) for name in names for i in self.places(name, "fixed").flat)
+        if len(fixed) == len(self.labels):
+            raise ValueError("No parameter is free. Give p0 one that is not in fixed.")
+        return dataclasses.replace(self, fixed=fixed)
+
+    def ravel(self, tree: PyTree) -> Array:
+        """Leading axes are kept."""
+        leaves = jax.tree.leaves(tree)
+        xp = arrays.library(leaves)
+        parts = [
+            xp.asarray(x).reshape(*np.shape(x)[: np.ndim(x) - len(shape)], math.prod(shape))
+            for x, shape in zip(leaves, self.shapes, strict=True)
+        ]
+        return xp.concatenate(parts, axis=-1)
+
+    def unravel(self, vector: Array, fixed_from: Array | None = None) -> PyTree:
+        """Leaves that are wholly fixed can come from a vector that is not being differentiated."""
+
+        def leaf(shape: tuple[int, ...], places: range) -> Array:
+            is_constant = fixed_from is not None and self.fixed.issuperset(places)
+            source: Array = fixed_from if is_constant else vector
+            return source[..., places.start : places.stop].reshape((*vector.shape[:-1], *shape))
+
+        return self.structure.unflatten(leaf(shape, places) for _, shape, places in self._leaves)
+
+
+def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[Layout, Array]:
+    """`sets` is the shape of the leading axis, if `p0` has one."""
+    tree = arrays.map_arrays(arrays.as_array, p0, "p0", tuples=True)
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None):
+        if not arrays.is_array(leaf):
+            raise TypeError(f"p0 holds {leaf!r}. It must be an array or a dict of numbers.")
+    if sets:
+        spread = functools.partial(_for_each_set, sets=sets, name="p0")
+        tree = jax.tree.map(spread, tree)
+    layout = Layout.of(tree, "p", len(sets)).fixing(fixed)
+    return layout, layout.ravel(tree).astype(jax.dtypes.canonicalize_dtype(float))
+
+
+def _for_each_set(value: Array, sets: tuple[int, ...], name: str) -> Array:
+    if value.shape[:1] not in ((), sets):
+        raise ValueError(
+            f"{name} is in per_set, so it needs a leading axis of {sets[0]}, one for each set, "
+            f"but it has shape {value.shape}."
+        )
+    return arrays.library(value).broadcast_to(value, sets + value.shape[1:])
+
+
+def read_bounds(bounds: Any, layout: Layout, sets: tuple[int, ...]) -> tuple[Array, Array] | None:
+    if bounds is None:
+        return None
+    if isinstance(bounds, Mapping):
+        pairs = {name: _pair(pair, f"bounds[{name!r}]") for name, pair in _named(bounds).items()}
+        lower, upper = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+    else:
+        lower, upper = _pair(bounds, "bounds")
+        if type(bounds) is list and type(lower) is tuple and len(layout.labels) == 2:
+            raise ValueError(
+                f"bounds={bounds!r} could be a pair for each parameter, or the lower and the upper "
+                f"bounds. {_BOUNDS}"
+            )
+    return _side(lower, -np.inf, layout, sets), _side(upper, np.inf, layout, sets)
+
+
+def _pair(pair: Any, name: str) -> tuple[Any, Any]:
+    try:
+        low, high = pair
+    except (TypeError, ValueError):
+        raise ValueError(f"{name}={reprlib.repr(pair)} is not a pair. {_BOUNDS}") from None
+    return low, high
+
+
+def _named(tree: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
+    """Nested dicts as one, under the names that `Layout` gives."""
+    flat = {}
+    for key, value in tree.items():
+        name = f"{prefix}{key}" if prefix else key
+        flat |= _named(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def _side(given: Any, open_end: float, layout: Layout, sets: tuple[int, ...]) -> Array:
+    size = len(layout.labels)
+    if isinstance(given, Mapping):
+        parts = [(layout.places(name, "bounds"), value) for name, value in _named(given).items()]
+    else:
+        numbered = layout.unravel(np.arange(size))
+        if isinstance(numbered, Mapping) and np.ndim(given) > len(sets):
+            raise ValueError(f"p0 is a dict, so bounds must name the parameters. {_BOUNDS}")
+        parts = [(numbered if arrays.is_array(numbered) else np.arange(size), given)]
+    xp = arrays.library(given)
+    columns = [np.full(sets, open_end)] * size
+    for places, value in parts:
+        value = _limits(value, open_end, places.shape, sets)
+        for index, place in np.ndenumerate(places):
+            columns[place] = value[(..., *index)]
+    return xp.stack(columns, axis=-1).astype(jax.dtypes.canonicalize_dtype(float))
+
+
+def _limits(given: Any, open_end: float, shape: tuple[int, ...], sets: tuple[int, ...]) -> Array:
+    given = jax.tree.map(lambda x: open_end if x is None else x, given, is_leaf=lambda x: x is None)
+    value = arrays.as_array(given, "bounds")
+    if sets:
+        value = _for_each_set(value, sets, "bounds")
+    if value.shape == sets:
+        value = value.reshape(sets + (1,) * len(shape))
+    elif value.shape != sets + shape:
+        raise ValueError(
+            f"bounds has shape {value.shape} where the parameters have {sets + shape}. {_BOUNDS}"
+        )
+    return arrays.library(value).broadcast_to(value, sets + shape)
+
+
+def check_start(layout: Layout, start: Array, bounds: tuple[Array, Array] | None) -> None:
+    lower, upper = bounds or (np.full_like(start, -np.inf), np.full_like(start, np.inf))
+    for label, value, low, high in zip(layout.labels, start, lower, upper, strict=True):
+        if not np.isfinite(value):
+            raise ValueError(f"p0 gives {label} the value {value}. Start it at a finite number.")
+        if not low < high:
+            raise ValueError(
+                f"The lower bound of {label}, {low}, is not below its upper bound, {high}. "
+                f"{_BOUNDS} To hold a parameter, name it in fixed."
+            )
+        if not low <= value <= high:
+            raise ValueError(
+                f"p0 starts {label} at {value}, outside its bounds ({low}, {high}). "
+                "Start it within them."
+            )

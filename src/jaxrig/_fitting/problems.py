@@ -1,0 +1,133 @@
+"""What is to be fitted, as a pytree, and its solution as a function that JAX can trace."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._errors import warn
+from jaxrig._fitting import solver
+from jaxrig._fitting.parameters import Layout
+from jaxrig._fitting.solver import Bounds, Quadratic, Search
+from jaxrig._fitting.status import FitStatus
+from jaxrig._parallel.inputs import Array, PyTree
+
+
+class Estimate(NamedTuple):
+    """The fields of a `Fit`."""
+
+    params: PyTree
+    stderr: PyTree
+    covariance: jax.Array
+    deviance: jax.Array
+    dof: jax.Array | None
+    status: jax.Array
+    at_bound: PyTree
+    steps: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Problem(abc.ABC):
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    start: Array
+    """Of every parameter, fixed or free, as are `bounds`."""
+    bounds: Bounds
+    max_steps: Array
+
+    @abc.abstractmethod
+    def expansion(self) -> Callable[[jax.Array], Quadratic]:
+        """A function of the free parameters."""
+
+    @abc.abstractmethod
+    def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
+        """The covariance of the free parameters, and what may be wrong with the minimum."""
+
+    def refusals(self) -> dict[FitStatus, jax.Array]:
+        """The reasons not to begin."""
+        is_inside = jnp.isfinite(self.start)
+        if self.bounds is not None:
+            is_inside &= (self.bounds[0] <= self.start) & (self.start <= self.bounds[1])
+        return {FitStatus.OUT_OF_BOUNDS: ~is_inside.all()}
+
+    @property
+    def dof(self) -> jax.Array | None:
+        return None
+
+    @property
+    def estimates_sigma(self) -> bool:
+        return False
+
+    @property
+    def free_bounds(self) -> Bounds:
+        return self.bounds and (self.free(self.bounds[0]), self.free(self.bounds[1]))
+
+    def free(self, vector: Array) -> jax.Array:
+        return jnp.asarray(vector[self.layout.free] if self.layout.fixed else vector)
+
+    def whole(self, free: jax.Array, rest: Array) -> jax.Array:
+        """A vector of every parameter, with the fixed ones from `rest`."""
+        return jnp.asarray(rest).at[self.layout.free].set(free) if self.layout.fixed else free
+
+    def params(self, free: jax.Array) -> PyTree:
+        return self.layout.unravel(self.whole(free, self.start), jnp.asarray(self.start))
+
+    def search(self, max_steps: Array) -> Search:
+        return solver.solve(self.expansion(), self.free(self.start), self.free_bounds, max_steps)
+
+    def estimate(self) -> Estimate:
+        refusals = self.refusals()
+        is_refused = functools.reduce(jnp.logical_or, refusals.values())
+        search = self.search(jnp.where(is_refused, 0, self.max_steps))
+        covariance, flaws = self.uncertainty(search)
+        at_bound = jnp.zeros(search.point.shape, bool)
+        if bounds := self.free_bounds:
+            at_bound = (search.point == bounds[0]) | (search.point == bounds[1])
+        # A bound can switch a part of the model off, and its other parameters with it.
+        is_singular = ~jnp.isfinite(covariance).all() & ~at_bound.any()
+        flaws[FitStatus.SINGULAR] = is_singular | search.is_fading
+        has_ended = search.status == FitStatus.CONVERGED.value
+        flaws = {status: has_ended & holds for status, holds in flaws.items()}
+        status = solver.first_that_holds(refusals | flaws, otherwise=search.status)
+
+        has_begun = status < FitStatus.BAD_START.value
+        has_errors = (status == FitStatus.CONVERGED.value) | (status == FitStatus.SINGULAR.value)
+        covariance = self._whole_matrix(covariance * self._variance_factor(search))
+        covariance = jnp.where(has_errors, covariance, jnp.nan)
+        values = jnp.where(has_begun, self.whole(search.point, self.start), jnp.nan)
+        at_bound = self.whole(at_bound & has_begun, np.zeros(len(values), bool))
+        return Estimate(
+            params=self.layout.unravel(values),
+            stderr=self.layout.unravel(jnp.sqrt(jnp.diag(covariance))),
+            covariance=covariance,
+            deviance=jnp.where(has_begun, search.here.deviance, jnp.nan),
+            dof=self.dof,
+            status=status,
+            at_bound=self.layout.unravel(at_bound),
+            steps=search.steps,
+        )
+
+    def _variance_factor(self, search: Search) -> Array:
+        if (dof := self.dof) is None or not self.estimates_sigma:
+            return 1
+        return jnp.where(dof > 0, search.here.deviance / dof, jnp.inf)
+
+    def _whole_matrix(self, matrix: jax.Array) -> jax.Array:
+        if not self.layout.fixed:
+            return matrix
+        free, size = self.layout.free, len(self.start)
+        return jnp.zeros((size, size), matrix.dtype).at[np.ix_(free, free)].set(matrix)
+
+
+def as_result(value: Any, name: str, dtype: Any) -> jax.Array:
+    """What a user's function returned, in the precision of the fit."""
+    array = jnp.asarray(value)
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} returned complex numbers. Fit their real and imaginary parts.")
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < np.dtype(dtype).itemsize:
+        warn(f"{name} returns {array.dtype}, so the fit has that precision. Compute in float64.")
+    return array.astype(dtype)

@@ -1,0 +1,150 @@
+"""The problem of `fit`: a model of the mean, with the expected information as its curvature."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._fitting import arrays, linear_algebra
+from jaxrig._fitting.arrays import Fault
+from jaxrig._fitting.likelihoods import LIKELIHOODS
+from jaxrig._fitting.problems import Problem, as_result
+from jaxrig._fitting.solver import Quadratic, Search
+from jaxrig._fitting.status import FitStatus
+from jaxrig._parallel.inputs import Array, PyTree
+
+# The information of an empty bin grows without limit as its rate falls, and would halt the search.
+# So steps take a mean to be at least this share of the average away from certainty.
+_MARGIN = 1e-3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Regression(Problem):
+    likelihood: str = dataclasses.field(metadata={"static": True})
+    model: Callable[[PyTree, PyTree], Array]
+    x: PyTree
+    y: Array
+    sigma: Array | None
+    weights: Array | None
+    """How many times each point counts: the mask, or a resample's multiplicities."""
+
+    @property
+    def estimates_sigma(self) -> bool:
+        return self.likelihood == "gaussian" and self.sigma is None
+
+    @property
+    def dof(self) -> jax.Array:
+        return self.total(jnp.ones(self.y.shape, jnp.int32)).astype(jnp.int32) - len(
+            self.layout.free
+        )
+
+    def total(self, values: Array) -> jax.Array:
+        """The sum over the points that count."""
+        if self.weights is not None:
+            values = jnp.where(self.weights, values * self.weights, 0)
+        return jnp.sum(values)
+
+    def faults(self) -> Iterator[Fault]:
+        """Only of those among `x`, `y` and `sigma` that are not `None`."""
+        xp = arrays.library(self)
+        counts = xp.asarray(True if self.weights is None else self.weights, bool)
+        mend = "Correct it, or leave it out with mask."
+        if self.y is not None:
+            kind = LIKELIHOODS[self.likelihood]
+            rule = f"With likelihood={self.likelihood!r}, each y must be {kind.allowed}."
+            yield Fault("y", self.y, ~kind.allows(self.y) & counts, f"{rule} {mend}")
+        if self.sigma is not None:
+            is_bad = ~((self.sigma > 0) & (self.sigma < np.inf)) & counts
+            yield Fault("sigma", self.sigma, is_bad, f"It must be positive and finite. {mend}")
+        for path, leaf in jax.tree.leaves_with_path(self.x):
+            if arrays.is_array(leaf):
+                # Where a leaf does not line up with y, any masked point may excuse its NaN.
+                used = counts if np.shape(leaf) == counts.shape else counts.all()
+                yield Fault(f"x{jax.tree_util.keystr(path)}", leaf, xp.isnan(leaf) & used, mend)
+
+    def refusals(self) -> dict[FitStatus, jax.Array]:
+        is_bad = functools.reduce(jnp.logical_or, (jnp.any(f.is_bad) for f in self.faults()))
+        ours = {FitStatus.BAD_DATA: is_bad, FitStatus.TOO_FEW_POINTS: self.dof < 0}
+        return ours | super().refusals()
+
+    def mean(self, free: jax.Array) -> jax.Array:
+        mean = as_result(self.model(self.params(free), self._x), "model", free.dtype)
+        if mean.shape != self.y.shape[self.y.ndim - mean.ndim :]:
+            raise ValueError(
+                f"model returned shape {mean.shape}, but y has shape {self.y.shape}. "
+                "It must return the mean of each y."
+            )
+        return jnp.broadcast_to(mean, self.y.shape)
+
+    @property
+    def _x(self) -> PyTree:
+        """In the precision of the fit. Integers would overflow, but may be needed as indices."""
+
+        def widened(integers: type) -> PyTree:
+            def widen(leaf: Any, _: str) -> Any:
+                kinds = {"f": float, "i": integers, "u": integers}
+                return jnp.asarray(leaf, kinds.get(jnp.result_type(leaf).kind))
+
+            return arrays.map_arrays(widen, self.x, "x")
+
+        dtypes = [jnp.result_type(x) for x in jax.tree.leaves(self.x) if arrays.is_array(x)]
+        if any(dtype.kind in "iu" for dtype in dtypes):
+            try:
+                jax.eval_shape(
+                    lambda: self.model(self.layout.unravel(jnp.asarray(self.start)), widened(float))
+                )
+            except (TypeError, ValueError, IndexError):
+                return widened(int)
+        return widened(float)
+
+    @property
+    def data(self) -> tuple[jax.Array, jax.Array]:
+        """`y` and `sigma`, as floats."""
+        return jnp.asarray(self.y, float), jnp.asarray(
+            1 if self.sigma is None else self.sigma, float
+        )
+
+    def expansion(self) -> Callable[[jax.Array], Quadratic]:
+        y, sigma = self.data
+        count, eps = self.dof + len(self.layout.free), jnp.finfo(y.dtype).eps
+        if self.likelihood == "gaussian":
+            size = jnp.sqrt(self.total((y / sigma) ** 2))
+        else:
+            size = jnp.maximum(self.total(y), 1)
+
+        def expand(free: jax.Array) -> Quadratic:
+            mean, rows = self._linearise(free, _MARGIN * jnp.minimum(size / count, 1))
+            deviance = self.total(LIKELIHOODS[self.likelihood].deviance(y, mean, sigma))
+            root, residual = rows[:, :-1], rows[:, -1]
+            unit, terms = jnp.ones_like(deviance), size
+            if self.likelihood == "gaussian":  # so that the overall size of sigma does not matter
+                unit, terms = deviance / count, size * jnp.sqrt(deviance)
+            descent = linear_algebra.times(root.T, residual)
+            return Quadratic(deviance, root, residual, descent, unit, 8 * eps * (terms + deviance))
+
+        return expand
+
+    def _linearise(self, free: jax.Array, margin: Array) -> tuple[jax.Array, jax.Array]:
+        """Forward derivatives keep points apart, so the NaN of a masked one reaches no other."""
+        y, sigma = self.data
+        mean, slopes = jax.vmap(lambda v: jax.jvp(self.mean, (free,), (v,)), out_axes=(None, 0))(
+            jnp.eye(len(free), dtype=free.dtype)
+        )
+        scale, residual = LIKELIHOODS[self.likelihood].standardise(y, mean, sigma, margin)
+        columns = jnp.concatenate([slopes * scale, residual[None]])
+        if self.weights is not None:
+            columns = jnp.where(
+                self.weights, columns * jnp.sqrt(jnp.asarray(self.weights, float)), 0
+            )
+        return mean, linear_algebra.large_triangle(columns.reshape(len(columns), -1))
+
+    def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
+        root = search.here.root
+        if self.likelihood != "gaussian":
+            root = self._linearise(search.point, jnp.finfo(root.dtype).eps ** 2)[1][:, :-1]
+        return linear_algebra.covariance(root), {}

@@ -1,0 +1,164 @@
+"""`Bootstrap`: the replicates of a statistic, and the intervals that follow from them."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig import _tables
+from jaxrig._errors import warn
+from jaxrig._fitting import intervals, plots, reports, running
+from jaxrig._fitting.parameters import Layout
+from jaxrig._fitting.running import MapOptions
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.options import check_choice
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap(reports.Report):
+    """The result of `jaxrig.bootstrap` or `Fit.bootstrap`. It prints as a table.
+
+    Attributes:
+        estimate: the statistic of the data themselves.
+        replicates: the same with a leading axis. The row of one that failed is NaN.
+        method: "parametric" or "pairs".
+        p_value: of the fit's deviance among those of a parametric bootstrap. It is `None` for
+            pairs, and where `sigma` was estimated, since that makes any fit look good.
+    """
+
+    estimate: PyTree
+    replicates: PyTree
+    method: str
+    p_value: float | None
+    _jackknife: Callable[[], PyTree]
+    _name: str
+    _options: MapOptions
+    _provenance: dict[str, Any]
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.estimate, self._name)
+
+    @functools.cached_property
+    def ok(self) -> np.ndarray:
+        """Which replicates succeeded. Errors and intervals come from those alone."""
+        found: np.ndarray = np.isfinite(self._layout.ravel(self.replicates)).all(axis=1)
+        return found
+
+    @property
+    def failed(self) -> int:
+        """How many did not."""
+        return int(np.count_nonzero(~self.ok))
+
+    @property
+    def _rows(self) -> np.ndarray:
+        rows: np.ndarray = self._layout.ravel(self.replicates)[self.ok]
+        return rows
+
+    @property
+    def stderr(self) -> PyTree:
+        """The standard deviation of the replicates, shaped like `estimate`."""
+        rows = self._rows
+        spread = rows.std(axis=0, ddof=1) if len(rows) > 1 else np.full(rows.shape[1], np.nan)
+        return self._shaped(spread)
+
+    def interval(
+        self, level: float = intervals.ONE_SIGMA, method: intervals.Method = "percentile"
+    ) -> tuple[PyTree, PyTree]:
+        """The lower and upper ends, each shaped like `estimate`.
+
+        Args:
+            level: the probability that the interval should cover; by default that of one sigma.
+            method: "percentile", "basic", or "bca", which corrects for bias and skew. Its first
+                use runs a jackknife.
+        """
+        method = method.lower() if isinstance(method, str) else method  # type: ignore[assignment]
+        check_choice("method", method, intervals.Method)
+        below, rows, estimate = (
+            intervals.tails(level),
+            self._rows,
+            self._layout.ravel(self.estimate),
+        )
+        if not len(rows):
+            ends = np.full((2, len(estimate)), np.nan)
+        elif method == "bca":
+            jackknife = self._layout.ravel(self._jackknife())
+            ends = intervals.bca(rows, estimate, jackknife[np.isfinite(jackknife).all(1)], below)
+            if np.isnan(ends).any():
+                warn("A BCa interval is NaN: its estimate lies beyond all of its replicates.")
+        else:
+            ends = np.quantile(rows, below, axis=0)
+            ends = 2 * estimate - ends[::-1] if method == "basic" else ends
+        return self._shaped(ends[0]), self._shaped(ends[1])
+
+    def apply(self, fn: Callable[[PyTree], PyTree]) -> "Bootstrap":
+        """The bootstrap of a derived quantity: `fn` of the estimate, and of each replicate."""
+
+        def on_rows(rows: PyTree) -> PyTree:
+            with running.allowing_nans():
+                return parallel.map(_derive, rows, args=(fn, self.estimate), **self._options)
+
+        return dataclasses.replace(
+            self,
+            estimate=running.once(_derive, self.estimate, fn, self.estimate),
+            replicates=on_rows(self.replicates),
+            _jackknife=functools.cache(lambda: on_rows(self._jackknife())),
+            _name="value",
+        )
+
+    def plot(self, axes: Sequence[Any] | None = None) -> Any:
+        """Draw a histogram of each quantity on matplotlib axes, and return them."""
+        estimate = self._layout.ravel(self.estimate)
+        return plots.histograms(self._rows, self._layout.labels, estimate, axes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON, with the settings and versions that produced it."""
+        numbers = {name: getattr(self, name) for name in ("estimate", "stderr", "replicates")}
+        counts = {"n": len(self.ok), "failed": self.failed, "p_value": self.p_value}
+        return (
+            {"method": self.method}
+            | counts
+            | reports.plain(numbers)
+            | copy.deepcopy(self._provenance)
+        )
+
+    def _shaped(self, vector: np.ndarray) -> PyTree:
+        return jax.tree.map(lambda x: x[()], self._layout.unravel(vector))
+
+    def _report(self) -> tuple[_tables.Rows, list[str]]:
+        columns = map(self._layout.ravel, (self.estimate, self.stderr, *self.interval()))
+        rows = [
+            (
+                label,
+                reports.number(value, error),
+                f"{error:.3g}",
+                *(reports.number(x, error) for x in ends),
+            )
+            for label, value, error, *ends in zip(self._layout.labels, *columns, strict=True)
+        ]
+        notes = [f"{len(self.ok):,} replicates ({self.method}), of which {self.failed:,} failed."]
+        if self.p_value is not None:
+            notes.append(f"Goodness of fit: p = {self.p_value:.3g}.")
+        return [("quantity", "estimate", "std. error", "16%", "84%"), *rows], notes
+
+
+def whole_or_nan(result: PyTree, is_ok: Any = True) -> PyTree:
+    """A statistic as floats, all of them NaN if any is not finite."""
+    floats = jax.tree.map(lambda x: jnp.asarray(x, float), result)
+    if not (leaves := jax.tree.leaves(floats)):
+        raise ValueError(f"The statistic returned {result!r}. It must return numbers.")
+    for leaf in leaves:
+        is_ok &= jnp.isfinite(leaf).all()
+    return jax.tree.map(lambda x: jnp.where(is_ok, x, jnp.nan), floats)
+
+
+def _derive(row: PyTree, fn: Callable[[PyTree], PyTree], estimate: PyTree) -> PyTree:
+    """`fn` never sees a failed row, whose NaNs could make a loop endless."""
+    is_ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(row)]))
+    return whole_or_nan(fn(jax.tree.map(lambda a, b: jnp.where(is_ok, a, b), row, estimate)), is_ok)

@@ -1,0 +1,47 @@
+"""How a fit ended."""
+
+import enum
+
+
+class FitStatus(enum.IntEnum):
+    """The integers in `Fit.status`. Every one but `CONVERGED` is a failure."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    SINGULAR = 3
+    NOT_A_MINIMUM = 4
+    BAD_START = 5
+    OUT_OF_BOUNDS = 6
+    BAD_DATA = 7
+    TOO_FEW_POINTS = 8
+
+    @property
+    def message(self) -> str:
+        """The cause, and what to change."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    FitStatus.CONVERGED: "Converged.",
+    FitStatus.MAX_STEPS: "No minimum was reached in max_steps. Raise it, or start nearer.",
+    FitStatus.STALLED: (
+        "No step lowers the deviance, though its slope is not zero: the function is NaN, noisy or "
+        "not smooth nearby. Set bounds that keep it valid, or start elsewhere."
+    ),
+    FitStatus.SINGULAR: (
+        "The covariance is singular: a parameter has no effect here, repeats others, or is "
+        "running off to infinity. Fix it, bound it, or start elsewhere."
+    ),
+    FitStatus.NOT_A_MINIMUM: "The slope is zero at a saddle or a maximum. Start elsewhere.",
+    FitStatus.BAD_START: (
+        "The likelihood or its derivative is not finite at p0. Start where the model is valid: a "
+        "rate must be positive, and a probability between 0 and 1. jaxrig.find_nan locates a NaN."
+    ),
+    FitStatus.OUT_OF_BOUNDS: "p0 is not finite or is outside its bounds, or they are reversed.",
+    FitStatus.BAD_DATA: (
+        "The data hold a NaN, an infinity, a sigma that is not positive, or a y that the "
+        "likelihood cannot give. Mask those points."
+    ),
+    FitStatus.TOO_FEW_POINTS: "Fewer points count than there are free parameters. Fix some.",
+}
