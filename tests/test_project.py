@@ -13,10 +13,13 @@ EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
     "_jax_internals",
     "_errors _tables",
-    "_fork _timeline",
+    "_fork _timeline _store",
     "_hardware",
     "_config",
+    "_nans",
     "_parallel",
+    "kernels",
+    "_fitting",
 ]
 
 

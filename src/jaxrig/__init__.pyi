@@ -1,5 +1,6 @@
 from . import compat as compat
 from . import env as env
+from . import kernels as kernels
 from ._cli.magic import load_ipython_extension as load_ipython_extension
 from ._config.api import configure as configure
 from ._config.api import override as override
@@ -12,8 +13,20 @@ from ._errors import ConfigError as ConfigError
 from ._errors import JaxrigError as JaxrigError
 from ._errors import JaxrigWarning as JaxrigWarning
 from ._errors import MemoryLimitError as MemoryLimitError
+from ._errors import NanError as NanError
+from ._fitting.api import fit as fit
+from ._fitting.api import fit_many as fit_many
+from ._fitting.api import minimize as minimize
+from ._fitting.chains.api import sample as sample
+from ._fitting.chains.posterior import Posterior as Posterior
+from ._fitting.replicates import Bootstrap as Bootstrap
+from ._fitting.resampling import bootstrap as bootstrap
+from ._fitting.result import Fit as Fit
+from ._fitting.status import FitStatus as FitStatus
 from ._hardware.devices import DeviceInfo as DeviceInfo
 from ._hardware.devices import devices as devices
+from ._nans.api import find_nan as find_nan
+from ._nans.report import NanReport as NanReport
 from ._parallel.api import explain as explain
 from ._parallel.api import imap as imap
 from ._parallel.api import map as map

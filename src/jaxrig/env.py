@@ -1,7 +1,7 @@
 """Every `JAXRIG_*` variable, typed, and read at the moment of access.
 
-One that is unset or empty gives its setting's default, or `None` for one kernel's own. These are the
-variables alone; for the values in effect, see `jaxrig.settings()`.
+One that is unset or empty gives its setting's default, or `None` for one kernel's own. These are
+the variables alone; for the values in effect, see `jaxrig.settings()`.
 """
 
 import copy

@@ -123,8 +123,7 @@ class Settings:
         "auto",
         values.one_of("auto", "xla", "triton", "interpret"),
         "scoped",
-        "how kernels run: auto, xla, triton or interpret, which must be set before Triton is "
-        "imported; JAXRIG_KERNEL_NAME sets one kernel",
+        "how kernels run: auto, xla, triton or interpret; JAXRIG_KERNEL_NAME sets one kernel",
     )
     progress: bool | Literal["auto"] = _setting(
         "auto",

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._config import state
+from jaxrig._errors import NanError
+from jaxrig._nans import api as nans
+from jaxrig._nans import hints
 from jaxrig._parallel import debugging, inputs, options, shortcut, staging, streaming, tracing
 from jaxrig._parallel.inputs import Job, PyTree
 from jaxrig._parallel.layout import Layout, Sharded
@@ -54,6 +56,7 @@ def map(
     Raises:
         MemoryLimitError: before the run, if one item or the results cannot fit.
         CheckpointError: if the folder is not this job's, is in use, or cannot be written.
+        NanError: under `debug_nans` or `debug_infs`, for the first item with such a result.
     """
     chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
     return _stack(inputs.make_job(fn, _call, xs, inputs.as_args(args)), chosen)
@@ -154,19 +157,20 @@ def map_sum(
     """
     chosen = options.parse("auto", batch_size, devices, max_memory, None, None)
     options.check_choice("reduce", reduce, Reduce)
-    is_eager = _jax_internals.option("jax_disable_jit")
-    job = inputs.make_job(fn, _call, xs, inputs.as_args(args), keep_layout=not is_eager)
-    if is_eager:
-        return jax.tree.map(lambda y: y.sum(0), debugging.loop(job, range(job.length)))
+    is_plain = _jax_internals.option("jax_disable_jit") or debugging.is_replaying()
+    job = inputs.make_job(fn, _call, xs, inputs.as_args(args), keep_layout=not is_plain)
+    if is_plain:
+        return jax.tree.map(lambda y: y.sum(0), _stack(job, chosen))
     with _without_users_mesh():
-        if _jax_internals.is_transforming() or not debugging.is_on():
+        if _jax_internals.is_transforming() or not debugging.active_tests():
             return staging.evaluate(job, chosen, reduce)
         with debugging.without_jaxs_checks():
             total = staging.evaluate(job, chosen, reduce)
-    if fault := debugging.first_fault([np.asarray(y)[None] for y in jax.tree.leaves(total)]):
-        for _ in imap(fn, xs, args=args, max_memory=max_memory):  # raises for the first bad item
+    if fault := nans.first_fault(total, debugging.active_tests()):
+        # This raises for the first bad item.
+        for _ in imap(fn, xs, args=args, devices=devices, max_memory=max_memory):
             pass
-        raise FloatingPointError(f"The sum holds {fault[1]}, though no item's result does.")
+        raise NanError(fault.report(hint=hints.SUM))
     return total
 
 
@@ -223,6 +227,8 @@ def _stack(job: Job, chosen: Options) -> PyTree:
                 return shortcut.evaluate(trace, job, rows)
             with streaming.make(trace, job, chosen, max(job.length, 1)).opened() as evaluate:
                 return evaluate(range(job.length))
+    if debugging.is_replaying():
+        return debugging.plain_map(job)
     if chosen.checkpoint is not None:
         _refuse_under_transformations("checkpoint")
     if chosen.backend == "queue" and not tracing.nested.value:

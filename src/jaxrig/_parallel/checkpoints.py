@@ -58,6 +58,8 @@ class Checkpoint:
         if "jaxrig_loop" in cost.primitives:
             tracer += [jaxrig.__version__, len(cost.mesh_devices)]
             tracer += map(state.current, ("compiler_tuning", "deterministic"))
+        if "jaxrig_kernel" in cost.primitives:
+            tracer.append("kernels")
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
             "run": uuid.uuid4().hex,

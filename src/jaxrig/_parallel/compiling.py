@@ -1,5 +1,6 @@
 """The executables of a program, compiled once and shared by all equal programs."""
 
+import contextvars
 import dataclasses
 import functools
 import logging
@@ -32,6 +33,9 @@ _MOST_EXECUTABLES = 128
 # Before fusing, that is, so that those of `tuning` would do nothing.
 _DROPS_BARRIERS_EARLY = jaxlib.version.__version_info__ < (0, 11)
 
+hurried = contextvars.ContextVar("hurried", default=False)
+"""Set around a job that runs so briefly that optimising it would cost more than it saves."""
+
 logger = logging.getLogger(__name__)
 
 
@@ -57,6 +61,8 @@ def options_for(program: Program, device: Device) -> CompilerOptions:
     if device.platform == "cpu" and state.current("compiler_tuning"):
         if "avx512f" in cpu.features():
             options["xla_cpu_prefer_vector_width"] = 512
+        if hurried.get():
+            options["xla_backend_optimization_level"] = 0
         has_barrier = "optimization_barrier" in program.cost.primitives
         if has_barrier and _DROPS_BARRIERS_EARLY and not is_deterministic:
             options["xla_disable_hlo_passes"] = "cse_barrier_expander"

@@ -1,25 +1,32 @@
-"""What a parallel call does under the `eager`, `debug_nans` and `debug_infs` settings."""
+"""What a parallel call does under `eager`, `debug_nans` and `debug_infs`, and in `find_nan`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrig import _jax_internals
+from jaxrig._nans import api as nans
+from jaxrig._nans import origins, reach
+from jaxrig._nans.report import NanReport
 from jaxrig._parallel import tracing
-from jaxrig._parallel.inputs import Job, PyTree
+from jaxrig._parallel.inputs import Array, Indices, Job, PyTree
 
-_CHECKS = {"jax_debug_nans": (np.isnan, "a NaN"), "jax_debug_infs": (np.isinf, "an infinity")}
-
-
-def _active_checks() -> list[tuple[Callable[[np.ndarray], np.ndarray], str]]:
-    return [check for option, check in _CHECKS.items() if _jax_internals.option(option)]
+_TESTS = {"jax_debug_nans": reach.is_nan, "jax_debug_infs": reach.is_inf}
 
 
-def is_on() -> bool:
-    return any(map(_jax_internals.option, _CHECKS))
+def active_tests() -> list[reach.Test]:
+    return [test for option, test in _TESTS.items() if _jax_internals.option(option)]
+
+
+def without_jaxs_checks() -> contextlib.AbstractContextManager[None]:
+    """They could name no item; `check` reads the results instead."""
+    return nans.unchecked() if active_tests() else contextlib.nullcontext()
 
 
 def loop(job: Job, span: range) -> PyTree:
@@ -29,46 +36,70 @@ def loop(job: Job, span: range) -> PyTree:
         return trace.rebuild(
             [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
         )
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(_call_on(job, i) for i in span))
+    results = (job.call(_item(job, i), list(map(jnp.asarray, job.shared))) for i in span)
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
 
 
-@contextlib.contextmanager
-def without_jaxs_checks() -> Iterator[None]:
-    """They could name no item; `check` reads the results instead."""
-    if is_on():
-        with jax.debug_nans(False), jax.debug_infs(False):
-            yield
-    else:
-        yield
+def is_replaying() -> bool:
+    return bool(origins.replaying.value)
 
 
-def first_fault(results: list[np.ndarray]) -> tuple[int, str] | None:
-    """The first row that holds a value which the settings forbid, and what that is."""
-    faults = [
-        (int(np.argmax(rows)), name)
-        for test, name in _active_checks()
+def plain_map(job: Job) -> PyTree:
+    """For `find_nan`, which should see the user's function and none of the machinery."""
+    typed = zip(job.items, job.item_types, strict=True)
+    items = [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
+    with jax.named_scope(origins.ITEMS_SCOPE):
+        return jax.lax.map(functools.partial(job.call, shared=job.shared), items)
+
+
+def check(job: Job, span: range, results: Sequence[np.ndarray]) -> None:
+    """Raise a `NanError` for the first row that holds a value which the settings forbid."""
+    rows = [
+        int(np.argmax(bad.reshape(len(y), -1).any(axis=1)))
+        for test in active_tests()
         for y in results
-        if jnp.issubdtype(y.dtype, jnp.inexact)
-        and (rows := test(y).any(axis=tuple(range(1, y.ndim)))).any()
+        if jnp.issubdtype(y.dtype, jnp.inexact) and (bad := test(y)).any()
     ]
-    return min(faults, default=None)
+    if rows:
+        with without_jaxs_checks():
+            result = tracing.trace(job).rebuild([y[min(rows)] for y in results])
+        fault = nans.first_fault(result, active_tests())
+        assert fault is not None
+        raise nans.as_error(_explain(job, span[min(rows)], fault))
 
 
-def check(job: Job, span: range, results: list[np.ndarray]) -> None:
-    if not (fault := first_fault(results)):
-        return
-    index, name = span[fault[0]], fault[1]
-    message = f"The result for item {index} holds {name}."
-    try:
-        _call_on(job, index)  # uncompiled, JAX's own check stops at the user's line
-    except FloatingPointError as error:
-        raise FloatingPointError(message) from error
-    raise FloatingPointError(message)
+def _explain(job: Job, index: int, fault: nans.Fault) -> NanReport:
+    def call(*inputs: Array) -> PyTree:
+        return job.call(inputs[: len(job.items)], inputs[len(job.items) :])
+
+    with without_jaxs_checks():
+        item = _item(job, index)
+        try:
+            report = nans.explain(call, [*item, *job.shared], list(_names(job, index)), fault)
+        except Exception as error:  # the item is still worth knowing
+            report = fault.report(reproduced=False, hint=f"The replay failed: {error!r}")
+        is_replicate = isinstance(job.items[0], Indices)
+        given = job.item_packing.unpack(list(map(np.asarray, item)))
+        given = jax.random.fold_in(job.shared[0], index) if is_replicate else given
+    steps = report.iteration if report.item is None else (report.item, *report.iteration)
+    return dataclasses.replace(report, item=index, input=given, iteration=steps)
 
 
-def _call_on(job: Job, index: int) -> PyTree:
-    item = [
-        jnp.asarray(x[index : index + 1], t.dtype)[0]
-        for x, t in zip(job.items, job.item_types, strict=True)
-    ]
-    return job.call(item, list(map(jnp.asarray, job.shared)))
+def _item(job: Job, index: int) -> list[Array]:
+    typed = zip(job.items, job.item_types, strict=True)
+    return [jnp.asarray(np.asarray(x[index : index + 1], t.dtype)[0]) for x, t in typed]
+
+
+def _names(job: Job, index: int) -> Iterator[str]:
+    """Of the item's leaves and the shared ones, as the caller would write them."""
+
+    def paths(structure: Any) -> list[Any]:
+        numbered = structure.unflatten(range(structure.num_leaves))
+        return [path for path, _ in jax.tree.leaves_with_path(numbered)]
+
+    for path in paths(job.item_packing.structure):
+        yield f"xs{jax.tree_util.keystr(path)}[{index}]"
+    hidden = isinstance(job.items[0], Indices)  # `replicate` puts its key first
+    for path, static in zip(paths(job.args_structure), job.static, strict=True):
+        if static is None:
+            yield f"args[{path[0].idx - hidden}]{jax.tree_util.keystr(path[1:])}"

@@ -76,7 +76,7 @@ def _outputs(jaxpr: Jaxpr, inputs: Sequence[str]) -> list[str]:
 
 def _results(eqn: JaxprEqn, operands: list[str]) -> list[str]:
     name = eqn.primitive.name
-    if name == "jit" or name in fingerprint.CALLS_WITH_RULES:
+    if name in ("jit", "jaxrig_kernel") or name in fingerprint.CALLS_WITH_RULES:
         callee = eqn.params["jaxpr" if name == "jit" else "call_jaxpr"]
         return _outputs(callee.jaxpr, [*map(_array, callee.consts), *operands])
     if name in ("add", "mul"):

@@ -21,7 +21,7 @@ _NO_OPTIONS = Options(None, None, None, None, None, None)
 
 def batch_size(trace: Trace, job: Job, chosen: Options) -> int | None:
     """The size of the one batch, or `None` if the job must go the long way."""
-    is_observed = _timeline.is_recording() or debugging.is_on() or state.current("progress") is True
+    is_observed = _timeline.is_recording() or state.current("progress") is True
     if chosen != _NO_OPTIONS or is_observed or not job.length:
         return None
     rows = next((rows for rows in _BATCH_SIZES if rows >= job.length), None)
@@ -35,10 +35,11 @@ def evaluate(trace: Trace, job: Job, rows: int) -> PyTree:
     program, device = trace.program, options.default_devices()[0]
     executable, here = _executable(program, rows, device, compiling.options_for(program, device))
     items = buffers.take(job.host_items(), job.item_types, range(job.length), rows)
-    results = executable.call(items, [meshes.place(x, here) for x in trace.concrete_shared(job)])
-    return trace.rebuild(
-        [_jax_internals.uncommitted(np.asarray(y)[: job.length], device) for y in results]
-    )
+    shared = [meshes.place(x, here) for x in trace.concrete_shared(job)]
+    with debugging.without_jaxs_checks():
+        results = [np.asarray(y)[: job.length] for y in executable.call(items, shared)]
+    debugging.check(job, range(job.length), results)
+    return trace.rebuild([_jax_internals.uncommitted(y, device) for y in results])
 
 
 @compiling.cached

@@ -1,0 +1,157 @@
+"""`find_nan`."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrig import _jax_internals
+from jaxrig._errors import NanError
+from jaxrig._nans import diagnosis, flattening, hints, origins, reach, sites, unsharding
+from jaxrig._nans.reach import Index, Test
+from jaxrig._nans.replay import Frame, Place
+from jaxrig._nans.report import NanReport, subscript
+
+_replays = itertools.count(1)
+
+
+class Fault(NamedTuple):
+    """An element of a result that is not finite."""
+
+    leaf: int
+    element: Index
+    test: Test
+    name: str
+
+    def report(self, **fields: Any) -> NanReport:
+        return NanReport("nan" if self.test is reach.is_nan else "inf", self.name, **fields)
+
+
+def find_nan(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    infs: bool = False,
+) -> NanReport | None:
+    """Call `fn(*args, **kwargs)`, and if its result holds a NaN, say where that began.
+
+    A NaN that never reaches the result, such as one that `where` masks, is not blamed.
+
+    Args:
+        fn: a function that JAX can trace. For a gradient, pass `jax.grad(f)`.
+        args: its arguments. Arrays and floats are traced; ints, bools and strings are not.
+        kwargs: its keyword arguments, likewise.
+        infs: whether to follow an infinity, if the result holds one and no NaN.
+
+    Returns:
+        The report, or `None` if the result is clean.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn is a {type(fn).__name__}, not a function. Write find_nan(f, (x,)) for f(x)."
+        )
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"args must be a tuple, not a {type(args).__name__}. For one, write args=(value,)."
+        )
+    if _jax_internals.is_transforming():
+        raise ValueError(
+            "find_nan cannot run under jit, grad or vmap, because it needs concrete values. "
+            "Move it outside, and give it the transformed function."
+        )
+    with unchecked():
+        call, inputs, names = _over_arrays(fn, {"args": tuple(args), "kwargs": dict(kwargs or {})})
+        try:
+            result = call(*inputs)
+        except ValueError:  # NumPyro refuses a bad concrete value that it takes when compiled
+            result = jax.jit(call)(*inputs)
+    fault = first_fault(result, [reach.is_nan, reach.is_inf] if infs else [reach.is_nan])
+    return fault and explain(call, inputs, names, fault)
+
+
+def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:
+    for test in tests:
+        for leaf, (path, y) in enumerate(jax.tree.leaves_with_path(result)):
+            if _is_traced(y) and reach.is_float(y) and (bad := test(np.asarray(y))).any():
+                element = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
+                name = f"result{jax.tree_util.keystr(path)}{subscript(element)}"
+                return Fault(leaf, element, test, name)
+    return None
+
+
+def explain(
+    call: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], fault: Fault
+) -> NanReport:
+    """Replay `call(*inputs)`, whose result is known to have this fault."""
+
+    def faulty_leaf(*inputs: Any) -> Any:
+        return jax.tree.leaves(call(*inputs))[fault.leaf]
+
+    with unchecked(), jax.disable_jit(False):
+        with origins.replaying(next(_replays)), sites.labelled() as known:
+            closed = jax.make_jaxpr(faulty_leaf)(*inputs)
+        with jax.set_mesh(None):
+            inputs = list(map(unsharding.gathered, inputs))
+            flat = flattening.flatten(closed, inputs, [site.line for site in known])
+            # Rounding differs between the two, and either may be how the result was computed.
+            for is_compiled in (True, False):
+                frame = Frame(flat, is_compiled, flat.closed, inputs)
+                start = Place(frame, flat.closed.jaxpr.outvars[0], fault.element)
+                if report := diagnosis.diagnose(start, fault.test, names, known):
+                    return dataclasses.replace(report, kind=fault.report().kind, result=fault.name)
+    return fault.report(reproduced=False, hint=hints.NOT_REPRODUCED)
+
+
+def as_error(report: NanReport) -> NanError:
+    """Its cause has a traceback of the blamed line, for editors and notebooks to show and open."""
+    error = NanError(report)
+    if report.file and report.line:
+        code = compile("here()", report.file, "eval").replace(co_name=report.function or "")
+        frame = eval(code, {"here": sys._getframe})
+        traceback = types.TracebackType(None, frame, -1, report.line)
+        error.__cause__ = FloatingPointError("It began here.").with_traceback(traceback)
+    return error
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+def _is_traced(x: Any) -> bool:
+    if isinstance(x, jax.Array | float | complex):
+        return True
+    has_array = hasattr(x, "__array__") and not isinstance(x, type)
+    return has_array and np.asarray(x).dtype.kind not in "OUSmM"
+
+
+def _over_arrays(
+    fn: Callable[..., Any], arguments: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Any], list[str]]:
+    """`fn` as a function of its traced leaves, those leaves, and their names."""
+    leaves, structure = jax.tree.flatten_with_path(arguments)
+    traced = {i: (path, x) for i, (path, x) in enumerate(leaves) if _is_traced(x)}
+
+    def call(*inputs: Any) -> Any:
+        given = dict(zip(traced, inputs, strict=True))
+        whole = jax.tree.unflatten(structure, (given.get(i, x) for i, (_, x) in enumerate(leaves)))
+        return fn(*whole["args"], **whole["kwargs"])
+
+    names = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in traced.values()]
+    return call, [_as_array(x) for _, x in traced.values()], names
+
+
+def _as_array(x: Any) -> jax.Array:
+    """As JAX's, so that NumPy does none of the function's arithmetic."""
+    if not isinstance(x, jax.Array | float | complex):
+        x = np.asarray(x)
+        x = x.astype(x.dtype.newbyteorder("="), copy=False)
+    return jax.numpy.asarray(x)

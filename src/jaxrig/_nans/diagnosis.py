@@ -1,0 +1,233 @@
+"""Reads a trail: what to blame, in which pass, and at which site."""
+
+import dataclasses
+import linecache
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+
+from jaxrig._nans import hints, reach, replay, sites
+from jaxrig._nans.reach import Index, Test
+from jaxrig._nans.replay import Frame, Place, Step, Trail
+from jaxrig._nans.report import NanReport
+from jaxrig._nans.sites import Site
+
+# In a loop, each could lead back by just one step.
+_MOST_DETOURS = 8
+_CONDITIONS = (
+    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "not", "and", "or"),
+    *("reduce_and", "reduce_or", "broadcast_in_dim", "reshape", "convert_element_type"),
+)
+
+
+def diagnose(
+    start: Place, test: Test, arguments: Sequence[str], known_sites: Sequence[Site]
+) -> NanReport | None:
+    """`None` if the trail is lost. `arguments` names the program's inputs."""
+    if (trail := _follow(start, test)) is None:
+        return None
+    report, blamed = _read(trail, arguments), trail
+    is_backward = _spoils_only_gradient(trail)
+    if (earlier := _earlier_infinity(trail)) is not None:
+        cause = _read(earlier, arguments)
+        if is_backward and _is_singular_derivative(earlier):
+            report, blamed = cause, earlier
+        else:
+            report = dataclasses.replace(report, cause=cause, hint=cause.hint)
+    if is_backward:
+        report = _as_backward(report, trail, blamed)
+    return dataclasses.replace(report, **_about_site(trail, known_sites, report))
+
+
+def _follow(start: Place, test: Test) -> Trail | None:
+    """A constant that was chosen because of a NaN, as in `median`, is no cause: that NaN is."""
+    trail = replay.follow(start, test)
+    for _ in range(_MOST_DETOURS):
+        if trail is None or not _is_constant(trail.end):
+            break
+        choice = next((s for s in reversed(trail.steps) if s.primitive == "select_n"), None)
+        if choice is None:
+            break
+        frame, _, element = choice.place
+        nan = next(_nans_behind(frame, choice.eqn.invars[0], element), None)
+        if not (nan and (detour := replay.follow(nan, reach.is_nan))):
+            break
+        trail = Trail(trail.steps[: trail.steps.index(choice) + 1] + detour.steps, detour.end)
+    return trail
+
+
+def _nans_behind(frame: Frame, atom: Any, element: Index | None) -> Iterator[Place]:
+    """The NaNs that were compared to give one element of a condition, or any of them."""
+    if not isinstance(atom, Var):
+        return
+    value = frame.read(atom)
+    element = element and reach.aligned(element, np.shape(value))
+    if reach.is_float(value):
+        nans = reach.is_nan(np.asarray(value))
+        found = np.argwhere(nans)[:1] if element is None else [element] * bool(nans[element])
+        yield from (Place(frame, atom, tuple(map(int, place))) for place in found)
+    elif atom in frame.makers and (eqn := frame.makers[atom][1]).primitive.name in _CONDITIONS:
+        is_in_line = all(np.shape(frame.read(x)) in ((), np.shape(value)) for x in eqn.invars)
+        for operand in eqn.invars:
+            yield from _nans_behind(frame, operand, element if is_in_line else None)
+
+
+def _is_constant(place: Place) -> bool:
+    return not isinstance(place.atom, Var)
+
+
+def _read(trail: Trail, arguments: Sequence[str]) -> NanReport:
+    end = trail.end
+    report = NanReport("nan" if reach.is_nan(end.value) else "inf", index=end.element)
+    if end.eqn is not None:
+        step = trail.steps[-1]
+        operands = _operands(step)
+        made: dict[str, Any] = {"primitive": step.primitive, "operands": operands}
+        return dataclasses.replace(
+            report, **made, **_where(step), hint=hints.for_birth(step, operands)
+        )
+    # A slice or a broadcast may belong to a loop or a call, rather than to the line of use.
+    movers = reach.MOVES - {"select_n"} | {"convert_element_type", "name"}
+    located = [step for step in trail.steps if step.origin.line] or trail.steps
+    users = [step for step in located if step.primitive not in movers] or located
+    invars = end.frame.closed.jaxpr.invars
+    if _is_constant(end):
+        return dataclasses.replace(
+            report, hint=hints.CONSTANT, **(_where(located[-1]) if users else {})
+        )
+    name = arguments[invars.index(end.atom)] if end.atom in invars else "<a captured array>"
+    used = _where(users[-1]) if users else {}
+    return dataclasses.replace(report, argument=name, hint=hints.INPUT, **used)
+
+
+def _operands(step: Step) -> tuple[Any, ...]:
+    arrays = [np.asarray(x) for x in step.operands if not _is_key(x)]
+    if step.primitive in reach.ELEMENTWISE:
+        return tuple(x[reach.aligned(step.place.element, x.shape)] for x in arrays)
+    return tuple(arrays)
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key))
+
+
+def _where(step: Step) -> dict[str, Any]:
+    loops = list(step.place.frame.loops())
+    over_items = next((i for i, (origin, _) in enumerate(loops) if origin.is_over_items), None)
+    item = None if over_items is None else loops.pop(over_items)[1]
+    found: dict[str, Any] = {"item": item, "iteration": tuple(number for _, number in loops)}
+    if line := step.origin.line:
+        code = linecache.getline(line.file, line.number).strip() or None
+        found |= {"file": line.file, "line": line.number, "function": line.function, "code": code}
+    return found
+
+
+def _earlier_infinity(trail: Trail) -> Trail | None:
+    if trail.end.eqn is None or not reach.is_nan(trail.end.value):
+        return None
+    infinity = trail.steps[-1].source(reach.is_inf)
+    return infinity and replay.follow(infinity, reach.is_inf)
+
+
+def _spoils_only_gradient(trail: Trail) -> bool:
+    backward = [step for step in trail.steps if step.origin.is_backward]
+    if not backward:
+        return False
+    if trail.end.eqn and backward[-1] is trail.steps[-1] and not backward[-1].origin.is_recomputed:
+        return True
+    frame = backward[-1].place.frame
+    while frame.outer and frame.flat.origin(frame.outer[1]).is_backward:
+        frame = frame.outer[0]
+    return all(np.isfinite(np.asarray(value)).all() for value in _differentiated_values(frame))
+
+
+def _differentiated_values(frame: Frame) -> list[Any]:
+    """What `grad` computed and set aside: the forward results that neither pass goes on to use."""
+    eqns = [(eqn, frame.flat.origin(eqn)) for eqn in frame.closed.jaxpr.eqns]
+    eqns = [(eqn, origin) for eqn, origin in eqns if origin.is_differentiated]
+    used = {atom for eqn, _ in eqns for atom in eqn.invars if isinstance(atom, Var)}
+    unused = [v for eqn, o in eqns if not o.is_backward for v in eqn.outvars if v not in used]
+    return list(filter(reach.is_float, map(frame.read, unused)))
+
+
+def _is_singular_derivative(trail: Trail) -> bool:
+    if trail.end.eqn is None:
+        return False
+    step = trail.steps[-1]
+    is_root = _root_behind(step) is not None or step.primitive in ("pow", "rsqrt")
+    return (
+        is_root and step.origin.is_differentiated and hints.divides_by_zero(step, _operands(step))
+    )
+
+
+def _root_behind(step: Step) -> Step | None:
+    """The `sqrt` whose derivative this step is."""
+    if step.primitive != "div" or not _is_constant(step.place._replace(atom=step.eqn.invars[0])):
+        return None
+    divisor = step.place._replace(atom=step.eqn.invars[1])
+    root = Step(divisor, divisor.eqn) if divisor.eqn else None
+    return (
+        root if root and root.primitive == "sqrt" and root.origin.line == step.origin.line else None
+    )
+
+
+def _as_backward(report: NanReport, trail: Trail, blamed: Trail) -> NanReport:
+    changes: dict[str, Any] = {"phase": "backward"}
+    if _is_singular_derivative(blamed):
+        changes["hint"] = hints.SINGULAR
+        if root := _root_behind(blamed.steps[-1]):
+            changes |= {"primitive": "sqrt", "operands": _operands(root)}
+    if hints.is_from_untaken_branch(trail):
+        changes["hint"] = hints.UNTAKEN_BRANCH
+    return dataclasses.replace(report, **changes)
+
+
+def _about_site(trail: Trail, known: Sequence[Site], report: NanReport) -> dict[str, Any]:
+    if not known or not trail.steps:
+        return {}
+    within = [step for step in reversed(trail.steps) if step.origin.site is not None]
+    number = within[0].origin.site if within else _first_site_fed(trail.steps[-1])
+    marks = dict(_marks((within or trail.steps[-1:])[0].place.frame))
+    values = {n: x for (n, mark), x in marks.items() if mark == sites.VALUE}
+    latent = {known[n].name: x for n, x in sorted(values.items()) if not known[n].is_observed}
+    if number is None:
+        return {"parameters": latent}
+    found: dict[str, Any] = {"site": known[number].name, "parameters": latent}
+    if report.hint == hints.CONSTANT and report.kind == "inf" and trail.steps[-1] in within:
+        found["hint"] = hints.SUPPORT
+    value, density = values.get(number), marks.get((number, sites.LOG_DENSITY))
+    if known[number].is_observed and value is not None and density is not None and value.size:
+        own = (s.place for s in reversed(within) if s.origin.site == number)
+        # The batch axes come first, and an observation may have axes of its own after them.
+        places = [p.element for p in own if np.shape(p.frame.read(p.atom)) == density.shape]
+        if places:
+            is_aligned = value.shape[: density.ndim] == density.shape
+            index = (
+                places[0] if is_aligned else reach.aligned(places[0], value.shape[: density.ndim])
+            )
+            found["observation"] = index, value[index]
+    return found
+
+
+def _marks(frame: Frame) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
+    if frame.outer:
+        yield from _marks(frame.outer[0])
+    for eqn in frame.closed.jaxpr.eqns:
+        if eqn.primitive.name == "name" and (site := frame.flat.origin(eqn).site) is not None:
+            yield (site, eqn.params["name"]), np.asarray(frame.read(eqn.outvars[0]))
+
+
+def _first_site_fed(step: Step) -> int | None:
+    """For a bad derivative in the model's own code: the first site that uses that line's value."""
+    frame, fed = step.place.frame, set[Var]()
+    for eqn in frame.closed.jaxpr.eqns:
+        origin = frame.flat.origin(eqn)
+        is_fed = any(isinstance(atom, Var) and atom in fed for atom in eqn.invars)
+        if is_fed and origin.site is not None:
+            return origin.site
+        if is_fed or origin.line == step.origin.line:
+            fed.update(eqn.outvars)
+    return None

@@ -1,0 +1,213 @@
+"""Which elements of an equation's operands feed which elements of its results.
+
+A *shadow* is an array of ones with a NaN at each element of interest. Where an equation only moves
+or adds up values, applying it to shadows shows where those elements go.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+
+from jaxrig._nans import unsharding
+from jaxrig._nans.flattening import Value, split_loop_operands
+
+Index = tuple[int, ...]
+Test = Callable[[Value], Value]
+"""Marks the elements that are being followed."""
+
+
+def is_nan(x: Value) -> Value:
+    return x != x
+
+
+def is_inf(x: Value) -> Value:
+    return abs(x) == np.inf
+
+
+def is_zero(x: Value) -> Value:
+    return x == 0
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ELEMENTWISE = _names("""
+    abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    complex conj convert_element_type cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor
+    igamma igamma_grad_a igammac imag integer_pow lgamma log log1p log2 logistic max min mul name
+    neg nextafter one_minus_square polygamma pow real reduce_precision regularized_incomplete_beta
+    rem round rsqrt sign sin sinh sqrt square stop_gradient sub tan tanh zeta
+""")
+# In a loop these change a part of a large array, so their shadows must not be rewritten whole.
+_UPDATES = _names("dynamic_update_slice scatter scatter-add")
+MOVES = _UPDATES | _names("""
+    broadcast_in_dim concatenate dynamic_slice gather pad reshape rev select_n slice split squeeze
+    stack tile transpose unstack
+""")
+_PROBED = MOVES | _names("""
+    conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general fft reduce_max
+    reduce_min reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum
+    scatter-max scatter-min scatter-mul scatter-sub
+""")
+_ON_MATRICES = _names("cholesky eig eigh hessenberg lu qr schur svd triangular_solve")
+
+
+def is_float(x: Value) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+
+
+def shadow_of(mask: Value, like: Value) -> Value:
+    return jnp.where(mask, jnp.nan, jnp.ones_like(like))
+
+
+def feeding(
+    eqn: JaxprEqn, operands: Sequence[Value], position: int, output: int, index: Index, test: Test
+) -> Index | None:
+    """An element of one operand that passes the test and feeds this element of a result."""
+    operand = operands[position]
+    if not is_float(operand):
+        return None
+    operand = np.asarray(operand)
+    if eqn.primitive.name in ELEMENTWISE:
+        own = aligned(index, operand.shape)
+        return own if test(operand[own]) else None
+
+    def feeds(mask: np.ndarray) -> bool:
+        shadows: list[Value] = [None] * len(operands)
+        shadows[position] = np.where(mask, np.nan, 1).astype(operand.dtype)
+        return bool(is_nan(np.asarray(_probe(eqn, operands, shadows)[output])[index]))
+
+    suspects = np.asarray(test(operand))
+    is_in_line = operand.shape == _shape(eqn.outvars[output]) and suspects[index]
+    if is_in_line and feeds(_only(np.ravel_multi_index(index, operand.shape), operand.shape)):
+        return index
+    return first_that(feeds, suspects)
+
+
+def aligned(index: Index, shape: tuple[int, ...]) -> Index:
+    """The element of an array that broadcasts to this place."""
+    places = index[len(index) - len(shape) :]
+    return tuple(i if length > 1 else 0 for i, length in zip(places, shape, strict=True))
+
+
+def first_that(feeds: Callable[[np.ndarray], bool], suspects: np.ndarray) -> Index | None:
+    """By bisection, the first suspect that `feeds` is true of. It takes a mask of several."""
+    places = np.flatnonzero(suspects)
+    if not len(places) or not feeds(suspects):
+        return None
+    while len(places) > 1:
+        first, second = np.array_split(places, 2)
+        places = first if feeds(_only(first, suspects.shape)) else second
+    return tuple(map(int, np.unravel_index(places[0], suspects.shape)))
+
+
+def _only(places: Any, shape: tuple[int, ...]) -> np.ndarray:
+    mask = np.zeros(shape, bool)
+    mask.flat[places] = True
+    return mask
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return tuple(atom.aval.shape)
+
+
+def _probe(eqn: JaxprEqn, operands: Sequence[Value], shadows: Sequence[Value]) -> list[Value]:
+    """Arrays with a NaN wherever one of the shadows arrives. `None` stands for a clean shadow."""
+    name = eqn.primitive.name
+    if name in _PROBED:
+        if name == "gather":  # it would fill in NaNs of its own
+            eqn = eqn.replace(params=eqn.params | {"fill_value": 1})
+        pairs = zip(shadows, operands, strict=True)
+        inputs = [_or_clean(shadow, x) if is_float(x) else x for shadow, x in pairs]
+        return list(unsharding.bind(eqn, inputs))
+    masks = [is_nan(shadow) for shadow in shadows if shadow is not None]
+    shapes = list(map(_shape, eqn.outvars))
+    if name in ELEMENTWISE:
+        return [shadow_of(functools.reduce(jnp.logical_or, masks), jnp.ones(shapes[0]))]
+    rank = _batch_rank(eqn)  # within one matrix or row, anything may feed anything
+    arrives = functools.reduce(jnp.logical_or, (jnp.any(m, range(rank, m.ndim)) for m in masks))
+    return [shadow_of(lax.broadcast_in_dim(arrives, s, range(rank)), jnp.ones(s)) for s in shapes]
+
+
+def _batch_rank(eqn: JaxprEqn) -> int:
+    ndim, name = len(_shape(eqn.invars[0])), eqn.primitive.name
+    if name == "sort":
+        return int(eqn.params["dimension"])
+    return ndim - 2 if name in _ON_MATRICES else 0
+
+
+def _or_clean(shadow: Value, like: Value) -> Value:
+    return jnp.ones_like(like) if shadow is None else shadow
+
+
+def evaluate(
+    closed: Any, inputs: Sequence[Value], shadows: Sequence[Value], test: Test
+) -> tuple[list[Value], list[Value]]:
+    """A flat jaxpr's results, and their shadows. A NaN goes on only while its value passes."""
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+    shaded = dict(zip(jaxpr.invars, shadows, strict=True))
+
+    def read(atoms: Sequence[Any]) -> tuple[list[Value], list[Value]]:
+        return (
+            [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms],
+            [shaded.get(atom) if isinstance(atom, Var) else None for atom in atoms],
+        )
+
+    for eqn in jaxpr.eqns:
+        results, cast = _apply(eqn, *read(eqn.invars), test)
+        values.update(zip(eqn.outvars, results, strict=True))
+        shaded.update(zip(eqn.outvars, cast, strict=True))
+    results, cast = read(jaxpr.outvars)
+    return results, _filled(cast, results)
+
+
+def _filled(shadows: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    return [_or_clean(s, x) if is_float(x) else None for s, x in zip(shadows, values, strict=True)]
+
+
+def _apply(
+    eqn: JaxprEqn, operands: list[Value], shadows: list[Value], test: Test
+) -> tuple[Sequence[Value], Sequence[Value]]:
+    name, params = eqn.primitive.name, eqn.params
+    if all(shadow is None for shadow in shadows):
+        return unsharding.bind(eqn, operands), [None] * len(eqn.outvars)
+    if name == "cond":
+        branches = [functools.partial(evaluate, b, test=test) for b in params["branches"]]
+        return lax.switch(operands[0], branches, operands[1:], shadows[1:])  # type: ignore[no-any-return]
+    if name == "while":
+        return run_loop(eqn, operands, shadows, test)[1:]
+    results = unsharding.bind(eqn, operands)
+    probed = _probe(eqn, operands, shadows)
+    if name in _UPDATES:
+        return results, probed
+    return results, [
+        shadow_of(is_nan(cast) & test(y), y) if is_float(y) else None
+        for cast, y in zip(probed, results, strict=True)
+    ]
+
+
+def run_loop(
+    eqn: JaxprEqn, operands: Sequence[Value], shadows: Any, test: Test, most: Value = None
+) -> tuple[Value, list[Value], list[Value]]:
+    """A `while`, for `most` steps at most: their number, the carry, and its shadows."""
+    for_test, for_body, start = split_loop_operands(eqn, operands)
+    _, fixed_shadows, start_shadows = split_loop_operands(eqn, shadows)
+
+    def goes_on(state: Any) -> Value:
+        (running,) = jaxpr_as_fun(eqn.params["cond_jaxpr"])(*for_test, *state[1])
+        return jnp.any(running) if most is None else jnp.any(running) & (state[0] < most)
+
+    def step(state: Any) -> Any:
+        count, carry, cast = state
+        body = eqn.params["body_jaxpr"]
+        return count + 1, *evaluate(body, for_body + carry, fixed_shadows + cast, test)
+
+    return lax.while_loop(goes_on, step, (np.int32(0), start, _filled(start_shadows, start)))
