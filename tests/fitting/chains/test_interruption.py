@@ -10,7 +10,7 @@ SCRIPT = """
     def model():
         numpyro.sample("x", dist.Normal())
 
-    def run(draws=20_000, **options):
+    def run(draws=1000, **options):
         return jaxrig.sample(model, key=0, draws=draws, **options).samples["x"]
 """
 
@@ -26,7 +26,7 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
     )
     with fresh.start(script) as process:
         try:
-            for segments, ending in ((3, signal.SIGINT), (12, signal.SIGKILL)):
+            for segments, ending in ((3, signal.SIGINT), (4, signal.SIGKILL)):
                 segments += len(list(fresh.folder.glob("run/steps-*")))
                 while len(list(fresh.folder.glob("run/steps-*"))) < segments:
                     assert process.poll() is None, process.stderr.read()

@@ -82,8 +82,8 @@ def test_divergences_are_counted_and_shown():
 
 def test_tables_show_the_spread_and_keep_names_as_text():
     found = posterior(deterministic={"<b>": noise(5, 5)}, date=2459000.5 + 1e-4 * noise())
-    title, header, date, *rest = repr(found).splitlines()
-    assert title == "NUTS: 4 chains of 500 draws, after 100 of warm-up"
+    header, date, *rest, title = repr(found).splitlines()
+    assert title == "NUTS: 4 chains of 500 draws, after 100 of warm-up."
     assert header.split() == ["site", "mean", "std", "median", "5.0%", "95.0%", "n_eff", "r_hat"]
     assert float(date.split()[1]) == pytest.approx(found.samples["date"].mean(), abs=1e-6)
     assert (rest[-2].split()[0], rest[-1]) == ("<b>[2,1]", "and 13 more")

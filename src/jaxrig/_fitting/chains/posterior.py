@@ -1,8 +1,8 @@
 """The result of `sample`."""
 
+import copy
 import dataclasses
 import functools
-import html
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrig import _tables
 from jaxrig._errors import did_you_mean
+from jaxrig._fitting import reports
 from jaxrig._fitting.chains import diagnostics
 
 _LEVEL = 0.9
@@ -18,22 +19,18 @@ _ROWS_PER_SITE = 12
 _ARVIZ_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
 
 
-class Summary(dict[str, dict[str, Any]]):
+class Summary(reports.Report, dict[str, dict[str, Any]]):
     """`summary[site][statistic]`, shaped like the site. It prints as a table."""
 
-    def _rows(self) -> _tables.Rows:
-        header = ["site", *next(iter(self.values()), ())]
-        return [header, *(row for site in self for row in _rows_of(site, self[site]))]
-
-    def __repr__(self) -> str:
-        return _tables.as_text(self._rows())
-
-    def _repr_html_(self) -> str:
-        return _tables.as_html(self._rows())
+    def _report(self) -> tuple[_tables.Rows, list[str]]:
+        rows = [["site", *next(iter(self.values()), ())]]
+        for site, statistics in self.items():
+            rows += _rows(site, statistics, np.shape(statistics["mean"]))
+        return rows, []
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(reports.Report):
     """The draws of `sample`. It prints as a table.
 
     Attributes:
@@ -85,12 +82,12 @@ class Posterior:
     def to_dict(self) -> dict[str, Any]:
         """The summary, the run, and the settings and versions behind it, ready for JSON."""
         fields = ("kernel", "chains", "warmup", "draws", "divergences")
-        summary = {
-            site: {name: np.where(np.isfinite(x), x, None).tolist() for name, x in values.items()}
-            for site, values in self.summary().items()
+        return {
+            "summary": reports.plain(dict(self.summary())),
+            **{name: getattr(self, name) for name in fields},
+            "warnings": list(self.warnings),
+            **copy.deepcopy(self._provenance),
         }
-        run = {name: getattr(self, name) for name in fields}
-        return {"summary": summary, **run, "warnings": list(self.warnings), **self._provenance}
 
     def to_arviz(self) -> Any:
         """The draws and their stats as ArviZ's `DataTree`, or `InferenceData` before ArviZ 1."""
@@ -106,27 +103,18 @@ class Posterior:
         from_dict: Any = arviz.from_dict
         return from_dict(**groups) if arviz.__version__.startswith("0.") else from_dict(groups)
 
-    def __repr__(self) -> str:
-        return "\n".join([self._title(), _tables.as_text(self._rows()), *self.warnings])
-
-    def _repr_html_(self) -> str:
-        title, *notes = (f"<p>{html.escape(text)}</p>" for text in (self._title(), *self.warnings))
-        return "".join([title, _tables.as_html(self._rows()), *notes])
-
-    def _title(self) -> str:
-        chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
-        return f"{self.kernel}: {chains} of {self.draws} draws, after {self.warmup} of warm-up"
-
-    def _rows(self) -> _tables.Rows:
+    def _report(self) -> tuple[_tables.Rows, list[str]]:
         """Only the first elements of a large site are described, so that printing is quick."""
         rows: list[list[str]] = []
         for site, x in self._arrays(None):
             columns = x.reshape(*x.shape[:2], -1)
             statistics = diagnostics.describe(columns[..., :_ROWS_PER_SITE], _LEVEL)
-            rows += _rows_of(site, statistics, x.shape[2:])
+            rows += _rows(site, statistics, x.shape[2:])
             if (hidden := columns.shape[2] - _ROWS_PER_SITE) > 0:
                 rows.append([f"and {hidden} more", *[""] * len(statistics)])
-        return [["site", *statistics], *rows]
+        chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
+        run = f"{self.kernel}: {chains} of {self.draws} draws, after {self.warmup} of warm-up."
+        return [["site", *statistics], *rows], [run, *self.warnings]
 
     def _arrays(self, sites: str | Iterable[str] | None) -> Iterator[tuple[str, np.ndarray]]:
         """The real arrays in these sites. A deterministic one may hold a pytree."""
@@ -146,18 +134,11 @@ class Posterior:
                     yield name, x
 
 
-def _rows_of(
-    site: str, statistics: dict[str, Any], shape: tuple[int, ...] | None = None
-) -> Iterator[list[str]]:
-    indices = np.ndindex(np.shape(statistics["mean"]) if shape is None else shape)
-    rows = zip(*map(np.ravel, statistics.values()), strict=True)
-    for (*values, n_eff, r_hat), index in zip(rows, indices, strict=False):
-        digits = _digits(mean=values[0], std=values[1])
-        cells = [f"{value:.{digits}g}" for value in values]
+def _rows(site: str, statistics: dict[str, Any], shape: tuple[int, ...]) -> Iterator[list[str]]:
+    """The statistics may be of the site's first elements only."""
+    elements = zip(*map(np.ravel, statistics.values()), strict=True)
+    for (mean, std, *quantiles, n_eff, r_hat), index in zip(
+        elements, np.ndindex(shape), strict=False
+    ):
+        cells = [reports.number(value, std) for value in (mean, std, *quantiles)]
         yield [diagnostics.label(site, index), *cells, f"{n_eff:.0f}", f"{r_hat:.2f}"]
-
-
-def _digits(mean: float, std: float) -> int:
-    """Enough to show the spread of a value that is far from zero, such as a date."""
-    is_narrow = 0 < std < abs(mean) < np.inf
-    return min(4 + int(np.log10(abs(mean) / std)), 15) if is_narrow else 4

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from jaxrig._fitting.chains import arguments, stepping
 from jaxrig._fitting.chains.arguments import Sampler
 from jaxrig._fitting.chains.stepping import Chain, Draws
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel import inputs, tracing
+from jaxrig._parallel import compiling, inputs, tracing
 from jaxrig._parallel import progress as bars
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices
 
+_LIGHT_WORK = 100_000_000  # a start that is quicker to run unoptimised than to optimise
 _SEGMENT_SECONDS = 0.5
 _MOST_GROWTH = 4
 _PARTS_AT_RISK = 8  # stored checkpoints are cut by this, and by the sizes in `stepping`
@@ -35,10 +37,14 @@ class Run:
 
     def start(self, numbers: np.ndarray) -> Chain:
         """Meanwhile the segment is compiled, since either takes seconds but only one core."""
-        with ThreadPoolExecutor(1, thread_name_prefix="jaxrig") as pool:
+        with ThreadPoolExecutor(1, thread_name_prefix="jaxrig") as pool, ExitStack() as stack:
             if not _jax_internals.option("jax_disable_jit"):
+                job = inputs.make_job(stepping.start, parallel._call, numbers, (self.frozen,))
+                trace = tracing.trace(job)  # which `map` then reuses
                 # If this fails, so will the first segment, in the caller's thread.
-                pool.submit(state.carry_scope(self._compile_segment), self._blank_chains(numbers))
+                pool.submit(state.carry_scope(self._compile_segment), trace, len(numbers))
+                is_light = trace.program.cost_with_prologue.work < _LIGHT_WORK
+                stack.callback(compiling.hurried.reset, compiling.hurried.set(is_light))
             chains: Chain = self._map("start", stepping.start, numbers)
         return chains
 
@@ -66,16 +72,9 @@ class Run:
         growth = _SEGMENT_SECONDS / max(seconds, _SEGMENT_SECONDS / _MOST_GROWTH)
         return max(1, round(steps * growth))
 
-    def _blank_chains(self, numbers: np.ndarray) -> Chain:
-        """Zeros in the shapes that `start` gives, from the trace that its `map` then reuses."""
-        trace = tracing.trace(
-            inputs.make_job(stepping.start, parallel._call, numbers, (self.frozen,))
-        )
-        types = trace.program.result_types
-        blank: Chain = trace.rebuild([np.zeros((len(numbers), *x.shape), x.dtype) for x in types])
-        return blank
-
-    def _compile_segment(self, chains: Chain) -> None:
+    def _compile_segment(self, start: tracing.Trace, length: int) -> None:
+        types = start.program.result_types
+        chains = start.rebuild([np.zeros((length, *x.shape), x.dtype) for x in types])
         parallel.explain(stepping.advance, chains, args=(self.frozen, 0), devices=self._devices)
 
     def _map(self, name: str, fn: Callable[..., PyTree], items: PyTree, *more: Any) -> Any:

@@ -1,5 +1,8 @@
 """Where chains start, and why they cannot."""
 
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_uniform, init_to_value
-from numpyro.infer.util import initialize_model
+from numpyro.infer.util import initialize_model, potential_energy
 
 from jaxrig._errors import did_you_mean
 from jaxrig._fitting.chains.arguments import Sampler
+from jaxrig._nans import api as nans
+from jaxrig._nans.report import NanReport
 from jaxrig._parallel.inputs import Array, PyTree
 
 # The kernel splits the chain's key, which amounts to folding in small numbers.
@@ -73,12 +78,50 @@ def find(state: PyTree, field: str) -> list[Array]:
 
 
 def check(sampler: Sampler, states: PyTree, positions: dict[str, Array]) -> None:
-    """Raise for the first chain whose log density or gradient is not finite."""
+    """Raise for a chain whose log density or gradient is not finite."""
     for values in (*find(states, "potential_energy"), *find(states, "z_grad")):
         if len(faults := np.argwhere(~np.isfinite(np.asarray(values)))):
             chain = int(faults[0, 0])
-            _explain(sampler, chain, {site: np.asarray(x)[chain] for site, x in positions.items()})
+            position = {site: np.asarray(x)[chain] for site, x in positions.items()}
+            _check_support(sampler, position)
+            raise _refusal(chain, _find_nan(sampler, position))
 
 
-def _explain(sampler: Sampler, chain: int, position: dict[str, Any]) -> None:
-    raise ValueError(f"Chain {chain} cannot start.")
+def _refusal(chain: int, report: NanReport | None) -> Exception:
+    message = (
+        f"Chain {chain} cannot start: its log density or gradient is not finite. Mend the model "
+        "or its data, or give a better start with init={site: value}."
+    )
+    if report is None:  # the kernel's density is not the plain model's, as under enumeration
+        return ValueError(message)
+    error = nans.as_error(report)
+    error.add_note(message)
+    return error
+
+
+def _check_support(sampler: Sampler, position: dict[str, np.ndarray]) -> None:
+    for site, value in sampler.init.items() if isinstance(sampler.init, dict) else ():
+        if not np.isfinite(position[site]).all():
+            raise ValueError(
+                f"init[{site!r}]={value} is outside the values that the site's distribution "
+                "allows, or on their edge. Start it well inside them."
+            )
+
+
+def _find_nan(sampler: Sampler, position: dict[str, np.ndarray]) -> NanReport | None:
+    continuous = {site: jnp.asarray(x) for site, x in position.items() if x.dtype.kind == "f"}
+    discrete = {site: x for site, x in position.items() if site not in continuous}
+
+    def potential(*args: Any, **kwargs: Any) -> Callable[[PyTree], Array]:
+        model = handlers.substitute(handlers.seed(sampler.model, 0), discrete)
+        return functools.partial(potential_energy, model, args, kwargs)
+
+    def value(*args: Any, **kwargs: Any) -> PyTree:
+        return {"log density": -potential(*args, **kwargs)(continuous)}
+
+    def gradient(*args: Any, **kwargs: Any) -> PyTree:
+        return {"gradient": jax.grad(potential(*args, **kwargs))(continuous)}
+
+    search = functools.partial(nans.find_nan, args=sampler.args, kwargs=sampler.kwargs, infs=True)
+    with warnings.catch_warnings(action="ignore"):  # NumPyro's, of the same fault
+        return search(value) or search(gradient)
