@@ -29,7 +29,7 @@ def with_numpyro(name):
     posterior = problems.posterior(name)
     mcmc = MCMC(NUTS(posterior.model), num_warmup=1000, num_samples=1000, num_chains=4)
     mcmc.run(jax.random.key(0), **posterior.data)
-    samples = mcmc.get_samples(group_by_chain=True)
+    samples = jax.device_get(mcmc.get_samples(group_by_chain=True))
     numpyro.diagnostics.summary(samples)
     return posterior.worst_error(samples)
 

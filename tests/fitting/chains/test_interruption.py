@@ -21,6 +21,7 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
         + """
     with raises(kind=KeyboardInterrupt):
         run(draws=10**9, checkpoint="run")
+    print("interrupted", flush=True)
     run(draws=10**9, checkpoint="run")
     """
     )
@@ -33,6 +34,7 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
                     time.sleep(0.01)
                 process.send_signal(ending)
             assert process.wait() == -signal.SIGKILL
+            assert process.stdout.read() == "interrupted\n"
         finally:
             process.kill()
     fresh(

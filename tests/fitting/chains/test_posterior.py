@@ -62,11 +62,11 @@ def with_an_odd_chain():
         (np.stack([noise(), 1 + 2e-16 * noise().cumsum(1).clip(-2, 2)], -1), []),
         (with_an_odd_chain(), ["for x[1,2], above 1.05", "for x[1,2], below 400"]),
         (noise(draws=100).repeat(3, axis=1)[:1], ["for x, below 100"]),
-        (noise(draws=1).repeat(64, axis=1).round(), ["R-hat is inf", "size is 2 for x"]),
+        (noise(draws=1) + 1e-9 * noise(), ["have not mixed", "size is 2 for x"]),
         (np.ones((4, 100)), ["never moved"]),
         (noise(draws=3), ["draws=3 is too few"]),
     ],
-    ids=["clean", "constant", "unmixed", "correlated", "stuck apart", "stuck together", "short"],
+    ids=["clean", "constant", "unmixed", "correlated", "far apart", "stuck together", "short"],
 )
 def test_doubts(x, expected):
     found = posterior(x=x).warnings
@@ -132,3 +132,7 @@ def test_a_missing_arviz_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "arviz", None)
     with pytest.raises(ImportError, match="pip install arviz"):
         posterior(x=noise()).to_arviz()
+
+
+def test_chains_that_are_stuck_apart_have_not_mixed():
+    assert "R-hat is inf" in posterior(x=np.arange(4.0)[:, None].repeat(64, 1)).warnings[0]

@@ -1,4 +1,4 @@
-"""`sample` against published posteriors, exact ones, and NumPyro's own driver."""
+"""`sample` against published posteriors, exact ones, and a kernel that counts its steps."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ def location(y, sigma=2.0):
 
 def assert_exact(posterior, y):
     variance = 1 / (1 / 10**2 + len(y) / 2**2)
-    mu = np.asarray(posterior.samples["mu"])
+    mu = posterior.samples["mu"]
     assert mu.mean() == pytest.approx(variance * y.sum() / 2**2, abs=0.15 * variance**0.5)
     assert mu.std() == pytest.approx(variance**0.5, rel=0.1)
 
@@ -53,6 +53,11 @@ class Counter(MCMCKernel):
 
     def sample(self, state, model_args, model_kwargs):
         return jax.tree.map(lambda x: x + 1, state)
+
+
+class RandomStart(Counter):
+    def init(self, rng_key, *_):
+        return Position({"x": jax.random.uniform(rng_key)})
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +94,7 @@ class TestOneCompiledModel:
         }
         np.testing.assert_array_equal(posterior.samples["twice"], 2 * posterior.samples["mu"])
         assert 0.7 < posterior.stats["accept_prob"].mean() < 1
-        assert not np.ptp(np.asarray(posterior.stats["step_size"]), axis=1).any()
+        assert not np.ptp(posterior.stats["step_size"], axis=1).any()
 
     def test_new_data_and_sizes_trace_and_compile_nothing(self, compilations):
         jaxrig.sample(location, (Y,), key=0, draws=4)
@@ -101,7 +106,7 @@ class TestOneCompiledModel:
 
     def test_a_chain_depends_on_its_number_and_not_on_the_run(self, tmp_path):
         run = functools.partial(jaxrig.sample, location, (Y,), key=3, draws=50)
-        expected = np.asarray(run(chains=5).samples["mu"])
+        expected = run(chains=5).samples["mu"]
         assert len(np.unique(expected[:, 0])) == 5
         np.testing.assert_array_equal(run(chains=2, devices=1).samples["mu"], expected[:2])
         np.testing.assert_array_equal(run(chains=5, checkpoint=tmp_path).samples["mu"], expected)
@@ -122,20 +127,11 @@ class TestOneCompiledModel:
         assert {warning.filename for warning in caught} == {__file__}
 
 
-def test_a_chain_is_numpyros_own_for_the_folded_key():
-    @jax.jit
-    def plain_loop(key):
-        kernel = NUTS(location)
-
-        def step(state, _):
-            state = kernel.sample(state, (Y,), {})
-            return state, state.z["mu"]
-
-        return jax.lax.scan(step, kernel.init(key, 1000, None, (Y,), {}), length=1020)[1]
-
-    expected = plain_loop(jax.random.fold_in(jax.random.key(7), 2))[1000:]
-    found = jaxrig.sample(location, (Y,), key=7, draws=20).samples["mu"][2]
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
+@pytest.mark.parametrize("key", [int, jax.random.key, jax.random.PRNGKey])
+def test_a_chains_key_is_folded_from_its_number(key):
+    found = count(from_zero, key=key(7), kernel=RandomStart)["x"][:, 0]
+    keys = [jax.random.fold_in(jax.random.key(7), i) for i in range(4)]
+    np.testing.assert_allclose(found, [jax.random.uniform(k) + 1 for k in keys])
 
 
 def test_sharded_data_and_harmless_nans():
@@ -173,7 +169,7 @@ def test_no_step_is_lost_or_repeated(size, tmp_path):
         for folder in (None, tmp_path / str(warmup)):
             found = count(from_zero, size, warmup=warmup, draws=draws, checkpoint=folder)["x"]
             assert found.shape == (4, draws, *size)
-            assert (warmup + 1 + np.arange(draws)[:, None] == np.asarray(found).T).all()
+            assert (warmup + 1 + np.arange(draws)[:, None] == found.T).all()
 
 
 def test_slow_steps_make_short_segments(monkeypatch):
@@ -236,8 +232,8 @@ def test_init_is_for_all_chains_or_for_each():
 @pytest.mark.parametrize("init", [{"mu": 5}, init_to_value(values={"mu": np.full(2, 5.0)})])
 def test_sites_that_init_leaves_out_start_apart(init):
     found = count(spread, init=init)
-    assert (np.asarray(found["mu"]) == 6).all()
-    assert len(np.unique(np.asarray(found["sigma"]))) == 4
+    assert (found["mu"] == 6).all()
+    assert len(np.unique(found["sigma"])) == 4
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def sample(
         kept = run.finish(started, draws, progress)
     if built.is_ensemble_kernel:
         kept = jax.tree.map(lambda x: x[0].swapaxes(0, 1), kept)
-    samples, stats = jax.device_put(kept)
+    samples, stats = kept
     latent = tuple(site for site in positions if site in samples)
     posterior = Posterior(samples, stats, latent, type(built).__name__, warmup, provenance())
     for doubt in posterior.warnings:

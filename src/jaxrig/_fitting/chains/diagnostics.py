@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpyro import diagnostics
 
-from jaxrig._parallel.inputs import Array
-
 _HIGHEST_R_HAT = 1.05
 _LEAST_ESS_PER_CHAIN, _ENOUGH_ESS = 100, 400
 _LEAST_DRAWS = 4  # for split R-hat
@@ -15,9 +13,8 @@ _BLOCK_VALUES = 2**21  # the FFT behind an ESS takes many times the memory of it
 _ROUNDING_STEPS = 16
 
 
-def describe(draws: Array, level: float) -> dict[str, Any]:
+def describe(draws: np.ndarray, level: float) -> dict[str, Any]:
     """NumPyro's summary of an array shaped (chains, draws, ...), under the same names."""
-    draws = np.asarray(draws)
     columns = draws.reshape(*draws.shape[:2], -1)
     blocks = np.array_split(columns, min(draws.size // _BLOCK_VALUES + 1, columns.shape[2]), axis=2)
     with np.errstate(all="ignore"):

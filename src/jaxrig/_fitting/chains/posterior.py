@@ -31,7 +31,7 @@ class Summary(reports.Report, dict[str, dict[str, Any]]):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior(reports.Report):
-    """The draws of `sample`. It prints as a table.
+    """The draws of `sample`, as NumPy arrays. It prints as a table.
 
     Attributes:
         samples: each sampled or deterministic site's values, shaped (chains, draws, ...).
@@ -42,8 +42,8 @@ class Posterior(reports.Report):
         warmup: the steps that each chain took before its draws.
     """
 
-    samples: dict[str, jax.Array]
-    stats: dict[str, jax.Array]
+    samples: dict[str, np.ndarray]
+    stats: dict[str, np.ndarray]
     latent: tuple[str, ...]
     kernel: str
     warmup: int
@@ -51,15 +51,15 @@ class Posterior(reports.Report):
 
     @property
     def chains(self) -> int:
-        return self.samples[self.latent[0]].shape[0]
+        return len(self.samples[self.latent[0]])
 
     @property
     def draws(self) -> int:
-        return self.samples[self.latent[0]].shape[1]
+        return len(self.samples[self.latent[0]][0])
 
     @property
     def divergences(self) -> int:
-        return int(np.count_nonzero(np.asarray(self.stats.get("diverging", ()))))
+        return int(np.count_nonzero(self.stats.get("diverging", ())))
 
     @functools.cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -95,7 +95,7 @@ class Posterior(reports.Report):
             import arviz
         except ImportError as error:
             raise ImportError("Posterior.to_arviz needs arviz: pip install arviz") from error
-        stats = {_ARVIZ_NAMES.get(name, name): np.asarray(x) for name, x in self.stats.items()}
+        stats = {_ARVIZ_NAMES.get(name, name): x for name, x in self.stats.items()}
         if "potential_energy" in stats:
             stats["lp"] = -stats.pop("potential_energy")
         groups: Any = {"posterior": dict(self._arrays(None))}
@@ -126,8 +126,8 @@ class Posterior(reports.Report):
                     f"The posterior has no site {site!r}.{did_you_mean(str(site), self.samples)} "
                     f"Choose from {', '.join(map(repr, self.samples))}."
                 )
-            for path, leaf in jax.tree.leaves_with_path(self.samples[site]):
-                name, x = site + jax.tree_util.keystr(path), np.asarray(leaf)
+            for path, x in jax.tree.leaves_with_path(self.samples[site]):
+                name = site + jax.tree_util.keystr(path)
                 if np.iscomplexobj(x):
                     yield from ((f"{name}.real", x.real), (f"{name}.imag", x.imag))
                 elif x.size:
