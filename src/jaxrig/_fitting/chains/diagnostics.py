@@ -67,14 +67,14 @@ def doubts(
     r_hat, where = max(r_hats)
     if r_hat > _HIGHEST_R_HAT:
         yield (
-            f"R-hat is {r_hat:.2f} for {where}, above {_HIGHEST_R_HAT}: the chains have not mixed. "
+            f"R-hat is {r_hat:.3f} for {where}, above {_HIGHEST_R_HAT}: the chains have not mixed. "
             "Raise warmup and draws, and look for several modes."
         )
     least = min(_LEAST_ESS_PER_CHAIN * chains, _ENOUGH_ESS)
     n_eff, where = min(_worst_of_each_site(summary, "n_eff", np.nanargmin), default=(least, ""))
     if n_eff < least:
         yield (
-            f"The effective sample size is {n_eff:.0f} for {where}, below {least}, so its mean "
+            f"The effective sample size is {int(n_eff)} for {where}, below {least}, so its mean "
             "and interval are uncertain. Raise draws, or reparameterise the model."
         )
 
