@@ -20,7 +20,9 @@ _SETTINGS = (
     "OPENBLAS_NUM",
     "MKL_NUM",
 )
-_ALLOCATIONS = ("SLURM_", "PBS_", "LSB_", "NCPUS", "NSLOTS")
+_ALLOCATIONS = ("SLURM_", "OMPI_", "PBS_", "LSB_", "NCPUS", "NSLOTS")
+
+_PYTHONPATH = [str(Path(p).absolute()) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
 
 _PRELUDE = """\
 import os, sys, warnings
@@ -63,7 +65,7 @@ class FreshPython:
         self.env = clean_environment() | {
             "HOME": str(folder),
             "XDG_CACHE_HOME": str(folder / "cache"),
-            "PYTHONPATH": str(folder / "site"),
+            "PYTHONPATH": os.pathsep.join([str(folder / "site"), *_PYTHONPATH]),
         }
 
     def write(self, name, text):

@@ -13,7 +13,7 @@ EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
     "_jax_internals",
     "_errors _tables",
-    "_fork _timeline _store",
+    "_fork _peers _timeline _store",
     "_hardware",
     "_config",
     "_nans",

@@ -9,6 +9,7 @@ from ._config.api import require as require
 from ._config.api import settings as settings
 from ._config.declarations import Settings as Settings
 from ._errors import CheckpointError as CheckpointError
+from ._errors import ClusterError as ClusterError
 from ._errors import ConfigError as ConfigError
 from ._errors import JaxrigError as JaxrigError
 from ._errors import JaxrigWarning as JaxrigWarning

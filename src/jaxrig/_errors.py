@@ -19,6 +19,10 @@ class CheckpointError(JaxrigError, RuntimeError):
     """A checkpoint folder is not this job's, is in use, or cannot be written. Nothing is lost."""
 
 
+class ClusterError(JaxrigError, RuntimeError):
+    """The processes of a cluster disagree about a call, or one of them has ended."""
+
+
 class MemoryLimitError(JaxrigError, MemoryError, ValueError):
     """A job was refused before it ran: one item passes `max_memory`, or the results cannot fit."""
 

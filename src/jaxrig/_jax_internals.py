@@ -126,3 +126,39 @@ def keep_compile_cache() -> Callable[[], None]:
 
     store = compilation_cache._cache
     return lambda: use_compile_cache(store)
+
+
+def coordinator_store() -> Any:
+    """The client of `jax.distributed`, which has the coordinator's key-value store."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def detect_scheduler() -> tuple[str, str, int, int, int | None] | None:
+    """SLURM or Open MPI, the coordinator, the number of processes, and this one's two numbers.
+
+    Left to itself, JAX would go on to ask cloud metadata servers.
+    """
+    import os
+
+    from jax._src import clusters
+
+    for name, cluster in ("Open MPI", clusters.OmpiCluster), ("SLURM", clusters.SlurmCluster):
+        if cluster.is_env_present():
+            address = cluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
+            count, number = cluster.get_process_count(), cluster.get_process_id()
+            return name, address, count, number, cluster.get_local_process_id()
+    return None
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Have Gloo listen on this address, instead of the one that the machine's name resolves to."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    def make_client() -> Any:
+        collectives = _jax.make_gloo_tcp_collectives(coordinator_store(), hostname=host)
+        return xla_bridge.make_cpu_client(collectives)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

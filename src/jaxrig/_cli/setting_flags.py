@@ -27,6 +27,9 @@ def normalise(words: list[str]) -> list[str]:
     while rest and rest[0].startswith("--") and rest[0] not in ("--", "--help"):
         key, has_value, value = rest.pop(0).removeprefix("--").partition("=")
         is_negated = key.startswith(("no-", "no_")) and not has_value
+        if key == "processes":  # of the command, and no setting
+            flags.append(f"--processes={value if has_value or not rest else rest.pop(0)}")
+            continue
         setting = declaration(key[3:] if is_negated else key, "the command line")
         if is_negated:
             value = "off"

@@ -11,7 +11,7 @@ from jaxrig import _fork, _jax_internals
 from jaxrig._config import applying, flags, logs, platforms, reading, sources, state, values
 from jaxrig._config.cache_folder import root_for
 from jaxrig._config.choices import Choices, Rank, choose_all
-from jaxrig._config.declarations import DECLARATIONS, Settings
+from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Settings
 from jaxrig._config.record import record
 from jaxrig._config.startup import Restart
 from jaxrig._config.writing import transaction
@@ -42,6 +42,14 @@ def configure(*, restart: Restart = "auto", **settings: Any) -> Settings:
         record.given.update(given)
         applying.apply(DECLARATIONS, undo, restart=restart, start=True)
     return reading.settings()
+
+
+def configure_for_script(settings: Mapping[str, Any]) -> None:
+    """As `configure`, but leave JAX for the script to start, and let its own settings win."""
+    given = choose_all(settings, "inherited", Rank.INHERITED)
+    with _changing() as undo:
+        record.given.update(given)
+        applying.apply(DECLARATIONS, undo)
 
 
 def configure_one(name: str, value: Any, source: str) -> None:
@@ -90,6 +98,8 @@ def prefer(**settings: Any) -> None:
     It starts no backend, and never restarts one. The first preference for a setting stands.
     """
     wishes = choose_all(settings, "prefer", Rank.PREFERRED)
+    if names := [name for name in MEMBERSHIP if name in wishes]:
+        raise ConfigError(f"{names[0]} is no matter of preference. Give it to jaxrig.configure.")
     with _changing() as undo:
         timely = {name: wish for name, wish in wishes.items() if not _is_too_late(name, wish.value)}
         record.preferred = timely | record.preferred

@@ -15,6 +15,7 @@ from jaxrig._errors import ConfigError, did_you_mean
 Timing = Literal["start-up", "any time", "scoped"]
 
 KERNEL_PREFIX = "JAXRIG_KERNEL_"
+MEMBERSHIP = ("coordinator", "num_processes", "process_id", "local_process_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +137,30 @@ class Settings:
     )
     log_dir: str | None = _setting(
         None, values.folder, "any time", "a folder for one log file per process"
+    )
+    coordinator: str | None = _setting(
+        None,
+        values.optional(values.word_or("auto", values.address)),
+        "start-up",
+        "host:port of a cluster's process 0; auto asks SLURM or Open MPI",
+    )
+    num_processes: int | None = _setting(
+        None, values.optional(values.whole(1)), "start-up", "how many processes the cluster has"
+    )
+    process_id: int | None = _setting(
+        None, values.optional(values.whole(0)), "start-up", "this process's number, from 0"
+    )
+    local_process_id: int | None = _setting(
+        None,
+        values.optional(values.whole(0)),
+        "start-up",
+        "its number on this machine, which picks its GPU and its share of the cores",
+    )
+    cluster_timeout: int = _setting(
+        120,
+        values.whole(1),
+        "start-up",
+        "seconds to wait for a process that has not started, or that no longer answers",
     )
 
     _sources: Mapping[str, str] = dataclasses.field(compare=False, kw_only=True)

@@ -91,7 +91,7 @@ def _start(name: str, choice: Choice) -> str | None:
     """Returns the reason if it fails."""
     _select(name, choice)
     try:
-        started = devices.platform_name(jax.devices()[0])
+        started = devices.platform_name(jax.local_devices()[0])
     except RuntimeError as error:
         logger.info("%s did not start: %s", name, error)
         return str(error).partition(" (set JAX_PLATFORMS=")[0]

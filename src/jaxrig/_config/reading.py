@@ -7,9 +7,9 @@ import jax
 import jax.extend
 
 from jaxrig import _jax_internals
-from jaxrig._config import cache, flags, sources, state
+from jaxrig._config import cache, flags, joining, sources, state
 from jaxrig._config.choices import Rank
-from jaxrig._config.declarations import DECLARATIONS, Settings
+from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Settings
 from jaxrig._config.record import record
 from jaxrig._hardware.devices import platform_name
 
@@ -21,6 +21,7 @@ _JAXRIGS_OWN = (
     "progress",
     "log_level",
     "log_dir",
+    "cluster_timeout",
 )
 
 
@@ -30,6 +31,8 @@ def settings() -> Settings:
 
 
 def read(name: str) -> Any:
+    if name in MEMBERSHIP:
+        return joining.joined[name].value if joining.joined else None
     if name in _JAXRIGS_OWN:
         return state.current(name)
     match name:
@@ -61,7 +64,7 @@ def _source(name: str, value: Any) -> str:
 
 def _platform() -> str:
     if _jax_internals.is_running():
-        return platform_name(jax.devices()[0]).lower()
+        return platform_name(jax.local_devices()[0]).lower()
     named = _jax_internals.global_option("jax_platform_name") or _jax_internals.option(
         "jax_platforms"
     )

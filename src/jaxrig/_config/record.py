@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from jaxrig._config.choices import Choice, Choices, Rank, choose_all
-from jaxrig._config.declarations import DECLARATIONS
+from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP
 
 _INHERITANCE = "_JAXRIG_INHERITED"
 
@@ -26,6 +26,8 @@ class Record:
     """For each option of JAX's that jaxrig set: its value, and the rank of the choice behind it."""
     flags_read: dict[str, str] | None = None
     """The flags that XLA read, if it is known to have started."""
+    is_member: bool = False
+    """Whether it has joined a cluster. Its children must not try to take its place there."""
 
     def users_variable(self, variable: str) -> str | None:
         """A variable as the user set it, seen past jaxrig's exports; `None` if unset or empty."""
@@ -42,9 +44,10 @@ class Record:
             os.environ[variable] = value
 
     def publish(self) -> None:
+        given = {name: choice.value for name, choice in self.given.items()}
         os.environ[_INHERITANCE] = json.dumps(
             {
-                "given": {name: choice.value for name, choice in self.given.items()},
+                "given": given | dict.fromkeys(MEMBERSHIP if self.is_member else ()),
                 "preferred": {name: choice.value for name, choice in self.preferred.items()},
                 "file": self.file,
                 "exported": self.exported,

@@ -10,7 +10,16 @@ import jax
 import jax.extend
 
 from jaxrig import _jax_internals
-from jaxrig._config import flag_trial, flags, platforms, reading, restarting, sources, state
+from jaxrig._config import (
+    flag_trial,
+    flags,
+    joining,
+    platforms,
+    reading,
+    restarting,
+    sources,
+    state,
+)
 from jaxrig._config.choices import Choice, Choices, Rank
 from jaxrig._config.record import record
 from jaxrig._config.writing import set_option
@@ -36,9 +45,11 @@ def apply(
     undo: contextlib.ExitStack,
 ) -> Choices:
     """Put these start-up settings into effect, and return them as they were met."""
-    choices = _with_counts(choices)
     if "xla_flags" in choices:
         _apply_flags(choices["xla_flags"], cache)
+    if "coordinator" in choices:
+        choices = choices | joining.join(choices)
+    choices = _with_counts(choices)
     if _jax_internals.is_running():
         choices |= _stop_if_needed(choices, restart)
     is_running = _jax_internals.is_running()
@@ -61,7 +72,7 @@ def apply(
 def _with_counts(choices: Choices) -> Choices:
     choices = dict(choices)
     if "cores" in choices:
-        choices["cores"] = state.with_core_count(choices["cores"])
+        choices["cores"] = state.with_core_count(choices["cores"], joining.share_of)
     if "cpu_devices" in choices and choices["cpu_devices"].value == "auto":
         cores = (choices.get("cores") or state.standing("cores")).value
         count = min(cores, MOST_DEFAULT_CPU_DEVICES)
@@ -92,7 +103,7 @@ def _stop_if_needed(choices: Choices, restart: Restart) -> Choices:
     if not clashes:
         return {}
     obstacle = "restart=False was given" if restart is False else None
-    if restart == "auto":
+    if restart == "auto" or joining.joined:
         obstacle = restarting.obstacle()
     if obstacle is None:
         logger.info("Restarting JAX to change %s", ", ".join(clashes))

@@ -48,11 +48,13 @@ def unapplied() -> Choices:
     return choices | {"cores": with_core_count(choices["cores"])}
 
 
-def with_core_count(cores: Choice) -> Choice:
+def with_core_count(
+    cores: Choice, share: Callable[[int, str], int] = lambda count, limit: count
+) -> Choice:
     if cores.value != "auto":
         return cores
     count, limit = cpu.core_budget()
-    return cores._replace(value=count, source=f"{cores.source} ({limit})")
+    return cores._replace(value=share(count, limit), source=f"{cores.source} ({limit})")
 
 
 @contextlib.contextmanager

@@ -27,10 +27,27 @@ def boolean(value: Any) -> bool:
     return _word(value) in _TRUE
 
 
-def count(value: Any) -> int:
-    if not (_word(value).isdecimal() and 1 <= int(_word(value)) <= _MOST_THREADS):
-        raise ValueError(f"a whole number from 1 to {_MOST_THREADS}")
-    return int(_word(value))
+def whole(least: int, most: int = 1_000_000) -> Parser:
+    def parse(value: Any) -> int:
+        if not (_word(value).isdecimal() and least <= int(_word(value)) <= most):
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(_word(value))
+
+    return parse
+
+
+count = whole(1, _MOST_THREADS)
+
+
+def optional(parser: Parser) -> Parser:
+    return lambda value: None if _word(value) == "none" else parser(value)
+
+
+def address(value: Any) -> str:
+    match = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-f:.]+\]):(\d+)", _word(value))
+    if not (match and 0 < int(match[1]) < 2**16):
+        raise ValueError("a host and a port, such as 'node1:7000' or '[::1]:7000'")
+    return _word(value)
 
 
 def fraction(value: Any) -> float:

@@ -20,9 +20,16 @@ _SCHEDULER_VARIABLES = (
 
 def visible_cores() -> int:
     """The cores that this process can be scheduled on, by which XLA and BLAS size their pools."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(affinity()) or os.cpu_count() or 1
+
+
+def affinity() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def share(cores: int, place: int, sharers: int) -> int:
+    """One process's part of some cores, which is at least one."""
+    return max(1, cores // sharers + (place < cores % sharers))
 
 
 def core_budget(root: Path = Path("/")) -> tuple[int, str]:

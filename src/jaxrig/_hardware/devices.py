@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrig import _fork
+from jaxrig import _fork, _peers
 from jaxrig._hardware import cpu, memory, vendors
 
 Device: TypeAlias = Any  # JAX has no static type for its devices
@@ -52,7 +52,7 @@ def devices() -> list[DeviceInfo]:
             kind=cpu.model() if device.platform == "cpu" else device.device_kind,
             memory=_memory(device),
         )
-        for device in jax.devices()
+        for device in (jax.local_devices() if _peers.count > 1 else jax.devices())
     ]
 
 

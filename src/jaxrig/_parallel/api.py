@@ -11,7 +11,17 @@ from jaxrig._config import state
 from jaxrig._errors import NanError
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
-from jaxrig._parallel import debugging, inputs, options, shortcut, staging, streaming, tracing
+from jaxrig._parallel import (
+    cluster,
+    debugging,
+    digests,
+    inputs,
+    options,
+    shortcut,
+    staging,
+    streaming,
+    tracing,
+)
 from jaxrig._parallel.inputs import Job, PyTree
 from jaxrig._parallel.layout import Layout, Sharded
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Options, Reduce, Size
@@ -44,7 +54,8 @@ def map(
         args: further arguments, shared by all items. Their numeric leaves are traced.
         backend: "shard_map", "pmap" or "queue"; "auto" chooses from the traced function.
         batch_size: how many items a device vectorises at once.
-        devices: a count, a list of devices, or "local". By default, all that pay.
+        devices: a count, or a list of this process's devices. By default, all that pay. In a
+            cluster, "local" keeps the call to this process.
         max_memory: a bound on working memory, in bytes or as text such as "2GB". By default,
             half of what is free.
         progress: whether to show a bar, or its label. By default the `progress` setting decides.
@@ -58,8 +69,9 @@ def map(
         CheckpointError: if the folder is not this job's, is in use, or cannot be written.
         NanError: under `debug_nans` or `debug_infs`, for the first item with such a result.
     """
-    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
-    return _stack(inputs.make_job(fn, _call, xs, inputs.as_args(args)), chosen)
+    with cluster.spanning(devices):
+        chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
+        return _stack(inputs.make_job(fn, _call, xs, inputs.as_args(args)), chosen)
 
 
 def replicate(
@@ -80,12 +92,15 @@ def replicate(
     Replicate `i` gets the same key whatever `n`, the devices, the batch size or the backend.
     `key` is an int seed or a JAX key. The other options are those of `map`.
     """
-    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
-    n = options.as_count("n", n, least=0)
-    if n > _MOST_REPLICATES:
-        raise ValueError(f"n={n} is more than the 2**32 replicates of one key. Use several keys.")
-    shared = (inputs.as_key(key), *inputs.as_args(args))
-    return _stack(inputs.make_job(fn, _call_with_key, inputs.Indices(n), shared), chosen)
+    with cluster.spanning(devices):
+        chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
+        n = options.as_count("n", n, least=0)
+        if n > _MOST_REPLICATES:
+            raise ValueError(
+                f"n={n} is more than the 2**32 replicates of one key. Use several keys."
+            )
+        shared = (inputs.as_key(key), *inputs.as_args(args))
+        return _stack(inputs.make_job(fn, _call_with_key, inputs.Indices(n), shared), chosen)
 
 
 def imap(
@@ -107,24 +122,28 @@ def imap(
     slices; by default, at most 65,536 items or 64 MiB of results. The settings in effect at this
     call hold for the whole iteration, and a checkpoint is in use until that ends.
     """
-    chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
-    if chunk_size is not None:
-        chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
-    job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
-    _refuse_under_transformations("imap")
-    with _without_users_mesh():
-        is_eager = _jax_internals.option("jax_disable_jit")
-        stream = streaming.make(None if is_eager else tracing.trace(job), job, chosen, chunk_size)
+    with cluster.spanning(devices):
+        chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
+        if chunk_size is not None:
+            chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
+        job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
+        _refuse_under_transformations("imap")
+        with _without_users_mesh():
+            is_eager = _jax_internals.option("jax_disable_jit")
+            stream = streaming.make(
+                None if is_eager else tracing.trace(job), job, chosen, chunk_size
+            )
 
     @state.carry_scope
     def as_now(step: Callable[..., Any], argument: Any) -> Any:
-        with _without_users_mesh():
+        with cluster.spanning(devices), _without_users_mesh():
             return step(argument)
 
     def slices() -> Iterator[tuple[slice, PyTree]]:
         with contextlib.ExitStack() as stack:
             evaluate = as_now(stack.enter_context, stream.opened())
-            for span in stream.spans():
+            for start in range(0, job.length, stream.slice_size):
+                span = range(start, min(start + stream.slice_size, job.length))
                 yield slice(span.start, span.stop), as_now(evaluate, span)
 
     return slices()
@@ -155,16 +174,16 @@ def map_sum(
         batch_size: as for `map`.
         max_memory: as for `map`.
     """
-    chosen = options.parse("auto", batch_size, devices, max_memory, None, None)
-    options.check_choice("reduce", reduce, Reduce)
-    is_plain = _jax_internals.option("jax_disable_jit") or debugging.is_replaying()
-    job = inputs.make_job(fn, _call, xs, inputs.as_args(args), keep_layout=not is_plain)
-    if is_plain:
-        return jax.tree.map(lambda y: y.sum(0), _stack(job, chosen))
-    with _without_users_mesh():
-        if _jax_internals.is_transforming() or not debugging.active_tests():
+    with cluster.spanning(devices, is_sum=True):
+        chosen = options.parse("auto", batch_size, devices, max_memory, None, None, is_sum=True)
+        options.check_choice("reduce", reduce, Reduce)
+        is_plain = _jax_internals.option("jax_disable_jit") or debugging.is_replaying()
+        job = inputs.make_job(fn, _call, xs, inputs.as_args(args), keep_layout=not is_plain)
+        if is_plain:
+            return jax.tree.map(lambda y: y.sum(0), _stack(job, chosen))
+        if _jax_internals.is_transforming():
             return staging.evaluate(job, chosen, reduce)
-        with debugging.without_jaxs_checks():
+        with _without_users_mesh(), debugging.without_jaxs_checks():
             total = staging.evaluate(job, chosen, reduce)
     if fault := nans.first_fault(total, debugging.active_tests()):
         # This raises for the first bad item.
@@ -174,20 +193,35 @@ def map_sum(
     return total
 
 
-def shard(xs: PyTree, *, devices: Devices = None) -> Sharded:
+def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> Sharded:
     """Place the items of `xs` on the devices once, for many calls of `map_sum`.
 
     Pass the result to a jitted function, or in the `args` of a `map`, and it stays where it is.
+
+    Args:
+        xs: as for `map`. In a cluster, each process reads only the rows that it will hold.
+        per_process: whether each process of a cluster gives its own items, any number of them.
+            Together, in the order of the processes, they are the whole.
+        devices: as for `map`.
     """
-    chosen = options.parse("auto", "auto", devices, None, None, None)
-    _refuse_under_transformations("shard")
-    job = inputs.make_job(_call, _call, xs, ())
-    layout = Layout(job.length, chosen.devices or options.default_devices())
-    with _without_users_mesh():
+    with cluster.spanning(devices), _without_users_mesh():
+        chosen = options.parse("auto", "auto", devices, None, None, None)
+        _refuse_under_transformations("shard")
+        job = inputs.make_job(_call, _call, xs, ())
+        layout = Layout(job.length, chosen.devices or options.default_devices())
+        if chosen.is_shared:
+            kinds = f"{job.item_packing.structure} {job.item_types}"
+            layout = cluster.lay_out(
+                "shard",
+                job.length,
+                layout.devices,
+                per_process=per_process,
+                xs=kinds if per_process else digests.of_items(job),
+                options=f"per_process={per_process}",
+            )
         typed = zip(job.items, job.item_types, strict=True)
-        return Sharded(
-            job.item_packing.unpack([layout.place(x, t.dtype) for x, t in typed]), layout
-        )
+        windows = [layout.place(x, t.dtype) for x, t in typed]
+        return Sharded(job.item_packing.unpack(windows), layout)
 
 
 def explain(

@@ -1,14 +1,12 @@
-"""A folder that keeps a job's finished results. docs/long-runs.md gives the format."""
+"""Locks a checkpoint's folder, and checks that it is this job's."""
 
 import contextlib
 import json
-import os
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import filelock
 import jax
@@ -17,24 +15,18 @@ import numpy as np
 
 import jaxrig
 from jaxrig._config import state
-from jaxrig._errors import CheckpointError
 from jaxrig._parallel import digests
-from jaxrig._parallel.buffers import Buffers
+from jaxrig._parallel.chunks import MANIFEST, PARTIAL, Chunks
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.tracing import Trace
 
 FORMAT = 1
 
-_MANIFEST, _LOCK, _PARTIAL = (
-    "jaxrig-checkpoint.json",
-    "jaxrig-checkpoint.lock",
-    "jaxrig-checkpoint.tmp",
-)
-_CHUNK = re.compile(r"chunk-(\d+)-(\d+)-[0-9a-f]{8}\.npz")
+_LOCK = "jaxrig-checkpoint.lock"
+_PARTIALS = re.compile(rf"{PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
 
-_FLUSH_SECONDS = 0.7
 _SPOT_CHECKS = 8
 _DIFFERENCES = {
     "xs": "other items (xs, or n)",
@@ -43,14 +35,14 @@ _DIFFERENCES = {
 }
 
 
-class Checkpoint:
+class Checkpoint(Chunks):
     """A context manager that holds the folder's lock. The system frees a dead process's."""
 
     def __init__(
         self, folder: Path, trace: Trace, job: Job, compute: Callable[[range], list[np.ndarray]]
     ) -> None:
-        self._folder, self._compute = folder, compute
-        self._types = trace.program.result_types
+        super().__init__(folder, uuid.uuid4().hex, trace.program.result_types)
+        self._compute = compute
         cost = trace.program.cost_with_prologue
         self._has_callbacks = "pure_callback" in cost.primitives
         # What can change the traced program without changing what it computes.
@@ -62,14 +54,11 @@ class Checkpoint:
             tracer.append("kernels")
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
-            "run": uuid.uuid4().hex,
+            "run": self.run,
             "items": job.length,
         }
         self._manifest |= {"traced_with": tracer, "digests": digests.of_job(trace, job)}
         self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
-        self._chunks: dict[Path, range] = {}
-        self._unsaved: list[range] = []
-        self._flushed = time.monotonic()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack, self._file_errors():
@@ -80,77 +69,41 @@ class Checkpoint:
             except filelock.Timeout:
                 raise self._refusal("is in use by another run", "Wait for it, or") from None
             if not self._survey():
-                self._write(_MANIFEST, lambda file: file.write(json.dumps(self._manifest).encode()))
+                self._write(MANIFEST, lambda file: file.write(json.dumps(self._manifest).encode()))
             stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def restore(self, data: Buffers) -> list[range]:
-        """Fill in the results that are saved, and return the spans that are not."""
-        restored = []
-        for path, extent in list(self._chunks.items()):
-            if _overlap(extent, data.span):
-                for span, results in self._read(path):
-                    if part := _overlap(span, data.span):
-                        data.put(part, [y[part.start - span.start :] for y in results])
-                        restored.append(part)
-        edges = [data.span.start]
-        for span in _merge(restored):
-            edges += [span.start, span.stop]
-        gaps = map(range, edges[::2], [*edges[1::2], data.span.stop])
-        return [gap for gap in gaps if gap]
-
-    def add(self, data: Buffers, finished: list[range]) -> None:
-        self._unsaved += finished
-        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
-            self.flush(data)
-
-    def flush(self, data: Buffers) -> None:
-        self._flushed = time.monotonic()
-        if not (spans := _merge(self._unsaved)):
-            return
-        arrays: dict[str, Any] = {
-            f"{s}_{i}": y.reshape(-1).view(np.uint8)  # as bytes, for the types that NumPy lacks
-            for s, span in enumerate(spans)
-            for i, y in enumerate(data.view(span))
-        }
-        arrays |= {"run": self._manifest["run"], "spans": [(s.start, s.stop) for s in spans]}
-        name = f"chunk-{spans[0].start}-{spans[-1].stop}-{uuid.uuid4().hex[:8]}.npz"
-        with self._file_errors():
-            self._write(name, lambda file: np.savez(file, **arrays))
-        self._unsaved = []
-
     def _survey(self) -> bool:
         """Whether the folder holds this job already. Raises if it holds anything else."""
-        names = sorted(p.name for p in self._folder.iterdir()) if self._folder.exists() else []
-        matches = filter(None, map(_CHUNK.fullmatch, names))
-        self._chunks = {self._folder / m[0]: range(int(m[1]), int(m[2])) for m in matches}
-        ours = {_MANIFEST, _LOCK, _PARTIAL, *(path.name for path in self._chunks)}
+        names = self._list()
+        ours = {MANIFEST, _LOCK, *(path.name for path in self._chunks)}
+        ours.update(filter(_PARTIALS.fullmatch, names))
         if others := [name for name in names if name not in ours and not _LITTER.fullmatch(name)]:
             raise self._refusal(f"holds other files, such as {others[0]!r}", "Move them, or")
-        if _MANIFEST not in names and not self._chunks:
+        if MANIFEST not in names and not self._chunks:
             return False
         try:
-            saved = json.loads((self._folder / _MANIFEST).read_bytes())
+            saved = json.loads((self._folder / MANIFEST).read_bytes())
             if saved["format"] > FORMAT:
                 raise self._refusal(
                     f"has format {saved['format']}, of a later jaxrig", "Upgrade, or"
                 )
             self._compare(saved)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise self._refusal(f"has lost its {_MANIFEST}, or that is damaged") from error
+            raise self._refusal(f"has lost its {MANIFEST}, or that is damaged") from error
         return True
 
     def _compare(self, saved: dict[str, Any]) -> None:
-        if saved["run"] == self._manifest["run"]:
+        if saved["run"] == self.run:
             return
         theirs, ours = saved["digests"], self._manifest["digests"]
         for part, difference in _DIFFERENCES.items():
             if theirs[part] != ours[part]:
                 raise self._refusal(f"is from a run with {difference}")
-        self._manifest["run"] = saved["run"]
+        self.run = saved["run"]
         if theirs["fn"] == ours["fn"]:  # but a callback may read state that no digest sees
             is_same = not self._has_callbacks or all(self._spot_checks(rows_per_chunk=1))
         elif saved["traced_with"] != self._manifest["traced_with"]:
@@ -167,67 +120,6 @@ class Checkpoint:
             for row in np.unique(np.linspace(len(span) - 1, 0, rows_per_chunk).astype(int)):
                 fresh = self._compute(span[row : row + 1])
                 yield all(_agree(y[row], new[0]) for y, new in zip(results, fresh, strict=True))
-
-    def _read(self, path: Path) -> list[tuple[range, list[np.ndarray]]]:
-        """Nothing, if the file is damaged: the archive has a checksum for every member."""
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                if str(archive["run"]) != self._manifest["run"]:
-                    return []
-                return [
-                    (
-                        span,
-                        [
-                            archive[f"{s}_{i}"].view(y.dtype).reshape(len(span), *y.shape)
-                            for i, y in enumerate(self._types)
-                        ],
-                    )
-                    for s, span in enumerate(range(*pair) for pair in archive["spans"])
-                ]
-        except Exception:  # damage can make the readers of zip and npy raise almost anything
-            return []
-
-    def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
-        partial = self._folder / _PARTIAL
-        try:
-            with partial.open("wb") as file:
-                write(file)
-                if name == _MANIFEST:  # a chunk that a power cut damages is merely redone
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(self._folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _file_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"checkpoint={str(self._folder)!r} cannot be used: {error}. What it holds is safe. "
-                "Mend that and run again, to go on from there."
-            ) from error
-
-    def _refusal(self, fault: str, mend: str = "Delete it to start again, or") -> CheckpointError:
-        return CheckpointError(
-            f"checkpoint={str(self._folder)!r} {fault}, and was left untouched. "
-            f"{mend} name another folder."
-        )
-
-
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
-
-
-def _merge(spans: list[range]) -> list[range]:
-    merged: list[range] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        if merged and span.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
-        else:
-            merged.append(span)
-    return merged
 
 
 def _agree(saved: np.ndarray, fresh: np.ndarray) -> bool:

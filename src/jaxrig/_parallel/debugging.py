@@ -46,10 +46,8 @@ def is_replaying() -> bool:
 
 def plain_map(job: Job) -> PyTree:
     """For `find_nan`, which should see the user's function and none of the machinery."""
-    typed = zip(job.items, job.item_types, strict=True)
-    items = [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
     with jax.named_scope(origins.ITEMS_SCOPE):
-        return jax.lax.map(functools.partial(job.call, shared=job.shared), items)
+        return jax.lax.map(functools.partial(job.call, shared=job.shared), job.whole_items())
 
 
 def check(job: Job, span: range, results: Sequence[np.ndarray]) -> None:

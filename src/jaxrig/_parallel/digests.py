@@ -6,6 +6,7 @@ line numbers, dead code, the order of independent steps and `jit` boundaries do 
 
 import functools
 import hashlib
+import mmap
 import re
 import types
 from collections.abc import Iterable, Sequence
@@ -17,10 +18,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxrig._parallel import fingerprint
-from jaxrig._parallel.inputs import Array, Job
+from jaxrig._parallel.inputs import Array, Indices, Job
 from jaxrig._parallel.tracing import Trace
 
 _BLOCK_BYTES = 2**22
+_ROWS_SAMPLED, _ROW_PREFIX = 8, 512  # of a large memory map, of which a process reads its share
 _DEEPEST_CLOSURE = 6  # a function can close over itself
 
 
@@ -35,6 +37,38 @@ def of_job(trace: Trace, job: Job) -> dict[str, str]:
         "results": _join(map(_type, trace.program.result_types)),
         "fn": _join(_outputs(source, inputs)),
     }
+
+
+def across_processes(trace: Trace, job: Job) -> dict[str, str]:
+    """The same for one call in a cluster, where they must be quick and read little."""
+    return {
+        "xs": of_items(job),
+        "args": _join(map(_glance, job.shared)),
+        "fn": _join([_structure(trace.program.source), *map(_glance, trace.captured)]),
+    }
+
+
+def of_items(job: Job) -> str:
+    return _join([job.length, *map(_glance, job.items)])
+
+
+@functools.lru_cache(64)
+def _structure(source: Jaxpr) -> str:
+    return _param(source)
+
+
+def _glance(x: Array) -> str:
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    if value is None or isinstance(x, Indices) or not getattr(value, "is_fully_addressable", True):
+        return _type(x)  # `shard` has compared what it placed
+    if _is_memory_mapped(value) and value.nbytes > _BLOCK_BYTES:
+        rows = np.linspace(0, len(value) - 1, _ROWS_SAMPLED).astype(int)
+        return _join([_type(x), *(_array(value[row].flat[:_ROW_PREFIX]) for row in rows)])
+    return _array(value)
+
+
+def _is_memory_mapped(x: Any) -> bool:
+    return isinstance(x, mmap.mmap) or (isinstance(x, np.ndarray) and _is_memory_mapped(x.base))
 
 
 def _join(parts: Iterable[object]) -> str:

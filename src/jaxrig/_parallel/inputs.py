@@ -87,6 +87,10 @@ class Job:
     def host_items(self) -> list[Array]:
         return [np.asarray(x) if isinstance(x, jax.Array) else x for x in self.items]
 
+    def whole_items(self) -> list[Array]:
+        typed = zip(self.items, self.item_types, strict=True)
+        return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
+
     def call(self, item: Sequence[Array], shared: Sequence[Array]) -> PyTree:
         values = iter(shared)
         args = self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
@@ -206,6 +210,11 @@ def _is_too_wide(x: jax.Array) -> bool:
     return not _is_key(x) and x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)
 
 
+def _is_on_every_process(x: jax.Array) -> bool:
+    """As is whatever a jitted `map_sum` returns in a cluster."""
+    return not x.is_fully_addressable and x.is_fully_replicated and not _is_key(x)
+
+
 def _is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
@@ -227,9 +236,9 @@ def _as_shared(x: Any, path: Any) -> Array:
 
 def _as_array(x: Any, argument: str, path: Any) -> Array:
     """Nothing is copied, since `x` may be a memory map."""
-    if isinstance(x, jax.core.Tracer | Indices) or (
-        isinstance(x, jax.Array) and not _is_too_wide(x)
-    ):
+    if isinstance(x, jax.core.Tracer | Indices):
+        return x
+    if isinstance(x, jax.Array) and not (_is_too_wide(x) or _is_on_every_process(x)):
         return x
     if isinstance(x, np.ma.MaskedArray) and (masked := np.count_nonzero(x.mask)):
         raise ValueError(

@@ -80,18 +80,23 @@ class Layout:
         return jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(x, i, self.rows))(self._starts)
 
     def place(self, x: Any, dtype: np.dtype[Any]) -> jax.Array:
-        """The windows of a concrete array, each read and put on its device in turn."""
+        """The windows of a concrete array. Only this process's are read, and one at a time."""
         can_change, x = not isinstance(x, jax.Array), np.asarray(x)
-        windows = []
-        for start, device in zip(self._starts, self.devices, strict=True):
-            window = x[None, start : start + self.rows]
-            if can_change:
-                window = buffers.aligned(window.shape, dtype)
-                window[0] = x[start : start + self.rows]
-            with jax.ensure_compile_time_eval():
-                windows.append(jax.device_put(window, device))
+        own, windows = set(meshes.local(self.devices)), []
+        for place, device in enumerate(self.devices):
+            if device in own:
+                rows = self._window(x, place)
+                window = rows[None]
+                if can_change:
+                    window = buffers.aligned(window.shape, dtype)
+                    window[0] = rows
+                with jax.ensure_compile_time_eval():
+                    windows.append(jax.device_put(window, device))
         shape = (len(self.devices), self.rows, *x.shape[1:])
         return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), windows)
+
+    def _window(self, x: np.ndarray, place: int) -> np.ndarray:
+        return x[self._starts[place] :][: self.rows]
 
     def join(self, windows: Any) -> Any:
         flat = windows.reshape(len(self.devices) * self.rows, *windows.shape[2:])
@@ -100,6 +105,39 @@ class Layout:
         items = jnp.arange(self.length)
         shifts = jnp.asarray(np.arange(len(self.devices)) * self.rows - self._starts)
         return flat[items + shifts[jnp.searchsorted(self._edges[1:], items, side="right")]]
+
+
+@dataclasses.dataclass(frozen=True)
+class PerProcessLayout(Layout):
+    """Each process's devices hold the items that it brought. `place` takes those alone."""
+
+    counts: tuple[int, ...]
+    """Of each device's items."""
+
+    @property
+    def num_groups(self) -> int:
+        each = max(1, min(MOST_GROUPS // len(self.devices), min(self.counts)))
+        return each * len(self.devices)
+
+    @functools.cached_property
+    def group_edges(self) -> np.ndarray:
+        each, counts = self.num_groups // len(self.devices), np.array(self.counts)[:, None]
+        starts = np.cumsum(counts)[:, None] - counts + np.arange(each) * counts // each
+        return np.append(starts, self.length)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return max(self.counts)
+
+    @property
+    def _starts(self) -> np.ndarray:
+        return self._edges[:-1]
+
+    def _window(self, x: np.ndarray, place: int) -> np.ndarray:
+        if not len(x):  # no step of the loop will read it
+            return np.zeros((self.rows, *x.shape[1:]), x.dtype)
+        first = self._starts[self.devices.index(meshes.local(self.devices)[0])]
+        return x.take(self._starts[place] - first + np.arange(self.rows), axis=0, mode="clip")
 
 
 @functools.partial(
@@ -120,4 +158,12 @@ class Sharded:
 
     def gather(self) -> Any:
         """A copy of the items, as the pytree that was given."""
-        return jax.tree.map(self._layout.join, self._windows)
+        return jax.tree.map(lambda x: self._layout.join(_here(x)), self._windows)
+
+
+def _here(x: Any) -> Any:
+    """In a cluster, every process must ask at the same point."""
+    if isinstance(x, jax.core.Tracer) or x.is_fully_addressable:
+        return x
+    with jax.core.eval_context():
+        return meshes.replicate(x).addressable_data(0)

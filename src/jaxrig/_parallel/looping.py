@@ -34,6 +34,8 @@ class LoopPlan:
     reduce: str
     is_deterministic: bool
     max_memory: int | None
+    stops_short: bool = False
+    """Whether to return each device's partial sums, for `combine` to add up later."""
 
 
 def trace(
@@ -52,8 +54,8 @@ def trace(
 def _trace_within_memory(
     kernel: Kernel, plan: LoopPlan, windows: list[Any], common: list[Any]
 ) -> tuple[ClosedJaxpr, Results]:
-    layout, device = plan.layout, plan.layout.devices[0]
-    sharing = memory.sharing(device, len(layout.devices))
+    layout, own = plan.layout, meshes.local(plan.layout.devices)
+    device, sharing = own[0], memory.sharing(own[0], len(own))
 
     def traced(batch: int) -> tuple[ClosedJaxpr, Results]:
         items = [jax.ShapeDtypeStruct((batch, *x.shape[2:]), x.dtype) for x in windows]
@@ -61,6 +63,7 @@ def _trace_within_memory(
         return jax.make_jaxpr(kernel, return_shape=True)(mask, items, common)
 
     widest = int(np.diff(layout.group_edges).min()) if plan.is_deterministic else layout.rows
+    widest = max(widest, 1)  # a process may have brought no items
     batch = min(plan.batch_size, widest)
     on_batch, result_types = traced(batch)
     # Every batch adds to every sum, so large sums want fewer batches.
@@ -108,28 +111,38 @@ def _on_all_devices(
     with jax.ensure_compile_time_eval():
         bounds = jnp.asarray(layout.bounds(bool(sum_bytes) and (plan.is_deterministic or is_long)))
     on_device = functools.partial(_on_device, on_batch, result_types, plan.is_deterministic)
-
-    def finish(partials: Array) -> Array:
-        if plan.is_deterministic and sum_bytes:
-            return reducing.in_fixed_order(partials, layout)
-        return partials.sum((0, 1), dtype=partials.dtype)
+    keeps_order = plan.is_deterministic and bool(sum_bytes)
 
     def on_mesh(own: Any, common: list[Array]) -> Results:
         stacked, partials = on_device(own, common)
-        if plan.is_deterministic and sum_bytes:
-            return stacked, [finish(lax.all_gather(y, meshes.AXIS)) for y in partials]
-        totals = (y.sum(0, dtype=y.dtype) for y in partials)
-        return stacked, [reducing.across_devices(y, plan.reduce, num_devices) for y in totals]
+        if plan.stops_short:
+            return partials, []
+        return stacked, [combine(y, plan, keeps_order) for y in partials]
 
-    on_cpu = layout.devices[0].platform == "cpu"
+    own = meshes.local(layout.devices)
+    is_all_here = len(own) == num_devices
     if num_devices == 1:
         results = on_device((bounds[0], [x[0] for x in windows]), common)
         stacked, partials = jax.tree.map(lambda y: y[None], results)
-    elif on_cpu and rules.would_deadlock(cost.estimate(on_batch.jaxpr)):
+    elif (
+        is_all_here
+        and own[0].platform == "cpu"
+        and rules.would_deadlock(cost.estimate(on_batch.jaxpr))
+    ):
         stacked, partials = lax.map(lambda own: on_device(own, common), (bounds, windows))
     else:
         return meshes.spread(on_mesh, plan.backend, layout.devices)((bounds, windows), common)
-    return stacked, list(map(finish, partials))
+    if keeps_order:
+        return stacked, [reducing.in_fixed_order(y, layout) for y in partials]
+    return stacked, [y.sum((0, 1), dtype=y.dtype) for y in partials]
+
+
+def combine(partials: Array, plan: LoopPlan, keeps_order: bool) -> Array:
+    """On each device of the mesh: the total of every device's partial sums."""
+    if keeps_order:
+        return reducing.in_fixed_order(lax.all_gather(partials, meshes.AXIS), plan.layout)
+    own = partials.sum(0, dtype=partials.dtype)
+    return reducing.across_devices(own, plan.reduce, len(plan.layout.devices))
 
 
 def _on_device(

@@ -37,8 +37,30 @@ def on_all(devices: tuple[Device, ...]) -> Sharding:
 
 def place(x: Any, sharding: Sharding) -> Any:
     """Make an array fit for an executable that wants this sharding."""
-    is_fit = x.sharding == sharding if isinstance(x, jax.Array) else x.nbytes <= _SMALL_BYTES
-    return x if is_fit else jax.device_put(x, sharding)
+    if isinstance(x, jax.Array) and x.sharding == sharding:
+        return x
+    if not sharding.is_fully_addressable:  # `device_put` would compare the processes' values
+        places = sharding.addressable_devices_indices_map(x.shape).items()
+        parts = [jax.device_put(x[index], device) for device, index in places]
+        return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
+    is_small = not isinstance(x, jax.Array) and x.nbytes <= _SMALL_BYTES
+    return x if is_small else jax.device_put(x, sharding)
+
+
+def local(devices: tuple[Device, ...]) -> tuple[Device, ...]:
+    """Those of this process."""
+    return tuple(d for d in devices if d.process_index == d.client.process_index())
+
+
+def replicate(x: jax.Array) -> jax.Array:
+    """The whole of an array that lies over a mesh, on each of its devices."""
+    sharding: Any = x.sharding
+    whole: jax.Array = jax.jit(_itself, out_shardings=sharding.update(spec=PartitionSpec()))(x)
+    return whole
+
+
+def _itself(x: jax.Array) -> jax.Array:
+    return x
 
 
 def spread(kernel: Kernel, backend: str, devices: tuple[Device, ...]) -> Kernel:

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
-from jaxrig import _fork, _jax_internals
+from jaxrig import _fork, _jax_internals, _peers
 from jaxrig._errors import did_you_mean
 from jaxrig._hardware.devices import Device, DeviceInfo
-from jaxrig._parallel import memory
+from jaxrig._parallel import debugging, memory, tracing
 
 BackendName: TypeAlias = Literal["auto", "shard_map", "pmap", "queue"]
 BatchSize: TypeAlias = int | Literal["auto"]
@@ -30,10 +30,19 @@ class Options(NamedTuple):
     max_memory: int | None
     progress: bool | str | None
     checkpoint: Path | None
+    is_shared: bool = False
+    """Whether the other processes of a cluster take part."""
 
 
 def parse(
-    backend: Any, batch_size: Any, devices: Any, max_memory: Any, progress: Any, checkpoint: Any
+    backend: Any,
+    batch_size: Any,
+    devices: Any,
+    max_memory: Any,
+    progress: Any,
+    checkpoint: Any,
+    *,
+    is_sum: bool = False,
 ) -> Options:
     _fork.refuse_if_forked()
     check_choice("backend", backend, BackendName)
@@ -50,7 +59,17 @@ def parse(
         max_memory=memory.parse(max_memory),
         progress=progress,
         checkpoint=None if checkpoint is None else Path(checkpoint).expanduser().absolute(),
+        is_shared=is_shared(devices, is_sum),
     )
+
+
+def is_shared(devices: Any, is_sum: bool = False) -> bool:
+    if _peers.count == 1 or (isinstance(devices, str) and devices == "local"):
+        return False
+    if _jax_internals.is_transforming():
+        is_enclosed = tracing.nested.value or not jax.sharding.get_abstract_mesh().empty
+        return is_sum and not (is_enclosed or debugging.is_replaying())
+    return not _jax_internals.option("jax_disable_jit")
 
 
 def check_choice(name: str, value: Any, literal: Any) -> None:

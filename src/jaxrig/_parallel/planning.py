@@ -16,7 +16,6 @@ _CHUNK_WORK = 100_000_000  # hides the dispatch of a chunk
 _QUEUE_CHUNK_BYTES = (2**18, 2**22)  # every chunk is copied whole, however few items it holds
 _WAVE_BYTES = 2**24
 _ACCELERATOR_CHUNK_BYTES = 2**28
-_CHUNK_SIZES = (256, 8192)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,8 +40,8 @@ class Plan:
     reasons: tuple[str, ...]
     working_memory: int = 0
 
-    def _rows(self) -> _tables.Rows:
-        return [
+    def __repr__(self) -> str:
+        rows = [
             ("backend", self.backend),
             ("workers", f"{self.workers} on {self.devices[0].platform}"),
             ("batch_size", self.batch_size),
@@ -50,9 +49,7 @@ class Plan:
             ("working_memory", memory.describe(self.working_memory)),
             *(("" if i else "reasons", reason) for i, reason in enumerate(self.reasons)),
         ]
-
-    def __repr__(self) -> str:
-        return _tables.as_text(self._rows())
+        return _tables.as_text(rows)
 
 
 def plan(program: Program, length: int, chosen: Options) -> Plan:
@@ -132,6 +129,6 @@ def _chunk_rows(program: Program, length: int, backend: str, on_cpu: bool) -> in
     least, most = _QUEUE_CHUNK_BYTES
     worthwhile = _CHUNK_WORK / (program.cost.work + 1) * row_bytes
     size = min(max(worthwhile, least), most) if backend == "queue" else _WAVE_BYTES
-    sizes = _CHUNK_SIZES if backend == "queue" else ()  # a wave copies a chunk for every device
+    sizes = rules.FEW_SIZES if backend == "queue" else ()  # a wave copies a chunk for every device
     enough = next((rows for rows in sizes if rows >= length), rules.round_up(length))
     return min(rules.round_down(size / row_bytes), enough)

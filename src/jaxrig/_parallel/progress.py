@@ -1,11 +1,13 @@
 """The progress bar."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxrig import _peers
 from jaxrig._config import state
 
 _LONG_SECONDS = 2.0
@@ -15,6 +17,8 @@ _LONG_SECONDS = 2.0
 def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each number of items that have finished."""
     choice = state.current("progress") if asked is None else asked
+    if _peers.rank:
+        asked = choice = False
     is_auto = asked is None and choice == "auto"
     started, done = time.monotonic(), 0
     bar: Any = None
@@ -41,4 +45,7 @@ def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], Non
 def _is_watched_and_long(is_running: bool, started: float) -> bool:
     if not is_running or time.monotonic() - started < _LONG_SECONDS:
         return False
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    is_relayed = os.environ.get(_peers.LAUNCHER_VARIABLE) == "terminal"
+    return (
+        is_relayed or "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    )

@@ -8,6 +8,7 @@ from jaxrig._parallel.cost import Cost
 
 TINY_WORK = 1_000_000  # about what it costs to set a second device going
 CPU_CACHE_BYTES = 128 * 2**10  # for a batch's largest intermediate; several live at once
+FEW_SIZES = (256, 8192)  # of chunks, so that a new length seldom needs a new executable
 
 _LONGEST_BATCH = 300_000_000  # a tenth of a second or so: Ctrl-C waits for a batch
 _LARGEST_CPU_BATCH = 4096

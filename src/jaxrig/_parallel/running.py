@@ -43,15 +43,16 @@ logger = logging.getLogger(__name__)
 class Runner:
     """Plans and compiles a job when it is made. It computes nothing until `fill`."""
 
-    def __init__(self, trace: Trace, job: Job, chosen: Options) -> None:
+    def __init__(self, trace: Trace, job: Job, chosen: Options, length: int) -> None:
+        """`length` is about how many of the items this process will compute."""
         self._program, self._chosen = trace.program, chosen
         self._shared = trace.concrete_shared(job)
         self._passed = [self._shared[i] for i in self._program.passed]
         self._items = job.host_items()
 
-        plan = planning.plan(self._program, job.length, chosen)
+        plan = planning.plan(self._program, length, chosen)
         self.plan, self._first = sizing.fit(self._program, plan, self._passed, chosen)
-        self._kind = (self.plan.workers, rules.round_up(job.length), chosen.max_memory)
+        self._kind = (self.plan.workers, rules.round_up(length), chosen.max_memory)
         cost = self._program.cost
         self._is_tunable = not (
             chosen.batch_size
@@ -117,7 +118,7 @@ class Runner:
 
     @functools.cached_property
     def _common(self) -> list[Array]:
-        program, device = self._program, self.plan.devices[0]
+        program, device = self._program, meshes.local(self.plan.devices)[0]
         if not program.prologue.eqns:
             return self._passed
         executable = compiling.prologue(program, device, compiling.options_for(program, device))

@@ -14,8 +14,6 @@ from jaxrig._parallel.options import Options
 from jaxrig._parallel.program import Program
 from jaxrig._parallel.tracing import Trace
 
-# Few, so that a new length seldom needs a new executable.
-_BATCH_SIZES = (256, 8192)
 _NO_OPTIONS = Options(None, None, None, None, None, None)
 
 
@@ -24,7 +22,7 @@ def batch_size(trace: Trace, job: Job, chosen: Options) -> int | None:
     is_observed = _timeline.is_recording() or state.current("progress") is True
     if chosen != _NO_OPTIONS or is_observed or not job.length:
         return None
-    rows = next((rows for rows in _BATCH_SIZES if rows >= job.length), None)
+    rows = next((rows for rows in rules.FEW_SIZES if rows >= job.length), None)
     cost = trace.program.cost_with_prologue
     can_batch = not (cost.mesh_devices or cost.must_go_singly)
     is_tiny = rows and can_batch and rules.is_below(rules.TINY_WORK, cost, rows)

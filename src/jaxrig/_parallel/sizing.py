@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxrig._parallel import backends, compiling, memory, planning, rules
+from jaxrig._parallel import backends, compiling, memory, meshes, planning, rules
 from jaxrig._parallel.compiling import Executable
 from jaxrig._parallel.cost import size_in_bytes
 from jaxrig._parallel.inputs import Array
@@ -15,7 +15,7 @@ _SHRUNK = "Sizes were lowered to fit max_memory."
 
 def measure(program: Program, plan: Plan, passed: list[Array]) -> tuple[Plan, Executable]:
     """Compile the plan, and note its working memory."""
-    device = plan.devices[0]
+    device = meshes.local(plan.devices)[0]
     executable = backends.executable_for(program, plan, passed)
     # A chunk's items may be copied twice: on the host, and to the device.
     each = executable.working_bytes + 2 * plan.chunk_size * program.item_bytes
@@ -34,7 +34,7 @@ def fit(
     least_batch = plan.batch_size if chosen.batch_size else 1
     while True:
         plan, executable = measure(program, plan, passed)
-        bound = memory.limit(chosen.max_memory, plan.devices[0], plan.working_memory)
+        bound = memory.limit(chosen.max_memory, meshes.local(plan.devices)[0], plan.working_memory)
         if plan.working_memory <= bound:
             return plan, executable
         part = bound / plan.working_memory

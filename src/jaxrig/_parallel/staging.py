@@ -1,5 +1,6 @@
 """A job as one JAX computation: `map_sum`, and `map` under `jit`, `grad` or `vmap`."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Hashable
@@ -9,11 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals, _timeline
+from jaxrig import _jax_internals, _peers, _timeline
 from jaxrig._config import state
 from jaxrig._hardware import blas
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import compiling, looping, memory, meshes, options, rules, tracing
+from jaxrig._parallel import (
+    cluster,
+    compiling,
+    digests,
+    looping,
+    memory,
+    meshes,
+    options,
+    rules,
+    tracing,
+)
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.layout import Layout
 from jaxrig._parallel.loop_primitive import loop
@@ -32,11 +43,14 @@ def evaluate(job: Job, chosen: Options, reduce: str | None) -> PyTree:
     """Stack the results, or sum them if there is a way to `reduce`."""
     trace = tracing.trace(job)
     program, shared = trace.program, [*trace.captured, *job.shared]
+    spanned = _spanned_layout(trace, job, chosen, reduce)
     if job.length == 0:
         empty = [jnp.zeros((0, *y.shape), y.dtype) for y in program.result_types]
         return trace.rebuild([y.sum(0) for y in empty] if reduce else empty)
 
-    plan = _plan(program, job, chosen, reduce)
+    plan = _plan(
+        program, job, spanned or job.layout or _layout(program, job, chosen, reduce), chosen, reduce
+    )
     items, is_split = _items(program, job, plan.layout)
     form = (program, plan, is_split, reduce is not None)
     if not jax.sharding.get_abstract_mesh().empty:
@@ -45,16 +59,34 @@ def evaluate(job: Job, chosen: Options, reduce: str | None) -> PyTree:
         if len(devices := plan.layout.devices) > 1:
             items, shared = ([_release(x, devices) for x in xs] for xs in (items, shared))
         return trace.rebuild(_jitted(*form, program.fingerprint.rules)(items, shared))
+    plan = dataclasses.replace(plan, stops_short=spanned is not None)
     return trace.rebuild(_run_sum(trace, job, plan, is_split, items))
 
 
-def _plan(program: Program, job: Job, chosen: Options, reduce: str | None) -> LoopPlan:
+def _spanned_layout(trace: Trace, job: Job, chosen: Options, reduce: str | None) -> Layout | None:
+    """The layout of a sum over a cluster, once all processes have agreed to it."""
+    if not chosen.is_shared:
+        if job.layout and not tracing.nested.value:
+            cluster.refuse_local(job.layout.devices)
+        return None
+    if trace.program.cost.mesh_devices or (
+        job.layout and not cluster.spans_processes(job.layout.devices)
+    ):
+        return None
+    terms: dict[str, Any] = digests.across_processes(trace, job) | {"options": f"{reduce=}"}
+    if job.layout:
+        cluster.agree("map_sum", None, **terms)
+        return job.layout
+    own = chosen.devices or options.default_devices()
+    return cluster.lay_out("map_sum", job.length, own, **terms)
+
+
+def _layout(program: Program, job: Job, chosen: Options, reduce: str | None) -> Layout:
     cost = program.cost
     # All or one: JAX refuses a program that holds meshes over different devices.
     devices = chosen.devices or options.default_devices()
     is_open = not (chosen.backend or chosen.devices)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in job.items)
-    copied = is_traced * job.length * program.item_bytes * len(devices)
+    copied = _is_traced(job) * job.length * program.item_bytes * len(devices)
     if (
         tracing.nested.value
         or cost.mesh_devices
@@ -67,8 +99,18 @@ def _plan(program: Program, job: Job, chosen: Options, reduce: str | None) -> Lo
         or (is_open and copied > (chosen.max_memory or _MOST_COPIED_BYTES))
     ):
         devices = devices[:1]
-    layout = job.layout or Layout(job.length, devices)
-    if job.layout and chosen.devices not in (None, layout.devices):
+    return Layout(job.length, devices)
+
+
+def _is_traced(job: Job) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in job.items)
+
+
+def _plan(
+    program: Program, job: Job, layout: Layout, chosen: Options, reduce: str | None
+) -> LoopPlan:
+    cost = program.cost
+    if job.layout and chosen.devices not in (None, meshes.local(layout.devices)):
         raise ValueError(
             f"devices names {len(chosen.devices)} devices, but xs was sharded over "
             f"{len(layout.devices)} others. Leave it out here, and give it to jaxrig.shard."
@@ -88,8 +130,8 @@ def _plan(program: Program, job: Job, chosen: Options, reduce: str | None) -> Lo
 
 def _left_by_prologue(program: Program, layout: Layout, max_memory: int | None) -> int | None:
     """Every device runs the prologue. Refuse it if it cannot fit."""
-    device = layout.devices[0]
-    sharing = memory.sharing(device, len(layout.devices))
+    own = meshes.local(layout.devices)
+    device, sharing = own[0], memory.sharing(own[0], len(own))
     need = sharing * (program.cost_with_prologue.all_intermediates - program.cost.all_intermediates)
     bound = memory.limit(max_memory, device, need)
     if need > bound / 4:  # that was an upper bound, which costs no compilation
@@ -113,11 +155,12 @@ def _items(program: Program, job: Job, layout: Layout) -> tuple[list[Array], boo
     """The items, and whether they are in windows already."""
     if job.layout:
         return job.items, True
-    typed = list(zip(job.items, program.item_types, strict=True))
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in job.items)
-    if is_traced or len(layout.devices) == 1 or job.length * program.item_bytes <= _SMALL_BYTES:
-        return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed], False
-    return [layout.place(x, t.dtype) for x, t in typed], True
+    is_small = len(layout.devices) == 1 or job.length * program.item_bytes <= _SMALL_BYTES
+    # JAX refuses a constant that lies in other processes.
+    is_constant = _jax_internals.is_transforming() and cluster.spans_processes(layout.devices)
+    if _is_traced(job) or is_small or is_constant:
+        return job.whole_items(), False
+    return [layout.place(x, t.dtype) for x, t in zip(job.items, job.item_types, strict=True)], True
 
 
 def _evaluate(
@@ -181,10 +224,21 @@ def _run_sum(
     shared = [meshes.place(x, everywhere) for x in trace.concrete_shared(job)]
     started = time.perf_counter()
     with blas.single_threaded(if_=len(devices) > 1 and devices[0].platform == "cpu"):
-        sums = list(map(np.asarray, executable.call(items, shared)))
-    for device in devices:
+        sums = jax.block_until_ready(executable.call(items, shared))
+    for device in meshes.local(devices):
         _timeline.record(f"{device.platform}:{device.id}", "compute", started, time.perf_counter())
-    return [_jax_internals.uncommitted(y, options.default_devices()[0]) for y in sums]
+    if plan.stops_short:
+        _peers.meet()  # a process that is late, or has failed, must not be met in a collective
+        _, sums = _combiner(plan)(sums, ())
+    return [_jax_internals.uncommitted(np.asarray(y), options.default_devices()[0]) for y in sums]
+
+
+@compiling.cached
+def _combiner(plan: LoopPlan) -> Any:
+    def combine(partials: list[Array], _: Any) -> Any:
+        return (), [looping.combine(y, plan, plan.is_deterministic) for y in partials]
+
+    return jax.jit(meshes.spread(combine, "shard_map", plan.layout.devices))
 
 
 def _under_users_mesh(
