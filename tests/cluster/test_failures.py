@@ -1,4 +1,5 @@
 import json
+import re
 
 import psutil
 import pytest
@@ -139,7 +140,7 @@ def test_when_one_dies_the_launcher_ends_the_rest(launch, ending):
         f"""
         import subprocess
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
-        print(os.getpid(), child.pid)
+        print("pid", os.getpid(), "pid", child.pid)
         jaxrig.map(jnp.sin, [1.0])
         if rank == 1:
             {ending}
@@ -149,7 +150,7 @@ def test_when_one_dies_the_launcher_ends_the_rest(launch, ending):
         out, err = launcher.communicate(timeout=100)
     assert launcher.returncode == (1 if ending == "1 / 0" else 3), err
     assert "jaxrig: process 1 exited" in err
-    assert_all_end([int(word) for word in out.split() if word.isdecimal()], 4)
+    assert_all_end(list(map(int, re.findall(r"pid (\d+)", out))), 4)
 
 
 def test_a_killed_launcher_leaves_no_orphan(launch):

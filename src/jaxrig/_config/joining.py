@@ -27,12 +27,12 @@ _sharers = (0, 1)
 
 def join(choices: Choices) -> Choices:
     """Join the cluster that these choices name, if any. Returns the settings as they were met."""
-    asked = {name: choices[name] for name in MEMBERSHIP}
+    asked = {name: choices[name] for name in (*MEMBERSHIP, "cluster_timeout")}
     if joined:
         _refuse_change(asked)
-    elif any(choice.value is not None for choice in asked.values()):
+    elif any(asked[name].value is not None for name in MEMBERSHIP):
         asked = _completed(asked)
-        _connect(**{name: c.value for name, c in asked.items()}, timeout=choices["cluster_timeout"])
+        _connect(**{name: choice.value for name, choice in asked.items()})
         joined.update(asked)
         _share_cores(asked["local_process_id"].value)
     record.is_member = bool(joined)
@@ -46,7 +46,7 @@ def share_of(cores: int, limit: str) -> int:
 
 def _refuse_change(asked: Choices) -> None:
     for name, choice in asked.items():
-        if choice.value not in (None, "auto", joined[name].value):
+        if choice.rank > Rank.DEFAULT and choice.value not in (None, "auto", joined[name].value):
             raise ConfigError(
                 f"{name}={choice.value!r} (from {choice.source}) cannot take effect: this process "
                 f"has joined a cluster with {name}={joined[name].value!r}, and can join only once."
@@ -57,7 +57,7 @@ def _completed(asked: Choices) -> Choices:
     if asked["coordinator"].value == "auto":
         asked = _with_detected(asked)
     if missing := [name for name in MEMBERSHIP[:3] if asked[name].value is None]:
-        given = [f"{name} (from {c.source})" for name, c in asked.items() if c.value is not None]
+        given = [f"{n} (from {asked[n].source})" for n in MEMBERSHIP if asked[n].value is not None]
         raise ConfigError(
             f"A cluster needs {' and '.join(missing)} too: only {' and '.join(given)} was set. "
             "Under SLURM or Open MPI, coordinator='auto' finds them all."
@@ -90,7 +90,7 @@ def _connect(
     num_processes: int,
     process_id: int,
     local_process_id: int | None,
-    timeout: Choice,
+    cluster_timeout: int,
 ) -> None:
     if _jax_internals.is_running() or jax.distributed.is_initialized():
         raise ConfigError(
@@ -103,7 +103,7 @@ def _connect(
     if process_id == 0:
         _check_port(host if is_loopback else "", int(port))
     else:
-        _wait_for_coordinator(host, int(port), timeout)
+        _wait_for_coordinator(host, int(port), cluster_timeout)
     # It would catch SIGTERM, by which schedulers end a job, and carry on.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
@@ -113,8 +113,8 @@ def _connect(
         local_process_id,
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator if is_loopback else None,
-        initialization_timeout=timeout.value,
-        heartbeat_timeout_seconds=timeout.value,
+        initialization_timeout=cluster_timeout,
+        heartbeat_timeout_seconds=cluster_timeout,
         shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
     )
     if is_loopback:
@@ -141,9 +141,9 @@ def _check_port(host: str, port: int) -> None:
         ) from None
 
 
-def _wait_for_coordinator(host: str, port: int, timeout: Choice) -> None:
+def _wait_for_coordinator(host: str, port: int, timeout: int) -> None:
     """JAX would end the process if it gave up, so wait here until there is someone to talk to."""
-    deadline = time.monotonic() + timeout.value
+    deadline = time.monotonic() + timeout
     while True:
         try:
             patience = max(deadline - time.monotonic(), _RETRY_SECONDS)
@@ -152,7 +152,7 @@ def _wait_for_coordinator(host: str, port: int, timeout: Choice) -> None:
             if time.monotonic() > deadline:
                 raise ConfigError(
                     f"The coordinator at {host}:{port} did not answer within cluster_timeout="
-                    f"{timeout.value} seconds ({error}). Check that process 0 runs on that host "
+                    f"{timeout} seconds ({error}). Check that process 0 runs on that host "
                     "and that the port is open, or raise cluster_timeout."
                 ) from None
             time.sleep(_RETRY_SECONDS)

@@ -137,7 +137,8 @@ class PerProcessLayout(Layout):
         if not len(x):  # no step of the loop will read it
             return np.zeros((self.rows, *x.shape[1:]), x.dtype)
         first = self._starts[self.devices.index(meshes.local(self.devices)[0])]
-        return x.take(self._starts[place] - first + np.arange(self.rows), axis=0, mode="clip")
+        rows: np.ndarray = self._starts[place] - first + np.arange(self.rows)
+        return x.take(rows, axis=0, mode="clip")
 
 
 @functools.partial(

@@ -65,7 +65,7 @@ def _itself(x: jax.Array) -> jax.Array:
 
 def spread(kernel: Kernel, backend: str, devices: tuple[Device, ...]) -> Kernel:
     """Give the kernel's own inputs and own results a leading axis, with a row for each device."""
-    if backend == "pmap":
+    if backend == "pmap" and jax.process_count() == 1:  # otherwise it insists on every process
         return functools.partial(_through_pmap, kernel, devices)
 
     def on_row(own: Any, common: Any) -> tuple[Any, Any]:
