@@ -30,11 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "run",
         help="run a script under these settings",
-        usage="jaxrig run [settings] [--processes N] script.py [args]",
+        usage="jaxrig run [settings] script.py [args]",
         allow_abbrev=False,
-    )
-    command.add_argument(
-        "--processes", metavar="N", help="run it as a cluster of N local processes"
     )
     setting_flags.add_to(command)
     command.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")

@@ -1,4 +1,4 @@
-"""The settings as command-line flags."""
+"""The flags of `jaxrig run`: the settings, and `--processes`."""
 
 import argparse
 from typing import Any
@@ -8,6 +8,7 @@ from jaxrig._config.declarations import DECLARATIONS, Declaration, declaration
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--processes", metavar="N", help="start a cluster of N local processes")
     for setting in DECLARATIONS.values():
         metavar = "[on|off]" if _is_switch(setting) else "VALUE"
         parser.add_argument(setting.flag, metavar=metavar, help=setting.help)
