@@ -60,3 +60,12 @@ def test_a_negative_scale_is_blamed_on_its_site():
     report = jaxrig.find_nan(lambda p: log_density(model, (), {}, p)[0], ({"spread": -1.0},))
     assert (report.site, report.primitive, report.parameters) == ("second", "log", {"spread": -1})
     assert '"second"' in report.code
+
+
+def test_a_bad_gradient_is_not_blamed_on_the_site_that_it_runs_back_to():
+    def model():
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.sample("y", dist.Normal(jnp.sqrt(x * x)), obs=1.0)
+
+    gradient = jax.grad(lambda params: potential_energy(model, (), {}, params))
+    assert jaxrig.find_nan(gradient, ({"x": 0.0},)).site == "y"

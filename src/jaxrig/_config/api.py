@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from jaxrig._config import first_import  # noqa: F401
 
@@ -12,13 +12,14 @@ from jaxrig._config import applying, flags, logs, platforms, reading, sources, s
 from jaxrig._config.cache_folder import root_for
 from jaxrig._config.choices import Choices, Rank, choose_all
 from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Settings
+from jaxrig._config.keywords import Keywords, ScopedKeywords
 from jaxrig._config.record import record
 from jaxrig._config.startup import Restart
 from jaxrig._config.writing import transaction
 from jaxrig._errors import ConfigError
 
 
-def configure(*, restart: Restart = "auto", **settings: Any) -> Settings:
+def configure(*, restart: Restart = "auto", **settings: Unpack[Keywords]) -> Settings:
     """Set JAX up and start it. Afterwards every setting is in effect, or nothing has changed.
 
     A setting that is not given here keeps what an earlier call was given. Failing that it comes
@@ -66,7 +67,7 @@ def settings() -> Settings:
     return reading.settings()
 
 
-def override(**settings: Any) -> "contextlib._GeneratorContextManager[None]":
+def override(**settings: Unpack[ScopedKeywords]) -> "contextlib._GeneratorContextManager[None]":
     """Change settings within a `with` block or a decorated function, for this thread alone.
 
     jaxrig's own workers follow the thread that called them. `log_level` alone reaches all threads.
@@ -92,7 +93,7 @@ def _overriding(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def prefer(**settings: Any) -> None:
+def prefer(**settings: Unpack[Keywords]) -> None:
     """For libraries: set these alone, unless the user has chosen or it is too late.
 
     It starts no backend, and never restarts one. The first preference for a setting stands.
@@ -120,7 +121,7 @@ def _needs_applying(name: str) -> bool:
     return applied is None or applied.rank < sources.resolve()[name].rank
 
 
-def require(**settings: Any) -> None:
+def require(**settings: Unpack[Keywords]) -> None:
     """For libraries: check that these settings are in effect. Changes nothing.
 
     Raises:

@@ -189,7 +189,9 @@ def _about_site(trail: Trail, known: Sequence[Site], report: NanReport) -> dict[
     if not known or not trail.steps:
         return {}
     within = [step for step in reversed(trail.steps) if step.origin.site is not None]
-    number = within[0].origin.site if within else _first_site_fed(trail.steps[-1])
+    # In the backward pass a NaN runs on to the sites before the one that it came from.
+    forward = [step for step in within if step is trail.steps[-1] or not step.origin.is_backward]
+    number = forward[0].origin.site if forward else _first_site_fed(trail.steps[-1])
     marks = dict(_marks((within or trail.steps[-1:])[0].place.frame))
     values = {n: x for (n, mark), x in marks.items() if mark == sites.VALUE}
     latent = {known[n].name: x for n, x in sorted(values.items()) if not known[n].is_observed}

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
+from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
 from jaxrig._errors import CheckpointError
 from jaxrig._fitting.chains import arguments, stepping
@@ -33,7 +33,7 @@ class Run:
         self.frozen, self._warmup = arguments.freeze(sampler), sampler.warmup
         self._devices, self._folder = devices, folder
         # A rerun must cut at the same steps, and so must every process of a cluster.
-        self._follows_clock = folder is None and jax.process_count() == 1
+        self._follows_clock = folder is None and _peers.count == 1
 
     def start(self, numbers: np.ndarray) -> Chain:
         """Meanwhile the segment is compiled, since either takes seconds but only one core."""
