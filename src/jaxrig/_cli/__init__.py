@@ -1,8 +1,11 @@
 """The `jaxrig` command. Each subcommand imports what it needs, so `doctor` survives a bad JAX."""
 
 import argparse
+import contextlib
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import jaxrig
 from jaxrig._cli import cache, doctor, run, setting_flags
@@ -13,6 +16,21 @@ def _demo(_: argparse.Namespace) -> int:
     from jaxrig._cli import demo
 
     return demo.main()
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    jaxrig.configure()  # before anything else imports JAX
+    from jaxrig._cli import bench
+
+    return bench.main(arguments)
+
+
+def _count(text: str) -> int:
+    """As in 1000000, 1_000_000, 1,000,000 or 1e6."""
+    with contextlib.suppress(ValueError):
+        if (number := float(re.sub(r",(?=\d{3}\b)", "", text))).is_integer() and number >= 1:
+            return int(number)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     command.set_defaults(main=run.main)
 
-    command = commands.add_parser("cache", help="show or empty the compile cache")
+    command = commands.add_parser("bench", help="time the kernels against XLA and against a copy")
+    command.add_argument("--json", type=Path, metavar="FILE", help="also write the report here")
+    command.add_argument("--rows", type=_count, help="by default 1e7 on a GPU and 1e6 elsewhere")
+    command.add_argument("--columns", type=_count, default=32, help="of X and J; by default 32")
+    command.set_defaults(main=_bench)
+
+    command = commands.add_parser("cache", help="show or empty the cache of programs and tunings")
     command.add_argument("action", choices=["info", "clear"])
     command.set_defaults(main=cache.main)
     return parser

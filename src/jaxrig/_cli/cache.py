@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from jaxrig import _tables
+from jaxrig import _store, _tables
 from jaxrig._config import cache_folder, sources, values
 from jaxrig._errors import JaxrigError
 
@@ -17,17 +17,25 @@ def main(arguments: argparse.Namespace) -> int:
         raise JaxrigError("a remote cache is JAX's own. Manage it with that store's tools.")
     folders = [] if root == "off" else cache_folder.all_under(root)
     if arguments.action == "info":
-        rows = [(folder.name, *_contents(folder)) for folder in folders]
-        print(_tables.as_text([("folder", "programs", "size"), *rows]) if rows else "It is empty.")
+        rows = [(folder.name, *_contents(folder), _tunings(folder)) for folder in folders]
+        header = ("folder", "programs", "size", "tuning results")
+        print(_tables.as_text([header, *rows]) if rows else "It is empty.")
         return 0
     programs = sum(_contents(folder)[0] for folder in folders)
+    tunings = sum(map(_tunings, folders))
     try:
         for folder in folders:
             shutil.rmtree(folder)
     except OSError as error:
         raise JaxrigError(f"the cache could not be cleared: {error}") from None
     print(f"Removed {programs} compiled program{'' if programs == 1 else 's'}.")
+    if tunings:
+        print(f"Removed {tunings} tuning result{'' if tunings == 1 else 's'}.")
     return 0
+
+
+def _tunings(folder: Path) -> int:
+    return len(_store.Store(folder / _store.FOLDER).items())
 
 
 def _contents(folder: Path) -> tuple[int, str]:

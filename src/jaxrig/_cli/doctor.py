@@ -12,7 +12,7 @@ from jaxrig import _tables
 from jaxrig._config import sources
 from jaxrig._errors import JaxrigError, JaxrigWarning
 
-_PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "scipy")
+_PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "scipy", "triton")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -22,7 +22,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def examine() -> dict[str, Any]:
-    report: dict[str, Any] = {"versions": _versions(), "devices": [], "settings": {}}
+    report: dict[str, Any] = {"versions": versions(), "devices": [], "settings": {}}
+    report |= {"kernels": [], "tuning": []}
     problems = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", JaxrigWarning)
@@ -37,7 +38,12 @@ def examine() -> dict[str, Any]:
                 name: {"value": value, "source": settings.source(name)}
                 for name, value in settings.to_dict().items()
             }
-            report["devices"] = [_describe(device) for device in jaxrig.devices()]
+            report["devices"] = [describe(device) for device in jaxrig.devices()]
+            from jaxrig.kernels import _status
+
+            report["kernels"], unmet = _status.of_kernels()
+            report["tuning"] = _status.of_tuning()
+            problems += unmet
         except JaxrigError as error:
             problems.append(str(error))
         except Exception as error:  # a broken JAX can raise anything
@@ -49,7 +55,7 @@ def examine() -> dict[str, Any]:
     return report | {"problems": list(dict.fromkeys(problems))}
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {
         d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
     }
@@ -59,7 +65,7 @@ def _versions() -> dict[str, str]:
     return {**system, "jaxrig": jaxrig.__version__, **packages}
 
 
-def _describe(device: "jaxrig.DeviceInfo") -> dict[str, Any]:
+def describe(device: "jaxrig.DeviceInfo") -> dict[str, Any]:
     return {
         "device": str(device.device),
         "vendor": device.vendor,
@@ -77,5 +83,7 @@ def _as_text(report: dict[str, Any]) -> str:
     if settings := report["settings"]:
         rows = [(name, *entry.values()) for name, entry in settings.items()]
         tables.append([("setting", "value", "source"), *rows])
+    for entries in filter(None, (report["kernels"], report["tuning"])):
+        tables.append([list(entries[0]), *(list(entry.values()) for entry in entries)])
     problems = [f"Problem: {problem}" for problem in report["problems"]] or ["No problems found."]
     return "\n\n".join([*map(_tables.as_text, tables), *problems])

@@ -1,5 +1,6 @@
 """Turns what users pass into JAX arrays that the kernels can read."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,15 @@ def as_array(x: Any, name: str) -> Any:
         return jnp.asarray(x)
     array = inputs._as_array(x, name, ())
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def firmly_typed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Triton has no weak types, so a Python float takes the precision of the other arrays."""
+    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    dtype = jnp.result_type(*floats, float)
+    return [
+        x.astype(dtype if x.dtype.kind == "f" else x.dtype) if x.weak_type else x for x in arrays
+    ]
 
 
 def as_operands(**named: Any) -> list[jax.Array]:
@@ -58,6 +68,19 @@ def common_shape(**named: jax.Array) -> tuple[int, ...]:
 def _fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
     pairs = zip(shape[::-1], whole[::-1], strict=False)
     return len(shape) <= len(whole) and all(n in (1, m) for n, m in pairs)
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Never in TF32. On an explicit mesh, JAX must be told where a sum over sharded rows goes."""
+    left, right = jax.typeof(a).sharding, jax.typeof(b).sharding
+    spec = jax.P(*tuple(left.spec)[:-1], *tuple(right.spec)[1:])
+    sharding = left.update(spec=spec) if any(left.spec) else None
+    return jnp.dot(a, b, precision="highest", out_sharding=sharding)
+
+
+def nan_if_negative(x: jax.Array) -> jax.Array:
+    """Zero elsewhere. A constant NaN would trip `debug_nans` on valid data."""
+    return jnp.sqrt(jnp.minimum(jax.lax.stop_gradient(x), 0))
 
 
 def with_step(x: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, int]:

@@ -10,8 +10,12 @@ from jaxrig._config import state
 from jaxrig._config.logs import logger
 from jaxrig._errors import ConfigError
 from jaxrig.kernels import _gpus, _targets, _tuning, _verdicts
+from jaxrig.kernels._launching import Runner
 from jaxrig.kernels._problem import Implementation, Problem
 from jaxrig.kernels._targets import Target
+from jaxrig.kernels._verdicts import Verdict
+
+REQUIREMENTS = ("triton", "interpret")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -59,32 +63,41 @@ def choose(
     problem: Problem, route: Route, platform: str | None, is_split: bool
 ) -> Implementation | None:
     """The implementation in Triton, or `None` for the reference."""
-    name, default = problem.kernel.name, _tuning.default(problem.kernel.space)
+    verdict, runner = _decide(problem, route, platform, is_split)
+    name, reason = problem.kernel.name, f"for {problem.bucket()}, {verdict.reason}"
+    if verdict.candidate is None:
+        _fall_back(name, route.mode, reason, logging.WARNING if verdict.is_fault else logging.INFO)
+        return None
+    logger.info("%s uses Triton: %s.", name, reason)
+    return problem.in_triton(verdict.candidate, runner, route.is_timed)
+
+
+def _decide(
+    problem: Problem, route: Route, platform: str | None, is_split: bool
+) -> tuple[Verdict, Runner | None]:
     if route.mode == "interpret":
         from jaxrig.kernels._triton import interpreted
 
-        return problem.in_triton(default, interpreted.run, route.is_timed)
-    gpu = None if route.target else _gpus.attached()
-    level = logging.INFO
+        return _unchecked(problem, "it is interpreted"), interpreted.run
     if is_split and route.mode == "auto":
-        reason = "the program spans devices, and only under shard_map would Triton's data stay put"
-    elif route.target and route.target.platform == platform:
-        return problem.in_triton(default, _gpus.runner_for(route.target), route.is_timed)
-    elif gpu and gpu.platform == platform:
-        verdict = _verdicts.reach(problem, gpu, route.mode == "triton", route.may_tune)
-        if verdict.candidate is not None:
-            logger.info("%s uses Triton for %s: %s.", name, problem.bucket(), verdict.reason)
-            return problem.in_triton(verdict.candidate, gpu.runner, route.is_timed)
-        reason = f"for {problem.bucket()}, {verdict.reason}"
-        level = logging.WARNING if verdict.is_fault else level
-    else:
-        reason = f"this computation is for {platform or 'another platform'}, not for the GPU"
-    _fall_back(name, route.mode, reason, level)
-    return None
+        return Verdict(None, "the program spans devices outside shard_map"), None
+    if platform == "cuda" and route.target and route.target.platform == platform:
+        return _unchecked(problem, "a target is set"), _gpus.runner_for(route.target)
+    if (gpu := _gpus.attached()) and gpu.platform == platform:
+        return _verdicts.reach(problem, gpu, route.mode == "triton", route.may_tune), gpu.runner
+    return Verdict(None, f"Triton has no GPU here of the platform {platform or 'in use'}"), None
+
+
+def _unchecked(problem: Problem, reason: str) -> Verdict:
+    try:
+        problem.launches()
+    except NotImplementedError as error:
+        return Verdict(None, str(error))
+    return Verdict(_tuning.default(problem.kernel.space), reason)
 
 
 def _fall_back(name: str, mode: str, reason: str, level: int = logging.INFO) -> None:
-    if mode in ("triton", "interpret"):
+    if mode in REQUIREMENTS:
         raise refusal(name, mode, reason)
     logger.log(level, "%s uses XLA: %s.", name, reason)
 

@@ -26,14 +26,19 @@ def _reference(rate: jax.Array, counts: jax.Array) -> jax.Array:
     counts = counts.astype(rate.dtype)
     is_seen = counts != 0
     log_ratio = _log_ratio(jnp.where(is_seen, rate, 1), jnp.where(is_seen, counts, 1))
-    invalid = jnp.where((rate < 0) | (counts < 0), jnp.nan, 0)
+    invalid = _arrays.nan_if_negative(jnp.minimum(rate, counts))
     return 2 * (rate - counts - counts * log_ratio + invalid).sum()
 
 
 @jax.custom_jvp
 def _log_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`log(a / b)`, to full precision when they are close, as they are in a fit to many counts."""
-    return jnp.sign(a - b) * jnp.log1p(jnp.abs(a - b) / jnp.minimum(a, b))
+    """`log(a / b)`, to full precision when they are close, as they are in a fit to many counts.
+
+    There it is the series of `2 * arctanh(s)`, which on a CPU is cheaper than `log1p`.
+    """
+    s = (a - b) / (a + b)
+    series = sum(2 / n * s**n for n in range(15, 0, -2))
+    return jnp.where(jnp.abs(s) < 0.1, series, jnp.log(a / b))
 
 
 _log_ratio.defjvps(lambda dot, _, a, b: dot / a, lambda dot, _, a, b: -dot / b)

@@ -62,7 +62,8 @@ def define(
     defined[name] = kernel
 
     def apply(mode: str, options: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Any:
-        return _apply(Problem(kernel, options, _batches.types_of(arrays)), mode, arrays)
+        firm = _arrays.firmly_typed(arrays)
+        return _apply(Problem(kernel, options, _batches.types_of(firm)), mode, firm)
 
     apply.__name__ = name
     jitted = jax.jit(apply, static_argnums=(0, 1))
@@ -101,13 +102,13 @@ def _as_space(candidates: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def _apply(problem: Problem, mode: str, arrays: Sequence[jax.Array]) -> Any:
-    _warn_of_misspelling(problem.kernel.name)
+    warn_of_misspelling(problem.kernel.name)
+    results = jax.eval_shape(problem.on_item, *arrays)
+    _check_slopes(problem, results)
     route = _choosing.route(problem.kernel.name, mode)
     if route is None:  # plain operations, which XLA can fuse and `find_nan` can see into
         return problem.on_item(*arrays)
-    results = jax.eval_shape(problem.on_item, *arrays)
-    _check_slopes(problem, results)
-    return jax.tree.structure(results).unflatten(_primitive.bind(problem, route, arrays))
+    return jax.tree.unflatten(jax.tree.structure(results), _primitive.bind(problem, route, arrays))
 
 
 def _check_slopes(problem: Problem, value: Any) -> None:
@@ -125,7 +126,7 @@ def _check_slopes(problem: Problem, value: Any) -> None:
             )
 
 
-def _warn_of_misspelling(name: str) -> None:
+def warn_of_misspelling(name: str) -> None:
     for unknown in kernel_modes.named().keys() - defined.keys():
         if did_you_mean(unknown, [name], cutoff=0.7):
             warn(

@@ -40,11 +40,11 @@ def _bernoulli(eta: jax.Array, y: jax.Array) -> jax.Array:
     # Each side is a smooth formula of its own, so derivatives are right at eta = 0 too.
     side = jnp.where(eta > 0, 1, 0).astype(eta.dtype)
     terms = (y - side) * eta - jnp.log1p(jnp.exp((1 - 2 * side) * eta))
-    return terms + jnp.where((y < 0) | (y > 1), jnp.nan, 0)
+    return terms + _arrays.nan_if_negative(y * (1 - y))
 
 
 def _poisson(eta: jax.Array, y: jax.Array) -> jax.Array:
-    log_factorial = jnp.where(y < 0, jnp.nan, jax.lax.lgamma(y + 1))
+    log_factorial = jax.lax.lgamma(y + 1) + _arrays.nan_if_negative(y)
     return y * eta - jnp.exp(eta) - log_factorial
 
 
@@ -56,7 +56,7 @@ _FAMILIES = {"bernoulli": _bernoulli, "poisson": _poisson, "gaussian": _gaussian
 
 
 def _reference(beta: jax.Array, X: jax.Array, y: jax.Array, *, family: str) -> jax.Array:
-    eta = jnp.dot(X.astype(beta.dtype), beta, precision="highest")
+    eta = _arrays.dot(X.astype(beta.dtype), beta)
     return _FAMILIES[family](eta, y.astype(beta.dtype)).sum()
 
 
@@ -69,6 +69,7 @@ def _launch(
     family: str,
     slopes: bool,
     TILE: int,
+    STRIPS: int,
     PROGRAMS: int,
     STAGES: int,
 ) -> Any:
@@ -77,8 +78,9 @@ def _launch(
     n, p = X.shape
     if p > _MOST_COLUMNS:
         raise NotImplementedError(f"the kernel takes at most {_MOST_COLUMNS} columns, not {p}")
-    width = _tuning.power_of_two(p)
-    block = min(max(TILE // width, 1), _tuning.power_of_two(n))
+    # A strip is no narrower than the 32 bytes that memory is read in.
+    width = _tuning.power_of_two(max(-(-p // STRIPS), min(p, 32 // X.dtype.itemsize)))
+    block = min(max(TILE // _tuning.power_of_two(p), 1), _tuning.power_of_two(n))
     programs, rounds = _arrays.split(n, block, PROGRAMS)
     shapes = [(programs,), (programs, p) if slopes else (1,)]
     sums, gradients = call(
@@ -92,6 +94,7 @@ def _launch(
         P=p,
         BLOCK=block,
         WIDTH=width,
+        STRIPS=-(-p // width),
         ROUNDS=rounds,
         STAGES=STAGES,
         FAMILY=family,
@@ -115,6 +118,12 @@ _kernel = define(
     launch=_launch,
     slopes="beta",
     key=[Size("X", 0), Size("X", 1)],
-    candidates={"TILE": [4096, 2048], "PROGRAMS": [2048], "STAGES": [1, 3], "num_warps": [4, 2, 8]},
+    candidates={
+        "TILE": [2048, 1024, 4096],
+        "STRIPS": [4, 8],
+        "STAGES": [1, 3],
+        "PROGRAMS": [4096],
+        "num_warps": [4],
+    },
     example=_example,
 )

@@ -85,6 +85,8 @@ def caller(runner: Runner | None, options: dict[str, Any], is_timed: bool) -> Ca
     """Without a runner, the call can be traced and no more."""
 
     def call(*arrays: jax.Array, kernel: Any, out_type: Any, grid: int, **constants: Any) -> Any:
+        if not all(isinstance(x, jax.Array | np.ndarray) for x in arrays):
+            raise TypeError("call takes arrays by position. Pass other values by keyword.")
         results, structure = jax.tree.flatten(out_type)
         if not 1 <= len(results) <= len(_SLOTS):
             raise ValueError(f"out_type has {len(results)} arrays. It may have 1 to {len(_SLOTS)}.")
@@ -97,7 +99,7 @@ def caller(runner: Runner | None, options: dict[str, Any], is_timed: bool) -> Ca
         types = _batches.types_of(arrays), _batches.types_of(results)
         launch = Launch(kernel, *types, int(grid), values, tuple(options.items()), is_timed)
         outputs = _launch_p.bind(*arrays, launch=launch, runner=runner)
-        return structure.unflatten(outputs)
+        return jax.tree.unflatten(structure, outputs)
 
     return call
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxrig.kernels import _arrays, _tuning
 from jaxrig.kernels._define import define
@@ -27,8 +26,8 @@ def normal_equations(J: Any, r: Any, weights: Any) -> tuple[jax.Array, jax.Array
 
 
 def _reference(J: jax.Array, r: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    weighted = J.T * weights
-    return jnp.dot(weighted, J, precision="highest"), jnp.dot(weighted, r, precision="highest")
+    weights = weights.astype(J.dtype)
+    return _arrays.dot(J.T, weights[..., None] * J), _arrays.dot(J.T, weights * r)
 
 
 def _launch(

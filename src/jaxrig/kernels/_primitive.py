@@ -88,7 +88,11 @@ def _lower(
 ) -> Any:
     is_empty = any(x.size == 0 for x in problem.types)
     chosen = None if is_empty else _choosing.choose(problem, route, platform, _is_split(context))
-    return mlir.lower_fun(chosen or jax.extend.core.jaxpr_as_fun(call_jaxpr))(context, *values)
+    if chosen is None:
+        return mlir.lower_fun(jax.extend.core.jaxpr_as_fun(call_jaxpr))(context, *values)
+    # A launch knows nothing of meshes, which are part of these types.
+    plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in problem.types]
+    return mlir.lower_fun(chosen)(context.replace(avals_in=plain), *values)
 
 
 def _is_split(context: Any) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from jaxrig._config import state
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -25,7 +27,7 @@ class Target:
         """
         from jaxrig.kernels import _primitive
 
-        with _aiming_at(self):
+        with _aiming_at(self), state.scope({"kernels": "triton"}):
             return _primitive.compile_all(jax.make_jaxpr(fn)(*args).jaxpr, self)
 
 

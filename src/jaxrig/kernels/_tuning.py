@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrig._errors import ConfigError, did_you_mean
+from jaxrig._errors import ConfigError, did_you_mean, warn
 
 FILE_NAME = "jaxrig-kernels.toml"
 MOST_CANDIDATES = 256
@@ -51,7 +51,11 @@ class Size:
 def candidates(name: str, space: Space) -> list[Candidate]:
     """Every combination, with the values that the user's file adds. The first is the default."""
     path = _nearest_file()
-    widened = _widen(space, _read(path).get(name, {}), f"[{name}] in {path}") if path else space
+    tables = _read(path) if path else {}
+    near = [heading for heading in tables if did_you_mean(heading.lower(), [name], cutoff=0.8)]
+    if near and name not in tables:
+        warn(f"{path} has [{near[0]}], which does not apply to {name}. Did you mean [{name}]?")
+    widened = _widen(space, tables.get(name, {}), f"[{name}] in {path}")
     if (count := math.prod(map(len, widened.values()))) > MOST_CANDIDATES:
         raise ConfigError(
             f"{name} has {count} candidates, and each would be compiled and timed. "

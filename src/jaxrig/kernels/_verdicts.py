@@ -17,6 +17,7 @@ from jaxrig.kernels._tuning import Candidate
 
 # Triton must win by more than the noise, and XLA loses the chance to fuse with what is around it.
 _LEAST_SPEED_UP = 1.1
+_LONGEST_FAULT = 400
 
 
 class Verdict(NamedTuple):
@@ -46,9 +47,13 @@ def reach(problem: Problem, gpu: Gpu, is_required: bool, may_tune: bool) -> Verd
     x64, store = _jax_internals.option("jax_enable_x64"), open_store()
 
     def apart() -> Verdict:
-        with jax.enable_x64(x64), jax.disable_jit(False):
-            with jax.debug_nans(False), jax.debug_infs(False):
-                return _reach(problem, gpu, is_required, may_tune, store)
+        with (
+            jax.enable_x64(x64),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            return _reach(problem, gpu, is_required, may_tune, store)
 
     # A new thread is outside the caller's transformations and mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -131,8 +136,10 @@ def _attempt(trial: Trial, candidate: Candidate) -> Implementation | str:
 
 
 def _describe(error: BaseException) -> str:
-    """The innermost cause. Triton's errors quote source first, and say what is wrong last."""
-    while error.__cause__ and type(error.__cause__).__name__ != "JaxStackTraceBeforeTransformation":
-        error = error.__cause__
-    lines = str(error).partition("\n-----")[0].strip().splitlines()
-    return f"{type(error).__name__}: {lines[-1].rstrip('.') if lines else ''}"
+    """In one line. Triton's errors quote source, and only one among their causes has a message."""
+    message = str(error)
+    cause: BaseException | None = error
+    while cause is not None:
+        message = getattr(cause, "error_message", None) or message
+        cause = cause.__cause__
+    return f"{type(error).__name__}: {' '.join(message.split())[:_LONGEST_FAULT].rstrip('.')}"

@@ -43,7 +43,7 @@ def stages(target: Target, launch: Launch) -> dict[str, Any]:
     types["inputs"] = tuple(map(_pointer, launch.inputs))
     names = frame.frame.arg_names
     # jax-triton assumes the same of XLA's buffers.
-    places = [(0, i) for i in range(len(launch.inputs))]
+    places: list[tuple[int, ...]] = [(0, i) for i in range(len(launch.inputs))]
     places += [(names.index(name),) for name in launch.outputs]
     aligned = {place: [["tt.divisibility", 16]] for place in places}
     signature = {name: types.get(name, "constexpr") for name in names}

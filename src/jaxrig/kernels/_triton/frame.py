@@ -1,5 +1,8 @@
 """The Triton kernel that every launch goes through. It gives any kernel batches and timestamps."""
 
+# Triton takes an annotation for a type of its own, so the tuples that grow here can have none.
+# mypy: disable-error-code="assignment"
+
 import dataclasses
 from typing import Any
 

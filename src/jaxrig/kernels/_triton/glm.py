@@ -1,7 +1,10 @@
+# Triton takes an annotation for a type of its own, so the tuples that grow here can have none.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
-from jaxrig.kernels._triton.pieces import log1p, log_factorial, rows
+from jaxrig.kernels._triton.pieces import log1p, log_factorial, rows, tile
 
 
 @triton.jit
@@ -15,29 +18,44 @@ def glm_loglike(
     P: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
+    STRIPS: tl.constexpr,
     ROUNDS: tl.constexpr,
     STAGES: tl.constexpr,
     FAMILY: tl.constexpr,
     SLOPES: tl.constexpr,
 ):
-    """A tile of `X` stays in registers from the linear predictor to the gradient."""
+    """A block of rows stays in registers from the linear predictor to the gradient.
+
+    Every thread that holds part of a row repeats that row's `exp` and `log`, and Triton spreads a
+    row over as many threads as it can. So the columns are read in narrow strips, of which a thread
+    holds a part of each.
+    """
     program = tl.program_id(0)
-    j = tl.arange(0, WIDTH)
-    coefficients = tl.load(beta + j, j < P, other=0)
-    total = tl.zeros([BLOCK], coefficients.dtype)
-    gradient = tl.zeros([WIDTH], coefficients.dtype)
+    total = tl.zeros([BLOCK], sums.dtype.element_ty)
+    coefficients, gradient = (), ()
+    for strip in tl.static_range(STRIPS):
+        j = strip * WIDTH + tl.arange(0, WIDTH)
+        coefficients += (tl.load(beta + j, j < P, other=0)[None, :],)
+        gradient += (tl.zeros([BLOCK, WIDTH], total.dtype),)
     for turn in tl.range(ROUNDS, num_stages=STAGES):
         i = rows(program, tl.num_programs(0), turn, BLOCK)
-        inside = (i < N)[:, None] & (j < P)[None, :]
-        tile = tl.load(X + i[:, None] * P + j[None, :], inside, other=0).to(total.dtype)
         outcome = tl.load(y + i, i < N, other=0).to(total.dtype)
-        term, score = _term_and_score(tl.sum(tile * coefficients[None, :], 1), outcome, FAMILY)
+        tiles, products = (), tl.zeros([BLOCK, WIDTH], total.dtype)
+        for strip in tl.static_range(STRIPS):
+            tiles += (tile(X, i, strip * WIDTH + tl.arange(0, WIDTH), N, P).to(total.dtype),)
+            products += tiles[strip] * coefficients[strip]
+        term, score = _term_and_score(tl.sum(products, 1), outcome, FAMILY)
         total += tl.where(i < N, term, 0)
         if SLOPES:
-            gradient += tl.sum(tile * score[:, None], 0)
+            updated = ()
+            for strip in tl.static_range(STRIPS):
+                updated += (gradient[strip] + tiles[strip] * score[:, None],)
+            gradient = updated
     tl.store(sums + program, tl.sum(total))
     if SLOPES:
-        tl.store(gradients + program * P + j, gradient, j < P)
+        for strip in tl.static_range(STRIPS):
+            j = strip * WIDTH + tl.arange(0, WIDTH)
+            tl.store(gradients + program * P + j, tl.sum(gradient[strip], 0), j < P)
 
 
 @triton.jit

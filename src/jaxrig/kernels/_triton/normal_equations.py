@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from jaxrig.kernels._triton.pieces import rows
+from jaxrig.kernels._triton.pieces import rows, tile
 
 
 @triton.jit
@@ -31,8 +31,8 @@ def normal_equations(
         matrix = tl.zeros([BLOCK, WIDTH, WIDTH], vector.dtype)
     for turn in range(ROUNDS):
         i = rows(part, tl.num_programs(0) // (SIDE * SIDE), turn, BLOCK)
-        left = _tile(J, i, down, N, P)
-        right = left if SIDE == 1 else _tile(J, i, across, N, P)
+        left = tile(J, i, down, N, P)
+        right = left if SIDE == 1 else tile(J, i, across, N, P)
         left *= tl.load(weights + i * STEP, i < N, other=0).to(vector.dtype)[:, None]
         vector += left * tl.load(r + i, i < N, other=0).to(vector.dtype)[:, None]
         if DOT:
@@ -47,8 +47,3 @@ def normal_equations(
     tl.store(places, matrix if DOT else tl.sum(matrix, 0), inside)
     if square % SIDE == 0:
         tl.store(vectors + lines, tl.sum(vector, 0), down < P)
-
-
-@triton.jit
-def _tile(J, i, j, N: tl.constexpr, P: tl.constexpr):
-    return tl.load(J + i[:, None] * P + j[None, :], (i < N)[:, None] & (j < P)[None, :], other=0)

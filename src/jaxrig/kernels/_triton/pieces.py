@@ -11,6 +11,13 @@ def rows(program, programs, turn, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def tile(matrix, i, j, N: tl.constexpr, P: tl.constexpr):
+    """These rows and columns of an N by P matrix, with zeros past its edges."""
+    inside = (i < N)[:, None] & (j < P)[None, :]
+    return tl.load(matrix + i[:, None] * P + j[None, :], inside, other=0)
+
+
+@triton.jit
 def log1p(x):
     """The second term makes up for what rounding `1 + x` lost."""
     u = 1 + x
