@@ -12,12 +12,15 @@ from jaxrig._config import cache_folder
 def test_demo(fresh):
     done = fresh.python("-m", "jaxrig", "demo")
     assert done.returncode == 0, done.stderr
-    rows = re.findall(r"^(?:intercept|dose|age) +(\S+) +(\S+) +(\S+)$", done.stdout, re.M)
-    assert len(rows) == 3
-    for truth, estimate, error in (map(float, row) for row in rows):
+    for name, truth in {"age": -0.7, "dose": 1.2, "intercept": -0.5}.items():
+        rows = re.findall(rf"^{name} +(\S+) +(\S+)", done.stdout, re.M)
+        (estimate, error), (same, bootstrap_error) = (map(float, row) for row in rows)
         assert abs(estimate - truth) < 3 * error < 0.5
-    assert re.search(r"^jit\(vmap\) +\d", done.stdout, re.M)
-    assert float(re.search(r"at most (\S+)\.", done.stdout)[1]) < 1e-10
+        assert same == estimate
+        assert abs(bootstrap_error / error - 1) < 0.15
+    assert "4,000 replicates (pairs), of which 0 failed" in done.stdout
+    low, high = map(float, re.search(r"odds by (\S+) to (\S+),", done.stdout).groups())
+    assert low < 3.32 < high
 
 
 def test_run_keeps_arguments_and_exit_code(fresh):

@@ -15,6 +15,7 @@ from jaxrig._fitting.problems import Problem
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.running import MapOptions, Sets
+from jaxrig._fitting.status import FitStatus
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count, check_choice
 
@@ -110,7 +111,11 @@ def minimize(
     """
     _check_call(nll, "nll")
     shared, _ = _parameters(p0, bounds, fixed, max_steps, {})
-    return _solve(Objective(nll=nll, args=arrays.as_arguments(args), **shared))
+    problem = Objective(nll=nll, args=arrays.as_arguments(args), **shared)
+    found = _solve(problem)
+    if not _jax_internals.is_transforming() and int(found.status) == FitStatus.BAD_START:
+        problem.refuse_nans()
+    return found
 
 
 def _solve(problem: Problem) -> Fit:

@@ -66,42 +66,39 @@ def mask_of(value: Any) -> np.ndarray | None:
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
     """`args` for `jax.jit`, which takes no pandas column."""
-    return tuple(snapshot(jax.tree.map(_as_argument, as_args(args))))
+    return tuple(
+        snapshot(map_arrays(_as_argument, arg, f"args[{i}]")) for i, arg in enumerate(as_args(args))
+    )
 
 
-def _as_argument(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array | int | float | complex) or not is_array(leaf):
+def _as_argument(leaf: Any, name: str) -> Any:
+    if isinstance(leaf, jax.Array | int | float | complex):
         return leaf
     if mask_of(leaf) is not None:
         raise ValueError(
-            "args holds a masked array, and JAX has no masks. Pass its .compressed(), or its "
+            f"{name} has masked values, and JAX has no masks. Pass its .compressed(), or its "
             ".filled(value) and its .mask as two arrays."
         )
-    return np.asarray(leaf)
+    return leaf if isinstance(leaf, np.ndarray) and np.iscomplexobj(leaf) else as_array(leaf, name)
 
 
-def map_arrays(
-    fn: Callable[[Any, str], Any], tree: PyTree, name: str, *, tuples: bool = False
-) -> PyTree:
-    """`fn(leaf, its name)` for each numeric leaf. A list of numbers is one leaf.
-
-    So is a tuple of them, if `tuples` is set or it is the whole tree.
-    """
-
-    def is_leaf(node: Any) -> bool:
-        return _is_nested_numbers(node) and (tuples or node is tree or type(node) is list)
+def map_arrays(fn: Callable[[Any, str], Any], tree: PyTree, name: str) -> PyTree:
+    """`fn(leaf, its name)` for each numeric leaf. A list or tuple of numbers is one leaf."""
 
     def visit(path: Any, leaf: Any) -> Any:
-        is_numeric = is_leaf(leaf) or is_array(leaf)
+        is_numeric = _is_sequence_of_numbers(leaf) or is_array(leaf)
         return fn(leaf, name + jax.tree_util.keystr(path)) if is_numeric else leaf
 
-    return jax.tree.map_with_path(visit, tree, is_leaf=is_leaf)
+    return jax.tree.map_with_path(visit, tree, is_leaf=_is_sequence_of_numbers)
 
 
-def _is_nested_numbers(node: Any) -> bool:
-    if type(node) not in (list, tuple) or not node:
+def _is_sequence_of_numbers(node: Any) -> bool:
+    """Lists nest to make a matrix, while a tuple of lists is several arrays."""
+    if type(node) not in (list, tuple, range) or not node:
         return False
-    return all(_is_nested_numbers(x) or (is_array(x) and np.ndim(x) == 0) for x in node)
+    if type(node) is list and all(map(_is_sequence_of_numbers, node)):
+        return True
+    return all(is_array(x) and np.ndim(x) == 0 for x in node)
 
 
 def is_array(leaf: Any) -> bool:

@@ -24,6 +24,8 @@ def read(
         raise ValueError(f"y{'s' * bool(per_set)} has shape {values.shape}, but needs {shape}.")
     reader = _Reader(values.shape[: bool(per_set)], values.shape[bool(per_set) :], per_set)
     reader.note_mask(y, "y", "y")
+    if "x" in per_set and type(x) is list and all(np.ndim(row) < values.ndim for row in x):
+        x = reader.x_leaf(x, "x")  # it holds a row for each set
     fields = {
         "x": arrays.map_arrays(reader.x_leaf, x, "x"),
         "y": values,

@@ -49,7 +49,7 @@ def triangle(columns: jax.Array) -> jax.Array:
 
     def project_out(k: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         columns, rows = state
-        products = times(columns, columns[k])
+        products = jnp.dot(columns, columns[k], precision="highest")
         is_spanned = products[k] <= negligible(columns.dtype) ** 2 * jnp.sum(rows[:, k] ** 2)
         inverse = jnp.where(is_spanned, 0, lax.rsqrt(products[k]))
         row = jnp.where(places >= k, products * inverse, 0)

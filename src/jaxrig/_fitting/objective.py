@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrig._fitting import linear_algebra, solver
+from jaxrig._fitting.arrays import Fault
 from jaxrig._fitting.problems import Problem, as_result
 from jaxrig._fitting.solver import Quadratic, Search
 from jaxrig._fitting.status import FitStatus
 from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.layout import Sharded
 
 
 @jax.tree_util.register_dataclass
@@ -20,12 +23,22 @@ class Objective(Problem):
     nll: Callable[..., Array]
     args: tuple[Any, ...]
 
+    def refuse_nans(self) -> None:
+        """Called only after a failure, since `nll` may know to skip them."""
+        args = jax.tree.map(
+            lambda x: x.gather() if isinstance(x, Sharded) else x,
+            self.args,
+            is_leaf=lambda x: isinstance(x, Sharded),
+        )
+        for path, leaf in jax.tree.leaves_with_path(args):
+            if isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact):
+                name, mend = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
+                Fault(name, leaf, np.isnan(leaf), mend).refuse()
+
     def _value(self, free: jax.Array) -> jax.Array:
         value = as_result(self.nll(self.params(free), *self.args), "nll", free.dtype)
         if value.shape:
-            raise ValueError(
-                f"nll returned shape {value.shape}. It must return one number: the sum."
-            )
+            raise ValueError(f"nll returned shape {value.shape}. It must return the sum.")
         return value
 
     def _slope(self, free: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:

@@ -105,7 +105,7 @@ class Layout:
 
 def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[Layout, Array]:
     """`sets` is the shape of the leading axis, if `p0` has one."""
-    tree = arrays.map_arrays(arrays.as_array, p0, "p0", tuples=True)
+    tree = arrays.map_arrays(arrays.as_array, p0, "p0")
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None):
         if not arrays.is_array(leaf):
             raise TypeError(f"p0 holds {leaf!r}. It must be an array or a dict of numbers.")

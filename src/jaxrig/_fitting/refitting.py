@@ -55,10 +55,11 @@ def bootstrap(
     )
 
 
-def _p_value(observed: float, simulated: np.ndarray) -> float:
+def _p_value(observed: float, simulated: np.ndarray) -> float | None:
     """The data count as one more replicate, so it is never zero. Counts can tie, to rounding."""
     as_bad = np.count_nonzero(simulated >= observed - negligible(simulated.dtype) * (1 + observed))
-    return float((1 + as_bad) / (1 + np.count_nonzero(np.isfinite(simulated))))
+    count = np.count_nonzero(np.isfinite(simulated))
+    return float((1 + as_bad) / (1 + count)) if count else None
 
 
 def simulate(key: jax.Array, problem: Regression, deviance: Array) -> jax.Array:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,8 +63,9 @@ class Regression(Problem):
         for path, leaf in jax.tree.leaves_with_path(self.x):
             if arrays.is_array(leaf):
                 # Where a leaf does not line up with y, any masked point may excuse its NaN.
-                used = counts if np.shape(leaf) == counts.shape else counts.all()
-                yield Fault(f"x{jax.tree_util.keystr(path)}", leaf, xp.isnan(leaf) & used, mend)
+                lines_up = np.shape(leaf)[: counts.ndim] == counts.shape
+                is_bad = (xp.isnan(leaf).T & (counts.T if lines_up else counts.all())).T
+                yield Fault(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, mend)
 
     def refusals(self) -> dict[FitStatus, jax.Array]:
         is_bad = functools.reduce(jnp.logical_or, (jnp.any(f.is_bad) for f in self.faults()))
@@ -73,7 +73,8 @@ class Regression(Problem):
         return ours | super().refusals()
 
     def mean(self, free: jax.Array) -> jax.Array:
-        mean = as_result(self.model(self.params(free), self._x), "model", free.dtype)
+        params = self.params(free)
+        mean = as_result(self.model(params, self._x(params)), "model", free.dtype)
         if mean.shape != self.y.shape[self.y.ndim - mean.ndim :]:
             raise ValueError(
                 f"model returned shape {mean.shape}, but y has shape {self.y.shape}. "
@@ -81,23 +82,16 @@ class Regression(Problem):
             )
         return jnp.broadcast_to(mean, self.y.shape)
 
-    @property
-    def _x(self) -> PyTree:
-        """In the precision of the fit. Integers would overflow, but may be needed as indices."""
+    def _x(self, params: PyTree) -> PyTree:
+        """In floats, since integers overflow; unless the model needs them, as for indices."""
 
-        def widened(integers: type) -> PyTree:
-            def widen(leaf: Any, _: str) -> Any:
-                kinds = {"f": float, "i": integers, "u": integers}
-                return jnp.asarray(leaf, kinds.get(jnp.result_type(leaf).kind))
+        def widened(integer: type) -> PyTree:
+            types = {"f": float, "i": integer, "u": integer}
+            return arrays.map_arrays(lambda x, _: jnp.asarray(x, types.get(_kind(x))), self.x, "x")
 
-            return arrays.map_arrays(widen, self.x, "x")
-
-        dtypes = [jnp.result_type(x) for x in jax.tree.leaves(self.x) if arrays.is_array(x)]
-        if any(dtype.kind in "iu" for dtype in dtypes):
+        if any(arrays.is_array(x) and _kind(x) in "iu" for x in jax.tree.leaves(self.x)):
             try:
-                jax.eval_shape(
-                    lambda: self.model(self.layout.unravel(jnp.asarray(self.start)), widened(float))
-                )
+                jax.eval_shape(lambda: self.model(params, widened(float)))
             except (TypeError, ValueError, IndexError):
                 return widened(int)
         return widened(float)
@@ -148,3 +142,7 @@ class Regression(Problem):
         if self.likelihood != "gaussian":
             root = self._linearise(search.point, jnp.finfo(root.dtype).eps ** 2)[1][:, :-1]
         return linear_algebra.covariance(root), {}
+
+
+def _kind(x: Array) -> str:
+    return str(jnp.result_type(x).kind)

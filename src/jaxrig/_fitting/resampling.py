@@ -33,8 +33,8 @@ def bootstrap(
     """Evaluate `statistic(data, *args)` on `n` resamples of the rows of `data`, in parallel.
 
     Args:
-        statistic: a function that JAX can trace. It returns a pytree of numbers, or a `Fit`, which
-            stands for its parameters. A replicate fails if they are not all finite, or the fit fails.
+        statistic: a function that JAX can trace. It returns a pytree of numbers, or a `Fit` for
+            its parameters. A replicate fails if they are not all finite, or if the fit fails.
         data: an array, or a pytree of arrays of equal length, whose rows stay together. Rows in
             which a masked array is masked are left out.
         n: the number of replicates.

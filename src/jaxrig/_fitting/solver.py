@@ -1,11 +1,12 @@
 """A Levenberg-Marquardt loop within bounds. No test in it depends on anything's units."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxrig._fitting.linear_algebra import lengths, solve_upper, times, triangle
 from jaxrig._fitting.status import FitStatus
@@ -15,6 +16,7 @@ Bounds = tuple[jax.Array, jax.Array] | None
 _RUNNING = -1
 _FIRST_DAMPING = 1e-3
 _MOST_EXTRA_METRIC = 100
+_FASTEST_FADING = 1e-2
 # In units of deviance: a change too small to trust, and a minimum found to a hundredth of a sigma.
 _SLIGHT, _NEAR = 1e-6, 1e-4
 # How many steps without progress end a search that is near the minimum, and one that is not.
@@ -68,11 +70,6 @@ def solve(
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(expand, start))
     zero, count = blank.deviance, jnp.int32(0)
 
-    def advance(search: Search) -> Search:
-        search = _judge(search, expand(search.trial))
-        search = _conclude(search, bounds, max_steps)
-        return search._replace(trial=_propose(search, start, bounds))
-
     first = Search(
         point=start,
         here=blank._replace(deviance=zero + jnp.inf),
@@ -86,7 +83,24 @@ def solve(
         idle_steps=count,
         is_fading=jnp.bool_(False),
     )
-    return lax.while_loop(lambda search: search.status == _RUNNING, advance, first)
+    # Two things spare XLA's CPU runtime most of its overhead in a small fit: the state
+    # is one vector, and the small arrays are in a branch, which it runs as a plain sequence.
+    packed, unpack = ravel_pytree(first)
+
+    def is_running(packed: jax.Array) -> Any:
+        return unpack(packed).status == _RUNNING
+
+    def respond(packed: jax.Array, there: Quadratic) -> Any:
+        search = _conclude(_judge(unpack(packed), there), bounds, max_steps)
+        return ravel_pytree(search._replace(trial=_propose(search, start, bounds)))[0]
+
+    def advance(packed: jax.Array) -> Any:
+        there = expand(unpack(packed).trial)
+        return lax.cond(is_running(packed), respond, lambda packed, _: packed, packed, there)
+
+    last: Search = unpack(lax.while_loop(is_running, advance, packed))
+    is_last_step_safe = (last.status == FitStatus.CONVERGED.value) & (last.idle_steps == 0)
+    return last._replace(point=jnp.where(is_last_step_safe, last.trial, last.point))
 
 
 def held(point: jax.Array, descent: jax.Array, bounds: Bounds) -> jax.Array:
@@ -105,17 +119,22 @@ def _judge(search: Search, there: Quadratic) -> Search:
     # Near the minimum, slopes still show a change that rounding hides in the deviance.
     is_slight = (foreseen < slight) & (jnp.abs(fall) < slight)
     gain = jnp.where(is_slight, jnp.sum((here.descent + there.descent) * step), fall) / foreseen
-    moves = there.is_finite & (is_first | ((foreseen > 0) & (gain > 1e-4)))
+    # A parameter that is flung to where it has no effect would never come back.
+    has_faded = lengths(there.root) < _FASTEST_FADING * lengths(here.root)
+    is_flung = jnp.any(has_faded & (jnp.abs(step) > jnp.abs(search.point)))
+    moves = there.is_finite & (is_first | ((foreseen > 0) & (gain > 1e-4) & ~is_flung))
 
     eased = search.damping * jnp.where(is_first, 1, jnp.maximum(0.1, 1 - (2 * gain - 1) ** 3))
     halving = curvature / jnp.sum((_metric(search, search.point) * step) ** 2)
     raised = jnp.fmax(search.damping * search.growth, halving)
     eps = jnp.finfo(step.dtype).eps
-    has_progressed = moves & ((fall > slight) | (gain > 1.5))
     moved = search._replace(
         point=search.trial,
         here=there,
         steepest=jnp.maximum(search.steepest, lengths(there.root)),
+        least_gap=jnp.where(fall > slight, jnp.inf, search.least_gap),
+        # A model that is far too timid makes progress that the gap does not show.
+        idle_steps=jnp.where(gain > 1.5, 0, search.idle_steps),
         is_fading=is_slight & (jnp.sum(times(there.root, step) ** 2) < 0.7 * curvature),
     )
     search = jax.tree.map(lambda new, old: jnp.where(moves, new, old), moved, search)
@@ -123,7 +142,6 @@ def _judge(search: Search, there: Quadratic) -> Search:
         steps=search.steps + 1,
         damping=jnp.clip(jnp.where(moves, eased, raised), eps**4, eps**-4),
         growth=jnp.where(moves, 2, 2 * search.growth),
-        least_gap=jnp.where(has_progressed, jnp.inf, search.least_gap),
     )
 
 
@@ -137,10 +155,12 @@ def _conclude(search: Search, bounds: Bounds, max_steps: jax.Array | int) -> Sea
     last_place = jnp.sum((eps * search.point * lengths(here.root) * is_free) ** 2)
     is_near = gap <= _NEAR * here.unit + here.rounding
     idle_steps = jnp.where(gap < search.least_gap, 0, search.idle_steps + 1)
+    # The step that is still to be taken will shrink the gap as the last one did.
+    shrinkage = jnp.fmax(jnp.minimum(gap / search.least_gap, 1), eps**0.15)
+    is_there = gap <= eps**0.875 * here.unit / shrinkage + last_place
     endings = {
         FitStatus.BAD_START: jnp.isinf(here.deviance),
-        FitStatus.CONVERGED: (gap <= eps * here.unit + last_place)
-        | (is_near & (idle_steps >= _PATIENCE_NEAR)),
+        FitStatus.CONVERGED: is_there | (is_near & (idle_steps >= _PATIENCE_NEAR)),
         FitStatus.STALLED: idle_steps >= _PATIENCE_FAR,
         FitStatus.MAX_STEPS: search.steps >= max_steps,
     }

@@ -26,8 +26,8 @@ _MESSAGES = {
     FitStatus.CONVERGED: "Converged.",
     FitStatus.MAX_STEPS: "No minimum was reached in max_steps. Raise it, or start nearer.",
     FitStatus.STALLED: (
-        "No step lowers the deviance, though its slope is not zero: the function is NaN, noisy or "
-        "not smooth nearby. Set bounds that keep it valid, or start elsewhere."
+        "The deviance stopped falling short of a minimum: the function is NaN or not smooth "
+        "nearby, or the data drive a parameter to infinity. Set bounds, or start elsewhere."
     ),
     FitStatus.SINGULAR: (
         "The covariance is singular: a parameter has no effect here, repeats others, or is "
