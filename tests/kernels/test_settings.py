@@ -38,6 +38,20 @@ def test_with_no_gpu_and_no_configure(fresh):
     )
 
 
+def test_tritons_own_variable(with_triton, fresh):
+    fresh(
+        """
+        import triton
+        with jaxrig.timeline(tiles=True) as timeline:
+            assert jaxrig.kernels.chi2([1, 2], 0, 1) == 5
+        assert [event.worker for event in timeline.events] == ["chi2:0"]
+        with jaxrig.kernels.target("cuda", 90) as gpu, raises("imported under TRITON_INTERPRET"):
+            gpu.compile(jaxrig.kernels.chi2, 1, 0, 1)
+        """,
+        TRITON_INTERPRET="1",
+    )
+
+
 def test_doctor_and_cache_show_the_kernels(fresh):
     fresh("""
         from jaxrig.kernels import _verdicts

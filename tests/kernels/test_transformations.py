@@ -112,7 +112,7 @@ def test_data_that_is_sharded(mode, kind):
     mesh = Mesh(jax.devices()[:4], "rows", axis_types=(kind,))
     data = jax.device_put((X, Y), NamedSharding(mesh, P("rows")))
     with jax.set_mesh(mesh):
-        found = jax.jit(jax.value_and_grad(loglike))(jnp.asarray(BETAS[0]), *data)
+        found = jax.jit(jax.value_and_grad(loglike))(jax.device_put(BETAS[0], P()), *data)
         sides = kernels.normal_equations(*data, 1)
     assert_matches(found, expected(BETAS[0]))
     assert_matches(sides, (X.T @ X, X.T @ Y))

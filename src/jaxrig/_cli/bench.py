@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxrig.kernels._trials import seconds_per_call
 
 FORMAT = 1
 
-_MODES = ("xla", "triton", "auto")
+_MODES: Final = ("xla", "triton", "auto")
 
 
 class _Case(NamedTuple):
