@@ -1,9 +1,11 @@
 """The docs hold, and the layers are as docs/architecture.md says."""
 
 import re
+import runpy
 
 import pytest
 
+from jaxrig._config import keywords
 from jaxrig._config.declarations import DECLARATIONS
 
 from support import ROOT
@@ -31,12 +33,39 @@ def test_examples_run(fresh, page):
 
 
 def test_the_table_of_settings_follows_the_declarations():
-    rows = [
-        f"| `{s.name}` | `{s.default!r}` | {s.timing} | {s.help} |" for s in DECLARATIONS.values()
-    ]
-    page = (ROOT / "docs" / "configuration.md").read_text().splitlines()
-    start = page.index("| setting | default | timing | meaning |") + 2
-    assert page[start : start + len(rows) + 1] == [*rows, ""]
+    table = runpy.run_path(ROOT / "docs" / "settings_table.py")["table"]()
+    assert f"{table}\n" in (ROOT / "docs" / "configuration.md").read_text(), "run `make docs`"
+
+
+def test_the_typed_keywords_follow_the_declarations():
+    assert set(keywords.Keywords.__annotations__) == set(DECLARATIONS)
+    scoped = {name for name, setting in DECLARATIONS.items() if setting.timing == "scoped"}
+    assert set(keywords.ScopedKeywords.__annotations__) == scoped
+
+
+def test_no_import_starts_jax_or_assumes_linux(fresh):
+    fresh(
+        """
+        import importlib, pkgutil, signal
+        import filelock, jax, numpyro, scipy.special, subprocess, threadpoolctl
+        for name in "fork register_at_fork sched_getaffinity sysconf getuid geteuid killpg".split():
+            delattr(os, name)
+        del signal.SIGKILL
+        sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "termios"]))
+        for name in [name for name in sys.modules if name.startswith("jaxrig")]:
+            del sys.modules[name]
+        sys.platform = "win32"
+        def refuse_linuxs_files(event, arguments):
+            assert event != "open" or not str(arguments[0]).startswith(("/proc", "/sys")), arguments
+        sys.addaudithook(refuse_linuxs_files)
+
+        import jaxrig
+        for module in pkgutil.walk_packages(jaxrig.__path__, "jaxrig."):
+            if "__main__" not in module.name and "._triton." not in module.name:
+                importlib.import_module(module.name)
+        assert not is_running()
+        """
+    )
 
 
 def test_packages_import_only_from_below():

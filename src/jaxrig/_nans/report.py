@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -62,9 +63,8 @@ class NanReport:
 
     def _repr_html_(self) -> str:
         headline, *rest = map(html.escape, self._lines())
-        return (
-            "\n".join([f'<pre style="white-space: pre-wrap"><b>{headline}</b>', *rest]) + "</pre>"
-        )
+        text = "\n".join([f"<b>{headline}</b>", *rest])
+        return f'<pre style="white-space: pre-wrap; font-family: monospace">{text}</pre>'
 
     def _lines(self) -> Iterator[str]:
         what = "a NaN" if self.kind == "nan" else "an infinity"
@@ -101,9 +101,16 @@ class NanReport:
             story += ". Only the gradient is spoilt, in the backward pass"
         yield f"{subject} {story}{':' if self.file else '.'}"
         if self.file:
-            yield f'  File "{self.file}", line {self.line}, in {self.function}'
+            yield f"  {_describe_file(self.file)}, line {self.line}, in {self.function}"
         if self.code:
             yield f"    {self.code}"
+
+
+def _describe_file(file: str) -> str:
+    """A notebook's cell goes by its number, as in IPython's own tracebacks."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(file)
+    return " ".join(cell) if cell else f'File "{file}"'
 
 
 def subscript(index: tuple[int, ...]) -> str:

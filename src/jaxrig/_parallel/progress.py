@@ -33,7 +33,10 @@ def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], Non
 
             unwatched = type("Bar", (tqdm,), {"monitor_interval": 0})  # or a thread stays behind
             label = asked if isinstance(asked, str) else None
-            bar = unwatched(total=total, initial=done, desc=label, leave=not is_auto, miniters=0)
+            file = sys.stdout if _is_in_notebook() else None  # which shows stderr as an error
+            bar = unwatched(
+                total=total, initial=done, desc=label, leave=not is_auto, miniters=0, file=file
+            )
 
     try:
         yield advance
@@ -46,6 +49,8 @@ def _is_watched_and_long(is_running: bool, started: float) -> bool:
     if not is_running or time.monotonic() - started < _LONG_SECONDS:
         return False
     is_relayed = os.environ.get(_peers.LAUNCHER_VARIABLE) == "terminal"
-    return (
-        is_relayed or "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    )
+    return is_relayed or _is_in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _is_in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
