@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "run",
         help="run a script under these settings",
-        usage="jaxrig run [settings] script.py [args]",
+        usage="jaxrig run [settings] [--processes N] script.py [args]",
         allow_abbrev=False,
     )
     setting_flags.add_to(command)

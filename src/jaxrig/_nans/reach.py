@@ -52,9 +52,9 @@ MOVES = _UPDATES | _names("""
     stack tile transpose unstack
 """)
 _PROBED = MOVES | _names("""
-    conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general fft reduce_max
-    reduce_min reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum
-    scatter-max scatter-min scatter-mul scatter-sub
+    conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general fft reduce_prod
+    reduce_sum reduce_window_max reduce_window_min reduce_window_sum scatter-max scatter-min
+    scatter-mul scatter-sub
 """)
 _ON_MATRICES = _names("cholesky eig eigh hessenberg lu qr schur svd triangular_solve")
 
@@ -121,6 +121,8 @@ def _shape(atom: Any) -> tuple[int, ...]:
 def _probe(eqn: JaxprEqn, operands: Sequence[Value], shadows: Sequence[Value]) -> list[Value]:
     """Arrays with a NaN wherever one of the shadows arrives. `None` stands for a clean shadow."""
     name = eqn.primitive.name
+    if name in ("reduce_max", "reduce_min"):  # XLA's need not keep a NaN
+        return [jnp.sum(shadows[0], eqn.params["axes"])]
     if name in _PROBED:
         if name == "gather":  # it would fill in NaNs of its own
             eqn = eqn.replace(params=eqn.params | {"fill_value": 1})
