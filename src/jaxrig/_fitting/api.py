@@ -5,8 +5,6 @@ import reprlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, Unpack
 
-import numpy as np
-
 from jaxrig import _jax_internals
 from jaxrig._errors import warn
 from jaxrig._fitting import arrays, data, likelihoods, parameters, running
@@ -168,7 +166,7 @@ def _regression(
     if sigma is not None and likelihood != "gaussian":
         raise ValueError(f"likelihood={likelihood!r} sets its own variance. Leave sigma out.")
     shared, own = data.read(x, y, sigma, mask, per_set)
-    leads = dict.fromkeys(per_set, np.shape(own.get("y"))[:1])
+    leads = dict.fromkeys(per_set, own["y"].shape[:1]) if per_set else {}
     shared_parameters, own_parameters = _parameters(p0, bounds, fixed, max_steps, leads)
     problem = Regression(model=model, likelihood=likelihood, **shared, **shared_parameters)
     if "weights" not in own and not _jax_internals.is_transforming():

@@ -34,7 +34,9 @@ def read(
     if mask is not None:
         reader.keep(reader.truths(mask), "mask")
     own = {name: fields.pop(name) for name in ("x", "y", "sigma") if name in per_set}
-    weights = reader.weights()
+    # One program then serves every dtype. The sets' own arrays are converted a chunk at a time.
+    fields |= {k: v.astype(float) for k, v in fields.items() if k != "x" and v is not None}
+    weights: Array = reader.weights()
     (own if np.ndim(weights) > len(reader.shape) else fields)["weights"] = weights
     return dict.fromkeys(own) | fields, own
 
@@ -85,7 +87,8 @@ class _Reader:
         return array.astype(bool, copy=False)
 
     def note_mask(self, value: Any, name: str, argument: str) -> None:
-        if (masked := arrays.mask_of(value)) is None:
+        masked: Array = arrays.mask_of(value)
+        if masked is None:
             return
         if argument == "x":
             points = self._lead("x") + self.shape

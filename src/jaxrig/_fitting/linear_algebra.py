@@ -24,7 +24,7 @@ _MOST_INFLATION = 1e3
 
 def negligible(dtype: Any) -> float:
     """A share of a vector's length that may be nothing but rounding."""
-    return float(jnp.finfo(dtype).eps) ** 0.8
+    return float(jnp.finfo(dtype).eps ** 0.8)
 
 
 def lengths(matrix: jax.Array) -> jax.Array:

@@ -151,7 +151,7 @@ def _pair(pair: Any, name: str) -> tuple[Any, Any]:
 
 def _named(tree: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
     """Nested dicts as one, under the names that `Layout` gives."""
-    flat = {}
+    flat: dict[Any, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}" if prefix else key
         flat |= _named(value, f"{name}.") if isinstance(value, Mapping) else {name: value}

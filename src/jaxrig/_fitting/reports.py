@@ -44,12 +44,12 @@ def number(value: Any, error: Any = math.nan) -> str:
     return f"{value:.{digits}g}"
 
 
-def plain(tree: PyTree) -> Any:
+def plain(tree: dict[str, PyTree]) -> dict[str, Any]:
     """Lists and numbers that any JSON reader takes, with `None` for what is not finite."""
 
     def convert(leaf: Any) -> Any:
         array = np.asarray(leaf)
-        return np.where(np.isfinite(array), array.astype(object), None).tolist()
+        return np.ma.masked_array(array, ~np.isfinite(array)).tolist()
 
     def is_custom(node: Any) -> bool:
         return type(node) not in (dict, list, tuple, type(None))
@@ -60,4 +60,4 @@ def plain(tree: PyTree) -> Any:
         leaves = jax.tree.leaves_with_path(node)
         return {jax.tree_util.keystr(k, simple=True, separator="."): convert(x) for k, x in leaves}
 
-    return jax.tree.map(visit, tree, is_leaf=is_custom)
+    return {name: jax.tree.map(visit, x, is_leaf=is_custom) for name, x in tree.items()}

@@ -153,7 +153,7 @@ class Fit(reports.Report):
             "fixed": [layout.labels[i] for i in sorted(layout.fixed)],
         }
         numbers = reports.plain(self._estimate._asdict() | {"converged": self.converged})
-        return numbers | words | copy.deepcopy(self._about.provenance)  # type: ignore[no-any-return]
+        return numbers | words | copy.deepcopy(self._about.provenance)
 
     @property
     def _estimate(self) -> Estimate:

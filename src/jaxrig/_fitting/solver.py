@@ -137,8 +137,8 @@ def _judge(search: Search, there: Quadratic) -> Search:
         idle_steps=jnp.where(gain > 1.5, 0, search.idle_steps),
         is_fading=is_slight & (jnp.sum(times(there.root, step) ** 2) < 0.7 * curvature),
     )
-    search = jax.tree.map(lambda new, old: jnp.where(moves, new, old), moved, search)
-    return search._replace(
+    chosen: Search = jax.tree.map(lambda new, old: jnp.where(moves, new, old), moved, search)
+    return chosen._replace(
         steps=search.steps + 1,
         damping=jnp.clip(jnp.where(moves, eased, raised), eps**4, eps**-4),
         growth=jnp.where(moves, 2, 2 * search.growth),
@@ -198,11 +198,14 @@ def _propose(search: Search, start: jax.Array, bounds: Bounds) -> jax.Array:
 
     if bounds is None:
         return point + damped_step(here.root, here.residual)
-    is_free = ~held(point, here.descent, bounds)
-    trial = point + damped_step(here.root * is_free, here.residual)
-    # Those that cross a bound stop on it, and the rest make up for that.
-    inside = jnp.clip(trial, *bounds)
-    is_free &= inside == trial
-    left = here.residual - times(here.root, jnp.where(is_free, 0, inside - point))
-    trial = jnp.where(is_free, point + damped_step(here.root * is_free, left), inside)
-    return jnp.clip(trial, *bounds)
+
+    def stop_at_bounds(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        """Those that cross a bound stay on it, and in the next pass the rest make up for that."""
+        trial, is_free, _ = state
+        left = here.residual - times(here.root, jnp.where(is_free, 0, trial - point))
+        trial = jnp.where(is_free, point + damped_step(here.root * is_free, left), trial)
+        has_crossed = (trial < bounds[0]) | (trial > bounds[1])
+        return jnp.clip(trial, *bounds), is_free & ~has_crossed, jnp.any(has_crossed & is_free)
+
+    first: tuple[jax.Array, ...] = point, ~held(point, here.descent, bounds), jnp.bool_(True)
+    return lax.while_loop(lambda state: state[2], stop_at_bounds, first)[0]

@@ -1,6 +1,7 @@
 """How a fit ended."""
 
 import enum
+from typing import Any
 
 
 class FitStatus(enum.IntEnum):
@@ -15,6 +16,11 @@ class FitStatus(enum.IntEnum):
     OUT_OF_BOUNDS = 6
     BAD_DATA = 7
     TOO_FEW_POINTS = 8
+
+    @classmethod
+    def _missing_(cls, value: Any) -> "FitStatus | None":
+        """`FitStatus(fit.status)` passes an array, which cannot be looked up."""
+        return next((status for status in cls if value == status.value), None)
 
     @property
     def message(self) -> str:

@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize
+
+import jaxrig
+from jaxrig import FitStatus
+
+
+def test_an_unbinned_likelihood_over_shards():
+    def nll(p, events):
+        density = jax.scipy.stats.norm.logpdf
+        return -jaxrig.map_sum(lambda x: density(x, p["mean"], p["<sd>"]), events)
+
+    events = np.random.default_rng(0).normal(1e-15, 2e-15, 1001)
+    mean, sd, n = events.mean(), events.std(), len(events)
+    # From here the Hessian is indefinite, and a full step leads to a negative sd.
+    found = jaxrig.minimize(nll, {"mean": 0, "<sd>": 1e-13}, args=(jaxrig.shard(events),))
+    assert found.converged
+    assert found.dof is None
+    assert_allclose([found.params["mean"], found.params["<sd>"]], [mean, sd], rtol=1e-8)
+    assert_allclose(found.covariance / sd**2 * n, np.diag([0.5, 1]), atol=1e-6)
+    assert_allclose(found.deviance, n * (np.log(2 * np.pi * sd**2) + 1))
+    half_width = sd * np.sqrt(np.expm1(1 / n))
+    assert_allclose(np.subtract(found.profile("mean"), mean), [-half_width, half_width], rtol=1e-5)
+    assert "&lt;sd&gt;" in found._repr_html_()
+    with pytest.raises(ValueError, match="a statistic that calls minimize"):
+        found.bootstrap(9, key=0)
+    events[700] = np.nan
+    with pytest.raises(ValueError, match=r"args\[0\]\[700\] is nan"):
+        jaxrig.minimize(nll, found.params, args=(jaxrig.shard(events),))
+
+
+SURFACES = {
+    "rosenbrock": lambda x, y: 100 * (y - x**2) ** 2 + (1 - x) ** 2,
+    "wells": lambda x, y: x**2 + (y**2 - 1) ** 2,
+    "tilted": lambda x, y: x**2 + (y**2 - 1) ** 2 + y / 2,
+    "trough": lambda x, y: (x + 3 * y - 1) ** 2,
+    "plain": lambda x, y: jnp.exp(-x) + y**2,
+    "cliff": lambda x, y: jnp.where(x > 0, x, jnp.nan) + y**2,
+    "ridge": lambda x, y: (y - x / 2) ** 2 - x**2,
+    "gamma": lambda x, y: x - 3 * jnp.log(x) + y**2,
+}
+
+
+def surface(p, which, factor):
+    """One program for all."""
+    return factor * jax.lax.switch(which, list(SURFACES.values()), *p)
+
+
+def minimize(name, start, factor=1.0, bounds=(None, None)):
+    args = list(SURFACES).index(name), factor
+    return jaxrig.minimize(surface, start, args=args, bounds=bounds)
+
+
+@pytest.mark.parametrize("factor", [1e-30, 1.0, 1e30])
+def test_rosenbrock(factor):
+    found = minimize("rosenbrock", [-1.2, 1], factor)
+    assert found.converged
+    assert_allclose(found.params, 1, rtol=1e-6)
+    assert_allclose(
+        found.covariance * factor, np.linalg.inv(optimize.rosen_hess([1.0, 1.0])), rtol=1e-3
+    )
+
+
+def test_it_steps_back_from_a_nan():
+    found = minimize("gamma", [1000, 1])
+    assert found.converged
+    assert_allclose(found.params, [3, 0], atol=1e-7)
+
+
+def test_it_leaves_a_saddle_unless_it_starts_on_the_ridge():
+    assert_allclose(minimize("wells", [1, 1e-3]).params, [0, 1], atol=1e-7)
+    assert minimize("wells", [1, 0]).status == FitStatus.NOT_A_MINIMUM
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("trough", FitStatus.SINGULAR), ("plain", FitStatus.SINGULAR), ("cliff", FitStatus.STALLED)],
+)
+def test_no_proper_minimum(name, status):
+    assert minimize(name, [1, 1]).status == status
+
+
+def test_a_function_that_falls_for_ever_fails_unless_it_is_bounded():
+    assert not minimize("ridge", [1, 1]).converged
+    found = minimize("ridge", [1, 1], bounds=(0, 4))
+    assert found.converged
+    assert_allclose(found.params, [4, 2])
+    assert list(found.at_bound) == [True, False]
+    assert_allclose(found.stderr, [np.inf, 0.5**0.5])
+
+
+def test_a_profile_warns_of_a_lower_minimum():
+    with pytest.warns(jaxrig.JaxrigWarning, match="local minimum"):
+        minimize("tilted", [1, 1]).profile(1, 0.99)
