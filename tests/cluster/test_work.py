@@ -83,11 +83,20 @@ def test_sums_on_unequal_devices(cluster):
             assert_allclose(slope, np.sin(data - 0.5).sum(), 1e-13)
         assert_allclose(jax.grad(total)(0.5, sharded), slope, 1e-13)
         assert_allclose(jaxrig.map(jnp.multiply, [1.0, 2], args=(slope,)), [slope, 2 * slope])
+        assert_allclose(jaxrig.map(lambda x: x * slope, [1.0, 2]), [slope, 2 * slope])
+        assert_allclose(jax.grad(total, 1)(0.5, data[:8]), -np.sin(data[:8] - 0.5))
+        report = jaxrig.find_nan(lambda xs: jaxrig.map_sum(lambda x: jnp.log(x), xs), (sharded,))
+        assert report.item == np.argmax(data < 0)
+        with raises("disagree on the items", kind=jaxrig.ClusterError):
+            jaxrig.map_sum(total, np.ones(2) + rank, args=(sharded,))
 
         means = np.array([0.0, 1, 2])
         assert_allclose(jaxrig.map(total, means, args=(sharded,)), np.cos(data - means[:, None]).sum(1), 1e-13)
         with raises("give it to jaxrig.shard", kind=ValueError):
             jaxrig.map_sum(jnp.cos, sharded, devices="local")
+        if rank == 0:
+            with raises("has ended", kind=jaxrig.ClusterError):
+                sharded.gather()
         """,
         devices=(1, 2, 1),
     )

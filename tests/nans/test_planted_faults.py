@@ -110,6 +110,42 @@ def through_a_median(x):
     return jnp.median(y)
 
 
+@planted(X, through=jax.grad, primitive="log", phase="forward")
+def through_the_gradient_of_a_maximum(x):
+    y = jnp.log(x)  # here
+    return y.max()
+
+
+@planted(-1.0, primitive="log")
+def through_the_condition_of_a_branch(x):
+    y = jnp.log(x)  # here
+    return lax.cond(jnp.isfinite(y), lambda: y, lambda: jnp.nan)
+
+
+@planted(-1.0, through=jax.grad, primitive="sqrt", phase="forward")
+def in_a_value_that_its_own_derivative_uses(x):
+    return jnp.sqrt(x)  # here
+
+
+@planted(-1.0, hint="constant")
+def a_constant_in_a_branch(x):
+    return lax.cond(x > 0, lambda: x, lambda: jnp.nan)  # here
+
+
+@planted(-1.0, primitive="log")
+def in_a_custom_root(x):
+    def solve(f, start):
+        return jnp.log(x)  # here
+
+    return lax.custom_root(lambda y: jnp.exp(y) - x, 0.0, solve, lambda g, y: y / g(1.0))
+
+
+@planted(X, through=jax.hessian, phase="backward", hint="does not take")
+def the_untaken_branch_in_a_hessian(x):
+    root = jnp.sqrt(x)  # here
+    return jnp.where(x > 0, root, 0).sum()
+
+
 @planted(X, primitive=None, hint="constant")
 def a_constant(x):
     y = 2 * x

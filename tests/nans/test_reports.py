@@ -137,3 +137,11 @@ def test_replicate_gives_the_key_of_the_bad_item():
 def test_map_sum_names_the_item_and_the_line():
     report = caught(jaxrig.map_sum, lambda x: jnp.log(x), jaxrig.shard([1.0, 1, -1, 1, -1]))
     assert (report.item, report.primitive, report.file) == (2, "log", __file__)
+
+
+def test_a_nan_of_rounding_is_replayed_at_the_batchs_width():
+    def spread(row):
+        return jnp.sqrt((row * row).mean() - row.mean() ** 2)
+
+    rows = np.random.default_rng(2).normal(100, 0.01, (200, 50)).astype(np.float32)
+    assert caught(jaxrig.map, spread, rows).primitive == "sqrt"

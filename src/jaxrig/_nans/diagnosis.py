@@ -1,6 +1,7 @@
 """Reads a trail: what to blame, in which pass, and at which site."""
 
 import dataclasses
+import itertools
 import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,9 +18,14 @@ from jaxrig._nans.sites import Site
 
 # In a loop, each could lead back by just one step.
 _MOST_DETOURS = 8
+# In their own derivative. So if one of them comes last, no value is set aside.
+_REUSE_THEIR_RESULT = (
+    *("exp", "exp2", "expm1", "logistic", "tan", "tanh", "sqrt", "rsqrt", "cbrt"),
+    *("max", "min", "reduce_max", "reduce_min"),
+)
 _CONDITIONS = (
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "not", "and", "or"),
-    *("reduce_and", "reduce_or", "broadcast_in_dim", "reshape", "convert_element_type"),
+    *("reduce_and", "reduce_or", "broadcast_in_dim", "reshape", "convert_element_type", "clamp"),
 )
 
 
@@ -30,7 +36,8 @@ def diagnose(
     if (trail := _follow(start, test)) is None:
         return None
     report, blamed = _read(trail, arguments), trail
-    is_backward = _spoils_only_gradient(trail)
+    is_untaken = hints.is_from_untaken_branch(trail)
+    is_backward = is_untaken or _spoils_only_gradient(trail)
     if (earlier := _earlier_infinity(trail)) is not None:
         cause = _read(earlier, arguments)
         if is_backward and _is_singular_derivative(earlier):
@@ -38,25 +45,37 @@ def diagnose(
         else:
             report = dataclasses.replace(report, cause=cause, hint=cause.hint)
     if is_backward:
-        report = _as_backward(report, trail, blamed)
-    return dataclasses.replace(report, **_about_site(trail, known_sites, report))
+        report = _as_backward(report, blamed, is_untaken)
+    about = _about_site(trail, known_sites, report)
+    if earlier and "site" not in about:  # the sum of the sites' log densities met two infinities
+        about = _about_site(earlier, known_sites, report)
+    return dataclasses.replace(report, **about)
 
 
 def _follow(start: Place, test: Test) -> Trail | None:
-    """A constant that was chosen because of a NaN, as in `median`, is no cause: that NaN is."""
+    """A value that came of comparing a NaN, as `median`'s does, is no cause: that NaN is."""
     trail = replay.follow(start, test)
     for _ in range(_MOST_DETOURS):
-        if trail is None or not _is_constant(trail.end):
-            break
-        choice = next((s for s in reversed(trail.steps) if s.primitive == "select_n"), None)
-        if choice is None:
+        if trail is None or (choice := _choice_behind(trail)) is None:
             break
         frame, _, element = choice.place
         nan = next(_nans_behind(frame, choice.eqn.invars[0], element), None)
         if not (nan and (detour := replay.follow(nan, reach.is_nan))):
             break
-        trail = Trail(trail.steps[: trail.steps.index(choice) + 1] + detour.steps, detour.end)
+        kept = itertools.takewhile(lambda step: step is not choice, trail.steps)
+        trail = Trail([*kept, choice, *detour.steps], detour.end)
     return trail
+
+
+def _choice_behind(trail: Trail) -> Step | None:
+    """The step at which a condition gave the trail's constant, or a zero that it was born of."""
+    if trail.end.eqn and trail.steps[-1].primitive in ("mul", "div"):
+        zero = trail.steps[-1].source(reach.is_zero, latest=True)
+        zeros = zero and replay.follow(zero, reach.is_zero)
+        last = zeros.steps[-1] if zeros and zeros.steps else None
+        return last if last and not reach.is_float(last.operands[0]) else None
+    choices = (step for step in reversed(trail.steps) if step.primitive in ("select_n", "cond"))
+    return next(choices, None) if _is_constant(trail.end) else None
 
 
 def _nans_behind(frame: Frame, atom: Any, element: Index | None) -> Iterator[Place]:
@@ -90,7 +109,7 @@ def _read(trail: Trail, arguments: Sequence[str]) -> NanReport:
             report, **made, **_where(step), hint=hints.for_birth(step, operands)
         )
     # A slice or a broadcast may belong to a loop or a call, rather than to the line of use.
-    movers = reach.MOVES - {"select_n"} | {"convert_element_type", "name"}
+    movers = reach.MOVES - {"select_n"} | {"convert_element_type", "name", "while", "cond"}
     located = [step for step in trail.steps if step.origin.line] or trail.steps
     users = [step for step in located if step.primitive not in movers] or located
     invars = end.frame.closed.jaxpr.invars
@@ -149,8 +168,10 @@ def _differentiated_values(frame: Frame) -> list[Any]:
     eqns = [(eqn, frame.flat.origin(eqn)) for eqn in frame.closed.jaxpr.eqns]
     eqns = [(eqn, origin) for eqn, origin in eqns if origin.is_differentiated]
     used = {atom for eqn, _ in eqns for atom in eqn.invars if isinstance(atom, Var)}
-    unused = [v for eqn, o in eqns if not o.is_backward for v in eqn.outvars if v not in used]
-    return list(filter(reach.is_float, map(frame.read, unused)))
+    forward = [eqn for eqn, origin in eqns if not origin.is_backward]
+    unused = (frame.read(v) for eqn in forward for v in eqn.outvars if v not in used)
+    reused = [eqn.outvars[0] for eqn in forward if eqn.primitive.name in _REUSE_THEIR_RESULT]
+    return list(filter(reach.is_float, unused)) or list(map(frame.read, reused[-1:]))
 
 
 def _is_singular_derivative(trail: Trail) -> bool:
@@ -174,13 +195,13 @@ def _root_behind(step: Step) -> Step | None:
     )
 
 
-def _as_backward(report: NanReport, trail: Trail, blamed: Trail) -> NanReport:
+def _as_backward(report: NanReport, blamed: Trail, is_untaken: bool) -> NanReport:
     changes: dict[str, Any] = {"phase": "backward"}
     if _is_singular_derivative(blamed):
         changes["hint"] = hints.SINGULAR
         if root := _root_behind(blamed.steps[-1]):
             changes |= {"primitive": "sqrt", "operands": _operands(root)}
-    if hints.is_from_untaken_branch(trail):
+    if is_untaken:
         changes["hint"] = hints.UNTAKEN_BRANCH
     return dataclasses.replace(report, **changes)
 

@@ -88,6 +88,9 @@ class _Flattener:
             lengths = params["const_lengths"]
             consts = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
             results = function(params["jaxprs"].solve)(*consts, *operands[sum(lengths) :])
+        elif name == "call_hi_primitive":
+            expand = functools.partial(eqn.primitive.to_lojax, **params)  # type: ignore[attr-defined,unused-ignore]
+            results = function(jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)))(*operands)
         elif name == "cond":
             results = lax.switch(
                 operands[0], list(map(function, params["branches"])), *operands[1:]

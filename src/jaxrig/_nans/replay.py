@@ -137,11 +137,10 @@ def follow(place: Place, test: Test, *, latest: bool = False) -> Trail | None:
         eqn = place.eqn
         if eqn is None:
             earlier = _leave(place, test)
-        elif eqn.primitive.name in ("while", "cond"):
-            earlier = _enter(place, eqn, test)
         else:
-            steps.append(Step(place, eqn))
-            earlier = steps[-1].source(test, latest=latest)
+            steps.append(step := Step(place, eqn))
+            holds_steps = step.primitive in ("while", "cond")
+            earlier = _enter(place, eqn, test) if holds_steps else step.source(test, latest=latest)
         if earlier is None:
             return Trail(steps, place)
         place = earlier

@@ -25,6 +25,10 @@ def gathered(x: Any) -> Any:
     """An array that no longer knows of devices. Python's numbers keep their weak types."""
     if not isinstance(x, jax.Array) or (not x.committed and len(x.devices()) == 1):
         return x
+    if not x.is_fully_addressable:  # every process of the cluster is here too
+        mesh = x.sharding.mesh  # type: ignore[attr-defined]
+        with jax.core.eval_context():
+            x = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))(x)
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
             bits = jax.device_put(np.asarray(jax.random.key_data(x)))

@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals, _peers
-from jaxrig._config import state
-from jaxrig._errors import ClusterError
+from jaxrig import _peers
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import compiling, meshes, options, rules
+from jaxrig._parallel import agreeing, compiling, meshes, options, rules
 from jaxrig._parallel.buffers import Buffers
 from jaxrig._parallel.layout import Layout, PerProcessLayout
 
@@ -20,17 +18,6 @@ _GATHER_BYTES = 2**26  # what all processes together send at once
 _LEAST_GATHER_BYTES = 2**12
 # If items differ in cost, neighbours tend to be alike, so each process takes several runs of them.
 _UNEVEN_TURNS = 8
-# In this order, since the first can cause all the rest.
-_SUBJECTS = {
-    "call": "which call this is",
-    "x64": "the x64 setting",
-    "deterministic": "the deterministic setting",
-    "jax": "the version of JAX",
-    "options": "the options",
-    "xs": "the items (xs, or n)",
-    "args": "args or the key",
-    "fn": "the function, or the arrays that it closes over",
-}
 
 
 def spanning(devices: Any, is_sum: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -48,36 +35,6 @@ def refuse_local(devices: Sequence[Device]) -> None:
             "devices='local' was given, but the data from jaxrig.shard lies in other processes "
             "too. Leave it out here, or give it to jaxrig.shard as well."
         )
-
-
-def agree(call: str, offer: Any, **terms: Any) -> list[Any]:
-    """Raise unless all processes are making the same call. Returns each one's offer."""
-    terms |= {
-        "call": call,
-        "x64": _jax_internals.option("jax_enable_x64"),
-        "deterministic": state.current("deterministic"),
-        "jax": jax.__version__,
-    }
-
-    def decide(messages: list[Any]) -> Any:
-        first = messages[0]
-        for subject, words in _SUBJECTS.items():
-            for rank, message in enumerate(messages):
-                theirs, ours = (
-                    m.get(subject) if isinstance(m, dict) else m for m in (message, first)
-                )
-                if theirs != ours:
-                    shown = "" if subject in ("xs", "args", "fn") else f" ({ours} and {theirs})"
-                    return f"Processes 0 and {rank} disagree on {words}{shown}"
-        return [message["offer"] for message in messages]
-
-    offers: list[Any] | str = _peers.meet(terms | {"offer": offer}, decide)
-    if isinstance(offers, str):
-        raise ClusterError(
-            f"{offers}. Every process must make the same calls with the same values. Pass "
-            "devices='local' for work of a process's own, or use shard(per_process=True)."
-        )
-    return offers
 
 
 def divide(spans: list[range], weights: Sequence[int], is_uneven: bool) -> list[list[range]]:
@@ -144,7 +101,7 @@ def lay_out(
     call: str, length: int, own: Sequence[Device], *, per_process: bool = False, **terms: Any
 ) -> Layout:
     """Agree on a call, and spread its items over the devices that the processes offer."""
-    offers = agree(call, [length, [device.id for device in own]], **terms)
+    offers = agreeing.agree(call, [length, [device.id for device in own]], **terms)
     by_id = {device.id: device for device in jax.devices(own[0].platform)}
     devices = tuple(by_id[number] for _, ids in offers for number in ids)
     _connect(devices)

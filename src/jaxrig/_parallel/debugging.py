@@ -50,7 +50,7 @@ def plain_map(job: Job) -> PyTree:
         return jax.lax.map(functools.partial(job.call, shared=job.shared), job.whole_items())
 
 
-def check(job: Job, span: range, results: Sequence[np.ndarray]) -> None:
+def check(job: Job, span: range, results: Sequence[np.ndarray], batch_size: int) -> None:
     """Raise a `NanError` for the first row that holds a value which the settings forbid."""
     rows = [
         int(np.argmax(bad.reshape(len(y), -1).any(axis=1)))
@@ -63,17 +63,25 @@ def check(job: Job, span: range, results: Sequence[np.ndarray]) -> None:
             result = tracing.trace(job).rebuild([y[min(rows)] for y in results])
         fault = nans.first_fault(result, active_tests())
         assert fault is not None
-        raise nans.as_error(_explain(job, span[min(rows)], fault))
+        raise nans.as_error(_explain(job, span[min(rows)], fault, batch_size))
 
 
-def _explain(job: Job, index: int, fault: nans.Fault) -> NanReport:
+def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanReport:
     def call(*inputs: Array) -> PyTree:
         return job.call(inputs[: len(job.items)], inputs[len(job.items) :])
 
+    def in_a_batch(*inputs: Array) -> PyTree:
+        """A batch's width changes the order of sums, and so the rounding."""
+        copies = [jnp.stack([x] * batch_size) for x in inputs[: len(job.items)]]
+        results = jax.vmap(lambda item: job.call(item, inputs[len(job.items) :]))(copies)
+        return jax.tree.map(lambda y: y[0], results)
+
     with without_jaxs_checks():
         item = _item(job, index)
+        replay = [*item, *job.shared], list(_names(job, index)), fault
         try:
-            report = nans.explain(call, [*item, *job.shared], list(_names(job, index)), fault)
+            report = nans.explain(call, *replay)
+            report = report if report.reproduced else nans.explain(in_a_batch, *replay)
         except Exception as error:  # the item is still worth knowing
             report = fault.report(reproduced=False, hint=f"The replay failed: {error!r}")
         is_replicate = isinstance(job.items[0], Indices)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import buffers, meshes
+from jaxrig._parallel import agreeing, buffers, meshes
 
 MOST_GROUPS = 256
 # A window that starts at a multiple of this many rows is aligned as XLA needs to adopt it.
@@ -159,12 +159,17 @@ class Sharded:
 
     def gather(self) -> Any:
         """A copy of the items, as the pytree that was given."""
+        if any(map(_is_partly_elsewhere, jax.tree.leaves(self._windows))):
+            agreeing.agree("gather", None)
         return jax.tree.map(lambda x: self._layout.join(_here(x)), self._windows)
 
 
+def _is_partly_elsewhere(x: Any) -> bool:
+    return not (isinstance(x, jax.core.Tracer) or x.is_fully_addressable)
+
+
 def _here(x: Any) -> Any:
-    """In a cluster, every process must ask at the same point."""
-    if isinstance(x, jax.core.Tracer) or x.is_fully_addressable:
+    if not _is_partly_elsewhere(x):
         return x
     with jax.core.eval_context():
         return meshes.replicate(x).addressable_data(0)

@@ -39,6 +39,8 @@ def place(x: Any, sharding: Sharding) -> Any:
     """Make an array fit for an executable that wants this sharding."""
     if isinstance(x, jax.Array) and x.sharding == sharding:
         return x
+    if isinstance(x, jax.Array) and x.is_fully_replicated and not x.is_fully_addressable:
+        x = x.addressable_data(0)
     if not sharding.is_fully_addressable:  # `device_put` would compare the processes' values
         places = sharding.addressable_devices_indices_map(x.shape).items()
         parts = [jax.device_put(x[index], device) for device, index in places]

@@ -36,7 +36,7 @@ def evaluate(trace: Trace, job: Job, rows: int) -> PyTree:
     shared = [meshes.place(x, here) for x in trace.concrete_shared(job)]
     with debugging.without_jaxs_checks():
         results = [np.asarray(y)[: job.length] for y in executable.call(items, shared)]
-    debugging.check(job, range(job.length), results)
+    debugging.check(job, range(job.length), results, rows)
     return trace.rebuild([_jax_internals.uncommitted(y, device) for y in results])
 
 

@@ -15,6 +15,7 @@ from jaxrig._config import state
 from jaxrig._hardware import blas
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import (
+    agreeing,
     cluster,
     compiling,
     digests,
@@ -69,13 +70,11 @@ def _spanned_layout(trace: Trace, job: Job, chosen: Options, reduce: str | None)
         if job.layout and not tracing.nested.value:
             cluster.refuse_local(job.layout.devices)
         return None
-    if trace.program.cost.mesh_devices or (
-        job.layout and not cluster.spans_processes(job.layout.devices)
-    ):
+    if job.layout and not cluster.spans_processes(job.layout.devices):
         return None
     terms: dict[str, Any] = digests.across_processes(trace, job) | {"options": f"{reduce=}"}
-    if job.layout:
-        cluster.agree("map_sum", None, **terms)
+    if job.layout or trace.program.cost.mesh_devices:  # sharded data has chosen the devices
+        agreeing.agree("map_sum", None, **terms)
         return job.layout
     own = chosen.devices or options.default_devices()
     return cluster.lay_out("map_sum", job.length, own, **terms)
@@ -181,6 +180,9 @@ def _evaluate(
         ]
         return ([], [_widen(y).sum(0) for y in results]) if is_sum else (results, [])
 
+    if not is_split and cluster.spans_processes(devices := plan.layout.devices):
+        # So that every process can read a gradient for the items.
+        items = jax.lax.with_sharding_constraint(items, meshes.on_all(devices))
     windows = items if is_split else list(map(plan.layout.split, items))
     stacked, summed = loop(kernel, plan, windows, program.prepare(shared))
     if not is_sum:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
 from jaxrig._errors import warn
-from jaxrig._parallel import cluster, debugging, digests, memory, options, progress
+from jaxrig._parallel import agreeing, cluster, debugging, digests, memory, options, progress
 from jaxrig._parallel.buffers import Buffers
 from jaxrig._parallel.checkpoints import Checkpoint
 from jaxrig._parallel.chunks import Chunks, merge
@@ -55,7 +55,7 @@ class Stream:
         chosen = f"checkpoint={self._chosen.checkpoint is not None}"
         chosen += f", chunk_size={self.slice_size}" * (self.slice_size < self._job.length)
         terms = digests.across_processes(self._trace, self._job)
-        return cluster.agree("map", self.runner.plan.workers, options=chosen, **terms)
+        return agreeing.agree("map", self.runner.plan.workers, options=chosen, **terms)
 
     def _open_checkpoint(self, stack: contextlib.ExitStack) -> Chunks | None:
         if (folder := self._chosen.checkpoint) is None:
@@ -84,7 +84,7 @@ class Stream:
         else:
             advance(len(span) - _count(missing))
             self._fill(data, missing, saved, advance)
-        debugging.check(self._job, span, data.results)
+        debugging.check(self._job, span, data.results, self.runner.plan.batch_size)
         arrays = [_jax_internals.uncommitted(y, self._home) for y in data.results]
         return self._trace.rebuild(arrays)
 
