@@ -173,6 +173,7 @@ def test_a_profile_that_never_rises_enough_is_open():
         ({"p0": {"height": 1, "life": 1e-9}}, FitStatus.SINGULAR),
         ({"t": np.ones(40)}, FitStatus.SINGULAR),
         ({"mask": np.arange(40) < 1}, FitStatus.TOO_FEW_POINTS),
+        ({"sigma": SIGMA * 1e170}, FitStatus.UNDERFLOW),
         ({"mask": ~ALL}, FitStatus.TOO_FEW_POINTS),
     ],
 )

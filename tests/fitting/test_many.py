@@ -125,7 +125,9 @@ def test_poisson_profiles_agree_with_minos_and_cover():
     assert abs(np.mean((low < 20) & (high > 20)) - 0.9) < 0.02
     assert abs(np.mean(np.abs(fits.params[:, 1] - 0.3) < fits.stderr[:, 1]) - 0.6827) < 0.03
     for i in range(3):
-        minuit = Minuit(functools.partial(deviance, counts=counts[i]), truth, name=("x0", "x1", "x2"))
+        minuit = Minuit(
+            functools.partial(deviance, counts=counts[i]), truth, name=("x0", "x1", "x2")
+        )
         minuit.tol = 1e-6
         error = minuit.migrad().minos("x0", cl=0.9).merrors["x0"]
         assert_allclose(fits.deviance[i], minuit.fval, rtol=1e-9)

@@ -40,6 +40,7 @@ SURFACES = {
     "trough": lambda x, y: (x + 3 * y - 1) ** 2,
     "plain": lambda x, y: jnp.exp(-x) + y**2,
     "cliff": lambda x, y: jnp.where(x > 0, x, jnp.nan) + y**2,
+    "walled": lambda x, y: jnp.where(x > 0.8, (x - 1) ** 2 / 2, jnp.nan) + y**2,
     "ridge": lambda x, y: (y - x / 2) ** 2 - x**2,
     "gamma": lambda x, y: x - 3 * jnp.log(x) + y**2,
 }
@@ -95,4 +96,8 @@ def test_a_function_that_falls_for_ever_fails_unless_it_is_bounded():
 
 def test_a_profile_warns_of_a_lower_minimum():
     with pytest.warns(jaxrig.JaxrigWarning, match="local minimum"):
-        minimize("tilted", [1, 1]).profile(1, 0.99)
+        minimize("tilted", [1, 1]).profile(1, 0.999999)
+
+
+def test_a_profile_that_runs_into_nans_is_nan():
+    assert_allclose(minimize("walled", [2, 1]).profile(0), [np.nan, 2], rtol=1e-6)

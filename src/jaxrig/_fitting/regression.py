@@ -138,10 +138,14 @@ class Regression(Problem):
         return mean, linear_algebra.large_triangle(columns.reshape(len(columns), -1))
 
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
-        root = search.here.root
+        (y, sigma), limits = self.data, jnp.finfo(search.point.dtype)
         if self.likelihood != "gaussian":
-            root = self._linearise(search.point, jnp.finfo(root.dtype).eps ** 2)[1][:, :-1]
-        return linear_algebra.covariance(root), {}
+            rows = self._linearise(search.point, limits.eps**2)[1]
+            return linear_algebra.covariance(rows[:, :-1]), {}
+        # A deviance of nothing shows an exact fit only if the data's rounding would have shown.
+        size, least = self.total(jnp.abs(y / sigma)), 1000 * limits.tiny
+        is_lost = (search.here.unit < least) & (size > 0) & (size * limits.eps < least**0.5)
+        return linear_algebra.covariance(search.here.root), {FitStatus.UNDERFLOW: is_lost}
 
 
 def _kind(x: Array) -> str:

@@ -16,6 +16,7 @@ class FitStatus(enum.IntEnum):
     OUT_OF_BOUNDS = 6
     BAD_DATA = 7
     TOO_FEW_POINTS = 8
+    UNDERFLOW = 9
 
     @classmethod
     def _missing_(cls, value: Any) -> "FitStatus | None":
@@ -42,7 +43,8 @@ _MESSAGES = {
     FitStatus.NOT_A_MINIMUM: "The slope is zero at a saddle or a maximum. Start elsewhere.",
     FitStatus.BAD_START: (
         "The likelihood or its derivative is not finite at p0. Start where the model is valid: a "
-        "rate must be positive, and a probability between 0 and 1. jaxrig.find_nan locates a NaN."
+        "rate must be positive, a probability between 0 and 1, and no square may overflow. "
+        "jaxrig.find_nan locates a NaN."
     ),
     FitStatus.OUT_OF_BOUNDS: "p0 is not finite or is outside its bounds, or they are reversed.",
     FitStatus.BAD_DATA: (
@@ -50,4 +52,5 @@ _MESSAGES = {
         "likelihood cannot give. Mask those points."
     ),
     FitStatus.TOO_FEW_POINTS: "Fewer points count than there are free parameters. Fix some.",
+    FitStatus.UNDERFLOW: "The residuals are too small to square. Rescale y, or use float64.",
 }
