@@ -202,3 +202,23 @@ def test_a_first_use_deep_inside_a_program(gpu):
     np.testing.assert_array_equal(found, [4 * X] * 4)
     (row,) = _status.of_tuning()
     assert (row["problem"].split()[:3], row["auto uses"]) == (["8", "float32", "slopes"], "Triton")
+
+
+def test_a_candidate_that_runs_out_of_memory_is_not_stored_as_faulty(gpu):
+    gpu.faults = dict.fromkeys((4, 8), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room"))
+    assert gpu.block(jax.jit(define())) is None
+    gpu.faults = {}
+    assert gpu.block(jax.jit(define())) == 8
+
+
+def test_auto_falls_back_if_no_example_can_be_made(gpu, caplog):
+    assert gpu.block(jax.jit(define(example=lambda key, x: 1 / 0))) is None
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_an_override_that_equals_the_setting_beats_a_kernels_variable(gpu, monkeypatch):
+    monkeypatch.setenv("JAXRIG_KERNEL_DOUBLE", "xla")
+    function = jax.jit(define())
+    assert gpu.block(function) is None
+    with jaxrig.override(kernels="auto"):
+        assert gpu.block(function) == 8

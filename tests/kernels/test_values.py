@@ -190,3 +190,17 @@ def test_any_counts(mode):
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize(("dtype", "small"), [(np.float32, 1e-36), (np.float64, 1e-306)])
+def test_cstat_where_the_ratio_is_out_of_range(mode, dtype, small):
+    rate, counts = np.array([[1e4, small], [small, 1e4]], dtype)
+    expected = [2e4, 2e4 * (np.log(1e4) - np.log(small) - 1)]
+    np.testing.assert_allclose(
+        jax.vmap(kernels.cstat)(rate, counts), expected, 8 * np.finfo(dtype).eps
+    )
+
+
+def test_options_that_are_equal_but_of_other_types():
+    times = kernels.define("times", reference=lambda x, *, c: x * c, launch=None)
+    assert [times(np.int32(1), c=c).dtype.kind for c in (4, 4.0)] == ["i", "f"]

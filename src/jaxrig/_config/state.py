@@ -65,9 +65,14 @@ def scope(settings: Mapping[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_jax_scope(settings))
         for name in CONTEXTS.keys() & settings.keys():
-            stack.enter_context(CONTEXTS[name](settings[name]))
+            stack.enter_context(CONTEXTS[name](_as_key(name, settings[name])))
         stack.callback(overrides.reset, overrides.set({**overrides.get(), **settings}))
         yield
+
+
+def _as_key(name: str, value: Any) -> Any:
+    """An override of `kernels` beats one kernel's variable, so it differs from an equal setting."""
+    return f"override {value}" if name == "kernels" else value
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The Poisson deviance, which X-ray astronomers know as the C statistic."""
 
+import math
 from typing import Any
 
 import jax
@@ -38,7 +39,12 @@ def _log_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """
     s = (a - b) / (a + b)
     series = sum(2 / n * s**n for n in range(15, 0, -2))
-    return jnp.where(jnp.abs(s) < 0.1, series, jnp.log(a / b))
+    # A ratio out of the type's range is brought into it, which is cheaper than a second log.
+    info = jnp.finfo(s.dtype)
+    shift = jnp.where(a / b > info.max, -1, a / b < info.tiny).astype(s.dtype)
+    scale = 4 / info.max
+    scaled = a * jnp.where(shift < 0, scale, 1) / (b * jnp.where(shift > 0, scale, 1))
+    return jnp.where(jnp.abs(s) < 0.1, series, jnp.log(scaled) + shift * math.log(scale))
 
 
 _log_ratio.defjvps(lambda dot, _, a, b: dot / a, lambda dot, _, a, b: -dot / b)

@@ -61,19 +61,20 @@ def define(
     kernel = Definition(name, reference, launch, arguments, places, key, space, example)
     defined[name] = kernel
 
-    def apply(mode: str, options: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Any:
+    def apply(mode: str, options: tuple[tuple[str, Any], ...], _: Any, *arrays: jax.Array) -> Any:
         firm = _arrays.firmly_typed(arrays)
         return _apply(Problem(kernel, options, _batches.types_of(firm)), mode, firm)
 
     apply.__name__ = name
-    jitted = jax.jit(apply, static_argnums=(0, 1))
+    jitted = jax.jit(apply, static_argnums=(0, 1, 2))
 
     @functools.wraps(reference)
     def function(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arrays = map(_arrays.as_array, bound.args, arguments)
-        return jitted(kernel_modes.mode(name), tuple(bound.kwargs.items()), *arrays)
+        kinds = tuple(map(type, bound.kwargs.values()))  # since 4 == 4.0
+        return jitted(kernel_modes.mode(name), tuple(bound.kwargs.items()), kinds, *arrays)
 
     function.__name__ = function.__qualname__ = name
     return function

@@ -44,7 +44,7 @@ def missing(*, to_compile: bool) -> str | None:
     except Exception as error:  # jax-triton leans on JAX's private modules, and can raise anything
         return (
             f"Triton cannot be imported ({type(error).__name__}: {error}). "
-            "Install jaxrig's triton extra, which needs Linux and Python 3.12"
+            "Add the triton extra, on Linux with Python 3.12: pip install triton jax-triton"
         )
     if to_compile and not module.can_compile():
         return "Triton was imported under TRITON_INTERPRET, and cannot compile. Unset that variable"

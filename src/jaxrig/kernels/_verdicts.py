@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -60,7 +61,7 @@ def reach(problem: Problem, gpu: Gpu, is_required: bool, may_tune: bool) -> Verd
         try:
             return thread.submit(apart).result()
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if not _is_out_of_memory(error):
                 raise
     reason = "the GPU has no room for a trial beside the data"
     if is_required:
@@ -93,7 +94,7 @@ def _reach(
     trial = functools.cache(lambda: Trial(problem, gpu.runner))
     if not may_tune:
         default = _tuning.default(problem.kernel.space)
-        if isinstance(fault := _attempt(trial(), default), str):
+        if isinstance(fault := _attempt(trial, default), str):
             return Result(None, fault=fault).verdict()
         return Verdict(default, "its first candidate agrees with the reference")
 
@@ -103,10 +104,10 @@ def _reach(
         if (stored := as_result(record.read())) and stored.winner in candidates:
             # It may have been tuned on a near shape, which was compiled separately.
             verdict = stored.verdict(is_required)
-            if verdict.candidate is None or callable(_attempt(trial(), verdict.candidate)):
+            if verdict.candidate is None or callable(_attempt(trial, verdict.candidate)):
                 return verdict
         logger.info("Tuning %s for %s: %d candidates.", problem, key["problem"], len(candidates))
-        result = _tune(trial(), candidates)
+        result = _tune(trial, candidates)
         record.write(result._asdict())
     return result.verdict(is_required)
 
@@ -116,23 +117,31 @@ def as_result(value: Any) -> Result | None:
     return Result(**value) if is_whole else None
 
 
-def _tune(trial: Trial, candidates: list[Candidate]) -> Result:
+def _tune(trial: Callable[[], Trial], candidates: list[Candidate]) -> Result:
     attempts = [_attempt(trial, candidate) for candidate in candidates]
     working = {i: attempt for i, attempt in enumerate(attempts) if callable(attempt)}
     if not working:
         return Result(None, fault=str(attempts[0]))
-    best = min(working, key=lambda i: trial.seconds(working[i]))
+    seconds = trial().seconds
+    best = min(working, key=lambda i: seconds(working[i]))
     # Timed anew, since the least of many timings is a lucky one.
-    return Result(candidates[best], trial.seconds(working[best]), trial.seconds(trial.reference))
+    return Result(candidates[best], seconds(working[best]), seconds(trial().reference))
 
 
-def _attempt(trial: Trial, candidate: Candidate) -> Implementation | str:
+def _attempt(trial: Callable[[], Trial], candidate: Candidate) -> Implementation | str:
     """The implementation if it compiles, runs and agrees, and otherwise what went wrong."""
     try:
-        return trial.checked(candidate)
+        return trial().checked(candidate)
     except Exception as error:  # Triton, its assembler and the driver each have their own
+        if _is_out_of_memory(error):  # no fault of the candidate's, and not to be stored
+            raise
         logger.info("The candidate %s fails: %s", candidate, _describe(error))
         return _describe(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """And not out of shared memory, which XLA reports with the same status."""
+    return "RESOURCE_EXHAUSTED" in str(error) and "shared memory" not in str(error).lower()
 
 
 def _describe(error: BaseException) -> str:

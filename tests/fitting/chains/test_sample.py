@@ -13,7 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro.infer import AIES, NUTS, DiscreteHMCGibbs, init_to_value
+from numpyro.infer import AIES, NUTS, SA, DiscreteHMCGibbs, init_to_value
 from numpyro.infer.mcmc import MCMCKernel
 
 import jaxrig
@@ -295,3 +295,38 @@ class TestCheckpoints:
         with pytest.raises(jaxrig.CheckpointError, match="serves one model"):
             count(from_zero, checkpoint=tmp_path, **change)
         assert set(tmp_path.rglob("*.*")) == before
+
+
+def first_draw(model, *args, **kwargs):
+    found = jaxrig.sample(model, args, kwargs, key=0, chains=1, warmup=0, draws=1, kernel=SA)
+    return found.samples["seen"][0, 0].tolist()
+
+
+def seeing(values):
+    numpyro.sample("x", dist.Normal())
+    numpyro.deterministic("seen", jax.numpy.array(values))
+
+
+def test_dicts_keep_their_order():
+    def model(columns, **more):
+        seeing([*columns.values(), *more.values()])
+
+    assert first_draw(model, {"z": 1.0, 0: 2.0}, b=3.0, a=4.0) == [1, 2, 3, 4]
+
+
+def test_data_that_hides_in_a_callable_is_read_again():
+    class Template:
+        def __call__(self):
+            return self.level
+
+        def model(self, template):
+            seeing(self.level + template())
+
+    one, other = Template(), Template()
+    for one.level, other.level in (0.0, 0.0), (1.0, 0.0), (1.0, 2.0):
+        assert first_draw(one.model, other) == one.level + other.level
+
+
+def test_an_ensemble_must_start_apart():
+    with pytest.raises(ValueError, match="same for all walkers"):
+        jaxrig.sample(location, (Y,), key=0, kernel=AIES, init={"mu": 1.0})

@@ -75,6 +75,8 @@ def sample(
         warmup=warmup,
         init_rows=chains if isinstance(init, Mapping) else None,
     )
+    if built.is_ensemble_kernel and isinstance(sampler.init, dict):
+        _refuse_shared_start(sampler.init, chains)
     run = segments.Run(sampler, devices, folder)
     # A trajectory that meets a NaN is rejected, and does no harm.
     with override(debug_nans=False, debug_infs=False), _explaining_tracers():
@@ -100,14 +102,24 @@ def _number_chains(chains: int, is_ensemble: bool) -> np.ndarray:
     return numbers[None] if is_ensemble else numbers
 
 
+def _refuse_shared_start(init: dict[str, Any], chains: int) -> None:
+    for site, value in init.items():
+        if value.shape[:1] != (chains,) or not np.ptp(value, axis=0).all():
+            raise ValueError(
+                f"init[{site!r}] is the same for all walkers, and an ensemble moves only along the "
+                f"differences between them. Give it {chains} rows that differ, or leave it out."
+            )
+
+
 @contextlib.contextmanager
 def _explaining_tracers() -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+    except (TypeError, IndexError, AttributeError) as error:
         error.add_note(
             "jaxrig.sample traces the arrays, lists and floats among a model's arguments. Where "
             "the model needs a concrete value, pass an int or a tuple of ints, or bind it with "
-            "functools.partial(model, name=value)."
+            "functools.partial(model, name=value). A pandas object arrives as a plain array: for "
+            "columns by name, pass dict(frame)."
         )
         raise

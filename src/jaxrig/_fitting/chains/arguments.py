@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import reprlib
+import types
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxrig._parallel import inputs, tracing
+from jaxrig._parallel import inputs
 from jaxrig._parallel.inputs import Array, PyTree
 
 _WHOLE_NUMBERS = (int, np.integer, np.bool_)
@@ -45,17 +47,36 @@ class Static:
             hash(value)
         except TypeError:
             return cls(value, object())
-        return cls(value, object() if tracing._may_have_changed(value) else (type(value), value))
+        return cls(value, object() if _may_have_changed(value) else (type(value), value))
+
+
+def _may_have_changed(value: Any) -> bool:
+    """Data can also hide in an object that is called, in a method's owner or in a `partial`."""
+    if isinstance(value, functools.partial):
+        parts = (value.func, *value.args, *value.keywords.values())
+        return any(isinstance(x, np.ndarray | list | dict) or _may_have_changed(x) for x in parts)
+    if value is None or isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return False
+    kind: Any = type(value)
+    return isinstance(value, types.MethodType) or kind.__eq__ is object.__eq__
 
 
 def freeze(sampler: Sampler) -> PyTree:
     """Wrap what is static, and place arrays on a device once for all segments."""
+    sampler = sampler._replace(args=_in_order(sampler.args), kwargs=_in_order(sampler.kwargs))
     return Sampler._make(
         jax.tree.map_with_path(
             functools.partial(_freeze_leaf, name), part, is_leaf=inputs._is_list_of_numbers
         )
         for name, part in sampler._asdict().items()
     )
+
+
+def _in_order(tree: Any) -> Any:
+    """JAX sorts a dict's keys, and a model may go through its columns in their given order."""
+    if type(tree) is dict:
+        return OrderedDict((key, _in_order(value)) for key, value in tree.items())
+    return type(tree)(map(_in_order, tree)) if type(tree) in (list, tuple) else tree
 
 
 def thaw(frozen: PyTree) -> Sampler:

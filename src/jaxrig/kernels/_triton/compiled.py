@@ -70,7 +70,8 @@ def can_compile() -> bool:
 
 
 def _constants(target: Target, launch: Launch) -> dict[str, Any]:
-    return launch.frame_constants(frame.Constants(launch.constants), _CLOCKS[target.platform])
+    constants = frame.Constants(launch.constants, tuple(map(type, launch.constants)))
+    return launch.frame_constants(constants, _CLOCKS[target.platform])
 
 
 def _options(launch: Launch) -> dict[str, Any]:

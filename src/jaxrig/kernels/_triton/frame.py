@@ -15,6 +15,8 @@ class Constants:
     """Triton 3.6 cannot unpack a constant tuple into arguments, but it can a call's result."""
 
     values: tuple[Any, ...]
+    kinds: tuple[type, ...]
+    """For the keys of caches, since 4 == 4.0."""
 
     def __call__(self):
         return tl.tuple([tl.constexpr(value) for value in self.values])
