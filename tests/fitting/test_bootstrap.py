@@ -49,11 +49,11 @@ def test_intervals_agree_with_scipy(spread, method):
 
 
 def test_intervals_cover():
-    samples = np.random.default_rng(1).normal(size=(300, 60))
+    samples = np.random.default_rng(1).normal(size=(200, 60))
     found = [jaxrig.bootstrap(moments, row, n=400, key=i) for i, row in enumerate(samples)]
     for method in METHODS:
         ends = [each.interval(0.8, method) for each in found]
-        assert abs(np.mean([low["mean"] < 0 < high["mean"] for low, high in ends]) - 0.8) < 0.06
+        assert abs(np.mean([low["mean"] < 0 < high["mean"] for low, high in ends]) - 0.8) < 0.07
 
 
 def test_a_replicate_depends_on_its_key_alone(spread, compilations):

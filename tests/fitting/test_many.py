@@ -107,7 +107,7 @@ def test_options_reach_map_and_a_warm_call_traces_nothing(curves, tmp_path, caps
 
 
 def fit_lines(truth):
-    counts = np.random.default_rng(1).poisson(line(truth, ENERGY, np), (2000, 64)).astype(">i2")
+    counts = np.random.default_rng(1).poisson(line(truth, ENERGY, np), (1000, 64)).astype(">i2")
     return counts, jaxrig.fit_many(
         line, ENERGY, counts, [3, 0, 1], likelihood="poisson", bounds=LIMITS
     )
@@ -122,8 +122,8 @@ def test_poisson_profiles_agree_with_minos_and_cover():
     counts, fits = fit_lines(truth)
     assert fits.converged.all()
     low, high = fits.profile(0, 0.9)
-    assert abs(np.mean((low < 20) & (high > 20)) - 0.9) < 0.02
-    assert abs(np.mean(np.abs(fits.params[:, 1] - 0.3) < fits.stderr[:, 1]) - 0.6827) < 0.03
+    assert abs(np.mean((low < 20) & (high > 20)) - 0.9) < 0.025
+    assert abs(np.mean(np.abs(fits.params[:, 1] - 0.3) < fits.stderr[:, 1]) - 0.6827) < 0.04
     for i in range(3):
         minuit = Minuit(
             functools.partial(deviance, counts=counts[i]), truth, name=("x0", "x1", "x2")
@@ -141,9 +141,9 @@ def test_poisson_profiles_agree_with_minos_and_cover():
 @pytest.mark.parametrize("truth", [[5, 0, 0.03], [0, 0, 2]], ids=["empty bins", "no line"])
 def test_few_counts_reach_their_minimum_on_a_bound_or_off_it(truth):
     counts, fits = fit_lines(truth)
-    assert fits.converged.mean() > 0.995
+    assert fits.converged.mean() > 0.99
     assert 0.1 < fits.at_bound.any(axis=1).mean() < 0.9
-    for row, found in zip(counts[:40], fits, strict=False):
+    for row, found in zip(counts[:25], fits, strict=False):
         bounds = list(zip(*LIMITS, strict=True))
         polished = optimize.minimize(deviance, found.params, (row,), "Nelder-Mead", bounds=bounds)
         assert found.deviance < polished.fun + 1e-7

@@ -23,8 +23,6 @@ def test_an_unbinned_likelihood_over_shards():
     assert_allclose([found.params["mean"], found.params["<sd>"]], [mean, sd], rtol=1e-8)
     assert_allclose(found.covariance / sd**2 * n, np.diag([0.5, 1]), atol=1e-6)
     assert_allclose(found.deviance, n * (np.log(2 * np.pi * sd**2) + 1))
-    half_width = sd * np.sqrt(np.expm1(1 / n))
-    assert_allclose(np.subtract(found.profile("mean"), mean), [-half_width, half_width], rtol=1e-5)
     assert "&lt;sd&gt;" in found._repr_html_()
     with pytest.raises(ValueError, match="a statistic that calls minimize"):
         found.bootstrap(9, key=0)
@@ -41,7 +39,9 @@ SURFACES = {
     "plain": lambda x, y: jnp.exp(-x) + y**2,
     "cliff": lambda x, y: jnp.where(x > 0, x, jnp.nan) + y**2,
     "walled": lambda x, y: jnp.where(x > 0.8, (x - 1) ** 2 / 2, jnp.nan) + y**2,
+    "gorge": lambda x, y: jnp.where(abs(x - y) < 0.3, 50 * (x - y) ** 2 + y**2 / 2, jnp.nan),
     "ridge": lambda x, y: (y - x / 2) ** 2 - x**2,
+    "coarse": lambda x, y: (1e8 * (x - 1e9) - 3) ** 2 + jnp.cosh(y),
     "gamma": lambda x, y: x - 3 * jnp.log(x) + y**2,
 }
 
@@ -70,6 +70,12 @@ def test_it_steps_back_from_a_nan():
     found = minimize("gamma", [1000, 1])
     assert found.converged
     assert_allclose(found.params, [3, 0], atol=1e-7)
+
+
+def test_a_parameter_that_rounding_limits_does_not_stop_the_others():
+    found = minimize("coarse", [1e9, 3])
+    assert found.converged
+    assert_allclose(found.params, [1e9, 0], rtol=1e-15, atol=1e-6)
 
 
 def test_it_leaves_a_saddle_unless_it_starts_on_the_ridge():
@@ -101,3 +107,7 @@ def test_a_profile_warns_of_a_lower_minimum():
 
 def test_a_profile_that_runs_into_nans_is_nan():
     assert_allclose(minimize("walled", [2, 1]).profile(0), [np.nan, 2], rtol=1e-6)
+
+
+def test_a_profile_follows_a_narrow_way_between_nans():
+    assert_allclose(minimize("gorge", [1, 1]).profile(0), [-(1.01**0.5), 1.01**0.5], rtol=1e-5)

@@ -141,12 +141,15 @@ def _narrow(bracket: _Bracket, height: jax.Array, values: jax.Array, room: jax.A
     distance, is_inside = bracket.distance, height < 1
     slope = (height - bracket.inner_height) / (distance - bracket.inner)
     secant = distance + (1 - height) / jnp.where(slope > 0, slope, 0)
-    inside = bracket._replace(inner=distance, inner_height=height, inner_values=values)
+    outer = jnp.where(distance < bracket.outer, bracket.outer, jnp.inf)
+    inside = bracket._replace(inner=distance, inner_height=height, inner_values=values, outer=outer)
     outside = bracket._replace(outer=distance, outer_height=height)
     new: _Bracket = jax.tree.map(lambda a, b: jnp.where(is_inside, a, b), inside, outside)
     # Every fourth is a halving, since secants can creep.
     is_useful = (new.inner < secant) & (secant < new.outer) & (bracket.refits % 4 < 3)
     between = jnp.where(is_useful, secant, (new.inner + new.outer) / 2)
+    # A refit that failed may succeed from this nearer start.
+    between = jnp.where(is_inside & jnp.isnan(new.outer_height), new.outer, between)
     stride = _LONGEST_STRIDE * (1 + bracket.refits) * distance
     onward = jnp.minimum(jnp.minimum(secant, stride), room)
     return new._replace(distance=jnp.where(jnp.isinf(new.outer), onward, between))

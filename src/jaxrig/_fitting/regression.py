@@ -37,10 +37,12 @@ class Regression(Problem):
         return self.likelihood == "gaussian" and self.sigma is None
 
     @property
+    def count(self) -> jax.Array:
+        return self.total(jnp.ones(self.y.shape, jnp.int32)).astype(jnp.int32)
+
+    @property
     def dof(self) -> jax.Array:
-        return self.total(jnp.ones(self.y.shape, jnp.int32)).astype(jnp.int32) - len(
-            self.layout.free
-        )
+        return self.count - len(self.layout.free)
 
     def total(self, values: Array) -> jax.Array:
         """The sum over the points that count."""
@@ -99,13 +101,12 @@ class Regression(Problem):
     @property
     def data(self) -> tuple[jax.Array, jax.Array]:
         """`y` and `sigma`, as floats."""
-        return jnp.asarray(self.y, float), jnp.asarray(
-            1 if self.sigma is None else self.sigma, float
-        )
+        sigma = 1 if self.sigma is None else self.sigma
+        return jnp.asarray(self.y, float), jnp.asarray(sigma, float)
 
     def expansion(self) -> Callable[[jax.Array], Quadratic]:
         y, sigma = self.data
-        count, eps = self.dof + len(self.layout.free), jnp.finfo(y.dtype).eps
+        count, eps = self.count, jnp.finfo(y.dtype).eps
         if self.likelihood == "gaussian":
             size = jnp.sqrt(self.total((y / sigma) ** 2))
         else:
@@ -126,15 +127,13 @@ class Regression(Problem):
     def _linearise(self, free: jax.Array, margin: Array) -> tuple[jax.Array, jax.Array]:
         """Forward derivatives keep points apart, so the NaN of a masked one reaches no other."""
         y, sigma = self.data
-        mean, slopes = jax.vmap(lambda v: jax.jvp(self.mean, (free,), (v,)), out_axes=(None, 0))(
-            jnp.eye(len(free), dtype=free.dtype)
-        )
+        along, axes = functools.partial(jax.jvp, self.mean, (free,)), np.eye(len(free))
+        mean, slopes = jax.vmap(along, out_axes=(None, 0))((axes,))
         scale, residual = LIKELIHOODS[self.likelihood].standardise(y, mean, sigma, margin)
         columns = jnp.concatenate([slopes * scale, residual[None]])
         if self.weights is not None:
-            columns = jnp.where(
-                self.weights, columns * jnp.sqrt(jnp.asarray(self.weights, float)), 0
-            )
+            weights = jnp.asarray(self.weights, float)
+            columns = jnp.where(weights > 0, columns * jnp.sqrt(weights), 0)
         return mean, linear_algebra.large_triangle(columns.reshape(len(columns), -1))
 
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:

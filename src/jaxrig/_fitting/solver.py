@@ -83,8 +83,8 @@ def solve(
         idle_steps=count,
         is_fading=jnp.bool_(False),
     )
-    # Two things spare XLA's CPU runtime most of its overhead in a small fit: the state
-    # is one vector, and the small arrays are in a branch, which it runs as a plain sequence.
+    # Two things cut the overhead of jaxlib 0.10's CPU runtime, which is most of a small fit: the
+    # state is one vector, and the small arrays are in a branch, which it runs as a plain sequence.
     packed, unpack = ravel_pytree(first)
 
     def is_running(packed: jax.Array) -> Any:
@@ -153,14 +153,15 @@ def _conclude(search: Search, bounds: Bounds, max_steps: jax.Array | int) -> Sea
         residual = triangle(jnp.vstack([(here.root * is_free).T, residual]))[:, -1]
     gap, eps = jnp.sum(residual**2), jnp.finfo(residual.dtype).eps
     last_place = jnp.sum((eps * search.point * lengths(here.root) * is_free) ** 2)
-    is_near = gap <= _NEAR * here.unit + here.rounding
+    near = _NEAR * here.unit + here.rounding
     idle_steps = jnp.where(gap < search.least_gap, 0, search.idle_steps + 1)
     # The step that is still to be taken will shrink the gap as the last one did.
     shrinkage = jnp.fmax(jnp.minimum(gap / search.least_gap, 1), eps**0.15)
-    is_there = gap <= eps**0.875 * here.unit / shrinkage + last_place
+    is_there = gap <= eps**0.875 * here.unit / shrinkage + jnp.minimum(last_place, near)
+    is_as_near_as_can_be = (gap <= near + last_place) & (idle_steps >= _PATIENCE_NEAR)
     endings = {
         FitStatus.BAD_START: jnp.isinf(here.deviance),
-        FitStatus.CONVERGED: is_there | (is_near & (idle_steps >= _PATIENCE_NEAR)),
+        FitStatus.CONVERGED: is_there | is_as_near_as_can_be,
         FitStatus.STALLED: idle_steps >= _PATIENCE_FAR,
         FitStatus.MAX_STEPS: search.steps >= max_steps,
     }
