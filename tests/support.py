@@ -22,7 +22,9 @@ _SETTINGS = (
 )
 _ALLOCATIONS = ("SLURM_", "OMPI_", "PBS_", "LSB_", "NCPUS", "NSLOTS")
 
-_PYTHONPATH = [str(Path(p).absolute()) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+_PYTHONPATH = [
+    str(Path(p).absolute()) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p
+]
 
 _PRELUDE = """\
 import os, sys, warnings

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._parallel.inputs import Array, PyTree, as_args
+from jaxrig._parallel.inputs import Array, PyTree, as_args, is_numeric
 
 
 class Fault(NamedTuple):
@@ -86,7 +86,7 @@ def map_arrays(fn: Callable[[Any, str], Any], tree: PyTree, name: str) -> PyTree
     """`fn(leaf, its name)` for each numeric leaf. A list or tuple of numbers is one leaf."""
 
     def visit(path: Any, leaf: Any) -> Any:
-        is_numeric = _is_sequence_of_numbers(leaf) or is_array(leaf)
+        is_numeric = _is_sequence_of_numbers(leaf) or is_numeric(leaf)
         return fn(leaf, name + jax.tree_util.keystr(path)) if is_numeric else leaf
 
     return jax.tree.map_with_path(visit, tree, is_leaf=_is_sequence_of_numbers)
@@ -98,13 +98,7 @@ def _is_sequence_of_numbers(node: Any) -> bool:
         return False
     if type(node) is list and all(map(_is_sequence_of_numbers, node)):
         return True
-    return all(is_array(x) and np.ndim(x) == 0 for x in node)
-
-
-def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, str | bytes | type):
-        return False
-    return isinstance(leaf, int | float | complex | jax.Array) or hasattr(leaf, "__array__")
+    return all(is_numeric(x) and np.ndim(x) == 0 for x in node)
 
 
 def is_traced(tree: PyTree) -> bool:

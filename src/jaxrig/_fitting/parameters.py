@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxrig._errors import did_you_mean
 from jaxrig._fitting import arrays
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.inputs import Array, PyTree, is_numeric
 
 _BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low, high)}."
 
@@ -107,7 +107,7 @@ def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[Layout, A
     """`sets` is the shape of the leading axis, if `p0` has one."""
     tree = arrays.map_arrays(arrays.as_array, p0, "p0")
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None):
-        if not arrays.is_array(leaf):
+        if not is_numeric(leaf):
             raise TypeError(f"p0 holds {leaf!r}. It must be an array or a dict of numbers.")
     if sets:
         spread = functools.partial(_for_each_set, sets=sets, name="p0")
@@ -166,7 +166,7 @@ def _side(given: Any, open_end: float, layout: Layout, sets: tuple[int, ...]) ->
         numbered = layout.unravel(np.arange(size))
         if isinstance(numbered, Mapping) and np.ndim(given) > len(sets):
             raise ValueError(f"p0 is a dict, so bounds must name the parameters. {_BOUNDS}")
-        parts = [(numbered if arrays.is_array(numbered) else np.arange(size), given)]
+        parts = [(numbered if is_numeric(numbered) else np.arange(size), given)]
     xp = arrays.library(given)
     columns = [np.full(sets, open_end)] * size
     for places, value in parts:

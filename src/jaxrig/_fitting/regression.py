@@ -14,7 +14,7 @@ from jaxrig._fitting.likelihoods import LIKELIHOODS
 from jaxrig._fitting.problems import Problem, as_result
 from jaxrig._fitting.solver import Quadratic, Search
 from jaxrig._fitting.status import FitStatus
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.inputs import Array, PyTree, is_numeric
 
 # The information of an empty bin grows without limit as its rate falls, and would halt the search.
 # So steps take a mean to be at least this share of the average away from certainty.
@@ -63,7 +63,7 @@ class Regression(Problem):
             is_bad = ~((self.sigma > 0) & (self.sigma < np.inf)) & counts
             yield Fault("sigma", self.sigma, is_bad, f"It must be positive and finite. {mend}")
         for path, leaf in jax.tree.leaves_with_path(self.x):
-            if arrays.is_array(leaf):
+            if is_numeric(leaf):
                 # Where a leaf does not line up with y, any masked point may excuse its NaN.
                 lines_up = np.shape(leaf)[: counts.ndim] == counts.shape
                 is_bad = (xp.isnan(leaf).T & (counts.T if lines_up else counts.all())).T
@@ -91,7 +91,7 @@ class Regression(Problem):
             types = {"f": float, "i": integer, "u": integer}
             return arrays.map_arrays(lambda x, _: jnp.asarray(x, types.get(_kind(x))), self.x, "x")
 
-        if any(arrays.is_array(x) and _kind(x) in "iu" for x in jax.tree.leaves(self.x)):
+        if any(is_numeric(x) and _kind(x) in "iu" for x in jax.tree.leaves(self.x)):
             try:
                 jax.eval_shape(lambda: self.model(params, widened(float)))
             except (TypeError, ValueError, IndexError):

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from jaxrig import _tables
-from jaxrig._fitting import arrays
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.inputs import PyTree, is_numeric
 
 _MOST_ROWS = 60
 
@@ -55,7 +54,7 @@ def plain(tree: dict[str, PyTree]) -> dict[str, Any]:
         return type(node) not in (dict, list, tuple, type(None))
 
     def visit(node: Any) -> Any:
-        if arrays.is_array(node):
+        if is_numeric(node):
             return convert(node)
         leaves = jax.tree.leaves_with_path(node)
         return {jax.tree_util.keystr(k, simple=True, separator="."): convert(x) for k, x in leaves}

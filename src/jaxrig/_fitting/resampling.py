@@ -43,7 +43,7 @@ def bootstrap(
         options: those of `jaxrig.map`.
     """
     running.check_options(options)
-    running.refuse_under_transformations("bootstrap")
+    parallel.refuse_under_transformations("bootstrap")
     if not callable(statistic):
         raise TypeError(
             f"statistic={reprlib.repr(statistic)} is not callable. Pass the function first."

@@ -163,7 +163,7 @@ class Fit(reports.Report):
         return descriptions.report(self._estimate, self._about)
 
     def _kept_source(self, method: str) -> Problem | Sets:
-        running.refuse_under_transformations(f"Fit.{method}")
+        parallel.refuse_under_transformations(f"Fit.{method}")
         if self._source is None:
             raise ValueError(
                 f"{method} needs the model and the data, which a Fit leaves behind when it passes "

@@ -14,7 +14,7 @@ from jaxrig._errors import did_you_mean
 from jaxrig._fitting import arrays
 from jaxrig._fitting.problems import Problem
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.inputs import PyTree, is_numeric
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Size
 
 
@@ -40,11 +40,6 @@ def for_later(options: MapOptions) -> MapOptions:
     return {"devices": options.get("devices"), "max_memory": options.get("max_memory")}
 
 
-def refuse_under_transformations(what: str) -> None:
-    if _jax_internals.is_transforming():
-        raise ValueError(f"{what} needs concrete values. Move it outside jit, map or replicate.")
-
-
 def allowing_nans() -> contextlib.AbstractContextManager[None]:
     return override(debug_nans=False, debug_infs=False)
 
@@ -55,8 +50,8 @@ def once(fn: Callable[..., PyTree], *args: Any) -> PyTree:
         if _jax_internals.is_transforming():
             return fn(*args)
         leaves, structure = jax.tree.flatten(args)
-        numeric = [x if arrays.is_array(x) else None for x in leaves]
-        static = tuple(None if arrays.is_array(x) else x for x in leaves)
+        numeric = [x if is_numeric(x) else None for x in leaves]
+        static = tuple(None if is_numeric(x) else x for x in leaves)
         try:
             hash(static)
         except TypeError:

@@ -71,7 +71,7 @@ def map(
     """
     with cluster.spanning(devices):
         chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
-        return _stack(inputs.make_job(fn, _call, xs, inputs.as_args(args)), chosen)
+        return _stack(inputs.make_job(fn, call_plainly, xs, inputs.as_args(args)), chosen)
 
 
 def replicate(
@@ -126,8 +126,8 @@ def imap(
         chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
         if chunk_size is not None:
             chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
-        job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
-        _refuse_under_transformations("imap")
+        job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
+        refuse_under_transformations("imap")
         with _without_users_mesh():
             is_eager = _jax_internals.option("jax_disable_jit")
             stream = streaming.make(
@@ -178,7 +178,7 @@ def map_sum(
         chosen = options.parse("auto", batch_size, devices, max_memory, None, None, is_sum=True)
         options.check_choice("reduce", reduce, Reduce)
         is_plain = _jax_internals.option("jax_disable_jit") or debugging.is_replaying()
-        job = inputs.make_job(fn, _call, xs, inputs.as_args(args), keep_layout=not is_plain)
+        job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args), keep_layout=not is_plain)
         if is_plain:
             return jax.tree.map(lambda y: y.sum(0), _stack(job, chosen))
         if _jax_internals.is_transforming():
@@ -206,8 +206,8 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
     """
     with cluster.spanning(devices), _without_users_mesh():
         chosen = options.parse("auto", "auto", devices, None, None, None)
-        _refuse_under_transformations("shard")
-        job = inputs.make_job(_call, _call, xs, ())
+        refuse_under_transformations("shard")
+        job = inputs.make_job(call_plainly, call_plainly, xs, ())
         layout = Layout(job.length, chosen.devices or options.default_devices())
         if chosen.is_shared:
             kinds = f"{job.item_packing.structure} {job.item_types}"
@@ -238,13 +238,13 @@ def explain(
 ) -> Plan:
     """What `map` would do with these arguments, and why. It compiles `fn` but runs nothing."""
     chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
-    job = inputs.make_job(fn, _call, xs, inputs.as_args(args))
-    _refuse_under_transformations("explain")
+    job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
+    refuse_under_transformations("explain")
     with _without_users_mesh(), jax.disable_jit(False):
         return streaming.Stream(tracing.trace(job), job, chosen, max(job.length, 1)).runner.plan
 
 
-def _call(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
+def call_plainly(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
     return fn(x, *args)
 
 
@@ -264,15 +264,15 @@ def _stack(job: Job, chosen: Options) -> PyTree:
     if debugging.is_replaying():
         return debugging.plain_map(job)
     if chosen.checkpoint is not None:
-        _refuse_under_transformations("checkpoint")
+        refuse_under_transformations("checkpoint")
     if chosen.backend == "queue" and not tracing.nested.value:
-        _refuse_under_transformations("backend='queue'", " Use 'auto' or 'shard_map' here.")
+        refuse_under_transformations("backend='queue'", " Use 'auto' or 'shard_map' here.")
     if is_eager:
         return debugging.loop(job, range(job.length))
     return staging.evaluate(job, chosen, reduce=None)
 
 
-def _refuse_under_transformations(what: str, alternative: str = "") -> None:
+def refuse_under_transformations(what: str, alternative: str = "") -> None:
     if _jax_internals.is_transforming():
         raise ValueError(
             f"{what} cannot run under jit, grad or vmap, or inside another parallel call, because "

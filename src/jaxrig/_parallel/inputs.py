@@ -118,8 +118,8 @@ def make_job(
         item_types=tuple(type_of(x, without_axes=2 if layout else 1) for x in items),
         item_packing=packing,
         layout=layout,
-        shared=[_as_shared(x, path) for path, x in leaves if _is_numeric(x)],
-        static=tuple(None if _is_numeric(x) else x for _, x in leaves),
+        shared=[_as_shared(x, path) for path, x in leaves if is_numeric(x)],
+        static=tuple(None if is_numeric(x) else x for _, x in leaves),
         args_structure=args_structure,
     )
 
@@ -178,7 +178,7 @@ def _flatten_items(xs: PyTree, keep_layout: bool) -> tuple[list[Array], PyTreeDe
         return _flatten_items(jax.tree.unflatten(structure, gathered), keep_layout)
     if not leaves:
         raise ValueError(f"xs={xs!r} holds no array. Pass an array, or a pytree of arrays.")
-    arrays = [_as_array(leaf, "xs", path) for path, leaf in leaves]
+    arrays = [as_array(leaf, "xs", path) for path, leaf in leaves]
     for (path, leaf), array in zip(leaves, arrays, strict=True):
         if not array.shape:
             raise ValueError(
@@ -195,14 +195,13 @@ def _flatten_items(xs: PyTree, keep_layout: bool) -> tuple[list[Array], PyTreeDe
 
 
 def _is_one_array(x: Any) -> bool:
-    return isinstance(x, Sharded | Iterator) or _is_list_of_numbers(
-        x
-    )  # an iterator is refused later
+    """An iterator is refused later."""
+    return isinstance(x, Sharded | Iterator) or is_list_of_numbers(x)
 
 
-def _is_list_of_numbers(x: Any) -> bool:
+def is_list_of_numbers(x: Any) -> bool:
     """Such a list could only be a pytree of scalars, so it is taken for an array."""
-    return isinstance(x, list) and all(isinstance(y, _NUMBERS) or _is_list_of_numbers(y) for y in x)
+    return isinstance(x, list) and all(isinstance(y, _NUMBERS) or is_list_of_numbers(y) for y in x)
 
 
 def _is_too_wide(x: jax.Array) -> bool:
@@ -219,7 +218,7 @@ def _is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _is_numeric(x: Any) -> bool:
+def is_numeric(x: Any) -> bool:
     if isinstance(x, str | bytes | type):  # NumPy's strings and types have an `__array__`
         return False
     return isinstance(x, (jax.Array, *_NUMBERS)) or hasattr(x, "__array__")
@@ -228,13 +227,13 @@ def _is_numeric(x: Any) -> bool:
 def _as_shared(x: Any, path: Any) -> Array:
     # Python's numbers stay as they are: their types are weak, and promote nothing.
     is_python_number = isinstance(x, numbers.Number) and not isinstance(x, np.generic)
-    array = x if is_python_number else _as_array(x, "args", path)
+    array = x if is_python_number else as_array(x, "args", path)
     if not isinstance(array, np.ndarray):
         return array
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _as_array(x: Any, argument: str, path: Any) -> Array:
+def as_array(x: Any, argument: str, path: Any) -> Array:
     """Nothing is copied, since `x` may be a memory map."""
     if isinstance(x, jax.core.Tracer | Indices):
         return x

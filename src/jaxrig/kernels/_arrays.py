@@ -16,7 +16,7 @@ def as_array(x: Any, name: str) -> Any:
         return x
     if isinstance(x, list | tuple) and any(isinstance(y, jax.Array) for y in x):
         return jnp.asarray(x)
-    array = inputs._as_array(x, name, ())
+    array = inputs.as_array(x, name, ())
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

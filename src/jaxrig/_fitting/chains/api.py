@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from numpyro.infer import NUTS
 
-from jaxrig._config.api import override
 from jaxrig._errors import warn
+from jaxrig._fitting import running
 from jaxrig._fitting.chains import arguments, segments, starting
 from jaxrig._fitting.chains.arguments import Sampler
 from jaxrig._fitting.chains.posterior import Posterior
@@ -59,7 +59,7 @@ def sample(
         NanError: if the log density or its gradient is not finite where a chain starts.
         CheckpointError: if the folder is another run's, is in use, or cannot be written.
     """
-    parallel._refuse_under_transformations("sample")
+    parallel.refuse_under_transformations("sample")
     folder = options.parse("auto", "auto", devices, None, progress, checkpoint).checkpoint
     chains = options.as_count("chains", chains, least=1)
     warmup = options.as_count("warmup", warmup, least=0)
@@ -79,7 +79,7 @@ def sample(
         _refuse_shared_start(sampler.init, chains)
     run = segments.Run(sampler, devices, folder)
     # A trajectory that meets a NaN is rejected, and does no harm.
-    with override(debug_nans=False, debug_infs=False), _explaining_tracers():
+    with running.allowing_nans(), _explaining_tracers():
         started = run.start(_number_chains(chains, built.is_ensemble_kernel))
         positions = getattr(started.state, built.sample_field)
         starting.check(arguments.thaw(run.frozen), started.state, positions)

@@ -66,7 +66,7 @@ def freeze(sampler: Sampler) -> PyTree:
     sampler = sampler._replace(args=_in_order(sampler.args), kwargs=_in_order(sampler.kwargs))
     return Sampler._make(
         jax.tree.map_with_path(
-            functools.partial(_freeze_leaf, name), part, is_leaf=inputs._is_list_of_numbers
+            functools.partial(_freeze_leaf, name), part, is_leaf=inputs.is_list_of_numbers
         )
         for name, part in sampler._asdict().items()
     )
@@ -89,12 +89,12 @@ def thaw(frozen: PyTree) -> Sampler:
 
 
 def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
-    is_numeric = isinstance(leaf, list) or inputs._is_numeric(leaf)
+    is_numeric = isinstance(leaf, list) or inputs.is_numeric(leaf)
     if not is_numeric or isinstance(leaf, _WHOLE_NUMBERS):
         return Static.of(leaf)
     if isinstance(leaf, float | complex):
         return leaf
-    array = inputs._as_array(leaf, name, path)
+    array = inputs.as_array(leaf, name, path)
     if isinstance(array, jax.Array):
         return array
     return jax.device_put(np.asarray(array, array.dtype.newbyteorder("=")))

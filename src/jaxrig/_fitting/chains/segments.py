@@ -39,7 +39,9 @@ class Run:
         """Meanwhile the segment is compiled, since either takes seconds but only one core."""
         with ThreadPoolExecutor(1, thread_name_prefix="jaxrig") as pool, ExitStack() as stack:
             if not _jax_internals.option("jax_disable_jit"):
-                job = inputs.make_job(stepping.start, parallel._call, numbers, (self.frozen,))
+                job = inputs.make_job(
+                    stepping.start, parallel.call_plainly, numbers, (self.frozen,)
+                )
                 trace = tracing.trace(job)  # which `map` then reuses
                 # If this fails, so will the first segment, in the caller's thread.
                 pool.submit(state.carry_scope(self._compile_segment), trace, len(numbers))
