@@ -86,8 +86,8 @@ def map_arrays(fn: Callable[[Any, str], Any], tree: PyTree, name: str) -> PyTree
     """`fn(leaf, its name)` for each numeric leaf. A list or tuple of numbers is one leaf."""
 
     def visit(path: Any, leaf: Any) -> Any:
-        is_numeric = _is_sequence_of_numbers(leaf) or is_numeric(leaf)
-        return fn(leaf, name + jax.tree_util.keystr(path)) if is_numeric else leaf
+        is_data = _is_sequence_of_numbers(leaf) or is_numeric(leaf)
+        return fn(leaf, name + jax.tree_util.keystr(path)) if is_data else leaf
 
     return jax.tree.map_with_path(visit, tree, is_leaf=_is_sequence_of_numbers)
 
