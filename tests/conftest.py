@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_sessionstart(session):
     for variable in os.environ.keys() - clean_environment().keys():
         del os.environ[variable]
+    if session.config.getoption("numprocesses", None):
+        return  # the workers would inherit the settings, and they make their own
     platform = "gpu" if session.config.getoption("gpu") else "cpu"
     jaxrig.configure(platform=platform, cpu_devices=4, cache_dir="off")
 

@@ -1,6 +1,7 @@
 """Single fits. Compiling is the cost, so tests share models and shapes."""
 
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -283,3 +284,32 @@ def test_the_plot_shows_the_points_that_count():
     assert_allclose(top.lines[0].get_xydata().astype(float).T, [T[1:], Y[1:]])
     assert_allclose(top.lines[-1].get_ydata(), mean)
     assert_allclose(bottom.lines[-1].get_ydata(), (Y[1:] - mean) / SIGMA[1:])
+
+
+def test_a_start_at_which_nothing_has_an_effect_is_no_fit():
+    found = jaxrig.fit(lambda p, t: p[0] * jnp.expm1(p[1] * t), T, Y, [0, 0], bounds=(0, None))
+    assert found.status == FitStatus.SINGULAR
+
+
+def test_bounds_that_could_be_pairs_are_refused():
+    with pytest.raises(ValueError, match="could be a pair for each"):
+        jaxrig.fit(lambda p, t: p[0] + p[1] * t, T, Y, [0.5, 15], bounds=[[0, 10], [1, 20]])
+
+
+@pytest.mark.filterwarnings("ignore:Fitting in float32")
+def test_without_x64_large_integers_do_not_wrap():
+    times = np.arange(1, 41) * 10**9
+    with jaxrig.override(x64=False):
+        assert_allclose(
+            jaxrig.fit(lambda p, t: p * t, times, 2e-9 * times, 1e-9).params, 2e-9, 1e-5
+        )
+        assert_allclose(jaxrig.bootstrap(jnp.mean, times, n=9, key=0).estimate, times.mean(), 1e-5)
+
+
+def test_what_follows_from_a_fit_keeps_its_precision_and_can_be_pickled():
+    best = fit_decay()
+    with jaxrig.override(x64=False):
+        refits = best.bootstrap(50, key=0)
+        ends = best.profile("life"), refits.apply(lambda p: p["life"]).interval(method="bca")
+    assert np.array(ends).dtype == refits.replicates["life"].dtype == np.float64
+    assert pickle.loads(pickle.dumps(refits)).stderr == refits.stderr

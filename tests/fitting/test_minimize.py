@@ -111,3 +111,23 @@ def test_a_profile_that_runs_into_nans_is_nan():
 
 def test_a_profile_follows_a_narrow_way_between_nans():
     assert_allclose(minimize("gorge", [1, 1]).profile(0), [-(1.01**0.5), 1.01**0.5], rtol=1e-5)
+
+
+@pytest.mark.parametrize("start", [0.0, 4.0, 8.0, 30.0])
+def test_a_crest_on_a_bound_is_no_minimum(start):
+    data = np.random.default_rng(0).normal(3, 2, 100)
+    found = jaxrig.minimize(scatter, [3.0, start], args=(data,), bounds={1: (0, None)})
+    assert found.status == (FitStatus.CONVERGED if start else FitStatus.NOT_A_MINIMUM)
+    assert_allclose(found.params[1], np.sqrt(data.var() - 1) if start else 0, 1e-6)
+
+
+def test_a_scatter_that_is_best_at_zero():
+    data = np.random.default_rng(0).normal(3, 0.5, 100)
+    found = jaxrig.minimize(scatter, [3.0, 8.0], args=(data,), bounds={1: (0, None)})
+    assert found.converged
+    assert_allclose(found.params, [data.mean(), 0], atol=1e-6)
+
+
+def scatter(p, data):
+    variance = 1 + p[1] ** 2
+    return jnp.sum((data - p[0]) ** 2 / variance + jnp.log(variance)) / 2

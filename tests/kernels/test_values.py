@@ -201,6 +201,7 @@ def test_cstat_where_the_ratio_is_out_of_range(mode, dtype, small):
     )
 
 
-def test_options_that_are_equal_but_of_other_types():
+def test_options_that_are_equal_but_of_other_types(monkeypatch):
+    monkeypatch.setattr("jaxrig.kernels._define.defined", {})
     times = kernels.define("times", reference=lambda x, *, c: x * c, launch=None)
     assert [times(np.int32(1), c=c).dtype.kind for c in (4, 4.0)] == ["i", "f"]

@@ -67,7 +67,7 @@ def test_on_accelerators_batches_are_as_wide_as_can_be(fn, count, backend):
     class Gpu:
         platform = "gpu"
 
-    program = tracing.trace(inputs.make_job(fn, api._call, np.ones(2**20), ())).program
+    program = tracing.trace(inputs.make_job(fn, api.call_plainly, np.ones(2**20), ())).program
     chosen = options.Options(None, None, tuple(Gpu() for _ in range(count)), None, None, None)
     plan = planning.plan(program, 2**20, chosen)
     assert (plan.backend, plan.workers, plan.batch_size) == (backend, count, 2**20 // count)
@@ -89,7 +89,9 @@ def test_large_lapack_calls_are_not_batched():
 
 def test_work_that_all_items_share_is_done_once():
     matrix = np.eye(50) + 0.01
-    job = inputs.make_job(lambda x, a: jnp.linalg.solve(a, x), api._call, np.eye(50), (matrix,))
+    job = inputs.make_job(
+        lambda x, a: jnp.linalg.solve(a, x), api.call_plainly, np.eye(50), (matrix,)
+    )
     program = tracing.trace(job).program
     assert "lu" in names(program.prologue)
     assert "lu" not in names(program.body)

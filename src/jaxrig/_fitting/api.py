@@ -127,7 +127,7 @@ def _check_call(fn: Any, name: str) -> None:
     if not _jax_internals.option("jax_enable_x64"):
         warn(
             "Fitting in float32 leaves about 3 digits, and fewer in an ill-conditioned problem. "
-            "Call jaxrig.configure() first, for float64."
+            "For float64, call jaxrig.configure() first, or fit under jaxrig.override(x64=True)."
         )
 
 

@@ -47,7 +47,15 @@ def as_array(value: Any, name: str) -> Array:
         raise TypeError(
             f"{name}={reprlib.repr(value)} must hold real numbers, but its dtype is {array.dtype}."
         )
-    return array
+    return array.astype(float) if _would_wrap(array) else array
+
+
+def _would_wrap(array: np.ndarray) -> bool:
+    """Without x64, JAX keeps the low 32 bits of an integer, such as a timestamp."""
+    kept = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "iu" or kept.itemsize == array.itemsize:
+        return False
+    return bool(max(-int(array.min(initial=0)), int(array.max(initial=0))) >= 2**31)
 
 
 def _without_objects(value: Any) -> np.ndarray:

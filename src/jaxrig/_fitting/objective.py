@@ -70,7 +70,7 @@ class Objective(Problem):
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
         hessian, descent = search.here.hessian, search.here.descent
         assert hessian is not None
-        is_held = solver.held(search.point, descent, self.free_bounds)
+        is_held = solver.held(search.point, descent, self.free_bounds) & (descent != 0)
         values, vectors, scale = _spectrum(hessian, descent)
         least = linear_algebra.negligible(hessian.dtype)
         if self.bounds is not None:

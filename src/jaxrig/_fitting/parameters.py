@@ -133,12 +133,20 @@ def read_bounds(bounds: Any, layout: Layout, sets: tuple[int, ...]) -> tuple[Arr
         lower, upper = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
     else:
         lower, upper = _pair(bounds, "bounds")
-        if type(bounds) is list and type(lower) is tuple and len(layout.labels) == 2:
+        if type(bounds) is list and len(layout.labels) == 2 and _could_be_pairs(lower, upper):
             raise ValueError(
                 f"bounds={bounds!r} could be a pair for each parameter, or the lower and the upper "
                 f"bounds. {_BOUNDS}"
             )
     return _side(lower, -np.inf, layout, sets), _side(upper, np.inf, layout, sets)
+
+
+def _could_be_pairs(first: Any, second: Any) -> bool:
+    """As a list of tuples surely is, and a list of lists may be if both are in order."""
+    return type(first) is tuple or all(
+        type(x) is list and np.shape(x) == (2,) and (None in x or x[0] < x[1])
+        for x in (first, second)
+    )
 
 
 def _pair(pair: Any, name: str) -> tuple[Any, Any]:

@@ -88,7 +88,9 @@ class Problem(abc.ABC):
         if bounds := self.free_bounds:
             at_bound = (search.point == bounds[0]) | (search.point == bounds[1])
         # A bound can switch a part of the model off, and its other parameters with it.
-        is_singular = ~jnp.isfinite(covariance).all() & ~at_bound.any()
+        # But a start at which nothing has any effect is no fit.
+        is_excused = at_bound.any() & jnp.any(search.here.root != 0)
+        is_singular = ~jnp.isfinite(covariance).all() & ~is_excused
         flaws[FitStatus.SINGULAR] = is_singular | search.is_fading
         has_ended = search.status == FitStatus.CONVERGED.value
         flaws = {status: has_ended & holds for status, holds in flaws.items()}

@@ -36,19 +36,16 @@ def bootstrap(
     refit, given = (_pairs, points) if method == "pairs" else (_parametric, best.deviance)
     with running.allowing_nans():
         params, deviances = parallel.replicate(refit, n, key=key, args=(problem, given), **options)
-
-    def jackknife() -> PyTree:
-        groups = intervals.jackknife_groups(len(points))
-        with running.allowing_nans():
-            return parallel.map(_without, groups, args=(problem, points), **later)
-
+    groups = intervals.jackknife_groups(len(points))
     is_test = method == "parametric" and not problem.estimates_sigma
     return Bootstrap(
         estimate=best.params,
         replicates=params,
         method=method,
         p_value=_p_value(float(best.deviance), np.asarray(deviances)) if is_test else None,
-        _jackknife=functools.cache(jackknife),
+        _jackknife=functools.partial(
+            parallel.map, _without, groups, args=(problem, points), **later
+        ),
         _name=problem.layout.bare_name,
         _options=later,
         _provenance=provenance(),

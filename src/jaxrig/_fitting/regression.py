@@ -80,7 +80,8 @@ class Regression(Problem):
         if mean.shape != self.y.shape[self.y.ndim - mean.ndim :]:
             raise ValueError(
                 f"model returned shape {mean.shape}, but y has shape {self.y.shape}. "
-                "It must return the mean of each y."
+                "It must return the mean of each y. In fit_many, name in per_set whatever has a "
+                "row for each set."
             )
         return jnp.broadcast_to(mean, self.y.shape)
 

@@ -64,7 +64,7 @@ class Bootstrap(reports.Report):
     @property
     def stderr(self) -> PyTree:
         """The standard deviation of the replicates, shaped like `estimate`."""
-        rows = self._rows
+        rows = self._rows.astype(float)  # a float32's square may be out of its range
         spread = rows.std(axis=0, ddof=1) if len(rows) > 1 else np.full(rows.shape[1], np.nan)
         return self._shaped(spread)
 
@@ -88,7 +88,7 @@ class Bootstrap(reports.Report):
         if not len(rows):
             ends = np.full((2, len(estimate)), np.nan)
         elif method == "bca":
-            jackknife = self._layout.ravel(self._jackknife())
+            jackknife = self._layout.ravel(self._left_out)
             ends = intervals.bca(rows, estimate, jackknife[np.isfinite(jackknife).all(1)], below)
             if np.isnan(ends).any():
                 warn("A BCa interval is NaN: its estimate lies beyond all of its replicates.")
@@ -99,18 +99,27 @@ class Bootstrap(reports.Report):
 
     def apply(self, fn: Callable[[PyTree], PyTree]) -> "Bootstrap":
         """The bootstrap of a derived quantity: `fn` of the estimate, and of each replicate."""
-
-        def on_rows(rows: PyTree) -> PyTree:
-            with running.allowing_nans():
-                return parallel.map(_derive, rows, args=(fn, self.estimate), **self._options)
-
+        with running.as_before(self._provenance):
+            estimate = running.once(_derive, self.estimate, fn, self.estimate)
         return dataclasses.replace(
             self,
-            estimate=running.once(_derive, self.estimate, fn, self.estimate),
-            replicates=on_rows(self.replicates),
-            _jackknife=functools.cache(lambda: on_rows(self._jackknife())),
+            estimate=estimate,
+            replicates=self._on_rows(fn, self.replicates),
+            _jackknife=functools.partial(self._on_jackknife, fn),
             _name="value",
         )
+
+    def _on_rows(self, fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
+        with running.allowing_nans(), running.as_before(self._provenance):
+            return parallel.map(_derive, rows, args=(fn, self.estimate), **self._options)
+
+    def _on_jackknife(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
+        return self._on_rows(fn, self._left_out)
+
+    @functools.cached_property
+    def _left_out(self) -> PyTree:
+        with running.allowing_nans(), running.as_before(self._provenance):
+            return self._jackknife()
 
     def plot(self, axes: Sequence[Any] | None = None) -> Any:
         """Draw a histogram of each quantity on matplotlib axes, and return them."""

@@ -51,11 +51,7 @@ def bootstrap(
     data, count = _read(data)
     n, shared = as_count("n", n, least=1), (statistic, data, arrays.as_arguments(args))
     later = running.for_later(options)
-
-    def jackknife() -> PyTree:
-        with running.allowing_nans():
-            return parallel.map(_without, intervals.jackknife_groups(count), args=shared, **later)
-
+    groups = intervals.jackknife_groups(count)
     with running.allowing_nans():
         replicates = parallel.replicate(_resample, n, key=key, args=shared, **options)
     return Bootstrap(
@@ -63,7 +59,7 @@ def bootstrap(
         replicates=replicates,
         method="pairs",
         p_value=None,
-        _jackknife=functools.cache(jackknife),
+        _jackknife=functools.partial(parallel.map, _without, groups, args=shared, **later),
         _name="value",
         _options=later,
         _provenance=provenance(),

@@ -102,7 +102,8 @@ class Fit(reports.Report):
         source = self._kept_source("profile")
         if isinstance(source, Problem):
             self._check_converged("profile")
-        return profiles.ends(source, self._estimate, self._about, name, level)
+        with running.as_before(self._about.provenance):
+            return profiles.ends(source, self._estimate, self._about, name, level)
 
     def simulate(self, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]) -> Array:
         """`n` data sets drawn from the fitted model, with NaN at masked points.
@@ -111,7 +112,7 @@ class Fit(reports.Report):
         """
         running.check_options(options)
         shared = self._at_best("simulate"), self.deviance
-        with running.allowing_nans():
+        with running.allowing_nans(), running.as_before(self._about.provenance):
             return parallel.replicate(refitting.simulate, n, key=key, args=shared, **options)
 
     def bootstrap(
@@ -129,7 +130,8 @@ class Fit(reports.Report):
         """
         running.check_options(options)
         problem = self._at_best("bootstrap")
-        return refitting.bootstrap(problem, self._estimate, n, key, method, options)
+        with running.as_before(self._about.provenance):
+            return refitting.bootstrap(problem, self._estimate, n, key, method, options)
 
     def plot(self, axes: Sequence[Any] | None = None, *, x: Array | None = None) -> Any:
         """Draw the data, model and residuals on two matplotlib axes, and return those.
@@ -141,7 +143,8 @@ class Fit(reports.Report):
         if np.ndim(self.status):
             rows = layout.ravel(self.params)[np.asarray(self.converged)]
             return plots.histograms(rows, layout.labels, None, axes)
-        return plots.regression(self._at_best("plot", needs_minimum=False), x, axes)
+        with running.as_before(self._about.provenance):
+            return plots.regression(self._at_best("plot", needs_minimum=False), x, axes)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON, with the settings and versions that produced it."""

@@ -44,6 +44,11 @@ def allowing_nans() -> contextlib.AbstractContextManager[None]:
     return override(debug_nans=False, debug_infs=False)
 
 
+def as_before(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """What follows from a result has its precision, even outside the `override` that set it."""
+    return override(x64=provenance["settings"]["x64"])
+
+
 def once(fn: Callable[..., PyTree], *args: Any) -> PyTree:
     """`jax.jit`, with what is not numeric held static. Not `map`: `map_sum` keeps its devices."""
     with allowing_nans():

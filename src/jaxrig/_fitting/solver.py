@@ -122,6 +122,8 @@ def _judge(search: Search, there: Quadratic) -> Search:
     # A parameter that is flung to where it has no effect would never come back.
     has_faded = lengths(there.root) < _FASTEST_FADING * lengths(here.root)
     is_flung = jnp.any(has_faded & (jnp.abs(step) > jnp.abs(search.point)))
+    if there.hessian is not None:  # nor would one that a bound has put on a crest, as a scale at 0
+        is_flung |= jnp.any((there.descent == 0) & (jnp.diag(there.hessian) < 0) & (step != 0))
     moves = there.is_finite & (is_first | ((foreseen > 0) & (gain > 1e-4) & ~is_flung))
 
     eased = search.damping * jnp.where(is_first, 1, jnp.maximum(0.1, 1 - (2 * gain - 1) ** 3))
