@@ -12,7 +12,10 @@ def in_fresh_process(script, *words, timeout=None):
     ours = ("JAX", "_JAXRIG", "XLA_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     command = [sys.executable, "-B", script, "--measure", *map(str, words)]
-    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=timeout)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+    if done.returncode:  # otherwise its stderr is only the peers' progress bars
+        sys.stderr.write(done.stderr)
+    done.check_returncode()
     return json.loads(done.stdout)
 
 
