@@ -127,6 +127,12 @@ def in_a_value_that_its_own_derivative_uses(x):
     return jnp.sqrt(x)  # here
 
 
+@planted(primitive="div", operands=(0, 0), hint="divides by zero")
+def a_zero_from_arange():
+    x = jnp.arange(3.0)
+    return jnp.sin(x) / x  # here
+
+
 @planted(-1.0, hint="constant")
 def a_constant_in_a_branch(x):
     return lax.cond(x > 0, lambda: x, lambda: jnp.nan)  # here

@@ -1,4 +1,4 @@
-"""Reads a trail: what to blame, in which pass, and at which site."""
+"""Reads a trail: what to blame, and in which pass."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jaxrig._nans import hints, reach, replay, sites
+from jaxrig._nans import hints, models, reach, replay
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place, Step, Trail
 from jaxrig._nans.report import NanReport
@@ -46,9 +46,9 @@ def diagnose(
             report = dataclasses.replace(report, cause=cause, hint=cause.hint)
     if is_backward:
         report = _as_backward(report, blamed, is_untaken)
-    about = _about_site(trail, known_sites, report)
+    about = models.about_site(trail, known_sites, report)
     if earlier and "site" not in about:  # the sum of the sites' log densities met two infinities
-        about = _about_site(earlier, known_sites, report)
+        about = models.about_site(earlier, known_sites, report)
     return dataclasses.replace(report, **about)
 
 
@@ -73,7 +73,7 @@ def _choice_behind(trail: Trail) -> Step | None:
         zero = trail.steps[-1].source(reach.is_zero, latest=True)
         zeros = zero and replay.follow(zero, reach.is_zero)
         last = zeros.steps[-1] if zeros and zeros.steps else None
-        return last if last and not reach.is_float(last.operands[0]) else None
+        return last if last and last.operands and not reach.is_float(last.operands[0]) else None
     choices = (step for step in reversed(trail.steps) if step.primitive in ("select_n", "cond"))
     return next(choices, None) if _is_constant(trail.end) else None
 
@@ -204,53 +204,3 @@ def _as_backward(report: NanReport, blamed: Trail, is_untaken: bool) -> NanRepor
     if is_untaken:
         changes["hint"] = hints.UNTAKEN_BRANCH
     return dataclasses.replace(report, **changes)
-
-
-def _about_site(trail: Trail, known: Sequence[Site], report: NanReport) -> dict[str, Any]:
-    if not known or not trail.steps:
-        return {}
-    within = [step for step in reversed(trail.steps) if step.origin.site is not None]
-    # In the backward pass a NaN runs on to the sites before the one that it came from.
-    forward = [step for step in within if step is trail.steps[-1] or not step.origin.is_backward]
-    number = forward[0].origin.site if forward else _first_site_fed(trail.steps[-1])
-    marks = dict(_marks((within or trail.steps[-1:])[0].place.frame))
-    values = {n: x for (n, mark), x in marks.items() if mark == sites.VALUE}
-    latent = {known[n].name: x for n, x in sorted(values.items()) if not known[n].is_observed}
-    if number is None:
-        return {"parameters": latent}
-    found: dict[str, Any] = {"site": known[number].name, "parameters": latent}
-    if report.hint == hints.CONSTANT and report.kind == "inf" and trail.steps[-1] in within:
-        found["hint"] = hints.SUPPORT
-    value, density = values.get(number), marks.get((number, sites.LOG_DENSITY))
-    if known[number].is_observed and value is not None and density is not None and value.size:
-        own = (s.place for s in reversed(within) if s.origin.site == number)
-        # The batch axes come first, and an observation may have axes of its own after them.
-        places = [p.element for p in own if np.shape(p.frame.read(p.atom)) == density.shape]
-        if places:
-            is_aligned = value.shape[: density.ndim] == density.shape
-            index = (
-                places[0] if is_aligned else reach.aligned(places[0], value.shape[: density.ndim])
-            )
-            found["observation"] = index, value[index]
-    return found
-
-
-def _marks(frame: Frame) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
-    if frame.outer:
-        yield from _marks(frame.outer[0])
-    for eqn in frame.closed.jaxpr.eqns:
-        if eqn.primitive.name == "name" and (site := frame.flat.origin(eqn).site) is not None:
-            yield (site, eqn.params["name"]), np.asarray(frame.read(eqn.outvars[0]))
-
-
-def _first_site_fed(step: Step) -> int | None:
-    """For a bad derivative in the model's own code: the first site that uses that line's value."""
-    frame, fed = step.place.frame, set[Var]()
-    for eqn in frame.closed.jaxpr.eqns:
-        origin = frame.flat.origin(eqn)
-        is_fed = any(isinstance(atom, Var) and atom in fed for atom in eqn.invars)
-        if is_fed and origin.site is not None:
-            return origin.site
-        if is_fed or origin.line == step.origin.line:
-            fed.update(eqn.outvars)
-    return None

@@ -49,9 +49,8 @@ def evaluate(job: Job, chosen: Options, reduce: str | None) -> PyTree:
         empty = [jnp.zeros((0, *y.shape), y.dtype) for y in program.result_types]
         return trace.rebuild([y.sum(0) for y in empty] if reduce else empty)
 
-    plan = _plan(
-        program, job, spanned or job.layout or _layout(program, job, chosen, reduce), chosen, reduce
-    )
+    layout = spanned or job.layout or _layout(program, job, chosen, reduce)
+    plan = _plan(program, job, layout, chosen, reduce)
     items, is_split = _items(program, job, plan.layout)
     form = (program, plan, is_split, reduce is not None)
     if not jax.sharding.get_abstract_mesh().empty:
