@@ -13,6 +13,7 @@ plugins:
           paths: [src]
           options:
             docstring_options: {warn_unknown_params: false}
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
             separate_signature: true

@@ -12,10 +12,11 @@ def test_importing_changes_nothing(fresh):
         assert "jax" not in sys.modules and "numpy" not in sys.modules
         jaxrig.env.JAXRIG_X64
         assert "jax" not in sys.modules
-        import importlib, pkgutil, jax
+        import importlib.util, pkgutil, jax
         before = dict(os.environ), dict(jax.config.values)
         for module in pkgutil.walk_packages(jaxrig.__path__, "jaxrig."):
-            if module.name != "jaxrig.__main__":
+            lacks_triton = "._triton." in module.name and not importlib.util.find_spec("triton")
+            if module.name != "jaxrig.__main__" and not lacks_triton:
                 importlib.import_module(module.name)
         assert all(getattr(jaxrig, name) for name in jaxrig.__all__)
         assert jaxrig.settings().x64 is False

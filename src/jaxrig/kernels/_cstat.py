@@ -41,10 +41,10 @@ def _log_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     series = sum(2 / n * s**n for n in range(15, 0, -2))
     # A ratio out of the type's range is brought into it, which is cheaper than a second log.
     info = jnp.finfo(s.dtype)
-    shift = jnp.where(a / b > info.max, -1, a / b < info.tiny).astype(s.dtype)
+    over, under = (x.astype(s.dtype) for x in (a / b > info.max, a / b < info.tiny))
     scale = 4 / info.max
-    scaled = a * jnp.where(shift < 0, scale, 1) / (b * jnp.where(shift > 0, scale, 1))
-    return jnp.where(jnp.abs(s) < 0.1, series, jnp.log(scaled) + shift * math.log(scale))
+    scaled = a * (1 - over + over * scale) / (b * (1 - under + under * scale))
+    return jnp.where(jnp.abs(s) < 0.1, series, jnp.log(scaled) + (under - over) * math.log(scale))
 
 
 _log_ratio.defjvps(lambda dot, _, a, b: dot / a, lambda dot, _, a, b: -dot / b)
