@@ -34,8 +34,8 @@ from ._parallel.api import map as map
 from ._parallel.api import map_sum as map_sum
 from ._parallel.api import replicate as replicate
 from ._parallel.api import shard as shard
-from ._parallel.layout import Sharded as Sharded
-from ._parallel.planning import Plan as Plan
+from ._parallel.plan import Plan as Plan
+from ._parallel.traced.layout import Sharded as Sharded
 from ._timeline import Timeline as Timeline
 from ._timeline import timeline as timeline
 

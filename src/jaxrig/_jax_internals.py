@@ -53,7 +53,10 @@ def swap_global(user_context: Any, value: Any) -> Any:
 
 
 def uncommitted(array: Any, device: Any) -> Any:
-    """`jax.device_put` of a NumPy array to the default `device`, at a sixth of the cost."""
+    """`jax.device_put` to the default `device`, at a sixth of the cost.
+
+    The array is NumPy's, or lies on that device already and is then not copied.
+    """
     import jax
     from jax._src.interpreters import pxla
 

@@ -1,8 +1,8 @@
-"""The other processes of a cluster, and how they meet.
+"""The other processes of a cluster, and the barrier at which they wait for each other.
 
-A *meeting* is a barrier that carries small messages through the key-value store of JAX's
-coordinator. Unlike a collective it waits as long as it takes, and can be interrupted or refused. So
-one comes before each collective, and a process that fails says so in place of its message.
+The barrier carries small messages through the key-value store of JAX's coordinator. Unlike a
+collective it waits as long as it takes, and can be interrupted or refused. So one comes
+before each collective, and a process that fails says so in place of its message.
 Messages are JSON: the coordinator's port is unauthenticated, so nothing from it is unpickled.
 """
 
@@ -30,7 +30,7 @@ _departure: str | None = None
 _call_lock = threading.Lock()
 
 
-def meet(message: Any = None, decide: Callable[[list[Any]], Any] = lambda messages: None) -> Any:
+def barrier(message: Any = None, decide: Callable[[list[Any]], Any] = lambda messages: None) -> Any:
     """Wait for all. Process 0 gives their messages to `decide`, and all get what that returns."""
     if _departure:
         raise ClusterError(_departure)
@@ -75,7 +75,7 @@ def together() -> Iterator[None]:
 
 
 def leave(reason: str) -> None:
-    """Tell whoever waits at the next meeting that this process will never come."""
+    """Tell whoever waits at the next barrier that this process will never come."""
     _publish({"departure": f"Process {rank} {reason}"})
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrig._parallel import cluster as dividing
+from jaxrig._parallel.cluster import division
 
 
 @given(
@@ -14,7 +14,7 @@ from jaxrig._parallel import cluster as dividing
 )
 def test_each_item_goes_to_one_process(edges, weights, is_uneven):
     spans = list(map(range, edges[::2], edges[1::2]))
-    shares = dividing.divide(spans, weights, is_uneven)
+    shares = division.divide(spans, weights, is_uneven)
     items = [[i for span in share for i in span] for share in shares]
     assert sorted(i for own in items for i in own) == [i for span in spans for i in span]
     fair = sum(map(len, spans)) * np.array(weights) / sum(weights)
@@ -40,8 +40,8 @@ def test_maps_on_unequal_devices(cluster):
         draws = jaxrig.replicate(jax.random.normal, 20, key=1, progress="replicates")
         assert_allclose(draws, [jax.random.normal(jax.random.fold_in(jax.random.key(1), i)) for i in range(20)])
 
-        from jaxrig._parallel import cluster
-        cluster._GATHER_BYTES = 2**14
+        from jaxrig._parallel.cluster import division
+        division._GATHER_BYTES = 2**14
         rows = np.random.default_rng(0).normal(size=(301, 37))
         assert_array_equal(jaxrig.map(jnp.negative, rows), -rows)
 

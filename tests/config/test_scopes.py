@@ -11,7 +11,7 @@ import pytest
 
 import jaxrig
 from jaxrig import compat
-from jaxrig._parallel import buffers
+from jaxrig._parallel.host import buffers
 
 
 def test_override_nests_and_restores():
@@ -38,14 +38,14 @@ def test_override_as_a_decorator():
 
 
 def test_override_reaches_workers(monkeypatch):
-    seen, both, put = [], threading.Barrier(2, timeout=60), buffers.Buffers.put
+    seen, both, put = [], threading.Barrier(2, timeout=60), buffers.HostResults.put
 
     def spy(*arguments):
         seen.append((jax.config.jax_enable_x64, jaxrig.settings().deterministic))
         both.wait()
         put(*arguments)
 
-    monkeypatch.setattr(buffers.Buffers, "put", spy)
+    monkeypatch.setattr(buffers.HostResults, "put", spy)
     with jaxrig.override(x64=False, deterministic=True):
         found = jaxrig.map(jnp.negative, np.ones(2), backend="queue", devices=2)
     assert seen == [(False, True)] * 2

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig._parallel import checkpoints, running
+from jaxrig._parallel.host import checkpoint
+from jaxrig._parallel.host.stream import Stream
 
 XS = np.arange(40.0)
 TABLE = np.linspace(1, 2, 5000)
@@ -30,13 +31,13 @@ def assert_right(found):
 @pytest.fixture
 def computed(monkeypatch):
     """The indices of the items that were not restored."""
-    seen, fill = [], running.Runner.fill
+    seen, fill = [], Stream._compute
 
     def spy(self, data, spans, report):
         seen.extend(i for span in spans for i in span)
         fill(self, data, spans, report)
 
-    monkeypatch.setattr(running.Runner, "fill", spy)
+    monkeypatch.setattr(Stream, "_compute", spy)
     return seen
 
 
@@ -189,7 +190,7 @@ def test_a_program_that_another_jax_traced_is_checked_by_its_results(folder, com
     manifest["traced_with"][0], manifest["digests"]["fn"] = "0.1", "unlike ours"
     path.write_text(json.dumps(manifest))
     assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
-    assert len(computed) == 10 + 3 * checkpoints._SPOT_CHECKS
+    assert len(computed) == 10 + 3 * checkpoint._SPOT_CHECKS
 
 
 def test_real_kills_at_random_moments(fresh):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig._parallel import compiling
+from jaxrig._compile import lowering
+from jaxrig._parallel.host import workers
 
 XS = np.arange(40.0)
 
@@ -147,15 +148,16 @@ def test_wide_vectors_where_the_processor_has_them(monkeypatch, backend, feature
         return compile_(lowered, options)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
-    monkeypatch.setattr(compiling.cpu, "features", lambda: features)
-    compiling.chunk.cache_clear()
+    monkeypatch.setattr(lowering.cpu, "features", lambda: features)
+    workers._compile.cache_clear()
     with jaxrig.override(compiler_tuning=tuning):
         np.testing.assert_allclose(jaxrig.map(jnp.exp, XS, backend=backend), np.exp(XS))
     assert given == [width]
 
 
 def test_an_option_that_jaxlib_has_dropped_is_done_without(monkeypatch, caplog):
-    monkeypatch.setattr(compiling, "options_for", lambda *_: (("xla_cpu_long_gone", True),))
+    monkeypatch.setattr(lowering, "compiler_options", lambda *_: {"xla_cpu_long_gone": True})
+    jax.clear_caches()
     with jaxrig.override(log_level="info"):
         np.testing.assert_array_equal(jaxrig.map(jnp.negative, XS), -XS)
     assert "xla_cpu_long_gone" in caplog.text

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxrig
-from jaxrig._parallel import buffers
+from jaxrig._parallel.host import buffers
 
 XS = np.arange(5.0)
 
@@ -92,7 +92,7 @@ def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
 
     threads = threading.enumerate()
     with monkeypatch.context() as patch, pytest.raises(error, match="in a worker"):  # noqa: PT012
-        patch.setattr(buffers.Buffers, "put", put)
+        patch.setattr(buffers.HostResults, "put", put)
         jaxrig.map(jnp.exp, np.ones((20_000, 1000)), backend="queue")
     assert sum(chunks) < 20_000
     assert threading.enumerate() == threads

@@ -1,4 +1,4 @@
-"""Interrupts, the sharing of uneven work, timed trials and the timeline."""
+"""Interrupts, the sharing of uneven work, and the timeline."""
 
 import json
 import signal
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig._parallel import rules, running, scheduling, trials
+from jaxrig._parallel.host import schedule
 
 
 def spin(steps):
@@ -55,66 +55,6 @@ def test_a_few_long_items_are_shared_among_the_workers(order):
     assert len({e.worker for e in computing(timeline) if steps[e.items].max() > 1}) == 2
 
 
-def test_where_the_clock_is_unseen_chunks_grow_with_the_speed(monkeypatch):
-    load = running.backends.load
-
-    def blind(*arguments):
-        return [type(lane)(**vars(lane) | {"sees_clock": False}) for lane in load(*arguments)]
-
-    monkeypatch.setattr(running.backends, "load", blind)
-    with jaxrig.timeline() as timeline:
-        found = jaxrig.map(spin, np.ones(5000, int), devices=1)
-    sizes = [len(event.items) for event in computing(timeline)]
-    assert sizes[0] == 1 < max(sizes)
-    np.testing.assert_array_equal(found, np.ones(5000))
-
-
-@pytest.mark.parametrize(
-    ("speeds", "best"),
-    [
-        ({1: 1, 4: 2, 16: 3, 64: 5, 256: 9, 1024: 4}, 256),
-        ({1: 2, 4: 8, 16: 3, 64: 1}, 4),
-        ({4: 1.05, 16: 1, 64: 1.05}, 16),
-    ],
-)
-def test_the_search_climbs_to_a_clear_gain(speeds, best):
-    assert trials.search(16, speeds.get, lambda size, speed: True) == best
-    assert trials.search(16, speeds.get, lambda size, speed: False) == 16
-
-
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_trials_use_real_items_once_and_are_remembered(monkeypatch, compilations, deterministic):
-    def search(batch_size, measure, may_try):
-        assert may_try(8, measure(batch_size))
-        assert measure(8) > 0
-        return 8
-
-    monkeypatch.setattr(scheduling, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(running, "_LEAST_BATCHES_PER_TICK", 0)
-    monkeypatch.setattr(trials, "is_worthwhile", lambda *_: True)
-    monkeypatch.setattr(trials, "search", search)
-    monkeypatch.setattr(rules, "CPU_CACHE_BYTES", 1)
-
-    def fn(x):
-        return x + jax.lax.fori_loop(0, 5000 + deterministic, lambda _, y: jnp.cos(y), x)
-
-    xs = np.arange(8000.0)
-    with jaxrig.override(deterministic=deterministic):
-        with jaxrig.timeline() as timeline:
-            found = jaxrig.map(fn, xs)
-        compilations.clear()
-        jaxrig.map(fn, xs)
-        assert not compilations
-        assert jaxrig.explain(fn, xs).batch_size == (1 if deterministic else 8)
-    np.testing.assert_allclose(found - xs, 0.7390851332151607)
-    assert sorted(i for event in computing(timeline) for i in event.items) == list(range(8000))
-
-
-def test_a_trial_must_be_repaid():
-    assert trials.is_worthwhile(10**6, 10**4, compile_seconds=1)
-    assert not trials.is_worthwhile(10**6, 10**5, compile_seconds=1)
-
-
 def test_timeline(backend, tmp_path):
     with jaxrig.timeline() as outer, jaxrig.timeline() as timeline:
         jaxrig.map(
@@ -137,7 +77,7 @@ def test_timeline(backend, tmp_path):
 
 
 def test_many_short_runs_never_lose_a_wake_up(monkeypatch):
-    monkeypatch.setattr(scheduling, "_SHORTEST_CHUNK_SECONDS", 1e-5)
+    monkeypatch.setattr(schedule, "_SHORTEST_CHUNK_SECONDS", 1e-5)
     random = np.random.default_rng(0)
     for _ in range(500):
         steps = random.integers(0, 2, 9) * random.integers(20_000)

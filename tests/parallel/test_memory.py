@@ -7,7 +7,7 @@ import pytest
 
 import jaxrig
 from jaxrig._hardware import memory as hardware
-from jaxrig._parallel import memory, rules
+from jaxrig._parallel import memory, sizes
 
 
 def sorted_grid(x, size):
@@ -43,13 +43,14 @@ def test_a_job_whose_vmap_would_need_100_gb():
 
     xs = np.arange(12_500)
     assert len(xs) * 2**20 * 8 > 100e9
-    assert jaxrig.explain(fn, xs).working_memory < 100e6
+    plan = jaxrig.explain(fn, xs)
+    assert plan.working_memory < 25e6 * plan.workers
     np.testing.assert_array_equal(jaxrig.map(fn, xs), 2 * xs)
 
 
 @pytest.mark.parametrize("limit", [4_000_000, 1_000_000, 200_000])
 def test_the_plan_shrinks_to_fit(backend, monkeypatch, limit):
-    monkeypatch.setattr(rules, "CPU_CACHE_BYTES", 2**30)  # as wide as on an accelerator
+    monkeypatch.setattr(sizes, "CPU_CACHE_BYTES", 2**30)  # as wide as on an accelerator
     fn, xs = lambda x: sorted_grid(x, 100), np.arange(300.0)
     assert jaxrig.explain(fn, xs, backend=backend).working_memory > limit
     plan = jaxrig.explain(fn, xs, backend=backend, max_memory=limit)
@@ -90,7 +91,7 @@ def test_a_derivative_over_1e8_rows_needs_little_more_than_the_data(derivative):
 
 
 def test_the_bound_covers_derivatives(monkeypatch):
-    monkeypatch.setattr(rules, "CPU_CACHE_BYTES", 2**30)
+    monkeypatch.setattr(sizes, "CPU_CACHE_BYTES", 2**30)
 
     def chain(x, a):  # its gradient must keep every step
         return jax.lax.fori_loop(0, 2000, lambda _, y: jnp.tanh(a * y), x * jnp.ones(8)).sum()

@@ -10,7 +10,8 @@ import pytest
 import threadpoolctl
 
 import jaxrig
-from jaxrig._parallel import api, inputs, options, planning, progress, tracing
+from jaxrig._parallel import api, inputs, traces
+from jaxrig._parallel.host import direct, progress, workers
 
 
 def plan_for(fn, xs, *args):
@@ -28,6 +29,29 @@ def countdown(x):
 def test_a_tiny_job_runs_on_one_device():
     assert plan_for(jnp.sin, np.ones(8)).workers == 1
     assert plan_for(jnp.sin, np.ones(10**7)).workers >= 4
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "settings", "route"),
+    [
+        (8, {}, {}, "direct"),
+        (8, {"progress": True}, {}, "direct"),
+        (8, {"batch_size": 2}, {}, "chunks"),
+        (8, {"backend": "pmap"}, {}, "chunks"),
+        (10**6, {}, {}, "chunks"),
+        (0, {}, {}, "chunks"),
+        (8, {}, {"eager": True}, "eager"),
+    ],
+)
+def test_explain_shows_the_plan_that_runs(monkeypatch, length, options, settings, route):
+    ran, evaluate, load = [], direct.evaluate, workers.load
+    monkeypatch.setattr(direct, "evaluate", lambda task: ran.append(task.plan) or evaluate(task))
+    monkeypatch.setattr(workers, "load", lambda *given: ran.append(given[1]) or load(*given))
+    with jaxrig.override(**settings):
+        plan = jaxrig.explain(jnp.exp, np.zeros(length), **options)
+        np.testing.assert_array_equal(jaxrig.map(jnp.exp, np.zeros(length), **options), 1)
+    assert plan.route == route
+    assert ran == ([plan] if length and route != "eager" else [])
 
 
 def test_a_few_loops_are_not_tiny_and_not_batched():
@@ -59,20 +83,6 @@ def test_explain_gives_reasons_and_runs_nothing():
     assert repr(plan).split()[:2] == ["backend", "queue"]
 
 
-@pytest.mark.parametrize(
-    ("fn", "count", "backend"),
-    [(jnp.exp, 2, "shard_map"), (countdown, 2, "queue"), (jnp.exp, 1, "queue")],
-)
-def test_on_accelerators_batches_are_as_wide_as_can_be(fn, count, backend):
-    class Gpu:
-        platform = "gpu"
-
-    program = tracing.trace(inputs.make_job(fn, api.call_plainly, np.ones(2**20), ())).program
-    chosen = options.Options(None, None, tuple(Gpu() for _ in range(count)), None, None, None)
-    plan = planning.plan(program, 2**20, chosen)
-    assert (plan.backend, plan.workers, plan.batch_size) == (backend, count, 2**20 // count)
-
-
 def test_batches_shrink_as_intermediates_grow():
     def batch(size):
         return plan_for(lambda x: jnp.exp(x * np.ones(size)).sum(), np.ones(10**5)).batch_size
@@ -92,7 +102,7 @@ def test_work_that_all_items_share_is_done_once():
     job = inputs.make_job(
         lambda x, a: jnp.linalg.solve(a, x), api.call_plainly, np.eye(50), (matrix,)
     )
-    program = tracing.trace(job).program
+    program = traces.trace(job).program
     assert "lu" in names(program.prologue)
     assert "lu" not in names(program.body)
     found = jaxrig.map(lambda x, a: jnp.linalg.solve(a, x), np.eye(50), args=(matrix,))

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrig
-from jaxrig._parallel.layout import Layout
+from jaxrig._parallel.traced.layout import Layout
 
 DATA = np.random.default_rng(0).normal(1, 2, 1009)
 THETA = np.array([0.7, 1.5])

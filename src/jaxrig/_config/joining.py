@@ -172,4 +172,4 @@ def _share_cores(local_process_id: int | None) -> None:
         return [found[rank] for rank in range(len(pools))]
 
     pool = None if local_process_id is None else f"{platform.node()} {cpu.affinity()}"
-    _sharers = tuple(_peers.meet(pool, places)[_peers.rank])
+    _sharers = tuple(_peers.barrier(pool, places)[_peers.rank])

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._hardware import devices as hardware
 from jaxrig._parallel.inputs import Array, PyTree, as_args, is_numeric
 
 
@@ -28,9 +29,12 @@ class Fault(NamedTuple):
             raise ValueError(f"{place} is {values[where]}{others}. {self.mend}")
 
 
-def as_array(value: Any, name: str) -> Array:
-    """A large array is not copied, since it may be a memory map. A mask is left to `mask_of`."""
-    if isinstance(value, jax.core.Tracer):
+def as_array(value: Any, name: str, *, may_stay: bool = False) -> Array:
+    """A large array is not copied, since it may be a memory map. A mask is left to `mask_of`.
+
+    With `may_stay`, an array on an accelerator is left there.
+    """
+    if isinstance(value, jax.core.Tracer) or (may_stay and _is_ready_on_accelerator(value)):
         return value
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)
@@ -48,6 +52,12 @@ def as_array(value: Any, name: str) -> Array:
             f"{name}={reprlib.repr(value)} must hold real numbers, but its dtype is {array.dtype}."
         )
     return array.astype(float) if _would_wrap(array) else array
+
+
+def _is_ready_on_accelerator(value: Any) -> bool:
+    if not hardware.is_on_accelerator(value) or not value.is_fully_addressable:
+        return False
+    return value.dtype.kind in "biuf" and value.dtype == jax.dtypes.canonicalize_dtype(value.dtype)
 
 
 def _would_wrap(array: np.ndarray) -> bool:

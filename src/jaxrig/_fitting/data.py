@@ -18,7 +18,7 @@ def read(
 
     `per_set` holds "y" if there are many sets.
     """
-    values = arrays.as_array(y, "ys" if per_set else "y")
+    values = arrays.as_array(y, "ys" if per_set else "y", may_stay=bool(per_set))
     if values.ndim < 1 + bool(per_set):
         shape = "(sets, points)" if per_set else "(points,)"
         raise ValueError(f"y{'s' * bool(per_set)} has shape {values.shape}, but needs {shape}.")
@@ -54,7 +54,7 @@ class _Reader:
         return self.sets if argument in self._per_set else ()
 
     def x_leaf(self, value: Any, name: str) -> Array:
-        array, lead = arrays.as_array(value, name), self._lead("x")
+        array, lead = arrays.as_array(value, name, may_stay="x" in self._per_set), self._lead("x")
         if array.shape[: len(lead)] != lead:
             raise ValueError(
                 f"x is in per_set, so {name} needs a leading axis of {lead[0]}, one for each set, "
@@ -64,7 +64,8 @@ class _Reader:
         return array
 
     def like_y(self, value: Any, name: str) -> Array:
-        array, lead = arrays.as_array(value, name), self._lead(name)
+        lead = self._lead(name)
+        array = arrays.as_array(value, name, may_stay=bool(lead) and name != "mask")
         own = array.shape[len(lead) :]
         fits = len(own) <= len(self.shape) and all(
             size in (1, needed) for size, needed in zip(own[::-1], self.shape[::-1], strict=False)

@@ -14,7 +14,7 @@ from jaxrig._fitting.problems import Problem, as_result
 from jaxrig._fitting.solver import Quadratic, Search
 from jaxrig._fitting.status import FitStatus
 from jaxrig._parallel.inputs import Array
-from jaxrig._parallel.layout import Sharded
+from jaxrig._parallel.traced.layout import Sharded
 
 
 @jax.tree_util.register_dataclass

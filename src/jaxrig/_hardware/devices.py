@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrig import _fork, _peers
+from jaxrig import _fork, _jax_internals, _peers
 from jaxrig._hardware import cpu, memory, vendors
 
 Device: TypeAlias = Any  # JAX has no static type for its devices
@@ -54,6 +54,29 @@ def devices() -> list[DeviceInfo]:
         )
         for device in (jax.local_devices() if _peers.count > 1 else jax.devices())
     ]
+
+
+def default_devices() -> tuple[Device, ...]:
+    """The local devices of the platform that `jax.default_device` names, that one first."""
+    first = _jax_internals.option("jax_default_device")
+    if first is None or isinstance(first, str):
+        return tuple(jax.local_devices(backend=first))
+    return (first, *(d for d in jax.local_devices(backend=first.platform) if d != first))
+
+
+def host_devices() -> tuple[Device, ...]:
+    """This process's CPU devices; none if `JAX_PLATFORMS` left them out."""
+    client = jax.extend.backend.backends().get("cpu")
+    return tuple(client.local_devices()) if client else ()
+
+
+def is_accelerator(device: Device) -> bool:
+    """Whether its memory is apart from the host's. Tests say so of CPU devices, to plan for one."""
+    return bool(device.platform != "cpu")
+
+
+def is_on_accelerator(x: Any) -> bool:
+    return isinstance(x, jax.Array) and is_accelerator(next(iter(x.devices())))
 
 
 def platform_name(device: Device) -> str:

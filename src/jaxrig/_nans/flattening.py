@@ -8,29 +8,18 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxrig._jaxpr.traversal import CALLS, Array, split_loop_operands, walk
 from jaxrig._nans import unsharding
 from jaxrig._nans.origins import Line, Origin
 
-Value: TypeAlias = Any  # an array or a tracer
-
 _NOWHERE = Origin()
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "jaxrig_kernel": "call_jaxpr",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +32,7 @@ class Flat:
         return self.origins[int(places[-1])] if places else otherwise
 
 
-def flatten(closed: ClosedJaxpr, inputs: Sequence[Value], site_lines: list[Line | None]) -> Flat:
+def flatten(closed: ClosedJaxpr, inputs: Sequence[Array], site_lines: list[Line | None]) -> Flat:
     flat = _Flattener(lambda eqn, caller: caller.within(eqn, site_lines)).trace(closed, inputs)
     # Rewriting scans and `shard_map` has brought in calls and batched loops of its own.
     return _Flattener(flat.origin).trace(flat.closed, inputs)
@@ -54,36 +43,30 @@ class _Flattener:
         self._locate = locate
         self._origins: list[Origin] = []
 
-    def trace(self, closed: ClosedJaxpr, inputs: Sequence[Value]) -> Flat:
+    def trace(self, closed: ClosedJaxpr, inputs: Sequence[Array]) -> Flat:
         flat = jax.make_jaxpr(functools.partial(self._call, closed, _NOWHERE))(*inputs)
         return Flat(flat, self._origins)
 
-    def _call(self, callee: Any, caller: Origin, *operands: Value) -> list[Value]:
-        jaxpr = getattr(callee, "jaxpr", callee)
-        consts = map(unsharding.gathered, getattr(callee, "consts", ()))
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
+    def _call(self, callee: Any, caller: Origin, *inputs: Array) -> list[Array]:
+        def apply(eqn: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+            if not eqn.outvars:  # it only prints or records, and must not do so again
+                return []
+            origin = self._locate(eqn, caller)
+            self._origins.append(origin)
+            with jax.named_scope(f"@{len(self._origins) - 1}"):
+                return self._apply(eqn, origin, operands)
 
-        def read(atoms: Sequence[Any]) -> list[Value]:
-            return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+        return walk(callee, inputs, apply, constant=lambda _, value: unsharding.gathered(value))
 
-        for eqn in jaxpr.eqns:
-            if eqn.outvars:  # the rest only print or record, and must not do so again
-                origin = self._locate(eqn, caller)
-                self._origins.append(origin)
-                with jax.named_scope(f"@{len(self._origins) - 1}"):
-                    results = self._apply(eqn, origin, read(eqn.invars))
-                values.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
-
-    def _apply(self, eqn: JaxprEqn, origin: Origin, operands: list[Value]) -> Sequence[Value]:
+    def _apply(self, eqn: JaxprEqn, origin: Origin, operands: list[Array]) -> Sequence[Array]:
         name, params = eqn.primitive.name, eqn.params
 
-        def function(callee: Any, *bound: Value) -> Any:
+        def function(callee: Any, *bound: Array) -> Any:
             return functools.partial(self._call, callee, origin, *bound)
 
-        results: Sequence[Value]
-        if name in _CALLS:
-            results = function(params[_CALLS[name]])(*operands)
+        results: Sequence[Array]
+        if name in CALLS:
+            results = function(params[CALLS[name].callee])(*operands)
         elif name == "custom_linear_solve":
             lengths = params["const_lengths"]
             consts = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
@@ -109,17 +92,10 @@ class _Flattener:
         return results
 
 
-def split_loop_operands(eqn: JaxprEqn, operands: Sequence[Value]) -> tuple[list[Value], ...]:
-    """A `while`'s constants for its test and for its body, and its carry."""
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-    return list(operands[:first]), list(operands[first:second]), list(operands[second:])
-
-
-def _while(test: Any, body: Any, start: list[Value]) -> list[Value]:
+def _while(test: Any, body: Any, start: list[Array]) -> list[Array]:
     """Under `vmap` a test has an answer for each lane, and finished lanes keep their carry."""
 
-    def step(carry: list[Value]) -> list[Value]:
+    def step(carry: list[Array]) -> list[Array]:
         running, stepped = test(carry), body(carry)
         if not np.ndim(running):
             return list(stepped)
@@ -129,14 +105,14 @@ def _while(test: Any, body: Any, start: list[Value]) -> list[Value]:
             for new, old in zip(stepped, carry, strict=True)
         ]
 
-    def goes_on(carry: list[Value]) -> Value:
+    def goes_on(carry: list[Array]) -> Array:
         running = test(carry)
         return lax.reduce_or(running, tuple(range(np.ndim(running))))
 
     return lax.while_loop(goes_on, step, start)
 
 
-def _scan(eqn: JaxprEqn, body: Any, operands: list[Value]) -> list[Value]:
+def _scan(eqn: JaxprEqn, body: Any, operands: list[Array]) -> list[Array]:
     length, inner = eqn.params["length"], eqn.params["jaxpr"].jaxpr
     # JAX's releases count these in different parameters, but what is scanned has an extra axis.
     num_carry = _count_same_rank(eqn.outvars, inner.outvars)
@@ -147,7 +123,7 @@ def _scan(eqn: JaxprEqn, body: Any, operands: list[Value]) -> list[Value]:
     if length == 0:
         return [*start, *blanks]
 
-    def step(state: tuple[Value, list[Value], list[Value]]) -> Any:
+    def step(state: tuple[Array, list[Array], list[Array]]) -> Any:
         count, carry, ys = state
         i = np.int32(length - 1) - count if eqn.params["reverse"] else count
         results = body(*consts, *carry, *(lax.dynamic_index_in_dim(x, i, 0, False) for x in xs))
@@ -165,5 +141,5 @@ def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
     return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
 
-def _blank(aval: Any) -> Value:
+def _blank(aval: Any) -> Array:
     return lax.full(aval.shape, 0, aval.dtype)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxrig._jaxpr.traversal import Array, split_loop_operands
 from jaxrig._nans import reach
-from jaxrig._nans.flattening import Value, split_loop_operands
 from jaxrig._nans.reach import Index, Test
 
 _ENDLESS = np.iinfo(np.int32).max
@@ -19,7 +19,7 @@ _ENDLESS = np.iinfo(np.int32).max
 class Loop:
     """One run of a `while`. Boundary `n` is its carry after `n` steps."""
 
-    def __init__(self, eqn: JaxprEqn, operands: Sequence[Value]) -> None:
+    def __init__(self, eqn: JaxprEqn, operands: Sequence[Array]) -> None:
         self.eqn = eqn
         for_test, self.constants, start = split_loop_operands(eqn, operands)
         self._fixed = [*for_test, *self.constants]
@@ -31,7 +31,7 @@ class Loop:
         self._carries[int(count)] = carry
         return int(count)
 
-    def carry(self, boundary: int) -> list[Value]:
+    def carry(self, boundary: int) -> list[Array]:
         if boundary not in self._carries:
             last = max(known for known in self._carries if known < boundary)
             steps = boundary - last
@@ -41,11 +41,11 @@ class Loop:
     def entry(self, end: int, leaf: int, index: Index, test: Test) -> tuple[int, int, Index]:
         """The earliest boundary, leaf and element from which this element descends."""
 
-        def suspects(boundary: int) -> list[Value]:
+        def suspects(boundary: int) -> list[Array]:
             carry = self.carry(boundary)
             return [np.asarray(test(np.asarray(x))) if reach.is_float(x) else None for x in carry]
 
-        def arrives(boundary: int, masks: list[Value]) -> bool:
+        def arrives(boundary: int, masks: list[Array]) -> bool:
             cast = _shadows(
                 self.eqn, test, self._fixed, self.carry(boundary), masks, end - boundary
             )
@@ -75,7 +75,7 @@ class Loop:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _advance(eqn: JaxprEqn, fixed: list[Value], carry: list[Value], steps: Value) -> Any:
+def _advance(eqn: JaxprEqn, fixed: list[Array], carry: list[Array], steps: Array) -> Any:
     operands = [*fixed, *carry]
     # No shadow is returned, so the compiler drops them.
     return reach.run_loop(eqn, operands, [None] * len(operands), reach.is_nan, steps)[:2]
@@ -83,7 +83,7 @@ def _advance(eqn: JaxprEqn, fixed: list[Value], carry: list[Value], steps: Value
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _shadows(
-    eqn: JaxprEqn, test: Test, fixed: list[Value], carry: list[Value], masks: Any, steps: Value
-) -> list[Value]:
+    eqn: JaxprEqn, test: Test, fixed: list[Array], carry: list[Array], masks: Any, steps: Array
+) -> list[Array]:
     cast = [None if m is None else reach.shadow_of(m, x) for m, x in zip(masks, carry, strict=True)]
     return reach.run_loop(eqn, [*fixed, *carry], [None] * len(fixed) + cast, test, steps)[2]

@@ -12,25 +12,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from jaxrig._jaxpr.traversal import Array, split_loop_operands, walk
 from jaxrig._nans import unsharding
-from jaxrig._nans.flattening import Value, split_loop_operands
 
 Index = tuple[int, ...]
-Test = Callable[[Value], Value]
+Test = Callable[[Array], Array]
 """Marks the elements that are being followed."""
 
 
-def is_nan(x: Value) -> Value:
+def is_nan(x: Array) -> Array:
     return x != x
 
 
-def is_inf(x: Value) -> Value:
+def is_inf(x: Array) -> Array:
     return abs(x) == np.inf
 
 
-def is_zero(x: Value) -> Value:
+def is_zero(x: Array) -> Array:
     return x == 0
 
 
@@ -59,16 +59,16 @@ _PROBED = MOVES | _names("""
 _ON_MATRICES = _names("cholesky eig eigh hessenberg lu qr schur svd triangular_solve")
 
 
-def is_float(x: Value) -> bool:
+def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
 
 
-def shadow_of(mask: Value, like: Value) -> Value:
+def shadow_of(mask: Array, like: Array) -> Array:
     return jnp.where(mask, jnp.nan, jnp.ones_like(like))
 
 
 def feeding(
-    eqn: JaxprEqn, operands: Sequence[Value], position: int, output: int, index: Index, test: Test
+    eqn: JaxprEqn, operands: Sequence[Array], position: int, output: int, index: Index, test: Test
 ) -> Index | None:
     """An element of one operand that passes the test and feeds this element of a result."""
     operand = operands[position]
@@ -80,7 +80,7 @@ def feeding(
         return own if test(operand[own]) else None
 
     def feeds(mask: np.ndarray) -> bool:
-        shadows: list[Value] = [None] * len(operands)
+        shadows: list[Array] = [None] * len(operands)
         shadows[position] = np.where(mask, np.nan, 1).astype(operand.dtype)
         return bool(is_nan(np.asarray(_probe(eqn, operands, shadows)[output])[index]))
 
@@ -118,7 +118,7 @@ def _shape(atom: Any) -> tuple[int, ...]:
     return tuple(atom.aval.shape)
 
 
-def _probe(eqn: JaxprEqn, operands: Sequence[Value], shadows: Sequence[Value]) -> list[Value]:
+def _probe(eqn: JaxprEqn, operands: Sequence[Array], shadows: Sequence[Array]) -> list[Array]:
     """Arrays with a NaN wherever one of the shadows arrives. `None` stands for a clean shadow."""
     name = eqn.primitive.name
     if name in ("reduce_max", "reduce_min"):  # XLA's need not keep a NaN
@@ -145,39 +145,36 @@ def _batch_rank(eqn: JaxprEqn) -> int:
     return ndim - 2 if name in _ON_MATRICES else 0
 
 
-def _or_clean(shadow: Value, like: Value) -> Value:
+def _or_clean(shadow: Array, like: Array) -> Array:
     return jnp.ones_like(like) if shadow is None else shadow
 
 
 def evaluate(
-    closed: Any, inputs: Sequence[Value], shadows: Sequence[Value], test: Test
-) -> tuple[list[Value], list[Value]]:
+    closed: Any, inputs: Sequence[Array], shadows: Sequence[Array], test: Test
+) -> tuple[list[Array], list[Array]]:
     """A flat jaxpr's results, and their shadows. A NaN goes on only while its value passes."""
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
-    shaded = dict(zip(jaxpr.invars, shadows, strict=True))
 
-    def read(atoms: Sequence[Any]) -> tuple[list[Value], list[Value]]:
-        return (
-            [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms],
-            [shaded.get(atom) if isinstance(atom, Var) else None for atom in atoms],
-        )
+    def unzip(pairs: list[tuple[Array, Array]]) -> tuple[list[Array], list[Array]]:
+        return [value for value, _ in pairs], [shadow for _, shadow in pairs]
 
-    for eqn in jaxpr.eqns:
-        results, cast = _apply(eqn, *read(eqn.invars), test)
-        values.update(zip(eqn.outvars, results, strict=True))
-        shaded.update(zip(eqn.outvars, cast, strict=True))
-    results, cast = read(jaxpr.outvars)
+    pairs = walk(
+        closed,
+        list(zip(inputs, shadows, strict=True)),
+        lambda eqn, operands: zip(*_apply(eqn, *unzip(operands), test), strict=True),
+        constant=lambda _, value: (value, None),
+        literal=lambda atom: (atom.val, None),
+    )
+    results, cast = unzip(pairs)
     return results, _filled(cast, results)
 
 
-def _filled(shadows: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+def _filled(shadows: Sequence[Array], values: Sequence[Array]) -> list[Array]:
     return [_or_clean(s, x) if is_float(x) else None for s, x in zip(shadows, values, strict=True)]
 
 
 def _apply(
-    eqn: JaxprEqn, operands: list[Value], shadows: list[Value], test: Test
-) -> tuple[Sequence[Value], Sequence[Value]]:
+    eqn: JaxprEqn, operands: list[Array], shadows: list[Array], test: Test
+) -> tuple[Sequence[Array], Sequence[Array]]:
     name, params = eqn.primitive.name, eqn.params
     if all(shadow is None for shadow in shadows):
         return unsharding.bind(eqn, operands), [None] * len(eqn.outvars)
@@ -197,13 +194,13 @@ def _apply(
 
 
 def run_loop(
-    eqn: JaxprEqn, operands: Sequence[Value], shadows: Any, test: Test, most: Value = None
-) -> tuple[Value, list[Value], list[Value]]:
+    eqn: JaxprEqn, operands: Sequence[Array], shadows: Any, test: Test, most: Array = None
+) -> tuple[Array, list[Array], list[Array]]:
     """A `while`, for `most` steps at most: their number, the carry, and its shadows."""
     for_test, for_body, start = split_loop_operands(eqn, operands)
     _, fixed_shadows, start_shadows = split_loop_operands(eqn, shadows)
 
-    def goes_on(state: Any) -> Value:
+    def goes_on(state: Any) -> Array:
         (running,) = jaxpr_as_fun(eqn.params["cond_jaxpr"])(*for_test, *state[1])
         return jnp.any(running) if most is None else jnp.any(running) & (state[0] < most)
 

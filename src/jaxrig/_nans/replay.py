@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jaxrig._jaxpr.traversal import Array, walk
 from jaxrig._nans import reach, unsharding
-from jaxrig._nans.flattening import Flat, Value
+from jaxrig._nans.flattening import Flat
 from jaxrig._nans.loops import Loop
 from jaxrig._nans.origins import Origin
 from jaxrig._nans.reach import Index, Test
@@ -23,13 +24,13 @@ class Frame:
     flat: Flat
     is_compiled: bool
     closed: Any
-    inputs: Sequence[Value]
+    inputs: Sequence[Array]
     outer: "tuple[Frame, JaxprEqn] | None" = None
     loop: Loop | None = None
     step: int = 0
 
     @functools.cached_property
-    def values(self) -> dict[Var, Value]:
+    def values(self) -> dict[Var, Array]:
         jaxpr = self.closed.jaxpr
         evaluate = _compiled_values if self.is_compiled else _values
         known = [*self.closed.consts, *self.inputs]
@@ -40,10 +41,10 @@ class Frame:
     def makers(self) -> dict[Var, tuple[int, JaxprEqn]]:
         return {v: (i, eqn) for i, eqn in enumerate(self.closed.jaxpr.eqns) for v in eqn.outvars}
 
-    def read(self, atom: Any) -> Value:
+    def read(self, atom: Any) -> Array:
         return self.values[atom] if isinstance(atom, Var) else atom.val
 
-    def enter(self, eqn: JaxprEqn, closed: Any, inputs: Sequence[Value], **loop: Any) -> "Frame":
+    def enter(self, eqn: JaxprEqn, closed: Any, inputs: Sequence[Array], **loop: Any) -> "Frame":
         return Frame(self.flat, self.is_compiled, closed, inputs, (self, eqn), **loop)
 
     def loops(self) -> Iterator[tuple[Origin, int]]:
@@ -58,12 +59,17 @@ class Frame:
                 )
 
 
-def _values(jaxpr: Any, known: list[Value]) -> list[Value]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=True))
-    for eqn in jaxpr.eqns:
-        operands = [values[atom] if isinstance(atom, Var) else atom.val for atom in eqn.invars]
-        values.update(zip(eqn.outvars, unsharding.bind(eqn, operands), strict=True))
-    return list(values.values())[len(known) :]
+def _values(jaxpr: Any, inputs: list[Array]) -> list[Array]:
+    """The results of every equation, in order."""
+    made: list[Array] = []
+
+    def apply(eqn: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        made.extend(results := unsharding.bind(eqn, operands))
+        return results
+
+    # The captured arrays are among the inputs, so that they are not compiled in.
+    walk(jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), inputs, apply)
+    return made
 
 
 _compiled_values = jax.jit(_values, static_argnums=0)
@@ -103,7 +109,7 @@ class Step:
         return self.place.frame.flat.origin(self.eqn)
 
     @property
-    def operands(self) -> list[Value]:
+    def operands(self) -> list[Array]:
         return list(map(self.place.frame.read, self.eqn.invars))
 
     def source(self, test: Test, *, latest: bool = False) -> Place | None:

@@ -8,10 +8,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxrig import _versions
+
 _PLACEMENTS = frozenset(
     (
         "copy",
         "device_put",
+        "jaxrig_borrow",
         "optimization_barrier",
         "pvary",
         "reshard",
@@ -52,7 +55,7 @@ def as_vmap(
     params: Mapping[str, Any], body: Callable[..., Any], operands: Sequence[Any]
 ) -> list[Any]:
     """A `shard_map`, with a leading axis and a named `vmap` for each axis of its mesh."""
-    manual = params.get("newly_manual_axes") or params["manual_axes"]
+    manual = _versions.manual_axes(params)
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
     for name, size in reversed(sizes.items()):
         body = jax.vmap(body, axis_name=name, axis_size=size)

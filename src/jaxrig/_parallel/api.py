@@ -1,6 +1,7 @@
 """`map`, `replicate`, `imap`, `map_sum`, `shard` and `explain`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,24 +9,18 @@ import jax
 
 from jaxrig import _jax_internals
 from jaxrig._config import state
-from jaxrig._errors import NanError
+from jaxrig._errors import NanError, warn
+from jaxrig._hardware import devices as hardware
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
-from jaxrig._parallel import (
-    cluster,
-    debugging,
-    digests,
-    inputs,
-    options,
-    shortcut,
-    staging,
-    streaming,
-    tracing,
-)
+from jaxrig._parallel import debugging, dispatch, inputs, options, traces
+from jaxrig._parallel.cluster import agreement
+from jaxrig._parallel.host import direct, stream
 from jaxrig._parallel.inputs import Job, PyTree
-from jaxrig._parallel.layout import Layout, Sharded
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Options, Reduce, Size
-from jaxrig._parallel.planning import Plan
+from jaxrig._parallel.plan import Plan
+from jaxrig._parallel.traced import computation
+from jaxrig._parallel.traced.layout import Layout, Sharded, lay_out
 
 # `fold_in` takes 32 bits, so later keys would repeat earlier ones.
 _MOST_REPLICATES = 2**32
@@ -69,7 +64,7 @@ def map(
         CheckpointError: if the folder is not this job's, is in use, or cannot be written.
         NanError: under `debug_nans` or `debug_infs`, for the first item with such a result.
     """
-    with cluster.spanning(devices):
+    with options.cluster_call(devices):
         chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
         return _stack(inputs.make_job(fn, call_plainly, xs, inputs.as_args(args)), chosen)
 
@@ -92,15 +87,15 @@ def replicate(
     Replicate `i` gets the same key whatever `n`, the devices, the batch size or the backend.
     `key` is an int seed or a JAX key. The other options are those of `map`.
     """
-    with cluster.spanning(devices):
+    with options.cluster_call(devices):
         chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
         n = options.as_count("n", n, least=0)
         if n > _MOST_REPLICATES:
             raise ValueError(
                 f"n={n} is more than the 2**32 replicates of one key. Use several keys."
             )
-        shared = (inputs.as_key(key), *inputs.as_args(args))
-        return _stack(inputs.make_job(fn, _call_with_key, inputs.Indices(n), shared), chosen)
+        keyed = (inputs.as_key(key), *inputs.as_args(args))
+        return _stack(inputs.make_job(fn, _call_with_key, inputs.Indices(n), keyed), chosen)
 
 
 def imap(
@@ -122,28 +117,32 @@ def imap(
     slices; by default, at most 65,536 items or 64 MiB of results. The settings in effect at this
     call hold for the whole iteration, and a checkpoint is in use until that ends.
     """
-    with cluster.spanning(devices):
+    with options.cluster_call(devices):
         chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
         if chunk_size is not None:
             chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
         job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
         refuse_under_transformations("imap")
         with _without_users_mesh():
-            is_eager = _jax_internals.option("jax_disable_jit")
-            stream = streaming.make(
-                None if is_eager else tracing.trace(job), job, chosen, chunk_size
-            )
+            opened: contextlib.AbstractContextManager[Callable[[range], PyTree]]
+            if dispatch.untraced_plan():
+                size, opened = chunk_size or stream.LONGEST_SLICE, _eager_loop(job, chosen)
+            else:
+                trace = traces.trace(job)
+                size = chunk_size or stream.default_slice_size(trace.program, chosen.max_memory)
+                task = dispatch.plan_concrete(job, chosen, trace, size)
+                opened = stream.Stream(task, size).opened()
 
     @state.carry_scope
     def as_now(step: Callable[..., Any], argument: Any) -> Any:
-        with cluster.spanning(devices), _without_users_mesh():
+        with options.cluster_call(devices), _without_users_mesh():
             return step(argument)
 
     def slices() -> Iterator[tuple[slice, PyTree]]:
         with contextlib.ExitStack() as stack:
-            evaluate = as_now(stack.enter_context, stream.opened())
-            for start in range(0, job.length, stream.slice_size):
-                span = range(start, min(start + stream.slice_size, job.length))
+            evaluate = as_now(stack.enter_context, opened)
+            for start in range(0, job.length, size):
+                span = range(start, min(start + size, job.length))
                 yield slice(span.start, span.stop), as_now(evaluate, span)
 
     return slices()
@@ -174,17 +173,17 @@ def map_sum(
         batch_size: as for `map`.
         max_memory: as for `map`.
     """
-    with cluster.spanning(devices, is_sum=True):
+    with options.cluster_call(devices, is_sum=True):
         chosen = options.parse("auto", batch_size, devices, max_memory, None, None, is_sum=True)
         options.check_choice("reduce", reduce, Reduce)
-        is_plain = _jax_internals.option("jax_disable_jit") or debugging.is_replaying()
+        is_plain = dispatch.untraced_plan() is not None
         job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args), keep_layout=not is_plain)
         if is_plain:
             return jax.tree.map(lambda y: y.sum(0), _stack(job, chosen))
         if _jax_internals.is_transforming():
-            return staging.evaluate(job, chosen, reduce)
+            return computation.evaluate(dispatch.plan_traced(job, chosen, reduce), reduce)
         with _without_users_mesh(), debugging.without_jaxs_checks():
-            total = staging.evaluate(job, chosen, reduce)
+            total = computation.evaluate(dispatch.plan_traced(job, chosen, reduce), reduce)
     if fault := nans.first_fault(total, debugging.active_tests()):
         # This raises for the first bad item.
         for _ in imap(fn, xs, args=args, devices=devices, max_memory=max_memory):
@@ -204,24 +203,24 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
             Together, in the order of the processes, they are the whole.
         devices: as for `map`.
     """
-    with cluster.spanning(devices), _without_users_mesh():
+    with options.cluster_call(devices), _without_users_mesh():
         chosen = options.parse("auto", "auto", devices, None, None, None)
         refuse_under_transformations("shard")
         job = inputs.make_job(call_plainly, call_plainly, xs, ())
-        layout = Layout(job.length, chosen.devices or options.default_devices())
-        if chosen.is_shared:
+        layout = Layout(job.length, chosen.devices or hardware.default_devices())
+        if chosen.spans_cluster:
             kinds = f"{job.item_packing.structure} {job.item_types}"
-            layout = cluster.lay_out(
+            layout = lay_out(
                 "shard",
                 job.length,
                 layout.devices,
                 per_process=per_process,
-                xs=kinds if per_process else digests.of_items(job),
+                xs=kinds if per_process else agreement.of_arrays(job.items, job.length),
                 options=f"per_process={per_process}",
             )
         typed = zip(job.items, job.item_types, strict=True)
-        windows = [layout.place(x, t.dtype) for x, t in typed]
-        return Sharded(job.item_packing.unpack(windows), layout)
+        shards = [layout.place(x, t.dtype) for x, t in typed]
+        return Sharded(job.item_packing.unpack(shards), layout)
 
 
 def explain(
@@ -240,8 +239,10 @@ def explain(
     chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
     job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
     refuse_under_transformations("explain")
-    with _without_users_mesh(), jax.disable_jit(False):
-        return streaming.Stream(tracing.trace(job), job, chosen, max(job.length, 1)).runner.plan
+    with _without_users_mesh():
+        return (
+            dispatch.untraced_plan() or dispatch.plan_concrete(job, chosen, traces.trace(job)).plan
+        )
 
 
 def call_plainly(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
@@ -253,23 +254,34 @@ def _call_with_key(fn: Callable[..., PyTree], i: jax.Array, key: jax.Array, *arg
 
 
 def _stack(job: Job, chosen: Options) -> PyTree:
-    is_eager = _jax_internals.option("jax_disable_jit")
-    if not _jax_internals.is_transforming():
-        with _without_users_mesh():
-            trace = None if is_eager else tracing.trace(job)
-            if trace and (rows := shortcut.batch_size(trace, job, chosen)):
-                return shortcut.evaluate(trace, job, rows)
-            with streaming.make(trace, job, chosen, max(job.length, 1)).opened() as evaluate:
-                return evaluate(range(job.length))
-    if debugging.is_replaying():
+    """Run a job by the route that the dispatcher chooses."""
+    untraced = dispatch.untraced_plan()
+    if untraced and untraced.route == "replay":
         return debugging.plain_map(job)
     if chosen.checkpoint is not None:
         refuse_under_transformations("checkpoint")
-    if chosen.backend == "queue" and not tracing.nested.value:
+    if chosen.backend == "queue" and not traces.nested.value:
         refuse_under_transformations("backend='queue'", " Use 'auto' or 'shard_map' here.")
-    if is_eager:
-        return debugging.loop(job, range(job.length))
-    return staging.evaluate(job, chosen, reduce=None)
+    with _without_users_mesh():
+        if untraced:
+            opened = _eager_loop(job, chosen)
+        elif _jax_internals.is_transforming():
+            return computation.evaluate(dispatch.plan_traced(job, chosen, None), None)
+        else:
+            task = dispatch.plan_concrete(job, chosen, traces.trace(job))
+            if task.plan.route == "direct":
+                return direct.evaluate(task)
+            opened = stream.Stream(task, job.length).opened()
+        with opened as evaluate:
+            return evaluate(range(job.length))
+
+
+def _eager_loop(
+    job: Job, chosen: Options
+) -> contextlib.AbstractContextManager[Callable[[range], PyTree]]:
+    if chosen.checkpoint is not None:
+        warn("Under eager=True, the checkpoint is neither read nor written.")
+    return contextlib.nullcontext(functools.partial(debugging.loop, job))
 
 
 def refuse_under_transformations(what: str, alternative: str = "") -> None:

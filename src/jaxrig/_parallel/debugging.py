@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig import _jax_internals
+from jaxrig._compile import lowering
+from jaxrig._compile.lowering import CompileTarget
+from jaxrig._hardware import devices as hardware
 from jaxrig._nans import api as nans
 from jaxrig._nans import origins, reach
 from jaxrig._nans.report import NanReport
-from jaxrig._parallel import tracing
-from jaxrig._parallel.inputs import Array, Indices, Job, PyTree
+from jaxrig._parallel import traces
+from jaxrig._parallel.inputs import Array, Job, PyTree
 
 _TESTS = {"jax_debug_nans": reach.is_nan, "jax_debug_infs": reach.is_inf}
 
@@ -32,11 +35,11 @@ def without_jaxs_checks() -> contextlib.AbstractContextManager[None]:
 def loop(job: Job, span: range) -> PyTree:
     """Call the function on one concrete item after another."""
     if not span:
-        trace = tracing.trace(job)
+        trace = traces.trace(job)
         return trace.rebuild(
             [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
         )
-    results = (job.call(_item(job, i), list(map(jnp.asarray, job.shared))) for i in span)
+    results = (job.call(_item(job, i), list(map(jnp.asarray, job.broadcast_args))) for i in span)
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
 
 
@@ -47,21 +50,26 @@ def is_replaying() -> bool:
 def plain_map(job: Job) -> PyTree:
     """For `find_nan`, which should see the user's function and none of the machinery."""
     with jax.named_scope(origins.ITEMS_SCOPE):
-        return jax.lax.map(functools.partial(job.call, shared=job.shared), job.whole_items())
+        return jax.lax.map(
+            functools.partial(job.call, broadcast_args=job.broadcast_args), job.whole_items()
+        )
 
 
-def check(job: Job, span: range, results: Sequence[np.ndarray], batch_size: int) -> None:
+def check(job: Job, span: range, results: Sequence[Array], batch_size: int) -> None:
     """Raise a `NanError` for the first row that holds a value which the settings forbid."""
+    if not (tests := active_tests()):
+        return
+    results = list(map(np.asarray, results))
     rows = [
         int(np.argmax(bad.reshape(len(y), -1).any(axis=1)))
-        for test in active_tests()
+        for test in tests
         for y in results
         if jnp.issubdtype(y.dtype, jnp.inexact) and (bad := test(y)).any()
     ]
     if rows:
         with without_jaxs_checks():
-            result = tracing.trace(job).rebuild([y[min(rows)] for y in results])
-        fault = nans.first_fault(result, active_tests())
+            result = traces.trace(job).rebuild([y[min(rows)] for y in results])
+        fault = nans.first_fault(result, tests)
         assert fault is not None
         raise nans.as_error(_explain(job, span[min(rows)], fault, batch_size))
 
@@ -73,20 +81,23 @@ def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanRep
     def in_a_batch(*inputs: Array) -> PyTree:
         """A batch's width changes the order of sums, and so the rounding."""
         copies = [jnp.stack([x] * batch_size) for x in inputs[: len(job.items)]]
-        results = jax.vmap(lambda item: job.call(item, inputs[len(job.items) :]))(copies)
-        return jax.tree.map(lambda y: y[0], results)
+        trace = traces.trace(job)
+        # Untuned, so that the report names the user's own operations.
+        target = CompileTarget.of(hardware.default_devices()[0])._replace(is_tuned=False)
+        on_batch = lowering.lower(trace.program.unhoisted(), target)
+        results = on_batch(copies, [*trace.captured, *inputs[len(job.items) :]])
+        return trace.rebuild([y[0] for y in results])
 
     with without_jaxs_checks():
         item = _item(job, index)
-        replay = [*item, *job.shared], list(_names(job, index)), fault
+        replay = [*item, *job.broadcast_args], list(_names(job, index)), fault
         try:
             report = nans.explain(call, *replay)
             report = report if report.reproduced else nans.explain(in_a_batch, *replay)
         except Exception as error:  # the item is still worth knowing
             report = fault.report(reproduced=False, hint=f"The replay failed: {error!r}")
-        is_replicate = isinstance(job.items[0], Indices)
         given = job.item_packing.unpack(list(map(np.asarray, item)))
-        given = jax.random.fold_in(job.shared[0], index) if is_replicate else given
+        given = jax.random.fold_in(job.broadcast_args[0], index) if job.is_replicate else given
     steps = report.iteration if report.item is None else (report.item, *report.iteration)
     return dataclasses.replace(report, item=index, input=given, iteration=steps)
 
@@ -97,7 +108,7 @@ def _item(job: Job, index: int) -> list[Array]:
 
 
 def _names(job: Job, index: int) -> Iterator[str]:
-    """Of the item's leaves and the shared ones, as the caller would write them."""
+    """Of the item's leaves and the broadcast arguments, as the caller would write them."""
 
     def paths(structure: Any) -> list[Any]:
         numbered = structure.unflatten(range(structure.num_leaves))
@@ -105,7 +116,6 @@ def _names(job: Job, index: int) -> Iterator[str]:
 
     for path in paths(job.item_packing.structure):
         yield f"xs{jax.tree_util.keystr(path)}[{index}]"
-    hidden = isinstance(job.items[0], Indices)  # `replicate` puts its key first
     for path, static in zip(paths(job.args_structure), job.static, strict=True):
         if static is None:
-            yield f"args[{path[0].idx - hidden}]{jax.tree_util.keystr(path[1:])}"
+            yield f"args[{path[0].idx - job.is_replicate}]{jax.tree_util.keystr(path[1:])}"

@@ -14,10 +14,10 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
-from jaxrig._parallel.layout import Layout, Sharded
+from jaxrig._jaxpr.traversal import Array as Array
+from jaxrig._parallel.traced.layout import Layout, Sharded
 
 PyTree: TypeAlias = Any
-Array: TypeAlias = Any  # NumPy's, JAX's or a tracer
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -77,22 +77,28 @@ class Job:
     item_types: tuple[Any, ...]
     item_packing: Packing
     layout: Layout | None
-    """How the items lie on the devices, if they are the windows of `shard`."""
-    shared: list[Array]
+    """How the items lie on the devices, if they are the shards from `shard`."""
+    broadcast_args: list[Array]
     """The numeric leaves of `args`."""
     static: tuple[Any, ...]
-    """Every leaf of `args`, with `None` for those in `shared`."""
+    """Every leaf of `args`, with `None` for those in `broadcast_args`."""
     args_structure: PyTreeDef
 
-    def host_items(self) -> list[Array]:
-        return [np.asarray(x) if isinstance(x, jax.Array) else x for x in self.items]
+    @property
+    def is_replicate(self) -> bool:
+        """Whether its items are the numbers of `replicate`, whose key comes first in `args`."""
+        return isinstance(self.items[0], Indices)
+
+    @property
+    def has_traced_items(self) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in self.items)
 
     def whole_items(self) -> list[Array]:
         typed = zip(self.items, self.item_types, strict=True)
         return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
 
-    def call(self, item: Sequence[Array], shared: Sequence[Array]) -> PyTree:
-        values = iter(shared)
+    def call(self, item: Sequence[Array], broadcast_args: Sequence[Array]) -> PyTree:
+        values = iter(broadcast_args)
         args = self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
         return self.adapter(self.fn, self.item_packing.unpack(item), *args)
 
@@ -118,7 +124,7 @@ def make_job(
         item_types=tuple(type_of(x, without_axes=2 if layout else 1) for x in items),
         item_packing=packing,
         layout=layout,
-        shared=[_as_shared(x, path) for path, x in leaves if is_numeric(x)],
+        broadcast_args=[_as_broadcast(x, path) for path, x in leaves if is_numeric(x)],
         static=tuple(None if is_numeric(x) else x for _, x in leaves),
         args_structure=args_structure,
     )
@@ -172,8 +178,8 @@ def _flatten_items(xs: PyTree, keep_layout: bool) -> tuple[list[Array], PyTreeDe
     layouts = {x._layout if isinstance(x, Sharded) else None for _, x in leaves}
     if any(layouts):
         if keep_layout and len(layouts) == 1:
-            windows = jax.tree.unflatten(structure, (x._windows for _, x in leaves))
-            return *jax.tree.flatten(windows), layouts.pop()
+            shards = jax.tree.unflatten(structure, (x._shards for _, x in leaves))
+            return *jax.tree.flatten(shards), layouts.pop()
         gathered = (x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
         return _flatten_items(jax.tree.unflatten(structure, gathered), keep_layout)
     if not leaves:
@@ -224,7 +230,7 @@ def is_numeric(x: Any) -> bool:
     return isinstance(x, (jax.Array, *_NUMBERS)) or hasattr(x, "__array__")
 
 
-def _as_shared(x: Any, path: Any) -> Array:
+def _as_broadcast(x: Any, path: Any) -> Array:
     # Python's numbers stay as they are: their types are weak, and promote nothing.
     is_python_number = isinstance(x, numbers.Number) and not isinstance(x, np.generic)
     array = x if is_python_number else as_array(x, "args", path)

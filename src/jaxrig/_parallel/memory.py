@@ -1,19 +1,23 @@
-"""The bound on working memory."""
+"""The bound on working memory, and host memory that XLA can use in place."""
 
 import math
 import numbers
 import re
 from typing import Any
 
-import jax
+import numpy as np
 
 from jaxrig._errors import MemoryLimitError
+from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
 
 _DEFAULT_SHARE = 0.5
 # Asking the system what is free takes longer than a small job does.
 _ALWAYS_FREE = 16 * 2**20
+
+# XLA adopts a host array that is aligned like this, and copies any other.
+_ALIGNMENT = 64
 
 _PREFIXES = ("", "k", "m", "g", "t")
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+) *(?:([kmgt])(i)?)?b?")
@@ -48,13 +52,7 @@ def limit(max_memory: int | None, device: Device, need: float) -> float:
 
 def sharing(device: Device, workers: int) -> int:
     """How many workers draw on one memory."""
-    return workers if device.platform == "cpu" else 1
-
-
-def working_bytes(compiled: jax.stages.Compiled) -> int:
-    """What one call allocates on each device, by XLA's analysis; 0 if the platform has none."""
-    analysis = compiled.memory_analysis()
-    return int(analysis.temp_size_in_bytes + analysis.output_size_in_bytes) if analysis else 0
+    return 1 if hardware.is_accelerator(device) else workers
 
 
 def too_large(need: float, bound: float, batch_size: int, max_memory: int | None) -> Exception:
@@ -75,3 +73,8 @@ def check_results(count: int, item_bytes: int, device: Device) -> None:
             f"{describe(free)} is free. Take them in smaller pieces with jaxrig.imap, add them "
             "up with jaxrig.map_sum, or return less from fn."
         )
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _ALIGNMENT)

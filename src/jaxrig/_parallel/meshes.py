@@ -1,4 +1,4 @@
-"""The two ways to run one function on several devices in step: `shard_map` and `pmap`."""
+"""Placing arrays on devices, and running a function on several in step by `shard_map` or `pmap`."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxrig import _jax_internals
+from jaxrig._compile.executables import cached
 from jaxrig._hardware.devices import Device
 
-Kernel = Callable[[Any, Any], tuple[Any, Any]]
+DeviceFunction = Callable[[Any, Any], tuple[Any, Any]]
 """From a device's own inputs and the common ones, to its own results and the common ones."""
 
 AXIS = "jaxrig"
@@ -24,10 +26,12 @@ def _mesh(devices: tuple[Device, ...]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
 
 
+@cached
 def by_row(devices: tuple[Device, ...]) -> Sharding:
     return NamedSharding(_mesh(devices), PartitionSpec(AXIS))
 
 
+@cached
 def on_all(devices: tuple[Device, ...]) -> Sharding:
     if len(devices) > 1:
         return NamedSharding(_mesh(devices), PartitionSpec())
@@ -49,9 +53,25 @@ def place(x: Any, sharding: Sharding) -> Any:
     return x if is_small else jax.device_put(x, sharding)
 
 
+def name(device: Device) -> str:
+    return f"{device.platform}:{device.id}"
+
+
 def local(devices: tuple[Device, ...]) -> tuple[Device, ...]:
     """Those of this process."""
     return tuple(d for d in devices if d.process_index == d.client.process_index())
+
+
+def spans_processes(devices: tuple[Device, ...]) -> bool:
+    return len(local(devices)) < len(devices)
+
+
+def uncommitted(x: Any, device: Device) -> jax.Array:
+    """On the default `device`, and free to follow the arrays that it is later combined with."""
+    if isinstance(x, jax.Array):
+        x = place(x, on_all((device,)))
+    free: jax.Array = _jax_internals.uncommitted(x, device)
+    return free
 
 
 def replicate(x: jax.Array) -> jax.Array:
@@ -65,13 +85,13 @@ def _itself(x: jax.Array) -> jax.Array:
     return x
 
 
-def spread(kernel: Kernel, backend: str, devices: tuple[Device, ...]) -> Kernel:
-    """Give the kernel's own inputs and own results a leading axis, with a row for each device."""
+def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> DeviceFunction:
+    """Give the function's own inputs and own results a leading axis, with a row for each device."""
     if backend == "pmap" and jax.process_count() == 1:  # otherwise it insists on every process
-        return functools.partial(_through_pmap, kernel, devices)
+        return functools.partial(_through_pmap, fn, devices)
 
     def on_row(own: Any, common: Any) -> tuple[Any, Any]:
-        own_results, common_results = kernel(jax.tree.map(lambda x: x[0], own), common)
+        own_results, common_results = fn(jax.tree.map(lambda x: x[0], own), common)
         return jax.tree.map(lambda y: y[None], own_results), common_results
 
     specs = (PartitionSpec(AXIS), PartitionSpec())
@@ -81,12 +101,12 @@ def spread(kernel: Kernel, backend: str, devices: tuple[Device, ...]) -> Kernel:
     )
 
 
-def _through_pmap(kernel: Kernel, devices: tuple[Device, ...], own: Any, common: Any) -> Any:
+def _through_pmap(fn: DeviceFunction, devices: tuple[Device, ...], own: Any, common: Any) -> Any:
     # Flat, because pmap misreads `in_axes=(0, None)` for pytrees that have two leaves in all.
     leaves, structure = jax.tree.flatten((own, common))
     axes = (0,) * len(jax.tree.leaves(own)) + (None,) * len(jax.tree.leaves(common))
 
-    def flat_kernel(*leaves: Any) -> Any:
-        return kernel(*jax.tree.unflatten(structure, leaves))
+    def flat_fn(*leaves: Any) -> Any:
+        return fn(*jax.tree.unflatten(structure, leaves))
 
-    return jax.pmap(flat_kernel, AXIS, in_axes=axes, out_axes=(0, None), devices=devices)(*leaves)
+    return jax.pmap(flat_fn, AXIS, in_axes=axes, out_axes=(0, None), devices=devices)(*leaves)

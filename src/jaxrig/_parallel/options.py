@@ -1,5 +1,6 @@
 """The options that all parallel calls take, checked."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ import jax
 
 from jaxrig import _fork, _jax_internals, _peers
 from jaxrig._errors import did_you_mean
+from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device, DeviceInfo
-from jaxrig._parallel import debugging, memory, tracing
+from jaxrig._parallel import debugging, memory, traces
 
 BackendName: TypeAlias = Literal["auto", "shard_map", "pmap", "queue"]
 BatchSize: TypeAlias = int | Literal["auto"]
@@ -30,7 +32,7 @@ class Options(NamedTuple):
     max_memory: int | None
     progress: bool | str | None
     checkpoint: Path | None
-    is_shared: bool = False
+    spans_cluster: bool = False
     """Whether the other processes of a cluster take part."""
 
 
@@ -59,17 +61,22 @@ def parse(
         max_memory=memory.parse(max_memory),
         progress=progress,
         checkpoint=None if checkpoint is None else Path(checkpoint).expanduser().absolute(),
-        is_shared=is_shared(devices, is_sum),
+        spans_cluster=spans_cluster(devices, is_sum),
     )
 
 
-def is_shared(devices: Any, is_sum: bool = False) -> bool:
+def spans_cluster(devices: Any, is_sum: bool = False) -> bool:
     if _peers.count == 1 or (isinstance(devices, str) and devices == "local"):
         return False
     if _jax_internals.is_transforming():
-        is_enclosed = tracing.nested.value or not jax.sharding.get_abstract_mesh().empty
+        is_enclosed = traces.nested.value or not jax.sharding.get_abstract_mesh().empty
         return is_sum and not (is_enclosed or debugging.is_replaying())
     return not _jax_internals.option("jax_disable_jit")
+
+
+def cluster_call(devices: Any, is_sum: bool = False) -> contextlib.AbstractContextManager[None]:
+    """For all of a call, so that even a bad argument in one process reaches the rest."""
+    return _peers.together() if spans_cluster(devices, is_sum) else contextlib.nullcontext()
 
 
 def check_choice(name: str, value: Any, literal: Any) -> None:
@@ -78,14 +85,6 @@ def check_choice(name: str, value: Any, literal: Any) -> None:
             f"{name}={value!r} is unknown.{did_you_mean(str(value), choices)} "
             f"Choose one of {', '.join(map(repr, choices))}."
         )
-
-
-def default_devices() -> tuple[Device, ...]:
-    """The local devices of the platform that `jax.default_device` names, that one first."""
-    first = _jax_internals.option("jax_default_device")
-    if first is None or isinstance(first, str):
-        return tuple(jax.local_devices(backend=first))
-    return (first, *(d for d in jax.local_devices(backend=first.platform) if d != first))
 
 
 def as_count(name: str, value: Any, *, least: int, otherwise: str = "") -> int:
@@ -109,7 +108,7 @@ def _as_devices(devices: Any) -> tuple[Device, ...] | None:
     if isinstance(devices, list | tuple):
         return _as_device_list(devices)
     count = as_count("devices", devices, least=1, otherwise=", a list of devices, or 'local'")
-    available = default_devices()
+    available = hardware.default_devices()
     if count > len(available):
         mend = f", or call jaxrig.configure(cpu_devices={count}) first"
         raise ValueError(

@@ -11,14 +11,15 @@ import jax
 import numpy as np
 
 from jaxrig import _jax_internals, _peers
+from jaxrig._compile import lowering
 from jaxrig._config import state
 from jaxrig._errors import CheckpointError
 from jaxrig._fitting.chains import arguments, stepping
 from jaxrig._fitting.chains.arguments import Sampler
 from jaxrig._fitting.chains.stepping import Chain, Draws
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel import compiling, inputs, tracing
-from jaxrig._parallel import progress as bars
+from jaxrig._parallel import inputs, traces
+from jaxrig._parallel.host import progress as bars
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices
 
@@ -42,11 +43,11 @@ class Run:
                 job = inputs.make_job(
                     stepping.start, parallel.call_plainly, numbers, (self.frozen,)
                 )
-                trace = tracing.trace(job)  # which `map` then reuses
+                trace = traces.trace(job)  # which `map` then reuses
                 # If this fails, so will the first segment, in the caller's thread.
                 pool.submit(state.carry_scope(self._compile_segment), trace, len(numbers))
                 is_light = trace.program.cost_with_prologue.work < _LIGHT_WORK
-                stack.callback(compiling.hurried.reset, compiling.hurried.set(is_light))
+                stack.callback(lowering.hurried.reset, lowering.hurried.set(is_light))
             chains: Chain = self._map("start", stepping.start, numbers)
         return chains
 
@@ -74,7 +75,7 @@ class Run:
         growth = _SEGMENT_SECONDS / max(seconds, _SEGMENT_SECONDS / _MOST_GROWTH)
         return max(1, round(steps * growth))
 
-    def _compile_segment(self, start: tracing.Trace, length: int) -> None:
+    def _compile_segment(self, start: traces.Trace, length: int) -> None:
         types = start.program.result_types
         chains = start.rebuild([np.zeros((length, *x.shape), x.dtype) for x in types])
         parallel.explain(stepping.advance, chains, args=(self.frozen, 0), devices=self._devices)

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxrig._fitting.chains import arguments, starting
 from jaxrig._fitting.chains.arguments import Sampler
-from jaxrig._parallel.cost import size_in_bytes
+from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel.inputs import Array, PyTree
 
 LEAST_ROOM = 32

@@ -1,0 +1,1 @@
+"""From the traced function of one item to the compiled function of a batch."""

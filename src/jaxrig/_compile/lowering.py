@@ -1,0 +1,96 @@
+"""`lower`: the one place where the function of an item becomes the function of a batch."""
+
+import contextvars
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.extend.core import Jaxpr
+from jax.sharding import Sharding
+
+from jaxrig import _versions
+from jaxrig._compile import cpu_rewrites, executables, guards
+from jaxrig._compile.executables import CompilerOptions, Executable
+from jaxrig._compile.program import Program
+from jaxrig._config import state
+from jaxrig._hardware import cpu
+from jaxrig._hardware.devices import Device
+from jaxrig._jaxpr.traversal import Array, equations
+
+BatchFunction = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+"""From the leaves of a batch of any size, and the body constants, to the batch's results."""
+
+hurried = contextvars.ContextVar("hurried", default=False)
+"""Set around a job that runs so briefly that optimising it would cost more than it saves."""
+
+
+class CompileTarget(NamedTuple):
+    """All that an executable depends on, beside its program and shapes."""
+
+    platform: str
+    is_tuned: bool
+    """Whether jaxrig's rewrites and compiler options for a CPU apply."""
+    is_deterministic: bool
+    is_hurried: bool
+
+    @classmethod
+    def of(cls, device: Device) -> Self:
+        """For this device, under the settings in effect."""
+        is_tuned = device.platform == "cpu" and state.current("compiler_tuning")
+        return cls(device.platform, is_tuned, state.current("deterministic"), hurried.get())
+
+
+def lower(
+    program: Program, target: CompileTarget, *, may_be_batched: bool = False
+) -> BatchFunction:
+    """The program's body as a function of a batch, which JAX can transform and compile.
+
+    With `may_be_batched`, even a batch of one item is safe under a `vmap` of the caller's.
+    """
+    body = _body_for(program, target)
+    guarded = functools.cache(lambda: guards.apply(body))
+
+    def on_batch(batch: Sequence[Array], body_consts: Sequence[Array]) -> list[Array]:
+        def on_item(jaxpr: Jaxpr, item: Sequence[Array]) -> list[Array]:
+            return jax.core.eval_jaxpr(jaxpr, (), *item, *body_consts)
+
+        if len(batch[0]) > 1:
+            return jax.vmap(functools.partial(on_item, guarded()))(batch)
+        # Without vmap, branches stay branches and callbacks need no batching rule.
+        item = [jax.lax.squeeze(x, (0,)) for x in batch]
+        results = on_item(guarded() if may_be_batched else body, item)
+        return [jax.lax.expand_dims(y, (0,)) for y in results]
+
+    return on_batch
+
+
+@executables.cached
+def prologue(program: Program, target: CompileTarget, sharding: Sharding) -> Executable:
+    """The program's prologue, compiled for the device of `sharding`."""
+    inputs = tuple(executables.struct(var.aval, sharding) for var in program.prologue.invars)
+    jitted = jax.jit(program.run_prologue, out_shardings=sharding)
+    return executables.build(jitted, inputs, compiler_options(program, target))
+
+
+def compiler_options(program: Program, target: CompileTarget) -> CompilerOptions:
+    """Those that suit the program, less any that the user has set in `XLA_FLAGS`."""
+    options: dict[str, Any] = {}
+    if target.is_tuned:
+        if "avx512f" in cpu.features():
+            options["xla_cpu_prefer_vector_width"] = 512
+        if target.is_hurried:
+            options["xla_backend_optimization_level"] = 0
+        if _versions.DROPS_BARRIERS_EARLY and not target.is_deterministic:
+            primitives = {eqn.primitive for eqn in equations(_body_for(program, target))}
+            if jax.lax.optimization_barrier_p in primitives:
+                options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    if target.platform == "gpu" and target.is_deterministic:
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if name not in flags}
+
+
+def _body_for(program: Program, target: CompileTarget) -> Jaxpr:
+    return cpu_rewrites.apply(program.body) if target.is_tuned else program.body

@@ -1,0 +1,154 @@
+"""A traced function, split into what all items share and what each item needs."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, no_effects
+
+from jaxrig import _jax_internals
+from jaxrig._jaxpr.cost import CHEAP, Cost, estimate, of_equation, size_in_bytes
+from jaxrig._jaxpr.fingerprint import Fingerprint
+from jaxrig._jaxpr.traversal import Array, inline
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """What a function computes for one item, on no device in particular.
+
+    Its *broadcast arguments* are the same for all items: the arrays that it captured, and then
+    `args`. Its *body constants* are those of them that the body reads, and then the prologue's
+    results. Two programs are equal if they compute the same values, and so can share an executable.
+    """
+
+    source: Jaxpr
+    """From an item and the broadcast arguments to the item's results."""
+    prologue: Jaxpr
+    """The work that does not depend on the item, which is done once."""
+    body: Jaxpr
+    """From an item and the body constants to the item's results."""
+    num_item_leaves: int
+    prologue_inputs: tuple[int, ...]
+    """The places of the broadcast arguments that the prologue reads."""
+    body_inputs: tuple[int, ...]
+    """The places of those that the body reads."""
+    fingerprint: Fingerprint
+
+    @classmethod
+    def from_jaxpr(cls, closed: ClosedJaxpr, num_item_leaves: int) -> tuple[Self, list[Array]]:
+        """`closed` takes an item's leaves first. Also returns the arrays that it had captured."""
+        flat, captured = inline(closed)
+        lifted, given = flat.invars[: len(captured)], flat.invars[len(captured) :]
+        source = flat.replace(invars=[*given[:num_item_leaves], *lifted, *given[num_item_leaves:]])
+        parts = _hoist(source, num_item_leaves)
+        places = {var: i for i, var in enumerate(source.invars[num_item_leaves:])}
+        inputs = [tuple(places[v] for v in part.invars if v in places) for part in parts]
+        types = tuple(var.aval for var in source.invars)
+        context = (num_item_leaves, types, *inputs, _jax_internals.trace_context())
+        fingerprint = Fingerprint(parts, context)
+        return cls(source, *parts, num_item_leaves, inputs[0], inputs[1], fingerprint), captured
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.fingerprint == other.fingerprint
+
+    @functools.cached_property
+    def cost(self) -> Cost:
+        cost = estimate(self.body)
+        cost.largest_intermediate = max(cost.largest_intermediate, self.item_bytes)
+        return cost
+
+    @functools.cached_property
+    def cost_with_prologue(self) -> Cost:
+        cost = estimate(self.source)
+        cost.work += (self.item_bytes + self.result_bytes) / 8
+        return cost
+
+    @functools.cached_property
+    def item_types(self) -> list[Any]:
+        return [var.aval for var in self.source.invars[: self.num_item_leaves]]
+
+    @functools.cached_property
+    def broadcast_types(self) -> list[Any]:
+        return [var.aval for var in self.source.invars[self.num_item_leaves :]]
+
+    @functools.cached_property
+    def const_types(self) -> list[Any]:
+        return [var.aval for var in self.body.invars[self.num_item_leaves :]]
+
+    @functools.cached_property
+    def result_types(self) -> list[Any]:
+        return [var.aval for var in self.body.outvars]
+
+    @functools.cached_property
+    def item_bytes(self) -> int:
+        return sum(map(size_in_bytes, self.item_types))
+
+    @functools.cached_property
+    def result_bytes(self) -> int:
+        return sum(map(size_in_bytes, self.result_types))
+
+    def unhoisted(self) -> Self:
+        """The same with an empty prologue."""
+        nothing = self.prologue.replace(invars=[], outvars=[], eqns=[])
+        everything = tuple(range(len(self.broadcast_types)))
+        return dataclasses.replace(
+            self, prologue=nothing, body=self.source, prologue_inputs=(), body_inputs=everything
+        )
+
+    def run_prologue(self, *inputs: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(self.prologue, (), *inputs)
+
+    def body_consts(self, broadcast_args: Sequence[Array]) -> list[Array]:
+        computed = self.run_prologue(*(broadcast_args[i] for i in self.prologue_inputs))
+        return [*(broadcast_args[i] for i in self.body_inputs), *computed]
+
+
+def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
+    """Split off the costly work that is the same for all items, as `vmap` would do it once.
+
+    Cheap steps stay in the body, where XLA fuses them and never stores their results.
+    """
+    item, broadcast = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
+    known, invariant, remaining = set(broadcast), [], []
+    for eqn in jaxpr.eqns:
+        is_invariant = known.issuperset(_variables(eqn.invars)) and not _is_pinned(eqn)
+        if is_invariant:
+            known.update(eqn.outvars)
+            invariant.append(eqn)
+        if not is_invariant or eqn.primitive.name in CHEAP:
+            remaining.append(eqn)
+    body_eqns, needed = _prune(remaining, jaxpr.outvars)
+    passed = [var for var in broadcast if var in needed]
+    computed = [var for var in needed if var in known and var not in passed]
+    prologue_eqns, needed = _prune(invariant, computed)
+    inputs = [var for var in broadcast if var in needed]
+    return (
+        jaxpr.replace(invars=inputs, outvars=computed, eqns=prologue_eqns, effects=no_effects),
+        jaxpr.replace(invars=[*item, *passed, *computed], eqns=body_eqns),
+    )
+
+
+def _is_pinned(eqn: JaxprEqn) -> bool:
+    """Whether it must stay out of the prologue, which runs once and on one device."""
+    return bool(eqn.effects or of_equation(eqn).mesh_devices)
+
+
+def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], dict[Var, None]]:
+    """The equations that the outputs need, and the variables that those need from outside."""
+    needed, kept = dict.fromkeys(_variables(outputs)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or any(var in needed for var in eqn.outvars):
+            kept.append(eqn)
+            for var in eqn.outvars:
+                needed.pop(var, None)
+            needed.update(dict.fromkeys(_variables(eqn.invars)))
+    return kept[::-1], needed
+
+
+def _variables(atoms: Sequence[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]

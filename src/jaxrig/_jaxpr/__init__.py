@@ -1,0 +1,1 @@
+"""Reading and rewriting jaxprs, for every layer above."""

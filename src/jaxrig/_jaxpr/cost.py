@@ -1,0 +1,138 @@
+"""A rough account of what one item costs, read off its jaxpr."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.sharding import Mesh
+
+CHEAP = frozenset(
+    """abs add and broadcast_in_dim convert_element_type copy eq ge gt integer_pow iota le lt max
+    min mul ne neg not or reshape select_n slice square squeeze stop_gradient sub transpose
+    """.split()  # noqa: SIM905
+)
+_LAPACK = frozenset(
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
+)
+_EFFECTS = frozenset(("debug_callback", "debug_print", "io_callback"))
+_FOREIGN = _EFFECTS | {"ffi_call", "pure_callback"}
+
+# The unit of work is one cheap operation on one element, a few tenths of a nanosecond.
+_COSTLY_ELEMENT = 8
+_MULTIPLY_ADDS_PER_UNIT = 4
+_GUESSED_ITERATIONS = 16
+_NOTABLE_BRANCH = 1000
+
+# On an accelerator XLA launches kernels for every step of a loop, each fused from several
+# equations. A `while` must also wait for its test to reach the host.
+_EQUATIONS_PER_LAUNCH = 8
+_LAUNCHES_PER_STEP = {"scan": 1, "while": 8}
+
+
+@dataclasses.dataclass
+class Cost:
+    work: float = 0
+    launches: float = 0
+    """How many kernels its loops would launch on an accelerator, for a batch of any size."""
+    largest_intermediate: int = 1
+    """In bytes."""
+    all_intermediates: int = 0
+    """In bytes, as if none were fused or freed."""
+    largest_factor: int = 0
+    """The bytes of the largest operand of a matrix product."""
+    lapack_work: int = 0
+    """The largest LAPACK call's, in its own unit: rows times columns times the lesser of them."""
+    has_lapack_batch: bool = False
+    num_equations: int = 0
+    primitives: set[str] = dataclasses.field(default_factory=set)
+    is_uneven: bool = False
+    """Whether items can differ in cost, through a `while_loop` or a costly branch."""
+    is_foreign: bool = False
+    """Whether it calls code outside XLA, which may not batch and may count its calls."""
+    lacks_batching_rule: bool = False
+    """Whether such a call names no `vmap_method`."""
+    must_go_singly: bool = False
+    """Whether a batch would change its results, or repeat its effects."""
+    mesh_devices: tuple[Any, ...] = ()
+    """The devices of a mesh that it uses itself, as a sum over data from `shard` does."""
+
+    @property
+    def is_mostly_overhead(self) -> bool:
+        """Whether XLA will spend longer in starting its steps than in computing them."""
+        return self.num_equations > 100 and self.largest_intermediate <= 512
+
+
+def estimate(jaxpr: Jaxpr) -> Cost:
+    cost = Cost()
+    cost.work = _walk(jaxpr, cost, 1)
+    return cost
+
+
+def of_equation(eqn: JaxprEqn) -> Cost:
+    cost = Cost()
+    cost.work = _visit(eqn, cost, 1)
+    return cost
+
+
+def size_in_bytes(aval: Any) -> int:
+    return _size(aval) * getattr(getattr(aval, "dtype", None), "itemsize", 0)
+
+
+def _size(aval: Any) -> int:
+    return math.prod(getattr(aval, "shape", ()))  # tokens have no shape
+
+
+def _walk(jaxpr: Jaxpr, cost: Cost, repeats: int) -> float:
+    return sum(_visit(eqn, cost, repeats) for eqn in jaxpr.eqns)
+
+
+def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
+    """Note the equation's traits in `cost`, and return the work of one of its `repeats`."""
+    name = eqn.primitive.name
+    operands: list[Any] = [x.aval for x in eqn.invars]
+    results = [x.aval for x in eqn.outvars]
+    cost.largest_intermediate = max([cost.largest_intermediate, *map(size_in_bytes, results)])
+    cost.all_intermediates += sum(map(size_in_bytes, results))
+    if name == "shard_map" and isinstance(eqn.params["mesh"], Mesh):
+        cost.mesh_devices = tuple(eqn.params["mesh"].devices.flat)
+    cost.num_equations += 1
+    cost.primitives.add(name)
+    cost.launches += (repeats > 1) * repeats / _EQUATIONS_PER_LAUNCH
+    cost.is_foreign |= name in _FOREIGN
+    cost.lacks_batching_rule |= name in _FOREIGN and not eqn.params.get("vmap_method")
+    # Under vmap, rbg keys draw every item's numbers from the first item's key.
+    is_rbg = name.startswith("random_") and any("rbg" in str(x.dtype) for x in operands)
+    cost.must_go_singly |= is_rbg or name in _EFFECTS
+    elements = sum(map(_size, results))
+
+    if name == "jaxrig_loop":  # its loops have run-time bounds, but the same for every item
+        was_uneven, spec = cost.is_uneven, eqn.params["spec"]
+        work = _walk(eqn.params["call_jaxpr"].jaxpr, cost, repeats) / _GUESSED_ITERATIONS
+        cost.is_uneven = was_uneven or spec.options.batch_size == 1
+        return work * float(max(1, spec.options.layout.length / spec.options.batch_size))
+    if name in _LAUNCHES_PER_STEP:
+        steps = int(eqn.params.get("length", _GUESSED_ITERATIONS))
+        cost.is_uneven |= name == "while"
+        cost.launches += repeats * steps * _LAUNCHES_PER_STEP[name]
+        return steps * sum(_walk(j, cost, repeats * steps) for j in jaxprs_in_params(eqn.params))
+    if inner := [_walk(jaxpr, cost, repeats) for jaxpr in jaxprs_in_params(eqn.params)]:
+        if name == "cond" and not eqn.params.get("branches_platforms"):
+            cost.is_uneven |= max(inner) > _NOTABLE_BRANCH
+        return max(inner)
+    if name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        cost.largest_factor = max(cost.largest_factor, *map(size_in_bytes, operands))
+        depth = math.prod(operands[0].shape[axis] for axis in contracted)
+        return elements * depth / _MULTIPLY_ADDS_PER_UNIT
+    if name == "conv_general_dilated":
+        features = operands[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        return float(elements * _size(operands[1]) / max(features, 1))
+    if name in _LAPACK:
+        shape = operands[0].shape
+        work = max(map(_size, operands)) * min(shape[-2:], default=1)
+        cost.lapack_work = max(cost.lapack_work, work)
+        cost.has_lapack_batch |= math.prod(shape[:-2]) > 1
+        return work / _MULTIPLY_ADDS_PER_UNIT + elements
+    return elements * (1 if name in CHEAP else _COSTLY_ELEMENT)

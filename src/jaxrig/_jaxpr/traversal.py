@@ -1,0 +1,179 @@
+"""Getting through a jaxpr: the table of call primitives, the walker, the inliner, the rewriter."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+from jax.extend import linear_util
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Var,
+    jaxprs_in_params,
+    new_jaxpr_eqn,
+    no_effects,
+)
+
+Array: TypeAlias = Any  # NumPy's, JAX's or a tracer
+Rule = Callable[[list[JaxprEqn]], Iterable[JaxprEqn]]
+T = TypeVar("T")
+
+
+class CallPrimitive(NamedTuple):
+    """A primitive whose results are those of another jaxpr, applied to its operands."""
+
+    callee: str
+    """The parameter that holds that jaxpr."""
+    has_rules: bool = False
+    """Whether its other parameters say only how it is transformed, and not what it computes."""
+    derivative: str | None = None
+    """The parameter that traces the jaxpr which runs in the callee's place under a derivative."""
+    can_rewrite: bool = True
+    is_digested_inline: bool = True
+    """Stored checkpoints depend on this."""
+
+
+CALLS = {
+    "jit": CallPrimitive("jaxpr"),
+    "remat2": CallPrimitive("jaxpr", is_digested_inline=False),
+    "closed_call": CallPrimitive("call_jaxpr", is_digested_inline=False),
+    "eval_jaxpr": CallPrimitive("call_jaxpr", is_digested_inline=False),
+    "custom_vmap_call": CallPrimitive("call", can_rewrite=False, is_digested_inline=False),
+    "custom_jvp_call": CallPrimitive("call_jaxpr", has_rules=True, derivative="jvp_jaxpr_fun"),
+    "custom_vjp_call": CallPrimitive("call_jaxpr", has_rules=True, derivative="fwd_jaxpr_thunk"),
+    "jaxrig_kernel": CallPrimitive("call_jaxpr", can_rewrite=False),
+    "jaxrig_loop": CallPrimitive("call_jaxpr", has_rules=True, can_rewrite=False),
+}
+_CONTROL_FLOW = ("cond", "scan", "while", "custom_linear_solve")
+
+
+def walk(
+    callee: Any,
+    inputs: Sequence[T],
+    apply: Callable[[JaxprEqn, list[T]], Iterable[T]],
+    *,
+    constant: Callable[[Var, Array], T] = lambda var, value: value,
+    literal: Callable[[Any], T] = lambda atom: atom.val,
+) -> list[T]:
+    """Evaluate a jaxpr, open or closed, over values of any kind.
+
+    `apply` gives an equation's results from its operands. `constant` and `literal` give the values
+    that stand for a captured array and for a literal.
+    """
+    jaxpr = getattr(callee, "jaxpr", callee)
+    consts = map(constant, jaxpr.constvars, getattr(callee, "consts", ()))
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[T]:
+        return [values[atom] if isinstance(atom, Var) else literal(atom) for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def open_inputs(callee: Any) -> list[Var]:
+    """The variables that `walk` needs `inputs` for: all but those of captured arrays."""
+    jaxpr = getattr(callee, "jaxpr", callee)
+    return [*jaxpr.constvars, *jaxpr.invars][len(getattr(callee, "consts", ())) :]
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of a jaxpr and of all that are inside it."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def inline(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
+    """A jaxpr with its calls of jitted functions inlined, and the arrays that it had captured.
+
+    Those become its first inputs.
+    """
+    eqns: list[JaxprEqn] = []
+    captured: dict[int, tuple[Var, Array]] = {}
+
+    def lift(var: Var, value: Array) -> Var:
+        return captured.setdefault(id(value), (Var(var.aval), value))[0]
+
+    outvars = _copy(closed, closed.jaxpr.invars, eqns, lift)
+    invars = [*(var for var, _ in captured.values()), *closed.jaxpr.invars]
+    flat = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=eqns)
+    return flat, [value for _, value in captured.values()]
+
+
+def expand(eqn: JaxprEqn, fn: Callable[..., Any]) -> list[JaxprEqn]:
+    """The equations of `fn` on `eqn`'s operands, to stand in its place.
+
+    `fn` must capture no array, and end by binding a primitive that gives `eqn`'s results.
+    """
+    eqns: list[JaxprEqn] = []
+    _copy(jax.make_jaxpr(fn)(*(x.aval for x in eqn.invars)), eqn.invars, eqns, None)
+    return [*eqns[:-1], eqns[-1].replace(outvars=eqn.outvars, source_info=eqn.source_info)]
+
+
+def _copy(callee: ClosedJaxpr, operands: Sequence[Any], eqns: list[JaxprEqn], lift: Any) -> Any:
+    """Append its equations to `eqns`, with new variables, and return its results."""
+
+    def copy(eqn: JaxprEqn, operands: list[Any]) -> Any:
+        if eqn.primitive.name == "jit":
+            return _copy(eqn.params["jaxpr"], operands, eqns, lift)
+        eqns.append(eqn.replace(invars=operands, outvars=[Var(v.aval) for v in eqn.outvars]))
+        return eqns[-1].outvars
+
+    return walk(callee, operands, copy, constant=lift, literal=lambda atom: atom)
+
+
+def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False) -> Any:
+    """Apply a rule to the equations of each jaxpr in `holder`, the innermost first.
+
+    What the rule leaves alone stays the same object, which JAX lowers only once. With
+    `derivatives`, a custom derivative is rewritten too, whenever it is traced, if its function was.
+    """
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Jaxpr):
+            eqns = list(rule(list(map(enter, part.eqns))))
+            return part if eqns == list(part.eqns) else part.replace(eqns=eqns)
+        if isinstance(part, ClosedJaxpr):
+            return part if (new := visit(part.jaxpr)) is part.jaxpr else part.replace(jaxpr=new)
+        if isinstance(part, tuple):
+            news = list(map(visit, part))
+            is_same = all(new is old for new, old in zip(news, part, strict=True))
+            return part if is_same else getattr(part, "_make", tuple)(news)
+        return part
+
+    def enter(eqn: JaxprEqn) -> Any:
+        call = CALLS.get(eqn.primitive.name)
+        # Other primitives that hold jaxprs, such as Pallas's, may not take what a rule adds.
+        if not (call.can_rewrite if call else eqn.primitive.name in _CONTROL_FLOW):
+            return eqn
+        params = {name: visit(value) for name, value in eqn.params.items()}
+        if all(params[name] is value for name, value in eqn.params.items()):
+            return eqn
+        if derivatives and call and call.derivative:
+            params[call.derivative] = when_traced(params[call.derivative])
+        return eqn.replace(params=params)
+
+    def when_traced(trace: Any) -> Any:
+        return linear_util.wrap_init(
+            lambda *flags: visit(tuple(trace.call_wrapped(*flags))), debug_info=trace.debug_info
+        )
+
+    return visit(holder)
+
+
+def optimization_barrier(operand: Var, result: Var) -> JaxprEqn:
+    eqn: JaxprEqn = new_jaxpr_eqn(
+        [operand], [result], jax.lax.optimization_barrier_p, {}, no_effects
+    )
+    return eqn
+
+
+def split_loop_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """A `while`'s constants for its test and for its body, and its carry."""
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+    return list(operands[:first]), list(operands[first:second]), list(operands[second:])

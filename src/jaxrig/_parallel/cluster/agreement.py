@@ -1,0 +1,89 @@
+"""The agreement among the processes of a cluster that they are making the same call."""
+
+import functools
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from jaxrig import _jax_internals, _peers
+from jaxrig._config import state
+from jaxrig._errors import ClusterError
+from jaxrig._jaxpr import digest
+from jaxrig._jaxpr.traversal import Array
+
+_ROWS_SAMPLED, _ROW_PREFIX = 8, 512  # of a large memory map, of which a process reads its share
+# In this order, since the first can cause all the rest.
+_SUBJECTS = {
+    "call": "which call this is",
+    "x64": "the x64 setting",
+    "deterministic": "the deterministic setting",
+    "jax": "the version of JAX",
+    "options": "the options",
+    "xs": "the items (xs, or n)",
+    "args": "args or the key",
+    "fn": "the function, or the arrays that it closes over",
+}
+
+
+def agree(call: str, offer: Any, **terms: Any) -> list[Any]:
+    """Raise unless all processes are making the same call. Returns each one's offer."""
+    terms |= {
+        "call": call,
+        "x64": _jax_internals.option("jax_enable_x64"),
+        "deterministic": state.current("deterministic"),
+        "jax": jax.__version__,
+    }
+
+    def decide(messages: list[Any]) -> Any:
+        first = messages[0]
+        for subject, words in _SUBJECTS.items():
+            for rank, message in enumerate(messages):
+                theirs, ours = (
+                    m.get(subject) if isinstance(m, dict) else m for m in (message, first)
+                )
+                if theirs != ours:
+                    shown = "" if subject in ("xs", "args", "fn") else f" ({ours} and {theirs})"
+                    return f"Processes 0 and {rank} disagree on {words}{shown}"
+        return [message["offer"] for message in messages]
+
+    offers: list[Any] | str = _peers.barrier(terms | {"offer": offer}, decide)
+    if isinstance(offers, str):
+        raise ClusterError(
+            f"{offers}. Every process must make the same calls with the same values. Pass "
+            "devices='local' for work of a process's own, or use shard(per_process=True)."
+        )
+    return offers
+
+
+def of_arrays(arrays: Sequence[Array], *more: object) -> str:
+    return digest.join([*more, *map(_glance, arrays)])
+
+
+@functools.lru_cache(64)
+def of_function(source: Jaxpr) -> str:
+    return digest.of_jaxpr(source)
+
+
+def _glance(x: Array) -> str:
+    """A digest that reads little of a memory map, and nothing of what has no value here."""
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    if not (np.isscalar(value) or isinstance(value, np.ndarray) or _is_all_here(value)):
+        return digest.of_type(x)  # `shard` has compared what it placed
+    if _is_memory_mapped(value) and value.nbytes > digest.BLOCK_BYTES:
+        rows = np.linspace(0, len(value) - 1, _ROWS_SAMPLED).astype(int)
+        return digest.join(
+            [digest.of_type(x), *(digest.of_array(value[row].flat[:_ROW_PREFIX]) for row in rows)]
+        )
+    return digest.of_array(value)
+
+
+def _is_memory_mapped(x: Any) -> bool:
+    return isinstance(x, mmap.mmap) or (isinstance(x, np.ndarray) and _is_memory_mapped(x.base))
+
+
+def _is_all_here(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.is_fully_addressable

@@ -1,0 +1,1 @@
+"""Running a job whose values are concrete: workers, progress and checkpoints."""

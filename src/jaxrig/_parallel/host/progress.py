@@ -1,0 +1,61 @@
+"""The progress bar."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxrig import _peers
+from jaxrig._config import state
+
+_LONG_SECONDS = 2.0
+
+
+def is_asked_for(asked: bool | str | None) -> bool:
+    """Whether a bar is wanted however short the job."""
+    return state.current("progress") is True if asked is None else bool(asked)
+
+
+@contextlib.contextmanager
+def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each number of items that have finished."""
+    choice = state.current("progress") if asked is None else asked
+    if _peers.rank:
+        asked = choice = False
+    is_auto = asked is None and choice == "auto"
+    started, done = time.monotonic(), 0
+    bar: Any = None
+
+    def advance(count: int) -> None:
+        nonlocal bar, done
+        done += count
+        if bar is not None:
+            bar.update(count)
+        elif _is_watched_and_long(done < total, started) if is_auto else choice:
+            from tqdm import tqdm  # the text bar works in Jupyter too, with no widgets to install
+
+            unwatched = type("Bar", (tqdm,), {"monitor_interval": 0})  # or a thread stays behind
+            label = asked if isinstance(asked, str) else None
+            file = sys.stdout if _is_in_notebook() else None  # which shows stderr as an error
+            bar = unwatched(
+                total=total, initial=done, desc=label, leave=not is_auto, miniters=0, file=file
+            )
+
+    try:
+        yield advance
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+def _is_watched_and_long(is_running: bool, started: float) -> bool:
+    if not is_running or time.monotonic() - started < _LONG_SECONDS:
+        return False
+    is_relayed = os.environ.get(_peers.LAUNCHER_VARIABLE) == "terminal"
+    return is_relayed or _is_in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _is_in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")

@@ -1,0 +1,220 @@
+"""Hands chunks to the workers until none is left, and takes back what a worker has not reached.
+
+A compiled loop sees neither Ctrl-C nor Python. But XLA reads a CPU array in place, so between
+batches the loop looks at a *clock* that the host can move, and then returns what it has. That
+bounds the wait for an interrupt, a checkpoint or an idle worker, however the items' costs vary.
+Where the clock cannot be seen, chunks are sized by the measured speed instead.
+"""
+
+import collections
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrig import _timeline
+from jaxrig._config import state
+from jaxrig._hardware import devices as hardware
+from jaxrig._parallel import memory
+from jaxrig._parallel.host.buffers import DeviceResults, HostResults, Items
+from jaxrig._parallel.host.workers import Outcome, QueueWorker
+from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.plan import Plan
+
+_TICK_SECONDS = 0.25
+_SHORTEST_CHUNK_SECONDS = 0.005
+# A worker takes this part of its share of what is left, so chunks shrink toward the end.
+_CHUNKS_PER_SHARE = 2
+_STOPPED_CLOCK = np.zeros(2, np.int32)
+
+
+class Schedule:
+    def __init__(self, spans: Iterable[range]) -> None:
+        self._pending = collections.deque(spans)
+        self.unassigned = self.unfinished = sum(map(len, self._pending))
+        self._finished: list[range] = []
+        self._changed = threading.Condition()
+        self.is_stopped = False
+        self.clock = memory.aligned((2,), np.int32)
+        self.clock[:] = 0
+
+    def take(self, count: int, size: Callable[[int], int], waits: bool) -> tuple[list[range], int]:
+        """`count` spans of up to `size(unassigned)` items, and the time; none if it is over.
+
+        With `waits`, it is not over while a busy worker may yet hand items back.
+        """
+        with self._changed:
+            patience = _SHORTEST_CHUNK_SECONDS
+            while waits and not self._changed.wait_for(self._is_decided, patience):
+                self.tick()  # have the busy workers share what they hold
+                patience = min(2 * patience, _TICK_SECONDS)
+            if self.is_stopped or not self._pending:
+                return [], 0
+            most = size(self.unassigned)
+            return [self._cut(most) for _ in range(count)], int(self.clock[0])
+
+    def _is_decided(self) -> bool:
+        return self.is_stopped or bool(self._pending) or not self.unfinished
+
+    def _cut(self, most: int) -> range:
+        span = self._pending.popleft() if self._pending else range(0)
+        if len(span) > most:
+            self._pending.appendleft(span[most:])
+        self.unassigned -= len(span[:most])
+        return span[:most]
+
+    def hand_in(self, span: range, done: int) -> None:
+        with self._changed:
+            if done:
+                self._finished.append(span[:done])
+            if done < len(span):
+                self._pending.appendleft(span[done:])
+            self.unassigned += len(span) - done
+            self.unfinished -= done
+            self._changed.notify_all()
+
+    def collect(self) -> list[range]:
+        """The spans that have finished since the last call."""
+        with self._changed:
+            finished, self._finished = self._finished, []
+        return finished
+
+    def tick(self) -> None:
+        with self._changed:
+            self.clock += 1
+
+    def stop(self) -> None:
+        with self._changed:
+            self.is_stopped = True
+            self.tick()
+            self._changed.notify_all()
+
+
+class Run(NamedTuple):
+    """What all of a job's workers share."""
+
+    plan: Plan
+    schedule: Schedule
+    items: Items
+    results: HostResults | DeviceResults
+    is_brief: bool
+    """Whether it will be over before anyone could want progress or press Ctrl-C."""
+
+
+def drive(run: Run, workers: list[QueueWorker], on_tick: Callable[[], None]) -> None:
+    """Work until all is done. The calling thread keeps time, or in a brief run feeds a worker."""
+    feeders = [_Feeder(run, worker) for worker in workers]
+    own = feeders.pop(0) if run.is_brief else None
+    if own and not feeders:
+        own.feed()
+        return
+    # Every tick costs every worker a dispatch, under one interpreter lock.
+    interval = _TICK_SECONDS * min(max(1, len(workers) / 16), 3)
+    with futures.ThreadPoolExecutor(len(feeders), thread_name_prefix="jaxrig") as pool:
+        try:
+            threads = [pool.submit(state.carry_scope(feeder.feed)) for feeder in feeders]
+            if own:
+                own.feed()
+            while futures.wait(threads, interval).not_done:
+                on_tick()
+                run.schedule.tick()
+        finally:
+            run.schedule.stop()
+    for thread in threads:
+        thread.result()
+
+
+class _Assignment(NamedTuple):
+    """A span and its chunk for each of a worker's names."""
+
+    spans: list[range]
+    chunks: list[list[Array]]
+    now: int
+    taken: float
+
+
+class _Feeder:
+    """Keeps one worker supplied with chunks."""
+
+    def __init__(self, run: Run, worker: QueueWorker) -> None:
+        self._run, self._worker = run, worker
+        takes_all = run.is_brief or len(worker.names) == run.plan.workers
+        self._shares = run.plan.workers * (1 if takes_all else _CHUNKS_PER_SHARE)
+        self._least = run.schedule.unfinished / self._shares if run.is_brief else 1
+        self._speed = 0.0  # items a second, in the last chunk
+        self._free_since = time.perf_counter()
+        self._idle_since = dict.fromkeys(worker.names, self._free_since)
+
+    def feed(self) -> None:
+        try:
+            if hardware.is_accelerator(self._worker.devices[0]):
+                self._feed_ahead()
+            else:
+                while assignment := self._take():
+                    self._finish(assignment, self._start(assignment))
+        except BaseException:
+            self._run.schedule.stop()
+            raise
+        for name, since in self._idle_since.items():
+            _timeline.record(name, "wait", since, time.perf_counter())
+
+    def _feed_ahead(self) -> None:
+        """Send the next chunk and dispatch this one before waiting for the last.
+
+        The transfer is started first, because dispatching a `while_loop` holds up the thread.
+        """
+        running, upcoming = None, self._take()
+        while upcoming and not self._run.schedule.is_stopped:
+            current, upcoming = upcoming, self._take()
+            last, running = running, (current, self._start(current))
+            if last:
+                self._finish(*last)
+        if running:
+            self._finish(*running)
+
+    def _take(self) -> _Assignment | None:
+        run, worker = self._run, self._worker
+        spans, now = run.schedule.take(len(worker.names), self._size, waits=worker.sees_clock)
+        if not spans:
+            return None
+        taken = time.perf_counter()
+        routes = zip(spans, worker.destinations, strict=True)
+        chunks = [run.items.chunk(span, run.plan.chunk_size, where) for span, where in routes]
+        return _Assignment(spans, chunks, now, taken)
+
+    def _size(self, unassigned: int) -> int:
+        plan, items = self._run.plan, max(unassigned / self._shares, self._least)
+        if len(self._worker.names) == 1:
+            items = max(items, self._speed * _SHORTEST_CHUNK_SECONDS)
+        if not (self._worker.sees_clock or self._run.is_brief):
+            items = max(1, min(items, self._speed * _TICK_SECONDS))
+        return min(math.ceil(items / plan.batch_size) * plan.batch_size, plan.chunk_size)
+
+    def _start(self, assignment: _Assignment) -> list[Outcome]:
+        orders = np.array([(len(span), assignment.now) for span in assignment.spans], np.int32)
+        clock = self._run.schedule.clock if self._worker.sees_clock else _STOPPED_CLOCK
+        return self._worker.start(orders, assignment.chunks, clock)
+
+    def _finish(self, assignment: _Assignment, outcomes: list[Outcome]) -> None:
+        run, started, counts = self._run, max(assignment.taken, self._free_since), []
+        for name, span, outcome in zip(self._worker.names, assignment.spans, outcomes, strict=True):
+            if self._worker.sees_clock:
+                done = span[: int(np.asarray(outcome.batches)) * run.plan.batch_size]
+            else:
+                done = span
+                jax.block_until_ready(outcome[:2])
+            ended = outcome.ended or time.perf_counter()
+            run.results.put(done, outcome.results)
+            run.schedule.hand_in(span, len(done))
+            counts.append(len(done))
+            if done and _timeline.is_recording():
+                _timeline.record(name, "wait", self._idle_since[name], started)
+                _timeline.record(name, "compute", started, ended, done)
+                self._idle_since[name] = ended
+        self._free_since = time.perf_counter()
+        self._speed = counts[0] / (self._free_since - started)

@@ -1,0 +1,153 @@
+"""A job in chunks from start to end: slice by slice, with its checkpoint and its progress."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from jaxrig import _fork, _peers
+from jaxrig._compile.program import Program
+from jaxrig._hardware import blas
+from jaxrig._hardware import devices as hardware
+from jaxrig._parallel import debugging, meshes, sizes
+from jaxrig._parallel.cluster import agreement, division
+from jaxrig._parallel.host import progress, workers
+from jaxrig._parallel.host.buffers import DeviceResults, HostResults, Items
+from jaxrig._parallel.host.checkpoint import Checkpoint
+from jaxrig._parallel.host.chunk_files import ChunkFiles, merge
+from jaxrig._parallel.host.schedule import Run, Schedule, drive
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.plan import Task
+
+Advance = Callable[[int], None]
+"""Is told how many more items have finished."""
+
+LONGEST_SLICE = 2**16
+_SLICE_BYTES = 64 * 2**20
+
+
+def default_slice_size(program: Program, max_memory: int | None) -> int:
+    room = min(_SLICE_BYTES, (max_memory or 4 * _SLICE_BYTES) // 4)
+    return max(1, min(room // max(program.result_bytes, 1), LONGEST_SLICE))
+
+
+class Stream:
+    """Computes nothing until it is opened and asked for a span of items."""
+
+    def __init__(self, task: Task, slice_size: int) -> None:
+        self._job, self._options, self._trace, self._plan = task
+        self._program, self._slice_size = task.trace.program, slice_size
+        self._args = task.trace.concrete_args(task.job)
+        self._home = hardware.default_devices()[0]
+        self._is_divided = division.is_divided(self._program.cost, task.options)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Callable[[range], PyTree]]:
+        """Yield a function from a span of items to their results."""
+        weights = self._agree() if self._options.spans_cluster else []
+        with contextlib.ExitStack() as stack:
+            saved = self._open_checkpoint(stack)
+            advance = stack.enter_context(progress.report(self._job.length, self._options.progress))
+            yield functools.partial(self._evaluate, weights, saved, advance)
+
+    def _agree(self) -> list[int]:
+        """Returns each process's number of workers."""
+        options = f"checkpoint={self._options.checkpoint is not None}"
+        options += f", chunk_size={self._slice_size}" * (self._slice_size < self._job.length)
+        terms = self._trace.terms(self._job)
+        return agreement.agree("map", self._plan.workers, options=options, **terms)
+
+    def _open_checkpoint(self, stack: contextlib.ExitStack) -> ChunkFiles | None:
+        if (folder := self._options.checkpoint) is None:
+            return None
+        if self._is_divided and _peers.rank:
+            return ChunkFiles(folder, _peers.barrier(), self._program.result_types).follow()
+        saved = stack.enter_context(Checkpoint(folder, self._trace, self._job, self._recompute))
+        if self._is_divided:
+            _peers.barrier(decide=lambda _: saved.run)
+        return saved
+
+    def _evaluate(
+        self, weights: list[int], saved: ChunkFiles | None, advance: Advance, span: range
+    ) -> PyTree:
+        results: HostResults | DeviceResults
+        if saved or self._is_divided or not hardware.is_accelerator(self._plan.devices[0]):
+            results = self._on_host(weights, saved, advance, span)
+        else:
+            results = DeviceResults(span, self._program.result_types, self._home)
+            self._compute(results, [span], lambda finished: advance(_count(finished)))
+        debugging.check(self._job, span, results.arrays, self._plan.batch_size)
+        return self._trace.rebuild([meshes.uncommitted(y, self._home) for y in results.arrays])
+
+    def _on_host(
+        self, weights: list[int], saved: ChunkFiles | None, advance: Advance, span: range
+    ) -> HostResults:
+        results = HostResults(span, self._program.result_types)
+        missing = saved.restore(results) if saved else [span] * bool(span)
+        if saved and self._is_divided:
+            missing = merge(division.of_any_process(missing))
+        advance(len(span) - _count(missing))
+        if not self._is_divided:
+            self._compute_and_save(results, missing, saved, advance)
+            return results
+        shares = division.divide(missing, weights, self._program.cost.is_uneven)
+        own = shares[_peers.rank]
+        with division.as_if_for_all(advance, _count(own), _count(missing)) as advance_all:
+            self._compute_and_save(results, own, saved, advance_all)
+            _peers.barrier()
+        division.gather([[y for span in share for y in results.view(span)] for share in shares])
+        return results
+
+    def _compute_and_save(
+        self, results: HostResults, spans: list[range], saved: ChunkFiles | None, advance: Advance
+    ) -> None:
+        def report(finished: list[range]) -> None:
+            if saved:
+                saved.add(results, finished)
+            advance(_count(finished))
+
+        try:
+            self._compute(results, spans, report)
+        finally:
+            if saved:
+                saved.flush(results)
+
+    def _recompute(self, span: range) -> list[np.ndarray]:
+        results = HostResults(span, self._program.result_types)
+        self._compute(results, [span], lambda finished: None)
+        return results.arrays
+
+    def _compute(
+        self,
+        results: HostResults | DeviceResults,
+        spans: list[range],
+        report: Callable[[list[range]], None],
+    ) -> None:
+        """`report` is told, in this thread and whatever happens, which items have finished."""
+        _fork.refuse_if_forked()
+        schedule, plan = Schedule(spans), self._plan
+        if not schedule.unfinished:
+            return
+        is_brief = sizes.is_below(sizes.BRIEF_WORK, self._program.cost, schedule.unfinished)
+        shares_cores = plan.workers > 1 and not hardware.is_accelerator(plan.devices[0])
+        with debugging.without_jaxs_checks():
+            items, loaded = self._loaded
+            with blas.single_threaded(if_=shares_cores):  # only now: compiling loads SciPy's BLAS
+                try:
+                    run = Run(plan, schedule, items, results, is_brief)
+                    drive(run, loaded, lambda: report(schedule.collect()))
+                finally:
+                    report(schedule.collect())
+        if self._program.body.effects:
+            jax.effects_barrier()
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Items, list[workers.QueueWorker]]:
+        items = Items(self._job, meshes.local(self._plan.devices)[0])
+        return items, workers.load(self._program, self._plan, self._args)
+
+
+def _count(spans: list[range]) -> int:
+    return sum(map(len, spans))

@@ -1,0 +1,249 @@
+"""The backends, each as a list of workers that one thread apiece can feed with chunks."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Sharding
+
+from jaxrig import _timeline
+from jaxrig._compile import executables, lowering
+from jaxrig._compile.executables import Executable, struct
+from jaxrig._compile.lowering import BatchFunction, CompileTarget
+from jaxrig._compile.program import Program
+from jaxrig._config import state
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware.devices import Device
+from jaxrig._jaxpr.cost import size_in_bytes
+from jaxrig._parallel import memory, meshes
+from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.plan import Plan
+
+# XLA runs this many calls side by side on one CPU device.
+_CALLS_PER_CPU_DEVICE = 32
+
+
+class Outcome(NamedTuple):
+    """Of one chunk. Its arrays may still be in the making."""
+
+    batches: Array
+    """How many were computed."""
+    results: Sequence[Array]
+    ended: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class QueueWorker:
+    """Takes one chunk at a time."""
+
+    names: tuple[str, ...]
+    """One for each chunk that it takes at once."""
+    devices: tuple[Device, ...]
+    executable: Executable
+    body_consts: list[Array]
+    sees_clock: bool
+    """Whether a running chunk can be cut short."""
+
+    @property
+    def destinations(self) -> list[Sharding]:
+        """Where each of its chunks must be sent."""
+        return [meshes.on_all(self.devices)]
+
+    def start(self, orders: np.ndarray, chunks: list[list[Array]], clock: Array) -> list[Outcome]:
+        """`orders` has a row for each chunk: how many of its items count, and the time now."""
+        outcome, _ = self.executable.call((orders[0], chunks[0]), (clock, self.body_consts))
+        return [Outcome(*outcome)]
+
+
+class MeshWorker(QueueWorker):
+    """`shard_map` or `pmap`, which takes a chunk for every device at once."""
+
+    @property
+    def destinations(self) -> list[Sharding]:
+        return [meshes.on_all((device,)) for device in self.devices]
+
+    def start(self, orders: np.ndarray, chunks: list[list[Array]], clock: Array) -> list[Outcome]:
+        items = [self._stack(leaves) for leaves in zip(*chunks, strict=True)]
+        (done, results), _ = self.executable.call((orders, items), (clock, self.body_consts))
+        endings = _watch(done) if _timeline.is_recording() else [None] * len(chunks)
+        rows = zip(endings, *map(self._unstack, (done, *results)), strict=True)
+        return [Outcome(batches, ys, ended) for ended, batches, *ys in rows]
+
+    def _stack(self, rows: Sequence[Array]) -> Array:
+        if not hardware.is_accelerator(self.devices[0]):
+            return np.stack(rows)
+        shards = [jax.device_put(x, d)[None] for x, d in zip(rows, self.devices, strict=True)]
+        shape = (len(rows), *rows[0].shape)
+        return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), shards)
+
+    def _unstack(self, stacked: jax.Array) -> Any:
+        if not hardware.is_accelerator(self.devices[0]):
+            return np.asarray(stacked)
+        return [shard[0] for shard in _shards(stacked)]
+
+
+def load(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[QueueWorker]:
+    """Run the prologue, and give each of the plan's workers its executable and constants."""
+    consts = [broadcast_args[i] for i in program.body_inputs]
+    if program.prologue.eqns:
+        device = meshes.local(plan.devices)[0]
+        here = meshes.on_all((device,))
+        inputs = [meshes.place(broadcast_args[i], here) for i in program.prologue_inputs]
+        consts += lowering.prologue(program, CompileTarget.of(device), here).call(*inputs)
+    loaded = []
+    for devices in _homes(program, plan):
+        shardings = _shardings(devices, consts)
+        executable = _executable_for(program, plan, devices, shardings)
+        loaded.append((devices, executable, list(map(meshes.place, consts, shardings))))
+    # Devices that wait for each other must not see the clock move at different steps.
+    sees_clock = not (hardware.is_accelerator(plan.devices[0]) or program.cost.mesh_devices)
+    names = list(map(meshes.name, plan.devices))
+    if plan.backend != "queue":
+        return [MeshWorker(tuple(names), *loaded[0], sees_clock)]
+    if sees_clock:
+        names = [f"cpu:{worker}" for worker in range(plan.workers)]
+    return [
+        QueueWorker((names[i],), *loaded[i % len(loaded)], sees_clock) for i in range(plan.workers)
+    ]
+
+
+def working_memory(program: Program, plan: Plan, broadcast_args: list[Array]) -> int:
+    """What the plan's workers would need, by XLA's analysis of their executables."""
+    device, devices = meshes.local(plan.devices)[0], _homes(program, plan)[0]
+    consts = [broadcast_args[i] for i in program.body_inputs]
+    shardings = _shardings(devices, [*consts, *[None] * len(program.prologue.outvars)])
+    each = _executable_for(program, plan, devices, shardings).working_bytes
+    if hardware.is_accelerator(device):  # one chunk is on its way, and two have been dispatched
+        each += plan.chunk_size * (3 * program.item_bytes + program.result_bytes)
+    else:  # a chunk's items may be copied twice
+        each += plan.chunk_size * 2 * program.item_bytes
+    if plan.backend != "queue" and len(plan.devices) > 1:
+        each += sum(map(size_in_bytes, program.const_types))  # every device has a copy
+    need = each * memory.sharing(device, max(plan.workers, len(plan.devices)))
+    if program.prologue.eqns:
+        here = meshes.on_all((device,))
+        need += lowering.prologue(program, CompileTarget.of(device), here).working_bytes
+    return need
+
+
+def _homes(program: Program, plan: Plan) -> list[tuple[Device, ...]]:
+    """The devices of each executable."""
+    if plan.backend != "queue" or program.cost.mesh_devices:
+        return [plan.devices]
+    count = len(plan.devices)
+    if not hardware.is_accelerator(plan.devices[0]):  # share them, as each is compiled for anew
+        count = math.ceil(min(plan.workers, state.current("cores")) / _CALLS_PER_CPU_DEVICE)
+    return [(device,) for device in plan.devices[:count]]
+
+
+def _shardings(devices: tuple[Device, ...], consts: list[Array]) -> tuple[Sharding, ...]:
+    """Data from `shard` stays where it is, if that is here. All else goes to every device."""
+    everywhere = meshes.on_all(devices)
+    if len(devices) == 1:
+        return (everywhere,) * len(consts)
+    by_row = meshes.by_row(devices)
+    return tuple(by_row if getattr(x, "sharding", None) == by_row else everywhere for x in consts)
+
+
+def _executable_for(
+    program: Program, plan: Plan, devices: tuple[Device, ...], const_shardings: tuple[Sharding, ...]
+) -> Executable:
+    target, sizes = CompileTarget.of(devices[0]), (plan.batch_size, plan.chunk_size)
+    has_loop = not (
+        hardware.is_accelerator(devices[0]) and plan.backend == "queue" and sizes[0] == sizes[1]
+    )
+    return _compile(program, target, plan.backend, devices, sizes, const_shardings, has_loop)
+
+
+@executables.cached
+def _compile(
+    program: Program,
+    target: CompileTarget,
+    backend: str,
+    devices: tuple[Device, ...],
+    sizes: tuple[int, int],
+    const_shardings: tuple[Sharding, ...],
+    has_loop: bool,
+) -> Executable:
+    """For `shard_map` and `pmap`, its own inputs and results have a leading axis over devices."""
+    batch_size, chunk_size = sizes
+    on_batch = lowering.lower(program, target)
+    fn: meshes.DeviceFunction = functools.partial(_one_batch, on_batch)
+    if has_loop:
+        fn = functools.partial(_leading_items, on_batch, program.result_types, batch_size)
+    own = everywhere = meshes.on_all(devices)
+    lead: tuple[int, ...] = ()
+    if backend != "queue":
+        fn, own, lead = meshes.spread(fn, backend, devices), meshes.by_row(devices), (len(devices),)
+    pair = jax.core.ShapedArray((2,), np.int32)
+    items = [struct(x, own, (*lead, chunk_size)) for x in program.item_types]
+    consts = list(map(struct, program.const_types, const_shardings))
+    arguments = ((struct(pair, own, lead), items), (struct(pair, everywhere), consts))
+    options = lowering.compiler_options(program, target)
+    return executables.build(jax.jit(fn, out_shardings=own), arguments, options)
+
+
+def _one_batch(on_batch: BatchFunction, own: Any, common: Any) -> tuple[Any, Any]:
+    """With no loop around it, whose test an accelerator would send to the host."""
+    (_, items), (_, consts) = own, common
+    return (np.int32(1), on_batch(items, consts)), ()
+
+
+def _leading_items(
+    on_batch: BatchFunction, result_types: list[Any], batch_size: int, own: Any, common: Any
+) -> tuple[Any, Any]:
+    """Compute a chunk's first `count` items, or fewer if the clock moves past `now`.
+
+    The count is a run-time value, so one executable serves every length and skips the padding.
+    Returns how many batches were computed, and the chunk's results.
+    """
+    (order, items), (clock, consts) = own, common
+    count, now = order
+    steps = len(items[0]) // batch_size
+    batches = [x.reshape(steps, batch_size, *x.shape[1:]) for x in items]
+
+    def goes_on(state: tuple[Array, list[Array]]) -> Array:
+        i, _ = state
+        # The clock's two cells are equal; alternating keeps the read inside the loop.
+        return (i * batch_size < count) & ((i == 0) | (_row(clock, i & 1) <= now))
+
+    def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        i, results = state
+        news = on_batch([_row(x, i) for x in batches], consts)
+        return i + 1, [
+            lax.dynamic_update_index_in_dim(y, new, i, 0, allow_negative_indices=False)
+            for y, new in zip(results, news, strict=True)
+        ]
+
+    empty = [jnp.zeros((steps, batch_size, *y.shape), y.dtype) for y in result_types]
+    done, results = lax.while_loop(goes_on, step, (np.int32(0), empty))
+    return (done, [y.reshape(steps * batch_size, *y.shape[2:]) for y in results]), ()
+
+
+def _row(x: Array, i: Array) -> Array:
+    return lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
+
+
+def _watch(result: jax.Array) -> list[float]:
+    """When each device finishes."""
+
+    def wait(shard: jax.Array) -> float:
+        shard.block_until_ready()
+        return time.perf_counter()
+
+    shards = _shards(result)
+    with ThreadPoolExecutor(len(shards)) as pool:
+        return list(pool.map(wait, shards))
+
+
+def _shards(stacked: jax.Array) -> list[jax.Array]:
+    shards = sorted(stacked.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return [shard.data for shard in shards]

@@ -1,0 +1,62 @@
+"""`Plan`: all that was decided about one call. It is what runs, and what `explain` shows."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+from jaxrig import _tables
+from jaxrig._hardware.devices import Device
+from jaxrig._parallel import memory
+from jaxrig._parallel.inputs import Job
+from jaxrig._parallel.options import Options
+from jaxrig._parallel.traces import Trace
+
+Route = Literal["direct", "chunks", "traced", "eager", "replay"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """What `map` does with a call, and why. It prints as a table.
+
+    Attributes:
+        backend: "queue", "shard_map" or "pmap".
+        devices: the devices that it may use.
+        workers: how many compute at once. That is one per device, or per core in a CPU queue.
+        batch_size: how many items a worker vectorises at once.
+        chunk_size: the most items that a worker takes at once.
+        reasons: a sentence for each choice.
+        working_memory: in bytes, by XLA's analysis. On accelerators it is each device's.
+        route: "direct" if the job is one call of one executable, "chunks" if workers take it a
+            chunk at a time, or "eager" for the Python loop of the `eager` setting. The routes that
+            `explain` never shows are "traced", for sums and under `jit` or `grad`, and "replay",
+            inside `find_nan`.
+    """
+
+    backend: str
+    devices: tuple[Device, ...]
+    workers: int
+    batch_size: int
+    chunk_size: int
+    reasons: tuple[str, ...]
+    working_memory: int = 0
+    route: Route = "chunks"
+
+    def __repr__(self) -> str:
+        rows = [
+            ("backend", self.backend),
+            ("route", self.route),
+            ("workers", f"{self.workers} on {self.devices[0].platform}"),
+            ("batch_size", self.batch_size),
+            ("chunk_size", self.chunk_size),
+            ("working_memory", memory.describe(self.working_memory)),
+            *(("" if i else "reasons", reason) for i, reason in enumerate(self.reasons)),
+        ]
+        return _tables.as_text(rows)
+
+
+class Task(NamedTuple):
+    """A job that has been traced and planned, and is ready to run."""
+
+    job: Job
+    options: Options
+    trace: Trace
+    plan: Plan

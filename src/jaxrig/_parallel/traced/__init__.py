@@ -1,0 +1,1 @@
+"""Running a job as one JAX computation: under `jit`, `grad` or `vmap`, and for sums."""

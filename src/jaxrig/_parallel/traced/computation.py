@@ -1,0 +1,221 @@
+"""A job as one JAX computation: `map_sum`, and `map` under `jit`, `grad` or `vmap`."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig import _jax_internals, _peers, _timeline
+from jaxrig._compile import executables, lowering
+from jaxrig._compile.executables import Executable
+from jaxrig._compile.lowering import CompileTarget
+from jaxrig._compile.program import Program
+from jaxrig._hardware import blas
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware.devices import Device
+from jaxrig._parallel import memory, meshes, traces
+from jaxrig._parallel.cluster import agreement, division
+from jaxrig._parallel.inputs import Array, Job, PyTree
+from jaxrig._parallel.options import Options
+from jaxrig._parallel.plan import Task
+from jaxrig._parallel.traced import loop, primitive
+from jaxrig._parallel.traced.layout import Layout, lay_out
+from jaxrig._parallel.traced.loop import LoopOptions, Results
+from jaxrig._parallel.traces import Trace
+
+# Up to this size, items are handed to every device, which cuts out its own shard.
+_SMALL_BYTES = 2**20
+
+
+class _Computation(NamedTuple):
+    """A function of the items and the broadcast arguments. Equal ones share an executable."""
+
+    program: Program
+    target: CompileTarget
+    options: LoopOptions
+    is_split: bool
+    """Whether the items come in shards."""
+    is_sum: bool
+
+    def in_loop(self, items: list[Array], args: list[Array]) -> list[Array]:
+        program, layout = self.program, self.options.layout
+        if self.options.is_deterministic and self.is_sum:
+            program = program.unhoisted()  # only the loop's arithmetic is kept in a fixed order
+        on_batch = lowering.lower(program, self.target, may_be_batched=True)
+
+        def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
+            # Stacked results are masked too, so that no cotangent reaches an item twice.
+            results = [loop.where_rows(mask, y, jnp.zeros_like(y)) for y in on_batch(batch, consts)]
+            return ([], [_widen(y).sum(0) for y in results]) if self.is_sum else (results, [])
+
+        if not self.is_split and meshes.spans_processes(layout.devices):
+            # So that every process can read a gradient for the items.
+            items = jax.lax.with_sharding_constraint(items, meshes.on_all(layout.devices))
+        shards = items if self.is_split else list(map(layout.split, items))
+        stacked, summed = primitive.bind(body, self.options, shards, program.body_consts(args))
+        if not self.is_sum:
+            return list(map(layout.join, stacked))
+        typed = zip(summed, program.result_types, strict=True)
+        return [y.astype(t.dtype) if jnp.issubdtype(t.dtype, jnp.floating) else y for y, t in typed]
+
+    def under_users_mesh(self, items: list[Array], args: list[Array]) -> list[Array]:
+        """In plain JAX, whose types follow how each value lies over that mesh."""
+        items = list(map(self.options.layout.join, items)) if self.is_split else items
+        on_batch = lowering.lower(self.program, self.target, may_be_batched=True)
+        consts = self.program.body_consts(args)
+
+        def on_item(item: list[Array]) -> list[Array]:
+            return [y[0] for y in on_batch([x[None] for x in item], consts)]
+
+        if any(jax.typeof(x).sharding.spec[0] for x in items):  # no loop can run along such an axis
+            results = on_batch(items, consts)
+        else:
+            batch = self.options.batch_size if self.options.batch_size > 1 else None
+            step = jax.checkpoint(on_item) if self.is_sum else on_item
+            results = jax.lax.map(step, items, batch_size=batch)
+        return [y.sum(0) if self.is_sum else y for y in results]
+
+
+def evaluate(task: Task, reduce: str | None) -> PyTree:
+    """Stack the results, or sum them if there is a way to `reduce`."""
+    job, options, trace, plan = task
+    program, args = trace.program, [*trace.captured, *job.broadcast_args]
+    if job.length == 0:
+        empty = [jnp.zeros((0, *y.shape), y.dtype) for y in program.result_types]
+        return trace.rebuild([y.sum(0) for y in empty] if reduce else empty)
+
+    layout = job.layout or Layout(job.length, plan.devices)
+    target = CompileTarget.of(plan.devices[0])
+    loop_options = LoopOptions(
+        layout=layout,
+        backend=plan.backend,
+        batch_size=plan.batch_size,
+        is_batch_size_given=program.cost.must_go_singly or options.batch_size is not None,
+        reduce=reduce or "auto",
+        is_deterministic=target.is_deterministic,
+        max_memory=_left_by_prologue(program, target, layout, options.max_memory),
+    )
+    items, is_split = _items(program, job, layout)
+    computation = _Computation(program, target, loop_options, is_split, reduce is not None)
+    if not jax.sharding.get_abstract_mesh().empty:
+        return trace.rebuild(computation.under_users_mesh(items, args))
+    if _jax_internals.is_transforming() or program.cost.mesh_devices:
+        if len(plan.devices) > 1:
+            items, args = ([_release(x, plan.devices) for x in xs] for xs in (items, args))
+        return trace.rebuild(_jitted(computation, program.fingerprint.rules)(items, args))
+    return trace.rebuild(_run_sum(computation, items, trace.concrete_args(job)))
+
+
+def cluster_devices(
+    job: Job, options: Options, trace: Trace, reduce: str | None
+) -> tuple[Device, ...]:
+    """Agree on a sum with the other processes, if any. Returns the devices, if they chose them."""
+    if not options.spans_cluster:
+        if job.layout and not traces.nested.value:
+            division.refuse_local(job.layout.devices)
+        return ()
+    if job.layout and not meshes.spans_processes(job.layout.devices):
+        return ()
+    terms: dict[str, Any] = trace.terms(job) | {"options": f"{reduce=}"}
+    if job.layout or trace.program.cost.mesh_devices:  # sharded data has chosen the devices
+        agreement.agree("map_sum", None, **terms)
+        return ()
+    own = options.devices or hardware.default_devices()
+    return lay_out("map_sum", job.length, own, **terms).devices
+
+
+def _left_by_prologue(
+    program: Program, target: CompileTarget, layout: Layout, max_memory: int | None
+) -> int | None:
+    """Every device runs the prologue. Refuse it if it cannot fit."""
+    own = meshes.local(layout.devices)
+    device, sharing = own[0], memory.sharing(own[0], len(own))
+    need = sharing * (program.cost_with_prologue.all_intermediates - program.cost.all_intermediates)
+    bound = memory.limit(max_memory, device, need)
+    if need > bound / 4:  # that was an upper bound, which costs no compilation
+        with jax.core.eval_context():
+            need = (
+                sharing * lowering.prologue(program, target, meshes.on_all((device,))).working_bytes
+            )
+    if need >= bound:
+        raise memory.too_large(need, bound, 1, max_memory)
+    return max_memory and max_memory - max(need, 0)
+
+
+def _release(x: Array, devices: tuple[Device, ...]) -> Array:
+    """Move an array that is known to be committed elsewhere. Under `jit`, nothing is known."""
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    is_elsewhere = (
+        isinstance(value, jax.Array) and value.committed and value.devices() != set(devices)
+    )
+    return jax.device_put(x, meshes.on_all(devices)) if is_elsewhere else x
+
+
+def _items(program: Program, job: Job, layout: Layout) -> tuple[list[Array], bool]:
+    """The items, and whether they are in shards already."""
+    if job.layout:
+        return job.items, True
+    is_small = len(layout.devices) == 1 or job.length * program.item_bytes <= _SMALL_BYTES
+    # JAX refuses a constant that lies in other processes.
+    is_constant = _jax_internals.is_transforming() and meshes.spans_processes(layout.devices)
+    if job.has_traced_items or is_small or is_constant:
+        return job.whole_items(), False
+    return [layout.place(x, t.dtype) for x, t in zip(job.items, job.item_types, strict=True)], True
+
+
+def _widen(y: Array) -> Array:
+    is_narrow = jnp.issubdtype(y.dtype, jnp.floating) and y.dtype.itemsize < 4
+    return y.astype(np.float32) if is_narrow else y
+
+
+@executables.cached
+def _jitted(computation: _Computation, rules: Hashable) -> Any:
+    """`rules` is in the key because equal programs can have different custom derivatives."""
+    return jax.jit(functools.partial(_Computation.in_loop, computation))
+
+
+@executables.cached
+def _compiled(computation: _Computation) -> Executable:
+    program, target, options, is_split, _ = computation
+    layout, everywhere = options.layout, meshes.on_all(options.layout.devices)
+    lead = (len(layout.devices), layout.rows) if is_split else (layout.length,)
+    home = meshes.by_row(layout.devices) if is_split else everywhere
+    items = [executables.struct(x, home, lead) for x in program.item_types]
+    args = [executables.struct(x, everywhere) for x in program.broadcast_types]
+    jitted = jax.jit(functools.partial(_Computation.in_loop, computation))
+    return executables.build(jitted, (items, args), lowering.compiler_options(program, target))
+
+
+def _run_sum(computation: _Computation, items: list[Array], args: list[Array]) -> list[Array]:
+    devices = computation.options.layout.devices
+    options = dataclasses.replace(computation.options, stops_short=meshes.spans_processes(devices))
+    executable = _compiled(computation._replace(options=options))
+    everywhere = meshes.on_all(devices)
+    home = meshes.by_row(devices) if computation.is_split else everywhere
+    items, args = (
+        [meshes.place(x, home) for x in items],
+        [meshes.place(x, everywhere) for x in args],
+    )
+    on_accelerator, started = hardware.is_accelerator(devices[0]), time.perf_counter()
+    with blas.single_threaded(if_=len(devices) > 1 and not on_accelerator):
+        totals = jax.block_until_ready(executable.call(items, args))
+    for device in meshes.local(devices):
+        _timeline.record(meshes.name(device), "compute", started, time.perf_counter())
+    if options.stops_short:
+        _peers.barrier()  # a process that is late, or has failed, must not be met in a collective
+        _, totals = _combiner(options)(totals, ())
+    default = hardware.default_devices()[0]
+    return [meshes.uncommitted(y if on_accelerator else np.asarray(y), default) for y in totals]
+
+
+@executables.cached
+def _combiner(options: LoopOptions) -> Any:
+    def combine(partials: list[Array], _: Any) -> Any:
+        return (), [loop.combine(y, options, options.is_deterministic) for y in partials]
+
+    return jax.jit(meshes.spread(combine, "shard_map", options.layout.devices))

@@ -1,0 +1,202 @@
+"""How the items of a sum, or of a map under a transformation, lie on the devices.
+
+The items fall into groups that depend on their number alone, and each device takes whole groups,
+so a sum can have one order on any number of devices. Every device holds a *shard* of equal length
+that covers its groups. Shards overlap where others would pad: they hold only real items, and on a
+CPU they are views of the original.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._compile.executables import cached
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware.devices import Device
+from jaxrig._parallel import memory, meshes
+from jaxrig._parallel.cluster import agreement
+
+MOST_GROUPS = 256
+# A shard that starts at a multiple of this many rows is aligned as XLA needs to adopt it.
+_ALIGNED_ROWS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    length: int
+    devices: tuple[Device, ...]
+
+    @property
+    def num_groups(self) -> int:
+        return max(1, min(self.length, MOST_GROUPS))
+
+    @property
+    def _unit(self) -> int:
+        return _ALIGNED_ROWS if self.length >= 16 * _ALIGNED_ROWS * MOST_GROUPS else 1
+
+    @functools.cached_property
+    def group_edges(self) -> np.ndarray:
+        even = np.arange(self.num_groups) * self.length // self.num_groups
+        return np.append(even - even % self._unit, self.length)
+
+    @functools.cached_property
+    def first_groups(self) -> np.ndarray:
+        """Each device's first group, and last of all the number of groups."""
+        return np.arange(len(self.devices) + 1) * self.num_groups // len(self.devices)
+
+    @property
+    def _edges(self) -> np.ndarray:
+        edges: np.ndarray = self.group_edges[self.first_groups]
+        return edges
+
+    @functools.cached_property
+    def rows(self) -> int:
+        """The length of a shard."""
+        longest = int(np.diff(self._edges).max())
+        return longest + (self.length - longest) % self._unit
+
+    @property
+    def _starts(self) -> np.ndarray:
+        starts: np.ndarray = np.minimum(self._edges[:-1], self.length - self.rows)
+        return starts
+
+    @property
+    def _is_tiled(self) -> bool:
+        return self.rows * len(self.devices) == self.length
+
+    def bounds(self, by_group: bool) -> np.ndarray:
+        """Per device, where in its shard its items start and stop, or each of its groups does."""
+        first, last = self.first_groups[:-1, None], self.first_groups[1:, None]
+        most = (last - first).max()
+        groups = np.minimum(first + (np.arange(most + 1) if by_group else [0, most]), last)
+        bounds: np.ndarray = self.group_edges[groups] - self._starts[:, None]
+        return bounds.astype(np.int32 if self.rows < 2**30 else np.int64)
+
+    def split(self, x: Any) -> Any:
+        """The shards of a traced array."""
+        if self._is_tiled:
+            return x.reshape(len(self.devices), self.rows, *x.shape[1:])
+        return jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(x, i, self.rows))(self._starts)
+
+    def place(self, x: Any, dtype: np.dtype[Any]) -> jax.Array:
+        """The shards of a concrete array. Only this process's are read, and one at a time."""
+        can_change = not isinstance(x, jax.Array)
+        stays = hardware.is_on_accelerator(x) and len(x.devices()) == 1
+        x = meshes.place(x, meshes.on_all(tuple(x.devices()))) if stays else np.asarray(x)
+        own, shards = set(meshes.local(self.devices)), []
+        for place, device in enumerate(self.devices):
+            if device in own:
+                with jax.ensure_compile_time_eval():
+                    shard = rows = self._shard(x, place)[None]
+                    if can_change:
+                        shard = memory.aligned(rows.shape, dtype)
+                        shard[...] = rows
+                    shards.append(jax.device_put(shard, device))
+        shape = (len(self.devices), self.rows, *x.shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), shards)
+
+    def _shard(self, x: Any, place: int) -> Any:
+        return x[self._starts[place] : self._starts[place] + self.rows]
+
+    def join(self, shards: Any) -> Any:
+        flat = shards.reshape(len(self.devices) * self.rows, *shards.shape[2:])
+        if self._is_tiled:
+            return flat
+        items = jnp.arange(self.length)
+        shifts = jnp.asarray(np.arange(len(self.devices)) * self.rows - self._starts)
+        return flat[items + shifts[jnp.searchsorted(self._edges[1:], items, side="right")]]
+
+
+@dataclasses.dataclass(frozen=True)
+class PerProcessLayout(Layout):
+    """Each process's devices hold the items that it brought. `place` takes those alone."""
+
+    counts: tuple[int, ...]
+    """Of each device's items."""
+
+    @property
+    def num_groups(self) -> int:
+        each = max(1, min(MOST_GROUPS // len(self.devices), min(self.counts)))
+        return each * len(self.devices)
+
+    @functools.cached_property
+    def group_edges(self) -> np.ndarray:
+        each, counts = self.num_groups // len(self.devices), np.array(self.counts)[:, None]
+        starts = np.cumsum(counts)[:, None] - counts + np.arange(each) * counts // each
+        return np.append(starts, self.length)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return max(self.counts)
+
+    @property
+    def _starts(self) -> np.ndarray:
+        return self._edges[:-1]
+
+    def _shard(self, x: Any, place: int) -> Any:
+        if not len(x):  # no step of the loop will read it
+            return np.zeros((self.rows, *x.shape[1:]), x.dtype)
+        first = self._starts[self.devices.index(meshes.local(self.devices)[0])]
+        rows: np.ndarray = self._starts[place] - first + np.arange(self.rows)
+        return x.take(rows, axis=0, mode="clip")
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["_shards"], meta_fields=["_layout"]
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sharded:
+    """Items that `jaxrig.shard` has placed on the devices. It is a pytree."""
+
+    _shards: Any
+    _layout: Layout
+
+    def __len__(self) -> int:
+        return self._layout.length
+
+    def __repr__(self) -> str:
+        return f"Sharded({len(self)} items on {len(self._layout.devices)} devices)"
+
+    def gather(self) -> Any:
+        """A copy of the items, as the pytree that was given."""
+        if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
+            agreement.agree("gather", None)
+        return jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards)
+
+
+def _is_partly_elsewhere(x: Any) -> bool:
+    return not (isinstance(x, jax.core.Tracer) or x.is_fully_addressable)
+
+
+def _here(x: Any) -> Any:
+    if not _is_partly_elsewhere(x):
+        return x
+    with jax.core.eval_context():
+        return meshes.replicate(x).addressable_data(0)
+
+
+def lay_out(
+    call: str, length: int, own: Sequence[Device], *, per_process: bool = False, **terms: Any
+) -> Layout:
+    """Agree on a call, and spread its items over the devices that the processes offer."""
+    offers = agreement.agree(call, [length, [device.id for device in own]], **terms)
+    by_id = {device.id: device for device in jax.devices(own[0].platform)}
+    devices = tuple(by_id[number] for _, ids in offers for number in ids)
+    _connect(devices)
+    if not per_process:
+        return Layout(length, devices)
+    counts = [(count + i) // len(ids) for count, ids in offers for i in range(len(ids))]
+    return PerProcessLayout(sum(counts), devices, tuple(counts))
+
+
+@cached
+def _connect(devices: tuple[Device, ...]) -> None:
+    """A group's first collective waits only 30 s for a late process, so have it at a barrier."""
+    with jax.core.eval_context():
+        rows = meshes.place(np.zeros(len(devices), np.int32), meshes.by_row(devices))
+        meshes.replicate(rows).block_until_ready()

@@ -1,0 +1,195 @@
+"""A loop over batches on every device, as one traceable function. It has no derivative rules."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from jaxrig._compile import executables
+from jaxrig._jaxpr import cost
+from jaxrig._parallel import memory, meshes, sizes, traces
+from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.traced import sums
+from jaxrig._parallel.traced.layout import Layout
+
+Results = tuple[list[Array], list[Array]]
+"""Those that are stacked by item, and those that are summed."""
+LoopBody = Callable[[Array, list[Array], list[Array]], Results]
+"""From a mask of the items that count, a batch, and the constants. It takes any batch size."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopOptions:
+    """What a loop keeps of its `Plan` and options, as JAX transforms it into other loops."""
+
+    layout: Layout
+    backend: str
+    batch_size: int
+    is_batch_size_given: bool
+    reduce: str
+    is_deterministic: bool
+    max_memory: int | None
+    stops_short: bool = False
+    """Whether to return each device's partial sums, for `combine` to add up later."""
+
+
+def trace(
+    body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[Any]
+) -> tuple[ClosedJaxpr, int]:
+    """The loop, given the types of its inputs, and how many of its results are stacked."""
+    # Outside the mesh, since solvers such as optimistix's cannot be traced inside one.
+    with traces.nested(True):
+        on_batch, result_types = _trace_within_memory(body, options, shards, consts)
+    if options.is_deterministic and result_types[1]:
+        on_batch = sums.fence(on_batch)
+    loop = functools.partial(_on_all_devices, on_batch, result_types, options)
+    return jax.make_jaxpr(loop)(shards, consts), len(result_types[0])
+
+
+def _trace_within_memory(
+    body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[Any]
+) -> tuple[ClosedJaxpr, Results]:
+    layout, own = options.layout, meshes.local(options.layout.devices)
+    device, sharing = own[0], memory.sharing(own[0], len(own))
+
+    def traced(batch: int) -> tuple[ClosedJaxpr, Results]:
+        items = [jax.ShapeDtypeStruct((batch, *x.shape[2:]), x.dtype) for x in shards]
+        mask = jax.ShapeDtypeStruct((batch,), bool)
+        return jax.make_jaxpr(body, return_shape=True)(mask, items, consts)
+
+    widest = int(np.diff(layout.group_edges).min()) if options.is_deterministic else layout.rows
+    widest = max(widest, 1)  # a process may have brought no items
+    batch = min(options.batch_size, widest)
+    on_batch, result_types = traced(batch)
+    wider = min(sizes.for_large_sums(batch, sum(map(cost.size_in_bytes, result_types[1]))), widest)
+    if wider != batch and not options.is_batch_size_given:
+        batch = wider
+        on_batch, result_types = traced(batch)
+
+    while True:
+        each = cost.estimate(on_batch.jaxpr).all_intermediates
+        bound = memory.limit(options.max_memory, device, each * sharing)
+        room = bound / (sizes.NOMINAL_WORKERS if options.is_deterministic else sharing)
+        if each > room:  # that was an upper bound, which costs no compilation
+            each = _analyse(on_batch, device)
+        is_adjustable = batch > 1 and not options.is_batch_size_given
+        if each > room and is_adjustable and (options.max_memory or not options.is_deterministic):
+            batch = sizes.scaled(batch, room / each)
+            on_batch, result_types = traced(batch)
+        elif each * sharing > bound:
+            raise memory.too_large(each * sharing, bound, batch, options.max_memory)
+        else:
+            return on_batch, result_types
+
+
+def _analyse(on_batch: ClosedJaxpr, device: Any) -> int:
+    """A batch's own rows, its working memory, and the sums that it is added to."""
+    inputs = tuple(executables.struct(aval, meshes.on_all((device,))) for aval in on_batch.in_avals)
+    with jax.core.eval_context():
+        executable = executables.build(jax.jit(jax.extend.core.jaxpr_as_fun(on_batch)), inputs, {})
+    return executable.working_bytes + 2 * sum(map(cost.size_in_bytes, on_batch.out_avals))
+
+
+def _on_all_devices(
+    on_batch: ClosedJaxpr,
+    result_types: Results,
+    options: LoopOptions,
+    shards: list[Array],
+    consts: list[Array],
+) -> Results:
+    layout, num_devices = options.layout, len(options.layout.devices)
+    (batch,) = on_batch.in_avals[0].shape
+    sum_bytes = sum(map(cost.size_in_bytes, result_types[1]))
+    # Adding group by group also keeps rounding small in a long sum.
+    is_long = layout.length >= 8 * batch * layout.num_groups
+    with jax.ensure_compile_time_eval():
+        bounds = jnp.asarray(
+            layout.bounds(bool(sum_bytes) and (options.is_deterministic or is_long))
+        )
+    on_device = functools.partial(_on_device, on_batch, result_types, options.is_deterministic)
+    keeps_order = options.is_deterministic and bool(sum_bytes)
+
+    def on_mesh(own: Any, consts: list[Array]) -> Results:
+        stacked, partials = on_device(own, consts)
+        if options.stops_short:
+            return partials, []
+        return stacked, [combine(y, options, keeps_order) for y in partials]
+
+    own = meshes.local(layout.devices)
+    is_all_here = len(own) == num_devices
+    if num_devices == 1:
+        results = on_device((bounds[0], [x[0] for x in shards]), consts)
+        stacked, partials = jax.tree.map(lambda y: y[None], results)
+    elif (
+        is_all_here
+        and own[0].platform == "cpu"
+        and sizes.would_deadlock(cost.estimate(on_batch.jaxpr))
+    ):
+        stacked, partials = lax.map(lambda own: on_device(own, consts), (bounds, shards))
+    else:
+        return meshes.spread(on_mesh, options.backend, layout.devices)((bounds, shards), consts)
+    if keeps_order:
+        return stacked, [sums.in_fixed_order(y, layout) for y in partials]
+    return stacked, [y.sum((0, 1), dtype=y.dtype) for y in partials]
+
+
+def combine(partials: Array, options: LoopOptions, keeps_order: bool) -> Array:
+    """On each device of the mesh: the total of every device's partial sums."""
+    if keeps_order:
+        return sums.in_fixed_order(lax.all_gather(partials, meshes.AXIS), options.layout)
+    own = partials.sum(0, dtype=partials.dtype)
+    return sums.across_devices(own, options.reduce, len(options.layout.devices))
+
+
+def _on_device(
+    on_batch: ClosedJaxpr, result_types: Results, keeps_groups: bool, own: Any, consts: list[Array]
+) -> Results:
+    """Returns the shard's stacked results, and sums with a row for each group or one for all."""
+    bounds, shards = own
+    (batch,) = on_batch.in_avals[0].shape
+    stacked_types, summed_types = result_types
+
+    def rows(x: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, batch, allow_negative_indices=False)
+
+    def zeros() -> list[Array]:
+        return [jnp.zeros(y.shape, y.dtype) for y in summed_types]
+
+    def on_group(so_far: Results, group: tuple[Array, Array]) -> tuple[Results, list[Array]]:
+        (stacked, totals), (low, high) = so_far, group
+
+        def step(i: Array, carry: Results) -> Results:
+            # The last batch steps back over items already done, where others would pad.
+            first = low + i * batch
+            start = lax.max(lax.min(first, high - batch), np.zeros((), low.dtype))
+            index = start + lax.iota(start.dtype, batch)
+            mask = (index >= first) & (index < high)
+            inputs = (mask, *(rows(x, start) for x in shards), *consts)
+            news = jax.extend.core.jaxpr_as_fun(on_batch)(*inputs)
+            stacked, partials = carry
+            stacked = [
+                lax.dynamic_update_slice_in_dim(y, where_rows(mask, new, rows(y, start)), start, 0)
+                for y, new in zip(stacked, news, strict=False)
+            ]
+            return stacked, [y + new for y, new in zip(partials, news[len(stacked) :], strict=True)]
+
+        steps = (high - low + (batch - 1)) // batch
+        stacked, partials = lax.fori_loop(np.zeros((), low.dtype), steps, step, (stacked, zeros()))
+        if keeps_groups:
+            return (stacked, totals), partials
+        return (stacked, list(map(lax.add, totals, partials))), []
+
+    empty = [jnp.zeros((len(shards[0]), *y.shape[1:]), y.dtype) for y in stacked_types]
+    (stacked, totals), by_group = lax.scan(on_group, (empty, zeros()), (bounds[:-1], bounds[1:]))
+    return stacked, by_group if keeps_groups else [y[None] for y in totals]
+
+
+def where_rows(mask: Array, x: Array, otherwise: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(mask, x.shape, (0,)), x, otherwise)

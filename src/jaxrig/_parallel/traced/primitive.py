@@ -1,0 +1,201 @@
+"""The loop over batches as a JAX primitive, whose derivatives and `vmap` are such loops too.
+
+Each rule transforms the loop's body, on one batch and outside the mesh. So a derivative stores
+nothing per item, is held to the memory bound, is summed in the same order as the value, and works
+with third-party rules that fail under `shard_map`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxrig._parallel import sizes
+from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.traced import loop
+from jaxrig._parallel.traced.loop import LoopBody, LoopOptions, Results
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Loop:
+    body: LoopBody
+    options: LoopOptions
+    num_shards: int
+    num_stacked: int
+
+
+loop_p = Primitive("jaxrig_loop")
+loop_p.multiple_results = True
+
+
+def bind(body: LoopBody, options: LoopOptions, shards: list[Array], consts: list[Array]) -> Results:
+    """The shards and the stacked results have the shape (devices, rows, ...)."""
+    types = (
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, xs)]
+        for xs in (shards, consts)
+    )
+    call_jaxpr, num_stacked = loop.trace(body, options, *types)
+    spec = _Loop(body, options, len(shards), num_stacked)
+    return _split(loop_p.bind(*shards, *consts, call_jaxpr=call_jaxpr, spec=spec), num_stacked)
+
+
+def _split(xs: Sequence[T], count: int) -> tuple[list[T], list[T]]:
+    return list(xs[:count]), list(xs[count:])
+
+
+def _pick(xs: Sequence[T], flags: Sequence[bool]) -> list[T]:
+    return [x for x, flag in zip(xs, flags, strict=True) if flag]
+
+
+def _merge(flags: Sequence[bool], if_true: Sequence[Any], otherwise: Sequence[Any]) -> list[Any]:
+    sources = {True: iter(if_true), False: iter(otherwise)}
+    return [next(sources[flag]) for flag in flags]
+
+
+def _not(flags: Sequence[bool]) -> list[bool]:
+    return [not flag for flag in flags]
+
+
+def _call(*operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop) -> list[Array]:
+    results: list[Array] = jax.extend.core.jaxpr_as_fun(call_jaxpr)(*operands)
+    return results
+
+
+def _as_function_of(
+    body: LoopBody, mask: Array, num_shards: int, free: list[bool], fixed: list[Array]
+) -> Any:
+    """The body as a flat function of the operands that are flagged, the rest being fixed."""
+
+    def function(*values: Array) -> list[Array]:
+        stacked, summed = body(mask, *_split(_merge(free, values, fixed), num_shards))
+        return [*stacked, *summed]
+
+    return function
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, call_jaxpr: ClosedJaxpr, spec: _Loop
+) -> Any:
+    moves = [not isinstance(t, ad.Zero) for t in tangents]
+    if (by_gradient := _jvp_by_gradient(primals, tangents, moves, call_jaxpr, spec)) is not None:
+        return by_gradient
+    is_inexact = [bool(jnp.issubdtype(y.dtype, jnp.inexact)) for y in call_jaxpr.out_avals]
+    shards, consts = _split(primals, spec.num_shards)
+    shard_dots, consts_dots = _split(_pick(tangents, moves), sum(moves[: spec.num_shards]))
+    num_consts = len(consts)
+
+    def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
+        batch, batch_dots = _split(batch, spec.num_shards)
+        consts, dots = _split(consts, num_consts)
+        values = [*batch, *consts]
+        function = _as_function_of(
+            spec.body, mask, spec.num_shards, moves, _pick(values, _not(moves))
+        )
+        _, result_dots = jax.jvp(function, _pick(values, moves), [*batch_dots, *dots])
+        return _split(_pick(result_dots, is_inexact), sum(is_inexact[: spec.num_stacked]))
+
+    results = loop_p.bind(*primals, call_jaxpr=call_jaxpr, spec=spec)
+    stacked, summed = bind(body, spec.options, shards + shard_dots, consts + consts_dots)
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in _pick(results, _not(is_inexact))]
+    return results, _merge(is_inexact, stacked + summed, zeros)
+
+
+def _jvp_by_gradient(
+    primals: Sequence[Array],
+    tangents: Sequence[Array],
+    moves: list[bool],
+    call_jaxpr: ClosedJaxpr,
+    spec: _Loop,
+) -> Any:
+    """For a likelihood, one real sum, get the value and the gradient in one pass over the data."""
+    types = [*call_jaxpr.out_avals, *_pick(call_jaxpr.in_avals, moves)]
+    is_one_number = [y.shape for y in call_jaxpr.out_avals] == [()]
+    is_real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in types)
+    if not (is_one_number and is_real) or any(moves[: spec.num_shards]):
+        return None
+
+    def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
+        values = [*batch, *consts]
+        function = _as_function_of(
+            spec.body, mask, spec.num_shards, moves, _pick(values, _not(moves))
+        )
+        value, gradient = jax.value_and_grad(lambda free: function(*free)[0])(_pick(values, moves))
+        return [], [value, *gradient]
+
+    try:
+        _, (value, *gradient) = bind(body, spec.options, *_split(primals, spec.num_shards))
+    except (ValueError, NotImplementedError):  # such as a while_loop, which has only forward mode
+        return None
+    terms = [
+        (g * t).sum().astype(value.dtype)
+        for g, t in zip(gradient, _pick(tangents, moves), strict=True)
+    ]
+    return [value], [sum(terms[1:], terms[0])]
+
+
+def _transpose(
+    cotangents: Sequence[Array], *operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop
+) -> Any:
+    is_linear = [ad.is_undefined_primal(x) for x in operands]
+    num_linear_shards = sum(is_linear[: spec.num_shards])
+    shards, consts = _split(_pick(operands, _not(is_linear)), spec.num_shards - num_linear_shards)
+    stacked_bars, summed_bars = _split(
+        list(map(ad.instantiate_zeros, cotangents)), spec.num_stacked
+    )
+    num_shards, num_consts = len(shards), len(consts)
+    linear_shards, linear_consts = _split(_pick(call_jaxpr.in_avals, is_linear), num_linear_shards)
+
+    def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
+        batch, batch_bars = _split(batch, num_shards)
+        consts, bars = _split(consts, num_consts)
+        function = _as_function_of(spec.body, mask, spec.num_shards, is_linear, batch + consts)
+        types = [jax.ShapeDtypeStruct((len(mask), *x.shape[2:]), x.dtype) for x in linear_shards]
+        types += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in linear_consts]
+        return _split(jax.linear_transpose(function, *types)(batch_bars + bars), num_linear_shards)
+
+    stacked, summed = bind(body, spec.options, shards + stacked_bars, consts + summed_bars)
+    return _merge(is_linear, stacked + summed, [None] * len(operands))
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, call_jaxpr: ClosedJaxpr, spec: _Loop
+) -> Any:
+    """The new axis goes inside each item, and first in the constants and the sums."""
+    homes = [2] * spec.num_shards + [0] * (len(operands) - spec.num_shards)
+    moved = [
+        x if axis is None else jnp.moveaxis(x, axis, home)
+        for x, axis, home in zip(operands, axes, homes, strict=True)
+    ]
+    shard_axes, consts_axes = _split(axes, spec.num_shards)
+    in_axes = (
+        None,
+        [None if a is None else 1 for a in shard_axes],
+        [None if a is None else 0 for a in consts_axes],
+    )
+    width = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+
+    options = spec.options
+    if not options.is_batch_size_given:
+        options = dataclasses.replace(
+            options, batch_size=sizes.scaled(options.batch_size, 1 / max(width, 1))
+        )
+    body = jax.vmap(spec.body, in_axes, out_axes=(1, 0))
+    stacked, summed = bind(body, options, *_split(moved, spec.num_shards))
+    return stacked + summed, [2] * len(stacked) + [0] * len(summed)
+
+
+loop_p.def_impl(_call)
+loop_p.def_effectful_abstract_eval(
+    lambda *_, call_jaxpr, spec: (call_jaxpr.out_avals, call_jaxpr.effects)
+)
+mlir.register_lowering(loop_p, mlir.lower_fun(_call))
+ad.primitive_jvps[loop_p] = _jvp
+ad.primitive_transposes[loop_p] = _transpose
+batching.primitive_batchers[loop_p] = _batch

@@ -1,0 +1,29 @@
+"""Every workaround for a version of JAX, each with the version that ends it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jaxlib.version
+
+_JAXLIB = jaxlib.version.__version_info__
+
+LAPACK_BATCHES_BLOCK = _JAXLIB < (0, 11, 2)
+"""A large LAPACK batch waits on XLA's thread pool, which deadlocks if every thread runs one."""
+
+DROPS_BARRIERS_EARLY = _JAXLIB < (0, 11)
+"""XLA removes `optimization_barrier` before it fuses, unless that pass is turned off."""
+
+HAS_SCALAR_LOG = _JAXLIB < (0, 12)
+"""XLA calls the C library for a float64 `log`, an element at a time."""
+
+LIBRARY_FUSIONS_LACK = {
+    "sin": _JAXLIB < (0, 11),
+    "cos": _JAXLIB < (0, 11),
+    "log": _JAXLIB < (0, 10, 1),
+}
+"""Whether XLA cannot yet hand a large sum over this function to a vectorised library."""
+
+
+def manual_axes(shard_map_params: Mapping[str, Any]) -> Any:
+    """The axes of the mesh that a `shard_map` equation maps over. 0.10.2 renamed the parameter."""
+    return shard_map_params.get("newly_manual_axes") or shard_map_params["manual_axes"]
