@@ -2,16 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for the tests' environment, such as "jax==0.10.0".
 WITH ?=
+# What to give pytest, such as "tests/parallel --as-gpu".
+TESTS ?=
+TRITON_VENV ?= .venv-triton
 BIN := $(VENV)/bin
+PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint docs release-check bench gpu-check
+.PHONY: demo test quick test-triton lint docs release-check bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrig demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/$(PYTEST) $(TESTS)
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/$(PYTEST) -m "not slow"
+
+test-triton: $(TRITON_VENV)/.installed
+	REQUIRE_TRITON=1 $(TRITON_VENV)/bin/$(PYTEST) tests/kernels
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -19,7 +29,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 docs: $(VENV)/.installed-docs
-	$(BIN)/python docs/settings_table.py
+	$(BIN)/python docs/write_settings.py
 	$(BIN)/mkdocs build --strict
 
 release-check: $(VENV)/.installed-docs
@@ -39,14 +49,20 @@ $(VENV)/.installed: pyproject.toml
 	$(INSTALL) --editable . $(WITH)
 	touch $@
 
-# Lowering Triton for CUDA needs the plugin, but none of the gigabytes that it depends on.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev,triton]" $(WITH)
-	if [ -d $(VENV)/lib/python*/site-packages/jax_triton ]; then \
-		$(INSTALL) --no-deps "jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
-	fi
 	touch $@
 
 $(VENV)/.installed-docs: $(VENV)/.installed-dev
 	$(INSTALL) --editable ".[docs]"
+	touch $@
+
+# Lowering Triton for CUDA needs the plugin, but none of the gigabytes that it depends on. It must
+# match jaxlib, and can come out later, so here the newest plugin decides the version of JAX.
+$(TRITON_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(TRITON_VENV)
+	$(TRITON_VENV)/bin/python -m pip install --quiet --upgrade --no-deps jax-cuda13-plugin
+	version=$$($(TRITON_VENV)/bin/python -c \
+		'from importlib.metadata import version; print(version("jax-cuda13-plugin"))') && \
+	$(TRITON_VENV)/bin/python -m pip install --quiet --editable ".[dev,triton]" "jaxlib==$$version"
 	touch $@

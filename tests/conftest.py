@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxrig
+from jaxrig._hardware import devices
 
 from support import SHARED, FreshPython, clean_environment
 
@@ -18,12 +19,22 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a GPU, with the tests marked gpu")
+    parser.addoption(
+        "--as-gpu", action="store_true", help="run on one CPU device, planned for as a GPU is"
+    )
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    on_gpu = config.getoption("gpu")
     for item in items:
-        if item.get_closest_marker("gpu") and not config.getoption("gpu"):
+        if "fresh" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.fresh)
+        if item.get_closest_marker("gpu") and not on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU, and --gpu"))
+        if item.get_closest_marker("cpu") and (on_gpu or config.getoption("as_gpu")):
+            item.add_marker(pytest.mark.skip(reason="needs the suite's four CPU devices"))
 
 
 def pytest_sessionstart(session):
@@ -32,7 +43,10 @@ def pytest_sessionstart(session):
     if session.config.getoption("numprocesses", None):
         return  # the workers would inherit the settings, and they make their own
     platform = "gpu" if session.config.getoption("gpu") else "cpu"
-    jaxrig.configure(platform=platform, cpu_devices=4, cache_dir="off")
+    as_gpu = session.config.getoption("as_gpu")
+    jaxrig.configure(platform=platform, cpu_devices=1 if as_gpu else 4, cache_dir="off")
+    if as_gpu:
+        devices.is_accelerator = lambda device: True
 
 
 @pytest.fixture(scope="session")

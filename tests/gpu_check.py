@@ -1,7 +1,7 @@
 """Checks jaxrig on a GPU, with no network and nothing installed: `python3 tests/gpu_check.py`.
 
-Packages that the machine lacks may be on PYTHONPATH. The report of the benchmark is written to
-gpu-bench.json, in the folder that $OUT names or else in the working folder.
+Packages that the machine lacks may be on PYTHONPATH. The benchmarks' reports are written to
+gpu-bench.json and gpu-speed.json, in the folder that $OUT names or else in the working folder.
 """
 
 import argparse
@@ -31,18 +31,46 @@ def python_that_finds_jaxrig(folder):
 def passes(python, *words, **variables):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env |= variables
-    return subprocess.run([python, "-m", *map(str, words)], cwd=ROOT, env=env).returncode == 0
+    return subprocess.run([python, *map(str, words)], cwd=ROOT, env=env).returncode == 0
+
+
+def pytest_passes(python, most_workers, *words, **variables):
+    # pytest-benchmark, if the machine has it, warns under xdist, and warnings are errors here.
+    options = ["-p", "no:benchmark"]
+    if importlib.util.find_spec("xdist"):
+        options += ["-n", "auto", "--maxprocesses", most_workers]
+    return passes(python, "-m", "pytest", *options, *words, **variables)
+
+
+def report_path(name):
+    return Path(os.environ.get("OUT", "."), name).resolve()
+
+
+def one_gpu():
+    names = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    return {name: os.environ.get(name, "0").partition(",")[0] for name in names}
 
 
 def gpu(python):
     """The kernels' tests on the GPU, and every other test that is marked for one."""
-    return passes(python, "pytest", "--gpu", "-k", "kernels or gpu", *workers(4))
+    return pytest_passes(python, 4, "--gpu", "-k", "kernels or gpu")
+
+
+def calls(python):
+    """The tests of `map`, fits, chains and NaNs on one GPU."""
+    folders = (f"tests/{name}" for name in ("compile", "parallel", "fitting", "sampling", "nans"))
+    return pytest_passes(python, 8, "--gpu", "-m", "not fresh", *folders, **one_gpu())
+
+
+def speed(python):
+    script, path = "tests/benchmarks/gpu_speed.py", report_path("gpu-speed.json")
+    return passes(python, script, "--json", path, **one_gpu())
 
 
 def bench(python):
-    path = Path(os.environ.get("OUT", "."), "gpu-bench.json").resolve()
+    path = report_path("gpu-bench.json")
     settings = {"JAXRIG_PLATFORM": "gpu", "JAXRIG_CACHE_DIR": "off"}
-    if not passes(python, "jaxrig", "bench", "--json", path, **settings):
+    if not passes(python, "-m", "jaxrig", "bench", "--json", path, **settings):
         return False
     missed = misses(json.loads(path.read_text()))
     print(*missed or ["Every target is met."], sep="\n", flush=True)
@@ -51,11 +79,7 @@ def bench(python):
 
 def suite(python):
     """The whole suite, which expects several devices and so runs on the CPU."""
-    return passes(python, "pytest", *workers(8), CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")
-
-
-def workers(most):
-    return ["-n", "auto", "--maxprocesses", most] if importlib.util.find_spec("xdist") else []
+    return pytest_passes(python, 8, CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")
 
 
 def misses(report):
@@ -75,7 +99,7 @@ def misses(report):
 
 
 def main():
-    steps = {step.__name__: step for step in (gpu, bench, suite)}
+    steps = {step.__name__: step for step in (gpu, calls, bench, speed, suite)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"any of {', '.join(steps)}; by default all")
     names = parser.parse_args().steps or list(steps)

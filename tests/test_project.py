@@ -1,11 +1,14 @@
 """The docs hold, and the layers are as docs/architecture.md says."""
 
+import ast
+import graphlib
 import re
 import runpy
+import shutil
+import textwrap
 
 import pytest
 
-from jaxrig._config import keywords
 from jaxrig._config.declarations import DECLARATIONS
 
 from support import ROOT
@@ -13,16 +16,23 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
-    "_jax_internals",
+    "_jax_internals _versions",
     "_errors _tables",
     "_fork _peers _timeline _store",
     "_hardware",
     "_config",
+    "_jaxpr",
     "_nans",
+    "_triton",
+    "_compile",
     "_parallel",
     "kernels",
     "_fitting",
+    "_sampling",
+    "_cli compat env",
+    "__main__",
 ]
+PACKAGE = ROOT / "src" / "jaxrig"
 
 
 @pytest.mark.parametrize(
@@ -32,15 +42,44 @@ def test_examples_run(fresh, page):
     fresh("\n".join(EXAMPLE.findall(page.read_text())))
 
 
-def test_the_table_of_settings_follows_the_declarations():
-    table = runpy.run_path(ROOT / "docs" / "settings_table.py")["table"]()
-    assert f"{table}\n" in (ROOT / "docs" / "configuration.md").read_text(), "run `make docs`"
+def test_the_table_and_the_keywords_follow_the_declarations():
+    for path, write in runpy.run_path(ROOT / "docs" / "write_settings.py")["WRITERS"].items():
+        assert write(path.read_text()) == path.read_text(), "run `make docs`"
 
 
-def test_the_typed_keywords_follow_the_declarations():
-    assert set(keywords.Keywords.__annotations__) == set(DECLARATIONS)
-    scoped = {name for name, setting in DECLARATIONS.items() if setting.timing == "scoped"}
-    assert set(keywords.ScopedKeywords.__annotations__) == scoped
+def test_every_hook_of_a_declaration_exists():
+    for setting in DECLARATIONS.values():
+        for role in ("variables", "read", "apply"):
+            assert callable(setting.hook(role)) == bool(getattr(setting, role))
+
+
+def test_the_recipe_for_adding_a_setting_works(fresh):
+    """On a copy of the package, with the very lines that the docs show."""
+    recipe = re.search(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
+    copy = shutil.copytree(PACKAGE, fresh.folder / "site" / "jaxrig")
+    docs = shutil.copytree(ROOT / "docs", fresh.folder / "docs")
+    declarations, last = copy / "_config" / "declarations.py", "    _sources: Mapping"
+    fields = textwrap.indent(recipe, "    ")
+    declarations.write_text(declarations.read_text().replace(last, fields + last))
+
+    assert fresh.python(docs / "write_settings.py").returncode == 0
+    assert "| `check_leaks` | `False` | scoped |" in (docs / "configuration.md").read_text()
+    assert "    check_leaks: bool\n" in (copy / "_config" / "keywords.py").read_text()
+    fresh.write("jaxrig.toml", "retries = 5")
+    code = """
+        import jax
+        from jaxrig._config import state
+        jaxrig.configure(platform="cpu")
+        assert jaxrig.settings().check_leaks is jax.config.jax_check_tracer_leaks is True
+        assert jaxrig.settings().source("check_leaks") == "JAXRIG_CHECK_LEAKS"
+        with jaxrig.override(check_leaks="off"):
+            assert jaxrig.settings().check_leaks is jax.config.jax_check_tracer_leaks is False
+        assert jaxrig.settings().retries == state.current("retries") == 5
+        assert jaxrig.configure(retries="7").retries == state.current("retries") == 7
+        with raises("retries=-1"):
+            jaxrig.configure(retries=-1)
+    """
+    fresh(code, JAXRIG_CHECK_LEAKS="yes")
 
 
 def test_no_import_starts_jax_or_assumes_linux(fresh):
@@ -68,12 +107,56 @@ def test_no_import_starts_jax_or_assumes_linux(fresh):
     )
 
 
-def test_packages_import_only_from_below():
+@pytest.fixture(scope="module")
+def imports():
+    """What each module imports, in functions too. A name is that of a module if there is one."""
+
+    def module_name(path):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        return ".".join(parts).removesuffix(".__init__")
+
+    def names_in(node):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            return [name if name in trees else node.module for name in names]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    trees = {module_name(path): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+    return {
+        module: {name for node in ast.walk(tree) for name in names_in(node)}
+        for module, tree in trees.items()
+    }
+
+
+def package_of(name):
+    return name.split(".")[1] if name.startswith("jaxrig.") else None
+
+
+def test_no_files_import_each_other_in_a_circle(imports):
+    assert "jaxrig._parallel.dispatch" in imports["jaxrig._parallel.api"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_packages_import_only_from_below(imports):
     heights = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-    package = ROOT / "src" / "jaxrig"
-    for path in package.rglob("*.py"):
-        own, text = path.relative_to(package).parts[0].removesuffix(".py"), path.read_text()
-        assert own == "_jax_internals" or "jax._src" not in text, path
-        imports = " ".join(re.findall(r"^ *from jaxrig(\.\w+| import [\w, ]+)", text, re.M))
-        for name in set(re.findall(r"\w+", imports)) - {own, "import"}:
-            assert own not in heights or heights.get(name, len(LAYERS)) < heights[own], (path, name)
+    for module, names in imports.items():
+        if own := package_of(module):
+            for other in set(map(package_of, names)) - {own, None}:
+                assert heights[other] < heights[own], (module, other)
+
+
+@pytest.mark.parametrize(
+    ("library", "owner"),
+    [("jax._src", "_jax_internals"), ("triton", "_triton"), ("jax_triton", "_triton")],
+)
+def test_some_libraries_have_one_importer(imports, library, owner):
+    users = [
+        m for m, names in imports.items() if any(f"{n}.".startswith(f"{library}.") for n in names)
+    ]
+    assert set(map(package_of, users)) == {owner}
+
+
+def test_workarounds_for_versions_are_in_one_file():
+    files = [path.name for path in PACKAGE.rglob("*.py") if "__version_info__" in path.read_text()]
+    assert files == ["_versions.py"]

@@ -1,7 +1,7 @@
 from . import compat as compat
 from . import env as env
 from . import kernels as kernels
-from ._cli.magic import load_ipython_extension as load_ipython_extension
+from ._cli.setting_flags import load_ipython_extension as load_ipython_extension
 from ._config.api import configure as configure
 from ._config.api import override as override
 from ._config.api import prefer as prefer
@@ -18,12 +18,10 @@ from ._errors import NanError as NanError
 from ._fitting.api import fit as fit
 from ._fitting.api import fit_many as fit_many
 from ._fitting.api import minimize as minimize
-from ._fitting.chains.api import sample as sample
-from ._fitting.chains.posterior import Posterior as Posterior
-from ._fitting.replicates import Bootstrap as Bootstrap
-from ._fitting.resampling import bootstrap as bootstrap
+from ._fitting.bootstrap.replicates import Bootstrap as Bootstrap
+from ._fitting.bootstrap.resamples import bootstrap as bootstrap
 from ._fitting.result import Fit as Fit
-from ._fitting.status import FitStatus as FitStatus
+from ._fitting.solver.status import FitStatus as FitStatus
 from ._hardware.devices import DeviceInfo as DeviceInfo
 from ._hardware.devices import devices as devices
 from ._nans.api import find_nan as find_nan
@@ -36,6 +34,8 @@ from ._parallel.api import replicate as replicate
 from ._parallel.api import shard as shard
 from ._parallel.plan import Plan as Plan
 from ._parallel.traced.layout import Sharded as Sharded
+from ._sampling.api import sample as sample
+from ._sampling.posterior import Posterior as Posterior
 from ._timeline import Timeline as Timeline
 from ._timeline import timeline as timeline
 

@@ -7,7 +7,7 @@ the variables alone; for the values in effect, see `jaxrig.settings()`.
 import copy
 from typing import Any
 
-from jaxrig._config import kernel_modes, sources
+from jaxrig._config import sources, state
 from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX
 from jaxrig._errors import did_you_mean
 
@@ -16,7 +16,7 @@ _SETTINGS = {setting.variable: setting for setting in DECLARATIONS.values()}
 
 def __getattr__(name: str) -> Any:
     if name.startswith(KERNEL_PREFIX):
-        return kernel_modes.named().get(name.removeprefix(KERNEL_PREFIX).lower())
+        return state.kernel_modes().get(name.removeprefix(KERNEL_PREFIX).lower())
     if name not in _SETTINGS:
         raise AttributeError(f"jaxrig.env has no variable {name!r}.{did_you_mean(name, _SETTINGS)}")
     choice = sources.from_variable(_SETTINGS[name])

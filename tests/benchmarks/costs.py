@@ -95,16 +95,6 @@ def interrupt():
     return f"Ctrl-C, where items jump from one step to {item * 1e3:.0f} ms | returns in {(time.perf_counter() - sent[0]) * 1e3:.0f} ms"
 
 
-def timed_trials():
-    fn, xs = workloads.load("adaptive_ode")
-    xs = np.tile(xs, (100, 1))
-    by_rule = jaxrig.explain(fn, xs).batch_size
-    tuned, _ = harness.timed(lambda: jaxrig.map(fn, xs))
-    fixed, _ = harness.timed(lambda: jaxrig.map(fn, xs, batch_size=by_rule))
-    found = jaxrig.explain(fn, xs).batch_size
-    return f"timed trials (adaptive_ode, {fixed:.0f} s) | batch {by_rule} became {found}; {tuned / fixed:.2f} times the time without"
-
-
 def log_density(x, theta):
     return jax.scipy.stats.t.logpdf(x, 4, theta[0], jnp.exp(theta[1]))
 
@@ -139,7 +129,6 @@ CASES = {
     "progress_bar": progress_bar,
     "checkpoint": checkpoint,
     "interrupt": interrupt,
-    "timed_trials": timed_trials,
     "our_gradient": functools.partial(gradient_over_1e8_rows, True),
     "plain_gradient": functools.partial(gradient_over_1e8_rows, False),
     "reductions": reductions,

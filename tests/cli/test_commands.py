@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jaxrig._cli import setting_flags
-from jaxrig._config import cache_folder
+from jaxrig._config import cache
 
 
 def test_demo(fresh):
@@ -114,15 +114,15 @@ def test_doctor_works_when_jax_is_broken(fresh):
 
 
 def test_cache_commands_touch_only_the_cache(fresh):
-    (cache_folder.prepare(fresh.folder) / "a-cache").write_bytes(bytes(200_000))
+    (cache.prepare_folder(fresh.folder) / "a-cache").write_bytes(bytes(200_000))
     mine = fresh.write("jaxlib-notes/results.csv", "mine")
 
-    def cache(action):
+    def command(action):
         return fresh.python("-m", "jaxrig", "cache", action, JAXRIG_CACHE_DIR=".").stdout
 
-    assert re.search(r"jaxlib-\S+ +1 +0.2 MB", cache("info"))
-    assert "Removed 1 compiled program." in cache("clear")
-    assert "empty" in cache("info")
+    assert re.search(r"jaxlib-\S+ +1 +0.2 MB", command("info"))
+    assert "Removed 1 compiled program." in command("clear")
+    assert "empty" in command("info")
     assert mine.read_text() == "mine"
 
 

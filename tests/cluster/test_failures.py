@@ -114,7 +114,8 @@ def test_a_killed_run_is_finished_by_another_number_of_processes(launch, fresh):
         assert_array_equal(found, 2 * np.arange(150))
         print("finished")
         """
-    with launch(code, 2) as first:
+    # With more cores it would be over before enough had been saved for the kill.
+    with launch(code, 2, ["--cores=2"]) as first:
         assert "process 1 was killed by signal 9" in first.communicate(timeout=120)[1]
     assert first.returncode == 137
     with launch(code, 3) as second:

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from jaxrig._config import cache, cache_folder
+from jaxrig._config import cache
 
 COMPILE = """
         import jax, jax.numpy as jnp
@@ -53,7 +53,7 @@ def test_a_refused_flag_is_an_error_and_the_verdict_is_remembered(fresh):
 def test_the_cache_serves_a_second_process_and_heals(fresh):
     first = COMPILE + "        jaxrig.configure(cache_dir='kept')\n"
     fresh(first + "        assert compute() == 0", **CACHE_ALL)
-    [folder] = cache_folder.all_under(fresh.folder / "kept")
+    [folder] = cache.folders_under(fresh.folder / "kept")
     assert os.name != "posix" or stat.S_IMODE(folder.stat().st_mode) == 0o700
     entries = list(folder.glob("*-cache"))
     assert len(entries) >= 2
@@ -105,15 +105,15 @@ def test_the_cache_is_capped_and_can_move_or_be_turned_off(fresh):
 
 
 def test_each_processor_has_its_own_folder(monkeypatch):
-    here = cache_folder.name()
-    monkeypatch.setattr(cache_folder.cpu, "features", lambda: {"sse2"})
-    assert cache_folder.name.__wrapped__() != here
+    here = cache.folder_name()
+    monkeypatch.setattr(cache.cpu, "features", lambda: {"sse2"})
+    assert cache.folder_name.__wrapped__() != here
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
 def test_the_folder_is_private(tmp_path, monkeypatch):
-    cache_folder.prepare(tmp_path).chmod(0o777)
-    assert stat.S_IMODE(cache_folder.prepare(tmp_path).stat().st_mode) == 0o700
+    cache.prepare_folder(tmp_path).chmod(0o777)
+    assert stat.S_IMODE(cache.prepare_folder(tmp_path).stat().st_mode) == 0o700
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(PermissionError, match="another user"):
-        cache_folder.prepare(tmp_path)
+        cache.prepare_folder(tmp_path)

@@ -3,10 +3,11 @@
 import pytest
 
 from jaxrig._config import platforms
-from jaxrig._hardware import gpus
+from jaxrig._hardware import vendors
 
 pytestmark = pytest.mark.skipif(
-    platforms.installed("auto") != ["cpu"] or not all(map(gpus.absence, gpus.PLATFORMS)),
+    platforms.installed("auto") != ["cpu"]
+    or not all(map(vendors.gpu_absence, vendors.GPU_PLATFORMS)),
     reason="the stand-ins need a machine with no accelerator",
 )
 
@@ -22,7 +23,7 @@ PLUGIN = """
 """
 WORKS = "jax.extend.backend.register_backend_factory({!r}, xla_client.make_cpu_client, priority=9)"
 FAILS = "jax.extend.backend.register_backend_factory({!r}, fail, priority=9, fail_quietly=False)"
-SHOW_GPU = "import jaxrig._hardware.gpus as g; g._DRIVERS[{!r}] = (__file__, 'VISIBLE')"
+SHOW_GPU = "import jaxrig._hardware.vendors as g; g._DRIVERS[{!r}] = (__file__, 'VISIBLE')"
 
 
 def install(fresh, name, step):

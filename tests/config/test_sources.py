@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrig
-from jaxrig._config import files, flags, sources, values
+from jaxrig._config import flags, sources, values
 from jaxrig._config.record import Record, record
 
 from support import clean_environment
@@ -199,7 +199,7 @@ def test_the_nearest_file_upward(unconfigured, tmp_path, monkeypatch, name, cont
 def test_bad_files(unconfigured, tmp_path, content, message):
     (tmp_path / "jaxrig.toml").write_bytes(content)
     with pytest.raises(jaxrig.ConfigError, match=message):
-        files.read()
+        sources.read_file()
 
 
 @given(st.dictionaries(st.from_regex(r"xla_[a-z]+", fullmatch=True), st.text("ab '\"\\=-$")))
@@ -251,7 +251,7 @@ def test_a_deleted_working_folder(unconfigured, tmp_path):
 def test_one_kernels_variable_overrules_the_setting_but_not_an_override(fresh):
     fresh(
         """
-        from jaxrig._config.kernel_modes import mode
+        from jaxrig._config.state import kernel_mode as mode
         assert jaxrig.configure().kernels == "interpret"
         jaxrig.configure(kernels="auto")
         assert (mode("chi2"), mode("cstat")) == ("xla", "auto")

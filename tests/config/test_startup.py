@@ -180,6 +180,7 @@ def test_gpu_memory_reaches_the_plugins_options(fresh):
         assert options()["preallocate"] is False
     """,
         XLA_PYTHON_CLIENT_MEM_FRACTION=".3",
+        JAXRIG_PLATFORM="cpu",  # a GPU that has started would refuse the changes
     )
 
 

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 
 import jaxrig
 from jaxrig import FitStatus, kernels
-from jaxrig._fitting import linear_algebra
+from jaxrig._fitting.solver import linear_algebra
 
 X = np.linspace(-1, 1, 40)
 Y = 1 + 2 * X + np.random.default_rng(0).normal(0, 0.1, 40)

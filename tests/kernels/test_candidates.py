@@ -6,8 +6,9 @@ import pytest
 
 import jaxrig
 from jaxrig import kernels
-from jaxrig.kernels import _define, _gpus, _tuning
-from jaxrig.kernels._problem import Problem
+from jaxrig._triton import gpus
+from jaxrig.kernels import _define, _tuning
+from jaxrig.kernels._instance import Instance
 from jaxrig.kernels._trials import Trial
 
 SHAPES = {
@@ -22,7 +23,7 @@ def check_each(name, shapes, dtype, runner, candidates):
     kernel = _define.defined[name]
     options = (("family", "poisson"),) if name == "glm_loglike" else ()
     types = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
-    trial = Trial(Problem(kernel, options, types, 0, bool(kernel.slopes)), runner)
+    trial = Trial(Instance(kernel, options, types, 0, bool(kernel.slopes)), runner)
     for candidate in candidates:
         function = trial.checked(candidate)
         for once, again in zip(function(*trial.arrays), function(*trial.arrays), strict=True):
@@ -31,10 +32,10 @@ def check_each(name, shapes, dtype, runner, candidates):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_few_programs_and_the_last_candidate(with_triton, name):
-    from jaxrig.kernels._triton import interpreted
+    from jaxrig._triton import interpreter
 
     last = _tuning.candidates(name, _define.defined[name].space)[-1] | {"PROGRAMS": 2}
-    check_each(name, SHAPES[name](260, 19), np.float64, interpreted.run, [last])
+    check_each(name, SHAPES[name](260, 19), np.float64, interpreter.run, [last])
 
 
 @pytest.mark.gpu
@@ -42,7 +43,7 @@ def test_few_programs_and_the_last_candidate(with_triton, name):
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_candidate_on_the_gpu(name, dtype):
     candidates = _tuning.candidates(name, _define.defined[name].space)
-    check_each(name, SHAPES[name](1_000_003, 19), dtype, _gpus.attached().runner, candidates)
+    check_each(name, SHAPES[name](1_000_003, 19), dtype, gpus.attached().runner, candidates)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,8 @@ import pytest
 
 import jaxrig
 from jaxrig import _store, kernels
-from jaxrig.kernels import _define, _gpus, _status, _trials, _verdicts
+from jaxrig._triton import gpus
+from jaxrig.kernels import _define, _status, _trials
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -41,13 +42,13 @@ class StandIn:
     ran: list = dataclasses.field(default_factory=list)
 
     def run(self, launch, *arrays):
-        from jaxrig.kernels._triton import interpreted
+        from jaxrig._triton import interpreter
 
         block = launch.constants[-1]
         if isinstance(fault := self.faults.get(block, 1), Exception):
             raise fault
         jax.debug.callback(lambda: self.ran.append(block))
-        return [y * fault for y in interpreted.run(launch, *arrays)]
+        return [y * fault for y in interpreter.run(launch, *arrays)]
 
     def time(self, call):
         self.timings += 1
@@ -67,13 +68,11 @@ class StandIn:
 
 @pytest.fixture
 def gpu(with_triton, monkeypatch, tmp_path, caplog):
-    stand_in, real = StandIn(), _gpus.attached()
+    stand_in, real = StandIn(), gpus.attached()
     platform = real.platform if real else "cpu"
-    monkeypatch.setattr(
-        _gpus, "attached", lambda: _gpus.Gpu(platform, stand_in.model, stand_in.run)
-    )
+    monkeypatch.setattr(gpus, "attached", lambda: gpus.Gpu(platform, stand_in.model, stand_in.run))
     monkeypatch.setattr(_trials, "seconds_per_call", stand_in.time)
-    monkeypatch.setattr(_verdicts, "open_store", lambda: _store.Store(tmp_path / "tuning"))
+    monkeypatch.setattr(_trials, "open_store", lambda: _store.Store(tmp_path / "tuning"))
     monkeypatch.setattr(_define, "defined", {})
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "jaxrig")

@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrig
 from jaxrig import kernels
-from jaxrig.kernels import _define, _launching, _tuning, _verdicts
-from jaxrig.kernels._problem import Problem
+from jaxrig._triton import launches
+from jaxrig.kernels import _define, _trials, _tuning
+from jaxrig.kernels._instance import Instance
 
 N = 10**7
 LAUNCH = "triton_kernel_call"
@@ -125,11 +126,11 @@ def test_a_compiler_error_is_told_by_its_message(with_plugin, monkeypatch):
     monkeypatch.setitem(_define.defined["chi2"].space, "BLOCK", [48])
     with pytest.raises(Exception, match="KERNEL") as caught:
         lowered(kernels.chi2, *np.ones((3, 999)))
-    assert "power of 2" in _verdicts._describe(caught.value)
+    assert "power of 2" in _trials._describe(caught.value)
 
 
 def test_a_batch_longer_than_an_axis_of_the_grid(with_triton, monkeypatch):
-    monkeypatch.setattr(_launching, "_LONGEST_GRID_AXIS", 3)
+    monkeypatch.setattr(launches, "_LONGEST_GRID_AXIS", 3)
     with jaxrig.override(kernels="interpret"):
         found = jax.vmap(lambda x: kernels.chi2(x, 0, 1))(np.arange(7.0))
     np.testing.assert_array_equal(found, np.arange(7) ** 2)
@@ -139,26 +140,26 @@ def run_last_program(monkeypatch, folder, name, shapes, tails, candidate, **opti
     """Interpret the last program of the last item, on arrays that are zeros but for their tails."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from jaxrig.kernels._triton import interpreted
+    from jaxrig._triton import interpreter
 
     def sparse(name, shape):
         return np.memmap(folder / name, np.float32, "w+", shape=shape)
 
     kernel, types = _define.defined[name], tuple(Type(s, np.float32) for s in shapes)
-    problem = Problem(kernel, tuple(options.items()), types, 1, bool(kernel.slopes))
+    problem = Instance(kernel, tuple(options.items()), types, 1, bool(kernel.slopes))
     candidate = _tuning.default(kernel.space) | candidate
-    (launch,) = _launching.launches_in(problem.in_triton(candidate, None), types)
+    (launch,) = launches.launches_in(problem.in_triton(candidate, None), types)
     inputs = [sparse(f"in{i}", shape) for i, shape in enumerate(shapes)]
     outputs = [sparse(slot, x.shape) for slot, x in launch.outputs.items()]
     for array, tail in zip(inputs, tails, strict=True):
         array.reshape(-1)[-len(tail) :] = tail
     grid = launch.grid
-    monkeypatch.setattr(_launching.Launch, "grid", (1, 1, 1))
+    monkeypatch.setattr(launches.Launch, "grid", (1, 1, 1))
     monkeypatch.setattr(builder, "set_grid_dim", lambda *_: setattr(builder, "grid_dim", grid))
     monkeypatch.setattr(
         builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", tuple(n - 1 for n in grid))
     )
-    interpreted.on_numpy(launch, inputs, outputs)
+    interpreter.on_numpy(launch, inputs, outputs)
     return [np.array(y.reshape(-1)[-2:]).tolist() for y in outputs]
 
 

@@ -121,7 +121,8 @@ def test_data_that_is_sharded(mode, kind):
 def test_a_batch_on_an_explicit_mesh(mode):
     with jax.set_mesh(Mesh(jax.devices()[:2], "items", axis_types=(AxisType.Explicit,))):
         rates = jax.device_put(np.array([1.0, 2.0]), P("items"))
-        assert_matches(jax.jit(jax.vmap(jax.grad(kernels.cstat), (0, None)))(rates, 4), [-6, -2])
+        slopes = jax.jit(jax.vmap(jax.grad(kernels.cstat), (0, None)))(rates, 4)
+    assert_matches(np.asarray(slopes), [-6, -2])
 
 
 def test_map(mode, backend):

@@ -10,11 +10,13 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import optimistix as optx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.extend.core import Primitive
+from numpyro.distributions import Normal
 
 import jaxrig
 from jaxrig._config import state
@@ -27,6 +29,8 @@ from jaxrig._parallel.host import schedule
 @pytest.fixture(autouse=True)
 def accelerators(request, monkeypatch):
     count, devices = getattr(request, "param", 1), tuple(jax.local_devices())
+    if request.config.getoption("as_gpu"):
+        pytest.skip("it has stand-ins of its own")
     if not request.config.getoption("gpu"):
         monkeypatch.setattr(hardware, "is_accelerator", lambda device: device in devices[:2])
         monkeypatch.setattr(hardware, "host_devices", lambda: devices[2:])
@@ -320,6 +324,29 @@ def test_loops_of_small_steps_go_to_the_cpu(accelerators):
     found = jaxrig.map(decay_rate, curves)
     assert (found.devices(), found.committed) == (set(accelerators), False)
     np.testing.assert_allclose(found, rates, rtol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.parametrize("cores", [2, 16])
+def test_the_choice_follows_what_was_measured_on_an_h100(problems, monkeypatch, cores):
+    """There, 4,096 solver fits took 4.7 s and the CPU 0.14 s; a million small fits took 0.5 s."""
+    monkeypatch.setitem(record.applied, "cores", record.applied["cores"]._replace(value=cores))
+    assert uses_cpu(*problems.solver_fits())
+    fit = lambda y: jaxrig.fit(problems.spectrum, problems.ENERGY, y, problems.TRUTH).params  # noqa: E731
+    assert not uses_cpu(fit, np.broadcast_to(np.ones(128), (2**20, 128)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_platform_named")
+def test_small_chains_go_to_the_cpu(caplog):
+    def model(y):
+        numpyro.sample("y", Normal(numpyro.sample("mean", Normal(0, 100)), 1), obs=y)
+
+    with jaxrig.override(log_level="debug"):
+        posterior = jaxrig.sample(model, (jnp.array([2.0, 4]),), key=0, warmup=300)
+    assert "The CPU is used" in caplog.messages[-1]
+    assert posterior.samples["mean"].mean() == pytest.approx(3, abs=0.1)
 
 
 @pytest.mark.usefixtures("no_platform_named")

@@ -35,6 +35,7 @@ def test_agrees_with_a_loop(way, length, tree, dtypes, shape, devices, batch_siz
     random = np.random.default_rng(seed)
     a, b = (random.integers(0, 100, (length, *shape)).astype(jnp.dtype(t)) for t in dtypes)
     xs, args = tree(a, b), (0.5, random.normal(size=2))
+    devices = devices and min(devices, jax.device_count())
 
     def call(xs, backend="auto"):
         options = {"backend": backend, "devices": devices, "batch_size": batch_size}

@@ -5,17 +5,17 @@ import shutil
 from pathlib import Path
 
 from jaxrig import _store, _tables
-from jaxrig._config import cache_folder, sources, values
+from jaxrig._config import cache, sources, values
 from jaxrig._errors import JaxrigError
 
 
 def main(arguments: argparse.Namespace) -> int:
     choice = sources.resolve()["cache_dir"]
-    root = cache_folder.root_for(choice.value)
+    root = cache.root_for(choice.value)
     print(f"cache_dir: {root} ({choice.source})")
     if values.is_url(root):
         raise JaxrigError("a remote cache is JAX's own. Manage it with that store's tools.")
-    folders = [] if root == "off" else cache_folder.all_under(root)
+    folders = [] if root == "off" else cache.folders_under(root)
     if arguments.action == "info":
         rows = [(folder.name, *_contents(folder), _tunings(folder)) for folder in folders]
         header = ("folder", "programs", "size", "tuning results")

@@ -1,21 +1,34 @@
-"""`jaxrig run`: configure, then become the script's own Python process."""
+"""`jaxrig run`: configure and become the script's process, or start a local cluster of them."""
 
 import argparse
+import contextlib
+import io
 import os
 import runpy
+import signal
+import socket
 import subprocess
 import sys
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jaxrig
 from jaxrig import _jax_internals, _peers
-from jaxrig._cli import launcher, setting_flags
+from jaxrig._cli import setting_flags
 from jaxrig._config import sources, state
-from jaxrig._config.choices import Rank, choose_all
-from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP
+from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Rank, choose_all
 from jaxrig._config.record import record
 from jaxrig._errors import ConfigError, JaxrigError
+from jaxrig._hardware import cpu
+
+Process = subprocess.Popen[bytes]
+
+_LOOPBACK = "127.0.0.1"
+_GRACE_SECONDS = 2  # for the others to report their own errors, and again to obey SIGTERM
+_POLL_SECONDS = 0.02
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -32,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"--processes starts a cluster of its own. Leave out {clashes[0]}.")
         count = DECLARATIONS["num_processes"].parse(arguments.processes, "--processes")
         flags = [f"{DECLARATIONS[name].flag}={value}" for name, value in given.items()]
-        return launcher.launch(count, state.with_core_count(choices["cores"]).value, flags, script)
+        return launch(count, state.with_core_count(choices["cores"]).value, flags, script)
     if any(choices[name].value is not None for name in MEMBERSHIP):
         return _run_as_member(given, script)
 
@@ -51,8 +64,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     """In this process, since membership of a cluster would not survive an exec."""
     if _peers.LAUNCHER_VARIABLE in os.environ:
-        launcher.end_with_launcher()
-    from jaxrig._config import api, leaving
+        end_with_launcher()
+    from jaxrig._config import api, cluster
 
     api.configure_for_script(given)
     sys.argv = script
@@ -60,10 +73,112 @@ def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     try:
         runpy.run_path(script[0], run_name="__main__")
     except SystemExit as ending:
-        leaving.exit_code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+        cluster.exit_code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
         raise
     except JaxrigError as error:  # the command would print it without its traceback
         sys.excepthook(type(error), error, error.__traceback__)
-        leaving.exit_code = 1
+        cluster.exit_code = 1
         return 1
     return 0
+
+
+def launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
+    with socket.create_server((_LOOPBACK, 0)) as server:
+        port = server.getsockname()[1]
+    flags = [*flags, f"--coordinator={_LOOPBACK}:{port}", f"--num-processes={count}"]
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    processes: list[Process] = []
+    relays: list[threading.Thread] = []
+    try:
+        for rank in range(count):
+            share = cpu.share(cores, rank, count)
+            own = [f"--process-id={rank}", f"--local-process-id={rank}", f"--cores={share}"]
+            processes.append(process := _start(["run", *flags, *own, "--", *script]))
+            relays += [_relay(process.stdout, 1, rank), _relay(process.stderr, 2, rank)]
+        return _supervise(processes)
+    except KeyboardInterrupt:
+        _signal_all(processes, signal.SIGINT)  # so that checkpoints are written
+        _wait(lambda: _have_ended(processes), _GRACE_SECONDS)
+        return 128 + signal.SIGINT
+    finally:
+        _signal_all(processes, signal.SIGTERM)
+        _wait(lambda: _have_ended(processes), _GRACE_SECONDS)
+        _signal_all(processes, _KILL)
+        for relay in relays:
+            relay.join(_GRACE_SECONDS)
+
+
+def end_with_launcher() -> None:
+    """In a launched process. The launcher holds its standard input, which closes if that dies."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        _signal_group(os.getpid(), _KILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+_signal_group = getattr(os, "killpg", os.kill)
+
+
+def _start(words: list[str]) -> Process:
+    watcher = "terminal" if sys.stderr.isatty() else "file"
+    return subprocess.Popen(
+        [sys.executable, "-u", "-P", "-m", "jaxrig", *words],
+        env=os.environ | {_peers.LAUNCHER_VARIABLE: watcher},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # a group, so that its own children end with it
+    )
+
+
+_output_lock = threading.Lock()
+
+
+def _relay(source: IO[bytes] | None, descriptor: int, rank: int) -> threading.Thread:
+    def copy(source: Any) -> None:
+        # Latin-1 passes every byte through; a progress bar's lines end in a carriage return.
+        with open(descriptor, "w", encoding="latin-1", newline="", closefd=False) as sink:
+            for line in io.TextIOWrapper(source, "latin-1", newline=""):
+                with _output_lock:
+                    ending = "" if line.endswith(("\n", "\r")) else "\n"
+                    print(f"[{rank}] {line}", end=ending, file=sink, flush=True)
+
+    thread = threading.Thread(target=copy, args=(source,), daemon=True)
+    thread.start()
+    return thread
+
+
+def _supervise(processes: list[Process]) -> int:
+    while not (_have_ended(processes) or any(process.poll() for process in processes)):
+        time.sleep(_POLL_SECONDS)
+    _wait(lambda: _have_ended(processes), _GRACE_SECONDS)
+    failures = {rank: code for rank, process in enumerate(processes) if (code := process.poll())}
+    if not failures:
+        return 0
+    # Those who lose a peer raise an error, or are aborted by JAX. Any other ending is the cause.
+    rank = min(failures, key=lambda r: (failures[r] == -signal.SIGABRT, failures[r] == 1))
+    code = failures[rank]
+    fate = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
+    print(f"jaxrig: process {rank} {fate}, which ends the run.", file=sys.stderr)
+    return code if code > 0 else 128 - code
+
+
+def _have_ended(processes: list[Process]) -> bool:
+    return None not in [process.poll() for process in processes]
+
+
+def _wait(is_done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _signal_all(processes: list[Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            _signal_group(process.pid, number)

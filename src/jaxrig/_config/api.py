@@ -8,14 +8,21 @@ from jaxrig._config import first_import  # noqa: F401
 
 # isort: split
 from jaxrig import _fork, _jax_internals
-from jaxrig._config import applying, flags, logs, platforms, reading, sources, state, values
-from jaxrig._config.cache_folder import root_for
-from jaxrig._config.choices import Choices, Rank, choose_all
-from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Settings
+from jaxrig._config import applying, flags, logs, platforms, sources, state, values
+from jaxrig._config.cache import root_for
+from jaxrig._config.declarations import (
+    DECLARATIONS,
+    MEMBERSHIP,
+    Change,
+    Choices,
+    Rank,
+    Settings,
+    choose_all,
+)
 from jaxrig._config.keywords import Keywords, ScopedKeywords
 from jaxrig._config.record import record
 from jaxrig._config.startup import Restart
-from jaxrig._config.writing import transaction
+from jaxrig._config.transaction import transaction
 from jaxrig._errors import ConfigError
 
 
@@ -39,32 +46,32 @@ def configure(*, restart: Restart = "auto", **settings: Unpack[Keywords]) -> Set
     except ValueError as allowed:
         raise ConfigError(f"restart={restart!r} is not valid. Allowed: {allowed}.") from None
     given = choose_all(settings, "argument", Rank.ARGUMENT)
-    with _changing() as undo:
+    with _changing(restart, starts_jax=True) as change:
         record.given.update(given)
-        applying.apply(DECLARATIONS, undo, restart=restart, start=True)
-    return reading.settings()
+        applying.apply(DECLARATIONS, change)
+    return applying.settings()
 
 
 def configure_for_script(settings: Mapping[str, Any]) -> None:
     """As `configure`, but leave JAX for the script to start, and let its own settings win."""
     given = choose_all(settings, "inherited", Rank.INHERITED)
-    with _changing() as undo:
+    with _changing() as change:
         record.given.update(given)
-        applying.apply(DECLARATIONS, undo)
+        applying.apply(DECLARATIONS, change)
 
 
 def configure_one(name: str, value: Any, source: str) -> None:
     """Set one setting as `configure` would, but leave the rest alone and start no backend."""
     given = choose_all({name: value}, source, Rank.ARGUMENT)
-    with _changing() as undo:
+    with _changing() as change:
         record.given.update(given)
-        applying.apply(given, undo)
+        applying.apply(given, change)
 
 
 def settings() -> Settings:
     """The settings in effect now, each with its source. Changes nothing and starts no backend."""
     state.unapplied.cache_clear()
-    return reading.settings()
+    return applying.settings()
 
 
 def override(**settings: Unpack[ScopedKeywords]) -> "contextlib._GeneratorContextManager[None]":
@@ -101,10 +108,10 @@ def prefer(**settings: Unpack[Keywords]) -> None:
     wishes = choose_all(settings, "prefer", Rank.PREFERRED)
     if names := [name for name in MEMBERSHIP if name in wishes]:
         raise ConfigError(f"{names[0]} is no matter of preference. Give it to jaxrig.configure.")
-    with _changing() as undo:
+    with _changing() as change:
         timely = {name: wish for name, wish in wishes.items() if not _is_too_late(name, wish.value)}
         record.preferred = timely | record.preferred
-        applying.apply([name for name in timely if _needs_applying(name)], undo)
+        applying.apply([name for name in timely if _needs_applying(name)], change)
 
 
 def _is_too_late(name: str, wish: Any) -> bool:
@@ -129,7 +136,7 @@ def require(**settings: Unpack[Keywords]) -> None:
     """
     needs = choose_all(settings, "require", Rank.ARGUMENT)
     state.unapplied.cache_clear()
-    now = reading.settings()
+    now = applying.settings()
     unmet: Choices = {n: c for n, c in needs.items() if not _is_met(n, c.value, getattr(now, n))}
     if unmet:
         wanted = ", ".join(f"{name}={need.value!r}" for name, need in unmet.items())
@@ -153,9 +160,9 @@ def _is_met(name: str, need: Any, found: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _changing() -> Iterator[contextlib.ExitStack]:
+def _changing(restart: Restart = "auto", starts_jax: bool = False) -> Iterator[Change]:
     _fork.refuse_if_forked()
-    applying.note_flags_read()
+    flags.note_flags_read()
     with transaction() as undo:
-        yield undo
-    applying.note_flags_read()
+        yield Change(undo, restart, starts_jax)
+    flags.note_flags_read()

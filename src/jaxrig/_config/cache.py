@@ -1,14 +1,27 @@
-"""JAX's persistent compile cache: capped, and never a reason for a run to fail."""
+"""JAX's persistent compile cache: capped, and never a reason for a run to fail.
+
+Each jaxlib and processor model has a folder of its own under one root.
+"""
 
 import contextlib
+import functools
+import hashlib
+import os
+import re
+import stat
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config import cache_folder, values
-from jaxrig._config.choices import Choice
-from jaxrig._config.writing import write_option
+from jaxrig._config import values
+from jaxrig._config.declarations import Change, Choice
+from jaxrig._config.transaction import write_option
 from jaxrig._errors import warn
+from jaxrig._hardware import cpu
+
+_NAME = re.compile(r"jaxlib-.+-[0-9a-f]{12}")
+
 
 MOST_BYTES = 512 * 2**20
 
@@ -19,6 +32,45 @@ _LIMITS = (
 )
 
 _reported: set[str] = set()
+
+
+def root_for(setting: str) -> str:
+    if setting != "auto":
+        return setting
+    import platformdirs
+
+    return platformdirs.user_cache_dir("jaxrig", appauthor=False)
+
+
+@functools.cache
+def folder_name() -> str:
+    # A program compiled for one processor can crash another that shares the home folder.
+    import jaxlib.version
+
+    processor = " ".join([cpu.model(), *sorted(cpu.features())])
+    return (
+        f"jaxlib-{jaxlib.version.__version__}-{hashlib.sha256(processor.encode()).hexdigest()[:12]}"
+    )
+
+
+def folders_under(root: str) -> list[Path]:
+    """Only jaxrig's folders: the root may hold the user's own files too."""
+    return sorted(path for path in Path(root).glob("jaxlib-*") if _NAME.fullmatch(path.name))
+
+
+def prepare_folder(root: str) -> Path:
+    """Make this machine's folder, or raise an OSError that says why it cannot be used."""
+    folder = Path(root, folder_name())
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Whoever can write to a cache of compiled programs can run code as its reader.
+    status = folder.stat()
+    if hasattr(os, "geteuid"):
+        if status.st_uid != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            folder.chmod(stat.S_IRWXU)
+    tempfile.TemporaryFile(dir=folder).close()
+    return folder
 
 
 def _report_once(root: str, fault: str) -> None:
@@ -64,19 +116,25 @@ def _report_unusable(root: str, error: OSError) -> None:
     _report_once(root, f"cannot be used ({error}), so programs are compiled anew. {mend}")
 
 
-def prepare(choice: Choice) -> tuple[Choice, Path | None]:
+def apply(choice: Choice, change: Change) -> Choice:
+    choice, change.cache_folder = _as_it_can_be_met(choice)
+    _use(choice, change.cache_folder)
+    return choice
+
+
+def _as_it_can_be_met(choice: Choice) -> tuple[Choice, Path | None]:
     """The choice as it can be met, and this machine's folder if it is a local one."""
-    root = cache_folder.root_for(choice.value)
+    root = root_for(choice.value)
     if root == "off" or values.is_url(root):
         return choice, None
     try:
-        return choice._replace(value=root), cache_folder.prepare(root)
+        return choice._replace(value=root), prepare_folder(root)
     except OSError as error:
         _report_unusable(root, error)
         return choice._replace(value="off", source=f"{choice.source} (cannot be used)"), None
 
 
-def use(choice: Choice, folder: Path | None) -> None:
+def _use(choice: Choice, folder: Path | None) -> None:
     store: Any = None
     if folder is not None:
         for option, theirs, ours in _LIMITS:
@@ -94,5 +152,5 @@ def root_in_use() -> str:
     location = _jax_internals.option("jax_compilation_cache_dir")
     if not (location and _jax_internals.option("jax_enable_compilation_cache")):
         return "off"
-    is_ours = Path(location).name == cache_folder.name()
+    is_ours = Path(location).name == folder_name()
     return str(Path(location).parent if is_ours else location)

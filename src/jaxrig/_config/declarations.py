@@ -1,12 +1,16 @@
-"""Every setting, declared once.
+"""Every setting, declared once, and a `Choice` of a value for one.
 
-Its argument, `JAXRIG_*` variable, file key, command-line flag, validation and row in the docs all
-come from its field of `Settings`.
+A setting's argument, `JAXRIG_*` variable, file key, command-line flag, validation, scope, reading,
+applying and row in the docs all come from its field of `Settings`.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Literal
+import enum
+import pkgutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from jaxrig import _tables
 from jaxrig._config import values
@@ -28,6 +32,23 @@ class Declaration:
     help: str
     option: str | None = None
     """JAX's own name for it. In capitals, that is JAX's variable."""
+    scope: str | None = None
+    """The name of JAX's context manager for that option."""
+    is_in_jit_key: bool = False
+    """Whether jaxrig reads it while tracing, so that a change must reach jitted functions."""
+    accepts: str | None = None
+    """The type of its keyword argument, if that is not the type of its field."""
+    variables: str | None = None
+    """Yields (variable, value) for other programs' variables. By default there is the option's."""
+    read: str | None = None
+    """Returns the value in effect. By default that is the option's, or else the one chosen."""
+    apply: str | None = None
+    """From a `Choice` and a `Change` to the choice as it was met. By default, sets the option."""
+
+    def hook(self, role: Literal["variables", "read", "apply"]) -> Callable[..., Any] | None:
+        """They are named as "module:function", and loaded at first use, since most import JAX."""
+        name = getattr(self, role)
+        return pkgutil.resolve_name(f"{__package__}.{name}") if name else None
 
     @property
     def variable(self) -> str:
@@ -46,8 +67,9 @@ class Declaration:
             ) from None
 
 
-def _setting(*declaration: Any, option: str | None = None) -> Any:
-    return dataclasses.field(metadata={"declaration": (*declaration, option)})
+def _setting(*declaration: Any, **more: Any) -> Any:
+    """A field, from the arguments of `Declaration` after its name."""
+    return dataclasses.field(metadata={"declaration": declaration, "more": more})
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,7 +77,12 @@ class Settings:
     """The settings in effect, read back from JAX. It prints as a table."""
 
     x64: bool = _setting(
-        True, values.boolean, "scoped", "64-bit floats and integers", option="jax_enable_x64"
+        True,
+        values.boolean,
+        "scoped",
+        "64-bit floats and integers",
+        option="jax_enable_x64",
+        scope="enable_x64",
     )
     platform: str = _setting(
         "auto",
@@ -64,6 +91,9 @@ class Settings:
         "cpu, gpu, cuda, rocm, tpu or a plugin's name. A named one is required; auto takes the "
         "best that can do the precision",
         option="jax_platforms",
+        variables="sources:platform_variables",
+        read="platforms:in_use",
+        apply="platforms:apply",
     )
     cores: int = _setting(
         "auto",
@@ -71,6 +101,9 @@ class Settings:
         "start-up",
         "the core budget, which bounds XLA's and BLAS's threads; auto is the least of affinity, "
         "cgroup quota and scheduler allocation",
+        accepts='int | Literal["auto"]',
+        variables="sources:core_variables",
+        apply="startup:apply_cores",
     )
     cpu_devices: int = _setting(
         "auto",
@@ -78,15 +111,34 @@ class Settings:
         "start-up",
         "host devices; auto is one per core of the budget, up to 64",
         option="jax_num_cpu_devices",
+        accepts='int | Literal["auto"]',
+        variables="sources:cpu_device_variables",
+        read="startup:cpu_devices",
+        apply="startup:apply_cpu_devices",
     )
     debug_nans: bool = _setting(
-        False, values.boolean, "scoped", "raise on a NaN", option="jax_debug_nans"
+        False,
+        values.boolean,
+        "scoped",
+        "raise on a NaN",
+        option="jax_debug_nans",
+        scope="debug_nans",
     )
     debug_infs: bool = _setting(
-        False, values.boolean, "scoped", "raise on an infinity", option="jax_debug_infs"
+        False,
+        values.boolean,
+        "scoped",
+        "raise on an infinity",
+        option="jax_debug_infs",
+        scope="debug_infs",
     )
     eager: bool = _setting(
-        False, values.boolean, "scoped", "no compilation, for a debugger", option="jax_disable_jit"
+        False,
+        values.boolean,
+        "scoped",
+        "no compilation, for a debugger",
+        option="jax_disable_jit",
+        scope="disable_jit",
     )
     matmul_precision: str = _setting(
         "highest",
@@ -94,24 +146,40 @@ class Settings:
         "scoped",
         "precision of matrix products; high and default allow TF32 or bfloat16",
         option="jax_default_matmul_precision",
+        scope="default_matmul_precision",
+        read="applying:matmul_precision",
     )
     deterministic: bool = _setting(
         False,
         values.boolean,
         "scoped",
         "the same bits from run to run, in jaxrig's own programs on a GPU too",
+        is_in_jit_key=True,
     )
     gpu_memory: float | Literal["grow"] = _setting(
         "grow",
         values.word_or("grow", values.fraction),
         "start-up",
         "grow takes GPU memory as it is needed; a fraction preallocates that share",
+        variables="sources:gpu_memory_variables",
+        read="startup:gpu_memory",
+        apply="startup:apply_gpu_memory",
     )
     xla_flags: Mapping[str, str] = _setting(
-        {}, values.xla_flags, "start-up", "flags to merge into XLA_FLAGS"
+        {},
+        values.xla_flags,
+        "start-up",
+        "flags to merge into XLA_FLAGS",
+        accepts="Mapping[str, object] | str",
+        read="flags:in_effect",
+        apply="flags:apply",
     )
     compiler_tuning: bool = _setting(
-        True, values.boolean, "scoped", "jaxrig's compiler options, on its own programs only"
+        True,
+        values.boolean,
+        "scoped",
+        "jaxrig's compiler options, on its own programs only",
+        is_in_jit_key=True,
     )
     cache_dir: str = _setting(
         "auto",
@@ -119,12 +187,19 @@ class Settings:
         "any time",
         "the folder for compiled programs; auto is the user's cache folder, and off keeps none",
         option="jax_compilation_cache_dir",
+        accepts="str | os.PathLike[str]",
+        variables="sources:cache_variables",
+        read="cache:root_in_use",
+        apply="cache:apply",
     )
     kernels: str = _setting(
         "auto",
         values.one_of("auto", "xla", "triton", "interpret"),
         "scoped",
         "how kernels run: auto, xla, triton or interpret; JAXRIG_KERNEL_NAME sets one kernel",
+        accepts='Literal["auto", "xla", "triton", "interpret"]',
+        is_in_jit_key=True,
+        variables="sources:kernel_variables",
     )
     progress: bool | Literal["auto"] = _setting(
         "auto",
@@ -133,28 +208,48 @@ class Settings:
         "a progress bar; auto shows one after 2 s, in a terminal or a notebook",
     )
     log_level: str = _setting(
-        "warning", values.log_level, "scoped", "the level of the logger named jaxrig"
+        "warning",
+        values.log_level,
+        "scoped",
+        "the level of the logger named jaxrig",
+        accepts="str | int",
+        apply="logs:apply_level",
     )
     log_dir: str | None = _setting(
-        None, values.folder, "any time", "a folder for one log file per process"
+        None,
+        values.folder,
+        "any time",
+        "a folder for one log file per process",
+        accepts="str | os.PathLike[str] | None",
+        apply="logs:apply_folder",
     )
     coordinator: str | None = _setting(
         None,
         values.optional(values.word_or("auto", values.address)),
         "start-up",
         "host:port of a cluster's process 0; auto asks SLURM or Open MPI",
+        read="cluster:coordinator",
     )
     num_processes: int | None = _setting(
-        None, values.optional(values.whole(1)), "start-up", "how many processes the cluster has"
+        None,
+        values.optional(values.whole(1)),
+        "start-up",
+        "how many processes the cluster has",
+        read="cluster:num_processes",
     )
     process_id: int | None = _setting(
-        None, values.optional(values.whole(0)), "start-up", "this process's number, from 0"
+        None,
+        values.optional(values.whole(0)),
+        "start-up",
+        "this process's number, from 0",
+        read="cluster:process_id",
     )
     local_process_id: int | None = _setting(
         None,
         values.optional(values.whole(0)),
         "start-up",
         "its number on this machine, which picks its GPU and its share of the cores",
+        read="cluster:local_process_id",
     )
     cluster_timeout: int = _setting(
         120,
@@ -184,7 +279,7 @@ class Settings:
 
 
 DECLARATIONS = {
-    field.name: Declaration(field.name, *field.metadata["declaration"])
+    field.name: Declaration(field.name, *field.metadata["declaration"], **field.metadata["more"])
     for field in dataclasses.fields(Settings)
     if field.metadata
 }
@@ -200,3 +295,56 @@ def declaration(key: str, source: str = "argument") -> Declaration:
             f"The settings are {', '.join(DECLARATIONS)}."
         )
     return DECLARATIONS[name]
+
+
+class Rank(enum.IntEnum):
+    """Of two choices, the higher wins."""
+
+    DEFAULT = enum.auto()
+    PREFERRED = enum.auto()
+    JAX_CONFIG = enum.auto()
+    FILE = enum.auto()
+    JAX_VARIABLE = enum.auto()
+    VARIABLE = enum.auto()
+    INHERITED = enum.auto()
+    ARGUMENT = enum.auto()
+
+
+class Choice(NamedTuple):
+    value: Any
+    source: str
+    rank: Rank
+
+
+Choices = dict[str, Choice]
+
+
+def choose(setting: Declaration, raw: Any, source: str, rank: Rank, base: Path = Path()) -> Choice:
+    """Parse a value. A relative path is taken from `base`."""
+    value = setting.parse(raw, source)
+    is_folder = setting.parser in (values.folder, values.cache_folder)
+    if is_folder and value not in (None, "auto", "off") and not values.is_url(value):
+        value = str((base / value).absolute())
+    return Choice(value, source, rank)
+
+
+def choose_all(given: Mapping[str, Any], source: str, rank: Rank, base: Path = Path()) -> Choices:
+    choices: Choices = {}
+    for key, raw in given.items():
+        setting = declaration(key, source)
+        if setting.name in choices:
+            raise ConfigError(f"{setting.name} is given twice (in {source}). Keep one spelling.")
+        choices[setting.name] = choose(setting, raw, source, rank, base)
+    return choices
+
+
+@dataclasses.dataclass
+class Change:
+    """One call that puts settings into effect."""
+
+    undo: contextlib.ExitStack
+    """Takes the steps that restore what was there, should the call fail."""
+    restart: bool | Literal["auto"] = "auto"
+    starts_jax: bool = False
+    cache_folder: Path | None = None
+    """This machine's, once `cache_dir` has been applied."""

@@ -1,14 +1,27 @@
-"""`XLA_FLAGS`: the user's own, merged with the `xla_flags` setting."""
+"""`XLA_FLAGS`: the user's own, merged with the `xla_flags` setting, and tried before use."""
 
+import contextlib
+import hashlib
 import os
+import re
+import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrig._config.choices import Choice, Rank
-from jaxrig._config.declarations import DECLARATIONS
+from jaxrig import _jax_internals
+from jaxrig._config.declarations import DECLARATIONS, Change, Choice, Rank
 from jaxrig._config.record import record
+from jaxrig._errors import ConfigError
 
 DEVICE_COUNT = "xla_force_host_platform_device_count"
+
+
+_START_XLA = "from jaxlib import xla_client; xla_client.make_cpu_client()"
+_COMPLAINT = re.compile(r"(Unknown flag|Couldn't interpret|Illegal value).*")
+_ACCEPTED = "accepted\n"
+
+_verdicts: dict[str, str] = {}
 
 
 def _parse(text: str | None) -> dict[str, str]:
@@ -54,3 +67,79 @@ def export(flags: Mapping[str, str]) -> None:
     if text:
         os.environ["XLA_FLAGS"] = text
         record.exported["XLA_FLAGS"] = (text, before)
+
+
+def in_effect() -> dict[str, str]:
+    return without_count(in_environment()) if record.flags_read is None else record.flags_read
+
+
+def note_flags_read() -> None:
+    """Call outside a transaction: that XLA has read its flags cannot be undone."""
+    if record.flags_read is None and _jax_internals.is_running():
+        record.flags_read = without_count(in_environment())
+
+
+def apply(choice: Choice, change: Change) -> Choice:
+    if record.flags_read is None:
+        _check(choice, change.cache_folder)
+    else:
+        late = [
+            name for name, value in choice.value.items() if record.flags_read.get(name) != value
+        ]
+        if choice.rank == Rank.ARGUMENT and "xla_flags" in record.applied:
+            late += record.applied["xla_flags"].value.keys() - choice.value.keys()
+        if late:
+            raise ConfigError(
+                f"xla_flags (from {choice.source}) cannot change {', '.join(late)}: XLA reads its "
+                "flags once, and has. Set them before JAX is first used, in a new process."
+            )
+    export(choice.value)
+    return choice
+
+
+def _check(choice: Choice, folder: Path | None) -> None:
+    """Try the flags in a subprocess, because XLA ends a process that gives it an unknown one.
+
+    The verdict is kept in `folder`, which is one jaxlib's.
+    """
+    import jaxlib.version
+
+    text = as_text(choice.value)
+    if not text:
+        return
+    file = folder and folder / f"flags-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    verdict = _verdicts.get(text) or _recall(file)
+    if verdict is None:
+        verdict = _verdicts[text] = _try(text)
+        if file:
+            with contextlib.suppress(OSError):
+                file.write_text(verdict)
+    if verdict != _ACCEPTED:
+        raise ConfigError(
+            f"xla_flags (from {choice.source}) would end the process. jaxlib "
+            f"{jaxlib.version.__version__} says: {verdict.strip()}\n"
+            "Correct or remove that flag; flags come and go between releases."
+        )
+
+
+def _recall(file: Path | None) -> str | None:
+    with contextlib.suppress(OSError, UnicodeError):
+        verdict = file.read_text() if file else ""
+        if verdict == _ACCEPTED or _COMPLAINT.match(verdict):
+            return verdict
+    return None
+
+
+def _try(text: str) -> str:
+    trial = subprocess.run(
+        [sys.executable, "-P", "-c", _START_XLA],
+        env=os.environ | {"XLA_FLAGS": text, "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if trial.returncode == 0:
+        return _ACCEPTED
+    complaint = _COMPLAINT.search(trial.stderr)
+    return complaint[0] if complaint else f"{trial.stderr[-500:]} (with {text})"

@@ -1,6 +1,6 @@
 """The settings as keyword arguments, for editors and type checkers, which cannot read declarations.
 
-A test holds these to `Settings`.
+`make docs` writes them from `Settings`.
 """
 
 import os

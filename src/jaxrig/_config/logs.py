@@ -7,7 +7,7 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxrig._config.choices import Choice
+from jaxrig._config.declarations import Change, Choice, Rank
 from jaxrig._errors import ConfigError
 
 logger = logging.getLogger("jaxrig")
@@ -26,7 +26,13 @@ _console.setFormatter(logging.Formatter("jaxrig: %(message)s"))
 _file: logging.FileHandler | None = None
 
 
-def set_level(level: str, undo: contextlib.ExitStack) -> None:
+def apply_level(choice: Choice, change: Change) -> Choice:
+    if choice.rank > Rank.DEFAULT:
+        _set_level(choice.value, change.undo)
+    return choice
+
+
+def _set_level(level: str, undo: contextlib.ExitStack) -> None:
     undo.callback(logger.setLevel, logger.level)
     logger.setLevel(level.upper())
     if _console not in logger.handlers:
@@ -37,15 +43,15 @@ def set_level(level: str, undo: contextlib.ExitStack) -> None:
 @contextlib.contextmanager
 def at_level(level: str) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        set_level(level, undo)
+        _set_level(level, undo)
         yield
 
 
-def set_folder(choice: Choice, undo: contextlib.ExitStack) -> None:
-    undo.callback(_use_file, _file)
+def apply_folder(choice: Choice, change: Change) -> Choice:
+    change.undo.callback(_use_file, _file)
     if choice.value is None:
         _use_file(None)
-        return
+        return choice
     try:
         Path(choice.value).mkdir(parents=True, exist_ok=True)
         path = Path(choice.value, f"jaxrig-{platform.node()}-{os.getpid()}.log")
@@ -57,6 +63,7 @@ def set_folder(choice: Choice, undo: contextlib.ExitStack) -> None:
         ) from None
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     _use_file(handler)
+    return choice
 
 
 def _use_file(handler: logging.FileHandler | None) -> None:

@@ -11,13 +11,13 @@ import jax.extend
 import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._config.choices import Choice
+from jaxrig._config.declarations import Change, Choice
 from jaxrig._config.record import record
-from jaxrig._config.writing import set_option
+from jaxrig._config.transaction import set_option
 from jaxrig._errors import ConfigError, did_you_mean, warn
-from jaxrig._hardware import devices, gpus
+from jaxrig._hardware import devices, vendors
 
-_GPU_PLATFORMS = (*gpus.PLATFORMS, "oneapi")
+_GPU_PLATFORMS = (*vendors.GPU_PLATFORMS, "oneapi")
 _INSTALL = {
     "cuda": 'pip install "jax[cuda13]"',
     "rocm": 'pip install "jax[rocm7-local]"',
@@ -56,18 +56,47 @@ def lacks_precision() -> bool:
     return needs_fp64 and not devices.supports(device, np.dtype("float64"))
 
 
-def name_for_later(choice: Choice) -> str:
+def apply(choice: Choice, change: Change) -> Choice:
+    if _jax_internals.is_running():
+        return choice._replace(value=_keep(choice))
+    return choice._replace(
+        value=_start_best(choice) if change.starts_jax else _name_for_later(choice)
+    )
+
+
+def must_leave(platform: str, choice: Choice) -> bool:
+    if choice.value != "auto":
+        if not (satisfies(platform, choice.value) or installed(choice.value)):
+            raise _missing(choice)  # a restart would not help
+        return not satisfies(platform, choice.value)
+    was_named = bool(record.exported.get("JAX_PLATFORMS", (None,))[0])
+    is_best = platform == likely("auto")[0].lower()
+    return (was_named and not is_best) or lacks_precision()
+
+
+def _keep(choice: Choice) -> str:
+    name = in_use()
+    if lacks_precision():
+        raise no_precision(choice)
+    if choice.value != "auto":
+        _name_for_later(choice._replace(value=name))
+    elif name == "cpu" and "platform" not in record.applied:
+        _warn_of_idle_hardware({})
+    return name
+
+
+def _name_for_later(choice: Choice) -> str:
     """Have JAX use a platform whenever it starts."""
     if choice.value == "auto":
         _select(None, choice)
         return "auto"
     if not (names := likely(choice.value)):
-        raise missing(choice)
+        raise _missing(choice)
     _select(names[0], choice)
     return names[0].lower()
 
 
-def start(choice: Choice) -> str:
+def _start_best(choice: Choice) -> str:
     """Start JAX on the best platform that meets the choice, and return its name."""
     failures = {}
     for name in installed(choice.value):
@@ -81,9 +110,9 @@ def start(choice: Choice) -> str:
             raise no_precision(choice)
         jax.extend.backend.clear_backends()
     else:
-        raise missing(choice, failures)
+        raise _missing(choice, failures)
     if choice.value == "auto" and name == "cpu":
-        warn_of_idle_hardware(failures)
+        _warn_of_idle_hardware(failures)
     return name.lower()
 
 
@@ -109,8 +138,8 @@ def _select(name: str | None, choice: Choice) -> None:
     record.export("JAX_PLATFORMS", None if choice.value == "auto" else listed)
 
 
-def warn_of_idle_hardware(failures: dict[str, str]) -> None:
-    present = [name for name in gpus.PLATFORMS if name not in installed("auto")]
+def _warn_of_idle_hardware(failures: dict[str, str]) -> None:
+    present = [name for name in vendors.GPU_PLATFORMS if name not in installed("auto")]
     for name in (*present, *failures):
         # libtpu is often installed where there is no TPU.
         if not _absence(name) and name != "tpu":
@@ -127,11 +156,11 @@ def no_precision(choice: Choice) -> ConfigError:
     )
 
 
-def missing(choice: Choice, failures: dict[str, str] | None = None) -> ConfigError:
+def _missing(choice: Choice, failures: dict[str, str] | None = None) -> ConfigError:
     names = [choice.value]
     if choice.value == "gpu":
-        present = [name for name in gpus.PLATFORMS if not _absence(name) or _plugins(name)]
-        names = present or list(gpus.PLATFORMS)
+        present = [name for name in vendors.GPU_PLATFORMS if not _absence(name) or _plugins(name)]
+        names = present or list(vendors.GPU_PLATFORMS)
     causes = "".join(f"\n  {name}: {_causes(name, failures or {})}" for name in names)
     hint = did_you_mean(choice.value, {"auto", "cpu", "gpu", *_INSTALL, *installed("auto")})
     is_known = choice.value in ("gpu", *_INSTALL) or installed(choice.value)
@@ -157,7 +186,7 @@ def _causes(name: str, failures: dict[str, str]) -> str:
 
 
 def _absence(name: str) -> str | None:
-    return gpus.absence(name) if name in gpus.PLATFORMS else None
+    return vendors.gpu_absence(name) if name in vendors.GPU_PLATFORMS else None
 
 
 def _plugins(name: str) -> list[str]:
@@ -178,3 +207,12 @@ def _loading_failure(name: str) -> str | None:
             return f"{module}: {type(error).__name__}: {error}"
         return f"{module} registered no platform of that name"
     return None
+
+
+def in_use() -> str:
+    if _jax_internals.is_running():
+        return devices.platform_name(jax.local_devices()[0]).lower()
+    named = _jax_internals.global_option("jax_platform_name") or _jax_internals.option(
+        "jax_platforms"
+    )
+    return str(named or "auto").partition(",")[0].lower()

@@ -5,8 +5,7 @@ import json
 import os
 from typing import Any
 
-from jaxrig._config.choices import Choice, Choices, Rank, choose_all
-from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP
+from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Choice, Choices, Rank, choose_all
 
 _INHERITANCE = "_JAXRIG_INHERITED"
 

@@ -1,16 +1,29 @@
-"""Gathers the choices of every source, and picks the one that wins for each setting."""
+"""A setting's sources, from variables to the settings file, and the one that wins."""
 
 import os
 import sys
+import tomllib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config import files, flags, values
-from jaxrig._config.choices import Choice, Choices, Rank, choose
-from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX, Declaration
+from jaxrig._config import flags, values
+from jaxrig._config.declarations import (
+    DECLARATIONS,
+    KERNEL_PREFIX,
+    Choice,
+    Choices,
+    Declaration,
+    Rank,
+    choose,
+    choose_all,
+)
 from jaxrig._config.record import record
 from jaxrig._errors import ConfigError, did_you_mean, warn
+
+Variables = Iterator[tuple[str, Any]]
+"""Other programs' variables for a setting, with their values, in their own order of precedence."""
 
 # JAX takes this share of a GPU unless it is told otherwise.
 JAX_GPU_FRACTION = 0.75
@@ -20,7 +33,7 @@ GPU_PREALLOCATE_VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 def resolve() -> Choices:
     _check_variable_names()
-    from_file = files.read()
+    from_file = read_file()
     choices = {
         name: record.given.get(name)
         or from_variable(setting)
@@ -57,33 +70,45 @@ def _check_variable_names() -> None:
 
 
 def _from_jax_variables(setting: Declaration) -> Choice | None:
-    for variable, raw in _jax_variables(setting):
+    hook, options = setting.hook("variables"), [setting.option.upper()] if setting.option else []
+    for variable, raw in hook() if hook else map(_with_value, options):
         if raw is not None:
             return choose(setting, _first_platform(setting, raw), variable, Rank.JAX_VARIABLE)
     return None
 
 
-def _jax_variables(setting: Declaration) -> Iterator[tuple[str, Any]]:
-    """JAX's and XLA's variables for a setting, in their own order of precedence."""
-    read = record.users_variable
-    if setting.name == "cache_dir" and _switch("JAX_ENABLE_COMPILATION_CACHE") is False:
+def platform_variables() -> Variables:
+    return map(_with_value, ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"))
+
+
+def core_variables() -> Variables:
+    yield _with_value("PJRT_NPROC")
+
+
+def cpu_device_variables() -> Variables:
+    yield _with_value("JAX_NUM_CPU_DEVICES")
+    yield "XLA_FLAGS", flags.users().get(flags.DEVICE_COUNT)
+
+
+def gpu_memory_variables() -> Variables:
+    preallocates = _switch(GPU_PREALLOCATE_VARIABLE)
+    yield GPU_PREALLOCATE_VARIABLE, "grow" if preallocates is False else None
+    yield from map(_with_value, GPU_FRACTION_VARIABLES)
+    yield GPU_PREALLOCATE_VARIABLE, JAX_GPU_FRACTION if preallocates else None
+
+
+def cache_variables() -> Variables:
+    if _switch("JAX_ENABLE_COMPILATION_CACHE") is False:
         yield "JAX_ENABLE_COMPILATION_CACHE", "off"
-    if setting.option:
-        yield setting.option.upper(), read(setting.option.upper())
-    match setting.name:
-        case "platform":
-            yield "JAX_PLATFORM_NAME", read("JAX_PLATFORM_NAME")
-        case "cores":
-            yield "PJRT_NPROC", read("PJRT_NPROC")
-        case "cpu_devices":
-            yield "XLA_FLAGS", flags.users().get(flags.DEVICE_COUNT)
-        case "kernels":
-            yield "TRITON_INTERPRET", "interpret" if _switch("TRITON_INTERPRET") else None
-        case "gpu_memory":
-            preallocates = _switch(GPU_PREALLOCATE_VARIABLE)
-            yield GPU_PREALLOCATE_VARIABLE, "grow" if preallocates is False else None
-            yield from ((variable, read(variable)) for variable in GPU_FRACTION_VARIABLES)
-            yield GPU_PREALLOCATE_VARIABLE, JAX_GPU_FRACTION if preallocates else None
+    yield _with_value("JAX_COMPILATION_CACHE_DIR")
+
+
+def kernel_variables() -> Variables:
+    yield "TRITON_INTERPRET", "interpret" if _switch("TRITON_INTERPRET") else None
+
+
+def _with_value(variable: str) -> tuple[str, str | None]:
+    return variable, record.users_variable(variable)
 
 
 def _switch(variable: str) -> bool | None:
@@ -117,3 +142,43 @@ def as_variable(value: Any) -> str | None:
 def _first_platform(setting: Declaration, raw: Any) -> Any:
     """Of a list of platforms, JAX computes on the first."""
     return raw.partition(",")[0] if setting.name == "platform" else raw
+
+
+def read_file() -> Choices:
+    """The nearest file's settings, looking upward; with none in sight, those of the last one."""
+    try:
+        folders = [Path.cwd(), *Path.cwd().parents]
+    except FileNotFoundError:  # the working folder has been deleted
+        folders = []
+    names = ("jaxrig.toml", "pyproject.toml")
+    paths = [folder / name for folder in folders for name in names]
+    for path in paths + ([Path(record.file)] if record.file else []):
+        if (table := _table(path)) is not None:
+            record.file = str(path)
+            return choose_all(table, str(path), Rank.FILE, base=path.parent)
+    return {}
+
+
+def _table(path: Path) -> dict[str, Any] | None:
+    is_ours = path.name == "jaxrig.toml"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        # Another tool's mistake in a pyproject.toml should not stop a computation.
+        document = tomllib.loads(text) if is_ours or "jaxrig" in text else {}
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        if not is_ours and not isinstance(error, tomllib.TOMLDecodeError):
+            return None
+        raise ConfigError(
+            f"{path} cannot be read: {error}. It must be TOML, saved as UTF-8, with lines such as "
+            'x64 = true and platform = "cpu".'
+        ) from None
+    if is_ours and list(document) not in (["tool"], ["jaxrig"]):
+        return document
+    # A header that was pasted into jaxrig.toml does no harm.
+    tools = document.get("tool", document if is_ours else {})
+    table = tools.get("jaxrig") if isinstance(tools, dict) else None
+    if not isinstance(table, dict) and (is_ours or table is not None):
+        raise ConfigError(f"{path} must hold its settings as a table, under [tool.jaxrig].")
+    return table

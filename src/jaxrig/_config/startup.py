@@ -1,30 +1,22 @@
 """The settings that are fixed when JAX starts, and restarting it to change them."""
 
-import contextlib
+import collections
+import gc
 import logging
 import os
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.extend
+import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._config import (
-    flag_trial,
-    flags,
-    joining,
-    platforms,
-    reading,
-    restarting,
-    sources,
-    state,
-)
-from jaxrig._config.choices import Choice, Choices, Rank
+from jaxrig._config import cluster, flags, platforms, sources, state
+from jaxrig._config.declarations import DECLARATIONS, Change, Choice, Choices, Rank
 from jaxrig._config.record import record
-from jaxrig._config.writing import set_option
+from jaxrig._config.transaction import set_option
 from jaxrig._errors import ConfigError, warn
-from jaxrig._hardware import blas, cpu
+from jaxrig._hardware import blas, cpu, devices
 
 Restart = bool | Literal["auto"]
 
@@ -36,65 +28,31 @@ _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_TH
 logger = logging.getLogger(__name__)
 
 
-def apply(
-    choices: Choices,
-    *,
-    restart: Restart,
-    start: bool,
-    cache: Path | None,
-    undo: contextlib.ExitStack,
-) -> Choices:
-    """Put these start-up settings into effect, and return them as they were met."""
-    if "xla_flags" in choices:
-        _apply_flags(choices["xla_flags"], cache)
+_SHAPES_SHOWN = 5
+
+
+def settle(choices: Choices, change: Change) -> Choices:
+    """Join the cluster, count the cores, and stop a running JAX if these choices need that.
+
+    Returns the choices with no "auto" count left, and with the defaults that had to give way.
+    """
     if "coordinator" in choices:
-        choices = choices | joining.join(choices)
+        choices = choices | cluster.join(choices)
     choices = _with_counts(choices)
     if _jax_internals.is_running():
-        choices |= _stop_if_needed(choices, restart)
-    is_running = _jax_internals.is_running()
-
-    if "cores" in choices:
-        _apply_cores(choices["cores"].value, undo)
-    if "cpu_devices" in choices and choices["cpu_devices"].value:
-        _apply_cpu_devices(choices["cpu_devices"], is_running)
-    if "gpu_memory" in choices:
-        _apply_gpu_memory(choices["gpu_memory"].value)
-    if platform := choices.get("platform"):
-        if is_running:
-            name = _keep_platform(platform)
-        else:
-            name = platforms.start(platform) if start else platforms.name_for_later(platform)
-        choices["platform"] = platform._replace(value=name)
+        choices |= _stop_if_needed(choices, change.restart)
     return choices
 
 
 def _with_counts(choices: Choices) -> Choices:
     choices = dict(choices)
     if "cores" in choices:
-        choices["cores"] = state.with_core_count(choices["cores"], joining.share_of)
+        choices["cores"] = state.with_core_count(choices["cores"], cluster.share_of)
     if "cpu_devices" in choices and choices["cpu_devices"].value == "auto":
         cores = (choices.get("cores") or state.standing("cores")).value
         count = min(cores, MOST_DEFAULT_CPU_DEVICES)
         choices["cpu_devices"] = choices["cpu_devices"]._replace(value=count)
     return choices
-
-
-def _apply_flags(choice: Choice, cache: Path | None) -> None:
-    if record.flags_read is None:
-        flag_trial.check(choice, cache)
-    else:
-        late = [
-            name for name, value in choice.value.items() if record.flags_read.get(name) != value
-        ]
-        if choice.rank == Rank.ARGUMENT and "xla_flags" in record.applied:
-            late += record.applied["xla_flags"].value.keys() - choice.value.keys()
-        if late:
-            raise ConfigError(
-                f"xla_flags (from {choice.source}) cannot change {', '.join(late)}: XLA reads its "
-                "flags once, and has. Set them before JAX is first used, in a new process."
-            )
-    flags.export(choice.value)
 
 
 def _stop_if_needed(choices: Choices, restart: Restart) -> Choices:
@@ -103,8 +61,8 @@ def _stop_if_needed(choices: Choices, restart: Restart) -> Choices:
     if not clashes:
         return {}
     obstacle = "restart=False was given" if restart is False else None
-    if restart == "auto" or joining.joined:
-        obstacle = restarting.obstacle()
+    if restart == "auto" or cluster.joined:
+        obstacle = _obstacle_to_restart()
     if obstacle is None:
         logger.info("Restarting JAX to change %s", ", ".join(clashes))
         jax.extend.backend.clear_backends()
@@ -126,37 +84,16 @@ def _stop_if_needed(choices: Choices, restart: Restart) -> Choices:
 
 def _clashes(choices: Choices) -> dict[str, Any]:
     """The running JAX's value of each setting that differs from the choice."""
-    platform = reading.read("platform")
-    running = {"cores": _xla_threads(), "cpu_devices": reading.read("cpu_devices")}
+    platform = platforms.in_use()
+    running: dict[str, Any] = {"cores": _xla_threads(), "cpu_devices": cpu_devices()}
     if platform != "cpu":
-        running["gpu_memory"] = reading.read("gpu_memory")
+        running["gpu_memory"] = gpu_memory()
     clashes = {
         n: value for n, value in running.items() if n in choices and choices[n].value != value
     }
-    if "platform" in choices and _must_leave(platform, choices["platform"]):
+    if "platform" in choices and platforms.must_leave(platform, choices["platform"]):
         clashes["platform"] = platform
     return clashes
-
-
-def _must_leave(platform: str, choice: Choice) -> bool:
-    if choice.value != "auto":
-        if not (platforms.satisfies(platform, choice.value) or platforms.installed(choice.value)):
-            raise platforms.missing(choice)  # a restart would not help
-        return not platforms.satisfies(platform, choice.value)
-    was_named = bool(record.exported.get("JAX_PLATFORMS", (None,))[0])
-    is_best = platform == platforms.likely("auto")[0].lower()
-    return (was_named and not is_best) or platforms.lacks_precision()
-
-
-def _keep_platform(choice: Choice) -> str:
-    name: str = reading.read("platform")
-    if platforms.lacks_precision():
-        raise platforms.no_precision(choice)
-    if choice.value != "auto":
-        platforms.name_for_later(choice._replace(value=name))
-    elif name == "cpu" and "platform" not in record.applied:
-        platforms.warn_of_idle_hardware({})
-    return name
 
 
 def _xla_threads() -> int:
@@ -164,7 +101,8 @@ def _xla_threads() -> int:
     return next((int(text) for text in texts if text.isdecimal()), cpu.visible_cores())
 
 
-def _apply_cores(cores: int, undo: contextlib.ExitStack) -> None:
+def apply_cores(choice: Choice, change: Change) -> Choice:
+    cores = choice.value
     record.export("PJRT_NPROC", str(cores))
     # The variables reach the libraries that are yet to load, and those of children.
     for variable in _BLAS_VARIABLES:
@@ -172,20 +110,79 @@ def _apply_cores(cores: int, undo: contextlib.ExitStack) -> None:
         asked = (theirs or record.users_variable("OMP_NUM_THREADS") or "").strip()
         is_within = (int(asked) if asked.isdecimal() else cpu.visible_cores()) <= cores
         record.export(variable, theirs if is_within else str(cores))
-    undo.callback(blas.set_budget, blas.set_budget(cores if cores < cpu.visible_cores() else None))
+    budget = cores if cores < cpu.visible_cores() else None
+    change.undo.callback(blas.set_budget, blas.set_budget(budget))
+    return choice
 
 
-def _apply_cpu_devices(choice: Choice, is_running: bool) -> None:
-    if not is_running:
+def cpu_devices() -> int:
+    if _jax_internals.is_running():
+        return len(devices.host_devices())
+    if (count := _jax_internals.option("jax_num_cpu_devices")) >= 0:
+        return int(count)
+    text = flags.in_environment().get(flags.DEVICE_COUNT, "1")
+    return int(DECLARATIONS["cpu_devices"].parse(text, "XLA_FLAGS"))
+
+
+def apply_cpu_devices(choice: Choice, change: Change) -> Choice:
+    if not choice.value:  # JAX is running without its CPU platform
+        return choice
+    if not _jax_internals.is_running():
         set_option("jax_num_cpu_devices", choice.value, choice.rank)
     flags.export({flags.DEVICE_COUNT: str(choice.value)})
     # JAX's variable beats the flag, which a child may want to set for itself over a mere default.
     record.export("JAX_NUM_CPU_DEVICES", str(choice.value) if choice.rank > Rank.DEFAULT else None)
+    return choice
 
 
-def _apply_gpu_memory(memory: float | str) -> None:
+def gpu_memory() -> float | str:
+    if os.environ.get(sources.GPU_PREALLOCATE_VARIABLE) in ("false", "False", "0"):
+        return "grow"
+    fractions = filter(None, map(os.environ.get, sources.GPU_FRACTION_VARIABLES))
+    return float(next(fractions, sources.JAX_GPU_FRACTION))
+
+
+def apply_gpu_memory(choice: Choice, change: Change) -> Choice:
+    memory = choice.value
     current, deprecated = sources.GPU_FRACTION_VARIABLES
     record.export(sources.GPU_PREALLOCATE_VARIABLE, "false" if memory == "grow" else "true")
     if memory != "grow":  # under "grow", a fraction of the user's is a ceiling
         record.export(current, str(memory))
         record.export(deprecated, None)  # JAX refuses to see both
+    return choice
+
+
+def _obstacle_to_restart() -> str | None:
+    """Why a restart is not safe, or `None` if it is."""
+    if jax.distributed.is_initialized():
+        return "it has joined a cluster"
+    if others := [name for name in jax.extend.backend.backends() if name != "cpu"]:
+        return f"it holds {others[0]} devices"
+    if not jax.sharding.get_abstract_mesh().empty:
+        return "a mesh of its devices is set"
+    if isinstance(_jax_internals.option("jax_default_device"), jax.Device):
+        return "one of its devices is set as the default"
+    if _count_tied_arrays():
+        gc.collect()  # they may be garbage in a cycle
+        if count := _count_tied_arrays():
+            return f"{count} live array{' is' if count == 1 else 's are'} tied to it"
+    return None
+
+
+def _count_tied_arrays() -> int:
+    """Other arrays move to the new devices when they are next used."""
+    return sum(x.committed or len(x.devices()) > 1 for x in jax.live_arrays())
+
+
+def float32_warning() -> str | None:
+    narrow = (np.float32, np.complex64)
+    shapes = collections.Counter(x.shape for x in jax.live_arrays() if x.dtype in narrow)
+    if not shapes:
+        return None
+    listed = [f"{n} x {shape}" if n > 1 else str(shape) for shape, n in shapes.most_common()]
+    shown = ", ".join(listed[:_SHAPES_SHOWN] + ["..."] * (len(listed) > _SHAPES_SHOWN))
+    count = shapes.total()
+    return (
+        f"x64 is now on, but {count} float32 array{' was' if count == 1 else 's were'} made "
+        f"earlier and will stay float32: {shown}. Call jaxrig.configure() before making arrays."
+    )

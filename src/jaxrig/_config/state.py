@@ -3,14 +3,14 @@
 import contextlib
 import contextvars
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar
 
 from jaxrig import _jax_internals
 from jaxrig._config import sources
-from jaxrig._config.choices import Choice, Choices
-from jaxrig._config.declarations import DECLARATIONS
+from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX, Choice, Choices
 from jaxrig._config.record import record
 from jaxrig._hardware import cpu
 
@@ -21,14 +21,7 @@ overrides: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar(
     "jaxrig overrides", default=MappingProxyType({})
 )
 
-# JAX's context manager for each setting that it can scope.
-_JAX_SCOPES = {
-    "x64": "enable_x64",
-    "debug_nans": "debug_nans",
-    "debug_infs": "debug_infs",
-    "eager": "disable_jit",
-    "matmul_precision": "default_matmul_precision",
-}
+_IN_JAX = [setting for setting in DECLARATIONS.values() if setting.scope]
 
 
 def current(name: str) -> Any:
@@ -60,14 +53,20 @@ def with_core_count(
 @contextlib.contextmanager
 def scope(settings: Mapping[str, Any]) -> Iterator[None]:
     """Put settings into effect for this thread."""
-    from jaxrig._config.jit_keys import CONTEXTS
-
     with contextlib.ExitStack() as stack:
         stack.enter_context(_jax_scope(settings))
-        for name in CONTEXTS.keys() & settings.keys():
-            stack.enter_context(CONTEXTS[name](_as_key(name, settings[name])))
+        for name in jit_keys().keys() & settings.keys():
+            stack.enter_context(jit_keys()[name](_as_key(name, settings[name])))
         stack.callback(overrides.reset, overrides.set({**overrides.get(), **settings}))
         yield
+
+
+@functools.cache
+def jit_keys() -> dict[str, Any]:
+    """A context for each setting that changes a trace. JAX puts their values in `jit`'s key."""
+    import jax
+
+    return {s.name: jax.make_user_context() for s in DECLARATIONS.values() if s.is_in_jit_key}
 
 
 def _as_key(name: str, value: Any) -> Any:
@@ -80,19 +79,34 @@ def _jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
     import jax
 
     with contextlib.ExitStack() as stack:
-        for name in _JAX_SCOPES.keys() & settings.keys():
-            stack.enter_context(getattr(jax, _JAX_SCOPES[name])(settings[name]))
+        for setting in _IN_JAX:
+            if setting.name in settings:
+                stack.enter_context(getattr(jax, str(setting.scope))(settings[setting.name]))
         yield
 
 
 def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:
     """Have `fn` see this thread's overrides, and JAX's scoped settings, in one other thread."""
-
     context = contextvars.copy_context()
-    in_jax = {name: _jax_internals.option(str(DECLARATIONS[name].option)) for name in _JAX_SCOPES}
+    in_jax = {setting.name: _jax_internals.option(str(setting.option)) for setting in _IN_JAX}
 
     def carried(*args: P.args, **kwargs: P.kwargs) -> T:
         with _jax_scope(in_jax):
             return context.run(fn, *args, **kwargs)
 
     return carried
+
+
+def kernel_modes() -> dict[str, str]:
+    """The modes that `JAXRIG_KERNEL_<NAME>` variables set, by kernel."""
+    return {
+        variable.removeprefix(KERNEL_PREFIX).lower(): DECLARATIONS["kernels"].parse(text, variable)
+        for variable, text in os.environ.items()
+        if variable.startswith(KERNEL_PREFIX) and text.strip()
+    }
+
+
+def kernel_mode(name: str) -> str:
+    """An `override` comes first, then the kernel's own variable, then the setting."""
+    chosen: str = current("kernels")
+    return chosen if "kernels" in overrides.get() else kernel_modes().get(name.lower(), chosen)

@@ -7,13 +7,13 @@ from typing import Any, Literal, Unpack
 
 from jaxrig import _jax_internals
 from jaxrig._errors import warn
-from jaxrig._fitting import arrays, data, likelihoods, parameters, running
+from jaxrig._fitting import arrays, calls, likelihoods, parameters
+from jaxrig._fitting.calls import MapOptions, Sets
 from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.problems import Problem
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.result import Fit
-from jaxrig._fitting.running import MapOptions, Sets
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count, check_choice
 
@@ -81,7 +81,7 @@ def fit_many(
     `per_set` names the arguments that have a leading axis like `ys`: any of "x", "p0", "sigma",
     "mask" and "bounds". Bad data fails its own set alone. `options` are those of `jaxrig.map`.
     """
-    running.check_options(options)
+    calls.check_options(options)
     names = (per_set,) if isinstance(per_set, str) else tuple(per_set)
     for name in names:
         check_choice("per_set", name, PerSet)
@@ -90,7 +90,7 @@ def fit_many(
     )
     sets = Sets(arrays.snapshot(shared), own, options)
     estimate = sets.map(Problem.estimate, ())
-    return Fit._of(estimate, dataclasses.replace(sets, options=running.for_later(options)))
+    return Fit._of(estimate, dataclasses.replace(sets, options=calls.for_later(options)))
 
 
 def minimize(
@@ -118,7 +118,7 @@ def minimize(
 
 def _solve(problem: Problem) -> Fit:
     problem = arrays.snapshot(problem)
-    return Fit._of(running.once(Problem.estimate, problem), problem)
+    return Fit._of(calls.once(Problem.estimate, problem), problem)
 
 
 def _check_call(fn: Any, name: str) -> None:
@@ -165,7 +165,7 @@ def _regression(
     check_choice("likelihood", likelihood, likelihoods.Name)
     if sigma is not None and likelihood != "gaussian":
         raise ValueError(f"likelihood={likelihood!r} sets its own variance. Leave sigma out.")
-    shared, own = data.read(x, y, sigma, mask, per_set)
+    shared, own = arrays.read_data(x, y, sigma, mask, per_set)
     leads = dict.fromkeys(per_set, own["y"].shape[:1]) if per_set else {}
     shared_parameters, own_parameters = _parameters(p0, bounds, fixed, max_steps, leads)
     problem = Regression(model=model, likelihood=likelihood, **shared, **shared_parameters)

@@ -8,16 +8,16 @@ import numpy as np
 
 from jaxrig import _tables
 from jaxrig._fitting import reports
-from jaxrig._fitting.parameters import Layout
+from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.problems import Estimate
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.solver.status import FitStatus
 
 
 @dataclasses.dataclass(frozen=True)
 class About:
     """The static part of a `Fit`."""
 
-    layout: Layout
+    layout: ParameterLayout
     likelihood: str | None
     estimates_sigma: bool
     provenance: dict[str, Any] = dataclasses.field(compare=False)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._fitting import linear_algebra, solver
-from jaxrig._fitting.arrays import Fault
+from jaxrig._fitting.arrays import BadValues
 from jaxrig._fitting.problems import Problem, as_result
-from jaxrig._fitting.solver import Quadratic, Search
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.solver import levenberg_marquardt, linear_algebra
+from jaxrig._fitting.solver.levenberg_marquardt import Quadratic, Search
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.traced.layout import Sharded
 
@@ -33,7 +33,7 @@ class Objective(Problem):
         for path, leaf in jax.tree.leaves_with_path(args):
             if isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 name, mend = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
-                Fault(name, leaf, np.isnan(leaf), mend).refuse()
+                BadValues(name, leaf, np.isnan(leaf), mend).refuse()
 
     def _value(self, free: jax.Array) -> jax.Array:
         value = as_result(self.nll(self.params(free), *self.args), "nll", free.dtype)
@@ -50,7 +50,7 @@ class Objective(Problem):
 
         def expand(free: jax.Array) -> Quadratic:
             hessian, (deviance, descent) = jax.jacfwd(self._slope, has_aux=True)(free)
-            is_held = solver.held(free, descent, self.free_bounds)
+            is_held = levenberg_marquardt.held(free, descent, self.free_bounds)
             values, vectors, scale = _spectrum(_uncoupled(hessian, is_held), descent)
             # With every curvature made positive, a step leads away from a saddle.
             sizes = jnp.sqrt(jnp.maximum(jnp.abs(values), linear_algebra.negligible(free.dtype)))
@@ -70,7 +70,7 @@ class Objective(Problem):
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
         hessian, descent = search.here.hessian, search.here.descent
         assert hessian is not None
-        is_held = solver.held(search.point, descent, self.free_bounds) & (descent != 0)
+        is_held = levenberg_marquardt.held(search.point, descent, self.free_bounds) & (descent != 0)
         values, vectors, scale = _spectrum(hessian, descent)
         least = linear_algebra.negligible(hessian.dtype)
         if self.bounds is not None:

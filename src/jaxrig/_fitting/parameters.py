@@ -20,7 +20,7 @@ _BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low,
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ParameterLayout:
     """Where each number of a pytree lies in a vector, in `ravel_pytree`'s order."""
 
     structure: PyTreeDef
@@ -103,7 +103,7 @@ class Layout:
         return self.structure.unflatten(leaf(shape, places) for _, shape, places in self._leaves)
 
 
-def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[Layout, Array]:
+def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[ParameterLayout, Array]:
     """`sets` is the shape of the leading axis, if `p0` has one."""
     tree = arrays.map_arrays(arrays.as_array, p0, "p0")
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None):
@@ -112,7 +112,7 @@ def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[Layout, A
     if sets:
         spread = functools.partial(_for_each_set, sets=sets, name="p0")
         tree = jax.tree.map(spread, tree)
-    layout = Layout.of(tree, "p", len(sets)).fixing(fixed)
+    layout = ParameterLayout.of(tree, "p", len(sets)).fixing(fixed)
     return layout, layout.ravel(tree).astype(jax.dtypes.canonicalize_dtype(float))
 
 
@@ -125,7 +125,9 @@ def _for_each_set(value: Array, sets: tuple[int, ...], name: str) -> Array:
     return arrays.library(value).broadcast_to(value, sets + value.shape[1:])
 
 
-def read_bounds(bounds: Any, layout: Layout, sets: tuple[int, ...]) -> tuple[Array, Array] | None:
+def read_bounds(
+    bounds: Any, layout: ParameterLayout, sets: tuple[int, ...]
+) -> tuple[Array, Array] | None:
     if bounds is None:
         return None
     if isinstance(bounds, Mapping):
@@ -158,7 +160,7 @@ def _pair(pair: Any, name: str) -> tuple[Any, Any]:
 
 
 def _named(tree: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
-    """Nested dicts as one, under the names that `Layout` gives."""
+    """Nested dicts as one, under the names that `ParameterLayout` gives."""
     flat: dict[Any, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}" if prefix else key
@@ -166,7 +168,7 @@ def _named(tree: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
     return flat
 
 
-def _side(given: Any, open_end: float, layout: Layout, sets: tuple[int, ...]) -> Array:
+def _side(given: Any, open_end: float, layout: ParameterLayout, sets: tuple[int, ...]) -> Array:
     size = len(layout.labels)
     if isinstance(given, Mapping):
         parts = [(layout.places(name, "bounds"), value) for name, value in _named(given).items()]
@@ -198,7 +200,7 @@ def _limits(given: Any, open_end: float, shape: tuple[int, ...], sets: tuple[int
     return arrays.library(value).broadcast_to(value, sets + shape)
 
 
-def check_start(layout: Layout, start: Array, bounds: tuple[Array, Array] | None) -> None:
+def check_start(layout: ParameterLayout, start: Array, bounds: tuple[Array, Array] | None) -> None:
     lower, upper = bounds or (np.full_like(start, -np.inf), np.full_like(start, np.inf))
     for label, value, low, high in zip(layout.labels, start, lower, upper, strict=True):
         if not np.isfinite(value):

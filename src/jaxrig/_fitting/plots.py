@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig._fitting import running
+from jaxrig._fitting import calls
 from jaxrig._fitting.likelihoods import LIKELIHOODS
 from jaxrig._fitting.regression import Regression
 from jaxrig._parallel.inputs import Array
@@ -40,7 +40,7 @@ def regression(problem: Regression, x: Array | None, axes: Sequence[Any] | None)
     order = np.argsort(along)
     if problem.weights is not None:
         order = order[np.ravel(problem.weights)[order]]
-    curves = jax.device_get(running.once(_curves, problem))
+    curves = jax.device_get(calls.once(_curves, problem))
     y, mean, residual = (np.ravel(values)[order] for values in (problem.y, *curves))
     sigma = None if problem.sigma is None else np.broadcast_to(problem.sigma, shape).ravel()[order]
 

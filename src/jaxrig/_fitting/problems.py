@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._errors import warn
-from jaxrig._fitting import solver
-from jaxrig._fitting.parameters import Layout
-from jaxrig._fitting.solver import Bounds, Quadratic, Search
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.parameters import ParameterLayout
+from jaxrig._fitting.solver import levenberg_marquardt
+from jaxrig._fitting.solver.levenberg_marquardt import Bounds, Quadratic, Search
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array, PyTree
 
 
@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Problem(abc.ABC):
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    layout: ParameterLayout = dataclasses.field(metadata={"static": True})
     start: Array
     """Of every parameter, fixed or free, as are `bounds`."""
     bounds: Bounds
@@ -77,7 +77,9 @@ class Problem(abc.ABC):
         return self.layout.unravel(self.whole(free, self.start), jnp.asarray(self.start))
 
     def search(self, max_steps: Array) -> Search:
-        return solver.solve(self.expansion(), self.free(self.start), self.free_bounds, max_steps)
+        return levenberg_marquardt.solve(
+            self.expansion(), self.free(self.start), self.free_bounds, max_steps
+        )
 
     def estimate(self) -> Estimate:
         refusals = self.refusals()
@@ -94,7 +96,7 @@ class Problem(abc.ABC):
         flaws[FitStatus.SINGULAR] = is_singular | search.is_fading
         has_ended = search.status == FitStatus.CONVERGED.value
         flaws = {status: has_ended & holds for status, holds in flaws.items()}
-        status = solver.first_that_holds(refusals | flaws, otherwise=search.status)
+        status = levenberg_marquardt.first_that_holds(refusals | flaws, otherwise=search.status)
 
         has_begun = status < FitStatus.BAD_START.value
         has_errors = (status == FitStatus.CONVERGED.value) | (status == FitStatus.SINGULAR.value)

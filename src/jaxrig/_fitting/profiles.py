@@ -10,11 +10,12 @@ from jax import lax
 from scipy import special
 
 from jaxrig._errors import warn
-from jaxrig._fitting import intervals, running
+from jaxrig._fitting import calls
+from jaxrig._fitting.bootstrap.replicates import tails
+from jaxrig._fitting.calls import Sets
 from jaxrig._fitting.descriptions import About
 from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.running import Sets
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
 _MOST_REFITS = 80
@@ -48,7 +49,7 @@ class _Bracket(NamedTuple):
 def ends(
     source: Problem | Sets, estimate: Estimate, about: About, name: Any, level: float
 ) -> tuple[Any, Any]:
-    layout, upper_tail = about.layout, intervals.tails(level)[1]
+    layout, upper_tail = about.layout, tails(level)[1]
     place, deviance = layout.places(name, "profile"), np.asarray(estimate.deviance)
     if place.size != 1:
         raise ValueError(f"{name!r} is an array. Profile one element, such as '{name}[0]'.")
@@ -63,7 +64,7 @@ def ends(
     if isinstance(source, Sets):
         found = source.map(_interval, (optimum,), place.item())
     else:
-        found = running.once(_interval, source, optimum, place.item())
+        found = calls.once(_interval, source, optimum, place.item())
     both, lowest = jax.device_get(found)
     if np.any(lowest < deviance - _NOTABLE_FALL * rise):
         warn(

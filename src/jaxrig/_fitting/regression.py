@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._fitting import arrays, linear_algebra
-from jaxrig._fitting.arrays import Fault
+from jaxrig._fitting import arrays
+from jaxrig._fitting.arrays import BadValues
 from jaxrig._fitting.likelihoods import LIKELIHOODS
 from jaxrig._fitting.problems import Problem, as_result
-from jaxrig._fitting.solver import Quadratic, Search
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.solver import linear_algebra
+from jaxrig._fitting.solver.levenberg_marquardt import Quadratic, Search
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array, PyTree, is_numeric
 
 # The information of an empty bin grows without limit as its rate falls, and would halt the search.
@@ -50,7 +51,7 @@ class Regression(Problem):
             values = jnp.where(self.weights, values * self.weights, 0)
         return jnp.sum(values)
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self) -> Iterator[BadValues]:
         """Only of those among `x`, `y` and `sigma` that are not `None`."""
         xp = arrays.library(self)
         counts = xp.asarray(True if self.weights is None else self.weights, bool)
@@ -58,16 +59,16 @@ class Regression(Problem):
         if self.y is not None:
             kind = LIKELIHOODS[self.likelihood]
             rule = f"With likelihood={self.likelihood!r}, each y must be {kind.allowed}."
-            yield Fault("y", self.y, ~kind.allows(self.y) & counts, f"{rule} {mend}")
+            yield BadValues("y", self.y, ~kind.allows(self.y) & counts, f"{rule} {mend}")
         if self.sigma is not None:
             is_bad = ~((self.sigma > 0) & (self.sigma < np.inf)) & counts
-            yield Fault("sigma", self.sigma, is_bad, f"It must be positive and finite. {mend}")
+            yield BadValues("sigma", self.sigma, is_bad, f"It must be positive and finite. {mend}")
         for path, leaf in jax.tree.leaves_with_path(self.x):
             if is_numeric(leaf):
                 # Where a leaf does not line up with y, any masked point may excuse its NaN.
                 lines_up = np.shape(leaf)[: counts.ndim] == counts.shape
                 is_bad = (xp.isnan(leaf).T & (counts.T if lines_up else counts.all())).T
-                yield Fault(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, mend)
+                yield BadValues(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, mend)
 
     def refusals(self) -> dict[FitStatus, jax.Array]:
         is_bad = functools.reduce(jnp.logical_or, (jnp.any(f.is_bad) for f in self.faults()))

@@ -1,17 +1,23 @@
-"""What results share in printing themselves and in `to_dict`."""
+"""What results share in printing themselves and in `to_dict`, with the record of what made them."""
 
 import abc
 import html
 import math
+import platform
+import sys
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrig import _tables
+from jaxrig._config.api import settings
 from jaxrig._parallel.inputs import PyTree, is_numeric
 
 _MOST_ROWS = 60
+
+
+_PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
 
 
 class Report(abc.ABC):
@@ -60,3 +66,13 @@ def plain(tree: dict[str, PyTree]) -> dict[str, Any]:
         return {jax.tree_util.keystr(k, simple=True, separator="."): convert(x) for k, x in leaves}
 
     return {name: jax.tree.map(visit, x, is_leaf=is_custom) for name, x in tree.items()}
+
+
+def provenance() -> dict[str, Any]:
+    """The settings in effect now and the versions of the packages loaded, ready for JSON."""
+    now = settings().to_dict()
+    loaded = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
+    return {
+        "settings": now | {"xla_flags": dict(now["xla_flags"])},
+        "versions": {"python": platform.python_version(), **loaded},
+    }

@@ -11,23 +11,15 @@ import jax
 import numpy as np
 
 from jaxrig import _tables
-from jaxrig._fitting import (
-    arrays,
-    descriptions,
-    intervals,
-    plots,
-    profiles,
-    refitting,
-    reports,
-    running,
-)
+from jaxrig._fitting import arrays, calls, descriptions, plots, profiles, reports
+from jaxrig._fitting.bootstrap import refits
+from jaxrig._fitting.bootstrap.replicates import ONE_SIGMA, Bootstrap
+from jaxrig._fitting.calls import MapOptions, Sets
 from jaxrig._fitting.descriptions import About
 from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.provenance import provenance
 from jaxrig._fitting.regression import Regression
-from jaxrig._fitting.replicates import Bootstrap
-from jaxrig._fitting.running import MapOptions, Sets
-from jaxrig._fitting.status import FitStatus
+from jaxrig._fitting.reports import provenance
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 
@@ -93,7 +85,7 @@ class Fit(reports.Report):
         source = self._source[rows] if isinstance(self._source, Sets) else None
         return dataclasses.replace(chosen, _source=source)
 
-    def profile(self, name: str | int, level: float = intervals.ONE_SIGMA) -> tuple[Any, Any]:
+    def profile(self, name: str | int, level: float = ONE_SIGMA) -> tuple[Any, Any]:
         """The profile-likelihood interval of one parameter, as MINOS finds it, for each fit.
 
         An end is the bound, or infinite, if the deviance does not rise enough before that. It is
@@ -102,7 +94,7 @@ class Fit(reports.Report):
         source = self._kept_source("profile")
         if isinstance(source, Problem):
             self._check_converged("profile")
-        with running.as_before(self._about.provenance):
+        with calls.as_before(self._about.provenance):
             return profiles.ends(source, self._estimate, self._about, name, level)
 
     def simulate(self, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]) -> Array:
@@ -110,17 +102,17 @@ class Fit(reports.Report):
 
         They are those of a parametric `bootstrap` with this key. `options` are those of `map`.
         """
-        running.check_options(options)
+        calls.check_options(options)
         shared = self._at_best("simulate"), self.deviance
-        with running.allowing_nans(), running.as_before(self._about.provenance):
-            return parallel.replicate(refitting.simulate, n, key=key, args=shared, **options)
+        with calls.allowing_nans(), calls.as_before(self._about.provenance):
+            return parallel.replicate(refits.simulate, n, key=key, args=shared, **options)
 
     def bootstrap(
         self,
         n: int,
         *,
         key: int | jax.Array,
-        method: refitting.Method = "parametric",
+        method: refits.Method = "parametric",
         **options: Unpack[MapOptions],
     ) -> Bootstrap:
         """Fit again to `n` new data sets, in parallel. `options` are those of `map`.
@@ -128,10 +120,10 @@ class Fit(reports.Report):
         They are drawn from the fitted model ("parametric"), or from the points with replacement
         ("pairs"), which does not rely on the likelihood's variance.
         """
-        running.check_options(options)
+        calls.check_options(options)
         problem = self._at_best("bootstrap")
-        with running.as_before(self._about.provenance):
-            return refitting.bootstrap(problem, self._estimate, n, key, method, options)
+        with calls.as_before(self._about.provenance):
+            return refits.bootstrap(problem, self._estimate, n, key, method, options)
 
     def plot(self, axes: Sequence[Any] | None = None, *, x: Array | None = None) -> Any:
         """Draw the data, model and residuals on two matplotlib axes, and return those.
@@ -143,7 +135,7 @@ class Fit(reports.Report):
         if np.ndim(self.status):
             rows = layout.ravel(self.params)[np.asarray(self.converged)]
             return plots.histograms(rows, layout.labels, None, axes)
-        with running.as_before(self._about.provenance):
+        with calls.as_before(self._about.provenance):
             return plots.regression(self._at_best("plot", needs_minimum=False), x, axes)
 
     def to_dict(self) -> dict[str, Any]:

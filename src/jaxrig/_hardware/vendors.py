@@ -1,11 +1,23 @@
-"""Who makes a device, and the number types that it is said to lack.
+"""Who makes a device, the number types that it is said to lack, and whether its driver is here.
 
 The rows from Hygon to Sunrise follow the FlagGems project's table of its back ends, and those for
 Google and Apple follow JAX's issue tracker. A probe of the live device overrules them.
 """
 
+import os
 import re
+from pathlib import Path
 from typing import NamedTuple
+
+# Per platform: its driver's device file, and the variable that can hide its devices.
+_DRIVERS = {
+    "cuda": ("/dev/nvidiactl", "CUDA_VISIBLE_DEVICES"),
+    "rocm": ("/dev/kfd", "ROCR_VISIBLE_DEVICES"),
+}
+# Under WSL the device file is every maker's, so NVIDIA's library is the sign.
+_WSL_CUDA = "/usr/lib/wsl/lib/libcuda.so.1"
+
+GPU_PLATFORMS = tuple(_DRIVERS)
 
 
 class Vendor(NamedTuple):
@@ -44,3 +56,13 @@ def identify(description: str) -> Vendor:
         if re.search(rf"(?<![a-z])({words})(?![a-z])", description, re.IGNORECASE):
             return vendor
     return Vendor("unknown")
+
+
+def gpu_absence(platform: str) -> str | None:
+    """Why no GPU of this platform can be seen, or `None` if one can."""
+    file, variable = _DRIVERS[platform]
+    if not (Path(file).exists() or (platform == "cuda" and Path(_WSL_CUDA).exists())):
+        return f"{file} does not exist"
+    if os.environ.get(variable, "all").strip() in ("", "-1"):
+        return f"{variable}={os.environ[variable]!r} hides it"
+    return None

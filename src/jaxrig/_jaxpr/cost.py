@@ -26,9 +26,12 @@ _GUESSED_ITERATIONS = 16
 _NOTABLE_BRANCH = 1000
 
 # On an accelerator XLA launches kernels for every step of a loop, each fused from several
-# equations. A `while` must also wait for its test to reach the host.
+# equations. A `while` must also wait for its test to reach the host, until its slowest item ends.
 _EQUATIONS_PER_LAUNCH = 8
-_LAUNCHES_PER_STEP = {"scan": 1, "while": 8}
+_LAUNCHES_PER_STEP = {"scan": 1, "while": 32}
+# On a GPU these, or applying the Q that they give, go one matrix at a time.
+_UNBATCHED = frozenset(("eig", "geqp3", "geqrf", "qr"))
+_LAUNCHES_PER_MATRIX = 30
 
 
 @dataclasses.dataclass
@@ -36,6 +39,8 @@ class Cost:
     work: float = 0
     launches: float = 0
     """How many kernels its loops would launch on an accelerator, for a batch of any size."""
+    launches_per_item: float = 0
+    """How many more they would launch for each item of the batch."""
     largest_intermediate: int = 1
     """In bytes."""
     all_intermediates: int = 0
@@ -100,6 +105,7 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
     cost.num_equations += 1
     cost.primitives.add(name)
     cost.launches += (repeats > 1) * repeats / _EQUATIONS_PER_LAUNCH
+    cost.launches_per_item += (repeats > 1 and name in _UNBATCHED) * repeats * _LAUNCHES_PER_MATRIX
     cost.is_foreign |= name in _FOREIGN
     cost.lacks_batching_rule |= name in _FOREIGN and not eqn.params.get("vmap_method")
     # Under vmap, rbg keys draw every item's numbers from the first item's key.

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._errors import NanError
-from jaxrig._nans import diagnosis, flattening, hints, origins, reach, sites, unsharding
+from jaxrig._nans import diagnosis, flattening, hints, origins, reach, sites
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place
 from jaxrig._nans.report import NanReport, subscript
@@ -98,7 +98,7 @@ def explain(
         with origins.replaying(next(_replays)), sites.labelled() as known:
             closed = jax.make_jaxpr(faulty_leaf)(*inputs)
         with jax.set_mesh(None):
-            inputs = list(map(unsharding.gathered, inputs))
+            inputs = list(map(flattening.gathered, inputs))
             flat = flattening.flatten(closed, inputs, [site.line for site in known])
             # Rounding differs between the two, and either may be how the result was computed.
             for is_compiled in (True, False):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jaxrig._nans import hints, models, reach, replay
+from jaxrig._nans import hints, reach, replay, sites
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place, Step, Trail
 from jaxrig._nans.report import NanReport
@@ -46,9 +46,9 @@ def diagnose(
             report = dataclasses.replace(report, cause=cause, hint=cause.hint)
     if is_backward:
         report = _as_backward(report, blamed, is_untaken)
-    about = models.about_site(trail, known_sites, report)
+    about = sites.about_site(trail, known_sites, report)
     if earlier and "site" not in about:  # the sum of the sites' log densities met two infinities
-        about = models.about_site(earlier, known_sites, report)
+        about = sites.about_site(earlier, known_sites, report)
     return dataclasses.replace(report, **about)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._nans import reach, replay, unsharding
+from jaxrig._nans import flattening, reach, replay
 from jaxrig._nans.replay import Step, Trail
 
 UNTAKEN_BRANCH = (
@@ -86,7 +86,7 @@ def _fits_float64(step: Step) -> bool:
         return False
     wide = [np.asarray(x, np.float64) if reach.is_float(x) else x for x in step.operands]
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        (result,) = unsharding.bind(step.eqn, wide)
+        (result,) = flattening.bind(step.eqn, wide)
     return bool(np.isfinite(np.asarray(result)[step.place.element]))
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrig._jaxpr.traversal import Array, split_loop_operands, walk
-from jaxrig._nans import unsharding
+from jaxrig._nans import flattening
 
 Index = tuple[int, ...]
 Test = Callable[[Array], Array]
@@ -128,7 +128,7 @@ def _probe(eqn: JaxprEqn, operands: Sequence[Array], shadows: Sequence[Array]) -
             eqn = eqn.replace(params=eqn.params | {"fill_value": 1})
         pairs = zip(shadows, operands, strict=True)
         inputs = [_or_clean(shadow, x) if is_float(x) else x for shadow, x in pairs]
-        return list(unsharding.bind(eqn, inputs))
+        return list(flattening.bind(eqn, inputs))
     masks = [is_nan(shadow) for shadow in shadows if shadow is not None]
     shapes = list(map(_shape, eqn.outvars))
     if name in ELEMENTWISE:
@@ -177,13 +177,13 @@ def _apply(
 ) -> tuple[Sequence[Array], Sequence[Array]]:
     name, params = eqn.primitive.name, eqn.params
     if all(shadow is None for shadow in shadows):
-        return unsharding.bind(eqn, operands), [None] * len(eqn.outvars)
+        return flattening.bind(eqn, operands), [None] * len(eqn.outvars)
     if name == "cond":
         branches = [functools.partial(evaluate, b, test=test) for b in params["branches"]]
         return lax.switch(operands[0], branches, operands[1:], shadows[1:])  # type: ignore[no-any-return]
     if name == "while":
         return run_loop(eqn, operands, shadows, test)[1:]
-    results = unsharding.bind(eqn, operands)
+    results = flattening.bind(eqn, operands)
     probed = _probe(eqn, operands, shadows)
     if name in _UPDATES:
         return results, probed

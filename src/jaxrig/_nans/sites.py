@@ -1,4 +1,4 @@
-"""Labels a NumPyro model's sites while it is traced.
+"""A NumPyro model's sites: labelling them while it is traced, and reading them off a trail.
 
 NumPyro computes log densities after the model has returned, so their tracebacks hold no line of
 the model. Each site's `log_prob` gets a scope and a note of the line that declared it.
@@ -9,15 +9,19 @@ import copy
 import dataclasses
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Var
 
-from jaxrig._nans import origins
+from jaxrig._nans import hints, origins, reach
 from jaxrig._nans.origins import Line
+from jaxrig._nans.replay import Frame, Step, Trail
+from jaxrig._nans.report import NanReport
 
 VALUE, LOG_DENSITY = "jaxrig-value", "jaxrig-log-density"
 
@@ -59,3 +63,54 @@ def _with_label(distribution: Any, number: int) -> Any:
     twin = copy.copy(distribution)
     twin.log_prob = labelled_log_prob
     return twin
+
+
+def about_site(trail: Trail, known: Sequence[Site], report: NanReport) -> dict[str, Any]:
+    """Fields for the report."""
+    if not known or not trail.steps:
+        return {}
+    within = [step for step in reversed(trail.steps) if step.origin.site is not None]
+    # In the backward pass a NaN runs on to the sites before the one that it came from.
+    forward = [step for step in within if step is trail.steps[-1] or not step.origin.is_backward]
+    number = forward[0].origin.site if forward else _first_site_fed(trail.steps[-1])
+    marks = dict(_marks((within or trail.steps[-1:])[0].place.frame))
+    values = {n: x for (n, mark), x in marks.items() if mark == VALUE}
+    latent = {known[n].name: x for n, x in sorted(values.items()) if not known[n].is_observed}
+    if number is None:
+        return {"parameters": latent}
+    found: dict[str, Any] = {"site": known[number].name, "parameters": latent}
+    if report.hint == hints.CONSTANT and report.kind == "inf" and trail.steps[-1] in within:
+        found["hint"] = hints.SUPPORT
+    value, density = values.get(number), marks.get((number, LOG_DENSITY))
+    if known[number].is_observed and value is not None and density is not None and value.size:
+        own = (s.place for s in reversed(within) if s.origin.site == number)
+        # The batch axes come first, and an observation may have axes of its own after them.
+        places = [p.element for p in own if np.shape(p.frame.read(p.atom)) == density.shape]
+        if places:
+            is_aligned = value.shape[: density.ndim] == density.shape
+            index = (
+                places[0] if is_aligned else reach.aligned(places[0], value.shape[: density.ndim])
+            )
+            found["observation"] = index, value[index]
+    return found
+
+
+def _marks(frame: Frame) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
+    if frame.outer:
+        yield from _marks(frame.outer[0])
+    for eqn in frame.closed.jaxpr.eqns:
+        if eqn.primitive.name == "name" and (site := frame.flat.origin(eqn).site) is not None:
+            yield (site, eqn.params["name"]), np.asarray(frame.read(eqn.outvars[0]))
+
+
+def _first_site_fed(step: Step) -> int | None:
+    """For a bad derivative in the model's own code: the first site that uses that line's value."""
+    frame, fed = step.place.frame, set[Var]()
+    for eqn in frame.closed.jaxpr.eqns:
+        origin = frame.flat.origin(eqn)
+        is_fed = any(isinstance(atom, Var) and atom in fed for atom in eqn.invars)
+        if is_fed and origin.site is not None:
+            return origin.site
+        if is_fed or origin.line == step.origin.line:
+            fed.update(eqn.outvars)
+    return None

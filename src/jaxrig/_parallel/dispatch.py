@@ -24,9 +24,10 @@ from jaxrig._parallel.plan import Plan, Route, Task
 from jaxrig._parallel.traced import computation
 from jaxrig._parallel.traces import Trace
 
-# In the work that one core does meanwhile: launching a kernel, and moving a byte to or from a GPU.
-_LAUNCH_WORK = 50_000
-_BYTE_WORK = 7
+# As the work that one core does meanwhile: an H100 takes about 2.4 us to launch a kernel in a loop,
+# and 0.8 ns to give a byte to the host.
+_LAUNCH_WORK = 12_000
+_BYTE_WORK = 4
 _TINY_ACCELERATOR_WORK = 10_000_000_000  # about what it costs to set a second one going
 # XLA may copy traced items to every device. They stay on one if the copies would pass this.
 _MOST_COPIED_BYTES = 2**29
@@ -109,7 +110,7 @@ def _reason_for_cpu(
     if is_named or not hardware.host_devices():
         return None
     batch, _ = sizes.batch_size(cost, options, on_accelerator=True)
-    launches = cost.launches * math.ceil(job.length / batch)
+    launches = cost.launches * math.ceil(job.length / batch) + cost.launches_per_item * job.length
     cores = sizes.NOMINAL_WORKERS if state.current("deterministic") else state.current("cores")
     moved = sum(
         x.nbytes for x in (*job.items, *job.broadcast_args) if hardware.is_on_accelerator(x)

@@ -1,8 +1,7 @@
 """Likelihoods that run as Triton kernels on a GPU, and through XLA everywhere else."""
 
-from jaxrig.kernels._chi2 import chi2
-from jaxrig.kernels._cstat import cstat
 from jaxrig.kernels._define import define
+from jaxrig.kernels._fit_statistics import chi2, cstat
 from jaxrig.kernels._glm import glm_loglike
 from jaxrig.kernels._normal_equations import normal_equations
 from jaxrig.kernels._targets import Target, target

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrig._config import kernel_modes
+from jaxrig._config import state
 from jaxrig._errors import did_you_mean, warn
-from jaxrig.kernels import _arrays, _batches, _choosing, _primitive, _trials
-from jaxrig.kernels._problem import Definition, Problem
+from jaxrig._triton import launches
+from jaxrig.kernels import _arrays, _choice, _primitive, _trials
+from jaxrig.kernels._instance import Definition, Instance
 from jaxrig.kernels._tuning import Size
 
 defined: dict[str, Definition] = {}
@@ -63,7 +64,7 @@ def define(
 
     def apply(mode: str, options: tuple[tuple[str, Any], ...], _: Any, *arrays: jax.Array) -> Any:
         firm = _arrays.firmly_typed(arrays)
-        return _apply(Problem(kernel, options, _batches.types_of(firm)), mode, firm)
+        return _apply(Instance(kernel, options, launches.types_of(firm)), mode, firm)
 
     apply.__name__ = name
     jitted = jax.jit(apply, static_argnums=(0, 1, 2))
@@ -74,7 +75,7 @@ def define(
         bound.apply_defaults()
         arrays = map(_arrays.as_array, bound.args, arguments)
         kinds = tuple(map(type, bound.kwargs.values()))  # since 4 == 4.0
-        return jitted(kernel_modes.mode(name), tuple(bound.kwargs.items()), kinds, *arrays)
+        return jitted(state.kernel_mode(name), tuple(bound.kwargs.items()), kinds, *arrays)
 
     function.__name__ = function.__qualname__ = name
     return function
@@ -102,33 +103,35 @@ def _as_space(candidates: Mapping[str, Any]) -> dict[str, list[Any]]:
     return space
 
 
-def _apply(problem: Problem, mode: str, arrays: Sequence[jax.Array]) -> Any:
-    warn_of_misspelling(problem.kernel.name)
-    results = jax.eval_shape(problem.on_item, *arrays)
-    _check_slopes(problem, results)
-    route = _choosing.route(problem.kernel.name, mode)
-    if route is None:  # plain operations, which XLA can fuse and `find_nan` can see into
-        return problem.on_item(*arrays)
-    return jax.tree.unflatten(jax.tree.structure(results), _primitive.bind(problem, route, arrays))
+def _apply(instance: Instance, mode: str, arrays: Sequence[jax.Array]) -> Any:
+    warn_of_misspelling(instance.kernel.name)
+    results = jax.eval_shape(instance.on_item, *arrays)
+    _check_slopes(instance, results)
+    request = _choice.request_for(instance.kernel.name, mode)
+    if request is None:  # plain operations, which XLA can fuse and `find_nan` can see into
+        return instance.on_item(*arrays)
+    return jax.tree.unflatten(
+        jax.tree.structure(results), _primitive.bind(instance, request, arrays)
+    )
 
 
-def _check_slopes(problem: Problem, value: Any) -> None:
-    for place in problem.kernel.slopes:
-        x, shape = problem.types[place], getattr(value, "shape", None)
+def _check_slopes(instance: Instance, value: Any) -> None:
+    for place in instance.kernel.slopes:
+        x, shape = instance.types[place], getattr(value, "shape", None)
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(
-                f"{problem} has a slope for {problem.kernel.arguments[place]}, which must "
+                f"{instance} has a slope for {instance.kernel.arguments[place]}, which must "
                 f"therefore hold floats, not {x.dtype}."
             )
         if shape is None or x.shape[: len(shape)] != shape:
             raise TypeError(
-                f"{problem} has slopes, so its value must be one array whose shape begins that of "
-                f"{problem.kernel.arguments[place]}, {x.shape}. It is {value}."
+                f"{instance} has slopes, so its value must be one array whose shape begins that of "
+                f"{instance.kernel.arguments[place]}, {x.shape}. It is {value}."
             )
 
 
 def warn_of_misspelling(name: str) -> None:
-    for unknown in kernel_modes.named().keys() - defined.keys():
+    for unknown in state.kernel_modes().keys() - defined.keys():
         if did_you_mean(unknown, [name], cutoff=0.7):
             warn(
                 f"The variable JAXRIG_KERNEL_{unknown.upper()} names no kernel. "

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrig._errors import did_you_mean
-from jaxrig.kernels import _arrays, _tuning
+from jaxrig._parallel.sizes import round_up
+from jaxrig._triton.launches import Launcher
+from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
-from jaxrig.kernels._launching import Call
 from jaxrig.kernels._tuning import Size
 
 _MOST_COLUMNS = 4096  # a whole row must be in registers, to be read only once
@@ -61,7 +62,7 @@ def _reference(beta: jax.Array, X: jax.Array, y: jax.Array, *, family: str) -> j
 
 
 def _launch(
-    call: Call,
+    call: Launcher,
     beta: jax.Array,
     X: jax.Array,
     y: jax.Array,
@@ -73,14 +74,14 @@ def _launch(
     PROGRAMS: int,
     STAGES: int,
 ) -> Any:
-    from jaxrig.kernels._triton.glm import glm_loglike
+    from jaxrig._triton.handwritten import glm_loglike
 
     n, p = X.shape
     if p > _MOST_COLUMNS:
         raise NotImplementedError(f"the kernel takes at most {_MOST_COLUMNS} columns, not {p}")
     # A strip is no narrower than the 32 bytes that memory is read in.
-    width = _tuning.power_of_two(max(-(-p // STRIPS), min(p, 32 // X.dtype.itemsize)))
-    block = min(max(TILE // _tuning.power_of_two(p), 1), _tuning.power_of_two(n))
+    width = round_up(max(-(-p // STRIPS), min(p, 32 // X.dtype.itemsize)))
+    block = min(max(TILE // round_up(p), 1), round_up(n))
     programs, rounds = _arrays.split(n, block, PROGRAMS)
     shapes = [(programs,), (programs, p) if slopes else (1,)]
     sums, gradients = call(

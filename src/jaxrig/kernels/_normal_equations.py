@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 
-from jaxrig.kernels import _arrays, _tuning
+from jaxrig._parallel.sizes import round_up
+from jaxrig._triton.launches import Launcher
+from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
-from jaxrig.kernels._launching import Call
 from jaxrig.kernels._tuning import Size
 
 _WIDEST = 64
@@ -31,15 +32,15 @@ def _reference(J: jax.Array, r: jax.Array, weights: jax.Array) -> tuple[jax.Arra
 
 
 def _launch(
-    call: Call, J: jax.Array, r: jax.Array, weights: jax.Array, *, TILE: int, PROGRAMS: int
+    call: Launcher, J: jax.Array, r: jax.Array, weights: jax.Array, *, TILE: int, PROGRAMS: int
 ) -> tuple[jax.Array, jax.Array]:
-    from jaxrig.kernels._triton.normal_equations import normal_equations
+    from jaxrig._triton.handwritten import normal_equations
 
     n, p = J.shape
-    width = min(_tuning.power_of_two(p), _WIDEST)
+    width = min(round_up(p), _WIDEST)
     squares = (-(-p // width)) ** 2
     is_dot = width >= _LEAST_FOR_DOT
-    block = min(TILE // (width if is_dot else width**2), _tuning.power_of_two(n))
+    block = min(TILE // (width if is_dot else width**2), round_up(n))
     block = max(block, _LEAST_FOR_DOT)
     parts, rounds = _arrays.split(n, block, max(PROGRAMS // squares, 1))
     weights, step = _arrays.with_step(weights, r.shape)

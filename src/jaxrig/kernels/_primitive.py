@@ -15,28 +15,30 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxrig.kernels import _batches, _choosing, _launching
-from jaxrig.kernels._choosing import Route
-from jaxrig.kernels._problem import Problem, of_some
-from jaxrig.kernels._targets import Target
+from jaxrig._jaxpr.traversal import equations
+from jaxrig._triton import launches
+from jaxrig._triton.launches import GpuType
+from jaxrig.kernels import _choice
+from jaxrig.kernels._choice import Request
+from jaxrig.kernels._instance import Instance, of_some
 
 _kernel_p = Primitive("jaxrig_kernel")
 _kernel_p.multiple_results = True
 
 
-def bind(problem: Problem, route: Route, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def bind(instance: Instance, request: Request, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     arrays = _varying_alike(arrays)
-    call_jaxpr = jax.make_jaxpr(problem.reference)(*arrays)
-    return list(_kernel_p.bind(*arrays, call_jaxpr=call_jaxpr, problem=problem, route=route))
+    call_jaxpr = jax.make_jaxpr(instance.reference)(*arrays)
+    return list(_kernel_p.bind(*arrays, call_jaxpr=call_jaxpr, instance=instance, request=request))
 
 
-def compile_all(jaxpr: Jaxpr, target: Target) -> list[dict[str, Any]]:
+def compile_all(jaxpr: Jaxpr, target: GpuType) -> list[dict[str, Any]]:
     compiled = []
-    for params in _launching.params_in(jaxpr, _kernel_p):
-        from jaxrig.kernels._triton.compiled import stages
+    for params in (eqn.params for eqn in equations(jaxpr) if eqn.primitive is _kernel_p):
+        from jaxrig._triton.compiler import stages
 
-        launches = params["problem"].launches(params["route"].is_timed)
-        compiled += [stages(target, launch) for launch in launches]
+        planned = params["instance"].launches(params["request"].is_timed)
+        compiled += [stages(target, launch) for launch in planned]
     return compiled
 
 
@@ -55,26 +57,28 @@ def _jvp(
     tangents: Sequence[Any],
     *,
     call_jaxpr: ClosedJaxpr,
-    problem: Problem,
-    route: Route,
+    instance: Instance,
+    request: Request,
 ) -> Any:
     """By the kernel's slopes where they suffice, and otherwise by the reference."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    if not problem.has_slopes and moving.keys() <= set(problem.kernel.slopes):
-        results = bind(dataclasses.replace(problem, has_slopes=True), route, primals)
-        return results[:1], [problem.tangent(results, moving)]
-    _, dots = jax.jvp(*of_some(problem.reference, primals, list(moving)), list(moving.values()))
-    results = _kernel_p.bind(*primals, call_jaxpr=call_jaxpr, problem=problem, route=route)
+    if not instance.has_slopes and moving.keys() <= set(instance.kernel.slopes):
+        results = bind(dataclasses.replace(instance, has_slopes=True), request, primals)
+        return results[:1], [instance.tangent(results, moving)]
+    _, dots = jax.jvp(*of_some(instance.reference, primals, list(moving)), list(moving.values()))
+    results = _kernel_p.bind(*primals, call_jaxpr=call_jaxpr, instance=instance, request=request)
     return results, [
         dot if jnp.issubdtype(y.dtype, jnp.inexact) else ad.Zero(jax.typeof(y).to_tangent_aval())
         for y, dot in zip(results, dots, strict=True)
     ]
 
 
-def _batch(arrays: Any, axes: Any, *, problem: Problem, route: Route, **_: Any) -> Any:
-    arrays = _batches.with_leading_axis(arrays, axes)
-    problem = dataclasses.replace(problem, types=_batches.types_of(arrays), depth=problem.depth + 1)
-    results = bind(problem, route, arrays)
+def _batch(arrays: Any, axes: Any, *, instance: Instance, request: Request, **_: Any) -> Any:
+    arrays = launches.with_leading_axis(arrays, axes)
+    instance = dataclasses.replace(
+        instance, types=launches.types_of(arrays), depth=instance.depth + 1
+    )
+    results = bind(instance, request, arrays)
     return results, [0] * len(results)
 
 
@@ -83,15 +87,15 @@ def _lower(
     context: Any,
     *values: Any,
     call_jaxpr: ClosedJaxpr,
-    problem: Problem,
-    route: Route,
+    instance: Instance,
+    request: Request,
 ) -> Any:
-    is_empty = any(x.size == 0 for x in problem.types)
-    chosen = None if is_empty else _choosing.choose(problem, route, platform, _is_split(context))
+    is_empty = any(x.size == 0 for x in instance.types)
+    chosen = None if is_empty else _choice.choose(instance, request, platform, _is_split(context))
     if chosen is None:
         return mlir.lower_fun(jax.extend.core.jaxpr_as_fun(call_jaxpr))(context, *values)
     # A launch knows nothing of meshes, which are part of these types.
-    plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in problem.types]
+    plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in instance.types]
     return mlir.lower_fun(chosen)(context.replace(avals_in=plain), *values)
 
 

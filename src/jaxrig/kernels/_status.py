@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxrig._config import kernel_modes
-from jaxrig.kernels import _choosing, _define, _verdicts
+from jaxrig._config import state
+from jaxrig.kernels import _choice, _define, _trials
 
 _UNHINDERED = {
     "auto": ("either", "Triton for each shape where it agrees with XLA and is faster"),
@@ -16,13 +16,13 @@ def of_kernels() -> tuple[list[dict[str, str]], list[str]]:
     """A row for each kernel, and the requirements that cannot be met."""
     rows, unmet = [], []
     for name in _define.defined:
-        mode = kernel_modes.mode(name)
-        reason = _choosing.obstacle(mode)
+        mode = state.kernel_mode(name)
+        reason = _choice.obstacle(mode)
         if reason is None:
             uses, reason = _UNHINDERED[mode]
-        elif mode in _choosing.REQUIREMENTS:
+        elif mode in _choice.REQUIREMENTS:
             uses = "nothing"
-            unmet.append(str(_choosing.refusal(name, mode, reason)))
+            unmet.append(str(_choice.refusal(name, mode, reason)))
         else:
             uses = "XLA"
         rows.append({"kernel": name, "mode": mode, "uses": uses, "reason": reason})
@@ -33,8 +33,8 @@ def of_kernels() -> tuple[list[dict[str, str]], list[str]]:
 def of_tuning() -> list[dict[str, Any]]:
     """What earlier first uses found."""
     rows = []
-    for key, value in _verdicts.open_store().items():
-        if result := _verdicts.as_result(value):
+    for key, value in _trials.open_store().items():
+        if result := _trials.as_result(value):
             verdict = result.verdict()
             uses = "XLA" if verdict.candidate is None else "Triton"
             fields = {name: key.get(name) for name in ("kernel", "gpu", "triton", "problem")}

@@ -1,7 +1,6 @@
 """`target`: a GPU to lower or compile for, which need not be here."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import re
@@ -11,13 +10,14 @@ from typing import Any
 import jax
 
 from jaxrig._config import state
+from jaxrig._triton import gpus
+from jaxrig._triton.launches import GpuType
+from jaxrig.kernels import _primitive
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    platform: str
-    architecture: int | str | None
-    """`None` has jax-triton ask the device."""
+class Target(GpuType):
+    """A GPU's `platform` and `architecture`, as `target` yields them."""
 
     def compile(self, fn: Callable[..., Any], *args: Any) -> list[dict[str, Any]]:
         """Compile each Triton launch in `fn(*args)`, and return its code at every stage.
@@ -25,13 +25,8 @@ class Target:
         The stages include "ttir", "ttgir", and "ptx" or "amdgcn". An argument may be a
         `jax.ShapeDtypeStruct`. This needs no GPU and no plugin.
         """
-        from jaxrig.kernels import _primitive
-
         with _aiming_at(self), state.scope({"kernels": "triton"}):
             return _primitive.compile_all(jax.make_jaxpr(fn)(*args).jaxpr, self)
-
-
-current: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
 def target(platform: str, architecture: int | str) -> contextlib.AbstractContextManager[Target]:
@@ -52,12 +47,12 @@ def target(platform: str, architecture: int | str) -> contextlib.AbstractContext
 
 @contextlib.contextmanager
 def _aiming_at(gpu: Target) -> Iterator[Target]:
-    token = current.set(gpu)
+    token = gpus.target.set(gpu)
     try:
         with _jit_key()(gpu):
             yield gpu
     finally:
-        current.reset(token)
+        gpus.target.reset(token)
 
 
 # A new context empties jit's caches in effect, so only those who use `target` make it.

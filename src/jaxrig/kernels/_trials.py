@@ -1,20 +1,34 @@
-"""Runs a problem on made-up data, to check Triton against the reference and to time both."""
+"""The trial at a kernel's first use on a GPU, which decides what runs it.
 
+Each candidate runs on made-up data, is checked against the reference, and is timed beside it.
+"""
+
+import concurrent.futures
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig.kernels._launching import Runner
-from jaxrig.kernels._problem import Implementation, Problem, of_some
+from jaxrig import _jax_internals, _store
+from jaxrig._config import cache, state, values
+from jaxrig._config.logs import logger
+from jaxrig._triton.gpus import Gpu
+from jaxrig._triton.launches import Runner
+from jaxrig.kernels import _tuning
+from jaxrig.kernels._instance import Implementation, Instance, of_some
 from jaxrig.kernels._tuning import Candidate
 
 _ROUND_SECONDS = 0.005
 _ROUNDS = 5
+
+
+# Triton must win by more than the noise, and XLA loses the chance to fuse with what is around it.
+_LEAST_SPEED_UP = 1.1
+_LONGEST_FAULT = 400
 
 
 class DisagreementError(Exception):
@@ -22,30 +36,30 @@ class DisagreementError(Exception):
 
 
 class Trial:
-    def __init__(self, problem: Problem, runner: Runner) -> None:
-        self._problem, self._runner = problem, runner
-        self.arrays = jax.jit(functools.partial(_example, problem))(jax.random.key(0))
-        self.reference = jax.jit(problem.reference)
+    def __init__(self, instance: Instance, runner: Runner) -> None:
+        self._instance, self._runner = instance, runner
+        self.arrays = jax.jit(functools.partial(_example, instance))(jax.random.key(0))
+        self.reference = jax.jit(instance.reference)
         with jax.default_matmul_precision("highest"):
             self._expected = jax.block_until_ready(self.reference(*self.arrays))
 
     def checked(self, candidate: Candidate) -> Implementation:
         """The candidate's jitted implementation, once it has run and agreed."""
-        function = jax.jit(self._problem.in_triton(candidate, self._runner))
+        function = jax.jit(self._instance.in_triton(candidate, self._runner))
         results = function(*self.arrays)
         for i, pair in enumerate(zip(results, self._expected, strict=True)):
             _compare(f"result {i}", *pair)
-        if self._problem.has_slopes and results[0].ndim > self._problem.depth:
+        if self._instance.has_slopes and results[0].ndim > self._instance.depth:
             _compare("derivative", *jax.jit(self._tangents)(self.arrays, results))
         return function
 
     def _tangents(self, arrays: list[jax.Array], results: list[jax.Array]) -> tuple[Any, Any]:
         """Slopes hold a derivative only if each element of the value has inputs of its own."""
-        places = self._problem.kernel.slopes
-        function, free = of_some(self._problem.reference, arrays, places)
+        places = self._instance.kernel.slopes
+        function, free = of_some(self._instance.reference, arrays, places)
         with jax.default_matmul_precision("highest"):
             _, dots = jax.jvp(function, free, free)
-        return self._problem.tangent(results, dict(zip(places, free, strict=True))), dots[0]
+        return self._instance.tangent(results, dict(zip(places, free, strict=True))), dots[0]
 
     def seconds(self, function: Implementation) -> float:
         return seconds_per_call(lambda: function(*self.arrays))
@@ -74,20 +88,20 @@ def uniform_example(key: jax.Array, *types: Any, **_: Any) -> Sequence[jax.Array
     ]
 
 
-def _example(problem: Problem, key: jax.Array) -> list[jax.Array]:
+def _example(instance: Instance, key: jax.Array) -> list[jax.Array]:
     def draw(place: int, key: jax.Array) -> jax.Array:
-        arrays = problem.kernel.example(key, *problem.item_types, **dict(problem.options))
-        return jnp.asarray(arrays[place], problem.types[place].dtype)
+        arrays = instance.kernel.example(key, *instance.item_types, **dict(instance.options))
+        return jnp.asarray(arrays[place], instance.types[place].dtype)
 
     batch = []
-    for place, like in enumerate(problem.types):
-        keys = jax.random.split(key, like.shape[: problem.depth]).ravel()
+    for place, like in enumerate(instance.types):
+        keys = jax.random.split(key, like.shape[: instance.depth]).ravel()
         batch.append(jax.vmap(functools.partial(draw, place))(keys).reshape(like.shape))
     return batch
 
 
 def _compare(what: str, found: jax.Array, expected: jax.Array) -> None:
-    """To half the digits, on the scale of the largest element."""
+    """They must agree to a relative error of sqrt(eps), on the scale of the largest element."""
     is_rounded = jnp.issubdtype(expected.dtype, jnp.inexact)
     tolerance = float(jnp.finfo(expected.dtype).eps) ** 0.5 if is_rounded else 0.0
     error, scale = map(float, _error_and_scale(found, expected))
@@ -103,3 +117,136 @@ def _error_and_scale(found: jax.Array, expected: jax.Array) -> tuple[jax.Array, 
     sizes = jnp.abs(found * 1.0 - expected), jnp.abs(expected * 1.0)
     error, scale = (jnp.where(jnp.isnan(x), jnp.inf, x).max(initial=0) for x in sizes)
     return error, scale
+
+
+class Verdict(NamedTuple):
+    candidate: Candidate | None
+    reason: str
+    is_fault: bool = False
+
+
+class Result(NamedTuple):
+    """Of tuning, as it is stored."""
+
+    winner: Candidate | None
+    triton_seconds: float | None = None
+    xla_seconds: float | None = None
+    fault: str | None = None
+
+    def verdict(self, is_required: bool = False) -> Verdict:
+        if self.winner is None or not (self.triton_seconds and self.xla_seconds):
+            return Verdict(None, f"no candidate works: {self.fault}", is_fault=True)
+        speed_up = self.xla_seconds / self.triton_seconds
+        settings = ", ".join(f"{field}={value}" for field, value in self.winner.items())
+        reason = f"Triton is {speed_up:.2f} times as fast as XLA{settings and f', with {settings}'}"
+        return Verdict(self.winner if is_required or speed_up >= _LEAST_SPEED_UP else None, reason)
+
+
+def reach(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Verdict:
+    x64, store = _jax_internals.option("jax_enable_x64"), open_store()
+
+    def apart() -> Verdict:
+        with (
+            jax.enable_x64(x64),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            return _reach(instance, gpu, is_required, may_tune, store)
+
+    # A new thread is outside the caller's transformations and mesh.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(apart).result()
+        except jax.errors.JaxRuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+    reason = "the GPU has no room for a trial beside the data"
+    if is_required:
+        logger.warning("%s runs in Triton unchecked: %s.", instance, reason)
+    return Verdict(_tuning.default(instance.kernel.space) if is_required else None, reason)
+
+
+def open_store() -> _store.Store:
+    root = cache.root_for(state.current("cache_dir"))
+    if root != "off" and not values.is_url(root):
+        try:
+            return _store.Store(cache.prepare_folder(root) / _store.FOLDER)
+        except OSError as error:
+            logger.warning("Tuning results cannot be kept in %s: %s.", root, error)
+    return _store.Store(None)
+
+
+@functools.lru_cache(1024)
+def _reach(
+    instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool, store: _store.Store
+) -> Verdict:
+    from jaxrig._triton import compiler
+
+    try:
+        launches = instance.launches()
+    except NotImplementedError as error:
+        return Verdict(None, str(error))
+    except Exception as error:  # as in `_attempt`
+        return Result(None, fault=_describe(error)).verdict()
+    trial = functools.cache(lambda: Trial(instance, gpu.runner))
+    if not may_tune:
+        default = _tuning.default(instance.kernel.space)
+        if isinstance(fault := _attempt(trial, default), str):
+            return Result(None, fault=fault).verdict()
+        return Verdict(default, "its first candidate agrees with the reference")
+
+    candidates = _tuning.candidates(instance.kernel.name, instance.kernel.space)
+    key = {"kernel": instance.kernel.name, "problem": instance.bucket(), "gpu": gpu.model}
+    with store.record(key | compiler.identity(launches) | {"candidates": candidates}) as record:
+        if (stored := as_result(record.read())) and stored.winner in candidates:
+            # It may have been tuned on a near shape, which was compiled separately.
+            verdict = stored.verdict(is_required)
+            if verdict.candidate is None or callable(_attempt(trial, verdict.candidate)):
+                return verdict
+        logger.info("Tuning %s for %s: %d candidates.", instance, key["problem"], len(candidates))
+        result = _tune(trial, candidates)
+        record.write(result._asdict())
+    return result.verdict(is_required)
+
+
+def as_result(value: Any) -> Result | None:
+    is_whole = isinstance(value, dict) and value.keys() == set(Result._fields)
+    return Result(**value) if is_whole else None
+
+
+def _tune(trial: Callable[[], Trial], candidates: list[Candidate]) -> Result:
+    attempts = [_attempt(trial, candidate) for candidate in candidates]
+    working = {i: attempt for i, attempt in enumerate(attempts) if callable(attempt)}
+    if not working:
+        return Result(None, fault=str(attempts[0]))
+    seconds = trial().seconds
+    best = min(working, key=lambda i: seconds(working[i]))
+    # Timed anew, since the least of many timings is a lucky one.
+    return Result(candidates[best], seconds(working[best]), seconds(trial().reference))
+
+
+def _attempt(trial: Callable[[], Trial], candidate: Candidate) -> Implementation | str:
+    """The implementation if it compiles, runs and agrees, and otherwise what went wrong."""
+    try:
+        return trial().checked(candidate)
+    except Exception as error:  # Triton, its assembler and the driver each have their own
+        if _is_out_of_memory(error):  # no fault of the candidate's, and not to be stored
+            raise
+        logger.info("The candidate %s fails: %s", candidate, _describe(error))
+        return _describe(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """And not out of shared memory, which XLA reports with the same status."""
+    return "RESOURCE_EXHAUSTED" in str(error) and "shared memory" not in str(error).lower()
+
+
+def _describe(error: BaseException) -> str:
+    """In one line. Triton's errors quote source, and only one among their causes has a message."""
+    message = str(error)
+    cause: BaseException | None = error
+    while cause is not None:
+        message = getattr(cause, "error_message", None) or message
+        cause = cause.__cause__
+    return f"{type(error).__name__}: {' '.join(message.split())[:_LONGEST_FAULT].rstrip('.')}"

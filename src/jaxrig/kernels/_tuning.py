@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxrig._errors import ConfigError, did_you_mean, warn
+from jaxrig._parallel.sizes import round_up
 
 FILE_NAME = "jaxrig-kernels.toml"
 MOST_CANDIDATES = 256
@@ -17,14 +18,10 @@ Candidate = dict[str, Any]
 Space = Mapping[str, Sequence[Any]]
 
 
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 _BUCKETS: dict[str, Callable[[int], int]] = {
     "exact": int,
     "multiple_of_32": lambda size: -(-size // 32) * 32,
-    "power_of_two": power_of_two,
+    "power_of_two": round_up,
 }
 
 

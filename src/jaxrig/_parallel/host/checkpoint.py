@@ -1,12 +1,14 @@
-"""Locks a checkpoint's folder, and checks that it is this job's."""
+"""A checkpoint's folder of finished results. docs/long-runs.md gives the format."""
 
 import contextlib
 import json
+import os
 import re
+import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import filelock
 import jax
@@ -14,16 +16,25 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrig
+from jaxrig import _peers
 from jaxrig._config import state
+from jaxrig._errors import CheckpointError
 from jaxrig._jaxpr import digest
-from jaxrig._parallel.host.chunk_files import MANIFEST, PARTIAL, ChunkFiles
+from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
+
+_MANIFEST = "jaxrig-checkpoint.json"
+_PARTIAL = "jaxrig-checkpoint.tmp"
+
+_CHUNK = re.compile(r"chunk-(\d+)-(\d+)-[0-9a-f]{8}\.npz")
+_FLUSH_SECONDS = 0.7
+
 
 FORMAT = 1
 
 _LOCK = "jaxrig-checkpoint.lock"
-_PARTIALS = re.compile(rf"{PARTIAL}(\.\d+)?")
+_PARTIALS = re.compile(rf"{_PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
 
@@ -35,8 +46,131 @@ _DIFFERENCES = {
 }
 
 
+class ChunkFiles:
+    """The saved results of one run, which every process of a cluster reads and adds to."""
+
+    def __init__(self, folder: Path, run: str, types: Sequence[Any]) -> None:
+        self.run, self._folder, self._types = run, folder, types
+        self._chunks: dict[Path, range] = {}
+        self._unsaved: list[range] = []
+        self._flushed = time.monotonic()
+
+    def follow(self) -> Self:
+        """In the processes other than 0, which has checked the folder and holds its lock."""
+        with self._file_errors():
+            if _MANIFEST not in self._list():
+                mend = "Put it on a file system that they share, so"
+                raise self._refusal("is not the same folder in every process", mend)
+        return self
+
+    def restore(self, room: HostResults) -> list[range]:
+        """Fill in the results that are saved, and return the spans that are not."""
+        restored = []
+        for path, extent in list(self._chunks.items()):
+            if _overlap(extent, room.span):
+                for span, results in self._read(path):
+                    if part := _overlap(span, room.span):
+                        room.put(part, [y[part.start - span.start :] for y in results])
+                        restored.append(part)
+        edges = [room.span.start]
+        for span in merge(restored):
+            edges += [span.start, span.stop]
+        gaps = map(range, edges[::2], [*edges[1::2], room.span.stop])
+        return [gap for gap in gaps if gap]
+
+    def add(self, room: HostResults, finished: list[range]) -> None:
+        self._unsaved += finished
+        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+            self.flush(room)
+
+    def flush(self, room: HostResults) -> None:
+        self._flushed = time.monotonic()
+        if not (spans := merge(self._unsaved)):
+            return
+        arrays: dict[str, Any] = {
+            f"{s}_{i}": y.reshape(-1).view(np.uint8)  # as bytes, for the types that NumPy lacks
+            for s, span in enumerate(spans)
+            for i, y in enumerate(room.view(span))
+        }
+        arrays |= {"run": self.run, "spans": [(s.start, s.stop) for s in spans]}
+        name = f"chunk-{spans[0].start}-{spans[-1].stop}-{uuid.uuid4().hex[:8]}.npz"
+        with self._file_errors():
+            self._write(name, lambda file: np.savez(file, **arrays))
+        self._unsaved = []
+
+    def _list(self) -> list[str]:
+        names = sorted(p.name for p in self._folder.iterdir()) if self._folder.exists() else []
+        matches = filter(None, map(_CHUNK.fullmatch, names))
+        self._chunks = {self._folder / m[0]: range(int(m[1]), int(m[2])) for m in matches}
+        return names
+
+    def _read(self, path: Path) -> list[tuple[range, list[np.ndarray]]]:
+        """Nothing, if the file is damaged: the archive has a checksum for every member."""
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+                if str(archive["run"]) != self.run:
+                    return []
+                return [
+                    (
+                        span,
+                        [
+                            archive[f"{s}_{i}"].view(y.dtype).reshape(len(span), *y.shape)
+                            for i, y in enumerate(self._types)
+                        ],
+                    )
+                    for s, span in enumerate(range(*pair) for pair in archive["spans"])
+                ]
+        except Exception:  # damage can make the readers of zip and npy raise almost anything
+            return []
+
+    def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
+        partial = self._folder / (f"{_PARTIAL}.{_peers.rank}" if _peers.rank else _PARTIAL)
+        try:
+            with partial.open("wb") as file:
+                write(file)
+                if name == _MANIFEST:  # a chunk that a power cut damages is merely redone
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(self._folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _file_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"checkpoint={str(self._folder)!r} cannot be used: {error}. What it holds is safe. "
+                "Mend that and run again, to go on from there."
+            ) from error
+
+    def _refusal(self, fault: str, mend: str = "Delete it to start again, or") -> CheckpointError:
+        return CheckpointError(
+            f"checkpoint={str(self._folder)!r} {fault}, and was left untouched. "
+            f"{mend} name another folder."
+        )
+
+
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def merge(spans: list[range]) -> list[range]:
+    merged: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if merged and span.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
+        else:
+            merged.append(span)
+    return merged
+
+
 class Checkpoint(ChunkFiles):
-    """A context manager that holds the folder's lock. The system frees a dead process's."""
+    """A context manager that checks that the folder is this job's, and holds its lock.
+
+    The system frees the lock of a process that dies.
+    """
 
     def __init__(
         self, folder: Path, trace: Trace, job: Job, compute: Callable[[range], list[np.ndarray]]
@@ -69,7 +203,7 @@ class Checkpoint(ChunkFiles):
             except filelock.Timeout:
                 raise self._refusal("is in use by another run", "Wait for it, or") from None
             if not self._survey():
-                self._write(MANIFEST, lambda file: file.write(json.dumps(self._manifest).encode()))
+                self._write(_MANIFEST, lambda file: file.write(json.dumps(self._manifest).encode()))
             stack.pop_all()
         return self
 
@@ -79,21 +213,21 @@ class Checkpoint(ChunkFiles):
     def _survey(self) -> bool:
         """Whether the folder holds this job already. Raises if it holds anything else."""
         names = self._list()
-        ours = {MANIFEST, _LOCK, *(path.name for path in self._chunks)}
+        ours = {_MANIFEST, _LOCK, *(path.name for path in self._chunks)}
         ours.update(filter(_PARTIALS.fullmatch, names))
         if others := [name for name in names if name not in ours and not _LITTER.fullmatch(name)]:
             raise self._refusal(f"holds other files, such as {others[0]!r}", "Move them, or")
-        if MANIFEST not in names and not self._chunks:
+        if _MANIFEST not in names and not self._chunks:
             return False
         try:
-            saved = json.loads((self._folder / MANIFEST).read_bytes())
+            saved = json.loads((self._folder / _MANIFEST).read_bytes())
             if saved["format"] > FORMAT:
                 raise self._refusal(
                     f"has format {saved['format']}, of a later jaxrig", "Upgrade, or"
                 )
             self._compare(saved)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise self._refusal(f"has lost its {MANIFEST}, or that is damaged") from error
+            raise self._refusal(f"has lost its {_MANIFEST}, or that is damaged") from error
         return True
 
     def _compare(self, saved: dict[str, Any]) -> None:

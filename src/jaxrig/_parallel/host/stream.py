@@ -15,8 +15,7 @@ from jaxrig._parallel import debugging, meshes, sizes
 from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.host import progress, workers
 from jaxrig._parallel.host.buffers import DeviceResults, HostResults, Items
-from jaxrig._parallel.host.checkpoint import Checkpoint
-from jaxrig._parallel.host.chunk_files import ChunkFiles, merge
+from jaxrig._parallel.host.checkpoint import Checkpoint, ChunkFiles, merge
 from jaxrig._parallel.host.schedule import Run, Schedule, drive
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.plan import Task

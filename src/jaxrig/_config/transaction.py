@@ -1,0 +1,60 @@
+"""Changes JAX's options and the environment, all together or not at all."""
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jaxrig import _jax_internals
+from jaxrig._config import sources, state
+from jaxrig._config.declarations import Rank
+from jaxrig._config.record import record
+
+_lock = threading.RLock()
+_earlier_options: dict[str, Any] = {}
+
+
+def set_option(option: str, value: Any, rank: Rank = Rank.DEFAULT) -> None:
+    """Set one of JAX's options, for this process."""
+    import jax
+
+    _earlier_options.setdefault(option, _jax_internals.global_option(option))
+    jax.config.update(option, value)
+    record.written[option] = (value, rank)
+
+
+def write_option(option: str, value: Any, rank: Rank = Rank.DEFAULT) -> None:
+    """Set one of JAX's options, for this process and for children that know nothing of jaxrig."""
+    set_option(option, value, rank)
+    record.export(option.upper(), sources.as_variable(value))
+
+
+@contextlib.contextmanager
+def transaction() -> Iterator[contextlib.ExitStack]:
+    """Undo every change made inside if it fails. Yields a stack for further steps of undoing."""
+    with _lock, contextlib.ExitStack() as undo:
+        _earlier_options.clear()
+        undo.callback(state.unapplied.cache_clear)
+        undo.callback(vars(record).update, copy.deepcopy(vars(record)))
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(_jax_internals.keep_compile_cache())
+        undo.callback(_jax_internals.keep_backends(_restore_options))
+        yield undo
+        record.publish()
+        state.unapplied.cache_clear()
+        undo.pop_all()
+
+
+def _restore_options() -> None:
+    import jax
+
+    for option, value in _earlier_options.items():
+        jax.config.update(option, value)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for variable in os.environ.keys() - before.keys():
+        del os.environ[variable]
+    os.environ.update({name: text for name, text in before.items() if os.environ.get(name) != text})

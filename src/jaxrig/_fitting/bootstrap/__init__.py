@@ -1,0 +1,1 @@
+"""Bootstraps of fits and of any statistic, and their intervals."""

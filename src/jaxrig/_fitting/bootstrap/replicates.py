@@ -1,0 +1,213 @@
+"""`Bootstrap`: the replicates of a statistic, and the intervals that follow from them.
+
+The intervals are those of Efron and Tibshirani's "An Introduction to the Bootstrap".
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxrig import _tables
+from jaxrig._errors import warn
+from jaxrig._fitting import calls, plots, reports
+from jaxrig._fitting.calls import MapOptions
+from jaxrig._fitting.parameters import ParameterLayout
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.options import check_choice
+
+Method: TypeAlias = Literal["percentile", "basic", "bca"]
+
+ONE_SIGMA = 0.6826894921370859
+
+_MOST_JACKKNIFE_GROUPS = 2000
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap(reports.Report):
+    """The result of `jaxrig.bootstrap` or `Fit.bootstrap`. It prints as a table.
+
+    Attributes:
+        estimate: the statistic of the data themselves.
+        replicates: the same with a leading axis. The row of one that failed is NaN.
+        method: "parametric" or "pairs".
+        p_value: of the fit's deviance among those of a parametric bootstrap. It is `None` for
+            pairs, and where `sigma` was estimated, since that makes any fit look good.
+    """
+
+    estimate: PyTree
+    replicates: PyTree
+    method: str
+    p_value: float | None
+    _jackknife: Callable[[], PyTree]
+    _name: str
+    _options: MapOptions
+    _provenance: dict[str, Any]
+
+    @functools.cached_property
+    def _layout(self) -> ParameterLayout:
+        return ParameterLayout.of(self.estimate, self._name)
+
+    @functools.cached_property
+    def ok(self) -> np.ndarray:
+        """Which replicates succeeded. Errors and intervals come from those alone."""
+        found: np.ndarray = np.isfinite(self._layout.ravel(self.replicates)).all(axis=1)
+        return found
+
+    @property
+    def failed(self) -> int:
+        """How many did not."""
+        return int(np.count_nonzero(~self.ok))
+
+    @property
+    def _rows(self) -> np.ndarray:
+        rows: np.ndarray = self._layout.ravel(self.replicates)[self.ok]
+        return rows
+
+    @property
+    def stderr(self) -> PyTree:
+        """The standard deviation of the replicates, shaped like `estimate`."""
+        rows = self._rows.astype(float)  # a float32's square may be out of its range
+        spread = rows.std(axis=0, ddof=1) if len(rows) > 1 else np.full(rows.shape[1], np.nan)
+        return self._shaped(spread)
+
+    def interval(
+        self, level: float = ONE_SIGMA, method: Method = "percentile"
+    ) -> tuple[PyTree, PyTree]:
+        """The lower and upper ends, each shaped like `estimate`.
+
+        Args:
+            level: the probability that the interval should cover; by default that of one sigma.
+            method: "percentile", "basic", or "bca", which corrects for bias and skew. Its first
+                use runs a jackknife.
+        """
+        method = method.lower() if isinstance(method, str) else method  # type: ignore[assignment]
+        check_choice("method", method, Method)
+        below, rows, estimate = (
+            tails(level),
+            self._rows,
+            self._layout.ravel(self.estimate),
+        )
+        if not len(rows):
+            ends = np.full((2, len(estimate)), np.nan)
+        elif method == "bca":
+            jackknife = self._layout.ravel(self._left_out)
+            ends = bca(rows, estimate, jackknife[np.isfinite(jackknife).all(1)], below)
+            if np.isnan(ends).any():
+                warn("A BCa interval is NaN: its estimate lies beyond all of its replicates.")
+        else:
+            ends = np.quantile(rows, below, axis=0)
+            ends = 2 * estimate - ends[::-1] if method == "basic" else ends
+        return self._shaped(ends[0]), self._shaped(ends[1])
+
+    def apply(self, fn: Callable[[PyTree], PyTree]) -> "Bootstrap":
+        """The bootstrap of a derived quantity: `fn` of the estimate, and of each replicate."""
+        with calls.as_before(self._provenance):
+            estimate = calls.once(_derive, self.estimate, fn, self.estimate)
+        return dataclasses.replace(
+            self,
+            estimate=estimate,
+            replicates=self._on_rows(fn, self.replicates),
+            _jackknife=functools.partial(self._on_jackknife, fn),
+            _name="value",
+        )
+
+    def _on_rows(self, fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
+        with calls.allowing_nans(), calls.as_before(self._provenance):
+            return parallel.map(_derive, rows, args=(fn, self.estimate), **self._options)
+
+    def _on_jackknife(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
+        return self._on_rows(fn, self._left_out)
+
+    @functools.cached_property
+    def _left_out(self) -> PyTree:
+        with calls.allowing_nans(), calls.as_before(self._provenance):
+            return self._jackknife()
+
+    def plot(self, axes: Sequence[Any] | None = None) -> Any:
+        """Draw a histogram of each quantity on matplotlib axes, and return them."""
+        estimate = self._layout.ravel(self.estimate)
+        return plots.histograms(self._rows, self._layout.labels, estimate, axes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON, with the settings and versions that produced it."""
+        numbers = {name: getattr(self, name) for name in ("estimate", "stderr", "replicates")}
+        counts = {"n": len(self.ok), "failed": self.failed, "p_value": self.p_value}
+        return (
+            {"method": self.method}
+            | counts
+            | reports.plain(numbers)
+            | copy.deepcopy(self._provenance)
+        )
+
+    def _shaped(self, vector: np.ndarray) -> PyTree:
+        return jax.tree.map(lambda x: x[()], self._layout.unravel(vector))
+
+    def _report(self) -> tuple[_tables.Rows, list[str]]:
+        columns = map(self._layout.ravel, (self.estimate, self.stderr, *self.interval()))
+        rows = [
+            (
+                label,
+                reports.number(value, error),
+                f"{error:.3g}",
+                *(reports.number(x, error) for x in ends),
+            )
+            for label, value, error, *ends in zip(self._layout.labels, *columns, strict=True)
+        ]
+        notes = [f"{len(self.ok):,} replicates ({self.method}), of which {self.failed:,} failed."]
+        if self.p_value is not None:
+            notes.append(f"Goodness of fit: p = {self.p_value:.3g}.")
+        return [("quantity", "estimate", "std. error", "16%", "84%"), *rows], notes
+
+
+def whole_or_nan(result: PyTree, is_ok: Any = True) -> PyTree:
+    """A statistic as floats, all of them NaN if any is not finite."""
+    floats = jax.tree.map(lambda x: jnp.asarray(x, float), result)
+    if not (leaves := jax.tree.leaves(floats)):
+        raise ValueError(f"The statistic returned {result!r}. It must return numbers.")
+    for leaf in leaves:
+        is_ok &= jnp.isfinite(leaf).all()
+    return jax.tree.map(lambda x: jnp.where(is_ok, x, jnp.nan), floats)
+
+
+def _derive(row: PyTree, fn: Callable[[PyTree], PyTree], estimate: PyTree) -> PyTree:
+    """`fn` never sees a failed row, whose NaNs could make a loop endless."""
+    is_ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(row)]))
+    return whole_or_nan(fn(jax.tree.map(lambda a, b: jnp.where(is_ok, a, b), row, estimate)), is_ok)
+
+
+def tails(level: Any) -> np.ndarray:
+    """The probabilities below the two ends."""
+    if not 0 < level < 1:
+        raise ValueError(f"level={level!r} must be a probability between 0 and 1, such as 0.95.")
+    return np.array([(1 - level) / 2, (1 + level) / 2])
+
+
+def jackknife_groups(count: int) -> np.ndarray:
+    """The points to leave out in turn: each alone, or random groups if there are many."""
+    size = -(-count // _MOST_JACKKNIFE_GROUPS)
+    order = np.random.default_rng(0).permutation(count).astype(np.int32)
+    return order[: count - count % size].reshape(-1, size)
+
+
+def bca(rows: np.ndarray, estimate: np.ndarray, jackknife: np.ndarray, below: np.ndarray) -> Any:
+    """NaN for a quantity whose estimate lies beyond all its replicates."""
+    with np.errstate(all="ignore"):
+        bias = special.ndtri(((rows < estimate).mean(0) + (rows <= estimate).mean(0)) / 2)
+        influence = jackknife.sum(0) / len(jackknife) - jackknife
+        influence /= np.sqrt((influence**2).sum(0))
+        acceleration = np.nan_to_num((influence**3).sum(0) / 6)
+        shifted = bias + special.ndtri(below)[:, None]
+        corrected = special.ndtr(bias + shifted / (1 - acceleration * shifted))
+    ends = [
+        np.quantile(column, chances) if np.isfinite(chances).all() else np.full(2, np.nan)
+        for column, chances in zip(rows.T, corrected.T, strict=True)
+    ]
+    return np.transpose(ends)

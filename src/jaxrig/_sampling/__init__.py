@@ -1,0 +1,1 @@
+"""Markov chains for NumPyro models, run through `map`."""

@@ -1,0 +1,82 @@
+"""Launches through jax-triton, and compilation for a GPU that need not be here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
+from triton.compiler import ASTSource
+
+from jaxrig._triton import frame
+from jaxrig._triton.launches import TRITON_LOCK, GpuType, Launch
+
+# jax-triton 0.4 takes Triton 3.6, which lacks this name, for a build without NVIDIA's backend.
+vars(driver).setdefault("TMA_TF32", 0)
+
+import jax_triton  # noqa: E402
+
+_CLOCKS = {"cuda": frame.cuda_clock, "rocm": frame.rocm_clock}
+
+
+def run(target: GpuType, launch: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
+    outputs: Sequence[jax.Array] = jax_triton.triton_call(
+        inputs=arrays,
+        kernel=frame.frame,
+        name=launch.kernel.__name__,
+        out_type=list(launch.outputs.values()),
+        grid=launch.grid,
+        compute_capability=target.architecture if target.platform == "cuda" else None,
+        backend_options=_options(launch),
+        **launch.unused_outputs,
+        **_constants(target, launch),
+    )
+    return outputs
+
+
+def stages(target: GpuType, launch: Launch) -> dict[str, Any]:
+    """The code at each stage of Triton's compiler."""
+    constants = _constants(target, launch) | launch.unused_outputs
+    types = {name: _pointer(x) for name, x in launch.outputs.items()}
+    types["inputs"] = tuple(map(_pointer, launch.inputs))
+    names = frame.frame.arg_names
+    # jax-triton assumes the same of XLA's buffers.
+    places: list[tuple[int, ...]] = [(0, i) for i in range(len(launch.inputs))]
+    places += [(names.index(name),) for name in launch.outputs]
+    aligned = {place: [["tt.divisibility", 16]] for place in places}
+    signature = {name: types.get(name, "constexpr") for name in names}
+    backend, lanes = ("cuda", 32) if target.platform == "cuda" else ("hip", 64)
+    with TRITON_LOCK:
+        compiled = triton.compile(
+            ASTSource(frame.frame, signature, constants, aligned),
+            target=GPUTarget(backend, target.architecture, lanes),
+            options=_options(launch),
+        )
+    return dict(compiled.asm)
+
+
+def identity(launches: Sequence[Launch]) -> dict[str, Any]:
+    """What a tuning result depends on. A kernel's key covers the functions that it calls."""
+    kernels = [frame.frame, *(launch.kernel for launch in launches)]
+    with TRITON_LOCK:
+        return {"triton": triton.__version__, "source": [kernel.cache_key for kernel in kernels]}
+
+
+def can_compile() -> bool:
+    """Not if `TRITON_INTERPRET` was set when Triton was imported."""
+    return all(isinstance(f, triton.JITFunction) for f in (triton.language.sum, frame.frame))
+
+
+def _constants(target: GpuType, launch: Launch) -> dict[str, Any]:
+    constants = frame.Constants(launch.constants, tuple(map(type, launch.constants)))
+    return launch.frame_constants(constants, _CLOCKS[target.platform])
+
+
+def _options(launch: Launch) -> dict[str, Any]:
+    # Triton 3.9 warns that its default for fused multiply-adds will change.
+    return {"enable_fp_fusion": True, **dict(launch.options)}
+
+
+def _pointer(x: jax.ShapeDtypeStruct) -> Any:
+    return jax_triton.triton_lib.get_type_id(jax.core.ShapedArray(x.shape, x.dtype))

@@ -1,0 +1,55 @@
+"""The GPU that Triton would run on, and whether Triton is there to do it."""
+
+import contextvars
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import jax
+
+from jaxrig._triton.launches import GpuType, Runner
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    platform: str
+    model: str
+    runner: Runner = dataclasses.field(compare=False)
+
+
+target: contextvars.ContextVar[GpuType | None] = contextvars.ContextVar("target", default=None)
+"""The GPU to lower for, if that is not the one that is here."""
+
+
+def attached() -> Gpu | None:
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return None
+    platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return Gpu(platform, device.device_kind, runner_for(GpuType(platform, None)))
+
+
+def runner_for(gpu: GpuType) -> Runner:
+    def run(*args: Any) -> Any:
+        from jaxrig._triton import compiler
+
+        return compiler.run(gpu, *args)
+
+    return run
+
+
+@functools.cache
+def missing(*, to_compile: bool) -> str | None:
+    """Why Triton cannot compile here, or cannot interpret; `None` if it can."""
+    name = "compiler" if to_compile else "interpreter"
+    try:
+        module = importlib.import_module(f"jaxrig._triton.{name}")
+    except Exception as error:  # jax-triton leans on JAX's private modules, and can raise anything
+        return (
+            f"Triton cannot be imported ({type(error).__name__}: {error}). "
+            "Add the triton extra, on Linux with Python 3.12: pip install triton jax-triton"
+        )
+    if to_compile and not module.can_compile():
+        return "Triton was imported under TRITON_INTERPRET, and cannot compile. Unset that variable"
+    return None

@@ -1,1 +1,0 @@
-"""All that imports Triton. Nothing here is imported until a kernel is launched."""

@@ -1,0 +1,137 @@
+"""`map`, `fit_many` and `sample` on one GPU, each beside stock JAX in the same process.
+
+It fails if `map` on device arrays has under 0.9 times the speed of `jit(vmap)`, on any workload
+that takes that over a millisecond. With `--as-gpu`, one CPU device is planned for as a GPU is and
+jaxrig's compiler tuning is off, which shows the plan's own overhead and nothing about a GPU.
+"""
+
+import argparse
+import functools
+import json
+import sys
+from pathlib import Path
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import workloads
+from numpyro import distributions
+from numpyro.infer import MCMC, NUTS
+
+import jaxrig
+from jaxrig._hardware import devices
+
+LEAST_RATIO, SHORTEST_JUDGED_SECONDS = 0.9, 1e-3
+ROUNDS, SECONDS_PER_CASE = 25, 2
+
+
+def side_by_side(**calls):
+    """The least time of each warm call, taking turns, and the first result of each."""
+    results = {name: harness.timed(call)[1] for name, call in calls.items()}
+    rounds = []
+    while len(rounds) < ROUNDS and (len(rounds) < 2 or np.sum(rounds) < SECONDS_PER_CASE):
+        rounds.append([harness.timed(call)[0] for call in calls.values()])
+    return dict(zip(calls, np.min(rounds, axis=0).tolist(), strict=True)), results
+
+
+def time_map(workload, from_host):
+    fn, xs = workloads.load(workload)
+    xs = np.asarray(xs) if from_host else jax.block_until_ready(jnp.asarray(xs))
+    seconds, results = side_by_side(
+        jaxrig=functools.partial(jaxrig.map, fn, xs),
+        stock=functools.partial(jax.jit(jax.vmap(fn)), xs),
+    )
+    np.testing.assert_allclose(*(float(abs(y).sum()) for y in results.values()), rtol=1e-6)
+    plan = jaxrig.explain(fn, xs)
+    return seconds | {"plan": f"{plan.route} on {plan.devices[0].platform}"}
+
+
+def time_fit_many(count):
+    def decay(p, t):
+        return p[0] * jnp.exp(-t / p[1]) + p[2]
+
+    t, start = np.linspace(0, 10, 128), np.array([80.0, 2, 4])
+    ys = jax.random.poisson(jax.random.key(0), decay([100, 3, 5], t), (count, len(t))).astype(float)
+    one = jax.jit(jax.vmap(lambda y: jaxrig.fit(decay, t, y, start, likelihood="poisson").params))
+    seconds, results = side_by_side(
+        jaxrig=lambda: jaxrig.fit_many(decay, t, ys, start, likelihood="poisson").params,
+        stock=lambda: one(ys),
+    )
+    np.testing.assert_allclose(*results.values(), rtol=1e-6)
+    return seconds
+
+
+def time_sample(chains):
+    """One whole call each, compiling included."""
+
+    def model(y):
+        mean = numpyro.sample("mean", distributions.Normal(0, 10))
+        spread = numpyro.sample("spread", distributions.HalfNormal(5))
+        numpyro.sample("y", distributions.Normal(mean, spread), obs=y)
+
+    def stock():
+        sizes = {"num_warmup": 500, "num_samples": 500, "num_chains": chains}
+        mcmc = MCMC(NUTS(model), chain_method="vectorized", progress_bar=False, **sizes)
+        mcmc.run(jax.random.key(0), y)
+        return mcmc.get_samples()["mean"]
+
+    def ours():
+        return jaxrig.sample(model, (y,), key=0, chains=chains, warmup=500, draws=500).samples[
+            "mean"
+        ]
+
+    y = np.random.default_rng(0).normal(3, 2, 100)
+    timings = {"jaxrig": harness.timed(ours), "stock": harness.timed(stock)}
+    for _, draws in timings.values():
+        np.testing.assert_allclose(np.mean(draws), y.mean(), atol=0.05)
+    return {name: seconds for name, (seconds, _) in timings.items()}
+
+
+def misses(report):
+    return [
+        f"{case} has {times['stock'] / times['jaxrig']:.2f} times the speed of jit(vmap)."
+        for case, times in report.items()
+        if case.startswith("map, on the device")
+        and times["stock"] > SHORTEST_JUDGED_SECONDS
+        and times["stock"] < LEAST_RATIO * times["jaxrig"]
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="also write the times here")
+    parser.add_argument("--as-gpu", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.as_gpu:
+        jaxrig.configure(platform="cpu", cpu_devices=1, cache_dir="off", compiler_tuning=False)
+        devices.is_accelerator = lambda device: True
+    # The platform is left open, as most users leave it, so that a job may go to the CPU.
+    elif jaxrig.configure(cache_dir="off").platform == "cpu":
+        raise SystemExit("JAX has found no GPU.")
+
+    names = (*(workloads.REFERENCE if workloads.SHARED.exists() else ()), *workloads.OWN)
+    cases = {
+        f"map, {place}: {name}": functools.partial(time_map, name, place == "from the host")
+        for place in ("on the device", "from the host")
+        for name in names
+    }
+    count = 2**14 if arguments.as_gpu else 2**20
+    cases[f"fit_many, {count:,} sets"] = functools.partial(time_fit_many, count)
+    cases |= {f"sample, {n} chains": functools.partial(time_sample, n) for n in (4, 256)}
+
+    harness.print_header("case", "jaxrig, s", "stock JAX, s", "ratio", "plan")
+    report = {}
+    for case, measure in cases.items():
+        times = report[case] = measure()
+        ours, stock = times["jaxrig"], times["stock"]
+        harness.print_row(case, ours, stock, stock / ours, times.get("plan", ""))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2))
+    print(*misses(report) or ["Every target is met."], sep="\n")
+    return bool(misses(report))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,140 @@
+"""Summaries, doubts and exports, on draws that are made up."""
+
+import json
+import pickle
+import sys
+
+import hypothesis
+import jax
+import numpy as np
+import numpyro.diagnostics
+import pytest
+from hypothesis import strategies as st
+
+import jaxrig
+from jaxrig._fitting.reports import provenance
+from jaxrig._sampling import diagnostics
+
+
+def noise(*shape, chains=4, draws=500):
+    return np.random.default_rng(0).normal(size=(chains, draws, *shape))
+
+
+def posterior(stats=None, deterministic=None, **latent):
+    samples = latent | (deterministic or {})
+    return jaxrig.Posterior(samples, stats or {}, tuple(latent), "NUTS", 100, provenance())
+
+
+@hypothesis.given(
+    shape=st.lists(st.integers(1, 4), max_size=2),
+    chains=st.integers(1, 5),
+    draws=st.integers(4, 60),
+    level=st.sampled_from([0.5, 0.68, 0.95]),
+    block=st.sampled_from([1, 200, 10**6]),
+)
+@hypothesis.example(shape=[4, 4], chains=1, draws=4, level=0.5, block=1)
+def test_the_summary_is_numpyros(shape, chains, draws, level, block):
+    x = noise(*shape, chains=chains, draws=draws)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(diagnostics, "_BLOCK_VALUES", block)
+        found = posterior(x=x).summary(level=level)["x"]
+    with np.errstate(divide="ignore"):  # its autocorrelation time of four draws can be exactly 0
+        expected = numpyro.diagnostics.summary({"x": x}, level)["x"]
+    assert list(found) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-9, strict=True)
+
+
+def test_tiny_float32_values_keep_their_diagnostics():
+    found = posterior(x=(1e-30 * noise()).astype(np.float32)).summary("x")["x"]
+    assert found["std"] == pytest.approx(1e-30, rel=0.05, abs=0)
+    assert found["r_hat"] == pytest.approx(1, abs=0.01)
+
+
+def with_an_odd_chain():
+    x = noise(2, 3)
+    x[0, :, 1, 2] += 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [
+        (noise(300), []),
+        (np.stack([noise(), 1 + 2e-16 * noise().cumsum(1).clip(-2, 2)], -1), []),
+        (with_an_odd_chain(), ["for x[1,2], above 1.05", "for x[1,2], below 400"]),
+        (noise(draws=100).repeat(3, axis=1)[:1], ["for x, below 100"]),
+        (noise(draws=1) + 1e-9 * noise(), ["have not mixed", "size is 2 for x"]),
+        (np.ones((4, 100)), ["never moved"]),
+        (noise(draws=3), ["draws=3 is too few"]),
+    ],
+    ids=["clean", "constant", "unmixed", "correlated", "far apart", "stuck together", "short"],
+)
+def test_doubts(x, expected):
+    found = posterior(x=x).warnings
+    assert len(found) == len(expected)
+    assert all(words in doubt for words, doubt in zip(expected, found, strict=True))
+
+
+def test_divergences_are_counted_and_shown():
+    found = posterior({"diverging": np.arange(2000).reshape(4, 500) < 3}, x=noise())
+    assert found.divergences == 3
+    assert "3 of 2000 draws ended in a divergence" in repr(found)
+
+
+def test_tables_show_the_spread_and_keep_names_as_text():
+    found = posterior(deterministic={"<b>": noise(5, 5)}, date=2459000.5 + 1e-4 * noise())
+    header, date, *rest, title = repr(found).splitlines()
+    assert title == "NUTS: 4 chains of 500 draws, after 100 of warm-up."
+    assert header.split() == ["site", "mean", "std", "median", "5.0%", "95.0%", "n_eff", "r_hat"]
+    assert float(date.split()[1]) == pytest.approx(found.samples["date"].mean(), abs=1e-6)
+    assert (rest[-2].split()[0], rest[-1]) == ("<b>[2,1]", "and 13 more")
+    assert len(repr(found.summary()).splitlines()) == 27
+    for page in (found._repr_html_(), found.summary()._repr_html_()):
+        assert "&lt;b&gt;[0,0]" in page
+        assert "<b>" not in page
+
+
+def test_deterministic_sites_of_any_kind_are_summarised():
+    parts = {"z": 1j * noise(), "none": noise(0), "flag": noise() > 0}
+    summary = posterior(deterministic={"d": parts}, x=noise()).summary()
+    assert list(summary) == ["x", "d['flag']", "d['z'].real", "d['z'].imag"]
+    assert summary["d['flag']"]["mean"] == (noise() > 0).mean()
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="Did you mean 'sigma'"):
+        posterior(sigma=noise()).summary("sgima")
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        posterior(sigma=noise()).summary(level=95)
+
+
+def test_it_survives_json_and_pickle():
+    found = posterior(deterministic={"one": np.ones((4, 500))}, x=noise(2))
+    record = json.loads(json.dumps(pickle.loads(pickle.dumps(found)).to_dict(), allow_nan=False))
+    assert record["summary"]["x"]["mean"] == pytest.approx(noise(2).mean((0, 1)))
+    assert record["summary"]["one"]["r_hat"] is None
+    assert (record["kernel"], record["chains"], record["draws"]) == ("NUTS", 4, 500)
+    assert (record["versions"]["jax"], record["settings"]["x64"]) == (jax.__version__, True)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
+def test_arviz_gets_the_draws_and_their_stats():
+    import arviz
+
+    stats = {"diverging": noise() > 3, "potential_energy": noise(), "energy": noise()}
+    data = posterior(stats, x=noise(3)).to_arviz()
+    assert data.posterior["x"].dims[:2] == ("chain", "draw")
+    np.testing.assert_array_equal(data.sample_stats["lp"], -noise())
+    np.testing.assert_allclose(arviz.rhat(data)["x"], 1, atol=0.01)
+    np.testing.assert_array_equal(posterior(x=noise()).to_arviz().posterior["x"], noise())
+
+
+def test_a_missing_arviz_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "arviz", None)
+    with pytest.raises(ImportError, match="pip install arviz"):
+        posterior(x=noise()).to_arviz()
+
+
+def test_chains_that_are_stuck_apart_have_not_mixed():
+    assert "R-hat is inf" in posterior(x=np.arange(4.0)[:, None].repeat(64, 1)).warnings[0]
