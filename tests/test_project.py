@@ -1,14 +1,17 @@
 """The docs hold, and the layers are as docs/architecture.md says."""
 
 import ast
+import doctest
 import graphlib
 import re
 import runpy
 import shutil
 import textwrap
 
+import jax.numpy as jnp
 import pytest
 
+import jaxrig
 from jaxrig._config.declarations import DECLARATIONS
 
 from support import ROOT
@@ -40,6 +43,13 @@ PACKAGE = ROOT / "src" / "jaxrig"
 )
 def test_examples_run(fresh, page):
     fresh("\n".join(EXAMPLE.findall(page.read_text())))
+
+
+@pytest.mark.parametrize("call", [jaxrig.map, jaxrig.explain])
+def test_examples_in_docstrings_run(call):
+    (examples,) = doctest.DocTestFinder().find(call, globs={"jaxrig": jaxrig, "jnp": jnp})
+    outcome = doctest.DocTestRunner().run(examples)
+    assert (outcome.attempted > 0, outcome.failed) == (True, 0)
 
 
 def test_the_table_and_the_keywords_follow_the_declarations():

@@ -13,7 +13,7 @@ from jaxrig._errors import NanError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
-from jaxrig._parallel import debugging, dispatch, inputs, options, traces
+from jaxrig._parallel import debugging, dispatch, inputs, options, sizes, traces
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.host import direct, stream
 from jaxrig._parallel.inputs import Job, PyTree
@@ -40,7 +40,8 @@ def map(
 ) -> PyTree:
     """Evaluate `fn(x, *args)` for each item `x` of `xs`, in parallel.
 
-    It works under `jit`, `grad` and `vmap`, and inside another `map`.
+    It works under `jit`, `grad` and `vmap`, and inside another `map`. On a GPU, arrays that are on
+    the device stay there. If no platform or devices were named, loops of small steps go to the CPU.
 
     Args:
         fn: a function that JAX can trace. As with `jax.jit` it is traced once per shape, so
@@ -63,10 +64,14 @@ def map(
         MemoryLimitError: before the run, if one item or the results cannot fit.
         CheckpointError: if the folder is not this job's, is in use, or cannot be written.
         NanError: under `debug_nans` or `debug_infs`, for the first item with such a result.
+
+    Example:
+        >>> jaxrig.map(lambda x, a: a * x, jnp.arange(3), args=(10,)).tolist()
+        [0, 10, 20]
     """
     with options.cluster_call(devices):
         chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
-        return _stack(inputs.make_job(fn, call_plainly, xs, inputs.as_args(args)), chosen)
+        return _run(inputs.make_job(fn, call_plainly, xs, inputs.as_args(args)), chosen)
 
 
 def replicate(
@@ -95,7 +100,7 @@ def replicate(
                 f"n={n} is more than the 2**32 replicates of one key. Use several keys."
             )
         keyed = (inputs.as_key(key), *inputs.as_args(args))
-        return _stack(inputs.make_job(fn, _call_with_key, inputs.Indices(n), keyed), chosen)
+        return _run(inputs.make_job(fn, _call_with_key, inputs.Indices(n), keyed), chosen)
 
 
 def imap(
@@ -126,12 +131,10 @@ def imap(
         with _without_users_mesh():
             opened: contextlib.AbstractContextManager[Callable[[range], PyTree]]
             if dispatch.untraced_plan():
-                size, opened = chunk_size or stream.LONGEST_SLICE, _eager_loop(job, chosen)
+                size, opened = chunk_size or sizes.LONGEST_SLICE, _eager_loop(job, chosen)
             else:
-                trace = traces.trace(job)
-                size = chunk_size or stream.default_slice_size(trace.program, chosen.max_memory)
-                task = dispatch.plan_concrete(job, chosen, trace, size)
-                opened = stream.Stream(task, size).opened()
+                task = dispatch.plan(job, chosen._replace(is_sliced=True, slice_size=chunk_size))
+                size, opened = task.slice_size, stream.Stream(task).opened()
 
     @state.carry_scope
     def as_now(step: Callable[..., Any], argument: Any) -> Any:
@@ -179,11 +182,11 @@ def map_sum(
         is_plain = dispatch.untraced_plan() is not None
         job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args), keep_layout=not is_plain)
         if is_plain:
-            return jax.tree.map(lambda y: y.sum(0), _stack(job, chosen))
+            return jax.tree.map(lambda y: y.sum(0), _run(job, chosen))
         if _jax_internals.is_transforming():
-            return computation.evaluate(dispatch.plan_traced(job, chosen, reduce), reduce)
-        with _without_users_mesh(), debugging.without_jaxs_checks():
-            total = computation.evaluate(dispatch.plan_traced(job, chosen, reduce), reduce)
+            return _run(job, chosen._replace(reduce=reduce))
+        with debugging.without_jaxs_checks():
+            total = _run(job, chosen._replace(reduce=reduce))
     if fault := nans.first_fault(total, debugging.active_tests()):
         # This raises for the first bad item.
         for _ in imap(fn, xs, args=args, devices=devices, max_memory=max_memory):
@@ -235,14 +238,22 @@ def explain(
     progress: bool | str | None = None,
     checkpoint: Folder = None,
 ) -> Plan:
-    """What `map` would do with these arguments, and why. It compiles `fn` but runs nothing."""
+    """What `map` would do with these arguments, and why. It compiles `fn` but runs nothing.
+
+    The arguments are those of `map`, which gets its plan from the same dispatcher.
+
+    Returns:
+        The `Plan`, with the route, the devices, the sizes and a reason for each choice.
+
+    Example:
+        >>> jaxrig.explain(jnp.exp, jnp.zeros(8)).route
+        'direct'
+    """
     chosen = options.parse(backend, batch_size, devices, max_memory, progress, checkpoint)
     job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
     refuse_under_transformations("explain")
     with _without_users_mesh():
-        return (
-            dispatch.untraced_plan() or dispatch.plan_concrete(job, chosen, traces.trace(job)).plan
-        )
+        return dispatch.untraced_plan() or dispatch.plan(job, chosen).plan
 
 
 def call_plainly(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
@@ -253,8 +264,8 @@ def _call_with_key(fn: Callable[..., PyTree], i: jax.Array, key: jax.Array, *arg
     return fn(jax.random.fold_in(key, i), *args)
 
 
-def _stack(job: Job, chosen: Options) -> PyTree:
-    """Run a job by the route that the dispatcher chooses."""
+def _run(job: Job, chosen: Options) -> PyTree:
+    """By the route that the dispatcher chooses."""
     untraced = dispatch.untraced_plan()
     if untraced and untraced.route == "replay":
         return debugging.plain_map(job)
@@ -265,13 +276,12 @@ def _stack(job: Job, chosen: Options) -> PyTree:
     with _without_users_mesh():
         if untraced:
             opened = _eager_loop(job, chosen)
-        elif _jax_internals.is_transforming():
-            return computation.evaluate(dispatch.plan_traced(job, chosen, None), None)
+        elif (task := dispatch.plan(job, chosen)).plan.route == "direct":
+            return direct.evaluate(task)
+        elif task.plan.route == "traced":
+            return computation.evaluate(task)
         else:
-            task = dispatch.plan_concrete(job, chosen, traces.trace(job))
-            if task.plan.route == "direct":
-                return direct.evaluate(task)
-            opened = stream.Stream(task, job.length).opened()
+            opened = stream.Stream(task).opened()
         with opened as evaluate:
             return evaluate(range(job.length))
 

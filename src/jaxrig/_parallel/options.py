@@ -34,6 +34,11 @@ class Options(NamedTuple):
     checkpoint: Path | None
     spans_cluster: bool = False
     """Whether the other processes of a cluster take part."""
+    reduce: str | None = None
+    """How the results are summed, in `map_sum`."""
+    is_sliced: bool = False
+    """Whether the results are wanted a slice at a time, as in `imap`."""
+    slice_size: int | None = None
 
 
 def parse(

@@ -60,3 +60,5 @@ class Task(NamedTuple):
     options: Options
     trace: Trace
     plan: Plan
+    slice_size: int
+    """How many items' results are wanted at a time."""

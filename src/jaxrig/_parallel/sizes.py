@@ -25,6 +25,9 @@ _ACCELERATOR_BATCH_BYTES = (2**22, 2**30)
 # `lapack_work`.
 _BLOCKING_LAPACK_WORK = 200_000 // 64
 
+LONGEST_SLICE = 2**16
+_SLICE_BYTES = 64 * 2**20
+
 _FEW_SIZES = (256, 8192)  # of chunks, so that a new length seldom needs a new executable
 _CHUNK_WORK = 100_000_000  # hides the dispatch of a chunk
 _QUEUE_CHUNK_BYTES = (2**18, 2**22)  # every chunk is copied whole, however few items it holds
@@ -120,6 +123,11 @@ def on_accelerator(
         even, step = length / (workers * math.ceil(length / (workers * batch))), -(-batch // 8)
         batch = math.ceil(even / step) * step
     return batch, batch, reason
+
+
+def slice_size(program: Program, max_memory: int | None) -> int:
+    room = min(_SLICE_BYTES, (max_memory or 4 * _SLICE_BYTES) // 4)
+    return max(1, min(room // max(program.result_bytes, 1), LONGEST_SLICE))
 
 
 def scaled(size: int, factor: float) -> int:

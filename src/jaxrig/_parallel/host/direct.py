@@ -29,7 +29,7 @@ def working_memory(program: Program, job: Job, rows: int, device: Device) -> int
 
 
 def evaluate(task: Task) -> PyTree:
-    job, options, trace, plan = task
+    job, options, trace, plan, _ = task
     (device,), rows, everything = plan.devices, plan.batch_size, range(job.length)
     on_accelerator, here = hardware.is_accelerator(device), meshes.on_all(plan.devices)
     executable = _executable_for(trace.program, job, rows, device)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxrig import _fork, _peers
-from jaxrig._compile.program import Program
 from jaxrig._hardware import blas
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import debugging, meshes, sizes
@@ -23,21 +22,13 @@ from jaxrig._parallel.plan import Task
 Advance = Callable[[int], None]
 """Is told how many more items have finished."""
 
-LONGEST_SLICE = 2**16
-_SLICE_BYTES = 64 * 2**20
-
-
-def default_slice_size(program: Program, max_memory: int | None) -> int:
-    room = min(_SLICE_BYTES, (max_memory or 4 * _SLICE_BYTES) // 4)
-    return max(1, min(room // max(program.result_bytes, 1), LONGEST_SLICE))
-
 
 class Stream:
     """Computes nothing until it is opened and asked for a span of items."""
 
-    def __init__(self, task: Task, slice_size: int) -> None:
-        self._job, self._options, self._trace, self._plan = task
-        self._program, self._slice_size = task.trace.program, slice_size
+    def __init__(self, task: Task) -> None:
+        self._job, self._options, self._trace, self._plan, self._slice_size = task
+        self._program = task.trace.program
         self._args = task.trace.concrete_args(task.job)
         self._home = hardware.default_devices()[0]
         self._is_divided = division.is_divided(self._program.cost, task.options)

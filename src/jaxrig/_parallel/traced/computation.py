@@ -81,13 +81,13 @@ class _Computation(NamedTuple):
         return [y.sum(0) if self.is_sum else y for y in results]
 
 
-def evaluate(task: Task, reduce: str | None) -> PyTree:
-    """Stack the results, or sum them if there is a way to `reduce`."""
-    job, options, trace, plan = task
+def evaluate(task: Task) -> PyTree:
+    """Stack the results, or sum them if the options say how to `reduce`."""
+    job, options, trace, plan, _ = task
     program, args = trace.program, [*trace.captured, *job.broadcast_args]
     if job.length == 0:
         empty = [jnp.zeros((0, *y.shape), y.dtype) for y in program.result_types]
-        return trace.rebuild([y.sum(0) for y in empty] if reduce else empty)
+        return trace.rebuild([y.sum(0) for y in empty] if options.reduce else empty)
 
     layout = job.layout or Layout(job.length, plan.devices)
     target = CompileTarget.of(plan.devices[0])
@@ -96,12 +96,12 @@ def evaluate(task: Task, reduce: str | None) -> PyTree:
         backend=plan.backend,
         batch_size=plan.batch_size,
         is_batch_size_given=program.cost.must_go_singly or options.batch_size is not None,
-        reduce=reduce or "auto",
+        reduce=options.reduce or "auto",
         is_deterministic=target.is_deterministic,
         max_memory=_left_by_prologue(program, target, layout, options.max_memory),
     )
     items, is_split = _items(program, job, layout)
-    computation = _Computation(program, target, loop_options, is_split, reduce is not None)
+    computation = _Computation(program, target, loop_options, is_split, bool(options.reduce))
     if not jax.sharding.get_abstract_mesh().empty:
         return trace.rebuild(computation.under_users_mesh(items, args))
     if _jax_internals.is_transforming() or program.cost.mesh_devices:
@@ -111,9 +111,7 @@ def evaluate(task: Task, reduce: str | None) -> PyTree:
     return trace.rebuild(_run_sum(computation, items, trace.concrete_args(job)))
 
 
-def cluster_devices(
-    job: Job, options: Options, trace: Trace, reduce: str | None
-) -> tuple[Device, ...]:
+def cluster_devices(job: Job, options: Options, trace: Trace) -> tuple[Device, ...]:
     """Agree on a sum with the other processes, if any. Returns the devices, if they chose them."""
     if not options.spans_cluster:
         if job.layout and not traces.nested.value:
@@ -121,7 +119,7 @@ def cluster_devices(
         return ()
     if job.layout and not meshes.spans_processes(job.layout.devices):
         return ()
-    terms: dict[str, Any] = trace.terms(job) | {"options": f"{reduce=}"}
+    terms: dict[str, Any] = trace.terms(job) | {"options": f"reduce={options.reduce!r}"}
     if job.layout or trace.program.cost.mesh_devices:  # sharded data has chosen the devices
         agreement.agree("map_sum", None, **terms)
         return ()
