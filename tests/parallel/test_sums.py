@@ -185,7 +185,7 @@ def test_shard_places_views_of_the_data():
     xs = jnp.arange(1_000_003.0)
     placed = jaxrig.shard({"x": xs, "key": jax.random.split(jax.random.key(0), len(xs))})
     first = xs.unsafe_buffer_pointer()
-    parts = placed._windows["x"].addressable_shards
+    parts = placed._shards["x"].addressable_shards
     assert [part.device for part in parts] == jax.devices()
     assert all(first <= part.data.unsafe_buffer_pointer() < first + xs.nbytes for part in parts)
     assert len(placed) == len(xs)
@@ -246,7 +246,7 @@ def test_shard_does_not_follow_later_writes():
         xs = np.ones(length)
         placed = jaxrig.shard(xs, devices=3)
         xs[:] = 0
-        assert np.asarray(placed._windows).all()
+        assert np.asarray(placed._shards).all()
 
 
 def test_a_gradient_at_a_point_committed_to_one_device():

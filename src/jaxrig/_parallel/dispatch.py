@@ -76,9 +76,7 @@ class _Planner:
         self._at_once = min(self.slice_size, job.length)
 
     def plan(self) -> Plan:
-        default = hardware.default_devices()
-        memory.check_results(self._at_once, self._program.result_bytes, default[0])
-        devices = self._options.devices or default
+        devices = self._options.devices or hardware.default_devices()
         if hardware.is_accelerator(devices[0]) and self._is_faster_on_cpu():
             try:
                 on_cpu = self._plan_on(hardware.host_devices())
@@ -104,6 +102,9 @@ class _Planner:
         return on_cpu < _LAUNCH_WORK * launches
 
     def _plan_on(self, devices: tuple[Device, ...]) -> Plan:
+        needs_bytes = bool(self._options.checkpoint or self._options.spans_cluster)
+        through_host = needs_bytes or not hardware.is_accelerator(devices[0])
+        memory.check_results(self._at_once, self._program.result_bytes, through_host)
         return self._direct(devices) or self._fit_in_memory(self._in_chunks(devices))
 
     def _direct(self, devices: tuple[Device, ...]) -> Plan | None:

@@ -65,9 +65,12 @@ def too_large(need: float, bound: float, batch_size: int, max_memory: int | None
     )
 
 
-def check_results(count: int, item_bytes: int, device: Device) -> None:
-    need = count * item_bytes
-    if need > _ALWAYS_FREE and need > (free := min(memory.host_free(), memory.free(device))):
+def check_results(count: int, item_bytes: int, through_host: bool) -> None:
+    """They must fit on the default device, and in the host's memory if they pass through it."""
+    if (need := count * item_bytes) <= _ALWAYS_FREE:
+        return
+    free = memory.free(hardware.default_devices()[0])
+    if need > (free := min(free, memory.host_free()) if through_host else free):
         raise MemoryLimitError(
             f"The results need {describe(need)} ({count:,} items of {describe(item_bytes)}), and "
             f"{describe(free)} is free. Take them in smaller pieces with jaxrig.imap, add them "

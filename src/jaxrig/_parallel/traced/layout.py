@@ -87,11 +87,11 @@ class Layout:
         """The shards of a concrete array. Only this process's are read, and one at a time."""
         can_change = not isinstance(x, jax.Array)
         stays = hardware.is_on_accelerator(x) and len(x.devices()) == 1
-        x = meshes.place(x, meshes.on_all(tuple(x.devices()))) if stays else np.asarray(x)
         own, shards = set(meshes.local(self.devices)), []
-        for place, device in enumerate(self.devices):
-            if device in own:
-                with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval():
+            x = meshes.place(x, meshes.on_all(tuple(x.devices()))) if stays else np.asarray(x)
+            for place, device in enumerate(self.devices):
+                if device in own:
                     shard = rows = self._shard(x, place)[None]
                     if can_change:
                         shard = memory.aligned(rows.shape, dtype)
