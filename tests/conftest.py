@@ -8,6 +8,7 @@ import pytest
 
 import jaxrig
 from jaxrig._hardware import devices
+from jaxrig._parallel import options
 
 from support import SHARED, FreshPython, clean_environment
 
@@ -47,6 +48,20 @@ def pytest_sessionstart(session):
     jaxrig.configure(platform=platform, cpu_devices=1 if as_gpu else 4, cache_dir="off")
     if as_gpu:
         devices.is_accelerator = lambda device: True
+
+
+@pytest.fixture(autouse=True, scope="session")
+def at_most_the_devices_there_are():
+    """Tests ask for up to four devices. On one GPU they get that one, and check the same values."""
+    parse, count = options._as_devices, jax.local_device_count()
+    with pytest.MonkeyPatch.context() as patch:
+        too_many = range(count + 1, 5)
+        patch.setattr(
+            options,
+            "_as_devices",
+            lambda n: parse(count if type(n) is int and n in too_many else n),
+        )
+        yield
 
 
 @pytest.fixture(scope="session")

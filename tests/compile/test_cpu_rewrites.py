@@ -9,6 +9,8 @@ import pytest
 import jaxrig
 from jaxrig._compile import cpu_rewrites
 
+pytestmark = pytest.mark.cpu
+
 RANDOM = np.random.default_rng(0)
 ANGLES = np.concatenate(
     [
@@ -34,6 +36,7 @@ def tuned(name, xs):
     return np.asarray(jaxrig.map(getattr(jnp, name), xs.reshape(-1, 64), batch_size=2)).ravel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "xs"), [("sin", ANGLES), ("cos", ANGLES), ("log", POSITIVE)])
 def test_within_two_units_in_the_last_place(name, xs):
     with mpmath.workdps(40):
@@ -69,6 +72,7 @@ def test_the_setting_turns_it_off():
     np.testing.assert_array_equal(found.ravel(), jnp.sin(ANGLES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 16])
 def test_matrices_and_barriers_inside_loops(backend, size):
     def trace_of_root(x):

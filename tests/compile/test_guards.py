@@ -110,6 +110,7 @@ def test_any_mixture_of_items(xs):
     np.testing.assert_allclose(found, in_a_loop(nested_branches, xs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_under_jit_and_vmap_and_in_a_sum(batch_size):
     def mapped(xs):
@@ -129,6 +130,7 @@ def test_a_map_inside_a_batch():
     np.testing.assert_allclose(found.ravel(), in_a_loop(branches, XS))
 
 
+@pytest.mark.slow
 def test_derivatives():
     def slopes(fn):
         return jax.jvp(lambda xs: jaxrig.map(fn, xs, batch_size=4, devices=1), (XS,), (np.ones(8),))

@@ -202,6 +202,7 @@ def test_bad_files(unconfigured, tmp_path, content, message):
         sources.read_file()
 
 
+@pytest.mark.slow
 @given(st.dictionaries(st.from_regex(r"xla_[a-z]+", fullmatch=True), st.text("ab '\"\\=-$")))
 def test_flags_survive_being_written_and_read(given_flags):
     parsed = values.xla_flags(given_flags)

@@ -13,6 +13,8 @@ import jaxrig
 from jaxrig._fitting.bootstrap import replicates
 from jaxrig._fitting.likelihoods import LIKELIHOODS
 
+pytestmark = pytest.mark.slow
+
 DATA = np.random.default_rng(0).exponential(size=60)
 METHODS = ("percentile", "basic", "bca")
 X = np.linspace(-1, 1, 50)

@@ -49,6 +49,7 @@ def values(tree):
     return np.array(jax.tree.leaves(tree))
 
 
+@pytest.mark.slow
 def test_it_agrees_with_curve_fit():
     found, (params, covariance) = fit_decay(), curve_fit()
     assert (found.status, found.message, found.dof) == (FitStatus.CONVERGED, "Converged.", 38)
@@ -110,6 +111,7 @@ def test_arrays_as_people_have_them(form):
     assert_array_equal(values(found.params), values(fit_decay().params))
 
 
+@pytest.mark.slow
 def test_the_data_may_change_afterwards():
     y = Y.copy()
     found = fit_decay(y=y)
@@ -117,6 +119,7 @@ def test_the_data_may_change_afterwards():
     assert found.profile("life") == fit_decay().profile("life")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bounds",
     [{"life": (None, 1.5)}, (None, {"life": 1.5}), ({"height": 0, "life": 0}, {1: 1.5})],
@@ -132,6 +135,7 @@ def test_a_fit_on_a_bound_has_converged(bounds):
     assert found.profile("life")[1] == 1.5
 
 
+@pytest.mark.slow
 def test_a_fixed_parameter_is_not_differentiated():
     def model(p, t):
         return p["terms"][0] * jnp.exp(-t / p["terms"][1]) + jnp.sqrt(p["floor"])
@@ -149,6 +153,7 @@ def test_a_fixed_parameter_is_not_differentiated():
         found.profile("terms")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0.6827, 0.9999])
 def test_profiles_agree_with_minos(level):
     minuit = Minuit(
@@ -197,6 +202,7 @@ def test_a_warm_call_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_under_jit_bad_data_is_a_status():
     jitted = jax.jit(lambda y, start: jaxrig.fit(decay, T, y, start, sigma=SIGMA))
     found = jitted(Y, START)
@@ -209,6 +215,7 @@ def test_under_jit_bad_data_is_a_status():
     assert "ShapeDtypeStruct" in repr(jax.eval_shape(jitted, Y, START))
 
 
+@pytest.mark.slow
 def test_float32_warns_and_works():
     with jaxrig.override(x64=False), pytest.warns(jaxrig.JaxrigWarning, match="float32"):
         found = jaxrig.fit(
@@ -239,6 +246,7 @@ def test_integers_become_floats_unless_they_index():
     assert dtype_seen(lambda p, x: p[x % 2]) == np.int64
 
 
+@pytest.mark.slow
 def test_logistic_regression():
     def model(p, x):
         return getattr(jax.nn, x["link"])(x["design"] @ p)
@@ -286,6 +294,7 @@ def test_the_plot_shows_the_points_that_count():
     assert_allclose(bottom.lines[-1].get_ydata(), (Y[1:] - mean) / SIGMA[1:])
 
 
+@pytest.mark.slow
 def test_a_start_at_which_nothing_has_an_effect_is_no_fit():
     found = jaxrig.fit(lambda p, t: p[0] * jnp.expm1(p[1] * t), T, Y, [0, 0], bounds=(0, None))
     assert found.status == FitStatus.SINGULAR
@@ -296,6 +305,7 @@ def test_bounds_that_could_be_pairs_are_refused():
         jaxrig.fit(lambda p, t: p[0] + p[1] * t, T, Y, [0.5, 15], bounds=[[0, 10], [1, 20]])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Fitting in float32")
 def test_without_x64_large_integers_do_not_wrap():
     times = np.arange(1, 41) * 10**9
@@ -306,6 +316,7 @@ def test_without_x64_large_integers_do_not_wrap():
         assert_allclose(jaxrig.bootstrap(jnp.mean, times, n=9, key=0).estimate, times.mean(), 1e-5)
 
 
+@pytest.mark.slow
 def test_what_follows_from_a_fit_keeps_its_precision_and_can_be_pickled():
     best = fit_decay()
     with jaxrig.override(x64=False):

@@ -13,6 +13,8 @@ import jaxrig
 from jaxrig import FitStatus, kernels
 from jaxrig._fitting.solver import linear_algebra
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(-1, 1, 40)
 Y = 1 + 2 * X + np.random.default_rng(0).normal(0, 0.1, 40)
 

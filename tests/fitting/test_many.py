@@ -13,6 +13,8 @@ from scipy import optimize, special
 import jaxrig
 from jaxrig import FitStatus
 
+pytestmark = pytest.mark.slow
+
 SETS, POINTS = 12, 30
 ENERGY = np.linspace(-8, 8, 64)
 LIMITS = [0, -3, 0], [np.inf, 3, np.inf]

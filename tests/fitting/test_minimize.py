@@ -8,6 +8,8 @@ from scipy import optimize
 import jaxrig
 from jaxrig import FitStatus
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_unbinned_likelihood_over_shards():
     def nll(p, events):

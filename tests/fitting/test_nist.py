@@ -14,6 +14,7 @@ def test_every_problem_is_listed(problems):
     assert sorted(GROUPS.replace(",", " ").split()) == sorted(problems.NIST_MODELS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS.split())
 def test_certified_values(problems, group):
     for name in group.split(","):

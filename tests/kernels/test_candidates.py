@@ -30,6 +30,7 @@ def check_each(name, shapes, dtype, runner, candidates):
             np.testing.assert_array_equal(once, again)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_few_programs_and_the_last_candidate(with_triton, name):
     from jaxrig._triton import interpreter

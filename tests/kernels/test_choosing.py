@@ -13,6 +13,8 @@ from jaxrig import _store, kernels
 from jaxrig._triton import gpus
 from jaxrig.kernels import _define, _status, _trials
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 

@@ -16,6 +16,8 @@ from jaxrig._triton import launches
 from jaxrig.kernels import _define, _trials, _tuning
 from jaxrig.kernels._instance import Instance
 
+pytestmark = pytest.mark.slow
+
 N = 10**7
 LAUNCH = "triton_kernel_call"
 

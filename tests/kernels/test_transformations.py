@@ -12,6 +12,8 @@ from scipy import special, stats
 import jaxrig
 from jaxrig import kernels
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(24, 3)), RANDOM.integers(0, 2, 24).astype(float)
 BETAS = RANDOM.normal(size=(5, 3))

@@ -44,6 +44,7 @@ def test_chi2(mode, dtype, n):
     assert_close(kernels.chi2(*arrays), expected.sum(), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "n"), SIZES)
 def test_cstat(mode, dtype, n):
     random = np.random.default_rng(n)
@@ -53,6 +54,7 @@ def test_cstat(mode, dtype, n):
     assert_close(found, (deviance(rate.astype(float), counts), 2 - 2 * counts / rate), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     ("dtype", "n", "p"), [(np.float64, 1, 1), (np.float64, 150, 21), (np.float32, 700, 3)]
@@ -80,6 +82,7 @@ def test_normal_equations(mode, dtype, n, p):
     assert_close(kernels.normal_equations(*arrays), expected, dtype)
 
 
+@pytest.mark.slow
 def test_cstat_at_the_edges(mode):
     each = jax.jit(jax.vmap(jax.value_and_grad(kernels.cstat)))
     rate = np.array([0, 1.5, 0, 1e-200, 4, -1, 1, np.nan])
@@ -136,6 +139,7 @@ def test_no_data(mode):
     assert_close(kernels.normal_equations(X, empty, 1), (np.zeros((2, 2)), np.zeros(2)))
 
 
+@pytest.mark.slow
 def test_data_as_people_have_it(mode):
     table = pd.DataFrame({"one": 1, "dose": [0.5, 1.5, 2.5], "ill": [False, True, True]})
     found = kernels.glm_loglike([1, -1], table[["one", "dose"]], table.ill, family="bernoulli")
@@ -159,6 +163,7 @@ def test_without_x64(mode):
     assert_close(found, deviance(1.5, 2), np.float32)
 
 
+@pytest.mark.slow
 def test_any_counts(mode):
     @given(st.lists(st.tuples(st.floats(1e-3, 300), st.integers(0, 300)), min_size=5, max_size=5))
     def agrees(pairs):

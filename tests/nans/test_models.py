@@ -33,6 +33,7 @@ def test_a_nan_among_the_observations():
     assert "level=0.5, width=2" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Out-of-support")
 def test_an_observation_outside_the_support():
     y = np.array([1, -2.0, 3, 4])
@@ -41,6 +42,7 @@ def test_an_observation_outside_the_support():
     assert report.code.startswith('numpyro.sample("y"')
 
 
+@pytest.mark.slow
 def test_a_bad_gradient_in_the_models_own_code():
     def energy(params):
         return potential_energy(model, (np.ones(4),), {}, params)
@@ -62,6 +64,7 @@ def test_a_negative_scale_is_blamed_on_its_site():
     assert '"second"' in report.code
 
 
+@pytest.mark.slow
 def test_a_bad_gradient_is_not_blamed_on_the_site_that_it_runs_back_to():
     def model():
         x = numpyro.sample("x", dist.Normal())

@@ -17,7 +17,8 @@ X = np.array([4.0, 1.0, -1.0, 9.0])
 
 def planted(*args, through=lambda fn: fn, infs=False, **expected):
     def register(fn):
-        FAULTS.append(pytest.param(fn, through, args, infs, expected, id=fn.__name__))
+        marks = [pytest.mark.cpu] * fn.__name__.endswith(("under_pmap", "under_shard_map"))
+        FAULTS.append(pytest.param(fn, through, args, infs, expected, id=fn.__name__, marks=marks))
         return fn
 
     return register
@@ -397,6 +398,7 @@ def an_infinite_gradient(x):
     return jnp.sqrt(x)  # here
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fn", "through", "args", "infs", "expected"), FAULTS)
 def test_the_right_line_is_blamed(fn, through, args, infs, expected):
     report = jaxrig.find_nan(through(fn), args, infs=infs)

@@ -23,6 +23,7 @@ def test_what_a_replay_does_not_reproduce_is_not_blamed():
     assert "did not reproduce" in str(report)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 11), min_size=2, max_size=4, unique=True), st.integers(0, 2**31))
 def test_the_blamed_input_is_one_that_spoils_the_result_alone(places, seed):
@@ -49,6 +50,7 @@ def test_arguments_as_people_hold_them(kind):
     assert (report.argument, report.index) == ("kwargs['data']", (1,))
 
 
+@pytest.mark.cpu
 def test_a_sharded_argument_under_the_users_mesh():
     with jax.set_mesh(jax.make_mesh((4,), ("i",))):
         x = jax.device_put(np.arange(8.0), jax.P("i"))
@@ -56,6 +58,7 @@ def test_a_sharded_argument_under_the_users_mesh():
     assert (report.primitive, report.index) == ("log", (6,))
 
 
+@pytest.mark.slow
 def test_inside_a_third_partys_solver():
     def residual(y, _):
         return jnp.log(y) + 5
@@ -68,6 +71,7 @@ def test_inside_a_third_partys_solver():
     assert (report.function, report.operands, report.iteration) == ("residual", (-4,), (1,))
 
 
+@pytest.mark.slow
 def test_random_draws_and_prints(capsys):
     def walk(key):
         def step(total, key):
@@ -104,6 +108,7 @@ def caught(call, *args, **kwargs):
     return pickle.loads(pickle.dumps(error.value)).report
 
 
+@pytest.mark.slow
 def test_map_names_the_first_bad_item(backend):
     def model(item, scale):
         masked = jnp.where(item["x"] > 9, jnp.log(item["x"] - 9), 0)
@@ -124,6 +129,7 @@ def test_map_names_a_bad_input():
     assert report.argument == "args[1]"
 
 
+@pytest.mark.slow
 def test_replicate_gives_the_key_of_the_bad_item():
     def draw(key):
         return jnp.log(jax.random.normal(key) + 1)

@@ -153,6 +153,7 @@ def test_a_loop_gets_one_wide_batch_from_several_pieces(watch, monkeypatch):
     np.testing.assert_array_equal(found, -0.5)
 
 
+@pytest.mark.slow
 def test_fit_many_leaves_its_data_on_the_device(watch):
     x, slopes = np.linspace(0, 1, 300), np.linspace(1, 2, 50)
     ys = jnp.asarray(np.outer(slopes, x))
@@ -170,6 +171,7 @@ def test_a_sum_leaves_its_data_on_the_device(watch):
     np.testing.assert_allclose(found, NORMS.sum())
 
 
+@pytest.mark.slow
 @on_one_and_two
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(

@@ -113,6 +113,7 @@ def test_another_jobs_folder_is_refused_and_untouched(folder, change, message):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_captured_values_callbacks_and_keys_count(tmp_path):
     def in_loop(table):
         return lambda x: jax.lax.fori_loop(
@@ -230,6 +231,7 @@ def test_real_kills_at_random_moments(fresh):
     assert count() - 900 <= 100 * (2 + 1 + 3)
 
 
+@pytest.mark.slow
 def test_callbacks_that_differ_only_in_what_they_hold(tmp_path):
     def on_host(held):
         call = held if callable(held) else lambda x: x * held["factor"]

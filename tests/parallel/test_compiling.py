@@ -16,6 +16,7 @@ from jaxrig._parallel.host import workers
 XS = np.arange(40.0)
 
 
+@pytest.mark.cpu
 def test_new_values_are_neither_traced_nor_compiled(backend, compilations):
     traces = []
 
@@ -42,6 +43,7 @@ def test_a_new_function_with_the_same_program_compiles_nothing(backend, compilat
     np.testing.assert_array_equal(found, XS + 9)
 
 
+@pytest.mark.cpu
 def test_many_lengths_need_few_executables(compilations):
     for length in range(300, 8000, 450):
         found = jaxrig.map(lambda x: jnp.cos(x * np.ones(900)).sum(), np.zeros(length))
@@ -115,6 +117,7 @@ def test_functions_that_cannot_be_hashed():
     np.testing.assert_array_equal(jaxrig.map(Scale(2), XS, args=(Scale(3),)), 6 * XS)
 
 
+@pytest.mark.slow
 def test_a_change_of_precision_is_traced_again(backend):
     assert jaxrig.map(jnp.sqrt, XS, backend=backend).dtype == np.float64
     with jaxrig.override(x64=False):
@@ -136,6 +139,8 @@ def test_one_program_is_compiled_however_many_devices(fresh):
     """)
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("features", "tuning", "width"),
     [({"avx2"}, True, None), ({"avx2", "avx512f"}, True, 512), ({"avx512f"}, False, None)],

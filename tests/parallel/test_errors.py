@@ -28,7 +28,12 @@ XS = np.arange(5.0)
         ({"args": XS}, TypeError, r"args=\(value,\)"),
         ({"fn": XS}, TypeError, "fn=.* is not callable"),
         ({"backend": "shardmap"}, ValueError, "backend='shardmap' .* Did you mean 'shard_map'"),
-        ({"devices": 9}, ValueError, r"devices=9 is more than the 4 .*cpu_devices=9"),
+        pytest.param(
+            {"devices": 9},
+            ValueError,
+            r"devices=9 is more than the 4 .*cpu_devices=9",
+            marks=pytest.mark.cpu,
+        ),
         ({"devices": 0}, ValueError, "devices=0 must be .* at least 1"),
         ({"devices": "all"}, TypeError, "devices='all' must be .*'local'"),
         ({"devices": []}, ValueError, r"devices=\[\] is empty"),
@@ -79,6 +84,7 @@ def test_an_exception_arrives_as_itself(backend):
     assert threading.enumerate() == threads
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
     chunks, failed = [], threading.Event()

@@ -47,6 +47,8 @@ def computing(timeline):
     return [event for event in timeline.events if event.kind == "compute"]
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
 @pytest.mark.parametrize("order", [1, -1], ids=["long ones first", "long ones last"])
 def test_a_few_long_items_are_shared_among_the_workers(order):
     steps = np.repeat([3_000_000, 1], [16, 2000])[::order]
@@ -55,6 +57,8 @@ def test_a_few_long_items_are_shared_among_the_workers(order):
     assert len({e.worker for e in computing(timeline) if steps[e.items].max() > 1}) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
 def test_timeline(backend, tmp_path):
     with jaxrig.timeline() as outer, jaxrig.timeline() as timeline:
         jaxrig.map(
@@ -76,6 +80,7 @@ def test_timeline(backend, tmp_path):
     assert sum(len(bars.get_paths()) for bars in ax.collections) == len(timeline.events)
 
 
+@pytest.mark.slow
 def test_many_short_runs_never_lose_a_wake_up(monkeypatch):
     monkeypatch.setattr(schedule, "_SHORTEST_CHUNK_SECONDS", 1e-5)
     random = np.random.default_rng(0)

@@ -21,6 +21,7 @@ def mix(item, scale, offset):
     return {"same": item, "total": (total * scale + offset, 7), "none": None}
 
 
+@pytest.mark.slow
 @given(
     length=st.sampled_from([0, 1, 2, 3, 7, 64, 131]),
     tree=st.sampled_from(TREES),
@@ -35,7 +36,6 @@ def test_agrees_with_a_loop(way, length, tree, dtypes, shape, devices, batch_siz
     random = np.random.default_rng(seed)
     a, b = (random.integers(0, 100, (length, *shape)).astype(jnp.dtype(t)) for t in dtypes)
     xs, args = tree(a, b), (0.5, random.normal(size=2))
-    devices = devices and min(devices, jax.device_count())
 
     def call(xs, backend="auto"):
         options = {"backend": backend, "devices": devices, "batch_size": batch_size}
@@ -54,11 +54,13 @@ def test_agrees_with_a_loop(way, length, tree, dtypes, shape, devices, batch_siz
     assert found["none"] is None
 
 
+@pytest.mark.slow
 def test_a_job_of_many_chunks(backend):
     xs = np.arange(3_000_017 * 4.0).reshape(-1, 4)
     np.testing.assert_array_equal(jaxrig.map(jnp.flip, xs, backend=backend, devices=2), xs[:, ::-1])
 
 
+@pytest.mark.cpu
 def test_results_are_tied_to_no_device(backend):
     result = jaxrig.map(jnp.square, np.arange(7.0), backend=backend, devices=jax.devices()[1:3])
     assert isinstance(result, jax.Array)
@@ -67,6 +69,7 @@ def test_results_are_tied_to_no_device(backend):
     np.testing.assert_array_equal(result[:3] + elsewhere, [1, 2, 5])
 
 
+@pytest.mark.cpu
 def test_inputs_may_lie_on_any_devices(backend):
     mesh = jax.make_mesh((4,), ("rows",))
     xs = jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("rows")))
@@ -81,6 +84,7 @@ def test_inputs_may_lie_on_any_devices(backend):
         np.testing.assert_array_equal(found, np.arange(8.0) + 31)
 
 
+@pytest.mark.slow
 def test_keys_go_in_and_come_out(backend):
     keys = jax.random.split(jax.random.key(1), 5)
     found = jaxrig.map(jax.random.split, keys, backend=backend)
@@ -153,6 +157,7 @@ def test_callbacks_see_each_item_once(backend):
         assert sorted(seen) == list(range(7))
 
 
+@pytest.mark.slow
 def test_optimistix(backend):
     t = np.linspace(0, 1, 9)
 
@@ -165,6 +170,7 @@ def test_optimistix(backend):
     np.testing.assert_allclose(found, rates, rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", ["auto", 8])
 @pytest.mark.parametrize("inner_batch", [1, 4])
 def test_batches_of_lapack_calls_do_not_deadlock(backend, batch_size, inner_batch):

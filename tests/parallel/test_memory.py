@@ -36,6 +36,8 @@ def test_bad_sizes(size):
         jaxrig.map(jnp.sin, [1.0], max_memory=size)
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
 def test_a_job_whose_vmap_would_need_100_gb():
     def fn(x):
         table = jax.lax.optimization_barrier(x + jnp.arange(2**20, dtype=float))
@@ -48,6 +50,7 @@ def test_a_job_whose_vmap_would_need_100_gb():
     np.testing.assert_array_equal(jaxrig.map(fn, xs), 2 * xs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [4_000_000, 1_000_000, 200_000])
 def test_the_plan_shrinks_to_fit(backend, monkeypatch, limit):
     monkeypatch.setattr(sizes, "CPU_CACHE_BYTES", 2**30)  # as wide as on an accelerator
@@ -58,12 +61,14 @@ def test_the_plan_shrinks_to_fit(backend, monkeypatch, limit):
     np.testing.assert_array_equal(jaxrig.map(fn, xs, backend=backend, max_memory=limit), 99 * xs)
 
 
+@pytest.mark.cpu
 def test_ten_times_the_items_need_no_more_working_memory():
     fn = lambda x: sorted_grid(x, 30)  # noqa: E731
     plans = [jaxrig.explain(fn, np.ones(n)) for n in (20_000, 200_000)]
     assert plans[1].working_memory <= plans[0].working_memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [jaxrig.map, jaxrig.imap, jaxrig.map_sum])
 def test_an_item_too_large_is_refused(call):
     with pytest.raises(jaxrig.MemoryLimitError, match=r"One item needs \d+(\.\d+)? MB .* is 1 MB"):
@@ -80,6 +85,7 @@ def test_results_that_cannot_fit_are_refused():
         jaxrig.replicate(lambda key: jax.random.normal(key, (10**5,)), 10**8, key=0)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
 def test_a_derivative_over_1e8_rows_needs_little_more_than_the_data(derivative):
     def total(beta, xs):
@@ -90,6 +96,7 @@ def test_a_derivative_over_1e8_rows_needs_little_more_than_the_data(derivative):
     assert compiled.memory_analysis().temp_size_in_bytes < 10e6
 
 
+@pytest.mark.slow
 def test_the_bound_covers_derivatives(monkeypatch):
     monkeypatch.setattr(sizes, "CPU_CACHE_BYTES", 2**30)
 
@@ -159,6 +166,7 @@ def test_work_on_args_alone_counts_too(call):
         call(lambda x, a: x * sorted_grid(a, 1000), [1.0, 2], args=(2.0,), max_memory="1MB")
 
 
+@pytest.mark.cpu
 def test_traced_items_are_not_copied_past_the_bound():
     def uses_mesh(rows, **options):
         total = jax.make_jaxpr(lambda xs: jaxrig.map_sum(jnp.exp, xs, **options))

@@ -26,11 +26,13 @@ def countdown(x):
     return jax.lax.while_loop(lambda x: x > 0, lambda x: x - 1, x)
 
 
+@pytest.mark.cpu
 def test_a_tiny_job_runs_on_one_device():
     assert plan_for(jnp.sin, np.ones(8)).workers == 1
     assert plan_for(jnp.sin, np.ones(10**7)).workers >= 4
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("length", "options", "settings", "route"),
     [
@@ -54,11 +56,13 @@ def test_explain_shows_the_plan_that_runs(monkeypatch, length, options, settings
     assert ran == ([plan] if length and route != "eager" else [])
 
 
+@pytest.mark.cpu
 def test_a_few_loops_are_not_tiny_and_not_batched():
     plan = plan_for(countdown, np.ones(4))
     assert (plan.backend, plan.workers, plan.batch_size) == ("queue", 4, 1)
 
 
+@pytest.mark.cpu
 def test_a_tiny_job_gives_the_same_the_short_way(compilations):
     def fn(x, table):
         return {"key": jax.random.key(x), "sum": x + jnp.log(table).sum()}
@@ -75,6 +79,7 @@ def test_a_tiny_job_gives_the_same_the_short_way(compilations):
     assert len(compilations) == 1
 
 
+@pytest.mark.cpu
 def test_explain_gives_reasons_and_runs_nothing():
     calls = []
     plan = plan_for(lambda x: jax.debug.callback(calls.append, x), np.ones(50))
@@ -83,6 +88,7 @@ def test_explain_gives_reasons_and_runs_nothing():
     assert repr(plan).split()[:2] == ["backend", "queue"]
 
 
+@pytest.mark.cpu
 def test_batches_shrink_as_intermediates_grow():
     def batch(size):
         return plan_for(lambda x: jnp.exp(x * np.ones(size)).sum(), np.ones(10**5)).batch_size
@@ -90,6 +96,7 @@ def test_batches_shrink_as_intermediates_grow():
     assert batch(10) > batch(1000) > batch(100_000) == 1
 
 
+@pytest.mark.cpu
 def test_large_lapack_calls_are_not_batched():
     def batch(size):
         return plan_for(lambda x: jnp.linalg.cholesky(x * np.eye(size)), np.ones(10**4)).batch_size
@@ -113,6 +120,7 @@ def blas_threads():
     return max(i["num_threads"] for i in threadpoolctl.threadpool_info() if i["user_api"] == "blas")
 
 
+@pytest.mark.cpu
 def test_blas_has_one_thread_meanwhile(backend):
     def fn(x):
         return jax.pure_callback(lambda x: np.int64(blas_threads()), jax.typeof(x), x)
@@ -122,6 +130,7 @@ def test_blas_has_one_thread_meanwhile(backend):
         assert blas_threads() == 2
 
 
+@pytest.mark.cpu
 def test_workers_run_side_by_side(backend):
     both = threading.Barrier(2, timeout=60)
 
@@ -136,6 +145,7 @@ def test_a_labelled_progress_bar(backend, capsys):
     assert "refits: 100%" in capsys.readouterr().err
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("setting", "is_terminal", "is_long", "is_shown"),
     [

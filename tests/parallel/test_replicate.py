@@ -10,6 +10,7 @@ def draw(key, scale):
     return scale * jax.random.normal(key, (2,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [0, 1, 11])
 @pytest.mark.parametrize("devices", [1, 3])
 def test_replicate_i_gets_fold_in_i(backend, n, devices):
@@ -18,6 +19,7 @@ def test_replicate_i_gets_fold_in_i(backend, n, devices):
     np.testing.assert_allclose(found, np.reshape(expected, (n, 2)), rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_every_form_of_key_gives_the_same():
     expected = jaxrig.replicate(draw, 3, key=7, args=(1,))
     for key in (np.int32(7), jax.random.key(7), jax.random.PRNGKey(7)):
@@ -46,6 +48,7 @@ def refit(key, design, outcome):
     return jax.lax.fori_loop(0, 6, newton_step, jnp.zeros(3)), rows @ jnp.arange(len(rows))
 
 
+@pytest.mark.slow
 def test_bootstrap_of_the_wells_data(problems):
     runs = [
         jaxrig.replicate(refit, 4001, key=0, args=problems.wells(), devices=n) for n in (1, 2, 3)
@@ -58,6 +61,7 @@ def test_bootstrap_of_the_wells_data(problems):
         np.testing.assert_allclose(other_betas, betas, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", ["auto", 4])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_rbg_keys_give_what_a_loop_gives(batch_size, wrap):

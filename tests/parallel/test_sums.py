@@ -22,6 +22,7 @@ def log_density(x, theta):
     return jax.scipy.stats.norm.logpdf(x, *theta)
 
 
+@pytest.mark.slow
 @given(
     length=st.sampled_from([0, 1, 2, 3, 7, 257, 1009]),
     devices=st.sampled_from([None, 1, 2, 3, 4]),
@@ -60,6 +61,7 @@ def test_windows_hold_every_item_once(length, devices):
     assert set(edges.ravel()) == set(layout.group_edges)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", ["all_reduce", "all_gather", "reduce_scatter"])
 @pytest.mark.parametrize("place", [np.asarray, jaxrig.shard])
 def test_derivatives(reduce, place):
@@ -103,6 +105,7 @@ def test_nothing_but_real_items_is_evaluated():
     assert jaxrig.map_sum(jnp.log, [1.0, 1, 0], devices=2, batch_size=2) == -np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["forward only", "reverse only"])
 def test_functions_with_one_mode_of_derivative(kind):
     def cube(x, a):
@@ -117,6 +120,7 @@ def test_functions_with_one_mode_of_derivative(kind):
         np.testing.assert_allclose(found, 12 * np.sum(DATA[:9] ** 3))
 
 
+@pytest.mark.slow
 def test_inside_an_optimiser_and_numpyro():
     xs = jaxrig.shard(DATA)
 
@@ -146,6 +150,7 @@ def test_a_fresh_lambda_compiles_nothing(compilations):
         assert not compilations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [5, 1009, 300_007])
 def test_deterministic_gives_the_same_bits_on_any_number_of_devices(length):
     xs = np.random.default_rng(1).lognormal(0, 3, length)
@@ -181,6 +186,8 @@ def test_a_long_float32_sum_keeps_its_digits():
     np.testing.assert_allclose(total, 500_000, rtol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
 def test_shard_places_views_of_the_data():
     xs = jnp.arange(1_000_003.0)
     placed = jaxrig.shard({"x": xs, "key": jax.random.split(jax.random.key(0), len(xs))})
@@ -192,6 +199,7 @@ def test_shard_places_views_of_the_data():
     np.testing.assert_array_equal(placed.gather()["x"], xs)
 
 
+@pytest.mark.slow
 def test_sharded_data_serves_map_and_may_come_in_parts():
     a, b = jaxrig.shard(DATA), jaxrig.shard(2 * DATA)
     np.testing.assert_array_equal(jaxrig.map(jnp.negative, a), -DATA)
@@ -201,6 +209,7 @@ def test_sharded_data_serves_map_and_may_come_in_parts():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_outer_items_take_turns_on_sharded_data(backend, wrap):
     def total(mu, xs):
@@ -217,6 +226,7 @@ def test_outer_items_take_turns_on_sharded_data(backend, wrap):
     np.testing.assert_allclose(jaxrig.map(total, mus, args=(DATA,), devices=2), expected)
 
 
+@pytest.mark.cpu
 def test_sharded_data_is_never_copied_for_an_outer_map(monkeypatch):
     xs = jaxrig.shard(jnp.ones(4_000_000))
 
@@ -232,6 +242,7 @@ def test_sharded_data_is_never_copied_for_an_outer_map(monkeypatch):
     assert sum(sizes) < 10_000
 
 
+@pytest.mark.cpu
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"reduce='allreduce' .* Did you mean 'all_reduce'"):
         jaxrig.map_sum(jnp.sin, DATA, reduce="allreduce")
@@ -249,6 +260,7 @@ def test_shard_does_not_follow_later_writes():
         assert np.asarray(placed._shards).all()
 
 
+@pytest.mark.cpu
 def test_a_gradient_at_a_point_committed_to_one_device():
     at = jax.device_put(0.0, jax.devices()[1])
     slope = jax.grad(lambda a: jaxrig.map_sum(lambda x: jnp.exp(a * x), DATA, devices=4))(at)
@@ -269,6 +281,7 @@ def test_narrow_and_wide_sums_keep_their_digits():
     np.testing.assert_allclose(found, 100_000, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_debug_nans_names_the_item():
     with jaxrig.override(debug_nans=True):
         assert jaxrig.map_sum(jnp.log, [1.0, 1]) == 0

@@ -17,6 +17,7 @@ def options(request):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_gradients_reach_items_args_and_closures(options, wrap):
     def total(xs, a, b):
@@ -28,6 +29,7 @@ def test_gradients_reach_items_args_and_closures(options, wrap):
     np.testing.assert_allclose(by_b, np.sin(1.5 * XS).sum())
 
 
+@pytest.mark.slow
 def test_vmap_and_hessian(options):
     def total(a):
         return jaxrig.map(lambda x, a: jnp.log(a + x), XS, args=(a,), **options).sum()
@@ -44,6 +46,7 @@ def test_padding_does_not_spoil_an_infinite_slope(options):
     np.testing.assert_array_equal(slopes, [0.25] * 4 + [np.inf])
 
 
+@pytest.mark.slow
 def test_custom_derivatives_are_kept_apart(options):
     def with_slope(slope):
         fn = jax.custom_jvp(lambda x: x)
@@ -53,6 +56,7 @@ def test_custom_derivatives_are_kept_apart(options):
     np.testing.assert_array_equal([with_slope(2.0), with_slope(3.0)], [[2] * 7, [3] * 7])
 
 
+@pytest.mark.slow
 def test_gradient_through_optimistix(options):
     def cube_root(y):
         return optx.root_find(lambda x, y: x**3 - y, optx.Newton(1e-12, 1e-12), 1.0, y).value
@@ -61,6 +65,7 @@ def test_gradient_through_optimistix(options):
     np.testing.assert_allclose(slopes, XS ** (-2 / 3) / 3)
 
 
+@pytest.mark.slow
 def test_a_second_gradient_compiles_nothing(options, compilations):
     slope = jax.grad(lambda a: jaxrig.map(jnp.multiply, XS, args=(a,), **options).sum())
     slope(1.0)
@@ -79,6 +84,7 @@ def test_one_program_holds_maps_of_any_lengths():
     np.testing.assert_allclose(chain(XS), XS[:2, None] ** 2 + XS[::2] ** 2)
 
 
+@pytest.mark.cpu
 def test_a_large_job_under_jit_uses_every_device():
     jaxpr = jax.make_jaxpr(lambda xs: jaxrig.map(jnp.exp, xs))(np.ones((10_000, 100)))
     assert "shard_map" in str(jaxpr)
@@ -98,12 +104,14 @@ def test_nested(backend, inner):
     np.testing.assert_allclose(jaxrig.map(row, XS[:5], backend=backend), np.outer(XS[:5], XS))
 
 
+@pytest.mark.slow
 def test_a_jitted_caller_of_map_works_both_outside_and_nested(backend):
     row = jax.jit(lambda a: jaxrig.map(jnp.multiply, XS, args=(a,), backend="shard_map"))
     np.testing.assert_allclose(row(XS[0]), XS[0] * XS)
     np.testing.assert_allclose(jaxrig.map(row, XS, backend=backend), np.outer(XS, XS))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_under_the_users_own_mesh(kind):
     mesh, xs = jax.make_mesh((4,), ("rows",), (kind,)), np.arange(12.0)

@@ -12,6 +12,7 @@ def counts(n):
     numpyro.sample("n", dist.Poisson(rate), obs=n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [np.nan, -1.0])
 def test_a_bad_observation_is_named_with_its_site(bad):
     with pytest.raises(jaxrig.NanError, match="Chain 0 cannot start") as caught:
@@ -22,12 +23,14 @@ def test_a_bad_observation_is_named_with_its_site(bad):
     assert report.parameters["rate"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [-1, 0])
 def test_a_start_outside_the_support_is_named(rate):
     with pytest.raises(ValueError, match=r"init\['rate'\].*outside"):
         jaxrig.sample(counts, ([3.0, 0.0, 1.0],), key=0, init={"rate": [1, 1, rate, 1]})
 
 
+@pytest.mark.slow
 def test_a_spoilt_gradient_is_traced_to_its_line():
     def model():
         x = numpyro.sample("x", dist.Normal())

@@ -118,6 +118,7 @@ def test_it_survives_json_and_pickle():
     assert (record["versions"]["jax"], record["settings"]["x64"]) == (jax.__version__, True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
 def test_arviz_gets_the_draws_and_their_stats():
     import arviz

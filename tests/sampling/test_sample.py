@@ -75,6 +75,7 @@ def from_zero(size=()):
     return {"x": np.zeros(size)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eight_schools", "kidiq", "ar5", "garch", "mixture"])
 def test_posteriordb(problems, name):
     reference = problems.posterior(name)
@@ -83,6 +84,7 @@ def test_posteriordb(problems, name):
     assert all("divergence" in doubt for doubt in posterior.warnings)
 
 
+@pytest.mark.slow
 class TestOneCompiledModel:
     def test_it_finds_an_exact_posterior_without_a_warning(self):
         posterior = jaxrig.sample(location, (Y,), key=0)
@@ -116,6 +118,7 @@ class TestOneCompiledModel:
         run = functools.partial(jaxrig.sample, location, key=0, draws=5)
         np.testing.assert_array_equal(run([convert(Y)]).samples["mu"], run([Y]).samples["mu"])
 
+    @pytest.mark.cpu
     def test_chains_run_on_several_workers(self):
         with jaxrig.timeline() as timeline:
             jaxrig.sample(location, (Y,), key=0, draws=10_000, devices=2)
@@ -127,6 +130,7 @@ class TestOneCompiledModel:
         assert {warning.filename for warning in caught} == {__file__}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [int, jax.random.key, jax.random.PRNGKey])
 def test_a_chains_key_is_folded_from_its_number(key):
     found = count(from_zero, key=key(7), kernel=RandomStart)["x"][:, 0]
@@ -134,6 +138,7 @@ def test_a_chains_key_is_folded_from_its_number(key):
     np.testing.assert_allclose(found, [jax.random.uniform(k) + 1 for k in keys])
 
 
+@pytest.mark.slow
 def test_sharded_data_and_harmless_nans():
     def model(y):
         mu = numpyro.sample("mu", dist.Normal(0, 10))
@@ -148,6 +153,7 @@ def test_sharded_data_and_harmless_nans():
     assert len({event.worker for event in timeline.events if event.kind == "compute"}) == 1
 
 
+@pytest.mark.slow
 def test_a_gibbs_kernel_samples_discrete_sites():
     def model():
         numpyro.sample("x", dist.Normal(numpyro.sample("c", dist.Bernoulli(0.3)), 1))
@@ -157,12 +163,14 @@ def test_a_gibbs_kernel_samples_discrete_sites():
     assert posterior.stats["diverging"].shape == (4, 1000)
 
 
+@pytest.mark.slow
 def test_an_ensembles_walkers_are_its_chains():
     posterior = jaxrig.sample(location, (Y,), key=0, kernel=AIES, chains=16)
     assert posterior.samples["twice"].shape == (16, 1000)
     assert_exact(posterior, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(), (3000,)], ids=["roomy segments", "the least room"])
 def test_no_step_is_lost_or_repeated(size, tmp_path):
     for warmup, draws in [(0, 1), (32, 32), (1, 64), (95, 210)]:
@@ -229,6 +237,7 @@ def test_init_is_for_all_chains_or_for_each():
     np.testing.assert_allclose(found["sigma"][:, 0], [2, 3, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", [{"mu": 5}, init_to_value(values={"mu": np.full(2, 5.0)})])
 def test_sites_that_init_leaves_out_start_apart(init):
     found = count(spread, init=init)
@@ -268,6 +277,7 @@ def test_it_refuses_to_be_traced():
         jax.jit(lambda y: jaxrig.sample(location, (y,), key=0))(Y)
 
 
+@pytest.mark.slow
 class TestCheckpoints:
     def test_a_rerun_computes_only_what_is_missing(self, tmp_path):
         count(from_zero, warmup=10, draws=60, checkpoint=tmp_path)
@@ -307,6 +317,7 @@ def seeing(values):
     numpyro.deterministic("seen", jax.numpy.array(values))
 
 
+@pytest.mark.slow
 def test_dicts_keep_their_order():
     def model(columns, **more):
         seeing([*columns.values(), *more.values()])
@@ -314,6 +325,7 @@ def test_dicts_keep_their_order():
     assert first_draw(model, {"z": 1.0, 0: 2.0}, b=3.0, a=4.0) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_data_that_hides_in_a_callable_is_read_again():
     class Template:
         def __call__(self):
