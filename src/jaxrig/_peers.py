@@ -1,9 +1,9 @@
 """The other processes of a cluster, and the barrier at which they wait for each other.
 
 The barrier carries small messages through the key-value store of JAX's coordinator. Unlike a
-collective it waits as long as it takes, and can be interrupted or refused. So one comes
-before each collective, and a process that fails says so in place of its message.
-Messages are JSON: the coordinator's port is unauthenticated, so nothing from it is unpickled.
+collective it waits as long as it takes, and can be interrupted or refused. So one comes before each
+collective, and a process that fails says so in place of its message. Messages are JSON: the
+coordinator's port is unauthenticated, so nothing from it is unpickled.
 """
 
 import contextlib

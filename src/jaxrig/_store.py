@@ -14,7 +14,7 @@ FOLDER = "tuning"
 """Within a machine's folder of the cache."""
 
 
-class Record:
+class StoredRecord:
     def __init__(self, key: dict[str, Any], path: Path | None) -> None:
         self._key, self._path = key, path
 
@@ -40,7 +40,7 @@ class Store:
     """With `None`, nothing is kept."""
 
     @contextlib.contextmanager
-    def record(self, key: dict[str, Any]) -> Iterator[Record]:
+    def record(self, key: dict[str, Any]) -> Iterator[StoredRecord]:
         """Hold a record's lock, so that others wait for its value and do not compute it too."""
         import filelock
 
@@ -54,7 +54,7 @@ class Store:
                     path = self.folder / f"{name}.json"
                 except (OSError, NotImplementedError) as error:  # the latter if it has no locks
                     _report(self.folder, error)
-            yield Record(json.loads(text)[1], path)
+            yield StoredRecord(json.loads(text)[1], path)
 
     def items(self) -> list[tuple[dict[str, Any], Any]]:
         """The key and value of every sound record."""

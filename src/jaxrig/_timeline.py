@@ -85,7 +85,6 @@ _open: contextvars.ContextVar[tuple[Timeline, ...]] = contextvars.ContextVar(
     "timelines", default=()
 )
 
-
 _wants_tiles = contextvars.ContextVar("tiles", default=False)
 # Timestamps arrive on XLA's threads, which see no context.
 _open_for_tiles: list[Timeline] = []

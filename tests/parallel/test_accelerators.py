@@ -164,6 +164,27 @@ def test_fit_many_leaves_its_data_on_the_device(watch):
     np.testing.assert_allclose(fits[3].params, slopes[3])
 
 
+@pytest.mark.slow
+def test_what_follows_from_fits_whose_data_stayed_on_the_device():
+    x, counts = np.linspace(1, 2, 20), np.random.default_rng(0).poisson(9, (5, 20)).astype(np.int16)
+    ours, expected = (
+        jaxrig.fit_many(lambda p, x: p * x, x, ys, 1.0, likelihood="poisson")
+        for ys in (jnp.asarray(counts), counts)
+    )
+    for use in (
+        lambda fits: fits[np.arange(5) > 2].params,
+        lambda fits: fits[3].profile(0),
+        lambda fits: fits[3].bootstrap(20, key=0, method="pairs").replicates,
+    ):
+        np.testing.assert_allclose(use(ours), use(expected))
+
+
+def test_weakly_typed_items(backend):
+    for options in ({}, {"backend": backend}):
+        found = jaxrig.map(lambda x: x * np.float32(2), jnp.full(5, 1.5), **options)
+        np.testing.assert_array_equal(found, np.full(5, 3, np.float32), strict=True)
+
+
 def test_a_sum_leaves_its_data_on_the_device(watch):
     rows, weights = jnp.asarray(ROWS), jnp.asarray(WEIGHTS)
     found, traffic = watch(lambda: jaxrig.map_sum(norm, jaxrig.shard(rows), args=(weights,)))

@@ -50,7 +50,7 @@ def test_agrees_with_a_loop(length, devices, batch_size, reduce, is_sharded, det
 
 
 @given(length=st.integers(1, 600) | st.integers(2**18, 2**20), devices=st.integers(1, 300))
-def test_windows_hold_every_item_once(length, devices):
+def test_shards_hold_every_item_once(length, devices):
     layout = Layout(length, tuple(range(devices)))
     bounds = layout.bounds(by_group=True)
     assert bounds.min() >= 0

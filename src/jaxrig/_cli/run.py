@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"--processes starts a cluster of its own. Leave out {clashes[0]}.")
         count = DECLARATIONS["num_processes"].parse(arguments.processes, "--processes")
         flags = [f"{DECLARATIONS[name].flag}={value}" for name, value in given.items()]
-        return launch(count, state.with_core_count(choices["cores"]).value, flags, script)
+        return _launch(count, state.with_core_count(choices["cores"]).value, flags, script)
     if any(choices[name].value is not None for name in MEMBERSHIP):
         return _run_as_member(given, script)
 
@@ -64,7 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     """In this process, since membership of a cluster would not survive an exec."""
     if _peers.LAUNCHER_VARIABLE in os.environ:
-        end_with_launcher()
+        _end_with_launcher()
     from jaxrig._config import api, cluster
 
     api.configure_for_script(given)
@@ -82,7 +82,7 @@ def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     return 0
 
 
-def launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
+def _launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
     with socket.create_server((_LOOPBACK, 0)) as server:
         port = server.getsockname()[1]
     flags = [*flags, f"--coordinator={_LOOPBACK}:{port}", f"--num-processes={count}"]
@@ -108,7 +108,7 @@ def launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
             relay.join(_GRACE_SECONDS)
 
 
-def end_with_launcher() -> None:
+def _end_with_launcher() -> None:
     """In a launched process. The launcher holds its standard input, which closes if that dies."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

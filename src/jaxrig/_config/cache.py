@@ -22,7 +22,6 @@ from jaxrig._hardware import cpu
 
 _NAME = re.compile(r"jaxlib-.+-[0-9a-f]{12}")
 
-
 MOST_BYTES = 512 * 2**20
 
 # Each option, with JAX's default and ours. JAX's threshold of 1 s would skip most programs.

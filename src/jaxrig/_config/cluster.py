@@ -31,7 +31,6 @@ joined: Choices = {}
 """It is kept out of `record`, since a failed transaction cannot undo it."""
 _sharers = (0, 1)
 
-
 # Long enough for the others to raise their own errors before the coordinator is gone.
 _GRACE_SECONDS = 3
 

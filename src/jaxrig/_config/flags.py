@@ -16,7 +16,6 @@ from jaxrig._errors import ConfigError
 
 DEVICE_COUNT = "xla_force_host_platform_device_count"
 
-
 _START_XLA = "from jaxlib import xla_client; xla_client.make_cpu_client()"
 _COMPLAINT = re.compile(r"(Unknown flag|Couldn't interpret|Illegal value).*")
 _ACCEPTED = "accepted\n"

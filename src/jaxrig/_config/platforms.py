@@ -59,12 +59,12 @@ def lacks_precision() -> bool:
 def apply(choice: Choice, change: Change) -> Choice:
     if _jax_internals.is_running():
         return choice._replace(value=_keep(choice))
-    return choice._replace(
-        value=_start_best(choice) if change.starts_jax else _name_for_later(choice)
-    )
+    select = _start_best if change.starts_jax else _name_for_later
+    return choice._replace(value=select(choice))
 
 
 def must_leave(platform: str, choice: Choice) -> bool:
+    """Whether the choice cannot be met on the platform that JAX is running on."""
     if choice.value != "auto":
         if not (satisfies(platform, choice.value) or installed(choice.value)):
             raise _missing(choice)  # a restart would not help

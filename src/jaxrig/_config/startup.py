@@ -25,10 +25,9 @@ MOST_DEFAULT_CPU_DEVICES = 64
 
 _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
-logger = logging.getLogger(__name__)
-
-
 _SHAPES_SHOWN = 5
+
+logger = logging.getLogger(__name__)
 
 
 def settle(choices: Choices, change: Change) -> Choices:

@@ -16,7 +16,6 @@ from jaxrig._parallel.inputs import PyTree, is_numeric
 
 _MOST_ROWS = 60
 
-
 _PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
 
 

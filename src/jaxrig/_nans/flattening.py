@@ -22,7 +22,6 @@ from jaxrig._nans.origins import Line, Origin
 
 _NOWHERE = Origin()
 
-
 _PLACEMENTS = frozenset(
     (
         "copy",

@@ -31,7 +31,6 @@ _STATS = ("diverging", "accept_prob", "num_steps", "step_size", "energy", "poten
 # NumPyro has one stack of handlers for all threads.
 _tracing = threading.RLock()
 
-
 # The kernel splits the chain's key, which amounts to folding in small numbers.
 _INIT_STREAM = 2**32 - 1
 

@@ -29,7 +29,6 @@ TRITON_LOCK = threading.RLock()
 _SLOTS = ("out0", "out1", "out2", "out3", "out4", "out5")
 _LONGEST_GRID_AXIS = 65_535  # for all but the first
 
-
 Types = tuple[jax.ShapeDtypeStruct, ...]
 
 

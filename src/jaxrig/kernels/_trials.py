@@ -25,7 +25,6 @@ from jaxrig.kernels._tuning import Candidate
 _ROUND_SECONDS = 0.005
 _ROUNDS = 5
 
-
 # Triton must win by more than the noise, and XLA loses the chance to fuse with what is around it.
 _LEAST_SPEED_UP = 1.1
 _LONGEST_FAULT = 400

@@ -17,7 +17,6 @@ MOST_CANDIDATES = 256
 Candidate = dict[str, Any]
 Space = Mapping[str, Sequence[Any]]
 
-
 _BUCKETS: dict[str, Callable[[int], int]] = {
     "exact": int,
     "multiple_of_32": lambda size: -(-size // 32) * 32,

@@ -24,14 +24,13 @@ from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
 
+FORMAT = 1
+
 _MANIFEST = "jaxrig-checkpoint.json"
 _PARTIAL = "jaxrig-checkpoint.tmp"
 
 _CHUNK = re.compile(r"chunk-(\d+)-(\d+)-[0-9a-f]{8}\.npz")
 _FLUSH_SECONDS = 0.7
-
-
-FORMAT = 1
 
 _LOCK = "jaxrig-checkpoint.lock"
 _PARTIALS = re.compile(rf"{_PARTIAL}(\.\d+)?")

@@ -95,7 +95,7 @@ class Schedule:
             self._changed.notify_all()
 
 
-class Run(NamedTuple):
+class Workload(NamedTuple):
     """What all of a job's workers share."""
 
     plan: Plan
@@ -106,10 +106,10 @@ class Run(NamedTuple):
     """Whether it will be over before anyone could want progress or press Ctrl-C."""
 
 
-def drive(run: Run, workers: list[QueueWorker], on_tick: Callable[[], None]) -> None:
+def drive(workload: Workload, workers: list[QueueWorker], on_tick: Callable[[], None]) -> None:
     """Work until all is done. The calling thread keeps time, or in a brief run feeds a worker."""
-    feeders = [_Feeder(run, worker) for worker in workers]
-    own = feeders.pop(0) if run.is_brief else None
+    feeders = [_Feeder(workload, worker) for worker in workers]
+    own = feeders.pop(0) if workload.is_brief else None
     if own and not feeders:
         own.feed()
         return
@@ -122,9 +122,9 @@ def drive(run: Run, workers: list[QueueWorker], on_tick: Callable[[], None]) -> 
                 own.feed()
             while futures.wait(threads, interval).not_done:
                 on_tick()
-                run.schedule.tick()
+                workload.schedule.tick()
         finally:
-            run.schedule.stop()
+            workload.schedule.stop()
     for thread in threads:
         thread.result()
 
@@ -141,11 +141,11 @@ class _Assignment(NamedTuple):
 class _Feeder:
     """Keeps one worker supplied with chunks."""
 
-    def __init__(self, run: Run, worker: QueueWorker) -> None:
-        self._run, self._worker = run, worker
-        takes_all = run.is_brief or len(worker.names) == run.plan.workers
-        self._shares = run.plan.workers * (1 if takes_all else _CHUNKS_PER_SHARE)
-        self._least = run.schedule.unfinished / self._shares if run.is_brief else 1
+    def __init__(self, workload: Workload, worker: QueueWorker) -> None:
+        self._workload, self._worker = workload, worker
+        takes_all = workload.is_brief or len(worker.names) == workload.plan.workers
+        self._shares = workload.plan.workers * (1 if takes_all else _CHUNKS_PER_SHARE)
+        self._least = workload.schedule.unfinished / self._shares if workload.is_brief else 1
         self._speed = 0.0  # items a second, in the last chunk
         self._free_since = time.perf_counter()
         self._idle_since = dict.fromkeys(worker.names, self._free_since)
@@ -158,7 +158,7 @@ class _Feeder:
                 while assignment := self._take():
                     self._finish(assignment, self._start(assignment))
         except BaseException:
-            self._run.schedule.stop()
+            self._workload.schedule.stop()
             raise
         for name, since in self._idle_since.items():
             _timeline.record(name, "wait", since, time.perf_counter())
@@ -169,7 +169,7 @@ class _Feeder:
         The transfer is started first, because dispatching a `while_loop` holds up the thread.
         """
         running, upcoming = None, self._take()
-        while upcoming and not self._run.schedule.is_stopped:
+        while upcoming and not self._workload.schedule.is_stopped:
             current, upcoming = upcoming, self._take()
             last, running = running, (current, self._start(current))
             if last:
@@ -178,39 +178,41 @@ class _Feeder:
             self._finish(*running)
 
     def _take(self) -> _Assignment | None:
-        run, worker = self._run, self._worker
-        spans, now = run.schedule.take(len(worker.names), self._size, waits=worker.sees_clock)
+        workload, worker = self._workload, self._worker
+        spans, now = workload.schedule.take(len(worker.names), self._size, waits=worker.sees_clock)
         if not spans:
             return None
         taken = time.perf_counter()
         routes = zip(spans, worker.destinations, strict=True)
-        chunks = [run.items.chunk(span, run.plan.chunk_size, where) for span, where in routes]
+        chunks = [
+            workload.items.chunk(span, workload.plan.chunk_size, where) for span, where in routes
+        ]
         return _Assignment(spans, chunks, now, taken)
 
     def _size(self, unassigned: int) -> int:
-        plan, items = self._run.plan, max(unassigned / self._shares, self._least)
+        plan, items = self._workload.plan, max(unassigned / self._shares, self._least)
         if len(self._worker.names) == 1:
             items = max(items, self._speed * _SHORTEST_CHUNK_SECONDS)
-        if not (self._worker.sees_clock or self._run.is_brief):
+        if not (self._worker.sees_clock or self._workload.is_brief):
             items = max(1, min(items, self._speed * _TICK_SECONDS))
         return min(math.ceil(items / plan.batch_size) * plan.batch_size, plan.chunk_size)
 
     def _start(self, assignment: _Assignment) -> list[Outcome]:
         orders = np.array([(len(span), assignment.now) for span in assignment.spans], np.int32)
-        clock = self._run.schedule.clock if self._worker.sees_clock else _STOPPED_CLOCK
+        clock = self._workload.schedule.clock if self._worker.sees_clock else _STOPPED_CLOCK
         return self._worker.start(orders, assignment.chunks, clock)
 
     def _finish(self, assignment: _Assignment, outcomes: list[Outcome]) -> None:
-        run, started, counts = self._run, max(assignment.taken, self._free_since), []
+        workload, started, counts = self._workload, max(assignment.taken, self._free_since), []
         for name, span, outcome in zip(self._worker.names, assignment.spans, outcomes, strict=True):
             if self._worker.sees_clock:
-                done = span[: int(np.asarray(outcome.batches)) * run.plan.batch_size]
+                done = span[: int(np.asarray(outcome.batches)) * workload.plan.batch_size]
             else:
                 done = span
                 jax.block_until_ready(outcome[:2])
             ended = outcome.ended or time.perf_counter()
-            run.results.put(done, outcome.results)
-            run.schedule.hand_in(span, len(done))
+            workload.results.put(done, outcome.results)
+            workload.schedule.hand_in(span, len(done))
             counts.append(len(done))
             if done and _timeline.is_recording():
                 _timeline.record(name, "wait", self._idle_since[name], started)

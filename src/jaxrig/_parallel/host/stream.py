@@ -15,7 +15,7 @@ from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.host import progress, workers
 from jaxrig._parallel.host.buffers import DeviceResults, HostResults, Items
 from jaxrig._parallel.host.checkpoint import Checkpoint, ChunkFiles, merge
-from jaxrig._parallel.host.schedule import Run, Schedule, drive
+from jaxrig._parallel.host.schedule import Schedule, Workload, drive
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.plan import Task
 
@@ -126,8 +126,8 @@ class Stream:
             items, loaded = self._loaded
             with blas.single_threaded(if_=shares_cores):  # only now: compiling loads SciPy's BLAS
                 try:
-                    run = Run(plan, schedule, items, results, is_brief)
-                    drive(run, loaded, lambda: report(schedule.collect()))
+                    workload = Workload(plan, schedule, items, results, is_brief)
+                    drive(workload, loaded, lambda: report(schedule.collect()))
                 finally:
                     report(schedule.collect())
         if self._program.body.effects:
