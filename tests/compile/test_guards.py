@@ -64,7 +64,9 @@ def branch_with_keys(x):
     def draw(key):
         return jax.random.fold_in(key, 1), shrink(x, 1), x > 1
 
-    key, y, is_large = lax.cond(x > 0, draw, lambda key: (key, x, False), jax.random.key(3))
+    key, y, is_large = lax.cond(
+        x > 0, jax.checkpoint(draw), lambda key: (key, x, False), jax.random.key(3)
+    )
     return jax.random.uniform(key) + y + is_large
 
 
@@ -75,7 +77,44 @@ def with_a_rule(x):
 
 with_a_rule.defjvp(lambda x, dx: (branches(*x), 2 * dx[0]))
 
+
+def in_a_branch(fn):
+    return lambda x: lax.cond(x > 0, fn, jnp.cos, x)
+
+
+def scanned(x):
+    return lax.scan(lambda y, _: (1e6 * shrink(y, 1), None), x, length=2)[0]
+
+
+def with_a_table(x):
+    return shrink(x + (np.arange(2000.0) * x)[3], 1)
+
+
+def in_the_test(x):
+    return lax.while_loop(lambda y: shrink(x, 1) + y < 3, lambda y: y + 1, x)
+
+
+def checked_root(x):
+    def root(x):
+        assert (x > 0).all()
+        return np.sqrt(x)
+
+    return jax.pure_callback(root, jax.typeof(x), x, vmap_method="expand_dims")
+
+
+@jax.custom_vjp
+def with_a_backward_rule(x):
+    return shrink(x, 1)
+
+
+with_a_backward_rule.defvjp(lambda x: (shrink(x, 1), None), lambda _, bar: (3 * bar,))
+
 FUNCTIONS = {
+    "scan in a branch": in_a_branch(scanned),
+    "captured array in a branch": in_a_branch(jax.jit(with_a_table)),
+    "loop in a loop's test": in_a_branch(in_the_test),
+    "callback in a branch": in_a_branch(checked_root),
+    "custom derivative in a branch": in_a_branch(with_a_backward_rule),
     "branches": branches,
     "one branch of three": one_branch_of_three,
     "nested branches": nested_branches,
@@ -138,11 +177,14 @@ def test_derivatives():
     np.testing.assert_allclose(slopes(branches)[1], in_a_loop(branches, XS) / XS)
     total = lambda xs: jaxrig.map_sum(with_a_rule, xs, batch_size=4, devices=1)  # noqa: E731
     np.testing.assert_allclose(jax.grad(total)(XS), 2)
+    fn = in_a_branch(with_a_backward_rule)
+    found = jax.grad(lambda xs: jaxrig.map_sum(fn, xs, batch_size=4, devices=1))(XS)
+    np.testing.assert_allclose(found, np.where(XS > 0, 3, -np.sin(XS)))
 
 
 def test_a_reverse_derivative_through_a_guarded_branch():
     def fn(x, a):
-        root = lambda x: jnp.sqrt(a * x) + shrink(lax.stop_gradient(x), 1)  # noqa: E731
+        root = lambda x: jnp.sqrt(a * abs(x)) + shrink(lax.stop_gradient(x), 1)  # noqa: E731
         return lax.cond(x > 0, root, lambda x: a * x, x)
 
     total = lambda xs, a: jaxrig.map_sum(fn, xs, args=(a,), batch_size=4, devices=1)  # noqa: E731
@@ -159,7 +201,9 @@ def test_items_that_lie_over_the_users_mesh():
             goes_on = lambda state: ((state[0] > 0.01) | (state[0] < 0)) & (state[1] < MOST_STEPS)  # noqa: E731
             return lax.while_loop(goes_on, step, (y, 0 * y))[1]
 
-        return lax.cond(x > 0, halve, jnp.zeros_like, x)
+        return lax.cond(x > 0, jax.checkpoint(halve), jnp.zeros_like, x) + lax.cond(
+            x > 1, halve, jnp.sign, x
+        )
 
     with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("rows",))):
         found = jax.jit(lambda xs: jaxrig.map(fn, xs))(jax.device_put(XS, jax.P("rows")))

@@ -313,8 +313,8 @@ def test_ctrl_c_stops_a_long_job_and_its_checkpoint_resumes(watch, monkeypatch, 
         run()
     signal.signal(signal.SIGINT, handler)
     found, traffic = watch(run)
-    finished = 10_000 // batch + 2  # the one that was interrupted, and the one behind it
-    assert traffic.dispatches == 1 + -(-len(ROWS) // batch) - finished  # and the prologue
+    saved = -(-len(ROWS) // batch) - (traffic.dispatches - 1)  # one is the prologue
+    assert saved - (10_000 // batch + 1) in (0, 1)  # the next had been dispatched already
     np.testing.assert_allclose(found, NORMS)
 
 

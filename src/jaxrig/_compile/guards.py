@@ -2,73 +2,112 @@
 
 Under `vmap`, a `cond` runs every branch on every item, and a `while_loop` runs its body on the
 items that have finished too. The unwanted results are discarded, but a loop among them may never
-end: its test was written for the items that reach it. So here an item that should skip a loop
-*borrows* the operands of one that should not, and a branch that no item selects is not run at all.
-A host callback is guarded as a loop is, since it may raise.
+end: its test was written for the items that reach it. So here each branch and each body knows
+whether its item is *active*, and the loops inside it add that to their tests.
+
+Some equations cannot be told: a custom derivative has a fixed signature, and a host callback, which
+may raise, has no test. There an inactive item borrows the operands of an active one, and the
+equation is skipped if there is none.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    Var,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+)
 from jax.interpreters import ad, batching, mlir
 
-from jaxrig._jaxpr.traversal import Array, equations, expand, rewrite, split_loop_operands
+from jaxrig._jaxpr.traversal import Array, rewrite, split_loop_operands, walk
 
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
     """A jaxpr with the same values and derivatives, which is safe to `vmap`."""
-    guarded: Jaxpr = rewrite(jaxpr, _guard_each, derivatives=True)
+    guarded: Jaxpr = rewrite(jaxpr, lambda eqns: map(_guard, eqns), derivatives=True)
     return guarded
 
 
-def _guard_each(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
-    for eqn in eqns:
-        is_branch = eqn.primitive is lax.cond_p and not eqn.params.get("branches_platforms")
-        if not all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars):
-            yield eqn  # a mutable reference cannot be borrowed
-        elif is_branch and any(map(_needs_guard, eqn.params["branches"])):
-            yield from expand(eqn, functools.partial(_guarded_cond, eqn.params["branches"]))
-        elif eqn.primitive is lax.while_p and _needs_guard(eqn.params["body_jaxpr"]):
-            yield _guarded_while(eqn)
-        else:
-            yield eqn
+def _guard(eqn: JaxprEqn) -> Any:
+    if _is_branch(eqn) and _may_hang(eqn):
+        (index, *operands), branches = eqn.invars, eqn.params["branches"]
+
+        def branch(place: int, index: Array, *operands: Array) -> Any:
+            return _if_active(branches[place], index == place, *operands)
+
+        types = [x.aval for x in (index, *operands)]
+        guarded = (
+            jax.make_jaxpr(functools.partial(branch, i))(*types) for i in range(len(branches))
+        )
+        return eqn.replace(invars=[index, *eqn.invars], params={"branches": tuple(guarded)})
+
+    if eqn.primitive is lax.while_p and any(map(_may_hang, eqn.params["body_jaxpr"].eqns)):
+        test, body, count = (eqn.params[k] for k in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))
+
+        def step(*operands: Array) -> Any:  # it repeats the test, so it takes its constants too
+            test_consts, body_consts, carry = split_loop_operands(eqn, operands)
+            (goes_on,) = jaxpr_as_fun(test)(*test_consts, *carry)
+            return _if_active(body, goes_on, *body_consts, *carry)
+
+        params = eqn.params | {
+            "body_jaxpr": jax.make_jaxpr(step)(*test.in_avals[:count], *body.in_avals),
+            "body_nconsts": count + eqn.params["body_nconsts"],
+        }
+        return eqn.replace(invars=[*eqn.invars[:count], *eqn.invars], params=params)
+    return eqn
 
 
-def _needs_guard(closed: ClosedJaxpr) -> bool:
-    return any(eqn.primitive.name in ("while", "pure_callback") for eqn in equations(closed.jaxpr))
+def _is_branch(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is lax.cond_p and not eqn.params.get("branches_platforms")
 
 
-def _guarded_cond(branches: Sequence[ClosedJaxpr], index: Array, *operands: Array) -> Any:
-    """Run each branch that needs a guard beforehand, and let the `cond` choose among results."""
-    results = {
-        place: _if_selected(index == place, branch, operands)
-        for place, branch in enumerate(branches)
-        if _needs_guard(branch)
-    }
-
-    def choose(place: int, operands: Any, results: dict[int, Any]) -> Any:
-        return results[place] if place in results else jaxpr_as_fun(branches[place])(*operands)
-
-    choices = [
-        jax.make_jaxpr(functools.partial(choose, place))(operands, results)
-        for place in range(len(branches))
-    ]
-    return lax.cond_p.bind(index, *operands, *jax.tree.leaves(results), branches=tuple(choices))
+def _may_hang(eqn: JaxprEqn) -> bool:
+    """Or raise. One that takes a mutable reference is left alone, as that cannot be borrowed."""
+    inner = (eqn for jaxpr in jaxprs_in_params(eqn.params) for eqn in jaxpr.eqns)
+    is_risky = eqn.primitive.name in ("while", "pure_callback") or any(map(_may_hang, inner))
+    return is_risky and all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars)
 
 
-def _if_selected(is_selected: Array, branch: ClosedJaxpr, operands: Sequence[Array]) -> Any:
-    is_needed, *borrowed = _borrow_p.bind(is_selected, *operands)
-    zeros = jax.make_jaxpr(lambda *_: list(map(_zeros, branch.out_avals)))
-    branches = (zeros(*branch.in_avals), branch)
-    return lax.cond_p.bind(
-        lax.convert_element_type(is_needed, np.int32), *borrowed, branches=branches
-    )
+def _if_active(callee: ClosedJaxpr, is_active: Array, *inputs: Array) -> list[Array]:
+    """Evaluate a jaxpr in a way that ends for an inactive item, whose results are then garbage."""
+
+    def bind(eqn: JaxprEqn, operands: list[Array]) -> Any:
+        invars, outvars = ([Var(x.aval) for x in xs] for xs in (eqn.invars, eqn.outvars))
+        eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
+        alone = callee.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=eqns)
+        return jax.core.eval_jaxpr(alone, (), *operands)
+
+    def enter(inner: ClosedJaxpr, *bound: Array) -> Any:
+        return functools.partial(_if_active, inner, is_active, *bound)
+
+    def evaluate(eqn: JaxprEqn, operands: list[Array]) -> Any:
+        if not _may_hang(eqn):
+            return bind(eqn, operands)
+        if eqn.primitive.name == "jit":
+            return jax.jit(functools.partial(_if_active, eqn.params["jaxpr"]))(is_active, *operands)
+        if _is_branch(eqn):
+            return lax.switch(operands[0], list(map(enter, eqn.params["branches"])), *operands[1:])
+        if eqn.primitive is lax.while_p:
+            test_consts, body_consts, start = split_loop_operands(eqn, operands)
+            test = enter(eqn.params["cond_jaxpr"], *test_consts)
+            body = enter(eqn.params["body_jaxpr"], *body_consts)
+            return lax.while_loop(lambda xs: is_active & test(*xs)[0], lambda xs: body(*xs), start)
+        is_any_active, *borrowed = _borrow_p.bind(is_active, *operands)
+        types = [var.aval for var in eqn.outvars]
+        return lax.cond(
+            is_any_active, lambda: bind(eqn, borrowed), lambda: list(map(_zeros, types))
+        )
+
+    return walk(callee, inputs, evaluate)
 
 
 def _zeros(aval: Any) -> Array:
@@ -76,36 +115,17 @@ def _zeros(aval: Any) -> Array:
     return lax.full_like(aval, 0) if is_key else ad.zeros_like_aval(aval)
 
 
-def _guarded_while(eqn: JaxprEqn) -> JaxprEqn:
-    """The body repeats the loop's test, and so takes the test's constants too."""
-    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-
-    def guarded_body(*operands: Array) -> Any:
-        test_consts, body_consts, carry = split_loop_operands(eqn, operands)
-        (goes_on,) = jaxpr_as_fun(test)(*test_consts, *carry)
-        _, *borrowed = _borrow_p.bind(goes_on, *body_consts, *carry)
-        return jaxpr_as_fun(body)(*borrowed)
-
-    count = eqn.params["cond_nconsts"]
-    params = eqn.params | {
-        "body_jaxpr": jax.make_jaxpr(guarded_body)(*test.in_avals[:count], *body.in_avals),
-        "body_nconsts": count + eqn.params["body_nconsts"],
-    }
-    guarded: JaxprEqn = eqn.replace(invars=[*eqn.invars[:count], *eqn.invars], params=params)
-    return guarded
-
-
 def _borrow_in_batch(operands: Sequence[Array], axes: Sequence[int | None]) -> Any:
     (is_active, *xs), (active_axis, *x_axes) = operands, axes
     if active_axis is None:  # an enclosing `vmap` may yet batch it
         return _borrow_p.bind(*operands), axes
-    lender = jnp.argmax(is_active)
+    lender = jnp.argmax(is_active, keepdims=True)
 
     def borrow(x: Array, axis: int) -> Array:
         x = jnp.moveaxis(x, axis, 0)
         sharding = jax.typeof(x).sharding
-        out_sharding = sharding.update(spec=jax.P(*sharding.spec[1:])) if sharding.spec[0] else None
-        lent = lax.stop_gradient(x).at[lender].get(out_sharding=out_sharding)
+        whole = sharding.update(spec=jax.P(None, *sharding.spec[1:])) if sharding.spec[0] else None
+        lent = lax.stop_gradient(x).at[lender].get(out_sharding=whole)
         return jnp.where(lax.expand_dims(is_active, range(1, x.ndim)), x, lent)
 
     xs = [x if axis is None else borrow(x, axis) for x, axis in zip(xs, x_axes, strict=True)]

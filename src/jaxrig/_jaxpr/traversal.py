@@ -98,32 +98,19 @@ def inline(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
     def lift(var: Var, value: Array) -> Var:
         return captured.setdefault(id(value), (Var(var.aval), value))[0]
 
-    outvars = _copy(closed, closed.jaxpr.invars, eqns, lift)
-    invars = [*(var for var, _ in captured.values()), *closed.jaxpr.invars]
-    flat = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=eqns)
-    return flat, [value for _, value in captured.values()]
-
-
-def expand(eqn: JaxprEqn, fn: Callable[..., Any]) -> list[JaxprEqn]:
-    """The equations of `fn` on `eqn`'s operands, to stand in its place.
-
-    `fn` must capture no array, and end by binding a primitive that gives `eqn`'s results.
-    """
-    eqns: list[JaxprEqn] = []
-    _copy(jax.make_jaxpr(fn)(*(x.aval for x in eqn.invars)), eqn.invars, eqns, None)
-    return [*eqns[:-1], eqns[-1].replace(outvars=eqn.outvars, source_info=eqn.source_info)]
-
-
-def _copy(callee: ClosedJaxpr, operands: Sequence[Any], eqns: list[JaxprEqn], lift: Any) -> Any:
-    """Append its equations to `eqns`, with new variables, and return its results."""
-
     def copy(eqn: JaxprEqn, operands: list[Any]) -> Any:
         if eqn.primitive.name == "jit":
-            return _copy(eqn.params["jaxpr"], operands, eqns, lift)
+            return enter(eqn.params["jaxpr"], operands)
         eqns.append(eqn.replace(invars=operands, outvars=[Var(v.aval) for v in eqn.outvars]))
         return eqns[-1].outvars
 
-    return walk(callee, operands, copy, constant=lift, literal=lambda atom: atom)
+    def enter(callee: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+        return walk(callee, operands, copy, constant=lift, literal=lambda atom: atom)
+
+    outvars = enter(closed, closed.jaxpr.invars)
+    invars = [*(var for var, _ in captured.values()), *closed.jaxpr.invars]
+    flat = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=eqns)
+    return flat, [value for _, value in captured.values()]
 
 
 def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False) -> Any:
