@@ -13,6 +13,9 @@ LAPACK_BATCHES_BLOCK = _JAXLIB < (0, 11, 2)
 DROPS_BARRIERS_EARLY = _JAXLIB < (0, 11)
 """XLA removes `optimization_barrier` before it fuses, unless that pass is turned off."""
 
+EMPTY_SHARDS_CRASH = _JAXLIB < (0, 12, 1)
+"""The compiler of 0.11.2 dies of SIGSEGV if `shard_map` is given an array with no elements."""
+
 HAS_SCALAR_LOG = _JAXLIB < (0, 12)
 """XLA calls the C library for a float64 `log`, an element at a time."""
 

@@ -55,6 +55,15 @@ def test_agrees_with_a_loop(way, length, tree, dtypes, shape, devices, batch_siz
 
 
 @pytest.mark.slow
+def test_arrays_with_no_elements(backend):
+    """jaxlib 0.11.2 crashes if one of them reaches `shard_map`."""
+    xs, args = (np.arange(8.0), np.ones((8, 0, 2))), (np.ones(0),)
+    fn = lambda x, none: (x[0] + x[1].sum() + none.sum(), x[1])  # noqa: E731
+    values, empty = jaxrig.map(fn, xs, args=args, backend=backend, devices=4)
+    assert (values.tolist(), empty.shape) == (list(range(8)), (8, 0, 2))
+    assert jaxrig.map_sum(fn, xs, args=args, devices=4)[0] == 28
+
+
 def test_a_job_of_many_chunks(backend):
     xs = np.arange(3_000_017 * 4.0).reshape(-1, 4)
     np.testing.assert_array_equal(jaxrig.map(jnp.flip, xs, backend=backend, devices=2), xs[:, ::-1])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxrig import _jax_internals
+from jaxrig import _jax_internals, _versions
 from jaxrig._compile.executables import cached
 from jaxrig._hardware.devices import Device
 
@@ -87,6 +87,24 @@ def _itself(x: jax.Array) -> jax.Array:
 
 def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> DeviceFunction:
     """Give the function's own inputs and own results a leading axis, with a row for each device."""
+    if not _versions.EMPTY_SHARDS_CRASH:
+        return _spread(fn, backend, devices)
+
+    def without_empty_inputs(own: Any, common: Any) -> Any:
+        def restore(skipped_axes: int, like: Any, x: Any) -> Any:
+            return x if like.size else jax.lax.full(like.shape[skipped_axes:], 0, like.dtype)
+
+        def on_device(own_part: Any, common_part: Any) -> Any:
+            own_part = jax.tree.map(functools.partial(restore, 1), own, own_part)
+            return fn(own_part, jax.tree.map(functools.partial(restore, 0), common, common_part))
+
+        inputs = jax.tree.map(lambda x: x if x.size else None, (own, common))
+        return _spread(on_device, backend, devices)(*inputs)
+
+    return without_empty_inputs
+
+
+def _spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> DeviceFunction:
     if backend == "pmap" and jax.process_count() == 1:  # otherwise it insists on every process
         return functools.partial(_through_pmap, fn, devices)
 
