@@ -112,6 +112,8 @@ def main():
         raise SystemExit("JAX has found no GPU.")
 
     names = (*(workloads.REFERENCE if workloads.SHARED.exists() else ()), *workloads.OWN)
+    if not workloads.SHARED.exists():
+        print(f"NOT TIMED, for want of {workloads.SHARED}: {', '.join(workloads.REFERENCE)}.")
     cases = {
         f"map, {place}: {name}": functools.partial(time_map, name, place == "from the host")
         for place in ("on the device", "from the host")
@@ -129,7 +131,7 @@ def main():
         harness.print_row(case, ours, stock, stock / ours, times.get("plan", ""))
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2))
-    print(*misses(report) or ["Every target is met."], sep="\n")
+    print(*misses(report) or ["Every workload that was timed meets the target."], sep="\n")
     return bool(misses(report))
 
 

@@ -4,6 +4,7 @@ Each loop here would be endless for the other items. To fail and not hang, it re
 `check_steps`, which refuses one too many.
 """
 
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,7 +110,22 @@ def with_a_backward_rule(x):
 
 with_a_backward_rule.defvjp(lambda x: (shrink(x, 1), None), lambda _, bar: (3 * bar,))
 
+
+def equinox_loop(x, **options):
+    """Its test asks whether any item of the batch goes on."""
+    goes_on = lambda y: (y > 1e-3) | (y <= 0)  # noqa: E731
+    return equinox.internal.while_loop(goes_on, lambda y: y / 2, x, kind="lax", **options)
+
+
+def equinox_loop_in_a_loop(x):
+    step = lambda state: (state[0] - 1, state[1] + equinox_loop(state[0], max_steps=64))  # noqa: E731
+    return lax.while_loop(lambda state: state[0] > 0, step, (x, 0 * x))[1]
+
+
 FUNCTIONS = {
+    "Equinox's loop in a branch": in_a_branch(lambda x: equinox_loop(x, max_steps=64)),
+    "Equinox's loop in a loop": equinox_loop_in_a_loop,
+    "Equinox's check in a branch": in_a_branch(lambda x: equinox.error_if(x, x < 0, "negative")),
     "scan in a branch": in_a_branch(scanned),
     "captured array in a branch": in_a_branch(jax.jit(with_a_table)),
     "loop in a loop's test": in_a_branch(in_the_test),

@@ -7,6 +7,7 @@ import dataclasses
 import signal
 import threading
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -246,6 +247,25 @@ def test_a_callback_is_batched_only_if_it_says_how():
         return len(seen)
 
     assert (calls(), calls(vmap_method="expand_dims")) == (9, 1)
+    fn = lambda x: jax.pure_callback(abs, jax.typeof(x), x, vmap_method="sequential")  # noqa: E731
+    assert jaxrig.explain(fn, np.ones(999)).batch_size == 1  # or Ctrl-C would wait for them all
+
+
+@pytest.mark.slow
+def test_equinoxs_checks_do_not_stop_batching():
+    fn = lambda x: equinox.error_if(x, x < 0, "negative")  # noqa: E731
+    assert jaxrig.explain(fn, np.ones(999)).batch_size == 999
+    rates = np.linspace(0.5, 3, 50)
+    curves = jnp.exp(-np.outer(rates, np.linspace(0, 1, 9)))
+    assert jaxrig.explain(decay_rate, curves).route == "direct"
+    np.testing.assert_allclose(jaxrig.map(decay_rate, curves), rates, rtol=1e-8)
+    np.testing.assert_allclose(jax.jit(lambda y: jaxrig.map(decay_rate, y))(curves), rates, 1e-8)
+
+
+def test_working_memory_leaves_room_for_the_results(monkeypatch):
+    monkeypatch.setattr("jaxrig._hardware.memory.free", lambda device: 6e9)
+    plan = jaxrig.explain(lambda x: jnp.sin(x * jnp.arange(1000.0)), jnp.ones(700_000))
+    assert plan.working_memory <= (6e9 - 5.6e9) / 2
 
 
 def test_chunks_of_single_items_grow_with_the_speed():

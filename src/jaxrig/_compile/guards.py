@@ -5,9 +5,9 @@ items that have finished too. The unwanted results are discarded, but a loop amo
 end: its test was written for the items that reach it. So here each branch and each body knows
 whether its item is *active*, and the loops inside it add that to their tests.
 
-Some equations cannot be told: a custom derivative has a fixed signature, and a host callback, which
-may raise, has no test. There an inactive item borrows the operands of an active one, and the
-equation is skipped if there is none.
+Some equations cannot be told. A custom derivative has a fixed signature; a host callback, which may
+raise, has no test; and Equinox's loops and checks look at all items at once. There an inactive item
+borrows the operands of an active one, and the equation is skipped if there is none.
 """
 
 import functools
@@ -28,7 +28,9 @@ from jax.extend.core import (
 )
 from jax.interpreters import ad, batching, mlir
 
-from jaxrig._jaxpr.traversal import Array, rewrite, split_loop_operands, walk
+from jaxrig._jaxpr.traversal import Array, equations, rewrite, split_loop_operands, walk
+
+_ACROSS_ITEMS = frozenset(("nonbatchable", "unvmap_all", "unvmap_any", "unvmap_max"))
 
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
@@ -52,6 +54,8 @@ def _guard(eqn: JaxprEqn) -> Any:
 
     if eqn.primitive is lax.while_p and any(map(_may_hang, eqn.params["body_jaxpr"].eqns)):
         test, body, count = (eqn.params[k] for k in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))
+        if any(map(_looks_across_items, test.eqns)):  # so no item leaves the loop before another
+            return eqn
 
         def step(*operands: Array) -> Any:  # it repeats the test, so it takes its constants too
             test_consts, body_consts, carry = split_loop_operands(eqn, operands)
@@ -72,9 +76,17 @@ def _is_branch(eqn: JaxprEqn) -> bool:
 
 def _may_hang(eqn: JaxprEqn) -> bool:
     """Or raise. One that takes a mutable reference is left alone, as that cannot be borrowed."""
-    inner = (eqn for jaxpr in jaxprs_in_params(eqn.params) for eqn in jaxpr.eqns)
-    is_risky = eqn.primitive.name in ("while", "pure_callback") or any(map(_may_hang, inner))
+    is_risky = not _primitives(eqn).isdisjoint(("while", "pure_callback"))
     return is_risky and all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars)
+
+
+def _looks_across_items(eqn: JaxprEqn) -> bool:
+    return not _ACROSS_ITEMS.isdisjoint(_primitives(eqn))
+
+
+def _primitives(eqn: JaxprEqn) -> set[str]:
+    inner = (e.primitive.name for part in jaxprs_in_params(eqn.params) for e in equations(part))
+    return {eqn.primitive.name, *inner}
 
 
 def _if_active(callee: ClosedJaxpr, is_active: Array, *inputs: Array) -> list[Array]:
@@ -86,12 +98,21 @@ def _if_active(callee: ClosedJaxpr, is_active: Array, *inputs: Array) -> list[Ar
         alone = callee.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=eqns)
         return jax.core.eval_jaxpr(alone, (), *operands)
 
+    def with_borrowed_operands(eqn: JaxprEqn, operands: list[Array]) -> Any:
+        is_any_active, *borrowed = _borrow_p.bind(is_active, *operands)
+        types = [var.aval for var in eqn.outvars]
+        return lax.cond(
+            is_any_active, lambda: bind(eqn, borrowed), lambda: list(map(_zeros, types))
+        )
+
     def enter(inner: ClosedJaxpr, *bound: Array) -> Any:
         return functools.partial(_if_active, inner, is_active, *bound)
 
     def evaluate(eqn: JaxprEqn, operands: list[Array]) -> Any:
         if not _may_hang(eqn):
             return bind(eqn, operands)
+        if _looks_across_items(eqn):
+            return with_borrowed_operands(eqn, operands)
         if eqn.primitive.name == "jit":
             return jax.jit(functools.partial(_if_active, eqn.params["jaxpr"]))(is_active, *operands)
         if _is_branch(eqn):
@@ -101,11 +122,7 @@ def _if_active(callee: ClosedJaxpr, is_active: Array, *inputs: Array) -> list[Ar
             test = enter(eqn.params["cond_jaxpr"], *test_consts)
             body = enter(eqn.params["body_jaxpr"], *body_consts)
             return lax.while_loop(lambda xs: is_active & test(*xs)[0], lambda xs: body(*xs), start)
-        is_any_active, *borrowed = _borrow_p.bind(is_active, *operands)
-        types = [var.aval for var in eqn.outvars]
-        return lax.cond(
-            is_any_active, lambda: bind(eqn, borrowed), lambda: list(map(_zeros, types))
-        )
+        return with_borrowed_operands(eqn, operands)
 
     return walk(callee, inputs, evaluate)
 

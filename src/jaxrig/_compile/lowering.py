@@ -67,6 +67,20 @@ def lower(
 
 
 @executables.cached
+def can_batch_foreign_calls(program: Program) -> bool:
+    """Each must take a whole batch, or not depend on the item, as Equinox's checks do not."""
+    if program.cost.calls_sequentially:
+        return False
+    untuned = CompileTarget("", is_tuned=False, is_deterministic=False, is_hurried=False)
+    batch = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in program.item_types]
+    try:
+        jax.eval_shape(lower(program, untuned), batch, program.const_types)
+    except Exception:  # one names no `vmap_method`, or its batching rule fails in its own way
+        return False
+    return True
+
+
+@executables.cached
 def prologue(program: Program, target: CompileTarget, sharding: Sharding) -> Executable:
     """The program's prologue, compiled for the device of `sharding`."""
     inputs = tuple(executables.struct(var.aval, sharding) for var in program.prologue.invars)

@@ -56,8 +56,8 @@ class Cost:
     """Whether items can differ in cost, through a `while_loop` or a costly branch."""
     is_foreign: bool = False
     """Whether it calls code outside XLA, which may not batch and may count its calls."""
-    lacks_batching_rule: bool = False
-    """Whether such a call names no `vmap_method`."""
+    calls_sequentially: bool = False
+    """Whether such a call's `vmap_method` goes through a batch item by item."""
     must_go_singly: bool = False
     """Whether a batch would change its results, or repeat its effects."""
     mesh_devices: tuple[Any, ...] = ()
@@ -107,7 +107,7 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
     cost.launches += (repeats > 1) * repeats / _EQUATIONS_PER_LAUNCH
     cost.launches_per_item += (repeats > 1 and name in _UNBATCHED) * repeats * _LAUNCHES_PER_MATRIX
     cost.is_foreign |= name in _FOREIGN
-    cost.lacks_batching_rule |= name in _FOREIGN and not eqn.params.get("vmap_method")
+    cost.calls_sequentially |= str(eqn.params.get("vmap_method")).startswith("sequential")
     # Under vmap, rbg keys draw every item's numbers from the first item's key.
     is_rbg = name.startswith("random_") and any("rbg" in str(x.dtype) for x in operands)
     cost.must_go_singly |= is_rbg or name in _EFFECTS

@@ -93,7 +93,8 @@ class _Planner:
         is_named = state.unapplied()["platform"].value != "auto"
         if is_named or _jax_internals.option("jax_default_device") or not hardware.host_devices():
             return False
-        batches = math.ceil(job.length / sizes.batch_size(cost, options, on_accelerator=True)[0])
+        batch, _ = sizes.batch_size(self._program, options, on_accelerator=True)
+        batches = math.ceil(job.length / batch)
         launches = cost.launches * batches + cost.launches_per_item * job.length
         cores = sizes.NOMINAL_WORKERS if state.current("deterministic") else state.current("cores")
         arrays = filter(hardware.is_on_accelerator, (*job.items, *job.broadcast_args))
@@ -210,9 +211,11 @@ class _Planner:
         """Shrink the sizes, and then the number of workers, until the plan is within the bound."""
         options, args = self._options, [*self._trace.captured, *self._job.broadcast_args]
         least_batch = plan.batch_size if options.batch_size else 1
+        device = meshes.local(plan.devices)[0]
+        results = self._at_once * self._program.result_bytes * hardware.is_accelerator(device)
         while True:
             need = workers.working_memory(self._program, plan, args)
-            bound = memory.limit(options.max_memory, meshes.local(plan.devices)[0], need)
+            bound = memory.limit(options.max_memory, device, need, reserved=results)
             if need <= bound:
                 return dataclasses.replace(plan, working_memory=need)
             if plan.chunk_size > least_batch:
@@ -243,7 +246,7 @@ def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
         # All or one: JAX refuses a program that holds meshes over different devices.
         devices = devices if _is_spread(job, options, trace.program, len(devices)) else devices[:1]
     on_accelerator = hardware.is_accelerator(devices[0])
-    batch, reason = sizes.batch_size(trace.program.cost, options, on_accelerator)
+    batch, reason = sizes.batch_size(trace.program, options, on_accelerator)
     backend = "pmap" if options.backend == "pmap" else "shard_map"
     return Plan(backend, devices, len(devices), batch, batch, (reason,), route="traced")
 

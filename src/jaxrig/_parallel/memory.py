@@ -43,11 +43,13 @@ def describe(size: float) -> str:
     return f"{size / 1000**power:.3g} {_PREFIXES[power].upper().replace('K', 'k')}B"
 
 
-def limit(max_memory: int | None, device: Device, need: float) -> float:
-    """The bound to hold `need` against."""
+def limit(max_memory: int | None, device: Device, need: float, reserved: int = 0) -> float:
+    """The bound to hold `need` against, if `reserved` bytes of what is free are spoken for."""
     if max_memory is not None:
         return max_memory
-    return _ALWAYS_FREE if need <= _ALWAYS_FREE else _DEFAULT_SHARE * memory.free(device)
+    return (
+        _ALWAYS_FREE if need <= _ALWAYS_FREE else _DEFAULT_SHARE * (memory.free(device) - reserved)
+    )
 
 
 def sharing(device: Device, workers: int) -> int:

@@ -3,6 +3,7 @@
 import math
 
 from jaxrig import _versions
+from jaxrig._compile import lowering
 from jaxrig._compile.program import Program
 from jaxrig._config import state
 from jaxrig._jaxpr.cost import Cost
@@ -36,15 +37,16 @@ _LOOP_CHUNK_BYTES = 2**28
 _ACCELERATOR_CHUNK_BYTES = 2**30
 
 
-def batch_size(cost: Cost, options: Options, on_accelerator: bool) -> tuple[int, str]:
+def batch_size(program: Program, options: Options, on_accelerator: bool) -> tuple[int, str]:
     """The size for a long job with memory to spare, and the reason for it."""
+    cost = program.cost
     if cost.must_go_singly:
         return 1, "Items go one by one: a batch would change fn's effects or rbg draws."
     if options.batch_size:
         return options.batch_size, "batch_size was given."
     if cost.mesh_devices:
         return 1, "Items go one by one, since each uses every device."
-    if cost.lacks_batching_rule if on_accelerator else cost.is_foreign:
+    if cost.is_foreign and not (on_accelerator and lowering.can_batch_foreign_calls(program)):
         return 1, "Items go one by one, since fn calls code outside XLA that may not batch."
     if on_accelerator:
         batch = min(_ACCELERATOR_BATCH_BYTES[1] / cost.largest_intermediate, _longest_batch(cost))
@@ -64,19 +66,16 @@ def batch_size(cost: Cost, options: Options, on_accelerator: bool) -> tuple[int,
     return round_down(min(batch, _LARGEST_CPU_BATCH)), reason
 
 
-def goes_singly_on_accelerator(cost: Cost) -> bool:
-    return bool(cost.must_go_singly or cost.lacks_batching_rule or cost.mesh_devices)
-
-
 def one_batch(program: Program, length: int, on_accelerator: bool) -> int | None:
     """The size of a batch that holds the whole job, if the job is short enough for one."""
     cost = program.cost_with_prologue
+    if cost.mesh_devices or cost.must_go_singly:
+        return None
     if on_accelerator:
-        is_short = length <= _longest_batch(program.cost)
-        return length if is_short and not goes_singly_on_accelerator(cost) else None
+        can_batch = not cost.is_foreign or lowering.can_batch_foreign_calls(program)
+        return length if can_batch and length <= _longest_batch(program.cost) else None
     rows = next((rows for rows in _FEW_SIZES if rows >= length), None)
-    can_batch = not (cost.mesh_devices or cost.must_go_singly)
-    return rows if rows and can_batch and is_below(TINY_WORK, cost, rows) else None
+    return rows if rows and is_below(TINY_WORK, cost, rows) else None
 
 
 def on_cpu(
@@ -93,7 +92,7 @@ def on_cpu(
         chunk_bytes, enough = _MESH_CHUNK_BYTES, round_up(length / workers)
     rows = min(round_down(chunk_bytes / row_bytes), enough)
 
-    batch, reason = batch_size(cost, options, on_accelerator=False)
+    batch, reason = batch_size(program, options, on_accelerator=False)
     if options.batch_size:
         batch = min(batch, _share(length, workers))
     elif workers == 1 and is_below(TINY_WORK / 4, cost, min(batch, rows)):
@@ -114,7 +113,7 @@ def on_accelerator(
     rows = round_down(min(upload / max(1, sent_bytes), _ACCELERATOR_CHUNK_BYTES / row_bytes))
     rows = min(rows, _share(length, workers))
 
-    batch, reason = batch_size(program.cost, options, on_accelerator=True)
+    batch, reason = batch_size(program, options, on_accelerator=True)
     batch = min(batch, _share(length, workers) if options.batch_size else rows)
     if options.batch_size or batch == 1:
         return batch, math.ceil(rows / batch) * batch, reason
