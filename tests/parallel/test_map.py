@@ -87,8 +87,8 @@ def test_inputs_may_lie_on_any_devices(backend):
     def fn(x, a, b):
         return x + a.sum() + b.sum()
 
-    for context in (jax.set_mesh(None), jax.set_mesh(mesh)):
-        with context:
+    for users_mesh in (None, mesh):
+        with jax.set_mesh(users_mesh):
             found = jaxrig.map(fn, xs, args=(xs, other), backend=backend, devices=2)
         np.testing.assert_array_equal(found, np.arange(8.0) + 31)
 
