@@ -37,7 +37,8 @@ release-check: $(VENV)/.installed-docs
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) joblib parajax
-	set -e; for name in map_speed costs start_up nan_speed fit_speed sample_speed cluster_speed; do \
+	set -e; for name in map_speed costs start_up nan_speed fit_speed sample_speed sample_efficiency \
+		cluster_speed; do \
 		$(BIN)/python tests/benchmarks/$$name.py; \
 	done
 

@@ -39,6 +39,7 @@ from ._parallel.api import shard as shard
 from ._parallel.plan import Plan as Plan
 from ._parallel.traced.layout import Sharded as Sharded
 from ._sampling.api import sample as sample
+from ._sampling.api import sample_many as sample_many
 from ._sampling.posterior import Posterior as Posterior
 from ._timeline import Timeline as Timeline
 from ._timeline import timeline as timeline

@@ -18,12 +18,13 @@ def load(
 
     Args:
         path: the file.
-        model: a fit's model, or its `nll`. With it, `profile`, `predict` and the rest work again.
-        arguments: with `model`, those of the fit that the file could not hold, by their names in
-            the call: a `likelihood` of your own, a module as `p0`, or lazy `ys`.
+        model: the model of a fit or a posterior, or a fit's `nll`. With it, `profile`, `predict`
+            and the rest work again.
+        arguments: with `model`, those of the call that the file could not hold, by their names: a
+            `likelihood` of your own, a module as `p0`, lazy `ys`, or `args` that hold an object.
 
     Raises:
-        LoadError: if the file is damaged or of a later jaxrig, or the model is not the fit's.
+        LoadError: if the file is damaged or of a later jaxrig, or the model is not its own.
 
     Example:
         >>> line = lambda p, x: p[0] + p[1] * x
@@ -34,14 +35,17 @@ def load(
     if arguments and model is None:
         raise TypeError(f"{', '.join(arguments)} is of use only with the model. Pass model too.")
     kind, result, inputs = archive.read(path)
-    if model is not None:
-        if kind != "Fit":
-            raise TypeError(f"{path} holds a {kind}, which needs no model. Leave model out.")
+    if model is not None and kind == "Bootstrap":
+        raise TypeError(f"{path} holds a {kind}, which needs no model. Leave model out.")
+    if model is not None and kind == "Fit":
         return Fit._made(*saved_fits.pose_again(result, inputs | arguments, model))
     try:
         if kind == "Fit":
             call = result["call"] and saved_fits.Call(result["call"], inputs)
             return Fit._made(*saved_fits.restore(result), Loaded(call))
-        return (Bootstrap if kind == "Bootstrap" else Posterior)._restored(result)
+        if kind == "Bootstrap":
+            return Bootstrap._restored(result)
+        posterior = Posterior._restored(result, inputs | arguments)
     except (KeyError, TypeError) as error:
         raise LoadError(f"{path} lacks a part of its {kind} ({error!r}). Save it again.") from error
+    return posterior if model is None else posterior._with_model(model)

@@ -7,9 +7,10 @@ from typing import Any, TypedDict
 
 import jax
 
+from jaxrig import _jax_internals
 from jaxrig._compile import executables
 from jaxrig._config.api import override
-from jaxrig._errors import did_you_mean
+from jaxrig._errors import did_you_mean, warn
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lowering, Size
 
@@ -30,6 +31,14 @@ def check_options(options: MapOptions) -> None:
     known = MapOptions.__annotations__
     for name in options.keys() - known.keys():
         raise TypeError(f"{name} is not an option.{did_you_mean(name, known)}")
+
+
+def warn_of_float32(work: str, harm: str) -> None:
+    if not _jax_internals.option("jax_enable_x64"):
+        warn(
+            f"{work} in float32 {harm}. For float64, call jaxrig.configure() first, or make the "
+            "call under jaxrig.override(x64=True)."
+        )
 
 
 def for_later(options: MapOptions) -> MapOptions:

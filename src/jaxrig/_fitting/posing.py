@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from jaxrig import _jax_internals
-from jaxrig._errors import warn
 from jaxrig._fitting import (
     arrays,
+    calls,
     data,
     derivatives,
     dimensions,
@@ -88,11 +88,9 @@ def _names(per_set: Collection[str] | str, choices: Any) -> tuple[str, ...]:
 
 def _check_call(fn: Any, name: str) -> None:
     functions.check_callable(fn, name)
-    if not _jax_internals.option("jax_enable_x64"):
-        warn(
-            "Fitting in float32 leaves about 3 digits, and fewer in an ill-conditioned problem. "
-            "For float64, call jaxrig.configure() first, or fit under jaxrig.override(x64=True)."
-        )
+    calls.warn_of_float32(
+        "Fitting", "leaves about 3 digits, and fewer in an ill-conditioned problem"
+    )
 
 
 def _parameters(

@@ -1,22 +1,30 @@
-"""`sample`."""
+"""`sample` and `sample_many`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from numpyro.infer import NUTS
 
+from jaxrig import _jax_internals
 from jaxrig._errors import warn
 from jaxrig._fitting import calls
 from jaxrig._fitting.reports import provenance
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import inputs, options
+from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
-from jaxrig._sampling import arguments, chain, segments
-from jaxrig._sampling.arguments import Sampler
+from jaxrig._sampling import arguments, chain, models, nuts, segments, starts
+from jaxrig._sampling.arguments import Call, Sampler, Settings
+from jaxrig._sampling.chain import Chain
+from jaxrig._sampling.kept_model import KeptModel
+from jaxrig._sampling.models import Snapshot
 from jaxrig._sampling.posterior import Posterior
+from jaxrig._sampling.warmup import LEAST_STEPS
+
+Adaptation = Literal["auto", "numpyro"]
+Init = Mapping[str, Any] | Callable[..., Any] | None
 
 
 def sample(
@@ -29,97 +37,223 @@ def sample(
     warmup: int = 1000,
     draws: int = 1000,
     kernel: Callable[..., Any] = NUTS,
-    init: Mapping[str, Any] | Callable[..., Any] | None = None,
+    adaptation: Adaptation = "auto",
+    init: Init = None,
     devices: Devices = None,
     progress: bool | str | None = None,
     checkpoint: Folder = None,
 ) -> Posterior:
     """Draw from the posterior of a NumPyro model, with its chains in parallel.
 
-    It warns of divergences, a high R-hat and a low effective sample size.
+    It warns of float32, divergences, a high R-hat and a low effective sample size.
 
     Args:
-        model: a NumPyro model. As with `jax.jit` it is traced once per shape, so data that
-            changes between calls belongs in its arguments.
-        args: the model's arguments. Arrays, lists of numbers and floats are traced. Ints, bools,
-            strings and other objects are static.
+        model: a NumPyro model. Each call sees its globals and attributes as they are then.
+        args: the model's arguments. Arrays, lists of numbers and floats are traced, so new values
+            compile nothing. Ints, bools, strings and other objects are static.
         kwargs: its keyword arguments, treated alike.
         key: an int seed or a JAX key. Chain `i` gets `jax.random.fold_in(key, i)`.
         chains: how many chains to run, on any number of devices.
         warmup: the steps in which each chain adapts. They are not kept.
         draws: the steps that each chain keeps.
         kernel: takes the model and returns a NumPyro kernel.
+        adaptation: with "auto", the mass matrix of NUTS is estimated from the draws and their
+            gradients together, unless the kernel has options of its own for it. "numpyro" leaves
+            the warm-up to NumPyro.
         init: starting values by site, for all chains or with a row for each; or a NumPyro
             strategy, such as `init_to_median`. By default the kernel chooses.
         devices: as for `map`.
         progress: as for `map`.
         checkpoint: a folder that keeps finished segments, so that the same call can resume.
 
+    Returns:
+        A `Posterior`, whose `samples` are shaped (chains, draws, ...).
+
     Raises:
         NanError: if the log density or its gradient is not finite where a chain starts.
+        MemoryLimitError: before the first step, if the draws cannot fit.
         CheckpointError: if the folder is another run's, is in use, or cannot be written.
+
+    Example:
+        >>> import numpyro, numpyro.distributions as dist
+        >>> def model(y):
+        ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 99))), obs=y)
+        >>> posterior = jaxrig.sample(model, ([2.5, 3.0, 3.5],), key=0)
+        >>> print(f"{posterior.samples['mu'].mean():.0f}")
+        3
     """
     parallel.refuse_under_transformations("sample")
+    call = Call(model, inputs.as_args(args), arguments.as_kwargs(kwargs))
+    method = kernel, adaptation, init
+    return _sample(call, (), key, chains, warmup, draws, *method, devices, progress, checkpoint)
+
+
+def sample_many(
+    model: Callable[..., Any],
+    data: PyTree,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    key: int | jax.Array,
+    chains: int = 4,
+    warmup: int = 1000,
+    draws: int = 1000,
+    kernel: Callable[..., Any] = NUTS,
+    adaptation: Adaptation = "auto",
+    init: Init = None,
+    devices: Devices = None,
+    progress: bool | str | None = None,
+    checkpoint: Folder = None,
+) -> Posterior:
+    """Draw from the posterior of `model(data[i], *args, **kwargs)` for each set `i`, in parallel.
+
+    A set in which a chain cannot start fails alone: its draws are NaN, and a warning names it.
+
+    Args:
+        model: a NumPyro model, whose first argument is one set's data.
+        data: an array, or a pytree of arrays, with a row for each set.
+        args: further arguments, shared by all sets.
+        kwargs: keyword arguments, shared by all sets.
+        key: an int seed or a JAX key. Set `i` is sampled with `jax.random.fold_in(key, i)`.
+        chains: how many chains each set gets.
+        warmup: as for `sample`.
+        draws: as for `sample`.
+        kernel: as for `sample`.
+        adaptation: as for `sample`.
+        init: as for `sample`, but a value with rows has one for each set, or is shaped
+            (sets, chains, ...).
+        devices: as for `map`.
+        progress: as for `map`.
+        checkpoint: as for `sample`.
+
+    Returns:
+        A `Posterior`, whose `samples` are shaped (sets, chains, draws, ...). Its `ok` says which
+        sets started, and `posterior[i]` is the posterior of one.
+
+    Raises:
+        NanError: if no set can start.
+        MemoryLimitError: before the first step, if the draws cannot fit.
+        CheckpointError: if the folder is another run's, is in use, or cannot be written.
+
+    Example:
+        >>> import numpyro, numpyro.distributions as dist
+        >>> def model(y):
+        ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 99))), obs=y)
+        >>> many = jaxrig.sample_many(model, [[2.5, 3.0, 3.5], [6.0, 7.0, 8.0]], key=0)
+        >>> many.summary()["mu"]["mean"].round().tolist()
+        [3.0, 7.0]
+    """
+    parallel.refuse_under_transformations("sample_many")
+    data, sets = arguments.as_data(data)
+    call = Call(model, inputs.as_args(args), arguments.as_kwargs(kwargs), data)
+    method = kernel, adaptation, init
+    return _sample(
+        call, (sets,), key, chains, warmup, draws, *method, devices, progress, checkpoint
+    )
+
+
+def _sample(
+    call: Call,
+    sets: tuple[int, ...],
+    key: int | jax.Array,
+    chains: int,
+    warmup: int,
+    draws: int,
+    kernel: Callable[..., Any],
+    adaptation: Adaptation,
+    init: Init,
+    devices: Devices,
+    progress: bool | str | None,
+    checkpoint: Folder,
+) -> Posterior:
     folder = options.parse("auto", "auto", "auto", devices, None, progress, checkpoint).checkpoint
+    options.check_choice("adaptation", adaptation, Adaptation)
     chains = options.as_count("chains", chains, least=1)
     warmup = options.as_count("warmup", warmup, least=0)
     draws = options.as_count("draws", draws, least=1)
-    built = arguments.build_kernel(kernel, model)
-    sampler = Sampler(
-        model=model,
-        args=inputs.as_args(args),
-        kwargs=arguments.as_kwargs(kwargs),
-        kernel=kernel,
-        init=arguments.as_init(init),
-        key=inputs.as_key(key),
-        warmup=warmup,
-        init_rows=chains if isinstance(init, Mapping) else None,
+    built, init = arguments.build_kernel(kernel, call.model), arguments.as_init(init)
+    is_ensemble = built.is_ensemble_kernel
+    if is_ensemble:
+        _check_ensemble(init, (*sets, chains))
+    is_whitened = (
+        adaptation == "auto"
+        and warmup >= LEAST_STEPS
+        and nuts.suits(built)
+        and not segments.has_numpyros_warmup(folder)
     )
-    if built.is_ensemble_kernel and isinstance(sampler.init, dict):
-        _refuse_shared_start(sampler.init, chains)
+    key = inputs.as_key(key)
+    calls.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
+    snapshot = Snapshot.of(call)
+    sampler = Sampler(
+        call=snapshot.call,
+        kernel=arguments.freeze_kernel(kernel),
+        init=arguments.freeze("init", init),
+        key=arguments.freeze("key", key),
+        settings=Settings(warmup, (*sets, chains) if isinstance(init, dict) else (), is_whitened),
+    )
     run = segments.Run(sampler, devices, folder)
     # A trajectory that meets a NaN is rejected, and does no harm.
-    with calls.allowing_nans(), _explaining_tracers():
-        started = run.start(_number_chains(chains, built.is_ensemble_kernel))
+    with calls.allowing_nans(), models.explaining_tracers():
+        started = run.start(_number_chains(sets, chains, is_ensemble))
         positions = getattr(started.state, built.sample_field)
-        chain.check_start(arguments.thaw(run.frozen), started.state, positions)
-        kept = run.finish(started, draws, progress)
-    if built.is_ensemble_kernel:
-        kept = jax.tree.map(lambda x: x[0].swapaxes(0, 1), kept)
-    samples, stats = kept
-    latent = tuple(site for site in positions if site in samples)
-    posterior = Posterior(samples, stats, latent, type(built).__name__, warmup, provenance())
+        ok = _check_starts(sampler, started, positions, sets)
+        kept, gradients = run.finish(
+            started, ok.repeat(len(started.number) // len(ok)), draws, progress
+        )
+
+    def by_set(x: np.ndarray) -> np.ndarray:
+        x = x.swapaxes(1, 2) if is_ensemble else x[:, None]
+        return x.reshape(*sets, chains, *x.shape[2:])
+
+    samples, stats = jax.tree.map(by_set, (kept.samples, kept.stats))
+    posterior = Posterior(
+        samples=samples,
+        stats=stats,
+        latent=tuple(site for site in positions if site in samples),
+        kernel=type(built).__name__,
+        warmup=warmup,
+        _provenance=provenance(),
+        ok=ok if sets else None,
+        _gradients=None if gradients is None else gradients.reshape(*sets, chains).sum(axis=-1),
+        _plates=snapshot.plates,
+        _model=KeptModel.of(snapshot, _jax_internals.option("jax_enable_x64")),
+    )
     for doubt in posterior.warnings:
         warn(doubt)
     return posterior
 
 
-def _number_chains(chains: int, is_ensemble: bool) -> np.ndarray:
+def _number_chains(sets: tuple[int, ...], chains: int, is_ensemble: bool) -> Chain:
     """An ensemble's walkers move together, so they are one item."""
-    if is_ensemble and chains % 2:
+    data_set, number = np.indices((*(sets or (1,)), chains), np.uint32)
+    data_set, number = (
+        (data_set[:, 0], number) if is_ensemble else (data_set.ravel(), number.ravel())
+    )
+    return Chain(number, data_set if sets else None)
+
+
+def _check_ensemble(init: Init, axes: tuple[int, ...]) -> None:
+    if (chains := axes[-1]) % 2:
         raise ValueError(f"chains={chains} must be even: an ensemble kernel moves half at a time.")
-    numbers = np.arange(chains, dtype=np.uint32)
-    return numbers[None] if is_ensemble else numbers
-
-
-def _refuse_shared_start(init: dict[str, Any], chains: int) -> None:
-    for site, value in init.items():
-        if value.shape[:1] != (chains,) or not np.ptp(value, axis=0).all():
+    for site, value in init.items() if isinstance(init, dict) else ():
+        if value.shape[: len(axes)] != axes or not np.ptp(value, axis=len(axes) - 1).all():
             raise ValueError(
                 f"init[{site!r}] is the same for all walkers, and an ensemble moves only along the "
                 f"differences between them. Give it {chains} rows that differ, or leave it out."
             )
 
 
-@contextlib.contextmanager
-def _explaining_tracers() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, IndexError, AttributeError) as error:
-        error.add_note(
-            "jaxrig.sample traces the arrays, lists and floats among a model's arguments. Where "
-            "the model needs a concrete value, pass an int or a tuple of ints, or bind it with "
-            "functools.partial(model, name=value). A pandas object arrives as a plain array: for "
-            "columns by name, pass dict(frame)."
-        )
-        raise
+def _check_starts(
+    frozen: Sampler, started: Chain, positions: PyTree, sets: tuple[int, ...]
+) -> np.ndarray:
+    """Whether all the chains of each set have a finite log density and gradient. Some set must."""
+    is_finite = np.ones(len(started.number), bool)
+    for field in ("potential_energy", "z_grad"):
+        for values in chain.field_of(started.state, field):
+            is_finite &= np.isfinite(np.asarray(values)).reshape(len(is_finite), -1).all(axis=1)
+    if (ok := is_finite.reshape(*(sets or (1,)), -1).all(axis=1)).any():
+        return ok  # type: ignore[no-any-return]
+    first, sampler = int(np.argmin(is_finite)), arguments.thaw(frozen)
+    position = {site: np.asarray(x)[first] for site, x in positions.items()}
+    name = f"No set can start. In the first, chain {first}" if sets else f"Chain {first}"
+    raise starts.explain_failure(name, sampler.call.of_set(0), sampler.init, position)

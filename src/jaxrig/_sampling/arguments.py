@@ -6,7 +6,7 @@ import reprlib
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -15,21 +15,47 @@ from numpyro.infer.mcmc import MCMCKernel
 from jaxrig._parallel import inputs
 from jaxrig._parallel.inputs import Array, PyTree
 
+Tree = TypeVar("Tree")
+
 _WHOLE_NUMBERS = (int, np.integer, np.bool_)
 
 
-class Sampler(NamedTuple):
-    """What all chains share."""
+class Call(NamedTuple):
+    """A model with its arguments."""
 
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    data: PyTree = None
+    """For many sets, the first argument, with a row for each."""
+    identity: Hashable = None
+    """Of what the model computes, with the globals and attributes that it reads."""
+
+    def of_set(self, index: Array | None) -> "Call":
+        if self.data is None:
+            return self
+        row = jax.tree.map(lambda x: x[index], self.data)
+        return Call(self.model, (row, *self.args), self.kwargs)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    warmup: int
+    init_axes: tuple[int, ...]
+    """(chains,) or (sets, chains), only if `init` can depend on it, so that runs share a trace."""
+    is_whitened: bool
+    """Whether jaxrig adapts the kernel, in place of NumPyro."""
+
+
+class Sampler(NamedTuple):
+    """What all chains share. Stored checkpoints depend on the order of its arrays."""
+
+    call: Call
     kernel: Callable[..., Any]
     init: dict[str, Array] | Callable[..., Any] | None
     key: Array
-    warmup: int
-    init_rows: int | None
-    """The number of chains, only if `init` can depend on it, so that other runs share a trace."""
+    settings: Settings
 
 
 @jax.tree_util.register_static
@@ -61,15 +87,19 @@ def _may_have_changed(value: Any) -> bool:
     return isinstance(value, types.MethodType) or kind.__eq__ is object.__eq__
 
 
-def freeze(sampler: Sampler) -> PyTree:
-    """Wrap what is static, and place arrays on a device once for all segments."""
-    sampler = sampler._replace(args=_in_order(sampler.args), kwargs=_in_order(sampler.kwargs))
-    return Sampler._make(
-        jax.tree.map_with_path(
-            functools.partial(_freeze_leaf, name), part, is_leaf=inputs.is_list_of_numbers
-        )
-        for name, part in sampler._asdict().items()
-    )
+def freeze(name: str, tree: PyTree) -> PyTree:
+    """Wrap what is static, and copy arrays to a device once for all segments."""
+    leaf = functools.partial(_freeze_leaf, name)
+    return jax.tree.map_with_path(leaf, tree, is_leaf=inputs.is_list_of_numbers)
+
+
+def freeze_call(call: Call) -> Call:
+    return Call._make(freeze(name, _in_order(part)) for name, part in call._asdict().items())
+
+
+def freeze_kernel(kernel: Callable[..., Any]) -> Any:
+    """A function that builds one may take its options from globals."""
+    return Static(kernel, object()) if isinstance(kernel, types.FunctionType) else Static.of(kernel)
 
 
 def _in_order(tree: Any) -> Any:
@@ -79,13 +109,11 @@ def _in_order(tree: Any) -> Any:
     return type(tree)(map(_in_order, tree)) if type(tree) in (list, tuple) else tree
 
 
-def thaw(frozen: PyTree) -> Sampler:
+def thaw(frozen: Tree) -> Tree:
     def is_static(x: Any) -> bool:
         return isinstance(x, Static)
 
-    return Sampler._make(
-        jax.tree.map(lambda x: x.value if is_static(x) else x, frozen, is_leaf=is_static)
-    )
+    return jax.tree.map(lambda x: x.value if is_static(x) else x, frozen, is_leaf=is_static)  # type: ignore[no-any-return]
 
 
 def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
@@ -97,13 +125,21 @@ def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
     array = inputs.as_array(leaf, name, path)
     if isinstance(array, jax.Array):
         return array
-    return jax.device_put(np.asarray(array, array.dtype.newbyteorder("=")))
+    return jax.device_put(np.array(array, array.dtype.newbyteorder("=")))
 
 
 def as_kwargs(kwargs: Any) -> dict[str, Any]:
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs={reprlib.repr(kwargs)} must be a dict of the model's arguments.")
     return dict(kwargs or {})
+
+
+def as_data(data: PyTree) -> tuple[PyTree, int]:
+    """In memory, and the number of its sets."""
+    data, sets = inputs.as_items(_in_order(data), "data")
+    if not sets:
+        raise ValueError("data has no rows. Give it one for each set.")
+    return jax.tree.map(lambda x: x[:], data), sets
 
 
 def as_init(init: Any) -> dict[str, Array] | Callable[..., Any] | None:

@@ -1,41 +1,53 @@
-"""NumPyro's diagnostics of the draws, and the doubts that they raise."""
+"""The statistics of the draws, and the doubts that they raise."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpyro import diagnostics
 
-_HIGHEST_R_HAT = 1.05
+from jaxrig._sampling import mixing
+
+_HIGHEST_R_HAT = 1.01
 _LEAST_ESS_PER_CHAIN, _ENOUGH_ESS = 100, 400
-_LEAST_DRAWS = 4  # for split R-hat
-_BLOCK_VALUES = 2**21  # the FFT behind an ESS takes many times the memory of its input
+_BLOCK_VALUES = 2**17  # the sorts and FFTs are fastest within the processor's cache
 _ROUNDING_STEPS = 16
+_SETS_NAMED = 5
+
+Statistics = dict[str, Any]
 
 
-def describe(draws: np.ndarray, level: float) -> dict[str, Any]:
-    """NumPyro's summary of an array shaped (chains, draws, ...), under the same names."""
-    columns = draws.reshape(*draws.shape[:2], -1)
-    blocks = np.array_split(columns, min(draws.size // _BLOCK_VALUES + 1, columns.shape[2]), axis=2)
+def describe(draws: np.ndarray, level: float) -> Statistics:
+    """Of an array shaped (sets, chains, draws, ...), each shaped (sets, ...)."""
+    return _by_blocks(draws, lambda block: _numpyros(block, level) | _mixing(block))
+
+
+def measure_mixing(draws: np.ndarray) -> Statistics:
+    """The part of `describe` that doubts depend on."""
+    return _by_blocks(draws, _mixing)
+
+
+def _by_blocks(draws: np.ndarray, statistics: Callable[[np.ndarray], Statistics]) -> Statistics:
+    """A block is shaped (elements, chains, draws)."""
+    elements = np.moveaxis(draws, (1, 2), (-2, -1))
+    rows = elements.reshape(-1, *draws.shape[1:3])
+    blocks = np.array_split(rows, min(draws.size // _BLOCK_VALUES + 1, len(rows)))
     with np.errstate(all="ignore"):
-        parts = [_describe_columns(block, level) for block in blocks]
+        parts = [statistics(np.ascontiguousarray(block)) for block in blocks]
     return {
-        name: np.concatenate([part[name] for part in parts]).reshape(draws.shape[2:])[()]
+        name: np.concatenate([part[name] for part in parts]).reshape(elements.shape[:-2])
         for name in parts[0]
     }
 
 
-def _describe_columns(columns: np.ndarray, level: float) -> dict[str, np.ndarray]:
-    noise = _ROUNDING_STEPS * np.finfo(columns.dtype).eps if columns.dtype.kind == "f" else 0
-    columns = columns.astype(float)
-    pooled = columns.reshape(-1, columns.shape[2])
+def _numpyros(block: np.ndarray, level: float) -> Statistics:
+    """Those of NumPyro's summary, under the same names."""
+    columns = np.moveaxis(block, 0, -1).astype(float)
+    pooled = columns.reshape(-1, len(block))
     low, high = diagnostics.hpdi(pooled, level)
-    n_eff = r_hat = np.full_like(low, np.nan)
-    if columns.shape[1] >= _LEAST_DRAWS:
-        # Such as the diagonal of a correlation matrix, whose diagnostics would be of its rounding.
-        is_constant = np.ptp(pooled, axis=0) <= noise * np.abs(pooled[0])
-        n_eff = np.where(is_constant, np.nan, diagnostics.effective_sample_size(columns))
-        r_hat = np.where(is_constant, np.nan, diagnostics.split_gelman_rubin(columns))
+    n_eff = np.full(len(block), np.nan)
+    if (is_measured := _is_measurable(block)).any():
+        n_eff[is_measured] = diagnostics.effective_sample_size(columns[..., is_measured])
     return {
         "mean": pooled.mean(axis=0),
         "std": pooled.std(axis=0, ddof=min(1, len(pooled) - 1)),
@@ -43,8 +55,23 @@ def _describe_columns(columns: np.ndarray, level: float) -> dict[str, np.ndarray
         f"{50 * (1 - level):.1f}%": low,
         f"{50 * (1 + level):.1f}%": high,
         "n_eff": n_eff,
-        "r_hat": r_hat,
     }
+
+
+def _mixing(block: np.ndarray) -> Statistics:
+    found = {name: np.full(len(block), np.nan) for name in mixing.NAMES}
+    if (is_measured := _is_measurable(block)).any():
+        for name, values in mixing.measure(block[is_measured].astype(float)).items():
+            found[name][is_measured] = values
+    return found
+
+
+def _is_measurable(block: np.ndarray) -> np.ndarray:
+    """The diagonal of a correlation matrix is not: its diagnostics would be of its rounding."""
+    noise = _ROUNDING_STEPS * np.finfo(block.dtype).eps if block.dtype.kind == "f" else 0
+    least, most = (end(block, axis=(1, 2)).astype(float) for end in (np.min, np.max))
+    varies = most - least > noise * np.abs(least)
+    return varies & (block.shape[2] >= mixing.LEAST_DRAWS)  # type: ignore[no-any-return]
 
 
 def label(site: str, index: tuple[Any, ...]) -> str:
@@ -52,40 +79,58 @@ def label(site: str, index: tuple[Any, ...]) -> str:
 
 
 def doubts(
-    summary: Mapping[str, Mapping[str, Any]], divergences: int, chains: int, draws: int
+    samples: Mapping[str, np.ndarray], divergences: np.ndarray, ok: np.ndarray | None
 ) -> Iterator[str]:
-    if divergences:
+    """`samples` and `divergences` have an axis over the sets. Without `ok`, there is just one."""
+    sets, chains, draws = next(iter(samples.values())).shape[:3]
+    measured = {site: measure_mixing(x) for site, x in samples.items()}
+
+    def among(is_doubted: np.ndarray) -> str:
+        if ok is None:
+            return ""
+        named = ", ".join(map(str, np.flatnonzero(is_doubted)[:_SETS_NAMED]))
+        count = np.count_nonzero(is_doubted)
+        return f"In {count} of {sets} sets ({named}{', ...' * (count > _SETS_NAMED)}): "
+
+    def worst(name: str, sign: int) -> tuple[np.ndarray, str]:
+        """The greatest `sign * statistic` of each set, and the element with the greatest of all."""
+        signed = {site: np.fmax(sign * x[name], -np.inf) for site, x in measured.items()}
+        site = max(signed, key=lambda site: signed[site].max())
+        index, *element = np.unravel_index(signed[site].argmax(), signed[site].shape)
+        where = label(site, tuple(element)) + ("" if ok is None else f" of set {index}")
+        return sign * np.max([x.reshape(sets, -1).max(axis=1) for x in signed.values()], 0), where
+
+    started = np.ones(1, bool) if ok is None else ok
+    if not started.all():
         yield (
-            f"{divergences} of {chains * draws} draws ended in a divergence, so they may be "
-            "biased. Reparameterise the model, or pass "
+            f"{among(~started)}A chain could not start, so the draws are NaN and .ok is False. To "
+            "see why, pass one of those sets to jaxrig.sample."
+        )
+    if divergences.any():
+        yield (
+            f"{among(divergences > 0)}{divergences.sum()} of "
+            f"{np.count_nonzero(divergences) * chains * draws} draws ended in a divergence, so "
+            "they may be biased. Reparameterise the model, or pass "
             "kernel=functools.partial(NUTS, target_accept_prob=0.99)."
         )
-    if not (r_hats := _worst_of_each_site(summary, "r_hat", np.nanargmax)):
-        fault = f"draws={draws} is too few" if draws < _LEAST_DRAWS else "The chains never moved"
-        yield f"{fault}, so R-hat and the effective sample size are unknown."
-        return
-    r_hat, where = max(r_hats)
-    if r_hat > _HIGHEST_R_HAT:
+    r_hat, where = worst("r_hat", 1)
+    if (is_unknown := started & np.isneginf(r_hat)).any():
+        is_short = draws < mixing.LEAST_DRAWS
+        fault = f"draws={draws} is too few" if is_short else "The chains never moved"
+        yield f"{among(is_unknown)}{fault}, so R-hat and the effective sample size are unknown."
+    if (is_high := r_hat > _HIGHEST_R_HAT).any():
         yield (
-            f"R-hat is {r_hat:.3f} for {where}, above {_HIGHEST_R_HAT}: the chains have not mixed. "
-            "Raise warmup and draws, and look for several modes."
+            f"{among(is_high)}R-hat is {r_hat.max():.3f} for {where}, above {_HIGHEST_R_HAT}: the "
+            "chains have not mixed. Raise warmup and draws, and look for several modes."
         )
     least = min(_LEAST_ESS_PER_CHAIN * chains, _ENOUGH_ESS)
-    n_eff, where = min(_worst_of_each_site(summary, "n_eff", np.nanargmin), default=(least, ""))
-    if n_eff < least:
-        yield (
-            f"The effective sample size is {int(n_eff)} for {where}, below {least}, so its mean "
-            "and interval are uncertain. Raise draws, or reparameterise the model."
-        )
-
-
-def _worst_of_each_site(
-    summary: Mapping[str, Mapping[str, Any]], name: str, pick: Any
-) -> list[tuple[float, str]]:
-    worst = []
-    for site, statistics in summary.items():
-        values = np.abs(statistics[name])  # an ESS is negative if draws alternate about the mean
-        if not np.isnan(values).all():
-            index = np.unravel_index(pick(values), values.shape)
-            worst.append((float(values[index]), label(site, index)))
-    return worst
+    is_told = np.zeros(sets, bool)
+    for part, harm in (("bulk", "mean and interval are"), ("tail", "interval is")):
+        size, where = worst(f"ess_{part}", -1)
+        if ((is_low := size < least) & ~is_told).any():
+            yield (
+                f"{among(is_low)}The {part} effective sample size is {int(size.min())} for "
+                f"{where}, below {least}, so its {harm} uncertain. Raise draws, or reparameterise "
+                "the model."
+            )
+        is_told = is_low

@@ -1,9 +1,9 @@
-"""The result of `sample`."""
+"""The result of `sample` and `sample_many`."""
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,20 +11,25 @@ import numpy as np
 
 from jaxrig import _tables
 from jaxrig._errors import did_you_mean
-from jaxrig._fitting import archive, reports
-from jaxrig._sampling import diagnostics
+from jaxrig._fitting import archive, calls, reports
+from jaxrig._parallel import inputs
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
+from jaxrig._sampling.arguments import Call
+from jaxrig._sampling.kept_model import KeptModel
+from jaxrig._sampling.models import Snapshot
 
 _LEVEL = 0.9
-_ROWS_PER_SITE = 12
+_ROWS_PER_SITE, _SETS_PRINTED = 12, 3
 _SAVED = ("samples", "stats", "latent", "kernel", "warmup")
-_ARVIZ_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
+_FORMATS = {"r_hat": ".2f", "ess_bulk": ".0f", "ess_tail": ".0f"}
 
 
 class Summary(reports.Report, dict[str, dict[str, Any]]):
     """`summary[site][statistic]`, shaped like the site. It prints as a table."""
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
-        rows = [["site", *next(iter(self.values()), ())]]
+        rows = [["site", *_printed(next(iter(self.values()), {}))]]
         for site, statistics in self.items():
             rows += _rows(site, statistics, np.shape(statistics["mean"]))
         return rows, []
@@ -32,7 +37,10 @@ class Summary(reports.Report, dict[str, dict[str, Any]]):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior(reports.Report):
-    """The draws of `sample`, as NumPy arrays. It prints as a table.
+    """The draws of `sample` or `sample_many`, as NumPy arrays. It prints as a table.
+
+    After `sample_many`, every array here has a leading axis over the sets, and `posterior[i]` is
+    the posterior of one set. A slice, a list or a mask selects several.
 
     Attributes:
         samples: each sampled or deterministic site's values, shaped (chains, draws, ...).
@@ -41,6 +49,7 @@ class Posterior(reports.Report):
         latent: the names of the sampled sites.
         kernel: the name of the kernel.
         warmup: the steps that each chain took before its draws.
+        ok: whether each set could start. It is `None` for the posterior of one.
     """
 
     samples: dict[str, np.ndarray]
@@ -49,82 +58,254 @@ class Posterior(reports.Report):
     kernel: str
     warmup: int
     _provenance: dict[str, Any]
+    ok: np.ndarray | None = None
+    _gradients: np.ndarray | None = None
+    _plates: Mapping[str, list[str | None]] | None = None
+    _model: KeptModel = KeptModel()  # noqa: RUF009
 
     @property
     def chains(self) -> int:
-        return len(self.samples[self.latent[0]])
+        return int(self._by_set(self.samples[self.latent[0]]).shape[1])
 
     @property
     def draws(self) -> int:
-        return len(self.samples[self.latent[0]][0])
+        return int(self._by_set(self.samples[self.latent[0]]).shape[2])
 
     @property
     def divergences(self) -> int:
-        return int(np.count_nonzero(self.stats.get("diverging", ())))
+        return int(self._divergences.sum())
+
+    @property
+    def gradients(self) -> int | None:
+        """How many the chains' steps evaluated, warm-up included, if the kernel counts them."""
+        return None if self._gradients is None else int(np.sum(self._gradients))
 
     @functools.cached_property
     def warnings(self) -> tuple[str, ...]:
         """The reasons to doubt the draws, judged on the sampled sites."""
-        summary = self.summary(self.latent)
-        return tuple(diagnostics.doubts(summary, self.divergences, self.chains, self.draws))
+        samples = self._by_set(dict(self._arrays(self.latent)))
+        return tuple(diagnostics.doubts(samples, self._divergences, self.ok))
+
+    def __getitem__(self, sets: Any) -> Self:
+        if self.ok is None:
+            raise TypeError("This is the posterior of one set. Its draws are in .samples.")
+        chosen = np.arange(len(self.ok))[sets]
+        if chosen.ndim > 1 or not chosen.size:
+            raise IndexError("The index must select one set, or a list of at least one.")
+        if not self.ok[chosen].any():
+            raise ValueError(f"Set {chosen.flat[0]} could not start. Select the sets that are .ok.")
+        parts = {"samples": self.samples, "stats": self.stats, "_gradients": self._gradients}
+        return dataclasses.replace(
+            self,
+            ok=self.ok[chosen] if chosen.ndim else None,
+            _model=self._model[chosen.reshape(-1)],
+            **jax.tree.map(lambda x: x[chosen], parts),
+        )
 
     def summary(
         self, sites: str | Iterable[str] | None = None, *, level: float = _LEVEL
     ) -> Summary:
-        """NumPyro's statistics of these sites, or of all, as `summary[site][statistic]`.
+        """The statistics of these sites, or of all, as `summary[site][statistic]`.
 
-        They are `mean`, `std`, `median`, the ends of the narrowest interval that holds `level` of
-        the draws, `n_eff` and split `r_hat`. The last two are NaN for a constant.
+        NumPyro's are `mean`, `std`, `median`, the ends of the narrowest interval that holds `level`
+        of the draws, and `n_eff`. ArviZ's are the rank-normalised `r_hat`, `ess_bulk` and
+        `ess_tail`. The last four are NaN for a constant.
         """
         if not 0 < level < 1:
             raise ValueError(f"level={level!r} must lie between 0 and 1, such as 0.9 for 90%.")
-        return Summary({name: diagnostics.describe(x, level) for name, x in self._arrays(sites)})
+        return Summary(
+            {
+                name: self._as_given(diagnostics.describe(self._by_set(x), level))
+                for name, x in self._arrays(sites)
+            }
+        )
+
+    def log_likelihood(self) -> dict[str, np.ndarray]:
+        """The log density of each observation at each draw, as LOO and WAIC need it.
+
+        Returns:
+            An array shaped (chains, draws, ...) for each observed site. A model with no observed
+            site gives its factors.
+
+        Raises:
+            ValueError: if the model is no longer here, or its globals or attributes have changed.
+
+        Example:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+            >>> jaxrig.sample(model, ([0.1, 0.5, 0.9],), key=0).log_likelihood()["y"].shape
+            (4, 1000, 3)
+        """
+        with calls.as_before(self._provenance):
+            found = predictions.log_likelihood(self._snapshot("log_likelihood"), *self._by_sets)
+        return self._as_given(found)  # type: ignore[no-any-return]
+
+    def predict(
+        self,
+        *args: Any,
+        key: int | jax.Array,
+        return_sites: str | Iterable[str] = (),
+        **kwargs: Any,
+    ) -> dict[str, np.ndarray]:
+        """Draw new observations from the model, once for each draw of the posterior.
+
+        Args:
+            args: the model's arguments. If there are none and no `kwargs`, it is called as it was
+                sampled. For many sets, the first has a row for each.
+            key: an int seed or a JAX key.
+            return_sites: other sites to return in place of the observed ones, such as a
+                deterministic one at new arguments.
+            kwargs: the model's keyword arguments.
+
+        Returns:
+            An array shaped (chains, draws, ...) for each observed site. A site is drawn afresh
+            whether its `obs` is given or is `None`.
+
+        Raises:
+            ValueError: if the model is no longer here, or its globals or attributes have changed.
+
+        Example:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(x, y=None):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) * x), obs=y)
+            >>> posterior = jaxrig.sample(model, ([1.0, 2.0], [0.9, 2.1]), key=0)
+            >>> posterior.predict([3.0, 4.0, 5.0], key=1)["y"].shape
+            (4, 1000, 3)
+        """
+        sites = [return_sites] if isinstance(return_sites, str) else list(return_sites)
+        with calls.as_before(self._provenance):
+            snapshot = self._snapshot("predict")
+            if args or kwargs:
+                sites = sites or snapshot.observed
+                snapshot = Snapshot.of(self._new_call(args, kwargs))
+            found = predictions.predict(snapshot, *self._by_sets, inputs.as_key(key), sites)
+        return self._as_given(found)  # type: ignore[no-any-return]
 
     def to_dict(self) -> dict[str, Any]:
         """The summary, the run, and the settings and versions behind it, ready for JSON."""
-        fields = ("kernel", "chains", "warmup", "draws", "divergences")
+        fields = ("kernel", "chains", "warmup", "draws", "divergences", "gradients")
         return {
             "summary": reports.plain(dict(self.summary())),
             **{name: getattr(self, name) for name in fields},
+            **({} if self.ok is None else {"ok": self.ok.tolist()}),
             "warnings": list(self.warnings),
             **copy.deepcopy(self._provenance),
         }
 
+    def to_arviz(
+        self, log_likelihood: bool = False, *, predictive: Mapping[str, np.ndarray] | None = None
+    ) -> Any:
+        """The draws, their stats and the observed data for ArviZ, with plates as dimensions.
+
+        Args:
+            log_likelihood: whether to add the pointwise log-likelihood, which `az.loo` needs.
+            predictive: the result of `predict`, to add for the predictive plots.
+
+        Returns:
+            ArviZ's `DataTree`, or `InferenceData` before ArviZ 1. Many sets lie along the dimension
+            `set`, after `chain` and `draw`.
+        """
+        drawn = {
+            "posterior": dict(self._arrays(None)),
+            "sample_stats": arviz_data.sample_stats(self.stats, self.kernel),
+            "log_likelihood": self.log_likelihood() if log_likelihood else {},
+            "posterior_predictive": dict(predictive or {}),
+        }
+        observed = self._as_given(self._model.observed())
+        return arviz_data.build(drawn, observed, self._plates or {}, self.ok is not None)
+
     def save(self, path: archive.File) -> None:
-        """Write it to a file for `jaxrig.load`."""
-        result = {name: getattr(self, name) for name in _SAVED}
-        archive.write(path, "Posterior", result | {"provenance": self._provenance}, {})
+        """Write it to a file for `jaxrig.load`, with the model's arguments but not the model."""
+        result = {name: getattr(self, name) for name in _SAVED} | {
+            "provenance": self._provenance,
+            "ok": self.ok,
+            "gradients": self._gradients,
+            "plates": self._plates,
+            "signature": self._model.signature(),
+        }
+        archive.write(path, "Posterior", result, self._model.inputs)
 
     @classmethod
-    def _restored(cls, result: dict[str, Any]) -> Self:
-        return cls(**{name: result[name] for name in _SAVED}, _provenance=result["provenance"])
+    def _restored(cls, result: dict[str, Any], given: dict[str, Any]) -> Self:
+        provenance = result["provenance"]
+        return cls(
+            **{name: result[name] for name in _SAVED},
+            _provenance=provenance,
+            ok=result.get("ok"),
+            _gradients=result.get("gradients"),
+            _plates=result.get("plates"),
+            _model=KeptModel(None, given, result.get("signature"), provenance["settings"]["x64"]),
+        )
 
-    def to_arviz(self) -> Any:
-        """The draws and their stats as ArviZ's `DataTree`, or `InferenceData` before ArviZ 1."""
-        try:
-            import arviz
-        except ImportError as error:
-            raise ImportError("Posterior.to_arviz needs arviz: pip install arviz") from error
-        stats = {_ARVIZ_NAMES.get(name, name): x for name, x in self.stats.items()}
-        if "potential_energy" in stats:
-            stats["lp"] = -stats.pop("potential_energy")
-        groups: Any = {"posterior": dict(self._arrays(None))}
-        groups |= {"sample_stats": stats} if stats else {}
-        from_dict: Any = arviz.from_dict
-        return from_dict(**groups) if arviz.__version__.startswith("0.") else from_dict(groups)
+    def _with_model(self, model: Callable[..., Any]) -> Self:
+        return dataclasses.replace(self, _model=self._model.completed(model))
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
-        """Only the first elements of a large site are described, so that printing is quick."""
+        """Only the first sets and elements are described, so that printing is quick."""
         rows: list[list[str]] = []
         for site, x in self._arrays(None):
-            columns = x.reshape(*x.shape[:2], -1)
-            statistics = diagnostics.describe(columns[..., :_ROWS_PER_SITE], _LEVEL)
-            rows += _rows(site, statistics, x.shape[2:])
-            if (hidden := columns.shape[2] - _ROWS_PER_SITE) > 0:
-                rows.append([f"and {hidden} more", *[""] * len(statistics)])
+            for index, one in enumerate(self._by_set(x)[:_SETS_PRINTED]):
+                columns = one.reshape(1, *one.shape[:2], -1)
+                statistics = diagnostics.describe(columns[..., :_ROWS_PER_SITE], _LEVEL)
+                name = site if self.ok is None else f"set {index}: {site}"
+                rows += _rows(name, statistics, one.shape[2:])
+                if (hidden := columns.shape[3] - _ROWS_PER_SITE) > 0:
+                    rows.append([f"and {hidden} more", *[""] * len(_printed(statistics))])
         chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
-        run = f"{self.kernel}: {chains} of {self.draws} draws, after {self.warmup} of warm-up."
-        return [["site", *statistics], *rows], [run, *self.warnings]
+        run = f"{self.kernel}: {chains} of {self.draws} draws, after {self.warmup} of warm-up"
+        run += "." if self.ok is None else f", for each of {len(self.ok):,} sets."
+        return [["site", *_printed(statistics)], *rows], [run, *self.warnings]
+
+    def _by_set(self, tree: PyTree) -> PyTree:
+        """With a leading axis over the sets, even if there is one."""
+        return tree if self.ok is not None else jax.tree.map(lambda x: x[None], tree)
+
+    def _as_given(self, arrays: dict[str, Any]) -> PyTree:
+        """The reverse, which keeps the order of the names."""
+        if self.ok is not None:
+            return arrays
+        return {name: jax.tree.map(lambda x: x[0], tree) for name, tree in arrays.items()}
+
+    @property
+    def _by_sets(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The sites that are arrays, and which sets are `ok`."""
+        samples = {site: x for site, x in self.samples.items() if hasattr(x, "shape")}
+        return self._by_set(samples), np.ones(1, bool) if self.ok is None else self.ok
+
+    @property
+    def _divergences(self) -> np.ndarray:
+        if "diverging" not in self.stats:
+            return np.zeros(1, int)
+        return np.count_nonzero(self._by_set(self.stats["diverging"]), axis=(1, 2))  # type: ignore[no-any-return]
+
+    def _snapshot(self, method: str) -> Snapshot:
+        if not self._model.is_whole:
+            raise ValueError(
+                f"{method} needs the model, which this posterior does not have. Open a saved one "
+                "with jaxrig.load(path, model=model)."
+            )
+        if (snapshot := self._model.unchanged()) is None:
+            raise ValueError(
+                f"The model no longer computes what was sampled, so {method} would be wrong: a "
+                "global or an attribute that it reads has changed. Restore it, or sample again "
+                "with that value as an argument."
+            )
+        return snapshot
+
+    def _new_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        assert self._model.function is not None
+        if self.ok is None:
+            return Call(self._model.function, args, kwargs)
+        data, sets = (
+            arguments.as_data(args[0]) if args else (self._model.inputs["data"], len(self.ok))
+        )
+        if sets != len(self.ok):
+            raise ValueError(
+                f"The model's first argument has {sets} rows. Give it {len(self.ok)}, one for each "
+                "set, or predict from posterior[i]."
+            )
+        return Call(self._model.function, args[1:], kwargs, data)
 
     def _arrays(self, sites: str | Iterable[str] | None) -> Iterator[tuple[str, np.ndarray]]:
         """The real arrays in these sites. A deterministic one may hold a pytree."""
@@ -144,11 +325,16 @@ class Posterior(reports.Report):
                     yield name, x
 
 
+def _printed(statistics: dict[str, Any]) -> list[str]:
+    return [name for name in statistics if name != "n_eff"]
+
+
 def _rows(site: str, statistics: dict[str, Any], shape: tuple[int, ...]) -> Iterator[list[str]]:
     """The statistics may be of the site's first elements only."""
-    elements = zip(*map(np.ravel, statistics.values()), strict=True)
-    for (mean, std, *quantiles, n_eff, r_hat), index in zip(
-        elements, np.ndindex(shape), strict=False
-    ):
-        cells = [reports.number(value, std) for value in (mean, std, *quantiles)]
-        yield [diagnostics.label(site, index), *cells, f"{n_eff:.0f}", f"{r_hat:.2f}"]
+    columns = {name: np.ravel(statistics[name]) for name in _printed(statistics)}
+    for i, (std, index) in enumerate(zip(columns["std"], np.ndindex(shape), strict=False)):
+        cells = (
+            format(x[i], _FORMATS[name]) if name in _FORMATS else reports.number(x[i], std)
+            for name, x in columns.items()
+        )
+        yield [diagnostics.label(site, index), *cells]

@@ -1,4 +1,4 @@
-"""Runs all chains segment by segment, with progress and checkpoints in between."""
+"""Runs all chains segment by segment, with progress, checkpoints and new metrics in between."""
 
 import time
 from collections.abc import Callable
@@ -13,80 +13,115 @@ import numpy as np
 from jaxrig import _jax_internals, _peers
 from jaxrig._compile import lowering
 from jaxrig._config import state
-from jaxrig._errors import CheckpointError
+from jaxrig._errors import CheckpointError, MemoryLimitError
+from jaxrig._hardware import memory
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.host import progress as bars
 from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.memory import describe
 from jaxrig._parallel.options import Devices
-from jaxrig._sampling import arguments, chain
+from jaxrig._sampling import chain, predictions
 from jaxrig._sampling.arguments import Sampler
 from jaxrig._sampling.chain import Chain, Draws
+from jaxrig._sampling.warmup import Warmup
 
 _LIGHT_WORK = 100_000_000  # a start that is quicker to run unoptimised than to optimise
 _SEGMENT_SECONDS = 0.5
 _MOST_GROWTH = 4
-_PARTS_AT_RISK = 8  # stored checkpoints are cut by this, and by the sizes in `stepping`
+_PARTS_AT_RISK = 8  # stored checkpoints are cut by this, by the room, and by the windows
+
+# The name of a checkpoint's first part says whose warm-up it has.
+_STARTS = {False: "start", True: "start-whitened"}
+
+
+def has_numpyros_warmup(folder: Path | None) -> bool:
+    return folder is not None and (folder / _STARTS[False]).exists()
 
 
 class Run:
-    def __init__(self, sampler: Sampler, devices: Devices, folder: Path | None) -> None:
-        self.frozen, self._warmup = arguments.freeze(sampler), sampler.warmup
+    def __init__(self, frozen: Sampler, devices: Devices, folder: Path | None) -> None:
+        self._frozen = frozen
+        self._warmup, self._is_whitened = frozen.settings.warmup, frozen.settings.is_whitened
         self._devices, self._folder = devices, folder
         # A rerun must cut at the same steps, and so must every process of a cluster.
         self._follows_clock = folder is None and _peers.count == 1
+        if folder and (folder / _STARTS[not self._is_whitened]).exists():
+            raise CheckpointError(
+                f"checkpoint={str(folder)!r} is from a run with another kernel, warmup or "
+                "adaptation, and was left untouched. Delete it to start again, or name another "
+                "folder."
+            )
 
-    def start(self, numbers: np.ndarray) -> Chain:
+    def start(self, chains: Chain) -> Chain:
         """Meanwhile the segment is compiled, since either takes seconds but only one core."""
         with ThreadPoolExecutor(1, thread_name_prefix="jaxrig") as pool, ExitStack() as stack:
             if not _jax_internals.option("jax_disable_jit"):
-                job = inputs.make_job(chain.start, parallel.call_plainly, numbers, (self.frozen,))
+                job = inputs.make_job(chain.start, parallel.call_plainly, chains, (self._frozen,))
                 trace = traces.trace(job)  # which `map` then reuses
                 # If this fails, so will the first segment, in the caller's thread.
-                pool.submit(state.carry_scope(self._compile_segment), trace, len(numbers))
+                pool.submit(state.carry_scope(self._compile_segment), trace, job.length)
                 is_light = trace.program.cost_with_prologue.work < _LIGHT_WORK
                 stack.callback(lowering.hurried.reset, lowering.hurried.set(is_light))
-            chains: Chain = self._map("start", chain.start, numbers)
-        return chains
+            started: Chain = self._map(
+                _STARTS[self._is_whitened], chain.start, chains, self._frozen
+            )
+        return started
 
-    def finish(self, chains: Chain, draws: int, progress: bool | str | None) -> Draws:
-        """The draws after the warm-up, in arrays shaped (items, draws, ...)."""
-        parts, done, total = [], 0, self._warmup + draws
-        steps = 1 if self._follows_clock else chain.LEAST_ROOM
+    def finish(
+        self, chains: Chain, ok: np.ndarray, draws: int, progress: bool | str | None
+    ) -> tuple[Draws, np.ndarray | None]:
+        """Run the chains that are `ok`.
+
+        Returns the draws after the warm-up, in arrays shaped (items, draws, ...), and the leapfrog
+        steps of each item if the kernel counts them.
+        """
+        if not ok.all():
+            chains = jax.tree.map(lambda x: x[ok], chains)
+        _, empty = self._map(None, chain.advance, chains, self._frozen, 0)
+        room = jax.tree.leaves(empty)[0].shape[1]
+        kept = _make_room(Draws(empty.samples, empty.stats), ok, draws)
+        gradients = np.zeros(len(ok), np.int64) if "num_steps" in empty.stats else None
+        warmup = None
+        if self._is_whitened:
+            warmup = Warmup(self._warmup, chains.state.z_grad.shape[1], self._devices, self._folder)
+        sets = len(np.unique(chains.data_set))
+        done, total = 0, self._warmup + draws
+        stride = 1 if self._follows_clock else chain.LEAST_ROOM
         with bars.report(total, progress) as report:
-            while steps := min(steps, total - done):
-                started, name = time.monotonic(), f"steps-{done}-{done + steps}"
-                chains, segment = self._map(name, chain.advance, chains, steps)
-                if kept := range(max(self._warmup - done, 0), steps):
-                    parts.append(_rows(segment, kept))
+            while steps := min(stride, room, ((warmup and warmup.next_end) or total) - done):
+                started, span = time.monotonic(), range(done, done + steps)
+                name = f"steps-{span.start}-{span.stop}"
+                chains, segment = self._map(name, chain.advance, chains, self._frozen, steps)
+                segment = jax.tree.map(lambda x: np.asarray(x)[:, : len(span)], segment)  # noqa: B023
+                stride = self._next_stride(span, (time.monotonic() - started) / sets)
+                _keep(kept, ok, segment, first=done - self._warmup)
+                if gradients is not None:
+                    gradients[ok] += segment.stats["num_steps"].sum(axis=1)
+                if warmup:
+                    retuned = warmup.after(span, chains.state, *segment.for_warmup)
+                    chains = chains._replace(state=retuned)
+                done = span.stop
                 report(steps)
-                done += steps
-                room = jax.tree.leaves(segment)[0].shape[1]
-                steps = min(self._next_steps(done, steps, time.monotonic() - started), room)
-        joined: Draws = jax.tree.map(lambda *rows: np.concatenate(rows, axis=1), *parts)
-        return joined
+        return kept, gradients
 
-    def _next_steps(self, done: int, steps: int, seconds: float) -> int:
+    def _next_stride(self, span: range, seconds: float) -> int:
         """Ctrl-C waits for a segment, so each should be short. The draws do not depend on it."""
         if not self._follows_clock:
-            return max(chain.LEAST_ROOM, done // _PARTS_AT_RISK)
+            return max(chain.LEAST_ROOM, span.stop // _PARTS_AT_RISK)
         growth = _SEGMENT_SECONDS / max(seconds, _SEGMENT_SECONDS / _MOST_GROWTH)
-        return max(1, round(steps * growth))
+        return max(1, round(len(span) * growth))
 
     def _compile_segment(self, start: traces.Trace, length: int) -> None:
         types = start.program.result_types
         chains = start.rebuild([np.zeros((length, *x.shape), x.dtype) for x in types])
-        parallel.explain(chain.advance, chains, args=(self.frozen, 0), devices=self._devices)
+        parallel.explain(chain.advance, chains, args=(self._frozen, 0), devices=self._devices)
 
-    def _map(self, name: str, fn: Callable[..., PyTree], items: PyTree, *more: Any) -> Any:
+    def _map(self, name: str | None, fn: Callable[..., PyTree], items: PyTree, *args: Any) -> Any:
+        folder = self._folder / name if self._folder and name else None
         try:
             return parallel.map(
-                fn,
-                items,
-                args=(self.frozen, *more),
-                devices=self._devices,
-                progress=False,
-                checkpoint=self._folder and self._folder / name,
+                fn, items, args=args, devices=self._devices, progress=False, checkpoint=folder
             )
         except CheckpointError as error:
             error.add_note(
@@ -96,6 +131,21 @@ class Run:
             raise
 
 
-def _rows(draws: Draws, kept: range) -> PyTree:
-    """Copies, so that the rest of the segment's room is freed."""
-    return jax.tree.map(lambda x: np.asarray(x)[:, kept.start : kept.stop].copy(), draws)
+def _make_room(segment: Draws, ok: np.ndarray, draws: int) -> Draws:
+    draw_bytes = sum(x.nbytes // (x.shape[0] * x.shape[1]) for x in jax.tree.leaves(segment))
+    if (need := len(ok) * draws * draw_bytes) > (free := memory.host_free()):
+        raise MemoryLimitError(
+            f"The draws need {describe(need)} ({len(ok) * draws:,} of {describe(draw_bytes)}), and "
+            f"{describe(free)} is free. Take fewer, or leave large deterministic sites out of the "
+            "model and compute them afterwards."
+        )
+    return jax.tree.map(  # type: ignore[no-any-return]
+        lambda x: predictions.blank((len(ok), draws, *x.shape[2:]), x.dtype, ok), segment
+    )
+
+
+def _keep(kept: Draws, ok: np.ndarray, segment: Draws, first: int) -> None:
+    """`first` is the number of the segment's first draw, and is negative in the warm-up."""
+    leaves = jax.tree.leaves(Draws(segment.samples, segment.stats))
+    for whole, part in zip(jax.tree.leaves(kept), leaves, strict=True):
+        whole[ok, max(first, 0) : max(first + part.shape[1], 0)] = part[:, max(-first, 0) :]

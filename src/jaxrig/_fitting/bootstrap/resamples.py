@@ -57,6 +57,7 @@ def bootstrap(
     calls.check_options(options)
     parallel.refuse_under_transformations("bootstrap")
     functions.check_callable(statistic, "statistic")
+    calls.warn_of_float32("Resampling", "rounds the data to 7 digits, which can hide their scatter")
     units.warn_if_mixed(data=data)
     named, structure = _samples(data, paired)
     samples = [_read(sample, name) for name, sample in named.items()]

@@ -1,0 +1,139 @@
+"""The linear map that makes a posterior look like a standard normal, and its estimate.
+
+The estimate minimises the Fisher divergence between the two (Seyboldt, Carlson and Carpenter, arXiv
+2603.18845), which gives the draws and their gradients the same covariance. For a Gaussian that is
+exact once the draws span the space, however little they have moved.
+
+It is made in NumPy, for a stack of chains at once: a run needs a dozen, which take less time than
+compiling them would, and they are in float64 even if the chains are not.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxrig._parallel.inputs import Array
+
+_MOST_DENSE_DIMENSIONS = 100
+_LOW_RANK = 16
+_LEAST_LOW_RANK_STRETCH = 1.4  # a milder one would not repay its products
+_RIDGE = 1e-5
+_FAR_FROM_OVERFLOW = 1e100
+
+
+class Metric(NamedTuple):
+    """Stretches row vectors along some directions, and then scales each coordinate."""
+
+    scale: Array
+    """Shaped (..., 1, dimensions)."""
+    directions: Array
+    """Orthonormal columns, shaped (..., dimensions, rank)."""
+    stretch: Array
+    """Shaped (..., 1, rank)."""
+
+    def stretched(self, rows: Array) -> Array:
+        return rows + (rows @ self.directions * (self.stretch - 1)) @ self.directions.mT
+
+    def whiten_gradients(self, rows: Array) -> Array:
+        return self.stretched(self.scale * rows)
+
+    def whiten_draws(self, rows: Array) -> Array:
+        return self._shrinking().stretched(rows / self.scale)
+
+    def restore_gradients(self, whitened: Array) -> Array:
+        return self._shrinking().stretched(whitened) / self.scale
+
+    def _shrinking(self) -> Self:
+        return self._replace(stretch=1 / self.stretch)
+
+
+def rank(dimensions: int) -> int:
+    return dimensions if dimensions <= _MOST_DENSE_DIMENSIONS else _LOW_RANK
+
+
+def most_rows(dimensions: int) -> int:
+    """How many draws an estimate takes."""
+    return 256 if rank(dimensions) == dimensions else 128
+
+
+def cautious_scale(gradient: Array) -> Array:
+    """One at which a leapfrog step from rest moves no coordinate by more than about 1."""
+    return abs(gradient).clip(1) ** -0.5
+
+
+def misfit(metric: Metric, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """For each whitened coordinate, 0 if it is a standard normal and about 1 if nothing like one.
+
+    The gradient of a standard normal's potential is the position itself.
+    """
+    x, g = metric.whiten_draws(_centred(draws)), metric.whiten_gradients(_centred(gradients))
+    return np.nan_to_num(_mean_square(x - g) / (_mean_square(x) + _mean_square(g)), nan=1)
+
+
+def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) -> Metric:
+    """From rows in the chain's order. A coordinate that has not moved gets a cautious scale."""
+    x, g = _centred(draws), _centred(gradients)
+    count, dimensions = x.shape[-2:]
+    scale = _balance(x, g, ridge=0)
+    is_known = (scale < np.inf) & (_mean_square(x) < _FAR_FROM_OVERFLOW * scale**2)
+    scale = np.where(is_known, scale, cautious_scale(gradients[..., -1:, :]))
+    x, g = np.where(is_known, x / scale, 0), np.where(is_known, g * scale, 0)
+    # The variance of the logarithm of a stretch: a Gaussian has none, as its estimate is exact.
+    noise = mean_misfit / count
+    if rank(dimensions) == dimensions:
+        (directions, stretch), noise, least = _dense(x, g), dimensions * noise, 1.0
+    else:
+        (directions, stretch), noise, least = _low_rank(x, g), 2 * noise, _LEAST_LOW_RANK_STRETCH
+    # A stretch within the noise is dropped, and one far beyond it is kept nearly whole.
+    logarithm = np.log(stretch)
+    is_kept = logarithm**2 > noise.clip(math.log(least) ** 2)
+    return Metric(scale, directions, np.where(is_kept, np.exp(logarithm - noise / logarithm), 1))
+
+
+def _dense(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The axes of the geometric mean of the draws' covariance and the gradients' inverse one."""
+    of_x, of_g = (rows.mT @ rows / rows.shape[-2] for rows in (x, g))
+    values, vectors = np.linalg.eigh(of_g)
+    roots = np.sqrt(values.clip(0) + _RIDGE)[..., None, :]
+    of_x += _RIDGE * np.eye(x.shape[-1])
+    values, axes = np.linalg.eigh((vectors * roots).mT @ of_x @ (vectors * roots))
+    factor = vectors / roots @ axes * values.clip(_RIDGE**2)[..., None, :] ** 0.25
+    directions, stretch, _ = np.linalg.svd(factor)
+    return directions, stretch[..., None, :]
+
+
+def _low_rank(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The directions in which the two covariances differ most, at a cost linear in the dimension.
+
+    With fewer draws than dimensions, many differ by chance. So the older half of the rows finds the
+    directions, and the newer half measures them.
+    """
+    half = x.shape[-2] // 2
+    rows = np.concatenate([x[..., :half, :], g[..., :half, :]], axis=-2)
+    signs = np.repeat([1, -1], half)[:, None]
+    values, vectors = np.linalg.eigh(rows @ rows.mT)
+    in_span = vectors * np.sqrt(values.clip(0))[..., None, :]  # the rows, in a basis of their own
+    differences, axes = np.linalg.eigh(in_span.mT @ (signs * in_span))
+    largest = np.argsort(-abs(differences))[..., None, :_LOW_RANK]
+    chosen = np.take_along_axis(axes, largest, axis=-1)
+    directions = np.linalg.qr(rows.mT @ (signs * (in_span @ chosen))).Q
+    stretch = _balance(*(_centred(y[..., half:, :] @ directions) for y in (x, g)), _RIDGE)
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, _LOW_RANK - directions.shape[-1])]
+    return np.pad(directions, padding), np.pad(stretch, padding, constant_values=1)
+
+
+def _balance(x: np.ndarray, g: np.ndarray, ridge: float) -> np.ndarray:
+    """The scale of each column at which its draws and its gradients spread alike."""
+    return ((_mean_square(x) + ridge) / (_mean_square(g) + ridge)) ** 0.25
+
+
+def _centred(rows: np.ndarray) -> np.ndarray:
+    """Exactly 0 in a column that never changes."""
+    offsets: np.ndarray = rows - rows[..., -1:, :]
+    offsets -= offsets.mean(axis=-2, keepdims=True)
+    return offsets
+
+
+def _mean_square(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("...ij,...ij->...j", rows, rows)[..., None, :] / rows.shape[-2]  # type: ignore[no-any-return]

@@ -1,0 +1,154 @@
+"""A model as it is at one moment: what tells whether it has changed, and what its sites are."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.infer import init_to_uniform
+
+from jaxrig._fitting import calls
+from jaxrig._jaxpr import digest
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel import frozen, traces
+from jaxrig._parallel.frozen import Frozen
+from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._sampling import arguments
+from jaxrig._sampling.arguments import Call, Static
+
+Site = Mapping[str, Any]
+
+tracing = threading.RLock()
+"""NumPyro has one stack of handlers for all threads."""
+
+logger = logging.getLogger(__name__)
+
+
+def trace(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict[str, Site]:
+    """A site for which `value_of` gives `None` is drawn from its distribution."""
+    with tracing:
+        model = handlers.substitute(handlers.seed(call.model, key), substitute_fn=value_of)
+        return handlers.trace(model).get_trace(*call.args, **call.kwargs)  # type: ignore[no-any-return]
+
+
+def trace_anywhere(call: Call, key: Array | int) -> dict[str, Site]:
+    """At a random point that even an improper prior has."""
+    return trace(call, key, init_to_uniform)
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def is_factor(site: Site) -> bool:
+    """NumPyro counts one as observed."""
+    return site["type"] == "sample" and site["is_observed"] and "is_auxiliary" in site["infer"]
+
+
+def is_observed(site: Site) -> bool:
+    return site["type"] == "sample" and site["is_observed"] and not is_factor(site)
+
+
+def log_prob(site: Site) -> Array:
+    more = [site["intermediates"]] if site["intermediates"] else []
+    return site["fn"].log_prob(site["value"], *more)
+
+
+@contextlib.contextmanager
+def explaining_tracers() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, IndexError, AttributeError) as error:
+        error.add_note(
+            "jaxrig.sample traces the arrays, lists and floats among a model's arguments. Where "
+            "the model needs a concrete value, pass an int or a tuple of ints, or bind it with "
+            "functools.partial(model, name=value). A pandas object arrives as a plain array: for "
+            "columns by name, pass dict(frame)."
+        )
+        raise
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Snapshot:
+    call: Call
+    """Frozen, and with its identity."""
+    sites: Frozen | None
+    """From the call of one set to its `observed` values and its `signature`."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of the latent sites."""
+    plates: dict[str, list[str | None]]
+    """For each axis of a site, the name of its plate."""
+
+    @classmethod
+    def of(cls, call: Call) -> Self:
+        """It has no `sites` if the model cannot run alone. Its kernel will say why, or mend it."""
+        call, shapes, plates = arguments.freeze_call(call), {}, {}
+
+        def at_a_fixed_point(call: Call, index: Array) -> PyTree:
+            sites = trace_anywhere(arguments.thaw(call).of_set(index), 0)
+            shapes.update({k: jnp.shape(x["value"]) for k, x in sites.items() if is_latent(x)})
+            plates.update({k: names for k, x in sites.items() if any(names := _plates(x))})
+            observed = {name: site["value"] for name, site in sites.items() if is_observed(site)}
+            return {"observed": observed, "signature": _signature(sites)}
+
+        try:
+            with calls.allowing_nans(), traces.nested(True):
+                sites = frozen.freeze(at_a_fixed_point, call, np.uint32(0))
+            identity: Hashable = sites.computation, *map(digest.of_array, sites.captured)
+        except Exception:
+            logger.info("The model cannot be traced without its kernel.", exc_info=True)
+            sites, identity = None, object()
+        return cls(call._replace(identity=Static(None, identity)), sites, shapes, plates)
+
+    @property
+    def sets(self) -> int:
+        return 1 if self.call.data is None else len(jax.tree.leaves(self.call.data)[0])
+
+    @property
+    def observed(self) -> list[str]:
+        """The names of those sites."""
+        results = self.sites and self.sites.computation.results
+        return list(results.unflatten(range(results.num_leaves))["observed"]) if results else []
+
+    def with_data(self, data: PyTree) -> Self:
+        return dataclasses.replace(self, call=self.call._replace(data=data))
+
+    def evaluate(self, part: str) -> PyTree:
+        """A part of `sites`, with a leading axis over the sets, even if there is one."""
+        indices = np.arange(self.sets, dtype=np.uint32)
+        with calls.allowing_nans():
+            found = parallel.map(
+                _part, indices, args=(self.sites, self.call, part), devices="local"
+            )
+        return jax.tree.map(np.asarray, found)
+
+
+def _part(index: Array, sites: Frozen, call: Call, part: str) -> PyTree:
+    return sites(call, index)[part]
+
+
+def _signature(sites: dict[str, Site]) -> Array:
+    """A few numbers that another model, or other data, would not give."""
+    sampled = [site for site in sites.values() if site["type"] == "sample"]
+    derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
+    terms = [log_prob(x) * (1 if x["scale"] is None else x["scale"]) for x in sampled]
+    parts = [*terms, *frozen.numeric_leaves(derived)]
+    return jnp.array([jnp.sum(jnp.abs(x), dtype=float) for x in parts], float)
+
+
+def _plates(site: Site) -> list[str | None]:
+    if site["type"] not in ("sample", "deterministic") or not hasattr(site["value"], "shape"):
+        return []
+    shape = site["value"].shape
+    batch = len(shape) - (site["fn"].event_dim if site["type"] == "sample" else 0)
+    names: list[str | None] = [None] * len(shape)
+    for plate in site.get("cond_indep_stack", ()):
+        if plate.dim and (axis := batch + plate.dim) >= 0 and shape[axis] == plate.size:
+            names[axis] = plate.name
+    return names

@@ -1,0 +1,124 @@
+"""What the model says of the observations at each draw: their likelihood, and new ones."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._errors import did_you_mean
+from jaxrig._fitting import calls
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._sampling import arguments, models
+from jaxrig._sampling.arguments import Call
+from jaxrig._sampling.models import Site, Snapshot
+
+Samples = Mapping[str, np.ndarray]
+"""Shaped (sets, chains, draws, ...)."""
+
+
+def log_likelihood(snapshot: Snapshot, samples: Samples, ok: np.ndarray) -> dict[str, np.ndarray]:
+    if missing := [site for site in snapshot.shapes if site not in samples]:
+        raise ValueError(
+            f"The posterior has no draws of {missing[0]!r}, on which the likelihood depends. Sum "
+            "it out in the model, as MixtureSameFamily does, or sample it with DiscreteHMCGibbs."
+        )
+    return _at_each_draw(_log_likelihood, snapshot, samples, ok)
+
+
+def predict(
+    snapshot: Snapshot, samples: Samples, ok: np.ndarray, key: Array, sites: Collection[str]
+) -> dict[str, np.ndarray]:
+    """Without `sites`, those that are observed or that the posterior has no draws of."""
+    for site, shape in snapshot.shapes.items():
+        if site in samples and (drawn := samples[site].shape[3:]) != shape:
+            raise ValueError(
+                f"With these arguments {site!r} has shape {shape}, but its draws have {drawn}. "
+                "Keep its size as it was, and give new groups a site of another name."
+            )
+    return _at_each_draw(_predict, snapshot, samples, ok, key, tuple(sites))
+
+
+def _at_each_draw(
+    fn: Callable[..., PyTree], snapshot: Snapshot, samples: Samples, ok: np.ndarray, *args: Any
+) -> dict[str, np.ndarray]:
+    """`fn` never sees a set that has failed, whose NaNs could make a loop endless."""
+    lead = next(iter(samples.values())).shape[:3]
+    places = np.indices(lead, np.uint32)[:, ok].reshape(3, -1).T
+    values = {
+        site: x[ok].reshape(len(places), *x.shape[3:])
+        for site, x in samples.items()
+        if site in snapshot.shapes or not snapshot.sites
+    }
+    with calls.allowing_nans(), models.explaining_tracers():
+        found = parallel.map(fn, (places, values), args=(snapshot.call, *args))
+
+    def with_all_sets(y: Array) -> np.ndarray:
+        rows = np.asarray(y).reshape(np.count_nonzero(ok), *lead[1:], *y.shape[1:])
+        whole = blank((*lead, *y.shape[1:]), y.dtype, ok)
+        whole[ok] = rows
+        return whole
+
+    return jax.tree.map(with_all_sets, found)  # type: ignore[no-any-return]
+
+
+def blank(shape: tuple[int, ...], dtype: Any, ok: np.ndarray) -> np.ndarray:
+    """Room for a result of every set. A failed set's is NaN, or 0 in a type that has none."""
+    array = np.zeros(shape, dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        array[~ok] = np.nan
+    return array
+
+
+def _trace(place: Array, values: PyTree, call: Call, key: Array | int) -> dict[str, Site]:
+    def value_of(site: Site) -> Array | None:
+        return values.get(site["name"]) if models.is_latent(site) else None
+
+    return models.trace(arguments.thaw(call).of_set(place[0]), key, value_of)
+
+
+def _log_likelihood(item: tuple[Array, PyTree], call: Call) -> dict[str, Array]:
+    """Beside observed sites, a factor is more often a prior or a Jacobian than a likelihood."""
+    sites = _trace(*item, call, 0)
+    for is_wanted in (models.is_observed, models.is_factor):
+        if found := {name: models.log_prob(x) for name, x in sites.items() if is_wanted(x)}:
+            return found
+    raise ValueError("The model has no likelihood. Pass its data to numpyro.sample as obs=.")
+
+
+def _predict(
+    item: tuple[Array, PyTree], call: Call, key: Array, names: tuple[str, ...]
+) -> dict[str, Array]:
+    place, values = item
+    for index in place:
+        key = jax.random.fold_in(key, index)
+    model_key, key = jax.random.split(key)
+    sites = _trace(place, values, call, model_key)
+    sites = {name: x for name, x in sites.items() if x["type"] in ("sample", "deterministic")}
+    for name in set(names) - sites.keys():
+        raise ValueError(
+            f"With these arguments the model has no site {name!r}.{did_you_mean(str(name), sites)}"
+        )
+    chosen = names or [
+        name
+        for name, site in sites.items()
+        if models.is_observed(site) or (models.is_latent(site) and name not in values)
+    ]
+    if not chosen:
+        raise ValueError(
+            "The model has no observed site to draw. A factor cannot be drawn from: pass the data "
+            "to numpyro.sample as obs=."
+        )
+    keys = dict(zip(sites, jax.random.split(key, len(sites)), strict=True))
+    return {name: _draw(sites[name], keys[name]) for name in chosen}
+
+
+def _draw(site: Site, key: Array) -> Array:
+    """An observed site gets a value for each observation, even without a plate."""
+    if not models.is_observed(site):
+        return site["value"]
+    distribution, shape = site["fn"], jnp.shape(site["value"])
+    batch = shape[: len(shape) - distribution.event_dim]
+    return distribution.expand(jnp.broadcast_shapes(batch, distribution.batch_shape)).sample(key)
