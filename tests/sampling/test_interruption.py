@@ -20,9 +20,9 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
         SCRIPT
         + """
     with raises(kind=KeyboardInterrupt):
-        run(draws=10**9, checkpoint="run")
+        run(draws=10**6, checkpoint="run")
     print("interrupted", flush=True)
-    run(draws=10**9, checkpoint="run")
+    run(draws=10**6, checkpoint="run")
     """
     )
     with fresh.start(script) as process:

@@ -22,6 +22,7 @@ from jaxrig import _versions
 from jaxrig._jaxpr.traversal import optimization_barrier, rewrite
 
 _LEAST_STORED_ELEMENTS = 256
+_HIGHEST = (lax.Precision.HIGHEST,) * 2
 
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
 _LOG_2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094934")
@@ -36,7 +37,8 @@ _LIBRARY_FUSION_ELEMENTS = 4096
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
     rewritten: Jaxpr = rewrite(
-        jaxpr, lambda eqns: map(_vectorise, _store_before_symmetrising(eqns))
+        jaxpr,
+        lambda eqns: map(_vectorise, map(_without_precision, _store_before_symmetrising(eqns))),
     )
     return rewritten
 
@@ -65,6 +67,13 @@ def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
                     yield transposes[other].replace(invars=[stored], outvars=[mirrored])
                     eqn = eqn.replace(invars=[stored, mirrored])
         yield eqn
+
+
+def _without_precision(eqn: JaxprEqn) -> JaxprEqn:
+    """A CPU multiplies in full precision anyway, and "highest" keeps small products from SIMD."""
+    if eqn.primitive is lax.dot_general_p and eqn.params["precision"] == _HIGHEST:
+        return eqn.replace(params=eqn.params | {"precision": None})
+    return eqn
 
 
 def _vectorise(eqn: JaxprEqn) -> JaxprEqn:

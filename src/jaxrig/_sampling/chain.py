@@ -14,7 +14,9 @@ from jaxrig._sampling import arguments, models, nuts, starts
 from jaxrig._sampling.arguments import Call, Sampler
 
 LEAST_ROOM = 32
-_ROOM_BYTES = 2**16  # a segment's room is copied and stored whole, however few draws it holds
+# A segment's room is copied and stored whole, however few draws it holds. Without the rows that
+# the warm-up takes, it is as large as stored checkpoints expect.
+_ROOM_BYTES = 2**16
 
 # Kept for each draw, if the kernel's state has them.
 _STATS = ("diverging", "accept_prob", "num_steps", "step_size", "energy", "potential_energy")
@@ -65,7 +67,8 @@ def advance(chain: Chain, frozen: Sampler, steps: Array) -> tuple[Chain, Draws]:
 
 
 def _make_room(draw: Draws, is_one_of_many: bool) -> PyTree:
-    fitting = _ROOM_BYTES // sum(map(size_in_bytes, jax.tree.leaves(draw)))
+    kept = jax.tree.leaves((draw.samples, draw.stats))
+    fitting = _ROOM_BYTES // sum(map(size_in_bytes, kept))
     room = LEAST_ROOM if is_one_of_many else max(LEAST_ROOM, fitting)
     return jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), draw)
 

@@ -8,7 +8,6 @@ It is made in NumPy, for a stack of chains at once: a run needs a dozen, which t
 compiling them would, and they are in float64 even if the chains are not.
 """
 
-import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from jaxrig._parallel.inputs import Array
 
 _MOST_DENSE_DIMENSIONS = 100
 _LOW_RANK = 16
-_LEAST_LOW_RANK_STRETCH = 1.4  # a milder one would not repay its products
+_LEAST_LOW_RANK_STRETCH = 1.4  # if all are milder, they do not repay their products
 _RIDGE = 1e-5
 _FAR_FROM_OVERFLOW = 1e100
 
@@ -62,12 +61,12 @@ def cautious_scale(gradient: Array) -> Array:
     return abs(gradient).clip(1) ** -0.5
 
 
-def misfit(metric: Metric, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+def misfit(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """For each whitened coordinate, 0 if it is a standard normal and about 1 if nothing like one.
 
     The gradient of a standard normal's potential is the position itself.
     """
-    x, g = metric.whiten_draws(_centred(draws)), metric.whiten_gradients(_centred(gradients))
+    x, g = _centred(draws), _centred(gradients)
     return np.nan_to_num(_mean_square(x - g) / (_mean_square(x) + _mean_square(g)), nan=1)
 
 
@@ -82,13 +81,18 @@ def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) 
     # The variance of the logarithm of a stretch: a Gaussian has none, as its estimate is exact.
     noise = mean_misfit / count
     if rank(dimensions) == dimensions:
-        (directions, stretch), noise, least = _dense(x, g), dimensions * noise, 1.0
-    else:
-        (directions, stretch), noise, least = _low_rank(x, g), 2 * noise, _LEAST_LOW_RANK_STRETCH
-    # A stretch within the noise is dropped, and one far beyond it is kept nearly whole.
+        directions, stretch = _dense(x, g)
+        return Metric(scale, directions, _shrunk(stretch, dimensions * noise))
+    directions, stretch = _low_rank(x, g)
+    stretch = _shrunk(stretch, 2 * noise)
+    pays = np.maximum(stretch, 1 / stretch).max(axis=-1, keepdims=True) > _LEAST_LOW_RANK_STRETCH
+    return Metric(scale, directions, np.where(pays, stretch, 1))
+
+
+def _shrunk(stretch: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """One within the noise is dropped, and one far beyond it is kept nearly whole."""
     logarithm = np.log(stretch)
-    is_kept = logarithm**2 > noise.clip(math.log(least) ** 2)
-    return Metric(scale, directions, np.where(is_kept, np.exp(logarithm - noise / logarithm), 1))
+    return np.where(logarithm**2 > noise, np.exp(logarithm - noise / logarithm), 1)
 
 
 def _dense(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ The metric changes only between segments, where `Warmup` replaces it. So no chai
 of draws in its state, and no linear algebra is compiled.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -189,9 +190,12 @@ class WhitenedNuts:
 
 
 def _apply(metric: Metric, whitened: Array) -> Array:
+    """`Metric.stretched` and the scale, as products with a vector, which XLA does much faster."""
+    dot = functools.partial(jnp.dot, precision="highest")  # a GPU would round float32 to 10 bits
+
     def stretched() -> Array:
-        with jax.default_matmul_precision("highest"):  # a GPU would round float32 to 10 bits
-            return metric.stretched(whitened[None])[0]
+        along = dot(whitened, metric.directions)
+        return whitened + dot(metric.directions, along * (metric.stretch[0] - 1))
 
     if metric.stretch.size == whitened.size:
         return metric.scale[0] * stretched()

@@ -82,9 +82,7 @@ class Run:
         room = jax.tree.leaves(empty)[0].shape[1]
         kept = _make_room(Draws(empty.samples, empty.stats), ok, draws)
         gradients = np.zeros(len(ok), np.int64) if "num_steps" in empty.stats else None
-        warmup = None
-        if self._is_whitened:
-            warmup = Warmup(self._warmup, chains.state.z_grad.shape[1], self._devices, self._folder)
+        warmup = Warmup(self._warmup, self._devices, self._folder) if self._is_whitened else None
         sets = len(np.unique(chains.data_set))
         done, total = 0, self._warmup + draws
         stride = 1 if self._follows_clock else chain.LEAST_ROOM

@@ -22,12 +22,12 @@ from jaxrig._sampling.nuts import State, Tuning
 LEAST_STEPS = 20  # as for NumPyro's mass matrix
 
 # Stored checkpoints are cut at the windows' ends.
-_FIRST_END, _GROWTH = 6, 1.5
+_FIRST_END = 5
 _LAST_END = 0.55  # of the warm-up. The step size needs the rest, to meet every part of a funnel
 
 _EARLY_STEPS, _EARLY_STEP_SIZES = 200, (0.05, 2.0)
 # Of the rejections that the target allows, this share is given up where the misfit is this large.
-_MOST_CAUTION, _CAUTIOUS_MISFIT = 0.55, 0.25
+_MOST_CAUTION, _CAUTIOUS_MISFIT = 0.55, 0.1
 _REACH_MISFIT = 0.02
 
 _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
@@ -36,35 +36,26 @@ _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
 class Warmup:
     """A window is the later half of the steps so far, which forgets the way in from the start."""
 
-    def __init__(self, steps: int, dimensions: int, devices: Devices, folder: Path | None) -> None:
+    def __init__(self, steps: int, devices: Devices, folder: Path | None) -> None:
         self._devices, self._folder = devices, folder
-        self._windows: dict[int, list[int]] = {}
-        end = int(_LAST_END * steps)
-        while end >= _FIRST_END:
-            thinned = np.linspace(end // 2, end - 1, metrics.most_rows(dimensions))
-            self._windows[end] = np.unique(thinned.round().astype(int)).tolist()
-            end = int(end / _GROWTH)
-        self._rows: dict[int, np.ndarray] = {}
+        last = int(_LAST_END * steps)
+        self._ends = [last >> k for k in range(last.bit_length()) if last >> k >= _FIRST_END][::-1]
+        self._parts: list[np.ndarray] = []
 
     @property
     def next_end(self) -> int | None:
-        return min(self._windows, default=None)
+        return min(self._ends, default=None)
 
     def after(self, steps: range, state: State, draws: np.ndarray, whitened: np.ndarray) -> State:
         """Take in a segment's positions and whitened gradients, shaped (chains, steps, ...)."""
-        if wanted := sorted({x for window in self._windows.values() for x in window if x in steps}):
-            places = np.array(wanted) - steps.start
-            metric = jax.tree.map(lambda x: np.asarray(x, float), state.metric)
-            # Row by row, since a product's last bits can depend on where the segments were cut.
-            each = Metric._make(x[:, None] for x in metric)
-            with np.errstate(all="ignore"):
-                gradients = each.restore_gradients(whitened[:, places, None])[:, :, 0]
-            rows = np.stack([draws[:, places], gradients])
-            self._rows |= {step: rows[:, :, i] for i, step in enumerate(wanted)}
-        if steps.stop not in self._windows:
+        if (end := self.next_end) is None:
             return state
-        window = np.stack([self._rows[step] for step in self._windows.pop(steps.stop)], axis=2)
-        self._rows = {k: x for k, x in self._rows.items() if self._windows and k >= steps.stop // 2}
+        thinned = np.linspace(end // 2, end - 1, metrics.most_rows(draws.shape[2]))
+        places = np.intersect1d(thinned.round().astype(int), steps) - steps.start
+        self._parts.append(np.stack([draws[:, places], whitened[:, places]], dtype=float))
+        if steps.stop < end:
+            return state
+        window, self._parts, self._ends = np.concatenate(self._parts, axis=2), [], self._ends[1:]
         return self._agreed(jax.tree.map(np.asarray, state), window)
 
     def _agreed(self, state: State, window: np.ndarray) -> State:
@@ -81,14 +72,14 @@ class Warmup:
 
     def _stored_or_new(self, state: State, window: np.ndarray) -> list[np.ndarray]:
         if self._folder is None:
-            return jax.tree.leaves(_retune_all(state, window, not self._windows))
+            return jax.tree.leaves(_retune_all(state, window, not self._ends))
         path = self._folder / f"metric-{state.i[0]}.npz"
         origin = digest.join(map(digest.of_array, jax.tree.leaves(state)))
         try:
             with contextlib.suppress(FileNotFoundError, LoadError):
                 if (stored := archive.read(path)[1])["origin"] == origin:
                     return stored["state"]  # type: ignore[no-any-return]
-            leaves = jax.tree.leaves(_retune_all(state, window, not self._windows))
+            leaves = jax.tree.leaves(_retune_all(state, window, not self._ends))
             archive.write(path, "Metric", {"origin": origin, "state": leaves}, {})
         except OSError as error:
             raise CheckpointError(
@@ -112,9 +103,11 @@ def _retune_all(state: State, window: np.ndarray, is_last: bool) -> State:
         return jax.tree.map(join, state, *map(block, range(0, len(state.i), size)))  # type: ignore[no-any-return]
 
 
-def _retune(state: State, draws: np.ndarray, gradients: np.ndarray, is_last: bool) -> State:
+def _retune(state: State, draws: np.ndarray, whitened: np.ndarray, is_last: bool) -> State:
+    old = Metric._make(x.astype(float) for x in state.metric)
+    gradients = old.restore_gradients(whitened)
     # That of the old metric, which these draws have not shaped. The new one's would flatter it.
-    misfit = metrics.misfit(state.metric, draws, gradients)
+    misfit = metrics.misfit(old.whiten_draws(draws - draws[:, -1:]), whitened)
     mean_misfit = misfit.mean(axis=2, keepdims=True)
     metric = metrics.estimate(draws, gradients, mean_misfit)
     log_step, target = state.tuning.average, state.tuning.target
@@ -123,7 +116,9 @@ def _retune(state: State, draws: np.ndarray, gradients: np.ndarray, is_last: boo
     ):  # the step that made up for a bad metric would hold a good one back
         log_step = log_step.clip(*np.log(_EARLY_STEP_SIZES))
     if is_last:  # where the curvature varies, a step that suits the average diverges in places
-        caution = _MOST_CAUTION * np.minimum(1, misfit.max(axis=(1, 2)) / _CAUTIOUS_MISFIT)
+        caution = _MOST_CAUTION * np.minimum(
+            1, np.mean(misfit**2, axis=(1, 2)) ** 0.5 / _CAUTIOUS_MISFIT
+        )
         target = target + caution * (1 - target)
     return state._replace(
         z_grad=metric.whiten_gradients(gradients[:, -1:])[:, 0],
