@@ -39,7 +39,7 @@ LAYERS = [
 ]
 WITH_EXAMPLES = """
     map explain fit fit_many minimize minimize_many bootstrap load Fit compat.curve_fit
-    likelihoods.Likelihood likelihoods.WStat likelihoods.PGStat
+    likelihoods.Likelihood likelihoods.WStat likelihoods.PGStat sample sample_many Posterior
 """
 PACKAGE = ROOT / "src" / "jaxrig"
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import numpyro.diagnostics
 import pytest
+import scipy.signal
 from hypothesis import strategies as st
 
 import jaxrig
@@ -40,9 +41,44 @@ def test_the_summary_is_numpyros(shape, chains, draws, level, block):
         found = posterior(x=x).summary(level=level)["x"]
     with np.errstate(divide="ignore"):  # its autocorrelation time of four draws can be exactly 0
         expected = numpyro.diagnostics.summary({"x": x}, level)["x"]
-    assert list(found) == list(expected)
+    assert list(found) == [*expected, "ess_bulk", "ess_tail"]
+    del expected["r_hat"]
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, rtol=1e-9, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
+@pytest.mark.parametrize("seed", range(40))
+def test_r_hat_and_effective_sizes_are_arvizs(seed):
+    import arviz
+
+    rng = np.random.default_rng(seed)
+    chains, draws = rng.integers(2, 5), rng.choice([4, 5, 9, 12, 51, 400])
+    x = scipy.signal.lfilter(
+        [1], [1, -rng.choice([-0.9, 0, 0.7, 1])], rng.standard_t(3, (chains, draws))
+    )
+    x[0] *= rng.choice([0.1, 1])
+    x = x.round() if seed % 3 == 0 else x
+    found, data = posterior(x=x).summary()["x"], posterior(x=x).to_arviz()
+    with np.errstate(all="ignore"):
+        expected = (
+            arviz.rhat(data),
+            arviz.ess(data, method="bulk"),
+            arviz.ess(data, method="tail", prob=(0.05, 0.95)),
+        )
+    for name, value in zip(("r_hat", "ess_bulk", "ess_tail"), expected, strict=True):
+        assert found[name] == pytest.approx(float(value["x"]), rel=1e-9), name
+
+
+def test_a_tail_that_is_seldom_left_is_doubted():
+    x = noise(draws=4000)
+    order = np.argsort(x, axis=1)
+    x = np.take_along_axis(x, order, axis=1)
+    for half in (x[:, 0::2], x[:, 1::2]):  # the lowest draws of each half stay together
+        np.random.default_rng(0).permuted(half[:, 100:], axis=1, out=half[:, 100:])
+    found = posterior(x=np.concatenate([x[:, 0::2], x[:, 1::2]], axis=1))
+    assert any("tail effective" in doubt for doubt in found.warnings)
 
 
 def test_tiny_float32_values_keep_their_diagnostics():
@@ -62,13 +98,23 @@ def with_an_odd_chain():
     [
         (noise(300), []),
         (np.stack([noise(), 1 + 2e-16 * noise().cumsum(1).clip(-2, 2)], -1), []),
-        (with_an_odd_chain(), ["for x[1,2], above 1.05", "for x[1,2], below 400"]),
+        (with_an_odd_chain(), ["for x[1,2], above 1.01", "for x[1,2], below 400"]),
         (noise(draws=100).repeat(3, axis=1)[:1], ["for x, below 100"]),
-        (noise(draws=1) + 1e-9 * noise(), ["have not mixed", "size is 2 for x"]),
+        (noise(draws=1) + 1e-9 * noise(), ["have not mixed", "size is 4 for x"]),
+        (noise() * [[1], [1], [1], [0.1]], ["have not mixed"]),
         (np.ones((4, 100)), ["never moved"]),
         (noise(draws=3), ["draws=3 is too few"]),
     ],
-    ids=["clean", "constant", "unmixed", "correlated", "far apart", "stuck together", "short"],
+    ids=[
+        "clean",
+        "constant",
+        "unmixed",
+        "correlated",
+        "far apart",
+        "narrow",
+        "stuck together",
+        "short",
+    ],
 )
 def test_doubts(x, expected):
     found = posterior(x=x).warnings
@@ -86,7 +132,17 @@ def test_tables_show_the_spread_and_keep_names_as_text():
     found = posterior(deterministic={"<b>": noise(5, 5)}, date=2459000.5 + 1e-4 * noise())
     header, date, *rest, title = repr(found).splitlines()
     assert title == "NUTS: 4 chains of 500 draws, after 100 of warm-up."
-    assert header.split() == ["site", "mean", "std", "median", "5.0%", "95.0%", "n_eff", "r_hat"]
+    assert header.split() == [
+        "site",
+        "mean",
+        "std",
+        "median",
+        "5.0%",
+        "95.0%",
+        "r_hat",
+        "ess_bulk",
+        "ess_tail",
+    ]
     assert float(date.split()[1]) == pytest.approx(found.samples["date"].mean(), abs=1e-6)
     assert (rest[-2].split()[0], rest[-1]) == ("<b>[2,1]", "and 13 more")
     assert len(repr(found.summary()).splitlines()) == 27

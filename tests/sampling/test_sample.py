@@ -76,12 +76,17 @@ def from_zero(size=()):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["eight_schools", "kidiq", "ar5", "garch", "mixture"])
-def test_posteriordb(problems, name):
+@pytest.mark.parametrize(
+    ("name", "efficiency"),
+    [("eight_schools", 20), ("kidiq", 180), ("ar5", 110), ("garch", 27), ("mixture", 180)],
+)
+def test_posteriordb(problems, name, efficiency):
     reference = problems.posterior(name)
     posterior = jaxrig.sample(reference.model, kwargs=reference.data, key=0)
     assert reference.worst_error(posterior.samples) < 0.15
     assert all("divergence" in doubt for doubt in posterior.warnings)
+    least = min(x["ess_bulk"].min() for x in posterior.summary(posterior.latent).values())
+    assert 1000 * least / posterior.gradients > efficiency
 
 
 @pytest.mark.slow
@@ -98,12 +103,12 @@ class TestOneCompiledModel:
         assert 0.7 < posterior.stats["accept_prob"].mean() < 1
         assert not np.ptp(posterior.stats["step_size"], axis=1).any()
 
-    def test_new_data_and_sizes_trace_and_compile_nothing(self, compilations):
+    def test_new_data_and_sizes_trace_no_kernel_and_compile_nothing(self, compilations):
         jaxrig.sample(location, (Y,), key=0, draws=4)
         compilations.clear()
         traces.clear()
         posterior = jaxrig.sample(location, (Y + 5,), key=1, draws=1500)
-        assert (compilations, traces) == ([], [])
+        assert (compilations, traces) == ([], [None])  # once, to see that it has not changed
         assert_exact(posterior, Y + 5)
 
     def test_a_chain_depends_on_its_number_and_not_on_the_run(self, tmp_path):
@@ -223,7 +228,7 @@ def test_an_object_is_read_anew_in_each_call_but_not_in_each_segment(kind):
 
     for options.start in (10.0, 20.0):
         assert count(model, options, draws=500)["x"][0, 0] == options.start + 1
-    assert seen == [10, 10, 20, 20]
+    assert seen == [10] * 3 + [20] * 3
 
 
 def spread():
@@ -256,6 +261,7 @@ def test_sites_that_init_leaves_out_start_apart(init):
         ({"kwargs": {"sigma": np.array(["a"])}}, TypeError, r"kwargs\['sigma'\].*not an array"),
         ({"kwargs": [1]}, TypeError, "must be a dict"),
         ({"key": 0.5}, TypeError, "int seed"),
+        ({"adaptation": "numpy"}, ValueError, "Did you mean 'numpyro'"),
         ({"chains": 0}, ValueError, "chains=0"),
         ({"warmup": -1}, ValueError, "warmup=-1"),
         ({"draws": 1e3}, TypeError, "draws=1000.0"),
@@ -337,6 +343,46 @@ def test_data_that_hides_in_a_callable_is_read_again():
     one, other = Template(), Template()
     for one.level, other.level in (0.0, 0.0), (1.0, 0.0), (1.0, 2.0):
         assert first_draw(one.model, other) == one.level + other.level
+
+
+START = {"level": 0.0}
+
+
+def test_a_changed_global_is_seen(monkeypatch):
+    def model():
+        return {"x": numpyro.deterministic("level", jax.numpy.array(START["level"]).sum())}
+
+    for level in (1.0, 2.0, np.array([1.0, 2.0]), np.array([2.0, 2.0])):
+        monkeypatch.setitem(START, "level", level)
+        assert count(model)["x"][0, 0] == np.sum(level) + 1
+    level += 1
+    assert count(model)["x"][0, 0] == 7
+
+
+@pytest.mark.slow
+def test_an_array_that_a_model_captured_is_read_again_and_compiles_nothing(compilations):
+    y = Y.copy()
+
+    def model():
+        location(y)
+
+    assert_exact(jaxrig.sample(model, key=0), y)
+    compilations.clear()
+    y += 5
+    assert_exact(jaxrig.sample(model, key=0), y)
+    assert compilations == []
+
+
+def test_float32_is_warned_of():
+    with jaxrig.override(x64=False), pytest.warns(jaxrig.JaxrigWarning) as caught:
+        count(from_zero)
+    assert "float32" in str(caught[0].message)
+
+
+def test_draws_that_cannot_fit_are_refused_before_the_first_step(tmp_path):
+    with pytest.raises(jaxrig.MemoryLimitError, match=r"need 3\.2 PB"):
+        count(from_zero, 10_000, draws=10**10, checkpoint=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["start"]
 
 
 def test_an_ensemble_must_start_apart():

@@ -72,7 +72,7 @@ def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
 def _without_precision(eqn: JaxprEqn) -> JaxprEqn:
     """A CPU multiplies in full precision anyway, and "highest" keeps small products from SIMD."""
     if eqn.primitive is lax.dot_general_p and eqn.params["precision"] == _HIGHEST:
-        return eqn.replace(params=eqn.params | {"precision": None})
+        eqn = eqn.replace(params=eqn.params | {"precision": None})
     return eqn
 
 

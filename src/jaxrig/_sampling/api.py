@@ -252,7 +252,7 @@ def _check_starts(
         for values in chain.field_of(started.state, field):
             is_finite &= np.isfinite(np.asarray(values)).reshape(len(is_finite), -1).all(axis=1)
     if (ok := is_finite.reshape(*(sets or (1,)), -1).all(axis=1)).any():
-        return ok  # type: ignore[no-any-return]
+        return ok
     first, sampler = int(np.argmin(is_finite)), arguments.thaw(frozen)
     position = {site: np.asarray(x)[first] for site, x in positions.items()}
     name = f"No set can start. In the first, chain {first}" if sets else f"Chain {first}"

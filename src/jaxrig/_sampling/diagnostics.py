@@ -79,17 +79,17 @@ def label(site: str, index: tuple[Any, ...]) -> str:
 
 
 def doubts(
-    samples: Mapping[str, np.ndarray], divergences: np.ndarray, ok: np.ndarray | None
+    samples: Mapping[str, np.ndarray], divergences: np.ndarray, started: np.ndarray, is_many: bool
 ) -> Iterator[str]:
-    """`samples` and `divergences` have an axis over the sets. Without `ok`, there is just one."""
+    """Each array has a leading axis over the sets, even if there is one."""
     sets, chains, draws = next(iter(samples.values())).shape[:3]
     measured = {site: measure_mixing(x) for site, x in samples.items()}
 
     def among(is_doubted: np.ndarray) -> str:
-        if ok is None:
+        if not is_many:
             return ""
         named = ", ".join(map(str, np.flatnonzero(is_doubted)[:_SETS_NAMED]))
-        count = np.count_nonzero(is_doubted)
+        count = int(is_doubted.sum())
         return f"In {count} of {sets} sets ({named}{', ...' * (count > _SETS_NAMED)}): "
 
     def worst(name: str, sign: int) -> tuple[np.ndarray, str]:
@@ -97,14 +97,13 @@ def doubts(
         signed = {site: np.fmax(sign * x[name], -np.inf) for site, x in measured.items()}
         site = max(signed, key=lambda site: signed[site].max())
         index, *element = np.unravel_index(signed[site].argmax(), signed[site].shape)
-        where = label(site, tuple(element)) + ("" if ok is None else f" of set {index}")
+        where = label(site, tuple(element)) + f" of set {index}" * is_many
         return sign * np.max([x.reshape(sets, -1).max(axis=1) for x in signed.values()], 0), where
 
-    started = np.ones(1, bool) if ok is None else ok
     if not started.all():
         yield (
-            f"{among(~started)}A chain could not start, so the draws are NaN and .ok is False. To "
-            "see why, pass one of those sets to jaxrig.sample."
+            f"{among(~started)}A chain could not start, so the draws are NaN. To see why, pass "
+            "such a set to jaxrig.sample."
         )
     if divergences.any():
         yield (

@@ -67,7 +67,8 @@ def misfit(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     The gradient of a standard normal's potential is the position itself.
     """
     x, g = _centred(draws), _centred(gradients)
-    return np.nan_to_num(_mean_square(x - g) / (_mean_square(x) + _mean_square(g)), nan=1)
+    ratio: np.ndarray = _mean_square(x - g) / (_mean_square(x) + _mean_square(g))
+    return np.nan_to_num(ratio, nan=1)
 
 
 def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) -> Metric:
@@ -122,14 +123,15 @@ def _low_rank(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     largest = np.argsort(-abs(differences))[..., None, :_LOW_RANK]
     chosen = np.take_along_axis(axes, largest, axis=-1)
     directions = np.linalg.qr(rows.mT @ (signs * (in_span @ chosen))).Q
-    stretch = _balance(*(_centred(y[..., half:, :] @ directions) for y in (x, g)), _RIDGE)
+    x, g = (_centred(y[..., half:, :] @ directions) for y in (x, g))
+    stretch = _balance(x, g, _RIDGE)
     padding = [(0, 0)] * (x.ndim - 1) + [(0, _LOW_RANK - directions.shape[-1])]
     return np.pad(directions, padding), np.pad(stretch, padding, constant_values=1)
 
 
 def _balance(x: np.ndarray, g: np.ndarray, ridge: float) -> np.ndarray:
     """The scale of each column at which its draws and its gradients spread alike."""
-    return ((_mean_square(x) + ridge) / (_mean_square(g) + ridge)) ** 0.25
+    return ((_mean_square(x) + ridge) / (_mean_square(g) + ridge)) ** 0.25  # type: ignore[no-any-return]
 
 
 def _centred(rows: np.ndarray) -> np.ndarray:

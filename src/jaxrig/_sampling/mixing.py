@@ -73,4 +73,6 @@ def _effective_size(draws: np.ndarray) -> np.ndarray:
     last = np.arange(len(pairs)), is_summed.sum(axis=1)
     time = 2 * np.sum(np.minimum.accumulate(pairs, axis=1), axis=1, where=is_summed) - 1
     time += np.where(pairs[last] >= 0, even[last], even[last].clip(0))
-    return np.where(overall[:, 0] == 0, count, count / time.clip(1 / np.log10(count)))
+    size: np.ndarray = count / time.clip(1 / np.log10(count))
+    size[overall[:, 0] == 0] = count
+    return size

@@ -84,7 +84,9 @@ class Posterior(reports.Report):
     def warnings(self) -> tuple[str, ...]:
         """The reasons to doubt the draws, judged on the sampled sites."""
         samples = self._by_set(dict(self._arrays(self.latent)))
-        return tuple(diagnostics.doubts(samples, self._divergences, self.ok))
+        return tuple(
+            diagnostics.doubts(samples, self._divergences, self._started, self.ok is not None)
+        )
 
     def __getitem__(self, sets: Any) -> Self:
         if self.ok is None:
@@ -92,8 +94,6 @@ class Posterior(reports.Report):
         chosen = np.arange(len(self.ok))[sets]
         if chosen.ndim > 1 or not chosen.size:
             raise IndexError("The index must select one set, or a list of at least one.")
-        if not self.ok[chosen].any():
-            raise ValueError(f"Set {chosen.flat[0]} could not start. Select the sets that are .ok.")
         parts = {"samples": self.samples, "stats": self.stats, "_gradients": self._gradients}
         return dataclasses.replace(
             self,
@@ -271,7 +271,14 @@ class Posterior(reports.Report):
     def _by_sets(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The sites that are arrays, and which sets are `ok`."""
         samples = {site: x for site, x in self.samples.items() if hasattr(x, "shape")}
-        return self._by_set(samples), np.ones(1, bool) if self.ok is None else self.ok
+        return self._by_set(samples), self._started
+
+    @property
+    def _started(self) -> np.ndarray:
+        """`ok`, even for one set, which may be a failed one of many."""
+        if self.ok is not None:
+            return self.ok
+        return np.array([not all(np.isnan(self.samples[site][0, 0]).all() for site in self.latent)])
 
     @property
     def _divergences(self) -> np.ndarray:

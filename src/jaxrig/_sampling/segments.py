@@ -78,12 +78,12 @@ class Run:
         """
         if not ok.all():
             chains = jax.tree.map(lambda x: x[ok], chains)
-        _, empty = self._map(None, chain.advance, chains, self._frozen, 0)
+        empty = self._empty_segment(chains)
         room = jax.tree.leaves(empty)[0].shape[1]
         kept = _make_room(Draws(empty.samples, empty.stats), ok, draws)
         gradients = np.zeros(len(ok), np.int64) if "num_steps" in empty.stats else None
         warmup = Warmup(self._warmup, self._devices, self._folder) if self._is_whitened else None
-        sets = len(np.unique(chains.data_set))
+        sets = 1 if chains.data_set is None else len(np.unique(chains.data_set))
         done, total = 0, self._warmup + draws
         stride = 1 if self._follows_clock else chain.LEAST_ROOM
         with bars.report(total, progress) as report:
@@ -111,9 +111,14 @@ class Run:
         return max(1, round(len(span) * growth))
 
     def _compile_segment(self, start: traces.Trace, length: int) -> None:
-        types = start.program.result_types
-        chains = start.rebuild([np.zeros((length, *x.shape), x.dtype) for x in types])
+        chains = _blank_results(start, length)
         parallel.explain(chain.advance, chains, args=(self._frozen, 0), devices=self._devices)
+
+    def _empty_segment(self, chains: Chain) -> Draws:
+        if _jax_internals.option("jax_disable_jit"):
+            return self._map(None, chain.advance, chains, self._frozen, 0)[1]  # type: ignore[no-any-return]
+        job = inputs.make_job(chain.advance, parallel.call_plainly, chains, (self._frozen, 0))
+        return _blank_results(traces.trace(job), job.length)[1]  # type: ignore[no-any-return]
 
     def _map(self, name: str | None, fn: Callable[..., PyTree], items: PyTree, *args: Any) -> Any:
         folder = self._folder / name if self._folder and name else None
@@ -127,6 +132,14 @@ class Run:
                 "kernel, data set, key, init, warmup and number of chains."
             )
             raise
+
+
+def _blank_results(trace: traces.Trace, length: int) -> PyTree:
+    """They take no memory."""
+    types = trace.program.result_types
+    return trace.rebuild(
+        [np.broadcast_to(np.zeros((), x.dtype), (length, *x.shape)) for x in types]
+    )
 
 
 def _make_room(segment: Draws, ok: np.ndarray, draws: int) -> Draws:

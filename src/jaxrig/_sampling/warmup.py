@@ -94,7 +94,8 @@ def _retune_all(state: State, window: np.ndarray, is_last: bool) -> State:
 
     def block(first: int) -> State:
         chains = slice(first, first + size)
-        return _retune(jax.tree.map(lambda x: x[chains], state), *window[:, chains], is_last)
+        draws, whitened = window[:, chains]
+        return _retune(jax.tree.map(lambda x: x[chains], state), draws, whitened, is_last)
 
     def join(old: Array, *parts: Array) -> PyTree:
         return np.ascontiguousarray(np.concatenate(parts), old.dtype)

@@ -1,0 +1,228 @@
+"""jaxrig's warm-up of NUTS: its estimate, its draws, whom it applies to, and its checkpoints."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import scipy.stats
+from numpyro.infer import HMC, MCMC, NUTS, init_to_median
+
+import jaxrig
+from jaxrig._sampling import metric, nuts, splitmix
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
+
+
+def covariance_of(found):
+    factor = found.scale.T * found.stretched(np.eye(found.scale.size))
+    return factor @ factor.T
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_gaussians_metric_is_its_covariance_wherever_the_draws_lie(seed):
+    rng = np.random.default_rng(seed)
+    size = rng.integers(1, 30)
+    factor = rng.lognormal(0, 5, (size, 1)) * (np.eye(size) + rng.normal(size=(size, size)) / 3)
+    whitened = 50 + rng.random((3 * size + 9, size))
+    draws, gradients = whitened @ factor.T, np.linalg.solve(factor.T, whitened.T).T
+    found = metric.estimate(draws, gradients, np.zeros((1, 1)))
+    residual = np.linalg.solve(factor, np.linalg.solve(factor, covariance_of(found)).T)
+    np.testing.assert_allclose(residual, np.eye(size), atol=0.02)
+    assert metric.misfit(found.whiten_draws(draws), found.whiten_gradients(gradients)).max() < 1e-3
+    np.testing.assert_allclose(
+        found.restore_gradients(found.whiten_gradients(gradients)), gradients
+    )
+
+
+def test_in_many_dimensions_a_slow_and_a_stiff_direction_are_found():
+    rng = np.random.default_rng(0)
+    axes = np.linalg.qr(rng.normal(size=(1000, 2))).Q
+    truth = metric.Metric(np.ones((1, 1000)), axes, np.array([[8, 1 / 8]]))
+    whitened = rng.normal(size=(128, 1000))
+    draws, gradients = truth.stretched(whitened), truth.restore_gradients(whitened)
+    found = metric.estimate(draws, gradients, np.full((1, 1), 0.1))
+    widths = np.linalg.svdvals(found.whiten_draws(truth.stretched(np.eye(1000))))
+    assert widths.max() / widths.min() < 64 / 8
+    assert np.mean(abs(widths - 1) < 0.2) > 0.98
+
+
+@pytest.mark.parametrize("size", [3, 200])
+@pytest.mark.parametrize("gradient", [0, 1e4, 1e300])
+def test_a_chain_that_has_not_moved_gets_a_finite_metric(size, gradient):
+    with np.errstate(all="ignore"):
+        found = metric.estimate(
+            np.full((4, size), 0.1), np.full((4, size), float(gradient)), np.ones((1, 1))
+        )
+    np.testing.assert_allclose(covariance_of(found), np.eye(size) / max(gradient, 1))
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_the_generator_gives_splitmix64s_published_outputs(x64):
+    outputs = np.array([6457827717110365317, 3203168211198807973, 9817491932198370423], np.uint64)
+    with jax.enable_x64(x64):
+        key = splitmix.as_key(jnp.array([1234567, 0], np.uint32))
+        children, bits = jax.random.split(key, 3), jax.random.bits(key, (3,), np.uint32)
+        np.testing.assert_array_equal(
+            np.asarray(jax.random.key_data(children)).view(np.uint64)[:, 0], outputs
+        )
+    np.testing.assert_array_equal(bits, outputs >> 32)
+
+
+def standard():
+    numpyro.sample("x", dist.Normal())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (NUTS(standard), True),
+        (
+            NUTS(standard, target_accept_prob=0.9, max_tree_depth=5, init_strategy=init_to_median),
+            True,
+        ),
+        (NUTS(standard, dense_mass=True), False),
+        (NUTS(standard, dense_mass=[("x",)]), False),
+        (NUTS(standard, inverse_mass_matrix=np.ones(2)), False),
+        (NUTS(standard, adapt_mass_matrix=False), False),
+        (NUTS(standard, regularize_mass_matrix=False), False),
+        (NUTS(standard, adapt_step_size=False), False),
+        (type("Own", (NUTS,), {})(standard), False),
+        (HMC(standard), False),
+    ],
+)
+def test_a_kernel_with_a_warmup_of_its_own_keeps_it(kernel, expected):
+    assert nuts.suits(kernel) is expected
+
+
+@pytest.mark.slow
+def test_numpyros_adaptation_gives_numpyros_draws_and_gradients():
+    found = jaxrig.sample(standard, key=3, chains=1, warmup=30, draws=20, adaptation="numpyro")
+    mcmc = MCMC(NUTS(standard), num_warmup=30, num_samples=20, progress_bar=False)
+    key, fields = jax.random.fold_in(jax.random.key(3), 0), {"extra_fields": ["num_steps"]}
+    mcmc.warmup(key, collect_warmup=True, **fields)
+    warming = mcmc.get_extra_fields()["num_steps"].sum()
+    mcmc.run(mcmc.post_warmup_state.rng_key, **fields)
+    np.testing.assert_allclose(found.samples["x"][0], mcmc.get_samples()["x"], rtol=1e-6)
+    assert found.gradients == warming + mcmc.get_extra_fields()["num_steps"].sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [True, False])
+def test_skewed_correlated_and_badly_scaled_sites_have_their_distributions(x64):
+    def model():
+        a = numpyro.sample("a", dist.Normal(100, 30))
+        numpyro.sample("b", dist.Normal(a, 0.1))
+        numpyro.sample("c", dist.Gamma(2, 1e6))
+        numpyro.sample("d", dist.Beta(1, 5))
+
+    with jaxrig.override(x64=x64):
+        found = jaxrig.sample(model, key=0, draws=5000)
+    a, b, c, d = (found.samples[site][:, ::10].ravel() for site in "abcd")
+    exact = (
+        scipy.stats.norm(100, 30),
+        scipy.stats.norm(0, 0.1),
+        scipy.stats.gamma(2, 0, 1e-6),
+        scipy.stats.beta(1, 5),
+    )
+    for draws, distribution in zip((a, b - a, c, d), exact, strict=True):
+        assert scipy.stats.kstest(draws, distribution.cdf).pvalue > 1e-3
+    assert found.stats["num_steps"].mean() < 10
+    assert found.stats["energy"].mean() - found.stats["potential_energy"].mean() == pytest.approx(
+        2, abs=0.1
+    )
+
+
+@pytest.mark.slow
+def test_a_slow_direction_in_many_dimensions():
+    def model():
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (400,)))
+        numpyro.factor("density", -(jnp.sum(x**2) - 0.99 * 400 * x.mean() ** 2) / 2)
+
+    found = jaxrig.sample(model, key=0, chains=2)
+    assert (20 * found.samples["x"].mean(axis=2)).std() == pytest.approx(10, rel=0.1)
+    assert np.diff(found.samples["x"]).var() == pytest.approx(2, rel=0.02)
+    assert found.warnings == ()
+
+
+@pytest.mark.slow
+def test_no_trajectory_circles_a_whitened_gaussian():
+    """In this many dimensions the step size is near pi / 15, where NUTS misses its U-turn."""
+    found = jaxrig.sample(
+        lambda: numpyro.sample("x", dist.Normal().expand([5000])), key=0, warmup=300, draws=20
+    )
+    assert found.stats["num_steps"].max() <= 31
+
+
+@pytest.mark.slow
+def test_every_random_start_comes_down_from_a_cliff():
+    def model():
+        x = numpyro.sample("x", dist.Normal().expand([3]))
+        numpyro.factor("walls", -jnp.cosh(40 * x.sum()))
+
+    found = jaxrig.sample(model, key=0, chains=30, warmup=200, draws=50)
+    assert found.stats["potential_energy"].max() < 30
+    assert found.samples["x"].std(axis=1).min() > 0.1
+
+
+@pytest.mark.slow
+def test_the_kernels_options_hold():
+    def model():
+        x = numpyro.sample("x", dist.Normal().expand([5]))
+        doubled = jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, 2 * c[1]), (0, x))[1]
+        numpyro.factor("forward_only", -jnp.sum(doubled**2) / 2)
+
+    options = {
+        "target_accept_prob": 0.98,
+        "max_tree_depth": (10, 2),
+        "init_strategy": init_to_median,
+    }
+    found = jaxrig.sample(
+        model, key=0, kernel=functools.partial(NUTS, forward_mode_differentiation=True, **options)
+    )
+    assert found.stats["accept_prob"].mean() == pytest.approx(0.98, abs=0.01)
+    assert found.stats["num_steps"].max() == 3
+    assert found.samples["x"].var() == pytest.approx(1 / 5, rel=0.1)
+
+
+short_run = functools.partial(jaxrig.sample, standard, key=0, chains=1, warmup=20, draws=12)
+
+
+@pytest.mark.slow
+class TestCheckpoints:
+    def stored(self, name, tmp_path):
+        here = Path(__file__).parent
+        return shutil.copytree(here / name, tmp_path / "run"), np.load(here / f"{name}.npy")
+
+    @pytest.mark.parametrize("name", ["nuts_format_1", "whitened_format_1"])
+    def test_a_stored_one_gives_its_draws_and_goes_on(self, name, tmp_path):
+        folder, draws = self.stored(name, tmp_path)
+        chunks = set(folder.rglob("*.npz"))
+        np.testing.assert_array_equal(short_run(checkpoint=folder).samples["x"], draws)
+        assert set(folder.rglob("*.npz")) == chunks
+        longer = short_run(checkpoint=folder, draws=40).samples["x"]
+        np.testing.assert_allclose(longer[:, :12], draws, rtol=1e-6)
+
+    def test_another_adaptation_is_refused(self, tmp_path):
+        folder, _ = self.stored("whitened_format_1", tmp_path)
+        before = set(folder.rglob("*"))
+        with pytest.raises(jaxrig.CheckpointError, match="adaptation"):
+            short_run(checkpoint=folder, adaptation="numpyro")
+        assert set(folder.rglob("*")) == before
+
+    def test_a_damaged_metric_is_estimated_again(self, tmp_path):
+        expected = short_run(checkpoint=tmp_path).samples["x"]
+        (tmp_path / "metric-11.npz").write_bytes(b"cut sh")
+        np.testing.assert_array_equal(short_run(checkpoint=tmp_path).samples["x"], expected)
+
+    def test_a_machine_that_rounds_otherwise_takes_the_stored_metrics(self, tmp_path, monkeypatch):
+        expected = short_run(checkpoint=tmp_path).samples["x"]
+        monkeypatch.setattr(
+            metric, "_balance", lambda x, g, ridge: np.full_like(x[..., :1, :], 1 + 1e-15)
+        )
+        np.testing.assert_array_equal(short_run(checkpoint=tmp_path).samples["x"], expected)

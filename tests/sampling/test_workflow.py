@@ -1,0 +1,166 @@
+"""Pointwise likelihoods, predictions and ArviZ, against SciPy and exact posteriors."""
+
+import copy
+import dataclasses
+import functools
+import pickle
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import scipy.stats
+
+import jaxrig
+from jaxrig._fitting.reports import provenance
+from jaxrig._sampling.arguments import Call
+from jaxrig._sampling.kept_model import KeptModel
+from jaxrig._sampling.models import Snapshot
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning:arviz")]
+
+X = np.linspace(0.1, 1, 20)
+Y = np.random.default_rng(0).normal(2 * X, 0.5)
+NOISE = [0.5]
+
+
+def line(x, y=None):
+    slope = numpyro.sample("slope", dist.Normal(0, 10))
+    numpyro.factor("prior", -(slope**2) / 1000)
+    with numpyro.plate("point", len(x)):
+        mean = numpyro.deterministic("mean", slope * x)
+        numpyro.sample("y", dist.Normal(mean, NOISE[0]), obs=y)
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    return jaxrig.sample(line, (X, Y), key=0)
+
+
+def expected_log_likelihood(posterior):
+    return scipy.stats.norm(posterior.samples["slope"][..., None] * X, 0.5).logpdf(Y)
+
+
+def made_up(model, *args, **samples):
+    """The posterior of a model that has not been run."""
+    found = jaxrig.Posterior(samples, {}, tuple(samples), "NUTS", 0, provenance())
+    return dataclasses.replace(found, _model=KeptModel.of(Snapshot.of(Call(model, args, {})), True))
+
+
+def test_the_log_likelihood_is_scipys(posterior):
+    found = posterior.log_likelihood()
+    assert list(found) == ["y"]
+    np.testing.assert_allclose(found["y"], expected_log_likelihood(posterior), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "x"),
+    [((), {}, X), ((X, Y), {}, X), (([5.0, 6.0],), {}, [5, 6]), ((), {"x": X[:3]}, X[:3])],
+)
+def test_predictions_scatter_about_each_draws_own_mean(posterior, args, kwargs, x):
+    found = posterior.predict(*args, key=1, **kwargs)
+    assert list(found) == ["y"]
+    residuals = found["y"] - posterior.samples["slope"][..., None] * x
+    assert residuals.shape == (4, 1000, len(x))
+    assert scipy.stats.kstest(residuals.ravel(), scipy.stats.norm(0, 0.5).cdf).pvalue > 1e-3
+    assert len(np.unique(residuals)) == residuals.size
+
+
+def test_a_prediction_depends_on_its_key_and_can_be_of_any_site(posterior):
+    first, same, other = (posterior.predict(key=key)["y"] for key in (0, 0, 1))
+    assert (np.array_equal(first, same), np.array_equal(first, other)) == (True, False)
+    mean = posterior.predict([3.0], key=0, return_sites="mean")["mean"]
+    np.testing.assert_allclose(mean[..., 0], 3 * posterior.samples["slope"])
+    with pytest.raises(ValueError, match="Did you mean 'mean'"):
+        posterior.predict(key=0, return_sites=["maen"])
+
+
+@pytest.mark.filterwarnings("ignore:Passing a dict or None as alias_mapping")  # ArviZ 0.23 does
+def test_arviz_has_all_that_loo_and_the_plots_need(posterior):
+    import arviz
+    import matplotlib.pyplot as plt
+
+    data = posterior.to_arviz(log_likelihood=True, predictive=posterior.predict(key=0))
+    np.testing.assert_array_equal(data.observed_data["y"], Y)
+    assert data.observed_data["y"].dims == ("point",)
+    for array in (data.posterior["mean"], data.log_likelihood["y"], data.posterior_predictive["y"]):
+        assert array.dims == ("chain", "draw", "point")
+    depth, steps = data.sample_stats["tree_depth"].values, posterior.stats["num_steps"]
+    assert ((2 ** (depth - 1) <= steps) & (steps < 2**depth)).all()
+
+    precision = (X @ X - X**2) / 0.25 + 1 / 100 + 1 / 500  # without each point in turn
+    left_out = scipy.stats.norm(
+        X * (X @ Y - X * Y) / 0.25 / precision, np.sqrt(0.25 + X**2 / precision)
+    )
+    loo, is_old = arviz.loo(data), arviz.__version__.startswith("0.")
+    assert (loo.elpd_loo if is_old else loo.elpd) == pytest.approx(
+        left_out.logpdf(Y).sum(), abs=0.15
+    )
+    plt.switch_backend("agg")
+    arviz.plot_ppc(data, num_pp_samples=5) if is_old else arviz.plot_ppc_dist(
+        data, num_samples=5, backend="matplotlib"
+    )
+    assert plt.gcf().axes[0].lines
+    plt.close("all")
+
+
+def test_a_changed_global_is_refused_but_the_data_is_as_it_was(posterior):
+    NOISE[0] = 0.6
+    try:
+        for method in (posterior.log_likelihood, functools.partial(posterior.predict, key=0)):
+            with pytest.raises(ValueError, match="global or an attribute"):
+                method()
+        np.testing.assert_array_equal(posterior.to_arviz().observed_data["y"], Y)
+    finally:
+        NOISE[0] = 0.5
+
+
+def test_it_works_after_a_pickle_a_copy_or_a_file(posterior, tmp_path):
+    posterior.save(tmp_path / "first")
+    bare = jaxrig.load(tmp_path / "first")
+    assert bare.gradients == posterior.gradients
+    with pytest.raises(ValueError, match="model=model"):
+        bare.log_likelihood()
+    pickle.loads(pickle.dumps(bare)).save(tmp_path / "second")
+    loaded = jaxrig.load(tmp_path / "second", model=line)
+    for found in (pickle.loads(pickle.dumps(posterior)), copy.deepcopy(posterior), loaded):
+        np.testing.assert_allclose(found.log_likelihood()["y"], expected_log_likelihood(posterior))
+        assert found.to_arviz().observed_data["y"].dims == ("point",)
+    with pytest.raises(jaxrig.LoadError, match="does not compute"):
+        jaxrig.load(tmp_path / "first", model=lambda x, y: line(x, y + 1))
+
+
+def test_observations_without_a_plate_each_get_a_prediction_and_keep_their_values():
+    def model(y, z):
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.sample("y", dist.Poisson(mu**2), obs=y)
+        numpyro.sample("z", dist.MultivariateNormal(mu, np.eye(2)), obs=z)
+
+    y = np.arange(6).reshape(2, 3)
+    found = made_up(model, y, np.zeros((5, 2)), mu=np.full((2, 10), 3.0))
+    y += 1
+    assert {k: x.shape[2:] for k, x in found.predict(key=0).items()} == {"y": (2, 3), "z": (5, 2)}
+    data = found.to_arviz(log_likelihood=True)
+    np.testing.assert_allclose(data.log_likelihood["y"][0, 0], scipy.stats.poisson(9).logpmf(y - 1))
+    assert data.log_likelihood["z"].shape == (2, 10, 5)
+
+
+def test_a_factor_alone_is_a_likelihood_but_cannot_be_drawn_from():
+    found = made_up(
+        lambda: numpyro.factor("f", -numpyro.sample("x", dist.Normal())), x=np.ones((2, 3))
+    )
+    np.testing.assert_array_equal(found.log_likelihood()["f"], -np.ones((2, 3)), strict=True)
+    with pytest.raises(ValueError, match="factor cannot be drawn"):
+        found.predict(key=0)
+
+
+def test_sites_that_the_draws_do_not_fit_are_named():
+    def model(groups):
+        level = numpyro.sample("level", dist.Normal().expand([groups]))
+        numpyro.sample("y", dist.Normal(level + numpyro.sample("k", dist.Bernoulli(0.5))), obs=0.0)
+
+    found = made_up(model, 1, level=np.zeros((2, 3, 1)))
+    with pytest.raises(ValueError, match="no draws of 'k'"):
+        found.log_likelihood()
+    with pytest.raises(ValueError, match=r"'level' has shape \(4,\)"):
+        found.predict(4, key=0)
