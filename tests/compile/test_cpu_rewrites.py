@@ -91,5 +91,15 @@ def test_matrices_and_barriers_inside_loops(backend, size):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [8, 300])
+def test_products_lose_the_request_for_precision_and_keep_the_precision(dtype, size):
+    a, b = np.random.default_rng(0).random((2, size, size)).astype(dtype)
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" not in str(cpu_rewrites.apply(jax.make_jaxpr(jnp.dot)(a, b).jaxpr))
+        found = jaxrig.map(jnp.dot, a, args=(b,))
+    np.testing.assert_allclose(found, a.astype(np.longdouble) @ b, rtol=30 * np.finfo(dtype).eps)
+
+
 def test_subnormals_count_as_zero_as_in_xla():
     np.testing.assert_array_equal(tuned("log", np.array([1e-310, 5e-324] * 32)), [-np.inf] * 64)

@@ -239,6 +239,17 @@ def test_a_module_may_hold_what_is_no_parameter(tmp_path):
     assert_allclose(jaxrig.load(tmp_path / "fit", model=call, p0=start).params(0.0), 3)
 
 
+def test_a_whole_number_that_the_model_can_vary_is_a_parameter():
+    class Power(eqx.Module):
+        height: int
+        index: int
+
+    found = jaxrig.fit(
+        lambda p, t: p.height * (1 + t) ** p.index, T, 2.5 * (1 + T) ** 0.5, Power(1, 1), sigma=1
+    )
+    assert_allclose([found.params.height, found.params.index], [2.5, 0.5])
+
+
 def test_the_plot_has_the_band(best):
     top, _ = best.plot(Figure().subplots(2), level=0.9)
     outline = top.collections[-1].get_paths()[0].vertices

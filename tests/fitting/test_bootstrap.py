@@ -242,3 +242,8 @@ def test_draws_follow_their_distributions():
         )
     coins, _ = Bernoulli().draw(jax.random.key(0), None, jnp.full(40_000, 0.2))
     assert abs(coins.mean() - 0.2) < 0.008
+
+
+def test_float32_is_warned_of():
+    with jaxrig.override(x64=False), pytest.warns(jaxrig.JaxrigWarning, match="float32"):
+        jaxrig.bootstrap(jnp.mean, 2_459_000.3 + np.arange(8) / 100, 9, key=0)

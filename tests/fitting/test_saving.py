@@ -219,3 +219,10 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
         fit(sigma=2).save(path)
     assert list(path.parent.iterdir()) == [path]
     assert jaxrig.load(path).deviance == first.deviance
+
+
+def test_a_jackknife_that_fails_is_warned_of_and_the_rest_is_saved(tmp_path):
+    found = jaxrig.bootstrap(lambda x: x.reshape(2, 4).mean(), np.arange(8.0), 9, key=0)
+    with pytest.warns(jaxrig.JaxrigWarning, match="no BCa interval"):
+        found.save(tmp_path / "saved")
+    np.testing.assert_array_equal(jaxrig.load(tmp_path / "saved").replicates, found.replicates)

@@ -156,13 +156,19 @@ def _is_none(node: Any) -> bool:
     return node is None
 
 
-def _without_static(p0: PyTree) -> tuple[PyTree, tuple[Any, ...]]:
+def has_options(p0: PyTree) -> bool:
+    return any(_is_option(p0, *found) for found in jax.tree.leaves_with_path(p0))
+
+
+def _without_static(p0: PyTree, holds_options: bool) -> tuple[PyTree, tuple[Any, ...]]:
     """Only an attribute, as of an Equinox module, may be something other than a parameter."""
     static = []
 
     def visit(path: Any, leaf: Any) -> Any:
         is_in_module = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
-        if is_in_module and (not is_numeric(leaf) or _is_option(p0, path, leaf)):
+        if is_in_module and (
+            not is_numeric(leaf) or (holds_options and _is_option(p0, path, leaf))
+        ):
             static.append(leaf)
             return None
         if not is_numeric(leaf):
@@ -182,9 +188,11 @@ def _is_option(tree: PyTree, path: Any, leaf: Any) -> bool:
     return any(field.name == path[-1].name and field.type in (int, "int") for field in fields)
 
 
-def read_start(p0: PyTree, fixed: Any, sets: tuple[int, ...]) -> tuple[ParameterLayout, Array]:
+def read_start(
+    p0: PyTree, fixed: Any, sets: tuple[int, ...], holds_options: bool
+) -> tuple[ParameterLayout, Array]:
     """`sets` is the shape of the leading axis, if `p0` has one."""
-    tree, static = _without_static(p0)
+    tree, static = _without_static(p0, holds_options)
     tree = arrays.map_arrays(arrays.as_array, tree, "p0")
     if sets:
         spread = functools.partial(_for_each_set, sets=sets, name="p0")

@@ -1,7 +1,8 @@
 """Turns the arguments of each fitting call into a problem, or many, and refuses bad ones."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
 
@@ -32,6 +33,7 @@ from jaxrig._parallel.options import as_count, check_choice
 Model: TypeAlias = Callable[[PyTree, PyTree], PyTree]
 PerSet: TypeAlias = Literal["x", "p0", "sigma", "mask", "bounds", "likelihood"]
 StartPerSet: TypeAlias = Literal["p0", "bounds"]
+Posed = TypeVar("Posed")
 
 
 def fit(model: Model, **given: Any) -> Regression:
@@ -94,11 +96,17 @@ def _check_call(fn: Any, name: str) -> None:
 
 
 def _parameters(
-    leads: dict[str, tuple[int, ...]], *, p0: PyTree, bounds: Any, fixed: Any, max_steps: int
+    leads: dict[str, tuple[int, ...]],
+    *,
+    p0: PyTree,
+    bounds: Any,
+    fixed: Any,
+    max_steps: int,
+    holds_options: bool,
 ) -> tuple[Fields, Fields]:
     """The shared fields of a `Problem`, and each set's own. `leads` holds the leading axes."""
     units.warn_of_parameters(p0=p0, bounds=bounds)
-    layout, start = parameters.read_start(p0, fixed, leads.get("p0", ()))
+    layout, start = parameters.read_start(p0, fixed, leads.get("p0", ()), holds_options)
     limits = parameters.read_bounds(bounds, layout, leads.get("bounds", ()))
     own = {"start": start} if "p0" in leads else {}
     own |= {"bounds": limits} if "bounds" in leads else {}
@@ -110,6 +118,19 @@ def _parameters(
     return shared, own
 
 
+def _holding_options_if_needed(pose: Callable[..., Posed]) -> Callable[..., Posed]:
+    """A module's flags and counts are parameters like any number, if the model can vary them."""
+
+    def posed(*args: Any, **given: Any) -> Posed:
+        if parameters.has_options(given["p0"]):
+            with contextlib.suppress(Exception):
+                return pose(*args, holds_options=False, **given)
+        return pose(*args, holds_options=True, **given)
+
+    return posed
+
+
+@_holding_options_if_needed
 def _objective(
     nll: Callable[..., Array],
     one_set: tuple[Any, ...],
@@ -127,6 +148,7 @@ def _objective(
     return Objective(nll=frozen, differentiated=differentiated, args=args, **shared), own
 
 
+@_holding_options_if_needed
 def _regression(
     model: Model,
     per_set: tuple[str, ...],

@@ -3,7 +3,6 @@
 The intervals are those of Efron and Tibshirani's "An Introduction to the Bootstrap".
 """
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -179,9 +178,14 @@ class Bootstrap(reports.Report):
 
         With `jackknife`, that is run first if it has not been, so that the file gives BCa too.
         """
-        left_out = []
-        with contextlib.suppress(Exception):  # a statistic may need every row
+        try:
             left_out = self._left_out if jackknife else []
+        except Exception as error:  # a statistic may need every row
+            left_out = []
+            warn(
+                f"The jackknife failed with {error!r}, so the file gives no BCa interval. Pass "
+                "jackknife=False to save without trying it."
+            )
         result = {name: getattr(self, name) for name in _SAVED}
         result |= {"jackknives": left_out, "name": self._name, "provenance": self._provenance}
         archive.write(path, "Bootstrap", result, {})
