@@ -246,4 +246,4 @@ def test_draws_follow_their_distributions():
 
 def test_float32_is_warned_of():
     with jaxrig.override(x64=False), pytest.warns(jaxrig.JaxrigWarning, match="float32"):
-        jaxrig.bootstrap(jnp.mean, 2_459_000.3 + np.arange(8) / 100, 9, key=0)
+        jaxrig.bootstrap(jnp.mean, 2_459_000.3 + np.arange(8) / 100, n=9, key=0)

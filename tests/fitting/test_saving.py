@@ -222,7 +222,7 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
 
 
 def test_a_jackknife_that_fails_is_warned_of_and_the_rest_is_saved(tmp_path):
-    found = jaxrig.bootstrap(lambda x: x.reshape(2, 4).mean(), np.arange(8.0), 9, key=0)
+    found = jaxrig.bootstrap(lambda x: x.reshape(2, 4).mean(), np.arange(8.0), n=9, key=0)
     with pytest.warns(jaxrig.JaxrigWarning, match="no BCa interval"):
         found.save(tmp_path / "saved")
     np.testing.assert_array_equal(jaxrig.load(tmp_path / "saved").replicates, found.replicates)

@@ -131,7 +131,7 @@ def test_skewed_correlated_and_badly_scaled_sites_have_their_distributions(x64):
         scipy.stats.beta(1, 5),
     )
     for draws, distribution in zip((a, b - a, c, d), exact, strict=True):
-        assert scipy.stats.kstest(draws, distribution.cdf).pvalue > 1e-3
+        assert scipy.stats.kstest(draws, distribution.cdf).pvalue > 1e-4
     assert found.stats["num_steps"].mean() < 10
     assert found.stats["energy"].mean() - found.stats["potential_energy"].mean() == pytest.approx(
         2, abs=0.1

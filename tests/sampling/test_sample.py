@@ -228,7 +228,7 @@ def test_an_object_is_read_anew_in_each_call_but_not_in_each_segment(kind):
 
     for options.start in (10.0, 20.0):
         assert count(model, options, draws=500)["x"][0, 0] == options.start + 1
-    assert seen == [10] * 3 + [20] * 3
+    assert seen == [10] * 4 + [20] * 4
 
 
 def spread():
@@ -380,8 +380,8 @@ def test_float32_is_warned_of():
 
 
 def test_draws_that_cannot_fit_are_refused_before_the_first_step(tmp_path):
-    with pytest.raises(jaxrig.MemoryLimitError, match=r"need 3\.2 PB"):
-        count(from_zero, 10_000, draws=10**10, checkpoint=tmp_path)
+    with pytest.raises(jaxrig.MemoryLimitError, match=r"need 320 TB"):
+        count(from_zero, 10_000, draws=10**9, checkpoint=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["start"]
 
 

@@ -9,6 +9,7 @@ import scipy.stats
 from numpyro.infer import AIES
 
 import jaxrig
+from jaxrig._sampling import arguments
 
 pytestmark = [
     pytest.mark.slow,
@@ -55,6 +56,19 @@ def test_a_set_is_sampled_as_it_would_be_alone(many):
     assert sum(one.gradients for one in many[many.ok]) == many.gradients
 
 
+def test_a_list_has_a_set_in_each_place():
+    rows = [COUNTS[0], COUNTS[2]]
+    for given in (
+        rows,
+        {"y": rows},
+        [{"y": row} for row in rows],
+        [{"y": list(row)} for row in rows],
+    ):
+        data, sets = arguments.as_data(given)
+        assert sets == 2
+        np.testing.assert_array_equal(*jax.tree.leaves(data), COUNTS[::2])
+
+
 def test_selecting_sets(many):
     assert (many[-1].ok, many[1:3].ok.tolist()) == (None, [False, True])
     assert [doubt[:23] for doubt in many[1].warnings] == ["A chain could not start"]
@@ -84,6 +98,7 @@ def test_the_workflow_follows_each_set(many, tmp_path):
     np.testing.assert_allclose(
         means[many.ok], 20 * many.summary()["rate"]["mean"][many.ok], rtol=0.02
     )
+    assert many.predict(None, 1.0, key=0)["counts"].shape == (4, 4, 1000, 3)
     data = many.to_arviz(log_likelihood=True)
     assert data.log_likelihood["counts"].dims == ("chain", "draw", "set", "visit")
     assert data.observed_data["counts"].dims == ("set", "visit")
@@ -151,7 +166,12 @@ def test_calibration_gives_uniform_ranks():
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(np.zeros((0, 3)), "no rows"), (3.0, "scalar"), ({"a": [1, 2], "b": [1]}, "differ in length")],
+    [
+        (np.zeros((0, 3)), "no rows"),
+        (3.0, "scalar"),
+        ({"a": [1, 2], "b": [1]}, "differ in length"),
+        ([np.ones(2), np.ones(3)], "Pad them"),
+    ],
 )
 def test_bad_data(data, words):
     with pytest.raises(ValueError, match=words):

@@ -44,7 +44,8 @@ def expected_log_likelihood(posterior):
 def made_up(model, *args, **samples):
     """The posterior of a model that has not been run."""
     found = jaxrig.Posterior(samples, {}, tuple(samples), "NUTS", 0, provenance())
-    return dataclasses.replace(found, _model=KeptModel.of(Snapshot.of(Call(model, args, {})), True))
+    now = Snapshot.of(Call(model, args, {}))
+    return dataclasses.replace(found, _model=KeptModel.of(now, samples, None), _plates=now.plates)
 
 
 def test_the_log_likelihood_is_scipys(posterior):
@@ -164,3 +165,53 @@ def test_sites_that_the_draws_do_not_fit_are_named():
         found.log_likelihood()
     with pytest.raises(ValueError, match=r"'level' has shape \(4,\)"):
         found.predict(4, key=0)
+
+
+def test_a_change_is_seen_in_a_support_a_sign_or_an_order():
+    now = {"low": 0.0, "sign": 1.0, "weights": [1.0, 2.0]}
+
+    def model(y):
+        top = numpyro.sample("top", dist.LogNormal(3, 1))
+        numpyro.deterministic("effects", now["sign"] * top * np.array(now["weights"]))
+        numpyro.sample("y", dist.Uniform(now["low"], top), obs=y)
+
+    found = made_up(model, np.array([20.0, 30]), top=np.full((1, 2), 50.0))
+    for name, other in {"low": -5.0, "sign": -1.0, "weights": [2.0, 1.0]}.items():
+        now[name], before = other, now[name]
+        with pytest.raises(ValueError, match="has changed"):
+            found.log_likelihood()
+        now[name] = before
+    np.testing.assert_allclose(found.log_likelihood()["y"], -np.log(50))
+
+
+def test_censored_points_are_part_of_the_likelihood():
+    def model(y):
+        rate = numpyro.sample("rate", dist.Exponential())
+        numpyro.sample("y", dist.Exponential(rate).mask(y < 3), obs=y)
+        numpyro.factor("censored", -rate * y * (y >= 3))
+
+    found = made_up(model, np.array([1.0, 3]), rate=np.full((1, 2), 2.0)).log_likelihood()
+    np.testing.assert_allclose(sum(found.values())[0, 0], [np.log(2) - 2, -6])
+
+
+def test_data_with_gaps_is_predicted_whole():
+    def model(y=None, mask=None):
+        mean = numpyro.sample("mean", dist.Normal())
+        with numpyro.plate("point", 2):
+            numpyro.sample("y", dist.Normal(mean), obs=y, obs_mask=mask)
+
+    draws = {"mean": np.zeros((1, 3)), "y_unobserved": np.zeros((1, 3, 2))}
+    found = made_up(model, np.ones(2), np.array([True, False]), **draws)
+    assert found.predict(None, key=0)["y"].shape == (1, 3, 2)
+
+
+def test_names_that_arviz_cannot_hold_lose_nothing():
+    def model():
+        mean = numpyro.sample("draw", dist.Normal())
+        with numpyro.handlers.scope(prefix="lab"), numpyro.plate("day", 2):
+            numpyro.sample("y", dist.Normal(mean), obs=np.array([1.0, 2]))
+
+    data = made_up(model, draw=np.full((1, 3), 7.0)).to_arviz()
+    assert (data.posterior["draw_"] == 7).all()
+    (observed,) = data.observed_data.data_vars.values()
+    assert (observed.dims[0][-3:], observed.values.tolist()) == ("day", [1, 2])

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from numpyro.infer import NUTS
 
-from jaxrig import _jax_internals
 from jaxrig._errors import warn
 from jaxrig._fitting import calls
 from jaxrig._fitting.reports import provenance
@@ -111,7 +110,7 @@ def sample_many(
 
     Args:
         model: a NumPyro model, whose first argument is one set's data.
-        data: an array, or a pytree of arrays, with a row for each set.
+        data: an array, or a dict or tuple of them, with a row for each set; or a list of the sets.
         args: further arguments, shared by all sets.
         kwargs: keyword arguments, shared by all sets.
         key: an int seed or a JAX key. Set `i` is sampled with `jax.random.fold_in(key, i)`.
@@ -216,7 +215,7 @@ def _sample(
         ok=ok if sets else None,
         _gradients=None if gradients is None else gradients.reshape(*sets, chains).sum(axis=-1),
         _plates=snapshot.plates,
-        _model=KeptModel.of(snapshot, _jax_internals.option("jax_enable_x64")),
+        _model=KeptModel.of(snapshot, samples, ok if sets else None),
     )
     for doubt in posterior.warnings:
         warn(doubt)

@@ -135,8 +135,19 @@ def as_kwargs(kwargs: Any) -> dict[str, Any]:
 
 
 def as_data(data: PyTree) -> tuple[PyTree, int]:
-    """In memory, and the number of its sets."""
-    data, sets = inputs.as_items(_in_order(data), "data")
+    """In memory, and the number of its sets. A list has a set in each place, whatever they are."""
+
+    def stacked(path: Any, node: Any) -> PyTree:
+        if not isinstance(node, list) or inputs.is_list_of_numbers(node):
+            return node
+        return jax.tree.map(
+            lambda *rows: inputs.as_array(list(rows), "data", path),
+            *node,
+            is_leaf=inputs.is_list_of_numbers,
+        )
+
+    data = jax.tree.map_with_path(stacked, _in_order(data), is_leaf=lambda x: isinstance(x, list))
+    data, sets = inputs.as_items(data, "data")
     if not sets:
         raise ValueError("data has no rows. Give it one for each set.")
     return jax.tree.map(lambda x: x[:], data), sets

@@ -29,13 +29,21 @@ def build(
         import arviz
     except ImportError as error:
         raise ImportError("Posterior.to_arviz needs arviz: pip install arviz") from error
-    lead = ["set"] * is_many
+    lead, is_old = ["set"] * is_many, arviz.__version__.startswith("0.")
+
+    def allowed(name: str) -> str:
+        """A variable cannot be named as a dimension is, nor in a `DataTree` as a path."""
+        if name in ("chain", "draw", *lead):
+            return f"{name}_"
+        return name if is_old else name.replace("/", ".")
+
     groups = {
-        group: {name: np.moveaxis(x, 0, 2) if is_many else x for name, x in arrays.items()}
+        group: {allowed(k): np.moveaxis(x, 0, 2) if is_many else x for k, x in arrays.items()}
         for group, arrays in drawn.items()
     }
-    groups["observed_data"] = dict(observed)
-    taken = {"chain", "draw", *lead, *(name for arrays in groups.values() for name in arrays)}
+    groups["observed_data"] = {allowed(name): x for name, x in observed.items()}
+    plates = {allowed(site): [x and allowed(x) for x in names] for site, names in plates.items()}
+    taken = {name for arrays in groups.values() for name in arrays}
 
     def dataset(group: str, arrays: Arrays) -> Any:
         outer = ["chain", "draw"] * (group != "observed_data")
@@ -46,7 +54,6 @@ def build(
         keyword = "default_dims" if is_old else "sample_dims"
         return arviz.dict_to_dataset(arrays, dims=dims, **{keyword: outer})
 
-    is_old = arviz.__version__.startswith("0.")
     datasets = {group: dataset(group, arrays) for group, arrays in groups.items() if arrays}
     if is_old:
         return arviz.InferenceData(**datasets)

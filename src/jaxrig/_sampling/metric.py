@@ -68,7 +68,8 @@ def misfit(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """
     x, g = _centred(draws), _centred(gradients)
     ratio: np.ndarray = _mean_square(x - g) / (_mean_square(x) + _mean_square(g))
-    return np.nan_to_num(ratio, nan=1)
+    ratio[np.isnan(ratio)] = 1
+    return ratio
 
 
 def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) -> Metric:

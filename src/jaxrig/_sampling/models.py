@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
@@ -15,9 +14,7 @@ from numpyro.infer import init_to_uniform
 
 from jaxrig._fitting import calls
 from jaxrig._jaxpr import digest
-from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, traces
-from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling import arguments
 from jaxrig._sampling.arguments import Call, Static
@@ -30,7 +27,7 @@ tracing = threading.RLock()
 logger = logging.getLogger(__name__)
 
 
-def trace(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict[str, Site]:
+def _trace(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict[str, Site]:
     """A site for which `value_of` gives `None` is drawn from its distribution."""
     with tracing:
         model = handlers.substitute(handlers.seed(call.model, key), substitute_fn=value_of)
@@ -39,7 +36,12 @@ def trace(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict
 
 def trace_anywhere(call: Call, key: Array | int) -> dict[str, Site]:
     """At a random point that even an improper prior has."""
-    return trace(call, key, init_to_uniform)
+    return _trace(call, key, init_to_uniform)
+
+
+def trace_at(call: Call, values: Mapping[str, Array], key: Array | int) -> dict[str, Site]:
+    """At a draw. Its deterministic sites are computed afresh."""
+    return _trace(call, key, lambda site: values.get(site["name"]) if is_latent(site) else None)
 
 
 def is_latent(site: Site) -> bool:
@@ -78,68 +80,51 @@ def explaining_tracers() -> Iterator[None]:
 class Snapshot:
     call: Call
     """Frozen, and with its identity."""
-    sites: Frozen | None
-    """From the call of one set to its `observed` values and its `signature`."""
     shapes: dict[str, tuple[int, ...]]
     """Of the latent sites."""
+    observed: list[str]
     plates: dict[str, list[str | None]]
     """For each axis of a site, the name of its plate."""
 
     @classmethod
     def of(cls, call: Call) -> Self:
-        """It has no `sites` if the model cannot run alone. Its kernel will say why, or mend it."""
+        """It knows no sites if the model cannot run alone. Its kernel will say why, or mend it."""
         call, shapes, plates = arguments.freeze_call(call), {}, {}
+        observed: list[str] = []
 
-        def at_a_fixed_point(call: Call, index: Array) -> PyTree:
+        def everything(call: Call, index: Array) -> PyTree:
             sites = trace_anywhere(arguments.thaw(call).of_set(index), 0)
             shapes.update({k: jnp.shape(x["value"]) for k, x in sites.items() if is_latent(x)})
+            observed.extend(name for name, site in sites.items() if is_observed(site))
             plates.update({k: names for k, x in sites.items() if any(names := _plates(x))})
-            observed = {name: site["value"] for name, site in sites.items() if is_observed(site)}
-            return {"observed": observed, "signature": _signature(sites)}
+            return computed(sites)
 
-        try:
-            with calls.allowing_nans(), traces.nested(True):
-                sites = frozen.freeze(at_a_fixed_point, call, np.uint32(0))
-            identity: Hashable = sites.computation, *map(digest.of_array, sites.captured)
-        except Exception:
-            logger.info("The model cannot be traced without its kernel.", exc_info=True)
-            sites, identity = None, object()
-        return cls(call._replace(identity=Static(None, identity)), sites, shapes, plates)
-
-    @property
-    def sets(self) -> int:
-        return 1 if self.call.data is None else len(jax.tree.leaves(self.call.data)[0])
-
-    @property
-    def observed(self) -> list[str]:
-        """The names of those sites."""
-        results = self.sites and self.sites.computation.results
-        return list(results.unflatten(range(results.num_leaves))["observed"]) if results else []
-
-    def with_data(self, data: PyTree) -> Self:
-        return dataclasses.replace(self, call=self.call._replace(data=data))
-
-    def evaluate(self, part: str) -> PyTree:
-        """A part of `sites`, with a leading axis over the sets, even if there is one."""
-        indices = np.arange(self.sets, dtype=np.uint32)
-        with calls.allowing_nans():
-            found = parallel.map(
-                _part, indices, args=(self.sites, self.call, part), devices="local"
-            )
-        return jax.tree.map(np.asarray, found)
+        identity: Hashable = object()
+        with tolerating_failure():
+            found = frozen.freeze(everything, call, np.uint32(0))
+            identity = found.computation, *map(digest.of_array, found.captured)
+        return cls(call._replace(identity=Static(None, identity)), shapes, observed, plates)
 
 
-def _part(index: Array, sites: Frozen, call: Call, part: str) -> PyTree:
-    return sites(call, index)[part]
+@contextlib.contextmanager
+def tolerating_failure() -> Iterator[None]:
+    """Around a trace of the model without its kernel."""
+    try:
+        with calls.allowing_nans(), traces.nested(True):
+            yield
+    except Exception:
+        logger.info("The model cannot be traced without its kernel.", exc_info=True)
 
 
-def _signature(sites: dict[str, Site]) -> Array:
-    """A few numbers that another model, or other data, would not give."""
-    sampled = [site for site in sites.values() if site["type"] == "sample"]
-    derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
-    terms = [log_prob(x) * (1 if x["scale"] is None else x["scale"]) for x in sampled]
-    parts = [*terms, *frozen.numeric_leaves(derived)]
-    return jnp.array([jnp.sum(jnp.abs(x), dtype=float) for x in parts], float)
+def computed(sites: dict[str, Site]) -> dict[str, list[Array]]:
+    """Each site's terms of the log density, or its deterministic values."""
+    return {
+        name: frozen.numeric_leaves(x["value"])
+        if x["type"] == "deterministic"
+        else [log_prob(x) * (1 if x["scale"] is None else x["scale"])]
+        for name, x in sites.items()
+        if x["type"] in ("sample", "deterministic")
+    }
 
 
 def _plates(site: Site) -> list[str | None]:

@@ -16,7 +16,7 @@ from jaxrig._parallel import inputs
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
 from jaxrig._sampling.arguments import Call
-from jaxrig._sampling.kept_model import KeptModel
+from jaxrig._sampling.kept_model import KeptModel, point_of
 from jaxrig._sampling.models import Snapshot
 
 _LEVEL = 0.9
@@ -124,8 +124,8 @@ class Posterior(reports.Report):
         """The log density of each observation at each draw, as LOO and WAIC need it.
 
         Returns:
-            An array shaped (chains, draws, ...) for each observed site. A model with no observed
-            site gives its factors.
+            An array shaped (chains, draws, ...) for each observed site, and for each factor that
+            is an array. A model with neither gives its scalar factors.
 
         Raises:
             ValueError: if the model is no longer here, or its globals or attributes have changed.
@@ -177,8 +177,9 @@ class Posterior(reports.Report):
         with calls.as_before(self._provenance):
             snapshot = self._snapshot("predict")
             if args or kwargs:
-                sites = sites or snapshot.observed
-                snapshot = Snapshot.of(self._new_call(args, kwargs))
+                observed, snapshot = snapshot.observed, Snapshot.of(self._new_call(args, kwargs))
+                if not sites and set(observed) <= {*snapshot.observed, *snapshot.shapes}:
+                    sites = observed
             found = predictions.predict(snapshot, *self._by_sets, inputs.as_key(key), sites)
         return self._as_given(found)  # type: ignore[no-any-return]
 
@@ -235,7 +236,13 @@ class Posterior(reports.Report):
             ok=result.get("ok"),
             _gradients=result.get("gradients"),
             _plates=result.get("plates"),
-            _model=KeptModel(None, given, result.get("signature"), provenance["settings"]["x64"]),
+            _model=KeptModel(
+                None,
+                given,
+                point_of(result["samples"], result.get("ok")),
+                result.get("signature"),
+                provenance["settings"]["x64"],
+            ),
         )
 
     def _with_model(self, model: Callable[..., Any]) -> Self:
@@ -302,7 +309,7 @@ class Posterior(reports.Report):
 
     def _new_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         assert self._model.function is not None
-        if self.ok is None:
+        if self.ok is None or (args and not jax.tree.leaves(args[0])):
             return Call(self._model.function, args, kwargs)
         data, sets = (
             arguments.as_data(args[0]) if args else (self._model.inputs["data"], len(self.ok))

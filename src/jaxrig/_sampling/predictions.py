@@ -50,7 +50,7 @@ def _at_each_draw(
     values = {
         site: x[ok].reshape(len(places), *x.shape[3:])
         for site, x in samples.items()
-        if site in snapshot.shapes or not snapshot.sites
+        if site in snapshot.shapes or not snapshot.shapes
     }
     with calls.allowing_nans(), models.explaining_tracers():
         found = parallel.map(fn, (places, values), args=(snapshot.call, *args))
@@ -72,19 +72,18 @@ def blank(shape: tuple[int, ...], dtype: Any, ok: np.ndarray) -> np.ndarray:
     return array
 
 
-def _trace(place: Array, values: PyTree, call: Call, key: Array | int) -> dict[str, Site]:
-    def value_of(site: Site) -> Array | None:
-        return values.get(site["name"]) if models.is_latent(site) else None
-
-    return models.trace(arguments.thaw(call).of_set(place[0]), key, value_of)
-
-
 def _log_likelihood(item: tuple[Array, PyTree], call: Call) -> dict[str, Array]:
-    """Beside observed sites, a factor is more often a prior or a Jacobian than a likelihood."""
-    sites = _trace(*item, call, 0)
-    for is_wanted in (models.is_observed, models.is_factor):
-        if found := {name: models.log_prob(x) for name, x in sites.items() if is_wanted(x)}:
-            return found
+    """Beside other terms, a scalar factor is more often a prior or a Jacobian than a likelihood."""
+    place, values = item
+    sites = models.trace_at(arguments.thaw(call).of_set(place[0]), values, 0)
+    terms = {
+        k: models.log_prob(x)
+        for k, x in sites.items()
+        if models.is_observed(x) or models.is_factor(x)
+    }
+    pointwise = {k: x for k, x in terms.items() if x.ndim or not models.is_factor(sites[k])}
+    if terms:
+        return pointwise or terms
     raise ValueError("The model has no likelihood. Pass its data to numpyro.sample as obs=.")
 
 
@@ -95,7 +94,7 @@ def _predict(
     for index in place:
         key = jax.random.fold_in(key, index)
     model_key, key = jax.random.split(key)
-    sites = _trace(place, values, call, model_key)
+    sites = models.trace_at(arguments.thaw(call).of_set(place[0]), values, model_key)
     sites = {name: x for name, x in sites.items() if x["type"] in ("sample", "deterministic")}
     for name in set(names) - sites.keys():
         raise ValueError(

@@ -24,6 +24,8 @@ from jaxrig._sampling.arguments import Call, Sampler
 _INIT_STREAM = 2**32 - 1
 
 _RADIUS, _TRIES = 2, 100  # those of NumPyro's `init_to_uniform`
+_CANDIDATES = 24
+_FAR_BETTER = 50  # in potential. Within it the starts stay spread out, for R-hat's sake
 _CLIFF = 1e6  # a fall in potential that NUTS cannot integrate to within its limit of 1,000
 _MOST_EVALUATIONS = 300
 
@@ -79,29 +81,34 @@ def _row(
 
 
 def at_random(evaluate: Callable[[Array], Any], key: Array, like: Array) -> Any:
-    """Draw as NumPyro does until a point is finite, and then walk it down from any cliff.
+    """Draw points as NumPyro does, keep a good one, and walk it down from any cliff.
 
-    Up there every trajectory would count as divergent. One loop does both, so that the gradient is
-    compiled once.
+    A chain from a very poor point often ends in a minor mode. On a cliff, every trajectory would
+    count as divergent. One loop does it all, so that the gradient is compiled once.
     """
 
     def move(point: Any, length: Array) -> Array:
         return length * point.z_grad / jnp.abs(point.z_grad).max(initial=0)
 
+    def is_drawing(point: Any, count: Array) -> Array:
+        return count < jnp.where(_is_finite(point), _CANDIDATES, _TRIES)
+
     def goes_on(carry: tuple[Any, Array, Array, Array]) -> Array:
         point, length, count, _ = carry
-        is_steep = jnp.sum(move(point, length) * point.z_grad) > _CLIFF
-        return jnp.where(_is_finite(point), is_steep & (count < _MOST_EVALUATIONS), count < _TRIES)
+        is_steep = _is_finite(point) & (jnp.sum(move(point, length) * point.z_grad) > _CLIFF)
+        return is_drawing(point, count) | (is_steep & (count < _MOST_EVALUATIONS))
 
     def step(carry: tuple[Any, Array, Array, Array]) -> tuple[Any, Array, Array, Array]:
         point, length, count, key = carry
-        key, subkey = jax.random.split(key)
+        (key, subkey), draws = jax.random.split(key), is_drawing(point, count)
         drawn = jax.random.uniform(subkey, like.shape, like.dtype, -_RADIUS, _RADIUS)
-        trial = evaluate(jnp.where(_is_finite(point), point.z - move(point, length), drawn))
-        falls = _is_finite(trial) & (point.potential_energy - trial.potential_energy > _CLIFF / 10)
-        is_taken = falls | ~_is_finite(point)
+        trial = evaluate(jnp.where(draws, drawn, point.z - move(point, length)))
+        fall = point.potential_energy - trial.potential_energy
+        is_better = _is_finite(trial) & (fall > jnp.where(draws, _FAR_BETTER, _CLIFF / 10))
+        is_taken = is_better | ~_is_finite(point)
         point = jax.tree.map(lambda new, old: jnp.where(is_taken, new, old), trial, point)
-        return point, jnp.where(is_taken, jnp.minimum(2 * length, 1), length / 2), count + 1, key
+        length = jnp.where(draws | is_taken, jnp.minimum(2 * length, 1), length / 2)
+        return point, length, count + 1, key
 
     zeros = jnp.zeros(like.shape, like.dtype)
     nowhere = hmc_util.IntegratorState(zeros, None, jnp.array(jnp.inf, float), zeros)

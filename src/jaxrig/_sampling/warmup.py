@@ -22,7 +22,7 @@ from jaxrig._sampling.nuts import State, Tuning
 LEAST_STEPS = 20  # as for NumPyro's mass matrix
 
 # Stored checkpoints are cut at the windows' ends.
-_FIRST_END = 5
+_FIRST_END = 4
 _LAST_END = 0.55  # of the warm-up. The step size needs the rest, to meet every part of a funnel
 
 _EARLY_STEPS, _EARLY_STEP_SIZES = 200, (0.05, 2.0)
