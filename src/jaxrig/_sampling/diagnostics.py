@@ -1,11 +1,13 @@
 """The statistics of the draws, and the doubts that they raise."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpyro import diagnostics
 
+from jaxrig._config import state
 from jaxrig._sampling import mixing
 
 _HIGHEST_R_HAT = 1.01
@@ -32,8 +34,13 @@ def _by_blocks(draws: np.ndarray, statistics: Callable[[np.ndarray], Statistics]
     elements = np.moveaxis(draws, (1, 2), (-2, -1))
     rows = elements.reshape(-1, *draws.shape[1:3])
     blocks = np.array_split(rows, min(draws.size // _BLOCK_VALUES + 1, len(rows)))
-    with np.errstate(all="ignore"):
-        parts = [statistics(np.ascontiguousarray(block)) for block in blocks]
+
+    def of_block(block: np.ndarray) -> Statistics:
+        with np.errstate(all="ignore"):
+            return statistics(np.ascontiguousarray(block))
+
+    with ThreadPoolExecutor(state.current("cores"), thread_name_prefix="jaxrig") as pool:
+        parts = list((pool.map if len(blocks) > 1 else map)(of_block, blocks))
     return {
         name: np.concatenate([part[name] for part in parts]).reshape(elements.shape[:-2])
         for name in parts[0]

@@ -1,5 +1,6 @@
 """Runs all chains segment by segment, with progress, checkpoints and new metrics in between."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from jaxrig._sampling.warmup import Warmup
 
 _LIGHT_WORK = 100_000_000  # a start that is quicker to run unoptimised than to optimise
 _SEGMENT_SECONDS = 0.5
+_CHAINS_TIMED = 16  # a segment takes that long for so many: `map` can be interrupted between them
 _MOST_GROWTH = 4
 _PARTS_AT_RISK = 8  # stored checkpoints are cut by this, by the room, and by the windows
 
@@ -83,7 +85,7 @@ class Run:
         kept = _make_room(Draws(empty.samples, empty.stats), ok, draws)
         gradients = np.zeros(len(ok), np.int64) if "num_steps" in empty.stats else None
         warmup = Warmup(self._warmup, self._devices, self._folder) if self._is_whitened else None
-        sets = 1 if chains.data_set is None else len(np.unique(chains.data_set))
+        rounds = math.ceil(len(chains.number) / _CHAINS_TIMED)
         done, total = 0, self._warmup + draws
         stride = 1 if self._follows_clock else chain.LEAST_ROOM
         with bars.report(total, progress) as report:
@@ -92,7 +94,7 @@ class Run:
                 name = f"steps-{span.start}-{span.stop}"
                 chains, segment = self._map(name, chain.advance, chains, self._frozen, steps)
                 segment = jax.tree.map(lambda x: np.asarray(x)[:, : len(span)], segment)  # noqa: B023
-                stride = self._next_stride(span, (time.monotonic() - started) / sets)
+                stride = self._next_stride(span, (time.monotonic() - started) / rounds)
                 _keep(kept, ok, segment, first=done - self._warmup)
                 if gradients is not None:
                     gradients[ok] += segment.stats["num_steps"].sum(axis=1)
