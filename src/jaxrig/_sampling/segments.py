@@ -29,7 +29,7 @@ from jaxrig._sampling.warmup import Warmup
 
 _LIGHT_WORK = 100_000_000  # a start that is quicker to run unoptimised than to optimise
 _SEGMENT_SECONDS = 0.5
-_CHAINS_TIMED = 16  # a segment takes that long for so many: `map` can be interrupted between them
+_CHAINS_TIMED = 16  # the seconds are for this many, as `map` can be interrupted between chains
 _MOST_GROWTH = 4
 _PARTS_AT_RISK = 8  # stored checkpoints are cut by this, by the room, and by the windows
 

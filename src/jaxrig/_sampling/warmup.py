@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from jaxrig import _peers
-from jaxrig._errors import CheckpointError, LoadError
+from jaxrig._errors import LoadError
 from jaxrig._fitting import archive
 from jaxrig._hardware import blas
 from jaxrig._jaxpr import digest
 from jaxrig._parallel import options
 from jaxrig._parallel.cluster import division
+from jaxrig._parallel.host import checkpoint
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import metric as metrics
@@ -75,17 +76,12 @@ class Warmup:
             return jax.tree.leaves(_retune_all(state, window, not self._ends))
         path = self._folder / f"metric-{state.i[0]}.npz"
         origin = digest.join(map(digest.of_array, jax.tree.leaves(state)))
-        try:
+        with checkpoint.file_errors(self._folder):
             with contextlib.suppress(FileNotFoundError, LoadError):
                 if (stored := archive.read(path)[1])["origin"] == origin:
                     return stored["state"]  # type: ignore[no-any-return]
             leaves = jax.tree.leaves(_retune_all(state, window, not self._ends))
             archive.write(path, "Metric", {"origin": origin, "state": leaves}, {})
-        except OSError as error:
-            raise CheckpointError(
-                f"checkpoint={str(self._folder)!r} cannot be used: {error}. What it holds is safe. "
-                "Mend that and run again, to go on from there."
-            ) from error
         return leaves
 
 
@@ -112,14 +108,12 @@ def _retune(state: State, draws: np.ndarray, whitened: np.ndarray, is_last: bool
     mean_misfit = misfit.mean(axis=2, keepdims=True)
     metric = metrics.estimate(draws, gradients, mean_misfit)
     log_step, target = state.tuning.average, state.tuning.target
-    if (
-        state.i[0] < _EARLY_STEPS
-    ):  # the step that made up for a bad metric would hold a good one back
+    if state.i[0] < _EARLY_STEPS:
+        # The step that made up for a bad metric would hold a good one back.
         log_step = log_step.clip(*np.log(_EARLY_STEP_SIZES))
     if is_last:  # where the curvature varies, a step that suits the average diverges in places
-        caution = _MOST_CAUTION * np.minimum(
-            1, np.mean(misfit**2, axis=(1, 2)) ** 0.5 / _CAUTIOUS_MISFIT
-        )
+        root_mean_square = np.mean(misfit**2, axis=(1, 2)) ** 0.5
+        caution = _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
         target = target + caution * (1 - target)
     return state._replace(
         z_grad=metric.whiten_gradients(gradients[:, -1:])[:, 0],

@@ -62,7 +62,7 @@ class ChunkFiles:
 
     def follow(self) -> Self:
         """In the processes other than 0, which has checked the folder and holds its lock."""
-        with self._file_errors():
+        with file_errors(self._folder):
             if _MANIFEST not in self._list():
                 mend = "Put it on a file system that they share, so"
                 raise self._refusal("is not the same folder in every process", mend)
@@ -99,7 +99,7 @@ class ChunkFiles:
         }
         arrays |= {"run": self.run, "spans": [(s.start, s.stop) for s in spans]}
         name = f"chunk-{spans[0].start}-{spans[-1].stop}-{uuid.uuid4().hex[:8]}.npz"
-        with self._file_errors():
+        with file_errors(self._folder):
             self._write(name, lambda file: np.savez(file, **arrays))
         self._unsaved = []
 
@@ -140,21 +140,22 @@ class ChunkFiles:
         finally:
             partial.unlink(missing_ok=True)
 
-    @contextlib.contextmanager
-    def _file_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(
-                f"checkpoint={str(self._folder)!r} cannot be used: {error}. What it holds is safe. "
-                "Mend that and run again, to go on from there."
-            ) from error
-
     def _refusal(self, fault: str, mend: str = "Delete it to start again, or") -> CheckpointError:
         return CheckpointError(
             f"checkpoint={str(self._folder)!r} {fault}, and was left untouched. "
             f"{mend} name another folder."
         )
+
+
+@contextlib.contextmanager
+def file_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"checkpoint={str(folder)!r} cannot be used: {error}. What it holds is safe. "
+            "Mend that and run again, to go on from there."
+        ) from error
 
 
 def _overlap(a: range, b: range) -> range:
@@ -204,7 +205,7 @@ class Checkpoint(ChunkFiles):
         self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as stack, self._file_errors():
+        with contextlib.ExitStack() as stack, file_errors(self._folder):
             self._survey()  # before the lock too, whose file must not be left in a wrong folder
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
