@@ -139,7 +139,7 @@ def sample_many(
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 99))), obs=y)
         >>> many = jaxrig.sample_many(model, [[2.5, 3.0, 3.5], [6.0, 7.0, 8.0]], key=0)
-        >>> many.summary()["mu"]["mean"].round().tolist()
+        >>> many.samples["mu"].mean(axis=(1, 2)).round().tolist()
         [3.0, 7.0]
     """
     parallel.refuse_under_transformations("sample_many")
