@@ -289,3 +289,43 @@ def test_debug_nans_names_the_item():
             jaxrig.map_sum(jnp.log, jaxrig.shard([1.0, 1, -1, 1, -1]))
         with pytest.raises(FloatingPointError, match="though no item"):
             jaxrig.map_sum(lambda x: x, [np.inf, -np.inf])
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, a: clip_gradient(a * x),
+        lambda x, a: clip_gradient(a) * x,
+        lambda x, a: jax.lax.fori_loop(0, 2, lambda _, y: clip_gradient(y * a), x),
+    ],
+    ids=["of the item", "of args", "in a loop"],
+)
+def test_a_custom_vjp_need_not_be_linear(fn, deterministic):
+    def derivatives(total):
+        def loss(a):
+            return total(a) ** 2
+
+        each = jax.grad(lambda a: jax.vmap(loss)(a).sum())(jnp.array([0.001, 2.0]))
+        return jax.value_and_grad(loss)(1.5), each, jax.hessian(loss)(0.001)
+
+    xs = DATA[:37]
+    with jaxrig.override(deterministic=deterministic):
+        found = derivatives(lambda a: jaxrig.map_sum(fn, xs, args=(a,), batch_size=4))
+    wanted = derivatives(lambda a: jax.vmap(fn, (0, None))(xs, a).sum())
+    jax.tree.map(np.testing.assert_allclose, found, wanted)
+
+
+def test_a_sum_with_a_custom_vjp_has_a_forward_derivative():
+    def total(a):
+        return jaxrig.map_sum(lambda x, a: clip_gradient(jnp.sin(a * x)), DATA, args=(a,))
+
+    np.testing.assert_allclose(jax.jacfwd(total)(2.0), np.sum(DATA * np.cos(2 * DATA)))

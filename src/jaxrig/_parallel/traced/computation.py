@@ -44,7 +44,9 @@ class _Computation(NamedTuple):
 
     def in_loop(self, items: list[Array], args: list[Array]) -> list[Array]:
         program, layout = self.program, self.options.layout
-        if self.options.is_deterministic and self.is_sum:
+        # In the loop, a `custom_vjp` of the broadcast arguments would see each batch's cotangent.
+        has_shared_vjp = "custom_vjp_call" in program.prologue_cost.primitives
+        if self.options.is_deterministic and self.is_sum and not has_shared_vjp:
             program = program.unhoisted()  # only the loop's arithmetic is kept in a fixed order
         on_batch = lowering.lower(program, self.target, may_be_transformed=True)
 

@@ -5,7 +5,9 @@ nothing per item, is held to the memory bound, is summed in the same order as th
 with third-party rules that fail under `shard_map`.
 """
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,12 +17,15 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxrig._jaxpr import cost
 from jaxrig._parallel import sizes
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.traced import loop
 from jaxrig._parallel.traced.loop import LoopBody, LoopOptions, Results
 
 T = TypeVar("T")
+
+_NO_REVERSE_MODE = (ValueError, NotImplementedError)  # as JAX says of a `while_loop`
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -29,20 +34,28 @@ class _Loop:
     options: LoopOptions
     num_shards: int
     num_stacked: int
+    to_transpose: LoopBody | None = None
+    """What stands for the body in reverse mode, where that is not the transpose of forward mode."""
 
 
 loop_p = Primitive("jaxrig_loop")
 loop_p.multiple_results = True
 
 
-def bind(body: LoopBody, options: LoopOptions, shards: list[Array], consts: list[Array]) -> Results:
+def bind(
+    body: LoopBody,
+    options: LoopOptions,
+    shards: list[Array],
+    consts: list[Array],
+    to_transpose: LoopBody | None = None,
+) -> Results:
     """The shards and the stacked results have the shape (devices, rows, ...)."""
     types = (
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, xs)]
         for xs in (shards, consts)
     )
     call_jaxpr, num_stacked = loop.trace(body, options, *types)
-    spec = _Loop(body, options, len(shards), num_stacked)
+    spec = _Loop(body, options, len(shards), num_stacked, to_transpose)
     return _split(loop_p.bind(*shards, *consts, call_jaxpr=call_jaxpr, spec=spec), num_stacked)
 
 
@@ -84,11 +97,18 @@ def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, call_jaxpr: ClosedJaxpr, spec: _Loop
 ) -> Any:
     moves = [not isinstance(t, ad.Zero) for t in tangents]
-    if (by_gradient := _jvp_by_gradient(primals, tangents, moves, call_jaxpr, spec)) is not None:
-        return by_gradient
-    is_inexact = [bool(jnp.issubdtype(y.dtype, jnp.inexact)) for y in call_jaxpr.out_avals]
+    is_likelihood = _is_one_real_sum(call_jaxpr, moves) and not any(moves[: spec.num_shards])
+    # Such a rule need not be linear, so it must be given the cotangent itself, and not 1.
+    has_own_vjp = "custom_vjp_call" in cost.estimate(call_jaxpr.jaxpr).primitives
     shards, consts = _split(primals, spec.num_shards)
     shard_dots, consts_dots = _split(_pick(tangents, moves), sum(moves[: spec.num_shards]))
+    with_gradient = _with_gradient(spec, moves)
+    if is_likelihood and not has_own_vjp:
+        with contextlib.suppress(*_NO_REVERSE_MODE):  # value and gradient in one pass over the data
+            _, (value, *gradient) = bind(with_gradient, spec.options, shards, consts)
+            return [value], [_dot(gradient, consts_dots, value.dtype)]
+
+    is_inexact = [bool(jnp.issubdtype(y.dtype, jnp.inexact)) for y in call_jaxpr.out_avals]
     num_consts = len(consts)
 
     def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
@@ -101,25 +121,29 @@ def _jvp(
         _, result_dots = jax.jvp(function, _pick(values, moves), [*batch_dots, *dots])
         return _split(_pick(result_dots, is_inexact), sum(is_inexact[: spec.num_stacked]))
 
+    def by_gradient(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
+        consts, dots = _split(consts, num_consts)
+        _, (value, *gradient) = with_gradient(mask, batch, consts)
+        return [], [_dot(gradient, dots, value.dtype)]
+
     results = loop_p.bind(*primals, call_jaxpr=call_jaxpr, spec=spec)
-    stacked, summed = bind(body, spec.options, shards + shard_dots, consts + consts_dots)
+    operands = shards + shard_dots, consts + consts_dots
+    if is_likelihood and has_own_vjp:
+        with contextlib.suppress(*_NO_REVERSE_MODE):  # a `custom_vjp` has no forward mode
+            return results, bind(by_gradient, spec.options, *operands, to_transpose=body)[1]
+    stacked, summed = bind(body, spec.options, *operands)
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in _pick(results, _not(is_inexact))]
     return results, _merge(is_inexact, stacked + summed, zeros)
 
 
-def _jvp_by_gradient(
-    primals: Sequence[Array],
-    tangents: Sequence[Array],
-    moves: list[bool],
-    call_jaxpr: ClosedJaxpr,
-    spec: _Loop,
-) -> Any:
-    """For a likelihood, one real sum, get the value and the gradient in one pass over the data."""
+def _is_one_real_sum(call_jaxpr: ClosedJaxpr, moves: list[bool]) -> bool:
     types = [*call_jaxpr.out_avals, *_pick(call_jaxpr.in_avals, moves)]
-    is_one_number = [y.shape for y in call_jaxpr.out_avals] == [()]
     is_real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in types)
-    if not (is_one_number and is_real) or any(moves[: spec.num_shards]):
-        return None
+    return is_real and [y.shape for y in call_jaxpr.out_avals] == [()]
+
+
+def _with_gradient(spec: _Loop, moves: list[bool]) -> LoopBody:
+    """A body whose sums are the one of `spec`, and then its gradient."""
 
     def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
         values = [*batch, *consts]
@@ -129,15 +153,12 @@ def _jvp_by_gradient(
         value, gradient = jax.value_and_grad(lambda free: function(*free)[0])(_pick(values, moves))
         return [], [value, *gradient]
 
-    try:
-        _, (value, *gradient) = bind(body, spec.options, *_split(primals, spec.num_shards))
-    except (ValueError, NotImplementedError):  # such as a while_loop, which has only forward mode
-        return None
-    terms = [
-        (g * t).sum().astype(value.dtype)
-        for g, t in zip(gradient, _pick(tangents, moves), strict=True)
-    ]
-    return [value], [sum(terms[1:], terms[0])]
+    return body
+
+
+def _dot(gradient: Sequence[Array], tangents: Sequence[Array], dtype: Any) -> Array:
+    terms = [(g * t).sum().astype(dtype) for g, t in zip(gradient, tangents, strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 def _transpose(
@@ -155,7 +176,8 @@ def _transpose(
     def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
         batch, batch_bars = _split(batch, num_shards)
         consts, bars = _split(consts, num_consts)
-        function = _as_function_of(spec.body, mask, spec.num_shards, is_linear, batch + consts)
+        linear = spec.to_transpose or spec.body
+        function = _as_function_of(linear, mask, spec.num_shards, is_linear, batch + consts)
         types = [jax.ShapeDtypeStruct((len(mask), *x.shape[2:]), x.dtype) for x in linear_shards]
         types += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in linear_consts]
         return _split(jax.linear_transpose(function, *types)(batch_bars + bars), num_linear_shards)
@@ -186,8 +208,10 @@ def _batch(
         options = dataclasses.replace(
             options, batch_size=sizes.scaled(options.batch_size, 1 / max(width, 1))
         )
-    body = jax.vmap(spec.body, in_axes, out_axes=(1, 0))
-    stacked, summed = bind(body, options, *_split(moved, spec.num_shards))
+    batched = functools.partial(jax.vmap, in_axes=in_axes, out_axes=(1, 0))
+    to_transpose = spec.to_transpose and batched(spec.to_transpose)
+    shards, consts = _split(moved, spec.num_shards)
+    stacked, summed = bind(batched(spec.body), options, shards, consts, to_transpose)
     return stacked + summed, [2] * len(stacked) + [0] * len(summed)
 
 
