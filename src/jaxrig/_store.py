@@ -65,7 +65,7 @@ class Store:
 def _load(path: Path) -> dict[str, Any] | None:
     try:
         document = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     match document:
         case {"format": version, "key": dict(), "value": _} if version == FORMAT:

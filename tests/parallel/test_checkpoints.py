@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig._parallel.host import checkpoint
+from jaxrig._parallel.host.buffers import ScatteredResults
 from jaxrig._parallel.host.stream import Stream
 
 XS = np.arange(40.0)
@@ -33,9 +33,10 @@ def computed(monkeypatch):
     """The indices of the items that were not restored."""
     seen, fill = [], Stream._compute
 
-    def spy(self, data, spans, report):
-        seen.extend(i for span in spans for i in span)
-        fill(self, data, spans, report)
+    def spy(self, results, spans, report):
+        if not isinstance(results, ScatteredResults):  # those are spot checks
+            seen.extend(i for span in spans for i in span)
+        fill(self, results, spans, report)
 
     monkeypatch.setattr(Stream, "_compute", spy)
     return seen
@@ -151,7 +152,8 @@ def test_folders_that_are_not_checkpoints(tmp_path, folder):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "thesis.tex"]
     with pytest.raises(jaxrig.CheckpointError, match="cannot be used"):
         jaxrig.map(jnp.sin, XS, checkpoint=tmp_path / "thesis.tex")
-    for text, message in (('{"format": 99}', "format 99, of a later jaxrig"), ("{", "damaged")):
+    damaged = dict.fromkeys(["{", "[" * 100_000, "[]", '{"format": 1}', " " * 2**25], "damaged")
+    for text, message in (damaged | {'{"format": 99}': "format 99, of a later jaxrig"}).items():
         (folder / "jaxrig-checkpoint.json").write_text(text)
         with pytest.raises(jaxrig.CheckpointError, match=message):
             jaxrig.map(jnp.sin, XS, checkpoint=folder)
@@ -181,8 +183,7 @@ def test_a_folder_of_format_1_opens(tmp_path, computed):
         jaxrig.map(lambda x, a: model(x, 1.001 * a), XS, args=(2.0,), checkpoint=folder)
     computed.clear()
     assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
-    assert computed[-10:] == list(range(30, 40))
-    assert len(computed) < 40
+    assert computed == list(range(30, 40))
 
 
 def test_a_program_that_another_jax_traced_is_checked_by_its_results(folder, computed):
@@ -190,8 +191,10 @@ def test_a_program_that_another_jax_traced_is_checked_by_its_results(folder, com
     manifest = json.loads(path.read_text())
     manifest["traced_with"][0], manifest["digests"]["fn"] = "0.1", "unlike ours"
     path.write_text(json.dumps(manifest))
+    with pytest.raises(jaxrig.CheckpointError, match=r"another function.*ran on JAX 0.1,"):
+        jaxrig.map(lambda x, a: model(x, a + 1e-6 * (x == 17)), XS, args=(2.0,), checkpoint=folder)
     assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
-    assert len(computed) == 10 + 3 * checkpoint._SPOT_CHECKS
+    assert computed == list(range(30, 40))
 
 
 def test_real_kills_at_random_moments(fresh):

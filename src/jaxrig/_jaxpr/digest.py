@@ -81,11 +81,11 @@ def _param(value: Any) -> str:
     if isinstance(value, set | frozenset):
         return join(sorted(map(_param, value)))
     if hasattr(value, "callback_func"):
-        return _callback(value.callback_func)
+        return of_callback(value.callback_func)
     return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
 
-def _callback(value: Any, depth: int = 0) -> str:
+def of_callback(value: Any, depth: int = 0) -> str:
     """A host callback's code and the constants that it closes over. The rest is out of sight."""
     parts: Sequence[Any] = ()
     match value:
@@ -103,5 +103,5 @@ def _callback(value: Any, depth: int = 0) -> str:
         case tuple():
             parts = value
     if parts and depth < _DEEPEST_CLOSURE:
-        return join(_callback(part, depth + 1) for part in parts)
+        return join(of_callback(part, depth + 1) for part in parts)
     return str(getattr(value, "__name__", type(value).__name__))

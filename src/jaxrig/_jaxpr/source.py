@@ -40,13 +40,13 @@ def users_line(frames: Iterable[Line]) -> Line | None:
         function = frame.function.rpartition(".")[2]
         if function == "labelled_log_prob":
             return None  # beyond is whoever asked for the log density, not the site's line
-        if not _is_frameworks(frame.file):
+        if not is_frameworks(frame.file):
             return frame._replace(function=function)
     return None
 
 
 @functools.cache
-def _is_frameworks(file: str) -> bool:
+def is_frameworks(file: str) -> bool:
     folders = [f for name in _FRAMEWORKS for f in getattr(sys.modules.get(name), "__path__", ())]
     path = Path(file)
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and not any(

@@ -1,19 +1,20 @@
 """`map`, `replicate`, `imap`, `map_sum`, `shard` and `explain`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxrig import _jax_internals
+from jaxrig import _fork, _jax_internals
 from jaxrig._config import state
 from jaxrig._errors import NanError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
-from jaxrig._parallel import debugging, dispatch, inputs, options, sizes, traces
+from jaxrig._parallel import debugging, dispatch, inputs, memory, options, sizes, traces
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.host import direct, stream
 from jaxrig._parallel.inputs import Job, PyTree
@@ -30,8 +31,6 @@ from jaxrig._parallel.options import (
 from jaxrig._parallel.plan import Plan
 from jaxrig._parallel.traced import computation
 from jaxrig._parallel.traced.layout import Layout, Sharded, lay_out
-
-# `fold_in` takes 32 bits, so later keys would repeat earlier ones.
 
 
 def map(
@@ -134,8 +133,8 @@ def imap(
     """Like `map`, but yield `(slice, results)` in order, computing each as it is asked for.
 
     `xs` is read as it is needed, so it may be a memory map. `chunk_size` is the length of the
-    slices; by default, at most 65,536 items or 64 MiB of results. The settings in effect at this
-    call hold for the whole iteration, and a checkpoint is in use until that ends.
+    slices; by default, at most 65,536 items or 64 MiB of results. The values in `args` and the
+    settings at this call hold for the whole iteration, and a checkpoint is in use until that ends.
     """
     with options.cluster_call(devices):
         chosen = options.parse(
@@ -145,6 +144,8 @@ def imap(
             chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
         job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
         refuse_under_transformations("imap")
+        as_they_are = [memory.snapshot(x) for x in job.broadcast_args]
+        job = dataclasses.replace(job, broadcast_args=as_they_are)
         with _without_users_mesh():
             opened: contextlib.AbstractContextManager[Callable[[range], PyTree]]
             if dispatch.untraced_plan():
@@ -155,6 +156,7 @@ def imap(
 
     @state.carry_scope
     def as_now(step: Callable[..., Any], argument: Any) -> Any:
+        _fork.refuse_if_forked()
         with options.cluster_call(devices), _without_users_mesh():
             return step(argument)
 

@@ -80,6 +80,36 @@ def check_results(count: int, item_bytes: int, through_host: bool) -> None:
         )
 
 
+def unrolled(numbers: Any, name: str) -> Any:
+    """A range as an array, and anything else as it is.
+
+    NumPy would first make a Python object of each number, until memory ran out.
+    """
+    if not isinstance(numbers, range):
+        return numbers
+    count = max(0, -((numbers.start - numbers.stop) // numbers.step))  # `len` overflows
+    if (need := 8 * count) > _ALWAYS_FREE and need > (free := memory.host_free()):
+        raise MemoryLimitError(
+            f"{name}={numbers} would take {describe(need)} as an array, and {describe(free)} is "
+            "free. Check its ends, or take it in smaller ranges."
+        )
+    if max(map(abs, (numbers.start, numbers.stop, numbers.stop - numbers.start))) >= 2**63:
+        return np.asarray(numbers)
+    return numbers.start + numbers.step * np.arange(count)
+
+
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def snapshot(x: Any) -> Any:
+    """An array that later writes to `x` cannot reach. A read-only memory map stays in its file."""
+    owner = x
+    while isinstance(owner, np.ndarray) and not isinstance(owner, np.memmap):
+        owner = owner.base
+    if not isinstance(x, np.ndarray) or getattr(owner, "mode", None) == "r":
+        return x
+    copy = aligned(x.shape, x.dtype)
+    copy[...] = x
+    return copy

@@ -17,6 +17,7 @@ import numpy as np
 from jaxrig import _jax_internals
 from jaxrig._compile.program import Program
 from jaxrig._config import state
+from jaxrig._parallel import memory
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.inputs import Array, Job, Packing, PyTree, type_of
 
@@ -115,5 +116,8 @@ def _trace(job: Job, item_types: tuple[Any, ...], broadcast_types: tuple[Any, ..
     closed = jax.make_jaxpr(fn)(item_types, broadcast_types)
     program, captured = Program.from_jaxpr(closed, len(item_types))
     with jax.ensure_compile_time_eval():
-        captured = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in captured]
+        # On a CPU, JAX would share the memory of some NumPy arrays, and see later writes to them.
+        captured = [
+            x if isinstance(x, jax.Array) else jax.device_put(memory.snapshot(x)) for x in captured
+        ]
     return Trace(program, captured, packings[0].unpack)

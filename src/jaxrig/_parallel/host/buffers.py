@@ -74,6 +74,20 @@ class DeviceResults:
             self.arrays = _update(self.arrays, results, span.start - self.span.start, len(span))
 
 
+class ScatteredResults:
+    """The results of a few items from anywhere in the job."""
+
+    def __init__(self) -> None:
+        self.rows: dict[int, list[np.ndarray]] = {}
+
+    def put(self, span: range, results: Sequence[Array]) -> None:
+        for row, item in enumerate(span):
+            self.rows[item] = [np.asarray(y)[row, ...].copy() for y in results]
+
+
+Results = HostResults | DeviceResults | ScatteredResults
+
+
 def pass_through_host(cost: Cost, options: Options, device: Device) -> bool:
     """Whether a job's results do."""
     needs_bytes = options.checkpoint is not None or division.is_divided(cost, options)

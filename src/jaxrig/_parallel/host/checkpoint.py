@@ -1,6 +1,8 @@
 """A checkpoint's folder of finished results. docs/long-runs.md gives the format."""
 
+import bisect
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,17 +14,18 @@ from typing import IO, Any, Self
 
 import filelock
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxrig
-from jaxrig import _peers
+from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
 from jaxrig._errors import CheckpointError
-from jaxrig._jaxpr import digest
+from jaxrig._jaxpr import callbacks, digest
 from jaxrig._jaxpr.traversal import equations
 from jaxrig._parallel import frozen
+from jaxrig._parallel.host import spot_checks
 from jaxrig._parallel.host.buffers import HostResults
+from jaxrig._parallel.host.spot_checks import Saved, SpotChecks
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
 
@@ -42,7 +45,10 @@ _PARTIALS = re.compile(rf"{_PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
 
-_SPOT_CHECKS = 8
+_MOST_MANIFEST_BYTES = 2**24
+_CHUNKS_CHECKED = 8
+_ITEMS_FOR_ANOTHER_DIGEST = 64
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however few are taken
 _LEAST_SHARE_AFTER_REVISION = 0.75  # where a method fails, its revisions stop at different points
 _DIFFERENCES = {
     "xs": "other items (xs, or n)",
@@ -178,13 +184,16 @@ class Checkpoint(ChunkFiles):
     The system frees the lock of a process that dies.
     """
 
-    def __init__(
-        self, folder: Path, trace: Trace, job: Job, compute: Callable[[range], list[np.ndarray]]
-    ) -> None:
+    def __init__(self, folder: Path, trace: Trace, job: Job, checks: SpotChecks) -> None:
         super().__init__(folder, uuid.uuid4().hex, trace.program.result_types)
-        self._compute = compute
+        self._checks = checks
         cost = trace.program.cost_with_prologue
-        self._has_callbacks = "pure_callback" in cost.primitives
+        self._callbacks = callbacks.of_users(trace.program.source)
+        # What is read only as the program is compiled or run, and so is not in its digest.
+        self._variables = callbacks.variables(self._callbacks)
+        if any(name.startswith(("random_", "threefry")) for name in cost.primitives):
+            option = "jax_threefry_partitionable"
+            self._variables[option] = str(_jax_internals.option(option))
         # What can change the traced program without changing what it computes.
         tracer: list[object] = [jax.__version__]
         if "jaxrig_loop" in cost.primitives:
@@ -202,6 +211,7 @@ class Checkpoint(ChunkFiles):
             "items": job.length,
         }
         self._manifest |= {"traced_with": tracer, "digests": _digests(trace, job)}
+        self._manifest["variables"] = dict(self._variables)
         self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
 
     def __enter__(self) -> Self:
@@ -213,12 +223,27 @@ class Checkpoint(ChunkFiles):
             except filelock.Timeout:
                 raise self._refusal("is in use by another run", "Wait for it, or") from None
             if not self._survey():
-                self._write(_MANIFEST, lambda file: file.write(json.dumps(self._manifest).encode()))
+                self._write_manifest()
             stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+    def flush(self, room: HostResults) -> None:
+        """A variable that changes as the job runs is a callback's log or cache, and is let go."""
+        if self._callbacks:
+            now = self._variables | callbacks.variables(self._callbacks)
+            kept = self._manifest.get("variables", {})
+            if changed := [name for name in kept if now.get(name) != self._variables.get(name)]:
+                self._manifest["variables"] = {n: x for n, x in kept.items() if n not in changed}
+                with file_errors(self._folder):
+                    self._write_manifest()
+        super().flush(room)
+
+    def _write_manifest(self) -> None:
+        text = json.dumps(self._manifest, indent=1)
+        self._write(_MANIFEST, lambda file: file.write(text.encode()))
 
     def _survey(self) -> bool:
         """Whether the folder holds this job already. Raises if it holds anything else."""
@@ -229,53 +254,96 @@ class Checkpoint(ChunkFiles):
             raise self._refusal(f"holds other files, such as {others[0]!r}", "Move them, or")
         if _MANIFEST not in names and not self._chunks:
             return False
-        try:
-            saved = json.loads((self._folder / _MANIFEST).read_bytes())
-            if saved["format"] > FORMAT:
-                raise self._refusal(
-                    f"has format {saved['format']}, of a later jaxrig", "Upgrade, or"
-                )
+        saved = self._read_manifest()
+        if saved["run"] != self.run:
+            self.run = saved["run"]
             self._compare(saved)
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise self._refusal(f"has lost its {_MANIFEST}, or that is damaged") from error
+        self._manifest = saved
         return True
 
+    def _read_manifest(self) -> dict[str, Any]:
+        damaged = self._refusal(f"has lost its {_MANIFEST}, or that is damaged")
+        try:
+            with (self._folder / _MANIFEST).open("rb") as file:
+                saved = json.loads(file.read(_MOST_MANIFEST_BYTES))
+        except (FileNotFoundError, ValueError, RecursionError) as error:
+            raise damaged from error
+        match saved:
+            case {"format": int(number)} if number > FORMAT:
+                raise self._refusal(f"has format {number}, of a later jaxrig", "Upgrade, or")
+            case {"run": str(), "traced_with": [str(), *_], "digests": dict(digests)} if (
+                digests.keys() >= self._manifest["digests"].keys()
+                and isinstance(saved.get("variables", {}), dict)
+            ):
+                return dict(saved)
+        raise damaged
+
     def _compare(self, saved: dict[str, Any]) -> None:
-        if saved["run"] == self.run:
-            return
         theirs, ours = saved["digests"], self._manifest["digests"]
-        is_revised = not set(self._revisions).issubset(saved["traced_with"])
+        is_revised = any(revision not in saved["traced_with"] for revision in self._revisions)
         differences = [part for part in _DIFFERENCES if theirs[part] != ours[part]]
-        self.run = saved["run"]
         # The revised method may have made args too, as a fit makes the start of its bootstrap.
         if is_revised and differences == ["args"] and self._share_that_agrees() == 1:
             return
         if differences:
             raise self._refusal(f"is from a run with {_DIFFERENCES[differences[0]]}")
-        if theirs["fn"] == ours["fn"]:  # but a callback may read state that no digest sees
-            is_same = not self._has_callbacks or all(self._spot_checks(1, _agree))
+        other = "is from another function, or one that captured other values"
+        if theirs["fn"] == ours["fn"]:
+            self._compare_variables(saved.get("variables", {}))
+            if self._checks.contradict(self._spread):
+                raise self._refusal(
+                    f"{other}: saved items come out differently now. A host callback may read "
+                    "something that has changed, or one of JAX's options may have. It cannot resume"
+                )
         elif is_revised:
-            is_same = self._share_that_agrees() >= _LEAST_SHARE_AFTER_REVISION
-        elif saved["traced_with"] != self._manifest["traced_with"]:
-            is_same = set(self._spot_checks(_SPOT_CHECKS, _agree)) == {True}
-        else:
-            is_same = False
-        if not is_same:
-            raise self._refusal("is from another function, or one that captured other values")
+            if self._share_that_agrees() < _LEAST_SHARE_AFTER_REVISION:
+                raise self._refusal(other)
+        elif saved["traced_with"] == self._manifest["traced_with"]:
+            raise self._refusal(other)
+        elif set(self._verdicts(spot_checks.agree)) != {True}:
+            then, now = saved["traced_with"][0], jax.__version__
+            versions = "" if then == now else f" (it ran on JAX {then}, and this is {now})"
+            raise self._refusal(other + versions)
+
+    def _compare_variables(self, saved: dict[str, str]) -> None:
+        for name, value in self._variables.items():
+            if saved.get(name, value) != value:
+                raise self._refusal(
+                    f"is from another function: {name} has changed since it was begun",
+                    f"Put that back, or if no result depends on it, remove its line from "
+                    f"{_MANIFEST}. Or else",
+                )
 
     def _share_that_agrees(self) -> float:
         """A folder with nothing saved has nothing to contradict."""
-        return float(
-            np.mean(list(self._spot_checks(_SPOT_CHECKS, _agree_after_revision)) or [True])
-        )
+        return float(np.mean(self._verdicts(spot_checks.agree_after_revision) or [True]))
 
-    def _spot_checks(self, rows_per_chunk: int, agree: Callable[..., bool]) -> Iterator[bool]:
-        """Compute some saved items again, and say of each whether it agrees."""
-        paths = list(self._chunks)[:: -(-len(self._chunks) // _SPOT_CHECKS) or 1]
-        for span, results in (piece for path in paths for piece in self._read(path)[:1]):
-            for row in np.unique(np.linspace(len(span) - 1, 0, rows_per_chunk).astype(int)):
-                fresh = self._compute(span[row : row + 1])
-                yield agree([(y[row], new[0]) for y, new in zip(results, fresh, strict=True)])
+    def _verdicts(self, test: Callable[..., bool]) -> list[bool]:
+        return self._checks.verdicts(self._spread(_ITEMS_FOR_ANOTHER_DIGEST), test)
+
+    def _spread(self, count: int) -> Saved:
+        """Up to that many saved items, in an order in which the first few lie far apart too."""
+        paths = sorted(self._chunks, key=lambda path: self._chunks[path].start)
+        places = _scattered(len(paths), _CHUNKS_CHECKED)
+        each = [self._some_of(paths[place], -(-count // len(places))) for place in places]
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*each))
+        return dict(itertools.islice(filter(None, in_turn), count))
+
+    def _some_of(self, path: Path, count: int) -> list[tuple[int, spot_checks.Row]]:
+        pieces = self._read(path)
+        starts = [0, *itertools.accumulate(len(span) for span, _ in pieces)]
+        found = []
+        for place in _scattered(starts[-1], count):
+            piece = bisect.bisect(starts, place) - 1
+            (span, results), row = pieces[piece], place - starts[piece]
+            found.append((span[row], [y[row, ...].copy() for y in results]))
+        return found
+
+
+def _scattered(length: int, count: int) -> list[int]:
+    """`count` places below `length`, or all of them."""
+    places = (int(length * (i * _GOLDEN_RATIO % 1)) for i in range(1, 4 * count + 1))
+    return list(dict.fromkeys(places))[: min(count, length)]
 
 
 def _revisions(trace: Trace) -> list[str]:
@@ -303,23 +371,3 @@ def _digests(trace: Trace, job: Job) -> dict[str, str]:
         "results": digest.join(map(digest.of_type, trace.program.result_types)),
         "fn": digest.of_jaxpr(trace.program.source, inputs),
     }
-
-
-def _agree(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """Whether each saved leaf is the fresh one, to rounding."""
-    return all(_is_close(*pair, share_of_digits=1 / 2) for pair in pairs)
-
-
-def _agree_after_revision(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """It stops within its tolerance of the same answer, perhaps after another count of steps."""
-    inexact = [pair for pair in pairs if jnp.issubdtype(pair[0].dtype, jnp.inexact)]
-    return all(_is_close(*pair, share_of_digits=1 / 3) for pair in inexact or pairs)
-
-
-def _is_close(saved: np.ndarray, fresh: np.ndarray, share_of_digits: float) -> bool:
-    if not jnp.issubdtype(saved.dtype, jnp.inexact):
-        return np.array_equal(saved, fresh)
-    tolerance = float(jnp.finfo(saved.dtype).eps) ** share_of_digits
-    scale = float(np.abs(saved[np.isfinite(saved)]).max(initial=0))
-    wide = saved.astype(complex), fresh.astype(complex)
-    return np.allclose(*wide, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

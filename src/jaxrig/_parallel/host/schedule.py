@@ -21,7 +21,7 @@ from jaxrig import _timeline
 from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import memory
-from jaxrig._parallel.host.buffers import DeviceResults, HostResults, Items
+from jaxrig._parallel.host.buffers import Items, Results
 from jaxrig._parallel.host.workers import Outcome, QueueWorker
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.plan import Plan
@@ -101,7 +101,7 @@ class Workload(NamedTuple):
     plan: Plan
     schedule: Schedule
     items: Items
-    results: HostResults | DeviceResults
+    results: Results
     is_brief: bool
     """Whether it will be over before anyone could want progress or press Ctrl-C."""
 

@@ -2,21 +2,31 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
-from jaxrig import _fork, _peers
+from jaxrig import _peers
+from jaxrig._errors import CheckpointError
 from jaxrig._hardware import blas
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import debugging, meshes, sizes
 from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.host import progress, workers
-from jaxrig._parallel.host.buffers import DeviceResults, HostResults, Items, pass_through_host
+from jaxrig._parallel.host.buffers import (
+    DeviceResults,
+    HostResults,
+    Items,
+    Results,
+    ScatteredResults,
+    pass_through_host,
+)
 from jaxrig._parallel.host.checkpoint import Checkpoint, ChunkFiles, merge
 from jaxrig._parallel.host.schedule import Schedule, Workload, drive
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.host.spot_checks import Row, SpotChecks
+from jaxrig._parallel.inputs import Job, PyTree
 from jaxrig._parallel.plan import Task
 
 Advance = Callable[[int], None]
@@ -32,6 +42,7 @@ class Stream:
         self._args = task.trace.concrete_args(task.job)
         self._home = hardware.default_devices()[0]
         self._is_divided = division.is_divided(self._program.cost, task.options)
+        self._sums: dict[range, int] = {}
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[range], PyTree]]:
@@ -54,7 +65,10 @@ class Stream:
             return None
         if self._is_divided and _peers.rank:
             return ChunkFiles(folder, _peers.barrier(), self._program.result_types).follow()
-        saved = stack.enter_context(Checkpoint(folder, self._trace, self._job, self._recompute))
+        checks = SpotChecks(self._trace, self._job, self._recompute, self._plan.workers)
+        saved = stack.enter_context(Checkpoint(folder, self._trace, self._job, checks))
+        if self._slice_size < self._job.length:
+            self._sums = _checksums_by_slice(self._job, self._slice_size)
         if self._is_divided:
             _peers.barrier(decide=lambda _: saved.run)
         return saved
@@ -62,6 +76,12 @@ class Stream:
     def _evaluate(
         self, weights: list[int], saved: ChunkFiles | None, advance: Advance, span: range
     ) -> PyTree:
+        if span in self._sums and _checksum(self._job, span) != self._sums[span]:
+            raise CheckpointError(
+                f"Items {span.start} to {span.stop - 1} of xs have changed since imap began, so "
+                "their results cannot join its checkpoint. What that holds is safe. Leave xs "
+                "alone while imap runs, or pass it a copy."
+            )
         results: HostResults | DeviceResults
         if pass_through_host(self._program.cost, self._options, self._plan.devices[0]):
             results = self._on_host(weights, saved, advance, span)
@@ -104,19 +124,18 @@ class Stream:
             if saved:
                 saved.flush(results)
 
-    def _recompute(self, span: range) -> list[np.ndarray]:
-        results = HostResults(span, self._program.result_types)
-        self._compute(results, [span], lambda finished: None)
-        return results.arrays
+    def _recompute(self, items: list[int]) -> list[Row]:
+        results = ScatteredResults()
+        self._compute(results, [range(item, item + 1) for item in items], lambda finished: None)
+        return [results.rows[item] for item in items]
 
     def _compute(
         self,
-        results: HostResults | DeviceResults,
+        results: Results,
         spans: list[range],
         report: Callable[[list[range]], None],
     ) -> None:
         """`report` is told, in this thread and whatever happens, which items have finished."""
-        _fork.refuse_if_forked()
         schedule, plan = Schedule(spans), self._plan
         if not schedule.unfinished:
             return
@@ -141,3 +160,18 @@ class Stream:
 
 def _count(spans: list[range]) -> int:
     return sum(map(len, spans))
+
+
+def _checksums_by_slice(job: Job, size: int) -> dict[range, int]:
+    """The caller of `imap` runs between slices, and may write to the items that are to come."""
+    spans = (range(start, min(start + size, job.length)) for start in range(size, job.length, size))
+    return {span: _checksum(job, span) for span in spans} if _writable(job) else {}
+
+
+def _checksum(job: Job, span: range) -> int:
+    rows = (np.ascontiguousarray(x[span.start : span.stop]) for x in _writable(job))
+    return hash(tuple(zlib.crc32(x.reshape(-1).view(np.uint8).data) for x in rows))
+
+
+def _writable(job: Job) -> list[np.ndarray]:
+    return [x for x in job.items if isinstance(x, np.ndarray) and x.flags.writeable]

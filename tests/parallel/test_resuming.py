@@ -1,0 +1,200 @@
+"""What no digest of a program sees must still not mix two jobs' results."""
+
+import dataclasses
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+import jaxrig
+
+XS = np.linspace(0, 10, 200)
+THRESHOLD = 1.0
+
+
+def begin(fn, folder, xs=XS, **options):
+    """Save the first half."""
+    stream = jaxrig.imap(fn, xs, chunk_size=len(xs) // 2, checkpoint=folder, **options)
+    first = next(stream)[1]
+    stream.close()
+    return first
+
+
+def pure(call):
+    return lambda x: jax.pure_callback(
+        lambda x: np.asarray(call(np.asarray(x))), jax.typeof(x), x, vmap_method="sequential"
+    )
+
+
+def impure(call):
+    return lambda x: io_callback(lambda x: np.asarray(call(np.asarray(x))), jax.typeof(x), x)
+
+
+@dataclasses.dataclass
+class Cut:
+    level: float
+
+    def keep(self, x):
+        return x * (x > self.level)
+
+
+def in_dict(level):
+    options = {"level": level}
+    return lambda x: x * (x > options["level"])
+
+
+def in_array(level):
+    levels = np.array([0, level])
+    return lambda x: x * (x > levels[1])
+
+
+def in_global(level):
+    globals()["THRESHOLD"] = level
+    return lambda x: x * (x > THRESHOLD)
+
+
+def in_attribute(level):
+    return Cut(level).keep
+
+
+def in_partial(level):
+    return functools.partial(lambda x, cut: cut.keep(x), cut=Cut(level))
+
+
+@pytest.mark.parametrize("kind", [pure, impure])
+@pytest.mark.parametrize("held", [in_dict, in_array, in_global, in_attribute, in_partial])
+def test_a_callback_that_reads_another_value_is_refused(tmp_path, kind, held):
+    begin(kind(held(1.0)), tmp_path)
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        jaxrig.map(kind(held(1.06)), XS, checkpoint=tmp_path)  # one saved item would differ
+    found = jaxrig.map(kind(held(1.0)), XS, checkpoint=tmp_path)
+    np.testing.assert_array_equal(found, XS * (XS > 1))
+
+
+def test_a_callback_that_reads_a_changed_file_is_refused(tmp_path):
+    table = tmp_path / "level.txt"
+    fn = pure(lambda x: x * (x > float(table.read_text())))
+    table.write_text("1")
+    begin(fn, tmp_path / "run")
+    table.write_text("2")
+    with pytest.raises(jaxrig.CheckpointError, match="come out differently now"):
+        jaxrig.map(fn, XS, checkpoint=tmp_path / "run")
+
+
+def test_a_callbacks_own_log_is_no_change_and_its_effects_are_not_repeated(tmp_path):
+    log = []
+    fn = impure(lambda x: log.append(float(x)) or 2 * x)
+    begin(fn, tmp_path)
+    np.testing.assert_array_equal(jaxrig.map(fn, XS, checkpoint=tmp_path), 2 * XS)
+    assert sorted(log) == list(XS)
+
+
+def test_a_variable_that_does_not_matter_can_be_struck_out(tmp_path):
+    def with_label(label):
+        options = {"label": label}
+        return impure(lambda x: x + 0 * len(options["label"]))
+
+    begin(with_label("Monday"), tmp_path)
+    with pytest.raises(jaxrig.CheckpointError, match=r"options\['label'\] has changed.*remove"):
+        jaxrig.map(with_label("Tuesday"), XS, checkpoint=tmp_path)
+    path = tmp_path / "jaxrig-checkpoint.json"
+    manifest = json.loads(path.read_text())
+    del manifest["variables"]["options['label']"]
+    path.write_text(json.dumps(manifest))
+    np.testing.assert_array_equal(jaxrig.map(with_label("Tuesday"), XS, checkpoint=tmp_path), XS)
+
+
+@pytest.mark.parametrize("is_from_release", [False, True])
+def test_another_stream_of_random_numbers_is_refused(tmp_path, is_from_release):
+    run = functools.partial(jaxrig.replicate, lambda k: jax.random.normal(k, (4,)), 9, key=0)
+    first = run(checkpoint=tmp_path)
+    if is_from_release:
+        path = tmp_path / "jaxrig-checkpoint.json"
+        path.write_text(path.read_text().replace('"variables"', '"unknown"'))
+    with jax.threefry_partitionable(False), pytest.raises(jaxrig.CheckpointError, match="another"):
+        run(checkpoint=tmp_path)
+    np.testing.assert_array_equal(run(checkpoint=tmp_path), first)
+
+
+def test_checking_prints_nothing_twice(tmp_path):
+    seen = []
+
+    def fn(x):
+        def step(_, y):
+            jax.debug.callback(lambda x: seen.append(float(x)), x)
+            return y + 1
+
+        return jax.lax.fori_loop(0, 1, step, x)
+
+    begin(fn, tmp_path)
+    np.testing.assert_array_equal(jaxrig.map(fn, XS, checkpoint=tmp_path), XS + 1)
+    jax.effects_barrier()
+    assert sorted(seen) == list(XS)
+
+
+def rewrite_chunks(folder, change):
+    for path in folder.glob("chunk-*"):
+        with np.load(path) as archive:
+            members = dict(archive)
+        for name in members.keys() - {"run", "spans"}:
+            members[name] = change(members[name].view(float)).view(np.uint8)
+        np.savez(path, **members)
+
+
+def test_a_chaotic_function_may_round_otherwise_on_another_machine(tmp_path):
+    def orbit(x):
+        return jax.lax.fori_loop(0, 200, lambda _, y: 3.9 * y * (1 - y), 0.1 + x / 20)
+
+    for fn, is_excused in ((orbit, True), (jnp.cos, False)):
+        folder = tmp_path / str(is_excused)
+        first = begin(fn, folder)
+        rewrite_chunks(folder, lambda ys: 1 - ys)
+        if is_excused:
+            np.testing.assert_array_equal(jaxrig.map(fn, XS, checkpoint=folder)[:100], 1 - first)
+        else:
+            with pytest.raises(jaxrig.CheckpointError, match="come out differently now"):
+                jaxrig.map(fn, XS, checkpoint=folder)
+
+
+def test_a_job_on_sharded_data_resumes(tmp_path):
+    data = jaxrig.shard(np.arange(50.0))
+
+    def fn(a, data):
+        jax.debug.callback(lambda _: None, a)
+        return jaxrig.map_sum(lambda x, a: a * x, data, args=(a,))
+
+    begin(fn, tmp_path, XS[:8], args=(data,))
+    found = jaxrig.map(fn, XS[:8], args=(data,), checkpoint=tmp_path)
+    np.testing.assert_allclose(found, XS[:8] * 1225)
+
+
+@pytest.mark.parametrize("size", [5, 2**15])
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_imap_keeps_the_values_that_it_began_with(tmp_path, size, is_captured):
+    weights = np.ones(size)
+
+    def fn(x, given=None):
+        w = weights if is_captured else given
+        return x * (w[0] + jnp.exp(w).sum())
+
+    args, wanted = () if is_captured else (weights,), 1 + size * np.e
+    for _, found in jaxrig.imap(fn, np.ones(4), args=args, chunk_size=2, checkpoint=tmp_path):
+        np.testing.assert_allclose(found, wanted)
+        weights[:] = 0
+    weights[:] = 1
+    np.testing.assert_allclose(jaxrig.map(fn, np.ones(4), args=args, checkpoint=tmp_path), wanted)
+
+
+def test_items_that_change_during_imap_are_not_saved(tmp_path):
+    xs = XS.copy()
+    stream = jaxrig.imap(jnp.square, xs, chunk_size=100, checkpoint=tmp_path)
+    rows, xs[:100] = next(stream)  # those that are done may be overwritten
+    xs[150] = 0
+    with pytest.raises(jaxrig.CheckpointError, match="Items 100 to 199 of xs have changed"):
+        next(stream)
+    assert rows == slice(0, 100)
+    np.testing.assert_allclose(jaxrig.map(jnp.square, XS, checkpoint=tmp_path), XS**2)
