@@ -6,7 +6,12 @@ Importing jaxrig imports no JAX and changes nothing. The public names are listed
 
 import lazy_loader
 
-from jaxrig import _fork  # noqa: F401  (it must be there before a fork to see it)
+from jaxrig import _fork  # it must be there before a fork to see it
 
 __version__ = "0.2.0"
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    globals()[name] = public = _fork.guarded(_load(name))
+    return public

@@ -1,9 +1,20 @@
 """Notices a fork of a running JAX, which would hang: XLA's threads are not copied with it."""
 
+from __future__ import annotations
+
+import functools
 import os
 import sys
+import types
 
 from jaxrig import _jax_internals
+
+TYPE_CHECKING = False  # importing `typing` would be a large part of `import jaxrig`
+if TYPE_CHECKING:
+    from typing import Any
+
+# A worker may call these. `load` computes only when it is given a model, and refuses that itself.
+_NEVER_COMPUTE = ("load", "load_ipython_extension", "override", "require", "settings", "timeline")
 
 
 def _lacks_native_threads() -> bool:
@@ -17,6 +28,20 @@ def _lacks_native_threads() -> bool:
 def _note_fork() -> None:
     global _forked
     _forked = _jax_internals.is_running()
+
+
+def guarded(public: Any) -> Any:
+    """A public function that first refuses to run in a fork. Other names are left as they are."""
+    if not isinstance(public, types.FunctionType) or public.__name__ in _NEVER_COMPUTE:
+        return public
+
+    @functools.wraps(public)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        refuse_if_forked()
+        return public(*args, **kwargs)
+
+    call.__module__ = __package__  # where `pickle` will find it
+    return call
 
 
 def refuse_if_forked() -> None:

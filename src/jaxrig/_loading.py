@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxrig import _fork
 from jaxrig._errors import LoadError
 from jaxrig._fitting import archive, saved_fits
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
@@ -34,6 +35,8 @@ def load(
     """
     if arguments and model is None:
         raise TypeError(f"{', '.join(arguments)} is of use only with the model. Pass model too.")
+    if model is not None:
+        _fork.refuse_if_forked()
     kind, result, inputs = archive.read(path)
     if model is not None and kind == "Bootstrap":
         raise TypeError(f"{path} holds a {kind}, which needs no model. Leave model out.")

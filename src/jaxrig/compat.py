@@ -59,6 +59,7 @@ def curve_fit(
     """
     from jaxrig._fitting.curve_fit import solve  # it imports JAX, which the helpers must not
 
+    _fork.refuse_if_forked()
     *found, report = solve(f, xdata, ydata, p0, sigma, absolute_sigma, bounds, nan_policy, kwargs)
     return (*found, *report()) if full_output else tuple(found)
 

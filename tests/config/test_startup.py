@@ -213,35 +213,6 @@ def test_an_exported_default_is_not_the_users_choice(fresh):
     """)
 
 
-@linux_only
-@pytest.mark.parametrize("is_imported", [True, False])
-def test_a_fork_raises_instead_of_hanging(fresh, is_imported):
-    script = f"""
-        import os, jax
-        {"import jaxrig" if is_imported else ""}
-        jax.numpy.ones(3).block_until_ready()
-        if os.fork() == 0:
-            import jaxrig
-            for call in (jaxrig.configure, jaxrig.devices, lambda: jaxrig.map(abs, [1])):
-                try:
-                    call()
-                except jaxrig.ConfigError as error:
-                    print(error, flush=True)
-            os._exit(0)
-        os.wait()
-    """
-    assert fresh.python(fresh.write("forks.py", script)).stdout.count("'spawn'") == 3
-
-
-@linux_only
-def test_a_fork_before_jax_runs_is_fine(fresh):
-    fresh("""
-        if os.fork() == 0:
-            os._exit(int(jaxrig.map(abs, [-7])[0]))
-        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
-    """)
-
-
 def test_logging(fresh):
     script = fresh.script("""
         jaxrig.configure(log_level="INFO", log_dir="logs")

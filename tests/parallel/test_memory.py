@@ -175,3 +175,32 @@ def test_traced_items_are_not_copied_past_the_bound():
     assert uses_mesh(10**6)
     assert not uses_mesh(10**6, max_memory="10MB")
     assert not uses_mesh(3 * 10**7, reduce="all_reduce")
+
+
+@pytest.mark.parametrize("length", [10**12, 10**30])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda many: jaxrig.map(abs, many),
+        lambda many: jaxrig.map(abs, {"a": many}),
+        lambda many: jaxrig.imap(abs, many),
+        lambda many: jaxrig.map_sum(abs, many),
+        lambda many: jaxrig.shard(many),
+        lambda many: jaxrig.bootstrap(jnp.mean, many, n=2, key=0),
+        lambda many: jaxrig.fit(lambda p, x: p * x, many, [1.0], 1.0),
+        lambda many: jaxrig.fit(lambda p, x: p * x, [1.0], many, 1.0),
+        lambda many: jaxrig.fit_many(lambda p, x: p * x, [1.0], many, 1.0),
+        lambda many: jaxrig.compat.curve_fit(lambda x, p: p * x, many, many),
+        lambda many: jaxrig.kernels.chi2(many, 1.0, 1.0),
+    ],
+)
+def test_a_range_too_long_for_memory_is_refused_at_once(call, length):
+    with pytest.raises(jaxrig.MemoryLimitError, match=r"range\(0, 10+\) would take"):
+        call(range(length))
+
+
+@pytest.mark.parametrize(
+    "numbers", [range(5), range(9, -4, -3), range(3, 3), range(2**40, 2**40 + 2)]
+)
+def test_a_range_is_mapped_as_its_numbers(numbers):
+    assert jaxrig.map(lambda i: i, numbers).tolist() == list(numbers)

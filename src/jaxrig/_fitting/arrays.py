@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrig._fitting import units
 from jaxrig._hardware import devices as hardware
-from jaxrig._parallel import lazy
+from jaxrig._parallel import lazy, memory
 from jaxrig._parallel.inputs import Array, PyTree, as_args, is_numeric
 
 
@@ -46,6 +46,7 @@ def as_array(
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)
     lazy.refuse_if_masked(value)
+    value = memory.unrolled(value, name)
     try:
         array = np.asarray(value)
         if array.dtype == object and value is not None:
@@ -136,6 +137,8 @@ def _is_sequence_of_numbers(node: Any) -> bool:
     """Lists nest to make a matrix, while a tuple of lists is several arrays."""
     if type(node) not in (list, tuple, range) or not node:
         return False
+    if type(node) is range:
+        return True
     if type(node) is list and all(map(_is_sequence_of_numbers, node)):
         return True
     return all(is_numeric(x) and np.ndim(x) == 0 for x in node)

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import jax
 
-from jaxrig import _jax_internals
+from jaxrig import _fork, _jax_internals
 from jaxrig._compile import executables
 from jaxrig._config.api import override
 from jaxrig._errors import did_you_mean, warn
@@ -57,6 +57,7 @@ def as_before(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManage
 
 def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`jax.jit(fn)(*args)`, but only the latest executables are kept, however many models pass."""
+    _fork.refuse_if_forked()
     try:
         with allowing_nans():
             return _jitted(fn, jax.tree.structure(args))(*args)

@@ -11,6 +11,7 @@ import scipy  # which loads `optimize` only when it is used
 from jaxrig._config.api import override
 from jaxrig._fitting import api
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._parallel import memory
 
 # They tune SciPy's solvers and finite differences, which change no minimum.
 _IGNORED = {
@@ -32,6 +33,7 @@ def solve(
 ) -> tuple[Any, ...]:
     """The parameters, their covariance, and a function that gives the rest of `full_output`."""
     limits = _step_limit(options)
+    x, y, p0 = (memory.unrolled(*given) for given in ((x, "xdata"), (y, "ydata"), (p0, "p0")))
     lower, upper = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     count = _count_parameters(f) if p0 is None else np.size(p0)
     lower, upper = (np.broadcast_to(np.asarray(side, float), count) for side in (lower, upper))

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 import jax
 import numpy as np
 
-from jaxrig import _tables
+from jaxrig import _fork, _tables
 from jaxrig._fitting import (
     archive,
     arrays,
@@ -112,6 +112,7 @@ class Fit(reports.Report):
 
     @property
     def converged(self) -> Array:
+        _fork.refuse_if_forked()
         return self._estimate.status == FitStatus.CONVERGED.value
 
     @property
@@ -146,7 +147,7 @@ class Fit(reports.Report):
     def _criterion(self, penalty: Callable[[Any, Array], Array]) -> Array:
         xp, free = arrays.library(self.deviance), len(self._about.layout.free)
         deviance = xp.asarray(self.deviance)
-        points = None if self.dof is None else xp.asarray(self.dof + free, deviance.dtype)
+        points = None if self.dof is None else xp.asarray(self.dof, deviance.dtype) + free
         with np.errstate(all="ignore"):
             if self._about.estimates_sigma:
                 deviance = points * xp.log(deviance / points)
@@ -421,6 +422,7 @@ class Fit(reports.Report):
         return SetAxes((), None, self._about.point_dims).align(x)
 
     def _kept_source(self, method: str) -> Source:
+        _fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
         if self._source is not None:
             return self._source

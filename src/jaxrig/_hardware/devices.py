@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrig import _fork, _jax_internals, _peers
+from jaxrig import _jax_internals, _peers
 from jaxrig._hardware import cpu, memory, vendors
 
 Device: TypeAlias = Any  # JAX has no static type for its devices
@@ -44,7 +44,6 @@ class DeviceInfo:
 
 def devices() -> list[DeviceInfo]:
     """The devices of the platform in use. Starts JAX if it is not running."""
-    _fork.refuse_if_forked()
     return [
         DeviceInfo(
             device=device,

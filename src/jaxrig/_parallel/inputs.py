@@ -15,7 +15,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
 from jaxrig._jaxpr.traversal import Array as Array
-from jaxrig._parallel import lazy
+from jaxrig._parallel import lazy, memory
 from jaxrig._parallel.traced.layout import Layout, Sharded
 
 PyTree: TypeAlias = Any
@@ -54,7 +54,7 @@ class Indices:
     dtype = np.dtype(np.uint32)
 
     def __post_init__(self) -> None:
-        if self.length > 2**32:
+        if self.length > 2**32:  # `fold_in` takes 32 bits, so later keys would repeat earlier ones
             raise ValueError(
                 f"n={self.length} is more than the 2**32 replicates of one key. Use several keys."
             )
@@ -269,6 +269,7 @@ def as_array(x: Any, argument: str, path: Any) -> Array:
             f"{_name(argument, path)} has {masked} masked values, and JAX has no "
             "masks. Drop those rows, or pass its .filled(value) and its .mask as two arrays."
         )
+    x = memory.unrolled(x, _name(argument, path)) if isinstance(x, range) else x
     try:
         array = np.asarray(x)
     except ValueError as error:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxrig import _tables
+from jaxrig import _fork, _tables
 from jaxrig._errors import did_you_mean
 from jaxrig._fitting import archive, calls, reports
 from jaxrig._parallel import inputs
@@ -294,6 +294,7 @@ class Posterior(reports.Report):
         return np.count_nonzero(self._by_set(self.stats["diverging"]), axis=(1, 2))  # type: ignore[no-any-return]
 
     def _snapshot(self, method: str) -> Snapshot:
+        _fork.refuse_if_forked()
         if not self._model.is_whole:
             raise ValueError(
                 f"{method} needs the model, which this posterior does not have. Open a saved one "

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig import _fork
 from jaxrig._parallel import inputs
 
 
 def as_array(x: Any, name: str) -> Any:
     """Python's numbers stay as they are: their types are weak, and promote nothing."""
+    _fork.refuse_if_forked()  # every kernel's call comes here first
     if isinstance(x, int | float) and not isinstance(x, np.generic):
         return x
     if isinstance(x, list | tuple) and any(isinstance(y, jax.Array) for y in x):

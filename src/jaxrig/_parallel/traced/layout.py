@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig import _fork
 from jaxrig._compile.executables import cached
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
@@ -167,6 +168,7 @@ class Sharded:
 
     def gather(self) -> Any:
         """A copy of the items, as the pytree that was given."""
+        _fork.refuse_if_forked()
         if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
             agreement.agree("gather", None)
         return jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards)
