@@ -20,7 +20,7 @@ _SETTINGS = (
     "OPENBLAS_NUM",
     "MKL_NUM",
 )
-_ALLOCATIONS = ("SLURM_", "OMPI_", "PBS_", "LSB_", "NCPUS", "NSLOTS")
+_ALLOCATIONS = ("SLURM_", "OMPI_", "PMI", "PBS_", "LSB_", "PE_HOSTFILE", "NCPUS", "NSLOTS")
 
 _PYTHONPATH = [
     str(Path(p).absolute()) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p

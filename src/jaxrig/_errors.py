@@ -1,6 +1,7 @@
 """jaxrig's exceptions and warnings."""
 
 import difflib
+import functools
 import sys
 import warnings
 from collections.abc import Iterable
@@ -49,6 +50,12 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxrig":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxrigWarning, stacklevel=level)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a fault of the environment, which is read again at many calls."""
+    warn(message)
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 TYPE_CHECKING = False  # importing `typing` would be a large part of `import jaxrig`
 if TYPE_CHECKING:
@@ -64,7 +66,6 @@ def uncommitted(array: Any, aval: Any, here: Any, device: Any) -> Any:
 
 def definition(primitive: Any) -> Callable[..., Any] | None:
     """The JAX function of its operands and parameters that a primitive is lowered as, if any."""
-    import functools
     import inspect
 
     from jax._src import random
@@ -115,13 +116,34 @@ def keep_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
     return restore
 
 
-def open_compile_cache(folder: str) -> Any:
-    """JAX's own store of compiled programs in `folder`, with `get(key)` and `put(key, entry)`."""
+def with_verification(store: Any) -> Any:
+    """A compile cache's store, which checks its entries if JAX has been told to."""
     from jax._src import compilation_cache
 
-    opened = compilation_cache.get_file_cache(folder)
-    assert opened is not None
-    return opened[0]
+    is_asked = global_option("jax_compilation_cache_check_contents")
+    return compilation_cache.VerificationCache(store) if is_asked else store
+
+
+@functools.cache
+def load_cached_programs_quietly() -> None:
+    """Keep XLA's log silent while it loads one. A real fault is raised, and JAX warns of it."""
+    import os
+
+    from jax._src import compilation_cache
+    from jaxlib import utils
+
+    load = compilation_cache.get_executable_and_time
+
+    def load_quietly(*args: Any, **kwargs: Any) -> Any:
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "1" or option("jax_logging_level") != "NOTSET":
+            return load(*args, **kwargs)  # the user has set a level
+        utils.absl_set_min_log_level(3)
+        try:
+            return load(*args, **kwargs)
+        finally:
+            utils.absl_set_min_log_level(1)
+
+    compilation_cache.get_executable_and_time = load_quietly
 
 
 def check_cache_entry(entry: bytes) -> None:
@@ -171,21 +193,30 @@ def coordinator_store() -> Any:
     return distributed.global_state.client
 
 
-def detect_scheduler() -> tuple[str, str, int, int, int | None] | None:
-    """SLURM or Open MPI, the coordinator, the number of processes, and this one's two numbers.
+@contextlib.contextmanager
+def clients_wait_at_shutdown(seconds: int) -> Iterator[None]:
+    """JAX gives its own timeout to the coordinator alone, and a client gives up after 300 s."""
+    from jax._src.lib import _jax
 
-    Left to itself, JAX would go on to ask cloud metadata servers.
-    """
-    import os
+    module: Any = _jax
+    make = module.get_distributed_runtime_client
+    module.get_distributed_runtime_client = functools.partial(make, shutdown_timeout=seconds)
+    try:
+        yield
+    finally:
+        module.get_distributed_runtime_client = make
 
-    from jax._src import clusters
 
-    for name, cluster in ("Open MPI", clusters.OmpiCluster), ("SLURM", clusters.SlurmCluster):
-        if cluster.is_env_present():
-            address = cluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
-            count, number = cluster.get_process_count(), cluster.get_process_id()
-            return name, address, count, number, cluster.get_local_process_id()
-    return None
+def before_backends_start(prepare: Callable[[], None]) -> None:
+    from jax._src import xla_bridge
+
+    start = xla_bridge._init_backend
+
+    def prepare_and_start(platform: str) -> Any:
+        prepare()
+        return start(platform)
+
+    xla_bridge._init_backend = prepare_and_start
 
 
 def bind_cpu_collectives(host: str) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._errors import ClusterError
+from jaxrig._errors import ClusterError, ConfigError
 
 LAUNCHER_VARIABLE = "_JAXRIG_LAUNCHER"
 """Set by `jaxrig run --processes`: "terminal" if its own output goes to one."""
@@ -28,6 +28,14 @@ _round = 0
 _polled = 0.0
 _departure: str | None = None
 _call_lock = threading.Lock()
+
+
+def check_system(processes: int) -> None:
+    if processes > 1 and sys.platform == "win32":
+        raise ConfigError(
+            "A cluster cannot run on Windows, where JAX has no way to pass arrays between "
+            "processes. Use one process, which takes every core, or run under WSL."
+        )
 
 
 def barrier(message: Any = None, decide: Callable[[list[Any]], Any] = lambda messages: None) -> Any:

@@ -1,16 +1,18 @@
 """Stand-ins for SciPy's `curve_fit`, and for the helpers of `elisa.util.config`.
 
-Each of the helpers changes its own setting only.
+Each of the helpers changes its own setting only. One that is called while a module is being
+imported gives way to what the user has configured.
 """
 
+import contextlib
 import math
-import operator
+import traceback
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from jaxrig import _fork
 from jaxrig._config import state
-from jaxrig._config.api import configure_one
+from jaxrig._config.api import configure_one, suggest_one
 from jaxrig._config.record import record
 from jaxrig._errors import warn
 
@@ -19,6 +21,7 @@ __all__ = [
     "get_parallel_number",
     "jax_debug_nans",
     "jax_enable_x64",
+    "jax_pmap_shmap_merge",
     "set_cpu_cores",
     "set_jax_platform",
 ]
@@ -66,25 +69,30 @@ def curve_fit(
 
 def jax_enable_x64(use_x64: bool) -> None:
     """Turn 64-bit floats and integers on or off."""
-    configure_one("x64", use_x64, "argument (jax_enable_x64)")
+    _set("x64", use_x64, "jax_enable_x64")
 
 
 def set_jax_platform(platform: str | None = None) -> None:
     """Require a platform. `None` takes it from `JAX_PLATFORM_NAME`, else "cpu"."""
     if platform is None:
         platform = record.users_variable("JAX_PLATFORM_NAME") or "cpu"
-    configure_one("platform", platform, "argument (set_jax_platform)")
+    _set("platform", platform, "set_jax_platform")
 
 
 def set_cpu_cores(n: int) -> None:
     """Set the number of host devices. More than the core budget warns, and gives the budget."""
     count = _at_most(n, state.current("cores"), "cores")
-    configure_one("cpu_devices", count, "argument (set_cpu_cores)")
+    _set("cpu_devices", count, "set_cpu_cores")
 
 
 def jax_debug_nans(flag: bool) -> None:
     """Turn the check for NaNs on or off."""
-    configure_one("debug_nans", flag, "argument (jax_debug_nans)")
+    _set("debug_nans", flag, "jax_debug_nans")
+
+
+def jax_pmap_shmap_merge(flag: bool) -> contextlib.AbstractContextManager[None]:
+    """A `with` block that changes nothing, since the JAX that jaxrig needs has only one `pmap`."""
+    return contextlib.nullcontext()
 
 
 def get_parallel_number(n: int | None) -> int:
@@ -96,13 +104,25 @@ def get_parallel_number(n: int | None) -> int:
     return available if n is None else _at_most(n, available, "devices")
 
 
+def _set(name: str, value: Any, caller: str) -> None:
+    if _is_importing():
+        suggest_one(name, value, f"an import ({caller})")
+    else:
+        configure_one(name, value, f"argument ({caller})")
+
+
+def _is_importing() -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "importlib._bootstrap" in modules
+
+
 def _at_most(n: SupportsIndex | float | str, available: int, things: str) -> int:
     try:
-        count = int(n) if isinstance(n, str) or float(n).is_integer() else operator.index(n)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        raise TypeError(f"n={n!r} must be a whole number of {things}.") from None
+        count = int(n)  # ELISA drops a fraction, as of os.cpu_count() / 2
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"n={n!r} must be a number of {things}.") from None
     if count <= 0:
         raise ValueError(f"n={n!r} must be at least 1.")
-    if count > available:
+    if count > available and not _is_importing():  # the user could not mend a library's n
         warn(f"n={count} is more than the {available} {things} available, so {available} is used.")
     return min(count, available)

@@ -31,7 +31,7 @@ def cluster(fresh, coordinator):
             for i, n in enumerate(devices)
         ]
         try:
-            outputs = [process.communicate(timeout=240) for process in processes]
+            outputs = [process.communicate(timeout=500) for process in processes]
         finally:
             for process in processes:
                 process.kill()

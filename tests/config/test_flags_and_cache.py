@@ -1,9 +1,11 @@
 import os
 import stat
 
+import filelock
 import pytest
 
 from jaxrig._config import cache
+from jaxrig._config.cache_files import CacheFiles
 
 COMPILE = """
         import jax, jax.numpy as jnp
@@ -37,6 +39,29 @@ def test_flags_merge_and_take_effect(fresh):
     )
 
 
+def test_flags_that_jax_runs_with_are_kept(fresh):
+    fresh(
+        """
+        import jax
+        assert jaxrig.map(abs, [-1])[0] == 1
+    """,
+        XLA_FLAGS="--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1",
+    )
+    fresh(
+        """
+        import jax
+        found = jaxrig.configure(cpu_devices=3, xla_flags={"xla_disable_hlo_passes": "cse"})
+        assert found.xla_flags["xla_disable_hlo_passes"] == "algsimp,fusion,cse"
+        assert jax.device_count() == 3 and jaxrig.configure() == found
+        assert os.environ["XLA_FLAGS"].count("--xla_fuel") == 2
+        jaxrig.require(xla_flags="--xla_disable_hlo_passes=cse")
+        with raises("xla_disable_hlo_passes"):
+            jaxrig.require(xla_flags="--xla_disable_hlo_passes=dce")
+    """,
+        XLA_FLAGS="--xla_disable_hlo_passes=algsimp --xla_fuel=a=1 --xla_fuel=b=1 --xla_disable_hlo_passes=fusion stray",
+    )
+
+
 def test_a_refused_flag_is_an_error_and_the_verdict_is_remembered(fresh):
     code = """
         with raises("XLA_FLAGS", "Unknown flag", "xla_nonesuch"):
@@ -61,6 +86,46 @@ def test_the_cache_serves_a_second_process_and_heals(fresh):
         entry.write_bytes(entry.read_bytes()[:50])
     fresh(first + "        with warns_once('damaged'): assert compute() == 0", **CACHE_ALL)
     fresh(first + f"        assert compute() == {len(entries)}", **CACHE_ALL)
+
+
+def test_a_hit_takes_no_lock_and_prints_nothing(fresh):
+    start = COMPILE + "        jaxrig.configure(cache_dir='kept')\n"
+    fresh(start + "        compute()", **CACHE_ALL)
+    [folder] = cache.folders_under(fresh.folder / "kept")
+    with filelock.FileLock(folder / ".lockfile"):  # JAX's
+        done = fresh.python(fresh.script(start + "        assert compute() >= 2"), **CACHE_ALL)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_least_recently_used_go_first_whatever_a_kill_has_left(tmp_path):
+    files = CacheFiles(tmp_path, most_bytes=1000)
+    for age, name in enumerate(["used-cache", "timeless-cache", "killed-draft"]):
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (age, age))
+    for i in range(20):
+        assert files.read("used") == bytes(100)
+        files.write(f"new{i}", bytes([i]) * 100)
+        os.utime(tmp_path / f"new{i}-cache", (10 + i, 10 + i))
+    kept = {f"new{i}-{kind}" for i in range(13, 20) for kind in ("cache", "atime")}
+    assert {path.name for path in tmp_path.iterdir()} == kept | {"used-cache"}
+    files.write("too large", bytes(1001))
+    assert (files.read("too large"), files.read("new19")) == (None, bytes([19]) * 100)
+
+
+def test_a_child_that_knows_only_jax_shares_the_cache(fresh):
+    fresh.write(
+        "child.py", COMPILE + "        assert compute() >= 2\n        jax.jit(jnp.tanh)(1.0)"
+    )
+    fresh(
+        COMPILE
+        + """
+        import subprocess
+        jaxrig.configure(cache_dir="kept")
+        compute()
+        subprocess.run([sys.executable, "-W", "error", "child.py"], check=True)
+    """,
+        **CACHE_ALL,
+    )
 
 
 def test_an_unusable_cache_costs_one_warning(fresh):

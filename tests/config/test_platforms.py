@@ -54,8 +54,25 @@ def test_a_plugin_with_no_device(fresh):
             jaxrig.configure()
         assert jaxrig.configure(platform="auto").platform == "cpu"
     """,
-        JAX_PLATFORMS="cuda,cpu",
+        JAX_PLATFORMS="cuda",
     )
+    fresh('assert jaxrig.configure().platform == "cpu"', JAX_PLATFORMS="cuda,cpu")  # as in JAX
+
+
+def test_a_slurm_job_with_no_gpu_is_not_told_of_its_nodes(fresh):
+    show = SHOW_GPU.format("cuda")
+    fresh(f"{show}\njaxrig.configure()", SLURM_JOB_ID="7")
+    code = f"{show}\nwith warns_once('cuda device is present', 'cuda12'): jaxrig.configure()"
+    fresh(code, SLURM_JOB_ID="7", SLURM_JOB_GPUS="0")
+
+
+def test_a_fraction_of_the_gpu_is_left_as_jax_would_take_it(fresh):
+    code = """
+        assert jaxrig.map(abs, [-1])[0] == 1
+        print(jaxrig.configure().gpu_memory, os.environ.get("XLA_CLIENT_MEM_FRACTION"))
+    """
+    assert fresh(code, XLA_PYTHON_CLIENT_MEM_FRACTION="4.0") == "4.0 4.0\n"
+    assert fresh(code, XLA_PYTHON_CLIENT_PREALLOCATE="true") == "0.75 None\n"
 
 
 @pytest.mark.parametrize("step", ["fail()", FAILS], ids=["on loading", "on starting"])

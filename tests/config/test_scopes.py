@@ -127,6 +127,34 @@ def test_compat_changes_one_setting_and_starts_nothing(fresh):
     )
 
 
+LIBRARY = """
+    from jaxrig.compat import jax_enable_x64, jax_pmap_shmap_merge, set_cpu_cores, set_jax_platform
+    set_jax_platform("cpu")
+    jax_enable_x64(True)
+    set_cpu_cores(1)
+    with jax_pmap_shmap_merge(False):
+        set_cpu_cores(4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "env", "found"),
+    [
+        ("", "", {}, "True 3"),
+        ("", "jaxrig.configure(x64=False, cpu_devices=2)", {}, "False 2"),
+        ("jaxrig.configure(x64=False, cpu_devices=2)", "", {}, "False 2"),
+        ("jaxrig.configure(cores=5)", "", {}, "True 5"),
+        ("", "", {"JAX_ENABLE_X64": "0", "JAXRIG_CPU_DEVICES": "2"}, "False 2"),
+        ("kept = jax.device_put(1, jax.devices()[0])", "", {}, "True 1"),
+    ],
+)
+def test_compat_at_an_import_gives_way_to_the_user(fresh, before, after, env, found):
+    fresh.write("site/library.py", LIBRARY)
+    after = "jaxrig.configure()" if env else after
+    code = f"import jax\n{before}\nimport library\n{after}\nprint(jax.config.jax_enable_x64, jax.device_count())"
+    assert fresh(code, JAXRIG_CORES="3", **env).strip() == found
+
+
 def test_compat_never_clamps_to_zero(fresh):
     fresh(
         """
@@ -140,7 +168,7 @@ def test_compat_never_clamps_to_zero(fresh):
 
 
 def test_get_parallel_number():
-    assert [compat.get_parallel_number(n) for n in (None, 1, np.int64(4), 2.0)] == [4, 1, 4, 2]
+    assert [compat.get_parallel_number(n) for n in (None, 1, np.int64(4), 2.5)] == [4, 1, 4, 2]
     with pytest.warns(jaxrig.JaxrigWarning, match="n=9 is more than the 4 devices") as caught:
         assert compat.get_parallel_number(9) == 4
     assert caught[0].filename == __file__
@@ -148,5 +176,5 @@ def test_get_parallel_number():
         for n in (0, -2):
             with pytest.raises(ValueError, match="at least 1"):
                 call(n)
-        with pytest.raises(TypeError, match="whole number"):
-            call(1.5)
+        with pytest.raises(TypeError, match="a number of"):
+            call("many")

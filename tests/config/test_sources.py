@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrig
-from jaxrig._config import flags, sources, values
+from jaxrig._config import flags, sources, state, values
 from jaxrig._config.record import Record, record
+from jaxrig._errors import warn_once
 
 from support import clean_environment
 
@@ -24,6 +25,7 @@ def unconfigured(monkeypatch, tmp_path):
         if field != "written":
             monkeypatch.setattr(record, field, value)
     monkeypatch.chdir(tmp_path)
+    warn_once.cache_clear()
     return sources.resolve
 
 
@@ -99,7 +101,11 @@ def test_jaxs_own_variables(fresh):
             "xla_flags",
             {"xla_a": "true", "xla_b": "'c d'"},
         ),
-        ("JAX_PLATFORMS", "cuda,cpu", "platform", "cuda"),
+        ("JAX_PLATFORMS", "rocm,cpu", "platform", "rocm"),
+        ("JAX_NUM_CPU_DEVICES", "-1", "cpu_devices", "auto"),
+        ("XLA_PYTHON_CLIENT_MEM_FRACTION", "4.0", "gpu_memory", 4.0),
+        ("XLA_FLAGS", "--xla_a=1 intra_op_parallelism_threads=1", "xla_flags", {"xla_a": "1"}),
+        ("XLA_FLAGS", "--xla_a=1 --xla_a=2", "xla_flags", {"xla_a": "2"}),
         ("JAX_PLATFORMS", "", "platform", "auto"),
         ("JAX_PLATFORM_NAME", "GPU", "platform", "gpu"),
         ("JAX_DISABLE_JIT", "1", "eager", True),
@@ -123,12 +129,46 @@ def test_variables_as_typed(unconfigured, monkeypatch, variable, text, name, val
         ("JAXRIG_GPU_MEMORY", "80", "at most 1"),
         ("JAXRIG_CPU_DEVICE", "2", "Did you mean 'JAXRIG_CPU_DEVICES'"),
         ("JAXRIG_X46", "0", "Did you mean 'JAXRIG_X64'"),
-        ("XLA_FLAGS", "--xla_a=1 intra_op=1 --xla_b", "XLA_FLAGS.*would ignore 'intra_op=1'"),
+        ("JAXRIG_XLA_FLAGS", "--xla_a=1 intra_op=1 --xla_b", "would ignore 'intra_op=1'"),
+        ("XLA_FLAGS", "intra_op=1 --xla_b", "XLA_FLAGS.*name of a file"),
     ],
 )
 def test_bad_variables(unconfigured, monkeypatch, variable, text, message):
     monkeypatch.setenv(variable, text)
     with pytest.raises(jaxrig.ConfigError, match=message):
+        unconfigured()
+
+
+@pytest.mark.parametrize(
+    ("variable", "text"),
+    [
+        ("PJRT_NPROC", "0"),
+        ("JAX_NUM_CPU_DEVICES", "0"),
+        ("XLA_CLIENT_MEM_FRACTION", "half"),
+        ("XLA_PYTHON_CLIENT_PREALLOCATE", "none"),
+        ("TRITON_INTERPRET", "2"),
+        ("XLA_FLAGS", "--xla_force_host_platform_device_count=0"),
+        ("XLA_FLAGS", "--xla_a=1 intra_op=1 --xla_force_host_platform_device_count=3"),
+    ],
+)
+def test_what_jax_would_overlook_costs_one_warning(unconfigured, monkeypatch, variable, text):
+    before = unconfigured()
+    monkeypatch.setenv(variable, text)
+    with pytest.warns(jaxrig.JaxrigWarning, match=f"{variable}.*ignore"):
+        unconfigured()
+    assert unconfigured() | {"xla_flags": None} == before | {"xla_flags": None}
+
+
+@pytest.mark.parametrize("service", ["JAXRIG", "JAXRIG_COORDINATOR", "JAXRIG_KERNEL_GATEWAY"])
+def test_a_kubernetes_service_is_no_setting(unconfigured, monkeypatch, service):
+    before, address = unconfigured(), "tcp://127.0.0.1:7000"
+    added = {"SERVICE_HOST": "127.0.0.1", "SERVICE_PORT": "7000", "SERVICE_PORT_GRPC": "7000"}
+    added |= {"PORT": address, "PORT_7000_TCP": address, "PORT_7000_TCP_PROTO": "tcp"}
+    for part, text in added.items():
+        monkeypatch.setenv(f"{service}_{part}", text)
+    assert (unconfigured(), state.kernel_modes()) == (before, {})
+    monkeypatch.setenv("JAXRIG_COORDINATR", "host:1")
+    with pytest.raises(jaxrig.ConfigError, match="Did you mean"):
         unconfigured()
 
 
@@ -194,12 +234,57 @@ def test_the_nearest_file_upward(unconfigured, tmp_path, monkeypatch, name, cont
         (b"debug_nan = true", r"jaxrig.toml\) is not a setting. Did you mean 'debug_nans'"),
         (b"cpu_devices = 2\ncpu-devices = 3", "cpu_devices is given twice"),
         (b"[tool.other]\nx64 = false", r"\[tool.jaxrig\]"),
+        pytest.param(b"#" * 2**21, "limit of 1 MiB", id="large"),
+        pytest.param(b"x64 = " + b"[" * 5000 + b"]" * 5000, "100 levels", id="lists"),
+        pytest.param(b"x64 = " + b"{a = " * 5000, "100 levels", id="tables"),
+        pytest.param(b"a." * 400_000 + b"a = 1", "100 levels", id="keys"),
+        pytest.param(b'"a".' * 200_000 + b"a = 1", "100 levels", id="quoted keys"),
     ],
 )
 def test_bad_files(unconfigured, tmp_path, content, message):
     (tmp_path / "jaxrig.toml").write_bytes(content)
     with pytest.raises(jaxrig.ConfigError, match=message):
-        sources.read_file()
+        unconfigured()
+
+
+def test_brackets_and_dots_in_text_are_no_levels(unconfigured, tmp_path):
+    name = "[a." * 200
+    (tmp_path / "jaxrig.toml").write_text(f"# {name}\nxla_flags.xla_dump_to = '{name}'")
+    assert unconfigured()["xla_flags"].value == {"xla_dump_to": name}
+
+
+def test_a_broken_pyproject_matters_only_if_it_has_settings(unconfigured, tmp_path):
+    (tmp_path / "pyproject.toml").write_text('dependencies = ["jaxrig"')
+    assert unconfigured()["x64"].source == "default"
+    (tmp_path / "pyproject.toml").write_text("#" * 2**21)
+    with pytest.warns(jaxrig.JaxrigWarning, match="skipped.*1 MiB"):
+        unconfigured()
+    (tmp_path / "pyproject.toml").write_text("[tool.jaxrig]\nx64 = False")
+    with pytest.raises(jaxrig.ConfigError, match="cannot be read"):
+        unconfigured()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
+@pytest.mark.parametrize("name", ["jaxrig.toml", "pyproject.toml"])
+@pytest.mark.parametrize("value", ["false", "not TOML"])
+@pytest.mark.parametrize("fault", ["anyone can write", "another user"])
+def test_a_file_that_others_control_is_skipped(
+    unconfigured, tmp_path, monkeypatch, name, value, fault
+):
+    (tmp_path / "jaxrig.toml").write_text("eager = true")
+    (tmp_path / "jaxrig.toml").chmod(0o664)
+    (folder := tmp_path / "shared").mkdir()
+    (path := folder / name).write_text(f"[tool.jaxrig]\nx64 = {value}")
+    if fault == "anyone can write":
+        path.chmod(0o666)
+    elif os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        pytest.skip("only root can give a file away")
+    monkeypatch.chdir(folder)
+    with pytest.warns(jaxrig.JaxrigWarning, match=f"{name} are skipped.*{fault}"):
+        unconfigured()
+    assert (unconfigured()["x64"].source, unconfigured()["eager"].value) == ("default", True)
 
 
 @pytest.mark.slow

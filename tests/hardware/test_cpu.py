@@ -1,10 +1,12 @@
 import os
+import platform
 
 import pytest
 
 from jaxrig._hardware import cpu
 
 V1 = "4:memory:/job\n3:cpu,cpuacct:/job\n"
+SLURM = {"SLURM_CPUS_PER_TASK": "4", "SLURM_CPUS_ON_NODE": "32"}
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,18 @@ def test_cgroup_quotas(tmp_path, groups, files, cores):
 @pytest.mark.parametrize(
     ("variables", "budget"),
     [
-        ({"SLURM_CPUS_PER_TASK": "4", "SLURM_CPUS_ON_NODE": "32"}, (4, "SLURM_CPUS_PER_TASK")),
+        (SLURM | {"SLURM_STEP_ID": "0"}, (4, "SLURM_CPUS_PER_TASK")),
+        (SLURM | {"OMPI_COMM_WORLD_RANK": "0"}, (4, "SLURM_CPUS_PER_TASK")),
+        (SLURM, (32, "SLURM_CPUS_ON_NODE")),
+        (SLURM | {"SLURM_STEP_ID": "4294967290"}, (32, "SLURM_CPUS_ON_NODE")),
+        ({"NCPUS": "2", "PBS_NODEFILE": "n1\nn1.site\nN1\nn1\nn2\n"}, (8, "PBS_NODEFILE")),
+        ({"NCPUS": "2", "PBS_NODEFILE": "n1\nn1\n", "PMI_RANK": "1"}, (2, "NCPUS")),
+        (
+            {"NSLOTS": "48", "PE_HOSTFILE": "n10 40 q UNDEFINED\nn1 8 q UNDEFINED\n"},
+            (8, "PE_HOSTFILE"),
+        ),
+        ({"LSB_DJOB_NUMPROC": "48", "LSB_MCPU_HOSTS": "n2 40 n1 8 "}, (8, "LSB_MCPU_HOSTS")),
+        ({"LSB_DJOB_NUMPROC": "48", "LSB_MCPU_HOSTS": "other 48"}, (48, "LSB_DJOB_NUMPROC")),
         ({"SLURM_CPUS_PER_TASK": "", "SLURM_CPUS_ON_NODE": "32"}, (32, "SLURM_CPUS_ON_NODE")),
         ({"NCPUS": "6"}, (6, "NCPUS")),
         ({"PBS_NUM_PPN": "8", "PBS_NP": "16"}, (8, "PBS_NUM_PPN")),
@@ -47,6 +60,10 @@ def test_cgroup_quotas(tmp_path, groups, files, cores):
         ({"NSLOTS": "512", "NCPUS": "0", "SLURM_CPUS_PER_TASK": "4(x2)"}, (64, "affinity")),
     ],
 )
-def test_scheduler_allocations(tmp_path, variables, budget):
+def test_scheduler_allocations(tmp_path, monkeypatch, variables, budget):
+    monkeypatch.setattr(platform, "node", lambda: "n1.site")
     os.environ.update(variables)
+    for name in variables.keys() & {"PBS_NODEFILE", "PE_HOSTFILE"}:
+        (tmp_path / name).write_text(variables[name])
+        os.environ[name] = str(tmp_path / name)
     assert cpu.core_budget(tmp_path) == budget

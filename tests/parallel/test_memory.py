@@ -1,5 +1,8 @@
 """`max_memory`, by XLA's analysis, and `imap`."""
 
+import sys
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,9 +115,30 @@ def test_the_bound_covers_derivatives(monkeypatch):
     assert temporary(max_memory="5MB") <= 5e6 < temporary()
 
 
-def test_free_memory_honours_cgroups(tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="the limits are Linux's")
+def test_free_memory_honours_slurm_and_ulimit(fresh):
+    fresh("""
+        import psutil, resource
+        from jaxrig._hardware.memory import host_free
+        GiB = 2**30
+        assert host_free() > GiB
+        for job in ({"SLURM_MEM_PER_NODE": "1024"}, {"SLURM_MEM_PER_NODE": "0", "SLURM_MEM_PER_CPU": "256", "SLURM_CPUS_ON_NODE": "4"}):
+            os.environ.update(job)
+            assert 0.9 * GiB < host_free() < GiB
+        os.environ["SLURM_MEM_PER_NODE"] = "1"  # it is not enforced, or this would not be running
+        assert host_free() > GiB
+        for limit, field, room in ((resource.RLIMIT_AS, "vms", GiB // 2), (resource.RLIMIT_DATA, "data", GiB // 4)):
+            resource.setrlimit(limit, (getattr(psutil.Process().memory_info(), field) + room, -1))
+            assert 0.9 * room < host_free() < 1.1 * room
+    """)
+
+
+def test_free_memory_honours_cgroups(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=8_192_000))
     files = {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n",
+        "sys/fs/cgroup/slow/memory.max": "max\n",
+        "sys/fs/cgroup/slow/memory.high": "700\n",
+        "sys/fs/cgroup/slow/memory.current": "100\n",
         "proc/self/cgroup": "0::/job/step\n",
         "sys/fs/cgroup/job/step/memory.max": "max\n",
         "sys/fs/cgroup/job/memory.max": "5000\n",
@@ -126,7 +150,12 @@ def test_free_memory_honours_cgroups(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    for groups, free in (("0::/job/step", 3000), ("5:memory:/", 500), ("", 8_192_000)):
+    for groups, free in (
+        ("0::/job/step", 3000),
+        ("0::/slow", 600),
+        ("5:memory:/", 500),
+        ("", 8_192_000),
+    ):
         (tmp_path / "proc/self/cgroup").write_text(groups)
         assert hardware.host_free(tmp_path) == free
 

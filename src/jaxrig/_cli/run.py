@@ -44,6 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
         if clashes := [DECLARATIONS[name].flag for name in MEMBERSHIP if name in given]:
             raise ConfigError(f"--processes starts a cluster of its own. Leave out {clashes[0]}.")
         count = DECLARATIONS["num_processes"].parse(arguments.processes, "--processes")
+        _peers.check_system(count)
         flags = [f"{DECLARATIONS[name].flag}={value}" for name, value in given.items()]
         return _launch(count, state.with_core_count(choices["cores"]).value, flags, script)
     if any(choices[name].value is not None for name in MEMBERSHIP):

@@ -68,6 +68,20 @@ def configure_one(name: str, value: Any, source: str) -> None:
         applying.apply(given, change)
 
 
+def suggest_one(name: str, value: Any, source: str) -> None:
+    """The same for a library that is being imported. It gives way to the user."""
+    wish = choose_all({name: value}, source, Rank.PREFERRED)
+    is_configured = name in record.applied and record.applied[name].rank != Rank.PREFERRED
+    if sources.resolve()[name].rank > Rank.PREFERRED:
+        return
+    if is_configured and _is_too_late(name, wish[name].value):
+        return
+    excusable = (ConfigError,) if _jax_internals.is_running() else ()
+    with contextlib.suppress(*excusable), _changing() as change:
+        record.preferred.update(wish)
+        applying.apply(wish, change)
+
+
 def settings() -> Settings:
     """The settings in effect now, each with its source. Changes nothing and starts no backend."""
     state.unapplied.cache_clear()
@@ -153,7 +167,8 @@ def _is_met(name: str, need: Any, found: Any) -> bool:
             expected = platforms.likely("auto")[0].lower() if found == "auto" else found
             return platforms.satisfies(expected, need)
         case "xla_flags":
-            return bool(flags.without_count(need).items() <= found.items())
+            added = [*found.items(), *flags.without_count(need).items()]
+            return bool(values.combine_flags(added) == found)
         case "cache_dir":
             return bool(root_for(need) == found)
     return need in ("auto", found)

@@ -3,7 +3,6 @@
 Each jaxlib and processor model has a folder of its own under one root.
 """
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -16,6 +15,7 @@ from typing import Any
 
 from jaxrig import _jax_internals
 from jaxrig._config import values
+from jaxrig._config.cache_files import CacheFiles
 from jaxrig._config.declarations import Change, Choice
 from jaxrig._config.transaction import write_option
 from jaxrig._errors import warn
@@ -93,22 +93,22 @@ def _report_once(root: str, fault: str) -> None:
 
 
 class _ForgivingStore:
-    """JAX's own store, which would warn at every fault and never replace a damaged entry."""
+    """In place of JAX's, which would warn at every fault and never replace a damaged entry."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder
-        self._store = _jax_internals.open_compile_cache(str(folder))
+        self._path = folder  # JAX reads it
+        most_bytes = _jax_internals.global_option("jax_compilation_cache_max_size")
+        self._files = CacheFiles(folder, most_bytes)
 
     def get(self, key: str) -> bytes | None:
         try:
-            entry: bytes | None = self._store.get(key)
+            entry = self._files.read(key)
             if entry is not None:
                 _jax_internals.check_cache_entry(entry)
         except OSError as error:
             self._report_unusable(error)
         except Exception:  # each decompressor has its own error
-            with contextlib.suppress(OSError):
-                (self._path / f"{key}-cache").unlink()
+            self._files.remove(key)
             _report_once(str(self._path.parent), "was damaged. Those programs are compiled again.")
         else:
             return entry
@@ -116,7 +116,7 @@ class _ForgivingStore:
 
     def put(self, key: str, entry: bytes) -> None:
         try:
-            self._store.put(key, entry)
+            self._files.write(key, entry)
         except OSError as error:
             self._report_unusable(error)
 
@@ -153,12 +153,24 @@ def _use(choice: Choice, folder: Path | None) -> None:
         for option, theirs, ours in _LIMITS:
             if _jax_internals.global_option(option) == theirs:
                 write_option(option, ours)
-        store = _ForgivingStore(folder)
+        store = _jax_internals.with_verification(_ForgivingStore(folder))
+        _silence_false_alarms()
     location = None if choice.value == "off" else str(folder or choice.value)
     write_option("jax_compilation_cache_dir", location, choice.rank)
     if location and not _jax_internals.option("jax_enable_compilation_cache"):
         write_option("jax_enable_compilation_cache", True)
     _jax_internals.use_compile_cache(store)
+
+
+def _silence_false_alarms() -> None:
+    """An older jaxlib takes its tuning hints for missing features, and logs of SIGILL at each hit.
+
+    The folder is this processor's own, so there is no such risk.
+    """
+    import jaxlib.version
+
+    if jaxlib.version.__version_info__ < (0, 12):
+        _jax_internals.load_cached_programs_quietly()
 
 
 def root_in_use() -> str:

@@ -4,32 +4,33 @@ A member that ends tells the others, and if it failed it does not linger.
 """
 
 import atexit
+import contextlib
 import functools
 import ipaddress
 import os
-import platform
 import queue
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxrig import _jax_internals, _peers
+from jaxrig._config import launchers, sharing
 from jaxrig._config.declarations import MEMBERSHIP, Choice, Choices, Rank
 from jaxrig._config.record import record
 from jaxrig._errors import ConfigError
-from jaxrig._hardware import cpu
 
 # A process that has finished waits this long for the others, as the coordinator must outlive them.
 _SHUTDOWN_SECONDS = 30 * 24 * 3600
 _RETRY_SECONDS = 0.1
+_PROXY_EXEMPTIONS = "no_grpc_proxy"
 
 joined: Choices = {}
 """It is kept out of `record`, since a failed transaction cannot undo it."""
-_sharers = (0, 1)
 
 # Long enough for the others to raise their own errors before the coordinator is gone.
 _GRACE_SECONDS = 3
@@ -45,11 +46,18 @@ def join(choices: Choices) -> Choices:
         _refuse_change(asked)
     elif any(asked[name].value is not None for name in MEMBERSHIP):
         asked = _completed(asked)
-        _connect(**{name: choice.value for name, choice in asked.items()})
+        _connect(**{n: choice.value for n, choice in asked.items() if n != "local_process_id"})
         joined.update(asked)
-        _share_cores(asked["local_process_id"].value)
+        sharing.negotiate(asked["local_process_id"])
+        _jax_internals.before_backends_start(wait_to_start)
     record.is_member = bool(joined)
     return joined or asked
+
+
+@functools.cache
+def wait_to_start() -> None:
+    """As they start, backends wait only minutes for their peers. So all meet here first, once."""
+    _peers.barrier()
 
 
 def _joined_with(name: str) -> Any:
@@ -62,11 +70,6 @@ coordinator, num_processes, process_id, local_process_id = (
 )
 
 
-def share_of(cores: int, limit: str) -> int:
-    """This process's part of a budget, unless the budget is a task's own already."""
-    return cores if limit == "SLURM_CPUS_PER_TASK" else cpu.share(cores, *_sharers)
-
-
 def _refuse_change(asked: Choices) -> None:
     for name, choice in asked.items():
         if choice.rank > Rank.DEFAULT and choice.value not in (None, "auto", joined[name].value):
@@ -77,7 +80,9 @@ def _refuse_change(asked: Choices) -> None:
 
 
 def _completed(asked: Choices) -> Choices:
-    if asked["coordinator"].value == "auto":
+    coordinator = asked["coordinator"].value
+    is_unnumbered = asked["num_processes"].value is None and asked["process_id"].value is None
+    if coordinator == "auto" or (coordinator and is_unnumbered and launchers.find()):
         asked = _with_detected(asked)
     if missing := [name for name in MEMBERSHIP[:3] if asked[name].value is None]:
         given = [f"{n} (from {asked[n].source})" for n in MEMBERSHIP if asked[n].value is not None]
@@ -95,26 +100,20 @@ def _completed(asked: Choices) -> Choices:
 
 
 def _with_detected(asked: Choices) -> Choices:
-    if (found := _jax_internals.detect_scheduler()) is None:
+    if (launch := launchers.find()) is None:
         raise ConfigError(
             f"coordinator='auto' (from {asked['coordinator'].source}) found neither SLURM nor Open "
             "MPI. Start the script with srun or mpirun, or set coordinator='host:port', "
             "num_processes and process_id."
         )
-    scheduler, *values = found
-    detected = {
-        n: Choice(v, scheduler, Rank.DEFAULT) for n, v in zip(MEMBERSHIP, values, strict=True)
-    }
-    return detected | {name: c for name, c in asked.items() if c.value not in (None, "auto")}
+    given = {name: c for name, c in asked.items() if c.value not in (None, "auto")}
+    found = {name: getattr(launch, name) for name in MEMBERSHIP[1:]}
+    found["coordinator"] = None if "coordinator" in given else launch.coordinator()
+    return {n: Choice(found[n], launch.launcher, Rank.DEFAULT) for n in MEMBERSHIP} | given
 
 
-def _connect(
-    coordinator: str,
-    num_processes: int,
-    process_id: int,
-    local_process_id: int | None,
-    cluster_timeout: int,
-) -> None:
+def _connect(coordinator: str, num_processes: int, process_id: int, cluster_timeout: int) -> None:
+    _peers.check_system(num_processes)
     if _jax_internals.is_running() or jax.distributed.is_initialized():
         raise ConfigError(
             f"coordinator={coordinator!r} cannot take effect: JAX has started already. Call "
@@ -129,21 +128,34 @@ def _connect(
         _wait_for_coordinator(host, int(port), cluster_timeout)
     # It would catch SIGTERM, by which schedulers end a job, and carry on.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        coordinator,
-        num_processes,
-        process_id,
-        local_process_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if is_loopback else None,
-        initialization_timeout=cluster_timeout,
-        heartbeat_timeout_seconds=cluster_timeout,
-        shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
-    )
+    with _without_proxy(host), _jax_internals.clients_wait_at_shutdown(_SHUTDOWN_SECONDS):
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator if is_loopback else None,
+            initialization_timeout=cluster_timeout,
+            heartbeat_timeout_seconds=cluster_timeout,
+            shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
+        )
     if is_loopback:
         _jax_internals.bind_cpu_collectives(host)
     _peers.rank, _peers.count = process_id, num_processes
     _prepare_to_leave()
+
+
+@contextlib.contextmanager
+def _without_proxy(host: str) -> Iterator[None]:
+    """gRPC would reach even a loopback address through `http_proxy`."""
+    jax.config.update("jax_check_proxy_envs", False)  # it warns of just that
+    before = os.environ.get(_PROXY_EXEMPTIONS)
+    os.environ[_PROXY_EXEMPTIONS] = host
+    try:
+        yield
+    finally:
+        del os.environ[_PROXY_EXEMPTIONS]
+        os.environ.update({} if before is None else {_PROXY_EXEMPTIONS: before})
 
 
 def _is_loopback(host: str) -> bool:
@@ -179,23 +191,6 @@ def _wait_for_coordinator(host: str, port: int, timeout: int) -> None:
                     "and that the port is open, or raise cluster_timeout."
                 ) from None
             time.sleep(_RETRY_SECONDS)
-
-
-def _share_cores(local_process_id: int | None) -> None:
-    """Find the processes that would draw on the same cores as this one."""
-    global _sharers
-
-    def places(pools: list[Any]) -> list[tuple[int, int]]:
-        members: dict[str, list[int]] = {}
-        for rank, pool in enumerate(pools):
-            members.setdefault(pool or str(rank), []).append(rank)
-        found = {
-            rank: (i, len(ranks)) for ranks in members.values() for i, rank in enumerate(ranks)
-        }
-        return [found[rank] for rank in range(len(pools))]
-
-    pool = None if local_process_id is None else f"{platform.node()} {cpu.affinity()}"
-    _sharers = tuple(_peers.barrier(pool, places)[_peers.rank])
 
 
 def _prepare_to_leave() -> None:

@@ -40,6 +40,8 @@ class Declaration:
     """The type of its keyword argument, if that is not the type of its field."""
     variables: str | None = None
     """Yields (variable, value) for other programs' variables. By default there is the option's."""
+    their_parser: values.Parser | None = None
+    """For those variables, if they allow more than `parser` does."""
     read: str | None = None
     """Returns the value in effect. By default that is the option's, or else the one chosen."""
     apply: str | None = None
@@ -162,6 +164,7 @@ class Settings:
         "start-up",
         "grow takes GPU memory as it is needed; a fraction preallocates that share",
         variables="sources:gpu_memory_variables",
+        their_parser=values.word_or("grow", values.positive),  # over 1 asks for unified memory
         read="startup:gpu_memory",
         apply="startup:apply_gpu_memory",
     )

@@ -6,13 +6,14 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from jaxrig import _jax_internals
-from jaxrig._config.declarations import DECLARATIONS, Change, Choice, Rank
+from jaxrig._config import values
+from jaxrig._config.declarations import Change, Choice, Rank
 from jaxrig._config.record import record
-from jaxrig._errors import ConfigError
+from jaxrig._errors import ConfigError, warn_once
 
 DEVICE_COUNT = "xla_force_host_platform_device_count"
 
@@ -23,16 +24,34 @@ _ACCEPTED = "accepted\n"
 _verdicts: dict[str, str] = {}
 
 
-def _parse(text: str | None) -> dict[str, str]:
+def _split(text: str | None) -> list[tuple[str, str]]:
     text = (text or "").strip()
-    if text and not text.startswith("-") and Path(text).is_file():
-        text = Path(text).read_text()  # as XLA does
-    flags: dict[str, str] = DECLARATIONS["xla_flags"].parse(text, "XLA_FLAGS")
-    return flags
+    if text and not text.startswith("-"):
+        if not os.path.isfile(text):  # noqa: PTH113  (a Path raises if it is too long)
+            raise ConfigError(
+                f"XLA_FLAGS={text!r} would end the process: XLA takes it for the name of a file, "
+                "unless it begins with a flag such as --xla_a=1."
+            )
+        text = Path(text).read_text()
+    found, rest = values.split_flags(text)
+    if lost := [word for word in rest[1:] if word.startswith("--")]:
+        warn_once(
+            f"XLA stops reading XLA_FLAGS at {rest[0]!r}, and ignores {' '.join(lost)}. "
+            "Remove that word, or move it to the end."
+        )
+    return found
+
+
+def _parse(text: str | None) -> dict[str, str]:
+    return values.combine_flags(_split(text))
 
 
 def as_text(flags: Mapping[str, str]) -> str:
-    return " ".join(f"--{name}={value}" for name, value in flags.items())
+    return _join(flags.items())
+
+
+def _join(flags: Iterable[tuple[str, str]]) -> str:
+    return " ".join(f"--{name}={value}" for name, value in flags)
 
 
 def in_environment() -> dict[str, str]:
@@ -55,14 +74,19 @@ def merge(choice: Choice) -> Choice:
     ours = without_count(choice.value)
     if not theirs:
         return choice._replace(value=ours)
-    merged = theirs | ours if choice.rank > Rank.JAX_VARIABLE else ours | theirs
+    first, last = (theirs, ours) if choice.rank > Rank.JAX_VARIABLE else (ours, theirs)
+    merged = values.combine_flags([*first.items(), *last.items()])
     source = f"{choice.source} and XLA_FLAGS" if ours else "XLA_FLAGS"
     return Choice(merged, source, max(choice.rank, Rank.JAX_VARIABLE))
 
 
 def export(flags: Mapping[str, str]) -> None:
     """Add flags to the variable, in the place of any of the same name."""
-    before, text = as_text(users()), as_text(in_environment() | dict(flags))
+    now = in_environment()
+    changed = {name: value for name, value in flags.items() if now.get(name) != value}
+    # The rest stay as they are, with their repeats, of which only XLA knows the meaning.
+    kept = [flag for flag in _split(os.environ.get("XLA_FLAGS")) if flag[0] not in changed]
+    before, text = as_text(users()), _join([*kept, *changed.items()])
     if text:
         os.environ["XLA_FLAGS"] = text
         record.exported["XLA_FLAGS"] = (text, before)

@@ -15,11 +15,12 @@ from jaxrig._config.declarations import Change, Choice
 from jaxrig._config.record import record
 from jaxrig._config.transaction import set_option
 from jaxrig._errors import ConfigError, did_you_mean, warn
-from jaxrig._hardware import devices, vendors
+from jaxrig._hardware import allocations, devices, vendors
 
 _GPU_PLATFORMS = (*vendors.GPU_PLATFORMS, "oneapi")
 _INSTALL = {
-    "cuda": 'pip install "jax[cuda13]"',
+    "cuda": 'pip install "jax[cuda13]"; or "jax[cuda12]" with a driver older than 580, or a GPU '
+    "of compute capability below 7.5, such as a V100",
     "rocm": 'pip install "jax[rocm7-local]"',
     "tpu": 'pip install "jax[tpu]"',
 }
@@ -139,6 +140,8 @@ def _select(name: str | None, choice: Choice) -> None:
 
 
 def _warn_of_idle_hardware(failures: dict[str, str]) -> None:
+    if allocations.excludes_gpus():
+        return
     present = [name for name in vendors.GPU_PLATFORMS if name not in installed("auto")]
     for name in (*present, *failures):
         # libtpu is often installed where there is no TPU.
@@ -182,6 +185,8 @@ def _causes(name: str, failures: dict[str, str]) -> str:
             causes.append(f"no plugin is installed ({how})")
     if failure and not (absence and installed(name)):
         causes.append(f"its plugin failed ({failure})")
+        if name == "cuda":
+            causes.append(f"it may be the wrong one ({_INSTALL[name]})")
     return ", and ".join(causes) + "."
 
 

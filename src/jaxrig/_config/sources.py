@@ -1,14 +1,13 @@
 """A setting's sources, from variables to the settings file, and the one that wins."""
 
+import dataclasses
 import os
 import sys
-import tomllib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config import flags, values
+from jaxrig._config import flags, settings_file, values
 from jaxrig._config.declarations import (
     DECLARATIONS,
     KERNEL_PREFIX,
@@ -17,10 +16,10 @@ from jaxrig._config.declarations import (
     Declaration,
     Rank,
     choose,
-    choose_all,
 )
 from jaxrig._config.record import record
-from jaxrig._errors import ConfigError, did_you_mean, warn
+from jaxrig._errors import ConfigError, did_you_mean, warn, warn_once
+from jaxrig._hardware import vendors
 
 Variables = Iterator[tuple[str, Any]]
 """Other programs' variables for a setting, with their values, in their own order of precedence."""
@@ -33,7 +32,7 @@ GPU_PREALLOCATE_VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 def resolve() -> Choices:
     _check_variable_names()
-    from_file = read_file()
+    from_file = settings_file.read()
     choices = {
         name: record.given.get(name)
         or from_variable(setting)
@@ -56,12 +55,20 @@ def from_variable(setting: Declaration) -> Choice | None:
     return choose(setting, text, setting.variable, Rank.VARIABLE) if text.strip() else None
 
 
+def own_variables() -> dict[str, str]:
+    """Those that are set and begin with `JAXRIG_`, but for what Kubernetes adds for a Service."""
+    found = {n: x for n, x in os.environ.items() if n.upper().startswith("JAXRIG_") and x.strip()}
+    services = [n.removesuffix("_SERVICE_HOST") for n in found if n.endswith("_SERVICE_HOST")]
+    added = tuple(f"{service}_{part}" for service in services for part in ("SERVICE_", "PORT"))
+    return {name: text for name, text in found.items() if not name.startswith(added)}
+
+
 def _check_variable_names() -> None:
     known = [setting.variable for setting in DECLARATIONS.values()]
-    for variable, text in os.environ.items():
-        if variable.startswith(KERNEL_PREFIX) and text.strip():
+    for variable, text in own_variables().items():
+        if variable.startswith(KERNEL_PREFIX):
             DECLARATIONS["kernels"].parse(text, variable)
-        elif variable.upper().startswith("JAXRIG_") and variable not in known and text.strip():
+        elif variable not in known:
             names = [name.removeprefix("JAXRIG_") for name in known]
             if hint := did_you_mean(variable.upper().removeprefix("JAXRIG_"), names):
                 hint = hint.replace("'", "'JAXRIG_", 1)
@@ -71,9 +78,16 @@ def _check_variable_names() -> None:
 
 def _from_jax_variables(setting: Declaration) -> Choice | None:
     hook, options = setting.hook("variables"), [setting.option.upper()] if setting.option else []
+    as_theirs = dataclasses.replace(setting, parser=setting.their_parser or setting.parser)
     for variable, raw in hook() if hook else map(_with_value, options):
-        if raw is not None:
-            return choose(setting, _first_platform(setting, raw), variable, Rank.JAX_VARIABLE)
+        if raw is None:
+            continue
+        try:
+            return choose(as_theirs, _first_platform(setting, raw), variable, Rank.JAX_VARIABLE)
+        except ConfigError as error:
+            if setting.scope:  # JAX itself refuses a bad value of these, and of no other
+                raise
+            warn_once(f"{error} It is ignored.")
     return None
 
 
@@ -86,7 +100,8 @@ def core_variables() -> Variables:
 
 
 def cpu_device_variables() -> Variables:
-    yield _with_value("JAX_NUM_CPU_DEVICES")
+    variable, text = _with_value("JAX_NUM_CPU_DEVICES")
+    yield variable, None if text == "-1" else text  # JAX's own word for unset
     yield "XLA_FLAGS", flags.users().get(flags.DEVICE_COUNT)
 
 
@@ -116,7 +131,8 @@ def _switch(variable: str) -> bool | None:
     try:
         return None if text is None else values.boolean(text)
     except ValueError as allowed:
-        raise ConfigError(f"{variable}={text!r} is not valid. Allowed: {allowed}.") from None
+        warn_once(f"{variable}={text!r} is not valid. Allowed: {allowed}. It is ignored.")
+        return None
 
 
 def _from_jax_config(setting: Declaration) -> Choice | None:
@@ -140,45 +156,8 @@ def as_variable(value: Any) -> str | None:
 
 
 def _first_platform(setting: Declaration, raw: Any) -> Any:
-    """Of a list of platforms, JAX computes on the first."""
-    return raw.partition(",")[0] if setting.name == "platform" else raw
-
-
-def read_file() -> Choices:
-    """The nearest file's settings, looking upward; with none in sight, those of the last one."""
-    try:
-        folders = [Path.cwd(), *Path.cwd().parents]
-    except FileNotFoundError:  # the working folder has been deleted
-        folders = []
-    names = ("jaxrig.toml", "pyproject.toml")
-    paths = [folder / name for folder in folders for name in names]
-    for path in paths + ([Path(record.file)] if record.file else []):
-        if (table := _table(path)) is not None:
-            record.file = str(path)
-            return choose_all(table, str(path), Rank.FILE, base=path.parent)
-    return {}
-
-
-def _table(path: Path) -> dict[str, Any] | None:
-    is_ours = path.name == "jaxrig.toml"
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        # Another tool's mistake in a pyproject.toml should not stop a computation.
-        document = tomllib.loads(text) if is_ours or "jaxrig" in text else {}
-    except FileNotFoundError:
-        return None
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
-        if not is_ours and not isinstance(error, tomllib.TOMLDecodeError):
-            return None
-        raise ConfigError(
-            f"{path} cannot be read: {error}. It must be TOML, saved as UTF-8, with lines such as "
-            'x64 = true and platform = "cpu".'
-        ) from None
-    if is_ours and list(document) not in (["tool"], ["jaxrig"]):
-        return document
-    # A header that was pasted into jaxrig.toml does no harm.
-    tools = document.get("tool", document if is_ours else {})
-    table = tools.get("jaxrig") if isinstance(tools, dict) else None
-    if not isinstance(table, dict) and (is_ours or table is not None):
-        raise ConfigError(f"{path} must hold its settings as a table, under [tool.jaxrig].")
-    return table
+    """Of a list of platforms, JAX computes on the first, or passes over a cuda with no device."""
+    if setting.name != "platform":
+        return raw
+    first, *others = raw.split(",")
+    return others[0] if first == "cuda" and others and vendors.gpu_absence("cuda") else first

@@ -1,6 +1,7 @@
 """The settings that are fixed when JAX starts, and restarting it to change them."""
 
 import collections
+import contextlib
 import gc
 import logging
 import os
@@ -11,8 +12,8 @@ import jax.extend
 import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._config import cluster, flags, platforms, sources, state
-from jaxrig._config.declarations import DECLARATIONS, Change, Choice, Choices, Rank
+from jaxrig._config import cluster, flags, platforms, sharing, sources, state, values
+from jaxrig._config.declarations import Change, Choice, Choices, Rank
 from jaxrig._config.record import record
 from jaxrig._config.transaction import set_option
 from jaxrig._errors import ConfigError, warn
@@ -37,6 +38,8 @@ def settle(choices: Choices, change: Change) -> Choices:
     """
     if "coordinator" in choices:
         choices = choices | cluster.join(choices)
+    if cluster.joined and change.starts_jax:
+        cluster.wait_to_start()  # JAX would make its ClusterError look like a platform's failure
     choices = _with_counts(choices)
     if _jax_internals.is_running():
         choices |= _stop_if_needed(choices, change.restart)
@@ -46,7 +49,7 @@ def settle(choices: Choices, change: Change) -> Choices:
 def _with_counts(choices: Choices) -> Choices:
     choices = dict(choices)
     if "cores" in choices:
-        choices["cores"] = state.with_core_count(choices["cores"], cluster.share_of)
+        choices["cores"] = state.with_core_count(choices["cores"], sharing.share_of_cores)
     if "cpu_devices" in choices and choices["cpu_devices"].value == "auto":
         cores = (choices.get("cores") or state.standing("cores")).value
         count = min(cores, MOST_DEFAULT_CPU_DEVICES)
@@ -120,7 +123,7 @@ def cpu_devices() -> int:
     if (count := _jax_internals.option("jax_num_cpu_devices")) >= 0:
         return int(count)
     text = flags.in_environment().get(flags.DEVICE_COUNT, "1")
-    return int(DECLARATIONS["cpu_devices"].parse(text, "XLA_FLAGS"))
+    return int(text) if text.isdecimal() else 1
 
 
 def apply_cpu_devices(choice: Choice, change: Change) -> Choice:
@@ -137,15 +140,18 @@ def apply_cpu_devices(choice: Choice, change: Change) -> Choice:
 def gpu_memory() -> float | str:
     if os.environ.get(sources.GPU_PREALLOCATE_VARIABLE) in ("false", "False", "0"):
         return "grow"
-    fractions = filter(None, map(os.environ.get, sources.GPU_FRACTION_VARIABLES))
-    return float(next(fractions, sources.JAX_GPU_FRACTION))
+    for variable in sources.GPU_FRACTION_VARIABLES:
+        with contextlib.suppress(ValueError):  # `sources` warns of it
+            return values.positive(os.environ.get(variable))
+    return sources.JAX_GPU_FRACTION
 
 
 def apply_gpu_memory(choice: Choice, change: Change) -> Choice:
     memory = choice.value
     current, deprecated = sources.GPU_FRACTION_VARIABLES
     record.export(sources.GPU_PREALLOCATE_VARIABLE, "false" if memory == "grow" else "true")
-    if memory != "grow":  # under "grow", a fraction of the user's is a ceiling
+    # Under "grow", a fraction of the user's is a ceiling. With none, JAX's own pool may grow too.
+    if memory != "grow" and choice.source != sources.GPU_PREALLOCATE_VARIABLE:
         record.export(current, str(memory))
         record.export(deprecated, None)  # JAX refuses to see both
     return choice

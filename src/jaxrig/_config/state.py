@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar
@@ -101,8 +100,8 @@ def kernel_modes() -> dict[str, str]:
     """The modes that `JAXRIG_KERNEL_<NAME>` variables set, by kernel."""
     return {
         variable.removeprefix(KERNEL_PREFIX).lower(): DECLARATIONS["kernels"].parse(text, variable)
-        for variable, text in os.environ.items()
-        if variable.startswith(KERNEL_PREFIX) and text.strip()
+        for variable, text in sources.own_variables().items()
+        if variable.startswith(KERNEL_PREFIX)
     }
 
 

@@ -1,9 +1,11 @@
 """Parsers for values as people type them. Each raises a ValueError that says what is allowed."""
 
+import itertools
+import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ Parser = Callable[[Any], Any]
 _TRUE, _FALSE = ("1", "true", "yes", "on", "t", "y"), ("0", "false", "no", "off", "f", "n")
 _VALUE = r""""(?:\\.|[^"\\])*"|'[^']*'|(?!["'])\S*"""
 _FLAG = re.compile(rf"--([\w-]+)(?:=({_VALUE}))?(?!\S)|\S+")
+_LIST_FLAGS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only", "xla_backend_extra_options")
 
 # Each costs a thread, and XLA ends the process when it can make no more.
 _MOST_THREADS = 4096
@@ -50,15 +53,24 @@ def address(value: Any) -> str:
     return _word(value)
 
 
-def fraction(value: Any) -> float:
+def _number(value: Any) -> float:
     word = _word(value)
     try:
-        number = float(word.removesuffix("%")) / (100 if word.endswith("%") else 1)
+        return float(word.removesuffix("%")) / (100 if word.endswith("%") else 1)
     except ValueError:
-        number = 0
-    if not 0 < number <= 1:
+        return math.nan
+
+
+def fraction(value: Any) -> float:
+    if not 0 < _number(value) <= 1:
         raise ValueError("a fraction above 0 and at most 1")
-    return number
+    return _number(value)
+
+
+def positive(value: Any) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError("a number above 0")
+    return _number(value)
 
 
 def one_of(*words: str) -> Parser:
@@ -135,12 +147,29 @@ def xla_flags(value: Any) -> dict[str, str]:
         return flags
     if not isinstance(value, str):
         raise ValueError(allowed)
-    flags = {}
-    for match in _FLAG.finditer(value):
-        if match[1] is None:
-            raise ValueError(f"{allowed}; XLA would ignore {match[0]!r} and every flag after it")
-        flags[_flag_name(match[1])] = "true" if match[2] is None else match[2]
-    return flags
+    found, rest = split_flags(value)
+    if rest:
+        raise ValueError(f"{allowed}; XLA would ignore {rest[0]!r} and every flag after it")
+    return combine_flags(found)
+
+
+def split_flags(text: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """The names and values that XLA reads, in order, and the words from where it stops."""
+    matches = list(_FLAG.finditer(text))
+    read = list(itertools.takewhile(lambda match: match[1], matches))
+    found = [(_flag_name(match[1]), "true" if match[2] is None else match[2]) for match in read]
+    return found, [match[0] for match in matches[len(read) :]]
+
+
+def combine_flags(flags: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """As in XLA, a flag that is repeated adds to a list, and replaces any other value."""
+    combined: dict[str, str] = {}
+    for name, value in flags:
+        if name in _LIST_FLAGS and combined.get(name, value) != value:
+            entries = ",".join(text.strip("\"'") for text in (combined[name], value)).split(",")
+            value = _flag_value(",".join(dict.fromkeys(filter(None, entries))))
+        combined[name] = value
+    return combined
 
 
 def _flag_name(name: Any) -> str:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrig._fitting import arrays
-from jaxrig._parallel import lazy
+from jaxrig._parallel import lazy, memory
 from jaxrig._parallel.inputs import PyTree, is_list_of_numbers, is_numeric
 from jaxrig._parallel.options import as_count
 
@@ -163,6 +163,7 @@ def as_dict(data: Any) -> Any:
 
 
 def _leading_shape(array: Any, count: int, name: str) -> tuple[int, ...]:
+    array = memory.unrolled(array, name)
     shape = (len(array),) if isinstance(array, list) and count == 1 else np.shape(array)
     if len(shape) < count > 1:  # whatever reads the data refuses a scalar
         raise ValueError(f"{name} has shape {shape}, which has fewer axes than set_axes={count}.")

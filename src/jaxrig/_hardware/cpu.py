@@ -7,15 +7,7 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxrig._hardware import cgroups
-
-# Within one scheduler, the first variable that is set is the nearest to this process's share.
-_SCHEDULER_VARIABLES = (
-    ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"),
-    ("NCPUS", "PBS_NUM_PPN", "PBS_NP"),
-    ("NSLOTS",),
-    ("LSB_DJOB_NUMPROC",),
-)
+from jaxrig._hardware import allocations, cgroups
 
 
 def visible_cores() -> int:
@@ -34,17 +26,8 @@ def share(cores: int, place: int, sharers: int) -> int:
 
 def core_budget(root: Path = Path("/")) -> tuple[int, str]:
     """The least of affinity, cgroup quota and scheduler allocation, and which of them it is."""
-    limits = [(visible_cores(), "affinity"), *_cgroup_quotas(root), *_allocations()]
+    limits = [(visible_cores(), "affinity"), *_cgroup_quotas(root), *allocations.cores()]
     return min(limits, key=lambda limit: limit[0])
-
-
-def _allocations() -> Iterator[tuple[int, str]]:
-    for variables in _SCHEDULER_VARIABLES:
-        for variable in variables:
-            text = os.environ.get(variable, "").strip()
-            if text.isdecimal() and int(text) > 0:
-                yield int(text), variable
-                break
 
 
 def _cgroup_quotas(root: Path) -> Iterator[tuple[int, str]]:

@@ -1,31 +1,31 @@
 """How much memory is free."""
 
 import math
-import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrig._hardware import cgroups
+from jaxrig._hardware import allocations, cgroups
 
-# Per version: the files of the limit and the use, and the prefix of the totals in memory.stat.
+# Per version: the files of the limits and of the use, and the prefix of the totals in memory.stat.
 _CGROUP_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    2: ("memory.max", "memory.current", ""),
+    1: (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    2: (("memory.max", "memory.high"), "memory.current", ""),
 }
 
 
-def host_total() -> int | None:
-    if not hasattr(os, "sysconf"):
-        return None
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def host_total() -> int:
+    import psutil  # not at start-up, which it would slow
+
+    return int(psutil.virtual_memory().total)
 
 
 def host_free(root: Path = Path("/")) -> float:
-    """In bytes: the least of what the system and each control group have left."""
-    kilobytes = _figures(root / "proc/meminfo").get("MemAvailable:")
-    system = (host_total() or math.inf) if kilobytes is None else kilobytes * 1024
-    return min([system, *_cgroup_room(root)])
+    """In bytes: the least that the system, a control group, `ulimit` or SLURM has left."""
+    import psutil
+
+    return min([int(psutil.virtual_memory().available), *_cgroup_room(root), *_process_room()])
 
 
 def free(device: Any) -> float:
@@ -37,12 +37,28 @@ def free(device: Any) -> float:
 
 def _cgroup_room(root: Path) -> Iterator[int]:
     for version, folder in cgroups.folders("memory", root):
-        *files, prefix = _CGROUP_FILES[version]
-        limit, used = (cgroups.read(folder / file).strip() for file in files)
-        if limit.isdecimal() and used.isdecimal():
+        limit_files, use_file, prefix = _CGROUP_FILES[version]
+        texts = (cgroups.read(folder / file).strip() for file in limit_files)
+        limits = [int(text) for text in texts if text.isdecimal()]
+        if limits and (used := cgroups.read(folder / use_file).strip()).isdecimal():
             stat = _figures(folder / "memory.stat")
             cached = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
-            yield max(0, int(limit) - int(used) + cached)  # cached files make way
+            yield max(0, min(limits) - int(used) + cached)  # cached files make way
+
+
+def _process_room() -> Iterator[int]:
+    import psutil
+
+    if sys.platform != "linux":
+        return
+    process = psutil.Process()
+    used = process.memory_info()
+    for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+        if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+            yield max(0, limit - taken)
+    # A process that is past its allocation and still alive is not being held to it.
+    if (room := (allocations.memory() or 0) - (used.rss - used.shared)) > 0:
+        yield room
 
 
 def _figures(path: Path) -> dict[str, int]:

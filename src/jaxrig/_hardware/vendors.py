@@ -4,18 +4,20 @@ The rows from Hygon to Sunrise follow the FlagGems project's table of its back e
 Google and Apple follow JAX's issue tracker. A probe of the live device overrules them.
 """
 
+import itertools
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-# Per platform: its driver's device file, and the variable that can hide its devices.
+# Per platform: its driver's device file, and the variables that each list the devices to be seen.
 _DRIVERS = {
     "cuda": ("/dev/nvidiactl", "CUDA_VISIBLE_DEVICES"),
-    "rocm": ("/dev/kfd", "ROCR_VISIBLE_DEVICES"),
+    "rocm": ("/dev/kfd", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
 }
-# Under WSL the device file is every maker's, so NVIDIA's library is the sign.
-_WSL_CUDA = "/usr/lib/wsl/lib/libcuda.so.1"
+# Under WSL the device file is every maker's, so the maker's libraries are the sign.
+_WSL_DEVICE = "/dev/dxg"
+_WSL_LIBRARIES = {"cuda": "/usr/lib/wsl/lib/libcuda.so.1", "rocm": "/opt/rocm"}
 
 GPU_PLATFORMS = tuple(_DRIVERS)
 
@@ -60,9 +62,25 @@ def identify(description: str) -> Vendor:
 
 def gpu_absence(platform: str) -> str | None:
     """Why no GPU of this platform can be seen, or `None` if one can."""
-    file, variable = _DRIVERS[platform]
-    if not (Path(file).exists() or (platform == "cuda" and Path(_WSL_CUDA).exists())):
+    file, *variables = _DRIVERS[platform]
+    is_in_wsl = Path(_WSL_DEVICE).exists() and Path(_WSL_LIBRARIES[platform]).exists()
+    if not (Path(file).exists() or is_in_wsl):
         return f"{file} does not exist"
-    if os.environ.get(variable, "all").strip() in ("", "-1"):
-        return f"{variable}={os.environ[variable]!r} hides it"
+    for variable in variables:
+        if _listed(variable) == []:
+            return f"{variable}={os.environ[variable]!r} hides it"
     return None
+
+
+def visible_gpus(platform: str) -> list[str] | None:
+    """As the platform's variables list them; `None` if none is set."""
+    lists = [_listed(variable) for variable in _DRIVERS[platform][1:]]
+    return min((names for names in lists if names is not None), key=len, default=None)
+
+
+def _listed(variable: str) -> list[str] | None:
+    """Drivers stop at an entry that names no device, such as -1 or SLURM's NoDevFiles."""
+    if os.environ.get(variable, "all") == "all":  # a word of NVIDIA's containers
+        return None
+    entries = map(str.strip, os.environ[variable].split(","))
+    return list(itertools.takewhile(re.compile(r"\d|GPU-|MIG-").match, entries))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.extend
 
+from jaxrig._hardware import devices, vendors
 from jaxrig._triton.launches import GpuType, Runner
 
 _LONGEST_FAULT = 400
@@ -28,9 +29,8 @@ target: contextvars.ContextVar[GpuType | None] = contextvars.ContextVar("target"
 @functools.cache
 def attached() -> Gpu | None:
     device = jax.local_devices()[0]
-    if device.platform != "gpu":
+    if (platform := devices.platform_name(device)) not in vendors.GPU_PLATFORMS:
         return None
-    platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
     return Gpu(platform, device.device_kind, runner_for(GpuType(platform, None)))
 
 

@@ -1,0 +1,71 @@
+"""The files of a compile cache, in JAX's layout, read and written with no lock.
+
+With a cap, JAX's own store takes one lock for each read and write, and each write lists the folder.
+On a shared file system, or with thousands of entries, that costs more than compiling.
+"""
+
+import contextlib
+import os
+import random
+import time
+import uuid
+from pathlib import Path
+
+_ENTRY, _TIME, _DRAFT = "-cache", "-atime", "-draft"
+
+# The folder is trimmed about once for each 1/64 of the cap that is written, by whichever process.
+_TRIMS_PER_CAP = 64
+_SHARE_KEPT = 7 / 8
+_ABANDONED_SECONDS = 3600
+
+
+class CacheFiles:
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        """-1 is no cap."""
+        self._folder, self._most_bytes = folder, most_bytes
+
+    def read(self, key: str) -> bytes | None:
+        path = self._folder / f"{key}{_ENTRY}"
+        try:
+            entry = path.read_bytes()
+        except FileNotFoundError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the least recently used go first
+        return entry
+
+    def write(self, key: str, entry: bytes) -> None:
+        """A reader sees all of it or nothing, even if this process is killed."""
+        if 0 <= self._most_bytes <= len(entry):
+            return
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        chance = _TRIMS_PER_CAP * len(entry) / self._most_bytes
+        if random.SystemRandom().random() < chance:  # the user's own stream is left alone
+            self._trim(_SHARE_KEPT * self._most_bytes - len(entry))
+        # A child that uses JAX's own store cannot evict an entry that lacks this file.
+        (self._folder / f"{key}{_TIME}").write_bytes(time.time_ns().to_bytes(8, "little"))
+        draft = self._folder / f"{uuid.uuid4().hex}{_DRAFT}"
+        try:
+            draft.write_bytes(entry)
+            draft.replace(self._folder / f"{key}{_ENTRY}")
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def remove(self, key: str) -> None:
+        for suffix in (_ENTRY, _TIME):
+            with contextlib.suppress(OSError):
+                (self._folder / f"{key}{suffix}").unlink()
+
+    def _trim(self, room: float) -> None:
+        files = []
+        for path in (*self._folder.glob(f"*{_ENTRY}"), *self._folder.glob(f"*{_DRAFT}")):
+            with contextlib.suppress(FileNotFoundError):  # another process may be trimming too
+                status = path.stat()
+                files.append((status.st_mtime, status.st_size, path))
+        for used, size, path in sorted(files, reverse=True):
+            if (room := room - size) >= 0:
+                continue
+            if path.name.endswith(_ENTRY):
+                self.remove(path.name.removesuffix(_ENTRY))
+            elif time.time() - used > _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,77 @@
+"""This process's place in a job that `srun` or `mpirun` started, from their variables.
+
+Left to detect a cluster itself, JAX would go on to ask cloud metadata servers.
+"""
+
+import importlib.util
+import os
+import re
+import socket
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxrig._errors import ConfigError
+from jaxrig._hardware.allocations import number
+
+_LOOPBACK = "127.0.0.1"
+_ORTE_ADDRESS = "OMPI_MCA_orte_hnp_uri"
+_PORTS = range(2**16 - 2**12, 2**16)  # those that JAX chooses from
+
+
+class Launch(NamedTuple):
+    launcher: str
+    num_processes: int
+    process_id: int
+    local_process_id: int
+    job: str
+    """The same in all of its processes, and different for another job."""
+    first_host: Callable[[], str]
+
+    def coordinator(self) -> str:
+        port = number("JAX_COORDINATOR_PORT") or _PORTS[zlib.crc32(self.job.encode()) % len(_PORTS)]
+        return f"{self.first_host()}:{port}"
+
+
+def find() -> Launch | None:
+    """Open MPI comes first, since `mpirun` may be run inside a SLURM job."""
+    return _open_mpi() or _slurm()
+
+
+def _open_mpi() -> Launch | None:
+    if not (count := number("OMPI_COMM_WORLD_SIZE")):
+        return None
+    # Open MPI 4 has the first, and 5 only the second.
+    job = os.environ.get(_ORTE_ADDRESS) or os.environ.get("PMIX_NAMESPACE", "")
+    is_on_one_host = number("OMPI_COMM_WORLD_LOCAL_SIZE") == count
+    ranks = number("OMPI_COMM_WORLD_RANK"), number("OMPI_COMM_WORLD_LOCAL_RANK")
+    return Launch(
+        "Open MPI", count, *ranks, job, lambda: _LOOPBACK if is_on_one_host else _mpi_host(job)
+    )
+
+
+def _mpi_host(job: str) -> str:
+    """The variables name only the host of `mpirun`, where process 0 goes unless it is told not."""
+    if address := re.search(r"tcp://([^,:]+)|tcp6://\[([^,\]]+)", job):
+        return address[1] or f"[{address[2]}]"
+    if importlib.util.find_spec("mpi4py"):
+        from mpi4py import MPI
+
+        return str(MPI.COMM_WORLD.bcast(socket.gethostname()))
+    if namespace := re.fullmatch(r"(?:prterun|mpirun|mpiexec)-(.+)-\d+@\d+", job):
+        return namespace[1]
+    raise ConfigError(
+        "coordinator='auto' found Open MPI, but its variables do not name the host of process 0. "
+        "Install mpi4py, or set coordinator='host:port' to that host."
+    )
+
+
+def _slurm() -> Launch | None:
+    count = number("SLURM_STEP_NUM_TASKS") or number("SLURM_NTASKS")
+    hosts = os.environ.get("SLURM_STEP_NODELIST")  # the batch script itself has none
+    if not (count and hosts and "SLURM_PROCID" in os.environ):
+        return None
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]  # of "node[03-09],gpu1"
+    job = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+    ranks = number("SLURM_PROCID"), number("SLURM_LOCALID")
+    return Launch("SLURM", count, *ranks, job, lambda: _LOOPBACK if first == hosts else first)

@@ -1,0 +1,96 @@
+"""What a batch scheduler says that it has given this job on this machine."""
+
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jaxrig._hardware import cgroups
+
+Cores = tuple[int, str]
+"""A count, and the variable that gave it."""
+
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES")
+# SLURM numbers a batch script's step, and an interactive one, down from 2**32.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+def cores() -> Iterator[Cores]:
+    """From each scheduler, the count that is nearest to what this process may use."""
+    for counts in (_slurm(), _pbs(), _grid_engine(), _lsf()):
+        yield from [found for found in counts if found[0]][:1]
+
+
+def is_per_task(variable: str) -> bool:
+    """Whether that count is one task's, and not for all of this machine's tasks to share."""
+    return variable == "SLURM_CPUS_PER_TASK" or (variable == "NCPUS" and _is_mpi_rank())
+
+
+def memory() -> int | None:
+    """In bytes. SLURM enforces it only where it has been set up to."""
+    megabytes = number("SLURM_MEM_PER_NODE")
+    megabytes = megabytes or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
+    return megabytes * 2**20 or None
+
+
+def excludes_gpus() -> bool:
+    """A SLURM job that asked for none may still land on a node that has some."""
+    return "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, _SLURM_GPUS))
+
+
+def number(variable: str) -> int:
+    """0 if it is unset, or is no number."""
+    return _total([os.environ.get(variable, "").strip()])
+
+
+def _slurm() -> list[Cores]:
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_task = _is_mpi_rank() or (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP)
+    counts = _counts("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
+    return counts if is_task else counts[::-1]  # the batch script has all of its node's
+
+
+def _pbs() -> list[Cores]:
+    """`NCPUS` is for one rank, and the file has a line for each."""
+    ranks = len(_on_this_host((row[0], "1") for row in _rows("PBS_NODEFILE")))
+    whole = number("NCPUS") * ranks if ranks > 1 and not _is_mpi_rank() else 0
+    return [(whole, "PBS_NODEFILE"), *_counts("NCPUS", "PBS_NUM_PPN", "PBS_NP")]
+
+
+def _grid_engine() -> list[Cores]:
+    """`NSLOTS` is for all of the job's machines."""
+    slots = _on_this_host((row[0], row[1]) for row in _rows("PE_HOSTFILE") if row[1:])
+    return [(_total(slots), "PE_HOSTFILE"), *_counts("NSLOTS")]
+
+
+def _lsf() -> list[Cores]:
+    """So is `LSB_DJOB_NUMPROC`."""
+    words = os.environ.get("LSB_MCPU_HOSTS", "").split()
+    slots = _on_this_host(zip(words[::2], words[1::2], strict=False))
+    return [(_total(slots), "LSB_MCPU_HOSTS"), *_counts("LSB_DJOB_NUMPROC")]
+
+
+def _is_mpi_rank() -> bool:
+    return any(variable in os.environ for variable in _MPI_RANKS)
+
+
+def _counts(*variables: str) -> list[Cores]:
+    return [(number(variable), variable) for variable in variables]
+
+
+def _total(texts: Iterable[str]) -> int:
+    return sum(int(text) for text in texts if text.isdecimal())
+
+
+def _rows(variable: str) -> list[list[str]]:
+    """The words of each line of the file that it names."""
+    text = cgroups.read(Path(os.environ[variable])) if variable in os.environ else ""
+    return [row for row in map(str.split, text.splitlines()) if row]
+
+
+def _on_this_host(slots: Iterable[tuple[str, str]]) -> list[str]:
+    def short(host: str) -> str:
+        return host.partition(".")[0].lower()
+
+    return [count for host, count in slots if short(host) == short(platform.node())]
