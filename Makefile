@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test quick test-triton lint docs release-check bench gpu-check
+.PHONY: demo test quick test-triton lint docs release-check scheduler-check kill-check bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrig demo
@@ -34,6 +34,15 @@ docs: $(VENV)/.installed-docs
 
 release-check: $(VENV)/.installed-docs
 	$(BIN)/pytest tests/release
+
+# As root. The daemons listen on every interface, so they get a network that has only loopback.
+# Its second address lets SLURM's look-ups find a configured interface.
+scheduler-check: $(VENV)/.installed-dev
+	unshare --net --pid --fork --mount-proc sh -c 'ip link set lo up && \
+		ip address add 127.0.0.2 dev lo && $(BIN)/pytest tests/schedulers'
+
+kill-check: $(VENV)/.installed-dev
+	$(BIN)/python tests/kill_check.py
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) joblib parajax

@@ -26,6 +26,9 @@ CAN_TIE_RESULTS = _JAXLIB >= (0, 12)
 RUNS_LOOPS_AS_THUNKS = _JAXLIB < (0, 12)
 """Unless it is asked for one native function, XLA starts every fusion of a loop separately."""
 
+CACHE_HITS_WARN_OF_SIGILL = _JAXLIB < (0, 12)
+"""XLA takes its own tuning hints for features that the processor lacks, and logs an error."""
+
 LIBRARY_FUSIONS_LACK = {
     "sin": _JAXLIB < (0, 11),
     "cos": _JAXLIB < (0, 11),

@@ -99,8 +99,9 @@ def test_a_missing_extra_gives_the_command_and_then_works(installed, wheel, extr
 
 
 @pytest.mark.timeout(900)
-def test_the_cuda_extra_resolves(installed, wheel):
+@pytest.mark.parametrize(("extra", "version"), [("cuda", 13), ("cuda12", 12)])
+def test_the_cuda_extras_resolve(installed, wheel, extra, version):
     """It is gigabytes, of no use without a GPU."""
-    assert "jax-cuda13-plugin" in installed(
-        "pip", "install", "--dry-run", f"{wheel}[cuda]"
+    assert f"jax-cuda{version}-plugin" in installed(
+        "pip", "install", "--dry-run", f"{wheel}[{extra}]"
     ).replace("_", "-")

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrig import _jax_internals
+from jaxrig import _jax_internals, _versions
 from jaxrig._config import values
 from jaxrig._config.cache_files import CacheFiles
 from jaxrig._config.declarations import Change, Choice
@@ -154,23 +154,13 @@ def _use(choice: Choice, folder: Path | None) -> None:
             if _jax_internals.global_option(option) == theirs:
                 write_option(option, ours)
         store = _jax_internals.with_verification(_ForgivingStore(folder))
-        _silence_false_alarms()
+        if _versions.CACHE_HITS_WARN_OF_SIGILL:  # falsely: the folder is this processor's own
+            _jax_internals.load_cached_programs_quietly()
     location = None if choice.value == "off" else str(folder or choice.value)
     write_option("jax_compilation_cache_dir", location, choice.rank)
     if location and not _jax_internals.option("jax_enable_compilation_cache"):
         write_option("jax_enable_compilation_cache", True)
     _jax_internals.use_compile_cache(store)
-
-
-def _silence_false_alarms() -> None:
-    """An older jaxlib takes its tuning hints for missing features, and logs of SIGILL at each hit.
-
-    The folder is this processor's own, so there is no such risk.
-    """
-    import jaxlib.version
-
-    if jaxlib.version.__version_info__ < (0, 12):
-        _jax_internals.load_cached_programs_quietly()
 
 
 def root_in_use() -> str:
