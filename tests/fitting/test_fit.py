@@ -313,7 +313,9 @@ def test_without_x64_large_integers_do_not_wrap():
         assert_allclose(
             jaxrig.fit(lambda p, t: p * t, times, 2e-9 * times, 1e-9).params, 2e-9, 1e-5
         )
-        assert_allclose(jaxrig.bootstrap(jnp.mean, times, n=9, key=0).estimate, times.mean(), 1e-5)
+        with pytest.warns(jaxrig.JaxrigWarning, match="float32"):
+            found = jaxrig.bootstrap(jnp.mean, times, n=9, key=0)
+        assert_allclose(found.estimate, times.mean(), 1e-5)
 
 
 @pytest.mark.slow

@@ -180,7 +180,7 @@ def _without_static(p0: PyTree, holds_options: bool) -> tuple[PyTree, tuple[Any,
 
 def _is_option(tree: PyTree, path: Any, leaf: Any) -> bool:
     """Whether it is a flag, or a whole number in a dataclass's field that is declared as one."""
-    if type(leaf) is not int or not isinstance(path[-1], jax.tree_util.GetAttrKey):
+    if not (type(leaf) is int and path and isinstance(path[-1], jax.tree_util.GetAttrKey)):
         return type(leaf) is bool
     for key in path[:-1]:
         tree = dict(jax.tree.leaves_with_path(tree, lambda x, top=tree: x is not top))[(key,)]
