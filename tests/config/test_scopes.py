@@ -145,12 +145,12 @@ LIBRARY = """
         ("jaxrig.configure(x64=False, cpu_devices=2)", "", {}, "False 2"),
         ("jaxrig.configure(cores=5)", "", {}, "True 5"),
         ("", "", {"JAX_ENABLE_X64": "0", "JAXRIG_CPU_DEVICES": "2"}, "False 2"),
+        ("", "", {"JAXRIG_X64": "1"}, "True 3"),
         ("kept = jax.device_put(1, jax.devices()[0])", "", {}, "True 1"),
     ],
 )
 def test_compat_at_an_import_gives_way_to_the_user(fresh, before, after, env, found):
     fresh.write("site/library.py", LIBRARY)
-    after = "jaxrig.configure()" if env else after
     code = f"import jax\n{before}\nimport library\n{after}\nprint(jax.config.jax_enable_x64, jax.device_count())"
     assert fresh(code, JAXRIG_CORES="3", **env).strip() == found
 

@@ -71,15 +71,15 @@ def configure_one(name: str, value: Any, source: str) -> None:
 def suggest_one(name: str, value: Any, source: str) -> None:
     """The same for a library that is being imported. It gives way to the user."""
     wish = choose_all({name: value}, source, Rank.PREFERRED)
-    is_configured = name in record.applied and record.applied[name].rank != Rank.PREFERRED
-    if sources.resolve()[name].rank > Rank.PREFERRED:
+    met = record.applied.get(name)
+    if met and met.rank > Rank.PREFERRED:
         return
-    if is_configured and _is_too_late(name, wish[name].value):
+    if met and met.rank == Rank.DEFAULT and _is_too_late(name, wish[name].value):
         return
     excusable = (ConfigError,) if _jax_internals.is_running() else ()
     with contextlib.suppress(*excusable), _changing() as change:
         record.preferred.update(wish)
-        applying.apply(wish, change)
+        applying.apply([name], change)  # the user's variable or file, if there is one
 
 
 def settings() -> Settings:
