@@ -229,7 +229,8 @@ def test_a_range_too_long_for_memory_is_refused_at_once(call, length):
 
 
 @pytest.mark.parametrize(
-    "numbers", [range(5), range(9, -4, -3), range(3, 3), range(2**40, 2**40 + 2)]
+    "numbers",
+    [range(5), range(9, -4, -3), range(3, 3), range(0, 5, 2**70), range(2**40, 2**40 + 2)],
 )
 def test_a_range_is_mapped_as_its_numbers(numbers):
     assert jaxrig.map(lambda i: i, numbers).tolist() == list(numbers)

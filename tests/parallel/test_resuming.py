@@ -2,15 +2,23 @@
 
 import dataclasses
 import functools
+import io
 import json
+import os
+import time
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tqdm
 from jax.experimental import io_callback
 
 import jaxrig
+from jaxrig._hardware import memory
+from jaxrig._jaxpr import callbacks
+from jaxrig._parallel.host import spot_checks
 
 XS = np.linspace(0, 10, 200)
 THRESHOLD = 1.0
@@ -83,6 +91,71 @@ def test_a_callback_that_reads_a_changed_file_is_refused(tmp_path):
     table.write_text("2")
     with pytest.raises(jaxrig.CheckpointError, match="come out differently now"):
         jaxrig.map(fn, XS, checkpoint=tmp_path / "run")
+
+
+def test_a_step_in_a_callback_is_not_taken_for_rounding(tmp_path):
+    table, xs = tmp_path / "factor.txt", np.arange(1, 9) / 10
+    fn = pure(lambda x: np.floor(10 * x) * float(table.read_text()))
+    table.write_text("1")
+    begin(fn, tmp_path / "run", xs)
+    table.write_text("2")
+    with pytest.raises(jaxrig.CheckpointError, match="come out differently now"):
+        jaxrig.map(fn, xs, checkpoint=tmp_path / "run")
+
+
+def reading(value):
+    held = [value]
+    return lambda x: x * len(held)
+
+
+def with_a_bar():
+    bar = tqdm.tqdm(file=io.StringIO(), mininterval=time.time() % 1 + 1)
+    return lambda x: bar.update() or x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: reading(time.time()),
+        lambda: reading(time.perf_counter()),
+        lambda: reading([os.getpid(), f"scratch_{os.getpid()}.in"]),
+        with_a_bar,
+    ],
+)
+def test_what_differs_in_every_run_is_no_change(tmp_path, monkeypatch, make):
+    for pid, run in ((1234, begin), (5678, lambda fn, to: jaxrig.map(fn, XS, checkpoint=to))):
+        monkeypatch.setattr(callbacks, "os", SimpleNamespace(getpid=lambda: pid, path=os.path))  # noqa: B023
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", callbacks.os.getpid)
+            fn = impure(make())
+        found = run(fn, tmp_path)
+    np.testing.assert_array_equal(found, XS)
+
+
+def test_a_table_that_is_loaded_when_first_needed_is_no_change(tmp_path):
+    begin(impure(reading(np.ones(3))), tmp_path)
+    np.testing.assert_array_equal(jaxrig.map(impure(reading(None)), XS, checkpoint=tmp_path), XS)
+
+
+def test_a_pure_callback_whose_results_stand_resumes_with_a_warning(tmp_path):
+    begin(pure(reading("Monday")), tmp_path)
+    with pytest.warns(jaxrig.JaxrigWarning, match=r"held\[0\] has changed"):
+        found = jaxrig.map(pure(reading("Tuesday")), XS, checkpoint=tmp_path)
+    np.testing.assert_array_equal(found, XS)
+
+
+def test_a_callback_may_read_anything(tmp_path):
+    class Prickly:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    (deleted := jnp.ones(3)).delete()
+    odd = [Prickly(), deleted, 10**5000]
+    begin(impure(reading([*odd, jax.random.key(0)])), tmp_path)
+    with pytest.raises(jaxrig.CheckpointError, match=r"held\[0\]\[3\] has changed"):
+        begin(impure(reading([*odd, jax.random.key(1)])), tmp_path)
 
 
 def test_a_callbacks_own_log_is_no_change_and_its_effects_are_not_repeated(tmp_path):
@@ -189,6 +262,15 @@ def test_imap_keeps_the_values_that_it_began_with(tmp_path, size, is_captured):
     np.testing.assert_allclose(jaxrig.map(fn, np.ones(4), args=args, checkpoint=tmp_path), wanted)
 
 
+def test_an_array_too_large_to_copy_is_used_where_it_is(tmp_path, monkeypatch):
+    table = np.lib.format.open_memmap(tmp_path / "table.npy", "w+", float, (2**24,))
+    table[:2] = 3, 4
+    monkeypatch.setattr(memory, "host_free", lambda: table.nbytes)
+    with pytest.warns(jaxrig.JaxrigWarning, match="too large to copy.*mode='r'"):
+        stream = jaxrig.imap(lambda i, table: table[i], range(2), args=(table,))
+    assert next(stream)[1].tolist() == [3, 4]
+
+
 def test_items_that_change_during_imap_are_not_saved(tmp_path):
     xs = XS.copy()
     stream = jaxrig.imap(jnp.square, xs, chunk_size=100, checkpoint=tmp_path)
@@ -198,3 +280,13 @@ def test_items_that_change_during_imap_are_not_saved(tmp_path):
         next(stream)
     assert rows == slice(0, 100)
     np.testing.assert_allclose(jaxrig.map(jnp.square, XS, checkpoint=tmp_path), XS**2)
+
+
+def test_after_a_revision_an_undetermined_fit_is_known_by_its_deviance():
+    def row(params, stderr, deviance):
+        return [np.array(params), np.array(stderr), np.array(deviance), np.array(7)]
+
+    saved = row([1.0, 2.0], [0.1, np.inf], 30.0)
+    assert spot_checks.agree_after_revision(saved, row([1.0, 9.0], [0.2, np.inf], 30.0 + 1e-7))
+    assert not spot_checks.agree_after_revision(saved, row([1.0, 9.0], [0.1, np.inf], 30.1))
+    assert not spot_checks.agree_after_revision(saved, row([1.0, 9.0], [0.1, 0.1], 30.0))

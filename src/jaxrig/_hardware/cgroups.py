@@ -17,8 +17,8 @@ def folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
 
 
 def read(path: Path) -> str:
-    """A file of /proc or /sys; empty where the system lacks it."""
+    """A file of the system or the scheduler; empty if it is not there."""
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

@@ -1,9 +1,12 @@
 """The user's host callbacks in a jaxpr, and the variables that they read, as far as can be seen."""
 
+import contextlib
 import functools
 import itertools
 import os
+import re
 import sys
+import time
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +25,7 @@ _MOST_ENTRIES = 256
 _MOST_VARIABLES = 4096
 _MOST_ELEMENTS = 2**16
 
+_CLOCK_SLACK_SECONDS = 2
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 Digests = Iterator[tuple[str, str]]
@@ -49,13 +53,16 @@ def variables(callbacks: list[Any]) -> dict[str, str]:
 
 def _look(name: str, value: Any, words: tuple[str, ...], path: tuple[int, ...]) -> Digests:
     """`words` are the names and strings in the code that reads `value`."""
-    if id(value) in path or len(path) > _DEEPEST:
-        return
-    if isinstance(value, str):
-        if not os.path.isabs(value):  # noqa: PTH117  (a job may move to another machine)
+    if id(value) not in path and len(path) <= _DEEPEST:
+        with contextlib.suppress(Exception):  # an object may answer a look in any way it likes
+            yield from _digests(name, value, words, path)
+
+
+def _digests(name: str, value: Any, words: tuple[str, ...], path: tuple[int, ...]) -> Digests:
+    if isinstance(value, (str, bytes, *_NUMBERS)):
+        value = value.item() if isinstance(value, np.generic) else value
+        if not _is_of_this_run(value):
             yield name, repr(value)
-    elif value is None or isinstance(value, (bytes, *_NUMBERS)):
-        yield name, repr(value.item() if isinstance(value, np.generic) else value)
     elif isinstance(value, np.ndarray | jax.Array):
         yield name, _of_array(value)
     else:
@@ -67,6 +74,24 @@ def _look(name: str, value: Any, words: tuple[str, ...], path: tuple[int, ...]) 
             yield f"{code.co_qualname} ({sys.implementation.cache_tag})", digest.of_callback(code)
         for part, inner in _parts(name, value, words):
             yield from _look(part, inner, words, (*path, id(value)))
+
+
+def _is_of_this_run(value: Any) -> bool:
+    """Whether it looks like a path, this process's number or a time in its life."""
+    if isinstance(value, str):
+        return os.path.isabs(value) or str(os.getpid()) in re.findall(r"\d+", value)  # noqa: PTH117
+    if not isinstance(value, float):
+        return bool(value == os.getpid())
+    age = time.time() - _start_time() + _CLOCK_SLACK_SECONDS
+    clocks = time.time(), time.monotonic(), time.perf_counter()
+    return not value.is_integer() and any(now - age <= value <= now for now in clocks)
+
+
+@functools.cache
+def _start_time() -> float:
+    import psutil
+
+    return float(psutil.Process().create_time())
 
 
 def _parts(name: str, value: Any, words: tuple[str, ...]) -> list[tuple[str, Any]]:
@@ -102,7 +127,7 @@ def _of_function(function: types.FunctionType, words: tuple[str, ...]) -> list[t
 def _attributes(name: str, owner: Any, words: tuple[str, ...]) -> list[tuple[str, Any]]:
     """Those that the code names. No property is run, and no library is entered."""
     is_module = isinstance(owner, types.ModuleType)
-    if is_module and (hasattr(owner, "__path__") or is_frameworks(vars(owner).get("__file__", ""))):
+    if is_module and (hasattr(owner, "__path__") or _is_library(vars(owner).get("__file__", ""))):
         return []
     found = {}
     for word in words:
@@ -117,7 +142,11 @@ def _attributes(name: str, owner: Any, words: tuple[str, ...]) -> list[tuple[str
 
 def _users_code(value: Any) -> types.CodeType | None:
     is_function = isinstance(value, types.FunctionType)
-    return value.__code__ if is_function and not is_frameworks(value.__code__.co_filename) else None
+    return value.__code__ if is_function and not _is_library(value.__code__.co_filename) else None
+
+
+def _is_library(file: str) -> bool:
+    return is_frameworks(file) or "site-packages" in file or "dist-packages" in file
 
 
 def _words_of(method: types.MethodType) -> tuple[str, ...]:
@@ -142,7 +171,10 @@ def _contents(cell: types.CellType) -> Any:
 
 def _of_array(x: Any) -> str:
     """A large one is known by evenly spaced elements."""
-    if isinstance(x, jax.core.Tracer) or x.dtype.kind not in "biufc":
+    if isinstance(x, jax.core.Tracer):
+        return digest.of_type(x)
+    x = jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    if x.dtype.kind not in "biufc":
         return digest.of_type(x)
     picked = np.arange(0, x.size, max(1, x.size // _MOST_ELEMENTS))
     return digest.join([digest.of_type(x), digest.of_array(np.asarray(x).flat[picked])])

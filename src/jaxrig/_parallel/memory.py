@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._errors import MemoryLimitError
+from jaxrig._errors import MemoryLimitError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
@@ -93,7 +93,7 @@ def unrolled(numbers: Any, name: str) -> Any:
             f"{name}={numbers} would take {describe(need)} as an array, and {describe(free)} is "
             "free. Check its ends, or take it in smaller ranges."
         )
-    if max(map(abs, (numbers.start, numbers.stop, numbers.stop - numbers.start))) >= 2**63:
+    if max(map(abs, (numbers.start, numbers.stop, numbers.step))) >= 2**62:
         return np.asarray(numbers)
     return numbers.start + numbers.step * np.arange(count)
 
@@ -109,6 +109,12 @@ def snapshot(x: Any) -> Any:
     while isinstance(owner, np.ndarray) and not isinstance(owner, np.memmap):
         owner = owner.base
     if not isinstance(x, np.ndarray) or getattr(owner, "mode", None) == "r":
+        return x
+    if x.nbytes > _ALWAYS_FREE and x.nbytes > memory.host_free() / 2:
+        warn(
+            f"An array of {describe(x.nbytes)} is too large to copy, so writing to it would change "
+            "the results. If it is a memory map, open it with mode='r'."
+        )
         return x
     copy = aligned(x.shape, x.dtype)
     copy[...] = x

@@ -19,7 +19,7 @@ import numpy as np
 import jaxrig
 from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
-from jaxrig._errors import CheckpointError
+from jaxrig._errors import CheckpointError, warn
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._jaxpr.traversal import equations
 from jaxrig._parallel import frozen
@@ -46,6 +46,7 @@ _PARTIALS = re.compile(rf"{_PARTIAL}(\.\d+)?")
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
 
 _MOST_MANIFEST_BYTES = 2**24
+_STREAM_OPTION = "jax_threefry_partitionable"
 _CHUNKS_CHECKED = 8
 _ITEMS_FOR_ANOTHER_DIGEST = 64
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however few are taken
@@ -192,8 +193,7 @@ class Checkpoint(ChunkFiles):
         # What is read only as the program is compiled or run, and so is not in its digest.
         self._variables = callbacks.variables(self._callbacks)
         if any(name.startswith(("random_", "threefry")) for name in cost.primitives):
-            option = "jax_threefry_partitionable"
-            self._variables[option] = str(_jax_internals.option(option))
+            self._variables[_STREAM_OPTION] = str(_jax_internals.option(_STREAM_OPTION))
         # What can change the traced program without changing what it computes.
         tracer: list[object] = [jax.__version__]
         if "jaxrig_loop" in cost.primitives:
@@ -289,30 +289,39 @@ class Checkpoint(ChunkFiles):
             raise self._refusal(f"is from a run with {_DIFFERENCES[differences[0]]}")
         other = "is from another function, or one that captured other values"
         if theirs["fn"] == ours["fn"]:
-            self._compare_variables(saved.get("variables", {}))
-            if self._checks.contradict(self._spread):
-                raise self._refusal(
-                    f"{other}: saved items come out differently now. A host callback may read "
-                    "something that has changed, or one of JAX's options may have. It cannot resume"
-                )
-        elif is_revised:
-            if self._share_that_agrees() < _LEAST_SHARE_AFTER_REVISION:
-                raise self._refusal(other)
+            self._compare_what_no_digest_sees(saved.get("variables", {}))
         elif saved["traced_with"] == self._manifest["traced_with"]:
             raise self._refusal(other)
-        elif set(self._verdicts(spot_checks.agree)) != {True}:
+        elif not self._is_same_by_results():
             then, now = saved["traced_with"][0], jax.__version__
             versions = "" if then == now else f" (it ran on JAX {then}, and this is {now})"
             raise self._refusal(other + versions)
 
-    def _compare_variables(self, saved: dict[str, str]) -> None:
-        for name, value in self._variables.items():
-            if saved.get(name, value) != value:
-                raise self._refusal(
-                    f"is from another function: {name} has changed since it was begun",
-                    f"Put that back, or if no result depends on it, remove its line from "
-                    f"{_MANIFEST}. Or else",
-                )
+    def _compare_what_no_digest_sees(self, saved: dict[str, str]) -> None:
+        changed = [name for name, x in self._variables.items() if saved.get(name, x) != x]
+        change = f"{', '.join(changed[:3])} has changed since it was begun"
+        if _STREAM_OPTION in changed or (changed and not self._checks.can_repeat):
+            raise self._refusal(
+                f"is from another function: {change}",
+                f"Put that back, or if no result depends on it, remove its line from {_MANIFEST}. "
+                "Or else",
+            )
+        if self._checks.contradict(self._spread, is_suspect=bool(changed)):
+            guess = "a host callback may read something that has changed, or an option of JAX's"
+            raise self._refusal(
+                "is from another function: saved items come out differently now, and "
+                + (change if changed else guess)
+            )
+        if changed:
+            warn(
+                f"The checkpoint in {self._folder} resumes, since the items that were computed "
+                f"again agree, but {change}. If any result depends on that, use a new folder."
+            )
+
+    def _is_same_by_results(self) -> bool:
+        if self._revisions:  # another JAX moves a method's last digits, as a revision does
+            return self._share_that_agrees() >= _LEAST_SHARE_AFTER_REVISION
+        return set(self._verdicts(spot_checks.agree)) == {True}
 
     def _share_that_agrees(self) -> float:
         """A folder with nothing saved has nothing to contradict."""

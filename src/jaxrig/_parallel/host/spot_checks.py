@@ -23,9 +23,9 @@ Saved = dict[int, Row]
 
 _are_waived = contextvars.ContextVar("spot checks are waived", default=False)
 
-_MOST_ITEMS = 16
+# The most items that a check takes, and the seconds after which it begins no more.
+_ROUTINE, _THOROUGH = (16, 2), (1024, 30)
 _LEAST_ITEMS = 2
-_ENOUGH_SECONDS = 2
 
 _LOST_BITS = (2, 4, 6, 8)
 _MOST_SHARE_UNEXPLAINED = 0.25  # a count of steps may differ by chance, and then not on trial
@@ -50,29 +50,34 @@ class SpotChecks:
         self._trace, self._job, self._source = trace, job, trace.program.source
         self._compute, self._at_once = compute, max(workers, _LEAST_ITEMS)
 
-    def contradict(self, spread: Callable[[int], Saved]) -> bool:
+    @property
+    def can_repeat(self) -> bool:
+        """Whether an item can be computed again with no side effect."""
+        return not self._source.effects or self._can_be_quiet
+
+    def contradict(self, spread: Callable[[int], Saved], is_suspect: bool) -> bool:
         """Whether a program with the same digest gives other results, by more than its rounding.
 
-        `spread` gives up to that many saved items. Nothing that has a side effect is run.
+        `spread` gives up to that many saved items.
         """
-        if _are_waived.get() or (self._source.effects and not self._can_be_quiet):
+        if _are_waived.get() or not self.can_repeat:
             return False
-        is_foreign = bool(callbacks.of_users(self._source))
-        digits = 1 / 2 if is_foreign else 1 / 3
-        faults = [
-            not (agree(saved, fresh, digits) or self._is_rounding(item, saved, fresh, digits))
-            for item, saved, fresh in self._while_it_is_quick(spread(_MOST_ITEMS))
-        ]
-        return sum(faults) > (0 if is_foreign else _MOST_SHARE_UNEXPLAINED * len(faults))
+        count, seconds = _THOROUGH if is_suspect else _ROUTINE
+        checked = self._until(time.monotonic() + seconds, spread(count))
+        if callbacks.of_users(self._source):  # rounding cannot be tried on them, so is no excuse
+            return not all(agree(saved, fresh) for _, saved, fresh in checked)
+        faults = [not self._is_rounding(*both) for both in checked]
+        return sum(faults) > _MOST_SHARE_UNEXPLAINED * len(faults)
 
     def verdicts(self, saved: Saved, test: Callable[[Row, Row], bool]) -> list[bool]:
         """For a program with another digest, which has no other proof: side effects may recur."""
         return list(map(test, saved.values(), self._again(list(saved))))
 
-    def _while_it_is_quick(self, saved: Saved) -> Iterator[tuple[int, Row, Row]]:
-        items, deadline = list(saved), time.monotonic() + _ENOUGH_SECONDS
-        for start in range(0, len(items), self._at_once):
-            some = items[start : start + self._at_once]
+    def _until(self, deadline: float, saved: Saved) -> Iterator[tuple[int, Row, Row]]:
+        items = list(saved)
+        at_once = _LEAST_ITEMS if self._source.effects else self._at_once  # see `_again`
+        for start in range(0, len(items), at_once):
+            some = items[start : start + at_once]
             yield from zip(some, map(saved.__getitem__, some), self._again(some), strict=True)
             if time.monotonic() > deadline:
                 return
@@ -82,8 +87,10 @@ class SpotChecks:
             return [self._alone(item) for item in items]
         return self._compute(items)
 
-    def _is_rounding(self, item: int, saved: Row, fresh: Row, digits: float) -> bool:
+    def _is_rounding(self, item: int, saved: Row, fresh: Row) -> bool:
         """Another machine or batch rounds otherwise, which a chaotic function makes much of."""
+        if agree(saved, fresh, digits := 1 / 3):
+            return True
         trials = [self._alone(item, np.uint8(bits)) for bits in _LOST_BITS]
         return all(
             _is_close(old, new, digits)
@@ -117,7 +124,16 @@ def agree_after_revision(saved: Row, fresh: Row) -> bool:
     """It stops within its tolerance of the same answer, perhaps after another count of steps."""
     pairs: Sequence[Any] = list(zip(saved, fresh, strict=True))
     inexact = [pair for pair in pairs if jnp.issubdtype(pair[0].dtype, jnp.inexact)]
-    return all(_is_close(old, new, 1 / 3) for old, new in inexact or pairs)
+    if all(_is_close(old, new, 1 / 3) for old, new in inexact or pairs):
+        return True
+    # A fit with infinite errors stops anywhere along a valley, but at the same deviance, which is
+    # the last of its floats.
+    is_undetermined = any(not (np.isfinite(old) | np.isfinite(new)).all() for old, new in inexact)
+    return is_undetermined and _is_same_number(*inexact[-1])
+
+
+def _is_same_number(saved: np.ndarray, fresh: np.ndarray) -> bool:
+    return bool(saved.ndim == 0 and np.isfinite(saved) and _is_close(saved, fresh, 1 / 3))
 
 
 def _is_close(saved: np.ndarray, fresh: np.ndarray, digits: float) -> bool:
