@@ -24,7 +24,7 @@ from jaxrig._config import state
 from jaxrig._config.record import record
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import sizes
-from jaxrig._parallel.host import schedule
+from jaxrig._parallel.host import schedule, spot_checks
 
 
 @pytest.fixture(autouse=True)
@@ -332,7 +332,8 @@ def test_ctrl_c_stops_a_long_job_and_its_checkpoint_resumes(watch, monkeypatch, 
         patch.setattr(schedule.Schedule, "hand_in", interrupt_once)
         run()
     signal.signal(signal.SIGINT, handler)
-    found, traffic = watch(run)
+    with spot_checks.waived(if_=True):  # they would be counted too
+        found, traffic = watch(run)
     saved = -(-len(ROWS) // batch) - (traffic.dispatches - 1)  # one is the prologue
     assert saved - (10_000 // batch + 1) in (0, 1)  # the next had been dispatched already
     np.testing.assert_allclose(found, NORMS)

@@ -289,7 +289,8 @@ class TestCheckpoints:
         count(from_zero, warmup=10, draws=60, checkpoint=tmp_path)
         with jaxrig.timeline() as timeline:
             found = count(from_zero, warmup=10, draws=80, checkpoint=tmp_path, devices=1)
-        assert sum(len(e.items) for e in timeline.events if e.kind == "compute") == 4
+        computed = sum(len(e.items) for e in timeline.events if e.kind == "compute")
+        assert computed == 4 + 2 * 4  # the start and the first segment are checked besides
         np.testing.assert_array_equal(found["x"][3], np.arange(11, 91))
 
     def test_stored_folders_are_cut_at_the_same_steps_in_every_release(self, tmp_path):

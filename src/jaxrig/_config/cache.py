@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrig import _jax_internals, _versions
+from jaxrig import _jax_internals
 from jaxrig._config import values
 from jaxrig._config.cache_files import CacheFiles
 from jaxrig._config.declarations import Change, Choice
@@ -148,6 +148,8 @@ def _as_it_can_be_met(choice: Choice) -> tuple[Choice, Path | None]:
 
 
 def _use(choice: Choice, folder: Path | None) -> None:
+    from jaxrig import _versions  # it imports jaxlib, which `jaxrig doctor` must do without
+
     store: Any = None
     if folder is not None:
         for option, theirs, ours in _LIMITS:
