@@ -45,7 +45,7 @@ kill-check: $(VENV)/.installed-dev
 	$(BIN)/python tests/kill_check.py
 
 bench: $(VENV)/.installed-dev
-	$(INSTALL) joblib parajax
+	$(INSTALL) joblib nutpie parajax
 	set -e; for name in map_speed costs start_up nan_speed fit_speed sample_speed sample_efficiency \
 		cluster_speed; do \
 		$(BIN)/python tests/benchmarks/$$name.py; \

@@ -79,10 +79,12 @@ if __name__ == "__main__":
         print("result", json.dumps(job(sys.argv[2]) if sys.argv[2:] else costs()))
     else:
         count = round(200_000 * JOB_SECONDS / on_processes(1, 200_000)[0])
-        one, two = on_processes(1, count), on_processes(2, count)
+        times = harness.medians(lambda: [*on_processes(1, count), *on_processes(2, count)])
         harness.print_header("case", "one process, s", "two, s", "ratio")
-        for case, alone, shared in zip(("the call", "the whole command"), one, two, strict=True):
+        for row, case in enumerate(("the call", "the whole command")):
+            alone, shared = times[row::2]
             harness.print_row(case, alone, shared, alone / shared)
         harness.print_header("cost with two processes", "figure")
-        for row in on_processes(2)[0].items():
-            harness.print_row(*row)
+        rounds = [on_processes(2)[0] for _ in range(harness.ROUNDS)]
+        for cost in rounds[0]:
+            harness.print_row(cost, statistics.median(found[cost] for found in rounds))

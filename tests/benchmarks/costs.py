@@ -44,7 +44,8 @@ def tiny_call():
         )
         for call in calls
     )
-    return f"a warm call on 8 trivial items | {ours / 200e-6:.0f} us; `jit(vmap)` takes {theirs / 200e-6:.0f} us"
+    template = "a warm call on 8 trivial items | {:.0f} us; `jit(vmap)` takes {:.0f} us"
+    return template, ours / 200e-6, theirs / 200e-6
 
 
 def ten_times_the_items():
@@ -52,7 +53,8 @@ def ten_times_the_items():
     sets = xs, np.tile(xs, (10, 1))
     few, many = alternately(*(functools.partial(jaxrig.map, fn, x) for x in sets))
     memory = [jaxrig.explain(fn, x).working_memory for x in sets]
-    return f"ten times the items (fft) | {many / few:.1f} times the time, {memory[1] / memory[0]:.2f} times the working memory"
+    template = "ten times the items (fft) | {:.1f} times the time, {:.2f} times the working memory"
+    return template, many / few, memory[1] / memory[0]
 
 
 def supervising(label, options):
@@ -67,7 +69,7 @@ def supervising(label, options):
 
     with contextlib.redirect_stderr(io.StringIO()):
         extra = statistics.median([share(**options()) - share() for _ in range(4)][1:])
-    return f"{label}, in CPU time over the job's duration (fft, 409,600 items) | {extra:.2%}"
+    return label + ", in CPU time over the job's duration (fft, 409,600 items) | {:.2%}", extra
 
 
 def progress_bar():
@@ -92,7 +94,8 @@ def interrupt():
     ).start()
     with contextlib.suppress(KeyboardInterrupt):
         jaxrig.map(spin, steps)
-    return f"Ctrl-C, where items jump from one step to {item * 1e3:.0f} ms | returns in {(time.perf_counter() - sent[0]) * 1e3:.0f} ms"
+    template = "Ctrl-C, where items jump from one step to {:.0f} ms | returns in {:.0f} ms"
+    return template, item * 1e3, (time.perf_counter() - sent[0]) * 1e3
 
 
 def log_density(x, theta):
@@ -111,16 +114,18 @@ def gradient_over_1e8_rows(is_ours):
     call = functools.partial(jax.jit(jax.value_and_grad(total)), np.zeros(2), data)
     seconds, _ = harness.timed(call, 3)
     name = "`map_sum` with `shard`" if is_ours else "plain `jit`"
-    return f"value and gradient over 10^8 rows (800 MB), {name} | {seconds:.2f} s, {peak_megabytes() - before:.0f} MB more at the peak"
+    case = f"value and gradient over 10^8 rows (800 MB), {name}"
+    return case + " | {:.2f} s, {:.0f} MB more at the peak", seconds, peak_megabytes() - before
 
 
 def reductions():
-    methods, cells = ("all_reduce", "all_gather", "reduce_scatter"), []
+    methods, times = ("all_reduce", "all_gather", "reduce_scatter"), []
     for size in (1, 2**20):
         fn = functools.partial(jnp.full, size)
         calls = (functools.partial(jaxrig.map_sum, fn, np.ones(2), reduce=m) for m in methods)
-        cells.append(", ".join(f"{t * 1e3:.2f}" for t in alternately(*calls, rounds=50)))
-    return f"{', '.join(methods)} | {cells[0]} ms for 8 bytes; {cells[1]} ms for 8 MB"
+        times += [1e3 * seconds for seconds in alternately(*calls, rounds=50)]
+    each = "{:.2f}, {:.2f}, {:.2f} ms"
+    return f"{', '.join(methods)} | {each} for 8 bytes; {each} for 8 MB", *times
 
 
 CASES = {
@@ -141,4 +146,4 @@ if __name__ == "__main__":
     else:
         harness.print_header("case", "figure")
         for case in sys.argv[1:] or CASES:
-            harness.print_row(harness.in_fresh_process(__file__, case))
+            harness.print_row(harness.in_words(__file__, case))

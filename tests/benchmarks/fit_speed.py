@@ -1,6 +1,6 @@
 """Fits and bootstraps beside their peers, and their memory.
 
-Each figure is from a fresh process. It needs ../shared, optimistix and iminuit. With `--release`,
+Each figure is from a fresh process. It needs ../shared and the peers. With `--release`,
 the source tree of an earlier jaxrig is a peer too.
 """
 
@@ -22,14 +22,17 @@ import jaxrig
 problems = fit_workloads.problems()
 
 SIZES = {"spectra": 2**16, "spots": 2**16, "bounded_peaks": 2**16, "rough_starts": 2**16}
-SIZES |= {"one_peak": 10**6, "linear": 1000}
+SIZES |= {"small_peak": 100, "one_peak": 10**6, "linear": 1000}
 PEERS = {
     "spectra": ("optimistix", "iminuit"),
-    "one_peak": ("curve_fit",),
+    "bounded_peaks": ("curve_fit", "lmfit"),
+    "rough_starts": ("curve_fit", "lmfit"),
+    "small_peak": ("curve_fit", "lmfit"),
+    "one_peak": ("curve_fit", "lmfit"),
     "linear": ("curve_fit", "trf"),
 }
-# The peers' time is in proportion to the number of spectra, so a part shows it.
-PEER_SPECTRA = {"optimistix": 8192, "iminuit": 1024}
+# The peers' time is in proportion to the number of sets, so a part shows it.
+PEER_SETS = {"optimistix": 8192, "iminuit": 1024, "curve_fit": 1024, "lmfit": 1024}
 
 
 def with_jaxrig(workload):
@@ -39,12 +42,48 @@ def with_jaxrig(workload):
     return lambda: fit(*given, **options).params
 
 
-def with_curve_fit(workload, method="lm"):
+def set_by_set(workload, peer, fit_one):
+    """A loop over the first sets, or the one fit of a workload that has no sets."""
+    size = SIZES[workload]
+    (model, x, y, start), options = getattr(fit_workloads, workload)(size)
+    bounds = options.get("bounds", (-np.inf, np.inf))
+
+    def fit(y, start):
+        try:
+            return fit_one(lambda p: model(p, x, np), x, bounds, y, start)
+        except (RuntimeError, ValueError):  # it ran out of steps, or met a NaN
+            return np.full_like(start, np.nan)
+
+    if y.ndim == 1:
+        return lambda: fit(y, start)
+    starts = np.broadcast_to(start, (size, start.shape[-1]))
+    return lambda: np.array([fit(y[i], starts[i]) for i in range(PEER_SETS[peer])])
+
+
+def with_curve_fit(workload, method=None):
     """It is given the Jacobian where that is the design matrix."""
-    (model, x, y, start), _ = getattr(fit_workloads, workload)(SIZES[workload])
     jac = (lambda design, *_: design) if workload == "linear" else None
-    options = {"jac": jac, "method": method}
-    return lambda: optimize.curve_fit(lambda x, *p: model(p, x, np), x, y, start, **options)[0]
+
+    def fit_one(curve, x, bounds, y, start):
+        options = {"bounds": bounds, "jac": jac, "method": method}
+        return optimize.curve_fit(lambda _, *p: curve(p), x, y, start, **options)[0]
+
+    return set_by_set(workload, "curve_fit", fit_one)
+
+
+def with_lmfit(workload):
+    import lmfit
+
+    def values(params):
+        return np.array([parameter.value for parameter in params.values()])
+
+    def fit_one(curve, _, bounds, y, start):
+        params = lmfit.Parameters()
+        for i, (value, low, high) in enumerate(np.broadcast(start, *bounds)):
+            params.add(f"p{i}", value, min=low, max=high)
+        return values(lmfit.minimize(lambda p: curve(values(p)) - y, params).params)
+
+    return set_by_set(workload, "lmfit", fit_one)
 
 
 def with_trf(workload):
@@ -53,7 +92,7 @@ def with_trf(workload):
 
 def with_optimistix(_):
     jax.config.update("jax_enable_x64", True)
-    fit_one, counts = problems.solver_fits(PEER_SPECTRA["optimistix"])
+    fit_one, counts = problems.solver_fits(PEER_SETS["optimistix"])
     fit_all = jax.jit(lambda counts: jax.lax.map(fit_one, counts))
     return lambda: fit_all(counts)
 
@@ -70,7 +109,7 @@ def with_iminuit(_):
         minuit.errordef = Minuit.LIKELIHOOD
         return np.array(minuit.migrad().values)
 
-    counts = problems.spectra(PEER_SPECTRA["iminuit"])
+    counts = problems.spectra(PEER_SETS["iminuit"])
     return lambda: np.array([fit_one(row) for row in counts])
 
 
@@ -78,8 +117,9 @@ def speed(workload, solver):
     run = globals()[f"with_{solver}"](workload)
     first, _ = harness.timed(run)
     warm, params = harness.timed(run, repeats=3)
-    warm *= SIZES[workload] / PEER_SPECTRA.get(solver, SIZES[workload])
-    return {"first": first, "warm": warm, "params": np.asarray(params)[:1024].tolist()}
+    scale = SIZES[workload] / len(params) if np.ndim(params) > 1 else 1
+    first += (scale - 1) * warm
+    return {"first": first, "warm": scale * warm, "params": np.asarray(params)[:1024].tolist()}
 
 
 def leak():
@@ -95,7 +135,7 @@ def leak():
         return costs.peak_megabytes()
 
     before, (seconds, after) = peak_after(200), harness.timed(lambda: peak_after(5000))
-    return f"5,000 small fits took {seconds / 5:.1f} ms each, and {after - before:.0f} MB more."
+    return "5,000 small fits took {:.1f} ms each, and {:.0f} MB more.", seconds / 5, after - before
 
 
 def memory():
@@ -107,10 +147,11 @@ def memory():
     given = problems.spectrum, problems.ENERGY, counts, problems.TRUTH
     seconds, fits = harness.timed(lambda: jaxrig.fit_many(*given, likelihood="poisson"))
     held = (counts.nbytes + sum(x.nbytes for x in jax.tree.leaves(fits))) / 1e6
-    return (
-        f"{int(fits.converged.sum()):,} of a million spectra converged in {seconds:.1f} s, with "
-        f"{costs.peak_megabytes() - held:.0f} MB beyond the {held:.0f} MB of input and output."
+    template = (
+        "{:,} of a million spectra converged in {:.1f} s, with {:.0f} MB beyond the {:.0f} MB of "
+        "input and output."
     )
+    return template, int(fits.converged.sum()), seconds, costs.peak_megabytes() - held, held
 
 
 def bootstrap():
@@ -125,15 +166,16 @@ def bootstrap():
 
     first, _ = harness.timed(ours)
     warm, peer = (harness.timed(call, repeats=3)[0] for call in (ours, theirs))
-    return (
-        f"A BCa interval of the sd of 1,000 values, from 9,999 replicates: {first:.2f} s at first "
-        f"and {warm:.3f} s warm. scipy.stats.bootstrap takes {peer:.3f} s."
+    template = (
+        "A BCa interval of the sd of 1,000 values, from 9,999 replicates: {:.2f} s at first "
+        "and {:.3f} s warm. scipy.stats.bootstrap takes {:.3f} s."
     )
+    return template, first, warm, peer
 
 
-def compare(workload, release, rounds):
+def compare(workload, peers, release, rounds):
     measure = functools.partial(harness.in_fresh_process, __file__, "speed", workload)
-    names = "jaxrig", *PEERS.get(workload, ())
+    names = "jaxrig", *peers
     solvers = {name: functools.partial(measure, name) for name in names}
     if release and workload != "linear":  # that takes the release minutes
         solvers["release"] = functools.partial(measure, "jaxrig", PYTHONPATH=release)
@@ -150,14 +192,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(SIZES)}")
     parser.add_argument("--release", help="the src folder of an earlier jaxrig")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--rounds", type=int, default=harness.ROUNDS)
     arguments = parser.parse_args()
     print(f"JAX {jax.__version__}")
     harness.print_header("workload", "solver", "first call, s", "warm, s", "ratio", "99% within")
     for workload in arguments.workloads or SIZES:
-        compare(workload, arguments.release, arguments.rounds)
+        peers = () if arguments.alone else PEERS.get(workload, ())
+        compare(workload, peers, arguments.release, arguments.rounds)
     for measure in () if arguments.workloads else ("memory", "leak", "bootstrap"):
-        print(f"\n{harness.in_fresh_process(__file__, measure)}", flush=True)
+        print(f"\n{harness.in_words(__file__, measure)}", flush=True)
 
 
 if __name__ == "__main__":

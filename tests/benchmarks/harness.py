@@ -2,9 +2,12 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
+
+ROUNDS = 3
 
 
 def in_fresh_process(script, *words, timeout=None, **variables):
@@ -18,6 +21,20 @@ def in_fresh_process(script, *words, timeout=None, **variables):
         sys.stderr.write(done.stderr)
     done.check_returncode()
     return json.loads(done.stdout)
+
+
+def medians(measure):
+    """The median of each number that `measure` gives, over the rounds."""
+    rounds = [measure() for _ in range(ROUNDS)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def in_words(script, *words):
+    """A measurement that gives a template and its numbers, filled in with their medians."""
+    templates, *columns = zip(
+        *(in_fresh_process(script, *words) for _ in range(ROUNDS)), strict=True
+    )
+    return templates[0].format(*map(statistics.median, columns))
 
 
 def timed(call, repeats=1):

@@ -29,14 +29,15 @@ def long_scan():
     assert jaxrig.find_nan(simulate, (rates,)).iteration == (90_000,)
     ours = time.perf_counter() - started
     theirs, _ = harness.timed(lambda: checkify.checkify(simulate, checkify.nan_checks)(rates))
-    return f"a NaN at step 90,000 of 100,000 | {ours:.1f} s; checkify, which gives no step, takes {theirs:.1f} s"
+    case = "a NaN at step 90,000 of 100,000"
+    return case + " | {:.2f} s; checkify, which gives no step, takes {:.2f} s", ours, theirs
 
 
 def overhead(name):
     fn, xs = workloads.load(name)
     plain = functools.partial(jaxrig.map, fn, xs)
     off, on = alternately(plain, jaxrig.override(debug_nans=True)(plain))
-    return f"`debug_nans` on {name} | {on / off:.2f} times the time"
+    return f"`debug_nans` on {name}" + " | {:.2f} times the time", on / off
 
 
 if __name__ == "__main__":
@@ -46,4 +47,4 @@ if __name__ == "__main__":
     else:
         harness.print_header("case", "figure")
         for words in [(), *((name,) for name in ("likelihood_grid", "fft", "small_solve"))]:
-            harness.print_row(harness.in_fresh_process(__file__, *words))
+            harness.print_row(harness.in_words(__file__, *words))

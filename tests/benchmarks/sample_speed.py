@@ -7,6 +7,7 @@ and a summary. jaxrig's first run has an empty compile cache, and its second has
 NumPyro keeps no cache by default, so its runs are all alike.
 """
 
+import functools
 import json
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import time
 import warnings
 from pathlib import Path
 
-from harness import in_fresh_process, print_header, print_row
+from harness import in_fresh_process, medians, print_header, print_row
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "shared"))
 
@@ -52,6 +53,14 @@ def run_script(*words):
     return time.perf_counter() - started, error
 
 
+def one_round(name):
+    with tempfile.TemporaryDirectory() as cache:
+        theirs, their_error = run_script(name)
+        first, error = run_script(name, cache)
+        second, _ = run_script(name, cache)
+    return theirs, first, theirs / first, second, theirs / second, their_error, error
+
+
 def main(names):
     import problems
 
@@ -66,11 +75,7 @@ def main(names):
         "jaxrig's",
     )
     for name in names or problems.POSTERIORS:
-        with tempfile.TemporaryDirectory() as cache:
-            theirs, their_error = run_script(name)
-            first, error = run_script(name, cache)
-            second, _ = run_script(name, cache)
-        print_row(name, theirs, first, theirs / first, second, theirs / second, their_error, error)
+        print_row(name, *medians(functools.partial(one_round, name)))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,10 @@
 
 import importlib
 import json
-import statistics
 import sys
 import tempfile
 import time
 
-ROUNDS = 3
 BACKENDS = ("queue", "shard_map")
 
 
@@ -60,8 +58,8 @@ def main():
     import harness
 
     def milliseconds(what):
-        runs = [harness.in_fresh_process(__file__, what) for _ in range(ROUNDS)]
-        return [round(1e3 * statistics.median(column)) for column in zip(*runs, strict=True)]
+        figures = harness.medians(lambda: harness.in_fresh_process(__file__, what))
+        return [round(1e3 * figure) for figure in figures]
 
     harness.print_header("step", "ms")
     harness.print_row("`import jaxrig`", *milliseconds("import"))
