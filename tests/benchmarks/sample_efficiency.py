@@ -67,7 +67,7 @@ def with_jaxrig(model, data, adaptation="auto"):
 
     def run(seed, draws=1000):
         found = jaxrig.sample(model, kwargs=data, key=seed, draws=draws, adaptation=adaptation)
-        return {x: found.samples[x] for x in found.latent}, found.gradients, found.divergences
+        return found.samples, found.latent, found.gradients, found.divergences
 
     run(0, draws=1)
     return run
@@ -106,7 +106,7 @@ def with_nutpie(model, data):
         samples = jax.device_get(constrain_all(trace.posterior["z"].values))
         steps = trace.warmup_sample_stats["n_steps"].sum() + trace.sample_stats["n_steps"].sum()
         divergences = trace.sample_stats["diverging"].sum()
-        return {x: samples[x] for x in start.z}, int(steps), int(divergences)
+        return samples, list(start.z), int(steps), int(divergences)
 
     logp(np.asarray(flat))
     constrain_all(np.zeros((4, 1000, flat.size)))
@@ -128,9 +128,10 @@ def measure(name, sampler):
     run, runs = globals()[f"with_{sampler}"](model, data), []
     for seed in range(SEEDS.get(name, 10)):
         started = time.perf_counter()
-        samples, gradients, divergences = run(seed)
+        samples, latent, gradients, divergences = run(seed)
         seconds = time.perf_counter() - started
-        elements = (np.moveaxis(x.reshape(*x.shape[:2], -1), -1, 0) for x in samples.values())
+        sites = map(samples.get, latent)
+        elements = (np.moveaxis(x.reshape(*x.shape[:2], -1), -1, 0) for x in sites)
         ess = min(mixing.measure(x)["ess_bulk"].min() for x in elements)
         error = np.nan if name in OWN else reference.worst_error(samples)
         runs.append((1000 * ess / gradients, ess / seconds, divergences, error))
