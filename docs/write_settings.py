@@ -1,11 +1,12 @@
-"""Writes what follows from the settings' declarations: their table, and their typed keywords."""
+"""Writes what follows from the settings' declarations: their table, docstring and keywords."""
 
 import ast
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
-from jaxrig._config import keywords
+from jaxrig._config import api, keywords
 from jaxrig._config.declarations import DECLARATIONS, Settings
 
 HEADER = "| setting | default | timing | meaning |\n| --- | --- | --- | --- |\n"
@@ -16,6 +17,20 @@ def with_table(page):
         f"| `{s.name}` | `{s.default!r}` | {s.timing} | {s.help} |\n" for s in DECLARATIONS.values()
     )
     return re.sub(re.escape(HEADER) + r"(\|.*\n)*", lambda _: HEADER + "".join(rows), page)
+
+
+def with_docstring(module):
+    entries = (
+        textwrap.fill(
+            f"{s.name}: {s.help} The default is {s.default!r}.",
+            width=100,
+            initial_indent=" " * 8,
+            subsequent_indent=" " * 12,
+        )
+        for s in DECLARATIONS.values()
+    )
+    section = "    Keyword Args:\n" + "".join(f"{entry}\n" for entry in entries)
+    return re.sub(r"    Keyword Args:\n(.+\n)*", lambda _: section, module)
 
 
 def with_keywords(module):
@@ -34,6 +49,7 @@ def with_keywords(module):
 
 WRITERS = {
     Path(__file__).with_name("configuration.md"): with_table,
+    Path(api.__file__): with_docstring,
     Path(keywords.__file__): with_keywords,
 }
 

@@ -1,8 +1,21 @@
 """Set JAX up for scientific computing, and evaluate functions on every device.
 
-Importing jaxrig imports no JAX and changes nothing. The public names are listed in
-`__init__.pyi`, and each is loaded at its first use.
+Begin with `configure`. Then `fit`, `fit_many`, `bootstrap` and `sample` analyse data, `map`
+evaluates a function of your own in parallel, and `find_nan` says where a NaN came from.
+
+A *pytree* is an array or a number, or a dict, list or tuple of them, nested to any depth. The
+examples in the docstrings assume these lines:
+
+    import jax
+    import jax.numpy as jnp
+    import jaxrig
+
+    jaxrig.configure()
+
+Importing jaxrig imports no JAX and changes nothing. Each name is loaded at its first use.
 """
+
+import types
 
 import lazy_loader
 
@@ -13,5 +26,11 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    globals()[name] = public = _fork.guarded(_load(name))
+    public = _load(name)
+    if isinstance(public, types.FunctionType):
+        from jaxrig import _tracebacks  # not at import, which `typing` would slow
+
+        public = _tracebacks.hide_frames(_fork.guarded(public))
+        public.__module__ = __name__  # where `pickle` will find it
+    globals()[name] = public
     return public

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import types
 
 from jaxrig import _jax_internals
 
@@ -31,8 +30,8 @@ def _note_fork() -> None:
 
 
 def guarded(public: Any) -> Any:
-    """A public function that first refuses to run in a fork. Other names are left as they are."""
-    if not isinstance(public, types.FunctionType) or public.__name__ in _NEVER_COMPUTE:
+    """A public function that first refuses to run in a fork."""
+    if public.__name__ in _NEVER_COMPUTE:
         return public
 
     @functools.wraps(public)
@@ -40,7 +39,6 @@ def guarded(public: Any) -> Any:
         refuse_if_forked()
         return public(*args, **kwargs)
 
-    call.__module__ = __package__  # where `pickle` will find it
     return call
 
 

@@ -1,7 +1,8 @@
 """`load`, which opens any saved result."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
 
 from jaxrig import _fork
 from jaxrig._errors import LoadError
@@ -10,10 +11,11 @@ from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.kept import Loaded
 from jaxrig._fitting.result import Fit
 from jaxrig._sampling.posterior import Posterior
+from jaxrig._types import PyTree
 
 
 def load(
-    path: archive.File, *, model: Callable[..., Any] | None = None, **arguments: Any
+    path: archive.File, *, model: Callable[..., PyTree] | None = None, **arguments: PyTree
 ) -> Fit | Bootstrap | Posterior:
     """Open what `Fit.save`, `Bootstrap.save` or `Posterior.save` wrote. No code in it is run.
 
@@ -21,13 +23,16 @@ def load(
         path: the file.
         model: the model of a fit or a posterior, or a fit's `nll`. With it, `profile`, `predict`
             and the rest work again.
-        arguments: with `model`, those of the call that the file could not hold, by their names: a
+        **arguments: with `model`, those of the call that the file could not hold, by name: a
             `likelihood` of your own, a module as `p0`, lazy `ys`, or `args` that hold an object.
+
+    Returns:
+        The `Fit`, `Bootstrap` or `Posterior` that was saved.
 
     Raises:
         LoadError: if the file is damaged or of a later jaxrig, or the model is not its own.
 
-    Example:
+    Examples:
         >>> line = lambda p, x: p[0] + p[1] * x
         >>> jaxrig.fit(line, [0, 1, 2], [1.0, 3.0, 5.0], [0, 1], sigma=1).save("line.npz")
         >>> print(f"{jaxrig.load('line.npz', model=line).predict(3.0):.1f}")

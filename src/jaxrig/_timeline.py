@@ -1,5 +1,7 @@
 """A record of when each worker compiled, computed and waited."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import functools
@@ -8,9 +10,12 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from jaxrig import _tables
+from jaxrig import _figures, _tables
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Kind = Literal["compile", "compute", "wait"]
 
@@ -27,14 +32,30 @@ class Event(NamedTuple):
 
 
 class Timeline:
-    """The `events` of the parallel calls made inside `with jaxrig.timeline()`."""
+    """What the workers did in the parallel calls made inside `with jaxrig.timeline()`.
+
+    It prints as a table of the time that each worker spent.
+
+    Attributes:
+        events: a list. Each has a `worker`, a `kind` ("compile", "compute" or "wait"), a `start`
+            and an `end` in seconds, and the range of its `items`.
+    """
 
     def __init__(self) -> None:
         self.events: list[Event] = []
         self._origin = time.perf_counter()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write Chrome trace JSON, which Perfetto and chrome://tracing open."""
+        """Write the events as Chrome trace JSON, which Perfetto and chrome://tracing open.
+
+        Args:
+            path: the file to write.
+
+        Examples:
+            >>> with jaxrig.timeline() as timeline:
+            ...     sines = jaxrig.map(jnp.sin, jnp.arange(1000.0))
+            >>> timeline.save("trace.json")
+        """
         rows = {worker: row for row, worker in enumerate(self._workers())}
         trace: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": row, "args": {"name": worker}}
@@ -48,22 +69,31 @@ class Timeline:
             )
         Path(path).expanduser().write_text(json.dumps({"traceEvents": trace}))
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draw one row per worker on matplotlib axes, and return them."""
-        try:
-            from matplotlib import patches, pyplot
-        except ImportError as error:
-            raise ImportError("Timeline.plot needs matplotlib: pip install matplotlib") from error
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw a row of bars for each worker. This needs matplotlib.
+
+        Args:
+            ax: the axes to draw on. By default a new figure is made.
+
+        Returns:
+            The axes.
+
+        Examples:
+            >>> with jaxrig.timeline() as timeline:
+            ...     sines = jaxrig.map(jnp.sin, jnp.arange(1000.0))
+            >>> timeline.plot().get_xlabel()
+            'seconds'
+        """
         workers = self._workers()
         if ax is None:
-            _, ax = pyplot.subplots(figsize=(9, 1.3 + 0.35 * len(workers)), layout="constrained")
+            ax = _figures.subplots(figsize=(9, 1.3 + 0.35 * len(workers)))
         for row, worker in enumerate(workers):
             for kind, colour in _COLOURS.items():
                 bars = [(e.start, e.end - e.start) for e in self._select(worker, kind)]
                 ax.broken_barh(bars, (row - 0.4, 0.8), facecolor=colour, edgecolor="white", lw=0.3)
         ax.set_yticks(range(len(workers)), workers)
         ax.set(xlabel="seconds", ylim=(max(len(workers), 1) - 0.5, -0.5))
-        keys = [patches.Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
+        keys = [ax.fill([], [], color=colour, label=kind)[0] for kind, colour in _COLOURS.items()]
         ax.legend(handles=keys, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
         return ax
 
@@ -94,7 +124,18 @@ _open_for_tiles: list[Timeline] = []
 def timeline(*, tiles: bool = False) -> Iterator[Timeline]:
     """Record when each worker compiles, computes and waits, in this thread's parallel calls.
 
-    With `tiles`, Triton kernels are compiled anew to record each program's start and end too.
+    Args:
+        tiles: whether to compile Triton kernels anew, so that they record the start and the end of
+            each of their programs too.
+
+    Yields:
+        The `Timeline`, which fills as the `with` block runs.
+
+    Examples:
+        >>> with jaxrig.timeline() as timeline:
+        ...     sines = jaxrig.map(jnp.sin, jnp.arange(1000.0))
+        >>> sum(len(event.items) for event in timeline.events if event.kind == "compute")
+        1000
     """
     recording = Timeline()
     with contextlib.ExitStack() as stack:

@@ -4,17 +4,20 @@ Each of the helpers changes its own setting only. One that is called while a mod
 imported gives way to what the user has configured.
 """
 
+from __future__ import annotations
+
 import contextlib
 import math
 import traceback
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-from jaxrig import _fork
+from jaxrig import _fork, _tracebacks
 from jaxrig._config import state
 from jaxrig._config.api import configure_one, suggest_one
 from jaxrig._config.record import record
 from jaxrig._errors import warn
+from jaxrig._types import ArrayLike, BoundsLike, PyTree
 
 __all__ = [
     "curve_fit",
@@ -27,26 +30,41 @@ __all__ = [
 ]
 
 
+@_tracebacks.hide_frames
 def curve_fit(
-    f: Callable[..., Any],
-    xdata: Any,
-    ydata: Any,
-    p0: Any = None,
-    sigma: Any = None,
+    f: Callable[..., ArrayLike],
+    xdata: ArrayLike,
+    ydata: ArrayLike,
+    p0: ArrayLike = None,
+    sigma: ArrayLike = None,
     absolute_sigma: bool = False,
     check_finite: bool | None = None,
-    bounds: Any = (-math.inf, math.inf),
+    bounds: BoundsLike = (-math.inf, math.inf),
     method: str | None = None,
-    jac: Any = None,
+    jac: object = None,
     *,
     full_output: bool = False,
     nan_policy: str | None = None,
-    **kwargs: Any,
-) -> tuple[Any, ...]:
-    """`scipy.optimize.curve_fit`, for an `f(x, *params)` that is written with `jax.numpy`.
+    **kwargs: object,
+) -> tuple[PyTree, ...]:
+    """Fit as `scipy.optimize.curve_fit` does, but with exact derivatives and jaxrig's solver.
 
-    It works in float64, with exact derivatives and the solver of `jaxrig.fit`. So `method`, `jac`
-    and the tolerances are accepted and not used, and the data are always checked.
+    It always works in float64.
+
+    Args:
+        f: the model `f(x, *params)`, written with `jax.numpy`.
+        xdata: the independent variable.
+        ydata: the observations.
+        p0: the start. By default each parameter starts at 1, or inside its bounds.
+        sigma: the standard deviations of `ydata`, or its covariance matrix.
+        absolute_sigma: if false, the covariance is scaled by the reduced chi-squared.
+        check_finite: is not used, since the data are always checked.
+        bounds: `(lower, upper)`, or SciPy's `Bounds`.
+        method: is not used.
+        jac: is not used.
+        full_output: whether to return the further results below.
+        nan_policy: "omit" leaves out the points that hold a NaN. Otherwise they are an error.
+        **kwargs: `maxfev` or `max_nfev` limits the steps. SciPy's tolerances are not used.
 
     Returns:
         `popt` and `pcov`. With `full_output`, also a dict of `nfev` and `fvec`, a message, and 1.
@@ -54,7 +72,7 @@ def curve_fit(
     Raises:
         RuntimeError: if no minimum is found.
 
-    Example:
+    Examples:
         >>> decay = lambda t, height, life: height * jnp.exp(-t / life)
         >>> popt, pcov = jaxrig.compat.curve_fit(decay, [0, 1, 2, 3], [8.0, 4.1, 1.9, 1.0])
         >>> popt.round(2).tolist()
@@ -68,35 +86,94 @@ def curve_fit(
 
 
 def jax_enable_x64(use_x64: bool) -> None:
-    """Turn 64-bit floats and integers on or off."""
+    """Turn 64-bit floats and integers on or off.
+
+    Args:
+        use_x64: the value for the `x64` setting.
+
+    Examples:
+        >>> jaxrig.compat.jax_enable_x64(True)
+        >>> print(jnp.ones(3).dtype)
+        float64
+    """
     _set("x64", use_x64, "jax_enable_x64")
 
 
 def set_jax_platform(platform: str | None = None) -> None:
-    """Require a platform. `None` takes it from `JAX_PLATFORM_NAME`, else "cpu"."""
+    """Require a platform.
+
+    Args:
+        platform: such as "cpu" or "gpu". `None` takes it from `JAX_PLATFORM_NAME`, or else "cpu".
+
+    Examples:
+        >>> jaxrig.compat.set_jax_platform("cpu")
+        >>> jax.default_backend()
+        'cpu'
+    """
     if platform is None:
         platform = record.users_variable("JAX_PLATFORM_NAME") or "cpu"
     _set("platform", platform, "set_jax_platform")
 
 
 def set_cpu_cores(n: int) -> None:
-    """Set the number of host devices. More than the core budget warns, and gives the budget."""
+    """Set the number of CPU devices.
+
+    Args:
+        n: how many. More than there are usable cores gives a warning, and one for each core.
+
+    Examples:
+        >>> jaxrig.compat.set_cpu_cores(1)
+        >>> len(jax.devices("cpu"))
+        1
+    """
     count = _at_most(n, state.current("cores"), "cores")
     _set("cpu_devices", count, "set_cpu_cores")
 
 
 def jax_debug_nans(flag: bool) -> None:
-    """Turn the check for NaNs on or off."""
+    """Turn the check for NaNs on or off.
+
+    Args:
+        flag: the value for the `debug_nans` setting.
+
+    Examples:
+        >>> jaxrig.compat.jax_debug_nans(True)
+        >>> jaxrig.settings().debug_nans
+        True
+    """
     _set("debug_nans", flag, "jax_debug_nans")
 
 
 def jax_pmap_shmap_merge(flag: bool) -> contextlib.AbstractContextManager[None]:
-    """A `with` block that changes nothing, since the JAX that jaxrig needs has only one `pmap`."""
+    """Stand in for a choice between two forms of `pmap`, of which JAX now has only one.
+
+    Args:
+        flag: is not used.
+
+    Returns:
+        A context manager that changes nothing.
+
+    Examples:
+        >>> with jaxrig.compat.jax_pmap_shmap_merge(False):
+        ...     print(jax.pmap(jnp.negative)(jnp.ones(1)))
+        [-1.]
+    """
     return contextlib.nullcontext()
 
 
 def get_parallel_number(n: int | None) -> int:
-    """How many local devices to use: all for `None`, else `n` at most. Starts JAX to count them."""
+    """Say how many local devices to use. This starts JAX, to count them.
+
+    Args:
+        n: how many are wanted, or `None` for all.
+
+    Returns:
+        `n`, or with a warning the number that there are, if that is less.
+
+    Examples:
+        >>> jaxrig.compat.get_parallel_number(1)
+        1
+    """
     import jax  # after `api`, which must be the first to import it
 
     _fork.refuse_if_forked()

@@ -2,6 +2,12 @@
 
 One that is unset or empty gives its setting's default, or `None` for one kernel's own. These are
 the variables alone; for the values in effect, see `jaxrig.settings()`.
+
+Examples:
+    >>> import os
+    >>> os.environ["JAXRIG_DEBUG_NANS"] = "yes"
+    >>> jaxrig.env.JAXRIG_DEBUG_NANS
+    True
 """
 
 import copy

@@ -2,12 +2,15 @@
 
 import argparse
 import shlex
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jaxrig
 from jaxrig._config import values
 from jaxrig._config.declarations import DECLARATIONS, Declaration, declaration
 from jaxrig._errors import ConfigError
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +59,12 @@ def _accepts(setting: Declaration, word: str) -> bool:
     return True
 
 
-def load_ipython_extension(shell: Any) -> None:
-    """Called by `%load_ext jaxrig`."""
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Add the magic `%jaxrig`, which calls `configure`. IPython calls this for `%load_ext jaxrig`.
+
+    Args:
+        shell: the running IPython.
+    """
     shell.register_magic_function(_magic, magic_kind="line", magic_name="jaxrig")
 
 

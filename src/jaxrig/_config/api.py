@@ -1,8 +1,10 @@
 """`configure`, `settings`, `override`, `prefer` and `require`."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 from jaxrig._config import first_import  # noqa: F401
 
@@ -25,21 +27,76 @@ from jaxrig._config.startup import Restart
 from jaxrig._config.transaction import transaction
 from jaxrig._errors import ConfigError
 
+Scope: TypeAlias = "contextlib._GeneratorContextManager[None]"
+"""A context manager that is also a decorator."""
+
 
 def configure(*, restart: Restart = "auto", **settings: Unpack[Keywords]) -> Settings:
-    """Set JAX up and start it. Afterwards every setting is in effect, or nothing has changed.
+    """Set JAX up and start it. Call this first, before you make any array.
 
-    A setting that is not given here keeps what an earlier call was given. Failing that it comes
-    from a parent process, its `JAXRIG_*` variable, JAX's own variable, a settings file, `prefer`,
-    or its default.
+    With no arguments it turns on float64, takes the best platform, and makes a device of each
+    core. Every setting is then read back from JAX, so either all are in effect or nothing has
+    changed. A setting that is not given keeps what an earlier call was given. Failing that, it
+    comes from a parent process, its `JAXRIG_*` variable, JAX's own variable, a settings file,
+    `prefer`, or its default.
 
     Args:
         restart: what to do if JAX is running and a start-up setting must change. "auto" restarts
             it if that is safe, `True` restarts it anyway, and `False` never does.
-        **settings: any of the fields of `Settings`.
+        **settings: any of the following.
+
+    Keyword Args:
+        x64: Use 64-bit floats and integers. JAX by itself uses 32 bits. The default is True.
+        platform: Where to compute: cpu, gpu, cuda, rocm, tpu or a plugin's name. It is an error if
+            a named one is missing, while auto takes the best that has the precision. The default is
+            'auto'.
+        cores: How many cores XLA and BLAS may use. With auto, that is all that the CPU affinity,
+            the container and the batch scheduler allow. The default is 'auto'.
+        cpu_devices: How many devices the CPU is split into. With auto there is one for each core,
+            up to 64. The default is 'auto'.
+        debug_nans: Raise an error when a result holds a NaN. The default is False.
+        debug_infs: Raise an error when a result holds an infinity. The default is False.
+        eager: Compile nothing, so that a debugger or print can see every value. The default is
+            False.
+        matmul_precision: The precision of matrix products. With high or default, a GPU may use TF32
+            or bfloat16. The default is 'highest'.
+        deterministic: Make jaxrig's results the same to the last bit from run to run, on a GPU too.
+            The default is False.
+        gpu_memory: With grow, GPU memory is taken as it is needed. A fraction reserves that share
+            at once. The default is 'grow'.
+        xla_flags: Flags for the XLA compiler, as a dict or as text. They are merged into XLA_FLAGS.
+            The default is {}.
+        compiler_tuning: Use jaxrig's compiler options and rewrites, which apply only to its own
+            programs. The default is True.
+        cache_dir: Where compiled programs are kept between runs: a folder, auto for your cache, or
+            off. The default is 'auto'.
+        kernels: What runs GPU kernels: auto, xla, triton, or interpret for Triton's source on a
+            CPU. The default is 'auto'.
+        progress: Show a progress bar. With auto, one appears after 2 s in a terminal or a notebook.
+            The default is 'auto'.
+        log_level: The level of the logger named jaxrig, such as info or debug. The default is
+            'warning'.
+        log_dir: A folder in which each process writes a log file. The default is None.
+        coordinator: The host:port of a cluster's process 0. With auto, SLURM or Open MPI says which
+            it is. The default is None.
+        num_processes: How many processes the cluster has. The default is None.
+        process_id: This process's number in the cluster, counted from 0. The default is None.
+        local_process_id: This process's number on its machine, which picks its GPU and its share of
+            the cores. The default is None.
+        cluster_timeout: How many seconds to wait for a process that has not started, or that no
+            longer answers. The default is 120.
+
+    Returns:
+        The settings in effect. They print as a table, with the source of each value.
 
     Raises:
         ConfigError: if a setting is unknown, has a bad value, or cannot take effect.
+
+    Examples:
+        >>> jaxrig.configure(platform="cpu", cpu_devices=2).x64
+        True
+        >>> len(jax.devices()), jnp.ones(3).dtype.name
+        (2, 'float64')
     """
     try:
         restart = values.word_or("auto", values.boolean)(restart)
@@ -83,18 +140,40 @@ def suggest_one(name: str, value: Any, source: str) -> None:
 
 
 def settings() -> Settings:
-    """The settings in effect now, each with its source. Changes nothing and starts no backend."""
+    """Read the settings that are in effect now. This changes nothing, and does not start JAX.
+
+    Returns:
+        A `Settings`, with an attribute for each setting of `configure`.
+
+    Examples:
+        >>> now = jaxrig.settings()
+        >>> now.x64, now.source("x64")
+        (True, 'default')
+    """
     state.unapplied.cache_clear()
     return applying.settings()
 
 
-def override(**settings: Unpack[ScopedKeywords]) -> "contextlib._GeneratorContextManager[None]":
+def override(**settings: Unpack[ScopedKeywords]) -> Scope:
     """Change settings within a `with` block or a decorated function, for this thread alone.
 
     jaxrig's own workers follow the thread that called them. `log_level` alone reaches all threads.
 
+    Args:
+        **settings: any of `x64`, `debug_nans`, `debug_infs`, `eager`, `matmul_precision`,
+            `deterministic`, `compiler_tuning`, `kernels`, `progress` and `log_level`, which
+            `configure` describes.
+
+    Returns:
+        A context manager, which can also decorate a function.
+
     Raises:
-        ConfigError: for a setting that cannot be scoped.
+        ConfigError: for any other setting.
+
+    Examples:
+        >>> with jaxrig.override(x64=False):
+        ...     print(jnp.ones(3).dtype)
+        float32
     """
     chosen = choose_all(settings, "override", Rank.ARGUMENT)
     for name in chosen:
@@ -115,9 +194,21 @@ def _overriding(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def prefer(**settings: Unpack[Keywords]) -> None:
-    """For libraries: set these alone, unless the user has chosen or it is too late.
+    """Ask for settings on behalf of a library, giving way to whatever the user has chosen.
 
-    It starts no backend, and never restarts one. The first preference for a setting stands.
+    It sets only what it is given, and only if that is still possible. It never starts or restarts
+    JAX. The first preference for a setting stands.
+
+    Args:
+        **settings: any of the settings of `configure`, except those that join a cluster.
+
+    Raises:
+        ConfigError: if a setting is unknown or has a bad value.
+
+    Examples:
+        >>> jaxrig.prefer(matmul_precision="high")
+        >>> jaxrig.settings().source("matmul_precision")
+        'prefer'
     """
     wishes = choose_all(settings, "prefer", Rank.PREFERRED)
     if names := [name for name in MEMBERSHIP if name in wishes]:
@@ -143,10 +234,19 @@ def _needs_applying(name: str) -> bool:
 
 
 def require(**settings: Unpack[Keywords]) -> None:
-    """For libraries: check that these settings are in effect. Changes nothing.
+    """Check, on behalf of a library, that some settings are in effect. This changes nothing.
+
+    Args:
+        **settings: any of the settings of `configure`, with the values that are needed.
 
     Raises:
-        ConfigError: naming each one that is not, and the call that would set them.
+        ConfigError: if one is not in effect. It gives the call that would set it.
+
+    Examples:
+        >>> jaxrig.require(x64=True)
+        >>> jaxrig.require(debug_nans=True)
+        Traceback (most recent call last):
+        jaxrig._errors.ConfigError: This code requires debug_nans=True, but has ...
     """
     needs = choose_all(settings, "require", Rank.ARGUMENT)
     state.unapplied.cache_clear()

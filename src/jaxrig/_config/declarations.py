@@ -76,13 +76,17 @@ def _setting(*declaration: Any, **more: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Settings:
-    """The settings in effect, read back from JAX. It prints as a table."""
+    """The settings in effect, read back from JAX. It prints as a table.
+
+    `configure` and `settings` return one. It has an attribute for each setting that `configure`
+    describes, and holds the value that "auto" led to.
+    """
 
     x64: bool = _setting(
         True,
         values.boolean,
         "scoped",
-        "64-bit floats and integers",
+        "Use 64-bit floats and integers. JAX by itself uses 32 bits.",
         option="jax_enable_x64",
         scope="enable_x64",
     )
@@ -90,8 +94,8 @@ class Settings:
         "auto",
         values.platform,
         "start-up",
-        "cpu, gpu, cuda, rocm, tpu or a plugin's name. A named one is required; auto takes the "
-        "best that can do the precision",
+        "Where to compute: cpu, gpu, cuda, rocm, tpu or a plugin's name. It is an error if a named "
+        "one is missing, while auto takes the best that has the precision.",
         option="jax_platforms",
         variables="sources:platform_variables",
         read="platforms:in_use",
@@ -101,8 +105,8 @@ class Settings:
         "auto",
         values.word_or("auto", values.count),
         "start-up",
-        "the core budget, which bounds XLA's and BLAS's threads; auto is the least of affinity, "
-        "cgroup quota and scheduler allocation",
+        "How many cores XLA and BLAS may use. With auto, that is all that the CPU affinity, the "
+        "container and the batch scheduler allow.",
         accepts='int | Literal["auto"]',
         variables="sources:core_variables",
         apply="startup:apply_cores",
@@ -111,7 +115,7 @@ class Settings:
         "auto",
         values.word_or("auto", values.count),
         "start-up",
-        "host devices; auto is one per core of the budget, up to 64",
+        "How many devices the CPU is split into. With auto there is one for each core, up to 64.",
         option="jax_num_cpu_devices",
         accepts='int | Literal["auto"]',
         variables="sources:cpu_device_variables",
@@ -122,7 +126,7 @@ class Settings:
         False,
         values.boolean,
         "scoped",
-        "raise on a NaN",
+        "Raise an error when a result holds a NaN.",
         option="jax_debug_nans",
         scope="debug_nans",
     )
@@ -130,7 +134,7 @@ class Settings:
         False,
         values.boolean,
         "scoped",
-        "raise on an infinity",
+        "Raise an error when a result holds an infinity.",
         option="jax_debug_infs",
         scope="debug_infs",
     )
@@ -138,7 +142,7 @@ class Settings:
         False,
         values.boolean,
         "scoped",
-        "no compilation, for a debugger",
+        "Compile nothing, so that a debugger or print can see every value.",
         option="jax_disable_jit",
         scope="disable_jit",
     )
@@ -146,7 +150,7 @@ class Settings:
         "highest",
         values.matmul_precision,
         "scoped",
-        "precision of matrix products; high and default allow TF32 or bfloat16",
+        "The precision of matrix products. With high or default, a GPU may use TF32 or bfloat16.",
         option="jax_default_matmul_precision",
         scope="default_matmul_precision",
         read="applying:matmul_precision",
@@ -155,14 +159,14 @@ class Settings:
         False,
         values.boolean,
         "scoped",
-        "the same bits from run to run, in jaxrig's own programs on a GPU too",
+        "Make jaxrig's results the same to the last bit from run to run, on a GPU too.",
         is_in_jit_key=True,
     )
     gpu_memory: float | Literal["grow"] = _setting(
         "grow",
         values.word_or("grow", values.fraction),
         "start-up",
-        "grow takes GPU memory as it is needed; a fraction preallocates that share",
+        "With grow, GPU memory is taken as it is needed. A fraction reserves that share at once.",
         variables="sources:gpu_memory_variables",
         their_parser=values.word_or("grow", values.positive),  # over 1 asks for unified memory
         read="startup:gpu_memory",
@@ -172,7 +176,7 @@ class Settings:
         {},
         values.xla_flags,
         "start-up",
-        "flags to merge into XLA_FLAGS",
+        "Flags for the XLA compiler, as a dict or as text. They are merged into XLA_FLAGS.",
         accepts="Mapping[str, object] | str",
         read="flags:in_effect",
         apply="flags:apply",
@@ -181,14 +185,14 @@ class Settings:
         True,
         values.boolean,
         "scoped",
-        "jaxrig's compiler options, on its own programs only",
+        "Use jaxrig's compiler options and rewrites, which apply only to its own programs.",
         is_in_jit_key=True,
     )
     cache_dir: str = _setting(
         "auto",
         values.cache_folder,
         "any time",
-        "the folder for compiled programs; auto is the user's cache folder, and off keeps none",
+        "Where compiled programs are kept between runs: a folder, auto for your cache, or off.",
         option="jax_compilation_cache_dir",
         accepts="str | os.PathLike[str]",
         variables="sources:cache_variables",
@@ -199,7 +203,7 @@ class Settings:
         "auto",
         values.one_of("auto", "xla", "triton", "interpret"),
         "scoped",
-        "how kernels run: auto, xla, triton or interpret; JAXRIG_KERNEL_NAME sets one kernel",
+        "What runs GPU kernels: auto, xla, triton, or interpret for Triton's source on a CPU.",
         accepts='Literal["auto", "xla", "triton", "interpret"]',
         is_in_jit_key=True,
         variables="sources:kernel_variables",
@@ -208,13 +212,13 @@ class Settings:
         "auto",
         values.word_or("auto", values.boolean),
         "scoped",
-        "a progress bar; auto shows one after 2 s, in a terminal or a notebook",
+        "Show a progress bar. With auto, one appears after 2 s in a terminal or a notebook.",
     )
     log_level: str = _setting(
         "warning",
         values.log_level,
         "scoped",
-        "the level of the logger named jaxrig",
+        "The level of the logger named jaxrig, such as info or debug.",
         accepts="str | int",
         apply="logs:apply_level",
     )
@@ -222,7 +226,7 @@ class Settings:
         None,
         values.folder,
         "any time",
-        "a folder for one log file per process",
+        "A folder in which each process writes a log file.",
         accepts="str | os.PathLike[str] | None",
         apply="logs:apply_folder",
     )
@@ -230,44 +234,64 @@ class Settings:
         None,
         values.optional(values.word_or("auto", values.address)),
         "start-up",
-        "host:port of a cluster's process 0; auto asks SLURM or Open MPI",
+        "The host:port of a cluster's process 0. With auto, SLURM or Open MPI says which it is.",
         read="cluster:coordinator",
     )
     num_processes: int | None = _setting(
         None,
         values.optional(values.whole(1)),
         "start-up",
-        "how many processes the cluster has",
+        "How many processes the cluster has.",
         read="cluster:num_processes",
     )
     process_id: int | None = _setting(
         None,
         values.optional(values.whole(0)),
         "start-up",
-        "this process's number, from 0",
+        "This process's number in the cluster, counted from 0.",
         read="cluster:process_id",
     )
     local_process_id: int | None = _setting(
         None,
         values.optional(values.whole(0)),
         "start-up",
-        "its number on this machine, which picks its GPU and its share of the cores",
+        "This process's number on its machine, which picks its GPU and its share of the cores.",
         read="cluster:local_process_id",
     )
     cluster_timeout: int = _setting(
         120,
         values.whole(1),
         "start-up",
-        "seconds to wait for a process that has not started, or that no longer answers",
+        "How many seconds to wait for a process that has not started, or that no longer answers.",
     )
 
     _sources: Mapping[str, str] = dataclasses.field(compare=False, kw_only=True)
 
     def source(self, name: str) -> str:
-        """Where a setting's value came from."""
+        """Say where the value of a setting came from.
+
+        Args:
+            name: the setting, such as "cpu_devices".
+
+        Returns:
+            A word such as "argument" or "default", the name of a variable, or the path of a file.
+
+        Examples:
+            >>> jaxrig.configure(debug_nans=False).source("debug_nans")
+            'argument'
+        """
         return self._sources[declaration(name).name]
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the settings as a plain dict.
+
+        Returns:
+            The value of each setting, by its name.
+
+        Examples:
+            >>> jaxrig.settings().to_dict()["x64"]
+            True
+        """
         return {name: getattr(self, name) for name in DECLARATIONS}
 
     def _rows(self) -> _tables.Rows:

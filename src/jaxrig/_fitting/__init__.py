@@ -1,1 +1,1 @@
-"""Fits, bootstraps and chains, all on the parallel layer."""
+"""Fits, what follows from them, and bootstraps, all on the parallel layer."""

@@ -1,5 +1,7 @@
 """`fit`, `fit_many`, `minimize` and `minimize_many`."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -18,8 +20,10 @@ from jaxrig._fitting.result import Fit
 from jaxrig._fitting.set_axes import SetAxes, as_dict
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._types import ArrayLike, BoundsLike, Names
 
-AnyLikelihood: TypeAlias = Name | Likelihood | Distribution
+LikelihoodLike: TypeAlias = Name | Likelihood | Distribution
+LikelihoodByName: TypeAlias = Mapping[Any, LikelihoodLike]
 
 _MAX_STEPS = 2000
 
@@ -27,43 +31,48 @@ _MAX_STEPS = 2000
 def fit(
     model: Model,
     x: PyTree,
-    y: Array,
+    y: ArrayLike,
     p0: PyTree,
     *,
-    likelihood: AnyLikelihood | Mapping[Any, AnyLikelihood] = "gaussian",
-    sigma: Array | None = None,
-    mask: Array | None = None,
-    bounds: Any = None,
-    fixed: Any = (),
+    likelihood: LikelihoodLike | LikelihoodByName = "gaussian",
+    sigma: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bounds: BoundsLike = None,
+    fixed: Names = (),
     max_steps: int = _MAX_STEPS,
 ) -> Fit:
-    """Fit `model(params, x)`, the mean of `y`, by maximum likelihood.
+    """Fit `model(params, x)` to the observations `y`, by maximum likelihood.
 
-    A fit that fails says why in its `status` and `message`. Under `jit`, `map` or `replicate`, so
-    does one with bad data.
+    With the default likelihood that is least squares. A fit that fails raises no error, but says
+    why in its `status` and `message`, so check `converged`.
 
     Args:
-        model: a function that JAX can differentiate. It is traced at each call, and the result
-            keeps it as it was then.
-        x: any pytree. It need not line up with `y`.
+        model: gives the expected value of each `y`. Write it with `jax.numpy`. It is traced at
+            each call, and the result keeps it as it was then.
+        x: the model's second argument, as an array or any pytree. It need not line up with `y`.
         y: the observations, real or complex. The masked points of a masked array do not count.
             For a joint fit it is a dict of data sets. Then the model returns a dict with the same
             keys, and `likelihood`, `sigma` and `mask` may be such dicts too.
-        p0: the start, as an array, a dict or a module. The parameters keep its form.
+        p0: the starting parameters, as a dict, an array or a module. The results keep its form.
         likelihood: "gaussian", "poisson" (`y` holds counts) or "bernoulli" (0 or 1); one from
             `jaxrig.likelihoods`; or a function of `(mean, params)` to a NumPyro distribution.
-        sigma: the standard deviation of a Gaussian `y`. By default one value for all points is
-            estimated from the residuals. A quantity is converted to the unit of `y`. For a `y` of
-            n points, an n x n matrix is their covariance.
-        mask: true where a point counts.
-        bounds: `(lower, upper)`, or `{name: (low, high)}` for some names. `None` is no limit.
-        fixed: the names or indices of parameters, or of subtrees, that stay at `p0`.
-        max_steps: the most trial steps.
+        sigma: the standard deviation of a Gaussian `y`, as one number or one for each point. By
+            default one value is estimated from the residuals. A quantity is converted to the unit
+            of `y`. For a `y` of n points, an n x n matrix is their covariance.
+        mask: true where a point counts. Note that NumPy's masked arrays use the opposite.
+        bounds: `{name: (low, high)}` for some parameters, or `(lower, upper)` for all. `None` is no
+            limit.
+        fixed: the names or indices of the parameters that stay at `p0`.
+        max_steps: the most steps that the solver may try.
+
+    Returns:
+        A `Fit`, with the parameters, their errors, and methods for intervals, bands and plots.
 
     Raises:
-        ValueError: for shapes that disagree, bad data, or a start outside its bounds.
+        ValueError: for shapes that disagree, bad data, or a start outside its bounds. Under `jit`
+            or `map`, the last two are statuses instead.
 
-    Example:
+    Examples:
         >>> line = lambda p, x: p["offset"] + p["slope"] * x
         >>> best = jaxrig.fit(line, [0, 1, 2], [1.0, 3.1, 5.0], {"offset": 0, "slope": 1})
         >>> print(best.converged, f"{best.params['slope']:.2f} +- {best.stderr['slope']:.2f}")
@@ -76,33 +85,47 @@ def fit(
 def fit_many(
     model: Model,
     x: PyTree,
-    ys: Array,
+    ys: ArrayLike,
     p0: PyTree,
     *,
     per_set: Collection[PerSet] | PerSet = (),
     set_axes: int = 1,
     dim: Hashable | Sequence[Hashable] = None,
-    likelihood: AnyLikelihood | Mapping[Any, AnyLikelihood] = "gaussian",
-    sigma: Array | None = None,
-    mask: Array | None = None,
-    bounds: Any = None,
-    fixed: Any = (),
+    likelihood: LikelihoodLike | LikelihoodByName = "gaussian",
+    sigma: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bounds: BoundsLike = None,
+    fixed: Names = (),
     max_steps: int = _MAX_STEPS,
     **options: Unpack[MapOptions],
 ) -> Fit:
-    """`fit` each row of `ys`, in parallel. Every field of the result gains the sets' axes.
+    """Fit one model to each of many data sets, in parallel.
 
-    Bad data fails its own set alone. The arguments that are not below are those of `fit`.
+    A set whose data are bad fails alone, with a status that says why.
 
     Args:
-        ys: the data sets. An array of h5py, zarr, dask or xarray is read a slice at a time.
-        per_set: the arguments that have leading axes like `ys`: any of "x", "p0", "sigma",
-            "mask", "bounds" and "likelihood".
-        set_axes: how many leading axes of `ys` count the sets, such as 2 for a (y, x, t) cube.
+        model: `model(params, x)` gives the expected values of one set, as in `fit`.
+        x: the model's second argument. All sets share it, unless `per_set` names it.
+        ys: the data sets, one in each row. An array of h5py, zarr, dask or xarray is read a slice
+            at a time.
+        p0: the starting parameters, as a dict, an array or a module.
+        per_set: the arguments that differ from set to set, and so have leading axes like `ys`:
+            any of "x", "p0", "sigma", "mask", "bounds" and "likelihood".
+        set_axes: how many leading axes count the sets, such as 2 for a (row, column, time) cube.
         dim: for an `xarray.DataArray`, the dimension or dimensions that one fit spans.
-        options: those of `jaxrig.map`.
+        likelihood: "gaussian", "poisson", "bernoulli", or another that `fit` takes.
+        sigma: the standard deviations of Gaussian data. By default each set estimates its own.
+        mask: true where a point counts.
+        bounds: `{name: (low, high)}` for some parameters, or `(lower, upper)` for all. `None` is no
+            limit.
+        fixed: the names or indices of the parameters that stay at `p0`.
+        max_steps: the most steps that the solver may try.
+        **options: those of `jaxrig.map`, such as `progress`, `checkpoint` and `max_memory`.
 
-    Example:
+    Returns:
+        A `Fit` in which every field has the leading axes of the sets. `fits[i]` is one fit.
+
+    Examples:
         >>> counts = [[4, 5, 6], [0, 1, 2]]
         >>> fits = jaxrig.fit_many(lambda rate, x: rate, None, counts, 3, likelihood="poisson")
         >>> fits.params.round(6).tolist()
@@ -121,17 +144,26 @@ def minimize(
     nll: Callable[..., Array],
     p0: PyTree,
     *,
-    args: Sequence[Any] = (),
-    bounds: Any = None,
-    fixed: Any = (),
+    args: Sequence[PyTree] = (),
+    bounds: BoundsLike = None,
+    fixed: Names = (),
     max_steps: int = _MAX_STEPS,
 ) -> Fit:
-    """Minimise `nll(params, *args)`, a negative log-likelihood that JAX can differentiate.
+    """Minimise a negative log-likelihood of your own.
 
-    The covariance is the inverse of its Hessian, and the deviance is twice its value. The numeric
-    leaves of `args` are traced. The other arguments are those of `fit`.
+    Args:
+        nll: `nll(params, *args)` gives one number. Write it with `jax.numpy`.
+        p0: the starting parameters, as a dict, an array or a module. The results keep its form.
+        args: further arguments, such as the data. Their numbers and arrays are traced.
+        bounds: `{name: (low, high)}` for some parameters, or `(lower, upper)` for all. `None` is no
+            limit.
+        fixed: the names or indices of the parameters that stay at `p0`.
+        max_steps: the most steps that the solver may try.
 
-    Example:
+    Returns:
+        A `Fit`. Its covariance is the inverse Hessian of `nll`, and its deviance is twice `nll`.
+
+    Examples:
         >>> nll = lambda life, times: jnp.sum(jnp.log(life) + times / life)
         >>> best = jaxrig.minimize(nll, 1.0, args=(jnp.array([1.0, 2, 2, 7]),), bounds=(0, None))
         >>> print(f"{best.params:.3f} +- {best.stderr:.3f}")
@@ -146,21 +178,35 @@ def minimize_many(
     p0: PyTree,
     data: PyTree,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     per_set: Collection[StartPerSet] | StartPerSet = (),
     set_axes: int = 1,
     dim: Hashable | Sequence[Hashable] = None,
-    bounds: Any = None,
-    fixed: Any = (),
+    bounds: BoundsLike = None,
+    fixed: Names = (),
     max_steps: int = _MAX_STEPS,
     **options: Unpack[MapOptions],
 ) -> Fit:
-    """Minimise `nll(params, data[i], *args)` for each `i`, in parallel.
+    """Minimise a negative log-likelihood for each of many data sets, in parallel.
 
-    `data` is an array, or a pytree of arrays with the same leading axes. `per_set` may name "p0"
-    and "bounds". The other arguments, and the result, are those of `minimize` and `fit_many`.
+    Args:
+        nll: `nll(params, data[i], *args)` gives one number for set `i`.
+        p0: the starting parameters, as a dict, an array or a module.
+        data: an array with a row for each set, or a pytree of such arrays.
+        args: further arguments, shared by all sets.
+        per_set: "p0", "bounds" or both, if they have leading axes like `data`.
+        set_axes: how many leading axes count the sets, such as 2 for a (row, column, time) cube.
+        dim: for an `xarray.DataArray`, the dimension or dimensions that one fit spans.
+        bounds: `{name: (low, high)}` for some parameters, or `(lower, upper)` for all. `None` is no
+            limit.
+        fixed: the names or indices of the parameters that stay at `p0`.
+        max_steps: the most steps that the solver may try.
+        **options: those of `jaxrig.map`, such as `progress`, `checkpoint` and `max_memory`.
 
-    Example:
+    Returns:
+        A `Fit` as from `minimize`, in which every field has the leading axes of the sets.
+
+    Examples:
         >>> nll = lambda life, times: jnp.sum(jnp.log(life) + times / life)
         >>> fits = jaxrig.minimize_many(nll, 1.0, [[1.0, 5], [4, 6]], bounds=(0, None))
         >>> fits.params.round(6).tolist()

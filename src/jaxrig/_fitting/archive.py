@@ -1,4 +1,4 @@
-"""The file that a result is saved in. docs/results.md gives the format."""
+"""The file that a result is saved in. docs/formats.md gives the format."""
 
 import collections
 import dataclasses
@@ -14,6 +14,7 @@ import scipy  # which loads `sparse` only when it is used
 
 from jaxrig._errors import LoadError
 from jaxrig._fitting.likelihoods.public import PGStat, WStat
+from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._parallel import lazy
 
 FORMAT = 1
@@ -106,7 +107,7 @@ def _encode(value: Any, members: list[np.ndarray], *, any_tree: bool) -> Any:
 
 
 def _encode_array(value: Any, members: list[np.ndarray]) -> Any:
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key_array(value):
         raise NotPlainError("A key cannot be saved. Keep its jax.random.key_data.")
     array = np.asarray(value)
     if array.dtype == object:  # as labels may be

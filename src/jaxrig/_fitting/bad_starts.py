@@ -10,6 +10,7 @@ from jaxrig._fitting import calls
 from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.problems import Problem
 from jaxrig._fitting.regression import Regression
+from jaxrig._jaxpr.source import cell_of
 from jaxrig._nans import api as nans
 from jaxrig._parallel.inputs import Array, PyTree
 
@@ -79,7 +80,9 @@ def _line(problem: Problem, pick: Callable[[PyTree], Array]) -> str:
     except Exception:  # the point is still worth knowing
         logger.info("The replay failed.", exc_info=True)
         return ""
-    return f", from {report.file}:{report.line}: {report.code}" if report and report.file else ""
+    if not (report and report.file):
+        return ""
+    return f", from {cell_of(report.file) or report.file}:{report.line}: {report.code}"
 
 
 def _last_line(error: Exception) -> str:

@@ -60,7 +60,7 @@ def solve(
     if not np.isfinite(covariance).all() or not (absolute_sigma or dof):
         covariance[...] = np.inf
         message = f"Covariance of the parameters could not be estimated. {best.message}"
-        warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=3)
+        warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=4)
     elif not absolute_sigma:
         covariance *= float(best.deviance) / dof
 

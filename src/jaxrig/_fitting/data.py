@@ -194,7 +194,7 @@ class _PartReader:
         if self._part.is_complex:
             raise TypeError(f"y{self.path} is complex, but {name} is for counts. Leave it out.")
         if isinstance(likelihood, str):
-            return families.Poisson() if likelihood == "poisson" else families.Bernoulli()
+            return families.BY_NAME[likelihood]()
         fields = {
             field: self._of_family(value, f"{name}.{field}", "likelihood")
             for field, value in vars(likelihood).items()

@@ -184,13 +184,9 @@ def _objective(
     return *first, hessian
 
 
-def _value_and_backward_gradient(fn: Callable[[jax.Array], jax.Array]) -> Callable[..., PyTree]:
-    return jax.value_and_grad(fn)
-
-
 _OBJECTIVE_METHODS = tuple(
     functools.partial(_objective, differentiate, has_hessian)
-    for differentiate in (_value_and_backward_gradient, _value_and_forward_gradient)
+    for differentiate in (jax.value_and_grad, _value_and_forward_gradient)
     for has_hessian in (True, False)
 )
 

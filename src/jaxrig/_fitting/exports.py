@@ -1,6 +1,8 @@
 """Fits as a pandas table or an xarray dataset."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,8 +11,11 @@ from jaxrig._fitting.problems import Estimate
 from jaxrig._fitting.set_axes import Labels
 from jaxrig._fitting.solver.status import FitStatus
 
+if TYPE_CHECKING:
+    import xarray
 
-def to_xarray(estimate: Estimate, about: About) -> Any:
+
+def to_xarray(estimate: Estimate, about: About) -> xarray.Dataset:
     import xarray
 
     dims, coords = _labels(about, np.shape(estimate.status))

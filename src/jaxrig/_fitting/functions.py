@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import reprlib
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals
+from jaxrig import _jax_internals, _tracebacks
 from jaxrig._errors import warn
 from jaxrig._fitting import arrays, calls
 from jaxrig._fitting.data_layout import DataLayout, Part
@@ -125,14 +124,10 @@ def explained(name: str) -> Iterator[None]:
             if isinstance(error, kinds):  # type: ignore[arg-type]
                 frames = traceback.extract_tb(error.__traceback__)[::-1]
                 lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
-                line = source.users_line(x for x in lines if not _is_numpys(x.file))
-                place = ", at {}:{} in {},".format(*line) if line else ""
+                line = source.users_line(x for x in lines if _tracebacks.is_users(x.file))
+                place = f", at {line}," if line else ""
                 raise TypeError(f"{name}{place} {fault}.") from error
         raise
-
-
-def _is_numpys(file: str) -> bool:
-    return file.startswith(tuple(sys.modules[name].__path__[0] for name in ("numpy", "scipy")))
 
 
 def _suits_curve_fit(model: Callable[..., Array]) -> bool:

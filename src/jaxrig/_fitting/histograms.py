@@ -6,16 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxrig._figures import subplots
+
 _MOST_PANELS = 24
 _COLUMNS = 4
-
-
-def subplots(*shape: int, **options: Any) -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Plotting needs matplotlib: pip install matplotlib") from error
-    return pyplot.subplots(*shape, layout="constrained", **options)[1]
 
 
 def draw(

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrig._figures import subplots
 from jaxrig._fitting import calls, predictions
 from jaxrig._fitting.data_layout import Part
-from jaxrig._fitting.histograms import subplots
 from jaxrig._fitting.likelihoods.correlated import Correlated
 from jaxrig._fitting.likelihoods.families import Family, Gaussian
 from jaxrig._fitting.likelihoods.joint import families_of

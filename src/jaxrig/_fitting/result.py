@@ -1,12 +1,14 @@
 """`Fit`: the result of each fitting call, and what follows from it."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
 import operator
 import pickle
-from collections.abc import Callable, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import jax
 import numpy as np
@@ -45,22 +47,28 @@ from jaxrig._fitting.set_axes import SetAxes
 from jaxrig._fitting.solver.status import FitStatus, Statuses
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._tracebacks import hide_frames
+from jaxrig._types import AxesArray, Text
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
 
 
 class _Shown:
     """A field that is kept as the arrays that JAX takes, and is read in a friendlier form."""
 
-    def __init__(self, name: str, show: Callable[["Fit", Any], Any]) -> None:
+    def __init__(self, name: str, show: Callable[[Fit, Any], Any]) -> None:
         self._name, self._show = name, show
 
-    def __get__(self, fit: "Fit | None", owner: type) -> Any:
+    def __get__(self, fit: Fit | None, owner: type) -> Any:
         return self if fit is None else self._show(fit, vars(fit)[self._name])
 
-    def __set__(self, fit: "Fit", value: Any) -> None:
+    def __set__(self, fit: Fit, value: Any) -> None:
         vars(fit)[self._name] = value
 
 
-def _with_names(fit: "Fit", status: Any) -> Any:
+def _with_names(fit: Fit, status: Any) -> Any:
     is_codes = descriptions.holds_numbers(status) and status.dtype == np.int32
     return Statuses.of(status) if is_codes else status
 
@@ -73,14 +81,16 @@ class Fit(reports.Report):
     model and data, which `predict`, `profile`, `bootstrap` and the like need.
 
     Attributes:
-        params: shaped like `p0`. After a failure they are the last point reached, or NaN.
-        stderr: likewise. It is 0 for a fixed parameter, and infinite for an undetermined one.
-        covariance: in the order of `names`, which is that of `jax.flatten_util.ravel_pytree`.
+        params: the best values, shaped like `p0`. After a failure they are the last point reached,
+            or NaN.
+        stderr: the standard errors, shaped like `p0`. A fixed parameter's is 0, and an
+            undetermined one's is infinite.
+        covariance: the covariance matrix, in the order of `names`.
         deviance: chi-squared for a Gaussian, and twice `nll` for `minimize`.
         dof: the points that count, less the free parameters. `None` for `minimize`.
         status: an integer of `FitStatus`, which prints as its name.
-        at_bound: shaped like `p0`; true for a parameter that ended on a bound.
-        steps: how many were tried.
+        at_bound: true for each parameter that ended on a bound, shaped like `p0`.
+        steps: how many steps the solver tried.
         deviances: for a joint fit, a dict of each data set's share of `deviance`.
     """
 
@@ -112,17 +122,21 @@ class Fit(reports.Report):
 
     @property
     def converged(self) -> Array:
+        """Whether each fit reached a minimum. If not, `message` says why."""
         _fork.refuse_if_forked()
         return self._estimate.status == FitStatus.CONVERGED.value
 
     @property
     def names(self) -> list[str]:
-        """Of every parameter, fixed or free, in the order of `covariance`."""
+        """The name of every parameter, fixed or free, in the order of `covariance`."""
         return list(self._about.layout.labels)
 
     @property
     def correlation(self) -> Array:
-        """In the order of `names`. A fixed parameter's are 0, and an undetermined one's NaN."""
+        """The correlation matrix, in the order of `names`.
+
+        A fixed parameter's entries are 0, and an undetermined one's are NaN.
+        """
         xp = arrays.library(self.covariance)
         covariance = xp.asarray(self.covariance)
         spread = xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1))
@@ -141,7 +155,10 @@ class Fit(reports.Report):
 
     @property
     def bic(self) -> Array | None:
-        """The same with log(n) for each. `None` for `minimize`, which does not know n."""
+        """The Bayesian information criterion: as `aic`, but with log(n) for each parameter.
+
+        It is `None` after `minimize`, which does not know n.
+        """
         return None if self.dof is None else self._criterion(lambda xp, points: xp.log(points))
 
     def _criterion(self, penalty: Callable[[Any, Array], Array]) -> Array:
@@ -168,7 +185,7 @@ class Fit(reports.Report):
             return many.on_each(source, predictions.residuals, (values,))
 
     @functools.cached_property
-    def message(self) -> Any:
+    def message(self) -> Text:
         """The status in words, with any parameters on a bound or undetermined, for each fit.
 
         For one fit with a bad start, it names the point and the line that are at fault.
@@ -197,10 +214,17 @@ class Fit(reports.Report):
             source = self._source[rows] if isinstance(self._source, Sets) else None
         return self._made(estimate, about, source)
 
+    @hide_frames
     def predict(self, x: PyTree = None) -> PyTree:
-        """The model at the best fit, for each fit: at the data's own `x`, or at another.
+        """Evaluate the model at the best fit.
 
-        Example:
+        Args:
+            x: where to evaluate it. By default, at the data's own `x`.
+
+        Returns:
+            The model's values, with leading axes if there are many fits.
+
+        Examples:
             >>> best = jaxrig.fit(lambda p, x: p * x, [1, 2, 3], [2.0, 4.0, 6.0], 1, sigma=0.1)
             >>> best.predict([10, 20]).round(6).tolist()
             [20.0, 40.0]
@@ -209,13 +233,20 @@ class Fit(reports.Report):
         with calls.as_before(self._about.provenance):
             return predictions.of_curve(predictions.value, source, self._estimate, self._aligned(x))
 
+    @hide_frames
     def band(self, x: PyTree = None, level: float = ONE_SIGMA) -> tuple[PyTree, PyTree]:
-        """The lower and upper edges of the confidence band of `predict(x)`, from the covariance.
+        """Find the confidence band of the fitted curve, by propagating the covariance linearly.
 
-        At each point it covers the true curve with probability `level`, to first order. It leaves
-        out the scatter of new data.
+        The band is for the true curve, point by point. It leaves out the scatter of new data.
 
-        Example:
+        Args:
+            x: where to evaluate it. By default, at the data's own `x`.
+            level: the probability that it should cover. By default that is one sigma, or 68.3%.
+
+        Returns:
+            The lower and the upper edge, each shaped like `predict(x)`.
+
+        Examples:
             >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
             >>> print("{:.2f} to {:.2f}".format(*best.band(10.0, level=0.95)))
             18.04 to 21.96
@@ -227,10 +258,18 @@ class Fit(reports.Report):
                 predictions.band, source, self._estimate, self._aligned(x), width
             )
 
+    @hide_frames
     def derive(self, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
-        """The value of `fn(params)` and its standard error from the covariance, for each fit.
+        """Compute a quantity from the parameters, with its error propagated from the covariance.
 
-        Example:
+        Args:
+            fn: takes the parameters and returns a number, an array or a dict of them. Write it with
+                `jax.numpy`.
+
+        Returns:
+            The value and its standard error, with leading axes if there are many fits.
+
+        Examples:
             >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
             >>> print("{:.2f} +- {:.2f}".format(*best.derive(lambda p: p**2)))
             4.00 +- 0.40
@@ -239,16 +278,22 @@ class Fit(reports.Report):
             quantity = Quantity.of_params(fn, self._about.layout)
             return predictions.evaluate(predictions.value_and_error, quantity, self._estimate)  # type: ignore[no-any-return]
 
+    @hide_frames
     def profile(
         self, name: str | int | Callable[[PyTree], Array], level: float = ONE_SIGMA
-    ) -> tuple[Any, Any]:
-        """The profile-likelihood interval of a parameter, as MINOS finds it, for each fit.
+    ) -> tuple[Array, Array]:
+        """Find a profile-likelihood interval, as MINOS does. It may be asymmetric.
 
-        `name` may also be a function of the parameters, to a derived quantity. An end is the bound,
-        or infinite, if the deviance does not rise enough before that. It is NaN if the fit or its
-        refits fail. By default `level` is that of one sigma.
+        Args:
+            name: a parameter's name or index, or a function from the parameters to one number.
+            level: the probability that it should cover. By default that is one sigma, or 68.3%.
 
-        Example:
+        Returns:
+            The lower and the upper end, as arrays if there are many fits. An end is the bound, or
+                infinite, if the deviance does not rise enough before that. It is NaN if the fit
+                or its refits fail.
+
+        Examples:
             >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
             >>> print("{:.2f} to {:.2f}".format(*best.profile(lambda p: p**2)))
             3.61 to 4.41
@@ -261,15 +306,23 @@ class Fit(reports.Report):
                 return derived_profiles.ends(source, self._estimate, self._about, name, level)
             return profiles.ends(source, self._estimate, self._about, name, level)
 
+    @hide_frames
     def contour(
         self, a: str | int, b: str | int, level: float = ONE_SIGMA, points: int = 100
     ) -> np.ndarray:
-        """The edge of the region that holds both parameters with probability `level`.
+        """Trace the edge of the confidence region of two parameters, with the rest profiled out.
 
-        The other parameters are profiled out. The result has a row `(a, b)` for each of `points`,
-        anticlockwise, and the last repeats the first. It runs along a bound that cuts the region.
+        Args:
+            a: the name or index of the first parameter.
+            b: that of the second.
+            level: the probability that the region holds both. By default it is 68.3%.
+            points: how many points to find.
 
-        Example:
+        Returns:
+            An array with a row `(a, b)` for each point, anticlockwise. The last repeats the first.
+                Where a bound cuts the region, the contour runs along it.
+
+        Examples:
             >>> best = jaxrig.fit(lambda p, x: p, None, [1.0, 2.0], [0, 0], sigma=1)
             >>> best.contour(0, 1, level=0.95, points=5).round(2).tolist()
             [[-1.45, 2.0], [1.0, -0.45], [3.45, 2.0], [1.0, 4.45], [-1.45, 2.0]]
@@ -279,16 +332,31 @@ class Fit(reports.Report):
         with calls.as_before(self._about.provenance):
             return contours.contour(problem, self._estimate, self._about, (a, b), level, points)
 
+    @hide_frames
     def simulate(self, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]) -> PyTree:
-        """`n` data sets drawn from the fitted model, each like `y`, with NaN at masked points.
+        """Draw new data sets from the fitted model.
 
-        They are those of a parametric `bootstrap` with this key. `options` are those of `map`.
+        They are the ones that a parametric `bootstrap` with the same key would fit.
+
+        Args:
+            n: how many data sets to draw.
+            key: an int seed or a JAX key.
+            **options: those of `jaxrig.map`, such as `progress` and `checkpoint`.
+
+        Returns:
+            Data shaped like `y`, with a leading axis of length `n`. Masked points are NaN.
+
+        Examples:
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
+            >>> best.simulate(1000, key=0).mean(axis=0).round().tolist()
+            [6.0, 8.0]
         """
         calls.check_options(options)
         shared = self._at_best("simulate"), self.deviance
         with calls.allowing_nans(), calls.as_before(self._about.provenance):
             return parallel.replicate(refits.simulate, n, key=key, args=shared, **options)
 
+    @hide_frames
     def bootstrap(
         self,
         n: int,
@@ -297,28 +365,48 @@ class Fit(reports.Report):
         method: refits.Method = "parametric",
         **options: Unpack[MapOptions],
     ) -> Bootstrap:
-        """Fit again to `n` new data sets, in parallel. `options` are those of `map`.
+        """Fit the model again to `n` new data sets in parallel, to see how the parameters scatter.
 
-        They are drawn from the fitted model ("parametric"), or from the points with replacement
-        ("pairs"), which does not rely on the likelihood's variance.
+        Args:
+            n: how many data sets to fit.
+            key: an int seed or a JAX key.
+            method: "parametric" draws the data from the fitted model. "pairs" draws the observed
+                points with replacement, and so does not rely on `sigma` being right.
+            **options: those of `jaxrig.map`, such as `progress` and `checkpoint`.
+
+        Returns:
+            A `Bootstrap` of the parameters, which gives their errors and intervals.
+
+        Examples:
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
+            >>> print(f"{best.stderr:.2f} and {best.bootstrap(2000, key=0).stderr:.2f}")
+            0.10 and 0.10
         """
         calls.check_options(options)
         problem = self._at_best("bootstrap")
         with calls.as_before(self._about.provenance):
             return refits.bootstrap(problem, self._estimate, n, key, method, options)
 
+    @hide_frames
     def likelihood_ratio(
-        self, alternative: "Fit", n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]
+        self, alternative: Fit, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]
     ) -> Bootstrap:
-        """Test this fit against a richer one to the same data, by `n` simulations of this one.
+        """Test this fit against a richer one to the same data, by simulation.
 
-        Both are fitted again to each, from their best values. So the test holds where Wilks's
-        theorem does not, as for a line whose height cannot be negative.
+        Both models are fitted again, from their best values, to data drawn from this one. So the
+        test holds where Wilks's theorem does not, as for a line whose height cannot be negative.
+
+        Args:
+            alternative: the fit of the richer model.
+            n: how many data sets to simulate.
+            key: an int seed or a JAX key.
+            **options: those of `jaxrig.map`, such as `progress` and `checkpoint`.
 
         Returns:
-            The fall in deviance as its `estimate`, those of the simulations, and their `p_value`.
+            A `Bootstrap`. Its `estimate` is the observed fall in deviance, its `replicates` are
+                the simulated ones, and its `p_value` is the result of the test.
 
-        Example:
+        Examples:
             >>> data = lambda p, x: p[0] + p[1] * x, [0, 0, 1], [3, 5, 30]
             >>> flat = jaxrig.fit(*data, [9, 0], likelihood="poisson", fixed=1)
             >>> step = jaxrig.fit(*data, [9, 0], likelihood="poisson", bounds=(0, None))
@@ -333,13 +421,27 @@ class Fit(reports.Report):
             deviances = self.deviance, alternative.deviance
             return refits.likelihood_ratio(problems, deviances, n, key, options)
 
+    @hide_frames
     def plot(
-        self, axes: Sequence[Any] | None = None, *, x: PyTree = None, level: float = ONE_SIGMA
-    ) -> Any:
-        """Draw the data, the model with its `band`, and the residuals on two matplotlib axes.
+        self, axes: AxesArray | None = None, *, x: PyTree = None, level: float = ONE_SIGMA
+    ) -> AxesArray:
+        """Draw the data, the model with its `band`, and the residuals. This needs matplotlib.
 
-        It returns those. `x` places the points, if the model's own `x` does not. Data with two axes
-        and no such `x` are drawn as images. For many fits, it draws a histogram of each parameter.
+        Data with two axes are drawn as images. Many fits are drawn as a histogram of each
+        parameter.
+
+        Args:
+            axes: two matplotlib axes, or one for each histogram. By default a new figure is made.
+            x: the position of each point, if the model's own `x` is not that.
+            level: the probability that the band should cover. By default it is 68.3%.
+
+        Returns:
+            The axes.
+
+        Examples:
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.4, 7.7], 1, sigma=0.5)
+            >>> top, bottom = best.plot(level=0.95)
+            >>> label = bottom.set_xlabel("time, s")
         """
         layout = self._about.layout
         if np.ndim(self.deviance):
@@ -350,22 +452,47 @@ class Fit(reports.Report):
         with calls.as_before(self._about.provenance):
             return plots.draw(problem, self.covariance, width, x, axes)
 
-    def to_pandas(self) -> Any:
-        """A `DataFrame` with a row for each fit, which keeps the labels of the data.
+    def to_pandas(self) -> pandas.DataFrame:
+        """Give the results as a table with a row for each fit, which keeps the labels of the data.
 
-        Its columns are each of `names`, the same with "_stderr", and "deviance", "dof", "converged"
-        and "status".
+        Returns:
+            A `DataFrame`. Its columns are each of `names`, the same with "_stderr", and
+                "deviance", "dof", "converged" and "status".
+
+        Examples:
+            >>> fits = jaxrig.fit_many(lambda p, x: p["mean"], None, [[1, 3], [4, 8]], {"mean": 0})
+            >>> fits.to_pandas()[["mean", "mean_stderr"]].round(6).values.tolist()
+            [[2.0, 1.0], [6.0, 2.0]]
         """
         return exports.to_pandas(self._estimate, self._about)
 
-    def to_xarray(self) -> Any:
-        """A `Dataset` with those columns as its variables, and the coordinates of the data."""
+    def to_xarray(self) -> xarray.Dataset:
+        """Give the results as labelled arrays, which keep the coordinates of the data.
+
+        Returns:
+            A `Dataset`, whose variables are the columns of `to_pandas`.
+
+        Examples:
+            >>> cube = jnp.arange(24.0).reshape(2, 3, 4)
+            >>> fits = jaxrig.fit_many(lambda p, x: p["mean"], None, cube, {"mean": 0}, set_axes=2)
+            >>> fits.to_xarray()["mean"].shape
+            (2, 3)
+        """
         return exports.to_xarray(self._estimate, self._about)
 
+    @hide_frames
     def save(self, path: archive.File, *, data: bool = True) -> None:
         """Write the results and the arguments, but not the model, to a file for `jaxrig.load`.
 
-        `data=False` leaves `y` out, which for many fits is most of the file.
+        Args:
+            path: the file, usually named with ".npz". An earlier one is replaced.
+            data: whether to keep `y`, which for many fits is most of the file.
+
+        Examples:
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
+            >>> best.save("line.npz")
+            >>> print(f"{jaxrig.load('line.npz').params:.2f}")
+            2.00
         """
         parallel.refuse_under_transformations("Fit.save")
         with calls.as_before(self._about.provenance):
@@ -373,7 +500,18 @@ class Fit(reports.Report):
             saved_fits.save(path, self._estimate, self._about, kept, data)
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON, with the settings and versions that produced it."""
+        """Give the results as plain lists and numbers, ready for JSON.
+
+        Returns:
+            The fields by name, with the settings and versions that produced them. A number that is
+                not finite becomes `None`.
+
+        Examples:
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.4, 7.7], 1, sigma=0.5)
+            >>> record = best.to_dict()
+            >>> round(record["params"], 2), record["dof"], record["settings"]["x64"]
+            (2.0, 1, True)
+        """
         layout, fields = self._about.layout, self._estimate._asdict()
         if self.deviances is None:
             del fields["deviances"]

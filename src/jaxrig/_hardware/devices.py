@@ -1,5 +1,7 @@
 """The devices that JAX found, and what each can compute with."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import logging
@@ -38,12 +40,31 @@ class DeviceInfo:
     memory: int | None
 
     def supports(self, dtype: DTypeLike) -> bool:
-        """Whether it computes correctly in a dtype, or in fp64, fp32, fp16, bf16, int8, etc."""
+        """Test whether the device computes correctly in a type of number.
+
+        Args:
+            dtype: a dtype, or one of "fp64", "fp32", "fp16", "bf16", "int8", "int32" and "int64".
+
+        Returns:
+            Whether a sum that needs every bit of that type comes out right.
+
+        Examples:
+            >>> jaxrig.devices()[0].supports("fp32")
+            True
+        """
         return supports(self.device, as_dtype(dtype))
 
 
 def devices() -> list[DeviceInfo]:
-    """The devices of the platform in use. Starts JAX if it is not running."""
+    """List the devices of the platform in use. This starts JAX if it is not running.
+
+    Returns:
+        A `DeviceInfo` for each device. In a cluster, these are the process's own.
+
+    Examples:
+        >>> [info.device for info in jaxrig.devices()] == jax.devices()
+        True
+    """
     return [
         DeviceInfo(
             device=device,

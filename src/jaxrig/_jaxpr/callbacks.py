@@ -16,8 +16,9 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxrig._jaxpr import digest
-from jaxrig._jaxpr.source import is_frameworks
+from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._jaxpr.traversal import equations
+from jaxrig._tracebacks import is_frameworks
 
 # These keep a look quick enough to take once a second.
 _DEEPEST = 8
@@ -173,7 +174,7 @@ def _of_array(x: Any) -> str:
     """A large one is known by evenly spaced elements."""
     if isinstance(x, jax.core.Tracer):
         return digest.of_type(x)
-    x = jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    x = key_bits(x)
     if x.dtype.kind not in "biufc":
         return digest.of_type(x)
     picked = np.arange(0, x.size, max(1, x.size // _MOST_ELEMENTS))

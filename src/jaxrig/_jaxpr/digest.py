@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._jaxpr.traversal import CALLS, Array, open_inputs, walk
 
 BLOCK_BYTES = 2**22
@@ -34,8 +34,7 @@ def of_array(x: Array, dtype: Any = None) -> str:
     """Read in blocks, since it may be a memory map."""
     if isinstance(x, jax.core.Tracer):  # lineax leaves spent ones in its parameters
         return "tracer"
-    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        x = jax.random.key_data(x)
+    x = key_bits(x)
     if dtype is None or isinstance(x, jax.Array):
         x = np.atleast_1d(np.asarray(x))
     digest = hashlib.sha256(f"{dtype or x.dtype}{x.shape}".encode())

@@ -10,10 +10,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.traversal import CALLS, open_inputs, walk
 
 _DEEPEST_CLOSURE = 6  # a function can close over itself
@@ -119,7 +119,7 @@ def _constant(var: Var, value: Any) -> Hashable:
 
 
 def _digest(value: Any) -> bytes:
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key_array(value):
         with jax.ensure_compile_time_eval():
             value = jax.random.key_data(value)
     return hashlib.sha256(np.asarray(value).tobytes()).digest()

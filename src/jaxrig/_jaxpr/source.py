@@ -1,25 +1,28 @@
 """The user's line that an equation came from."""
 
-import functools
 import sys
-import sysconfig
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-# A list, since the user's own code may be an installed package too.
-_FRAMEWORKS = (
-    *("jax", "jaxlib", "jaxrig", "numpyro", "blackjax", "flax", "optax"),
-    *("diffrax", "equinox", "jaxtyping", "lineax", "optimistix"),
-)
+from jaxrig._tracebacks import is_frameworks
 
 
 class Line(NamedTuple):
     file: str
     number: int
     function: str
+
+    def __str__(self) -> str:
+        return f"{cell_of(self.file) or self.file}:{self.number} in {self.function}"
+
+
+def cell_of(file: str) -> str | None:
+    """A notebook's cell goes by its number, as in IPython's own tracebacks."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(file)
+    return " ".join(cell) if cell else None
 
 
 def line_of(eqn: JaxprEqn) -> Line | None:
@@ -43,13 +46,3 @@ def users_line(frames: Iterable[Line]) -> Line | None:
         if not is_frameworks(frame.file):
             return frame._replace(function=function)
     return None
-
-
-@functools.cache
-def is_frameworks(file: str) -> bool:
-    folders = [f for name in _FRAMEWORKS for f in getattr(sys.modules.get(name), "__path__", ())]
-    path = Path(file)
-    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and not any(
-        part.endswith("-packages") for part in path.parts
-    )
-    return is_standard or file.startswith("<frozen") or any(map(path.is_relative_to, folders))

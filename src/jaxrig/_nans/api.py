@@ -1,5 +1,7 @@
 """`find_nan`."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import itertools
@@ -17,6 +19,7 @@ from jaxrig._nans import diagnosis, flattening, hints, origins, reach, sites
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place
 from jaxrig._nans.report import NanReport, subscript
+from jaxrig._types import PyTree
 
 _replays = itertools.count(1)
 
@@ -34,9 +37,9 @@ class Fault(NamedTuple):
 
 
 def find_nan(
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    fn: Callable[..., PyTree],
+    args: Sequence[PyTree] = (),
+    kwargs: Mapping[str, PyTree] | None = None,
     *,
     infs: bool = False,
 ) -> NanReport | None:
@@ -52,6 +55,12 @@ def find_nan(
 
     Returns:
         The report, or `None` if the result is clean.
+
+    Examples:
+        >>> entropy = lambda p: -jnp.sum(p * jnp.log(p))
+        >>> report = jaxrig.find_nan(entropy, (jnp.array([0.7, 0.4, -0.1]),))
+        >>> report.primitive, report.index
+        ('log', (2,))
     """
     if not callable(fn):
         raise TypeError(

@@ -6,11 +6,11 @@ import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jaxrig._nans import hints, reach, replay, sites
+from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._nans import hints, reach, replay, sites, stopped_loops
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place, Step, Trail
 from jaxrig._nans.report import NanReport
@@ -75,7 +75,7 @@ def _choice_behind(trail: Trail) -> Step | None:
         last = zeros.steps[-1] if zeros and zeros.steps else None
         return last if last and last.operands and not reach.is_float(last.operands[0]) else None
     choices = (step for step in reversed(trail.steps) if step.primitive in ("select_n", "cond"))
-    return next(choices, None) if _is_constant(trail.end) else None
+    return next(choices, None) if trail.end.is_constant else None
 
 
 def _nans_behind(frame: Frame, atom: Any, element: Index | None) -> Iterator[Place]:
@@ -94,10 +94,6 @@ def _nans_behind(frame: Frame, atom: Any, element: Index | None) -> Iterator[Pla
             yield from _nans_behind(frame, operand, element if is_in_line else None)
 
 
-def _is_constant(place: Place) -> bool:
-    return not isinstance(place.atom, Var)
-
-
 def _read(trail: Trail, arguments: Sequence[str]) -> NanReport:
     end = trail.end
     report = NanReport("nan" if reach.is_nan(end.value) else "inf", index=end.element)
@@ -113,7 +109,9 @@ def _read(trail: Trail, arguments: Sequence[str]) -> NanReport:
     located = [step for step in trail.steps if step.origin.line] or trail.steps
     users = [step for step in located if step.primitive not in movers] or located
     invars = end.frame.closed.jaxpr.invars
-    if _is_constant(end):
+    if end.is_constant and (nan := stopped_loops.nan_behind(trail)):
+        return dataclasses.replace(_read(nan, arguments), stopped_loop=True)
+    if end.is_constant:
         return dataclasses.replace(
             report, hint=hints.CONSTANT, **(_where(located[-1]) if users else {})
         )
@@ -123,14 +121,10 @@ def _read(trail: Trail, arguments: Sequence[str]) -> NanReport:
 
 
 def _operands(step: Step) -> tuple[Any, ...]:
-    arrays = [np.asarray(x) for x in step.operands if not _is_key(x)]
+    arrays = [np.asarray(x) for x in step.operands if not is_key_array(x)]
     if step.primitive in reach.ELEMENTWISE:
         return tuple(x[reach.aligned(step.place.element, x.shape)] for x in arrays)
     return tuple(arrays)
-
-
-def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key))
 
 
 def _where(step: Step) -> dict[str, Any]:
@@ -178,15 +172,15 @@ def _is_singular_derivative(trail: Trail) -> bool:
     if trail.end.eqn is None:
         return False
     step = trail.steps[-1]
-    is_root = _root_behind(step) is not None or step.primitive in ("pow", "rsqrt")
-    return (
-        is_root and step.origin.is_differentiated and hints.divides_by_zero(step, _operands(step))
-    )
+    if not (step.origin.is_differentiated and hints.divides_by_zero(step, _operands(step))):
+        return False
+    behind = _root_behind(step) or hints.degenerate_decomposition(step)
+    return behind is not None or step.primitive in ("pow", "rsqrt")
 
 
 def _root_behind(step: Step) -> Step | None:
     """The `sqrt` whose derivative this step is."""
-    if step.primitive != "div" or not _is_constant(step.place._replace(atom=step.eqn.invars[0])):
+    if step.primitive != "div" or isinstance(step.eqn.invars[0], Var):
         return None
     divisor = step.place._replace(atom=step.eqn.invars[1])
     root = Step(divisor, divisor.eqn) if divisor.eqn else None
@@ -201,6 +195,9 @@ def _as_backward(report: NanReport, blamed: Trail, is_untaken: bool) -> NanRepor
         changes["hint"] = hints.SINGULAR
         if root := _root_behind(blamed.steps[-1]):
             changes |= {"primitive": "sqrt", "operands": _operands(root)}
+        elif found := hints.degenerate_decomposition(blamed.steps[-1]):
+            changes |= {"primitive": found.primitive, "operands": _operands(found), "index": ()}
+            changes["hint"] = hints.REPEATED
     if is_untaken:
         changes["hint"] = hints.UNTAKEN_BRANCH
     return dataclasses.replace(report, **changes)

@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxrig import _versions
+from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.source import Line
 from jaxrig._jaxpr.traversal import CALLS, Array, split_loop_operands, split_scan_operands, walk
 from jaxrig._nans.origins import Origin
@@ -160,7 +161,7 @@ def gathered(x: Any) -> Any:
         mesh = x.sharding.mesh  # type: ignore[attr-defined]
         with jax.core.eval_context():
             x = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))(x)
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_key_array(x):
         with jax.ensure_compile_time_eval():
             bits = jax.device_put(np.asarray(jax.random.key_data(x)))
             return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))

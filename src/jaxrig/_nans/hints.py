@@ -17,6 +17,11 @@ SINGULAR = (
     "The derivative of a sqrt, a norm or a fractional power is infinite at 0. Use the square "
     "itself, or keep the argument above 0, as in sqrt(x + tiny)."
 )
+REPEATED = (
+    "The matrix has repeated eigenvalues or singular values, and there its vectors have no "
+    "derivative. If you need only the values, use eigvalsh or svdvals. Otherwise separate them, "
+    "by adding a diagonal of small, unequal numbers."
+)
 INPUT = "Drop or fill in that value before the call, or mask it with `where` before it is used."
 CONSTANT = (
     "This line holds such a constant, or calls a function that returns one for an argument "
@@ -46,6 +51,7 @@ _BY_PRIMITIVE = {
         ("asin", "acos", "atanh"), "The argument lies outside [-1, 1]. If by rounding, clip it."
     ),
 }
+_VALUES_AT = {"eigh": 1, "svd": 0}  # among the results, and in sorted order
 _UNDERFLOW = "The zero is an exp that underflowed. Work with logarithms, as logsumexp does."
 
 
@@ -53,6 +59,8 @@ def for_birth(step: Step, operands: tuple[Any, ...]) -> str | None:
     """The mend for a value that this step made from finite operands."""
     name, is_nan = step.primitive, reach.is_nan(step.place.value)
     if divides_by_zero(step, operands):
+        if degenerate_decomposition(step):
+            return REPEATED
         zero = step.source(reach.is_zero, latest=True)
         trail = zero and replay.follow(zero, reach.is_zero)
         if trail and trail.steps and trail.steps[-1].primitive == "exp":
@@ -74,6 +82,19 @@ def for_birth(step: Step, operands: tuple[Any, ...]) -> str | None:
 def divides_by_zero(step: Step, operands: tuple[Any, ...]) -> bool:
     position = {"div": 1, "rem": 1, "log": 0, "rsqrt": 0, "pow": 0, "integer_pow": 0}
     return step.primitive in position and bool(operands[position[step.primitive]] == 0)
+
+
+def degenerate_decomposition(step: Step) -> Step | None:
+    """The `eigh` or `svd` of a matrix with repeated values, if this step is of its derivative."""
+    if not step.origin.is_differentiated:
+        return None
+    frame = step.place.frame
+    for eqn in frame.ancestors(step.eqn.invars[-1]):
+        if eqn.primitive.name in _VALUES_AT and frame.flat.origin(eqn).line == step.origin.line:
+            values = eqn.outvars[_VALUES_AT[eqn.primitive.name]]
+            if (np.diff(np.asarray(frame.read(values))) == 0).any():
+                return Step(step.place._replace(atom=values), eqn)
+    return None
 
 
 def _fits_float64(step: Step) -> bool:

@@ -125,6 +125,18 @@ class Frame:
     def enter(self, eqn: JaxprEqn, closed: Any, inputs: Sequence[Array], **loop: Any) -> "Frame":
         return Frame(self.flat, self.is_compiled, closed, inputs, (self, eqn), **loop)
 
+    def enter_step(self, loop: Loop, step: int) -> "Frame":
+        inputs = [*loop.constants, *loop.carry(step)]
+        return self.enter(loop.eqn, loop.eqn.params["body_jaxpr"], inputs, loop=loop, step=step)
+
+    def ancestors(self, atom: Any) -> Iterator[JaxprEqn]:
+        """The equations of this frame that a value depends on, the latest first."""
+        needed = {atom} if isinstance(atom, Var) else set()
+        for eqn in reversed(self.closed.jaxpr.eqns):
+            if not needed.isdisjoint(eqn.outvars):
+                needed.update(x for x in eqn.invars if isinstance(x, Var))
+                yield eqn
+
     def loops(self) -> Iterator[tuple[Origin, int]]:
         """Each loop around this frame, outermost first, with the number of its step."""
         if self.outer:
@@ -163,6 +175,10 @@ class Place(NamedTuple):
     @property
     def value(self) -> Any:
         return np.asarray(self.frame.read(self.atom))[self.element]
+
+    @property
+    def is_constant(self) -> bool:
+        return not isinstance(self.atom, Var)
 
     @property
     def eqn(self) -> JaxprEqn | None:
@@ -259,6 +275,4 @@ def _into_carry(outer: Frame, loop: Loop, boundary: int, leaf: int, element: Ind
     eqn, body = loop.eqn, loop.eqn.params["body_jaxpr"]
     if boundary == 0:
         return Place(outer, eqn.invars[leaf - len(eqn.outvars)], element)
-    inputs = [*loop.constants, *loop.carry(boundary - 1)]
-    frame = outer.enter(eqn, body, inputs, loop=loop, step=boundary - 1)
-    return Place(frame, body.jaxpr.outvars[leaf], element)
+    return Place(outer.enter_step(loop, boundary - 1), body.jaxpr.outvars[leaf], element)

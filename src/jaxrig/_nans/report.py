@@ -1,14 +1,19 @@
 """What `find_nan` found."""
 
+from __future__ import annotations
+
 import dataclasses
 import html
-import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import jax
 import numpy as np
+
+from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._jaxpr.source import cell_of
+from jaxrig._types import ArrayLike, PyTree
 
 _WIDTH = 100
 
@@ -35,13 +40,15 @@ class NanReport:
         parameters: the values of the model's latent sites.
         observation: the index and the value of the site's observation.
         hint: the likely mend.
+        stopped_loop: whether the result holds only a placeholder, because this NaN stopped a loop
+            such as an adaptive solver's.
     """
 
     kind: Literal["nan", "inf"]
     result: str = ""
     reproduced: bool = True
     primitive: str | None = None
-    operands: tuple[Any, ...] = ()
+    operands: tuple[ArrayLike, ...] = ()
     index: tuple[int, ...] = ()
     argument: str | None = None
     file: str | None = None
@@ -50,13 +57,14 @@ class NanReport:
     code: str | None = None
     phase: Literal["forward", "backward"] = "forward"
     iteration: tuple[int, ...] = ()
-    cause: "NanReport | None" = None
+    cause: NanReport | None = None
     item: int | None = None
-    input: Any = None
+    input: PyTree = None
     site: str | None = None
-    parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    observation: tuple[tuple[int, ...], Any] | None = None
+    parameters: Mapping[str, ArrayLike] = dataclasses.field(default_factory=dict)
+    observation: tuple[tuple[int, ...], ArrayLike] | None = None
     hint: str | None = None
+    stopped_loop: bool = False
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -87,6 +95,9 @@ class NanReport:
         yield from textwrap.wrap(self.hint or "", _WIDTH)
 
     def _account(self, subject: str) -> Iterator[str]:
+        if self.stopped_loop:
+            yield f"{subject} is a placeholder, left by a loop that stopped on a NaN."
+            subject = "That NaN"
         if self.argument:
             story = f"came in with {self.argument}{subscript(self.index)}"
             story += ", and was used" * bool(self.file)
@@ -101,16 +112,10 @@ class NanReport:
             story += ". Only the gradient is spoilt, in the backward pass"
         yield f"{subject} {story}{':' if self.file else '.'}"
         if self.file:
-            yield f"  {_describe_file(self.file)}, line {self.line}, in {self.function}"
+            place = cell_of(self.file) or f'File "{self.file}"'
+            yield f"  {place}, line {self.line}, in {self.function}"
         if self.code:
             yield f"    {self.code}"
-
-
-def _describe_file(file: str) -> str:
-    """A notebook's cell goes by its number, as in IPython's own tracebacks."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(file)
-    return " ".join(cell) if cell else f'File "{file}"'
 
 
 def subscript(index: tuple[int, ...]) -> str:
@@ -118,7 +123,7 @@ def subscript(index: tuple[int, ...]) -> str:
 
 
 def _show(x: Any) -> str:
-    if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_key_array(x):
         return f"the key {_show(jax.random.key_data(x))}"
     x = np.asarray(x)
     if x.ndim > 1 and x.size > 9:

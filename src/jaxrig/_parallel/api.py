@@ -1,5 +1,7 @@
 """`map`, `replicate`, `imap`, `map_sum`, `shard` and `explain`."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -8,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxrig import _fork, _jax_internals
+from jaxrig import _fork, _jax_internals, _tracebacks
 from jaxrig._config import state
 from jaxrig._errors import NanError, warn
 from jaxrig._hardware import devices as hardware
@@ -37,7 +39,7 @@ def map(
     fn: Callable[..., PyTree],
     xs: PyTree,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     backend: BackendName = "auto",
     lowering: Lowering = "auto",
     batch_size: BatchSize = "auto",
@@ -48,28 +50,30 @@ def map(
 ) -> PyTree:
     """Evaluate `fn(x, *args)` for each item `x` of `xs`, in parallel.
 
-    It works under `jit`, `grad` and `vmap`, and inside another `map`. On a GPU, arrays that are on
-    the device stay there. If no platform or devices were named, loops of small steps go to the CPU.
+    The result is that of `jnp.stack([fn(x, *args) for x in xs])`. It works under `jit`, `grad` and
+    `vmap`, and inside another `map`. On a GPU, arrays that are on the device stay there, and loops
+    that would be slow there go to the CPU unless you name a platform or devices.
 
     Args:
-        fn: a function that JAX can trace. As with `jax.jit` it is traced once per shape, so
+        fn: a function written with `jax.numpy`. As with `jax.jit` it is traced once per shape, so
             values that change between calls belong in `args`.
         xs: an array, or a pytree of arrays of equal length. Items lie along the leading axis.
-        args: further arguments, shared by all items. Their numeric leaves are traced.
-        backend: "shard_map", "pmap" or "queue"; "auto" chooses from the traced function.
+        args: further arguments, shared by all items. Their numbers and arrays are traced.
+        backend: how the work is spread over the devices: "queue", "shard_map" or "pmap". "auto"
+            chooses from the traced function.
         lowering: how a device computes a batch: as `jax.vmap(fn)` for "vmap", with small axes
             unrolled for "lanes", or as one generated kernel for "triton". "auto" chooses from the
             traced function, and a named one is a requirement.
         batch_size: how many items a device vectorises at once.
-        devices: a count, or a list of this process's devices. By default, all that pay. In a
-            cluster, "local" keeps the call to this process.
-        max_memory: a bound on working memory, in bytes or as text such as "2GB". By default,
+        devices: a count, or a list of this process's devices. By default it takes all, unless the
+            job is too small to gain. In a cluster, "local" keeps the call to this process.
+        max_memory: a bound on working memory, in bytes or as text such as "2GB". By default it is
             half of what is free.
         progress: whether to show a bar, or its label. By default the `progress` setting decides.
         checkpoint: a folder that keeps finished results, so that the same call can resume.
 
     Returns:
-        What `fn` returns, each leaf with a new leading axis as long as `xs`.
+        What `fn` returns, each array with a new leading axis as long as `xs`.
 
     Raises:
         ValueError: if a named lowering cannot express `fn`. It names the operation and its line.
@@ -77,7 +81,7 @@ def map(
         CheckpointError: if the folder is not this job's, is in use, or cannot be written.
         NanError: under `debug_nans` or `debug_infs`, for the first item with such a result.
 
-    Example:
+    Examples:
         >>> jaxrig.map(lambda x, a: a * x, jnp.arange(3), args=(10,)).tolist()
         [0, 10, 20]
     """
@@ -93,7 +97,7 @@ def replicate(
     n: int,
     *,
     key: int | jax.Array,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     backend: BackendName = "auto",
     lowering: Lowering = "auto",
     batch_size: BatchSize = "auto",
@@ -102,10 +106,31 @@ def replicate(
     progress: bool | str | None = None,
     checkpoint: Folder = None,
 ) -> PyTree:
-    """Evaluate `fn(jax.random.fold_in(key, i), *args)` for each `i < n`, in parallel.
+    """Run a random simulation `n` times in parallel, each time with a key of its own.
 
-    Replicate `i` gets the same key whatever `n`, the devices, the batch size or the backend.
-    `key` is an int seed or a JAX key. The other options are those of `map`.
+    Replicate `i` is `fn(jax.random.fold_in(key, i), *args)`, whatever `n`, the devices, the batch
+    size or the backend.
+
+    Args:
+        fn: a function whose first argument is a JAX random key.
+        n: the number of replicates, up to 2**32.
+        key: an int seed or a JAX key.
+        args: further arguments, shared by all replicates.
+        backend: how the work is spread over the devices, as in `map`.
+        lowering: how a device computes a batch, as in `map`.
+        batch_size: how many items a device vectorises at once.
+        devices: a count or a list of devices, or "local" in a cluster.
+        max_memory: a bound on working memory, such as "2GB".
+        progress: whether to show a bar, or its label.
+        checkpoint: a folder that keeps finished results, so that the same call can resume.
+
+    Returns:
+        What `fn` returns, each array with a new leading axis of length `n`.
+
+    Examples:
+        >>> is_inside = lambda key: jnp.sum(jax.random.uniform(key, (2,)) ** 2) < 1
+        >>> print(f"pi is about {4 * jaxrig.replicate(is_inside, 100_000, key=0).mean():.1f}")
+        pi is about 3.1
     """
     with options.cluster_call(devices):
         chosen = options.parse(
@@ -121,7 +146,7 @@ def imap(
     xs: PyTree,
     *,
     chunk_size: int | None = None,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     backend: BackendName = "auto",
     lowering: Lowering = "auto",
     batch_size: BatchSize = "auto",
@@ -130,11 +155,34 @@ def imap(
     progress: bool | str | None = None,
     checkpoint: Folder = None,
 ) -> Iterator[tuple[slice, PyTree]]:
-    """Like `map`, but yield `(slice, results)` in order, computing each as it is asked for.
+    """Evaluate as `map` does, but a slice at a time, for data or results that exceed the memory.
 
-    `xs` is read as it is needed, so it may be a memory map. `chunk_size` is the length of the
-    slices; by default, at most 65,536 items or 64 MiB of results. The values in `args` and the
-    settings at this call hold for the whole iteration, and a checkpoint is in use until that ends.
+    Each slice is computed when it is asked for. The values in `args` and the settings at this call
+    hold for the whole iteration, and a checkpoint is in use until that ends.
+
+    Args:
+        fn: a function written with `jax.numpy`.
+        xs: the items, along a leading axis. A memory map, or an array of h5py, zarr, dask or
+            xarray, is read only as it is needed.
+        chunk_size: the length of a slice. By default it has at most 65,536 items, and 64 MiB of
+            results.
+        args: further arguments, shared by all items.
+        backend: how the work is spread over the devices, as in `map`.
+        lowering: how a device computes a batch, as in `map`.
+        batch_size: how many items a device vectorises at once.
+        devices: a count or a list of devices, or "local" in a cluster.
+        max_memory: a bound on working memory, such as "2GB".
+        progress: whether to show a bar, or its label.
+        checkpoint: a folder that keeps finished results, so that the same call can resume.
+
+    Returns:
+        An iterator over pairs of a `slice` of `xs` and the results for it, in order.
+
+    Examples:
+        >>> for rows, squares in jaxrig.imap(jnp.square, jnp.arange(5), chunk_size=3):
+        ...     print(rows.start, rows.stop, squares)
+        0 3 [0 1 4]
+        3 5 [ 9 16]
     """
     with options.cluster_call(devices):
         chosen = options.parse(
@@ -154,6 +202,7 @@ def imap(
                 task = dispatch.plan(job, chosen._replace(slice_size=chunk_size or "auto"))
                 size, opened = task.slice_size, stream.Stream(task).opened()
 
+    @_tracebacks.hide_frames
     @state.carry_scope
     def as_now(step: Callable[..., Any], argument: Any) -> Any:
         _fork.refuse_if_forked()
@@ -174,28 +223,37 @@ def map_sum(
     fn: Callable[..., PyTree],
     xs: PyTree,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     reduce: Reduce = "auto",
     lowering: Lowering = "auto",
     devices: Devices = None,
     batch_size: BatchSize = "auto",
     max_memory: Size = None,
 ) -> PyTree:
-    """The sum of `fn(x, *args)` over the items of `xs`, in parallel and in bounded memory.
+    """Add up `fn(x, *args)` over the items of `xs`, in parallel and in bounded memory.
 
-    It works under `jit`, `grad`, `hessian` and `vmap`, and `max_memory` bounds its derivatives too.
-    Under the `deterministic` setting it gives the same bits on any number of devices.
+    It works under `jit`, `grad`, `hessian` and `vmap`, so it suits a log-likelihood over many
+    events. Under the `deterministic` setting it gives the same bits on any number of devices.
 
     Args:
-        fn: as for `map`. Each leaf of its result is summed.
-        xs: as for `map`, or the result of `shard`.
-        args: as for `map`.
-        reduce: how the devices' sums meet: "all_reduce", "all_gather" (then a local sum), or
-            "reduce_scatter" (then a gather). "auto" picks by their size.
-        lowering: as for `map`.
-        devices: as for `map`.
-        batch_size: as for `map`.
-        max_memory: as for `map`.
+        fn: a function written with `jax.numpy`. Each array in its result is summed.
+        xs: an array or a pytree of arrays, with the items along the leading axis; or the result
+            of `shard`.
+        args: further arguments, shared by all items.
+        reduce: how the devices' sums are combined: "all_reduce", "all_gather" (then a local sum),
+            or "reduce_scatter" (then a gather). "auto" chooses by their size.
+        lowering: how a device computes a batch, as in `map`.
+        devices: a count or a list of devices, or "local" in a cluster.
+        batch_size: how many items a device vectorises at once.
+        max_memory: a bound on working memory, such as "2GB". It holds for derivatives too.
+
+    Returns:
+        The sum, shaped like one result of `fn`.
+
+    Examples:
+        >>> chi2 = lambda mean: jaxrig.map_sum(lambda y: (y - mean) ** 2, jnp.arange(4.0))
+        >>> print(chi2(1.0), jax.grad(chi2)(1.0))
+        6.0 -4.0
     """
     with options.cluster_call(devices, is_sum=True):
         chosen = options.parse(
@@ -219,15 +277,24 @@ def map_sum(
 
 
 def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> Sharded:
-    """Place the items of `xs` on the devices once, for many calls of `map_sum`.
+    """Divide the items of `xs` among the devices once, for many calls of `map_sum`.
 
     Pass the result to a jitted function, or in the `args` of a `map`, and it stays where it is.
 
     Args:
-        xs: as for `map`. In a cluster, each process reads only the rows that it will hold.
+        xs: an array, or a pytree of arrays of equal length. In a cluster, each process reads only
+            the rows that it will hold.
         per_process: whether each process of a cluster gives its own items, any number of them.
             Together, in the order of the processes, they are the whole.
-        devices: as for `map`.
+        devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
+
+    Returns:
+        A `Sharded`, to use in the place of `xs`.
+
+    Examples:
+        >>> events = jaxrig.shard(jnp.arange(101.0))
+        >>> print(len(events), jaxrig.map_sum(lambda x: x, events))
+        101 5050.0
     """
     with options.cluster_call(devices), _without_users_mesh():
         chosen = options.parse("auto", "auto", "auto", devices, None, None, None)
@@ -253,7 +320,7 @@ def explain(
     fn: Callable[..., PyTree],
     xs: PyTree,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     backend: BackendName = "auto",
     lowering: Lowering = "auto",
     batch_size: BatchSize = "auto",
@@ -262,17 +329,29 @@ def explain(
     progress: bool | str | None = None,
     checkpoint: Folder = None,
 ) -> Plan:
-    """What `map` would do with these arguments, and why.
+    """Say what `map` would do with these arguments, and why.
 
-    The arguments are those of `map`, which gets its plan from the same dispatcher. It compiles `fn`
-    but runs nothing, except to check a new Triton kernel on the first items.
+    It compiles `fn` but runs nothing, except to check a new Triton kernel on the first items.
+
+    Args:
+        fn: a function written with `jax.numpy`.
+        xs: the items, along a leading axis.
+        args: further arguments, shared by all items.
+        backend: how the work is spread over the devices, as in `map`.
+        lowering: how a device computes a batch, as in `map`.
+        batch_size: how many items a device vectorises at once.
+        devices: a count or a list of devices, or "local" in a cluster.
+        max_memory: a bound on working memory, such as "2GB".
+        progress: whether to show a bar, or its label.
+        checkpoint: a folder that keeps finished results, so that the same call can resume.
 
     Returns:
         The `Plan`, with the route, the devices, the lowering, the sizes and a reason for each.
 
-    Example:
-        >>> jaxrig.explain(jnp.exp, jnp.zeros(8)).route
-        'direct'
+    Examples:
+        >>> plan = jaxrig.explain(jnp.exp, jnp.zeros(8))
+        >>> plan.lowering, plan.reasons[-1]
+        ('vmap', 'fn has no loop or factorisation, so vmap suits it.')
     """
     chosen = options.parse(backend, lowering, batch_size, devices, max_memory, progress, checkpoint)
     job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))

@@ -5,7 +5,7 @@ import functools
 import numbers
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.extend
@@ -14,11 +14,11 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
+from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
 from jaxrig._jaxpr.traversal import Array as Array
 from jaxrig._parallel import lazy, memory
 from jaxrig._parallel.traced.layout import Layout, Sharded
-
-PyTree: TypeAlias = Any
+from jaxrig._types import PyTree as PyTree
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -35,8 +35,8 @@ class Packing:
 
     @classmethod
     def pack(cls, leaves: Sequence[Array], structure: PyTreeDef) -> tuple[list[Array], "Packing"]:
-        key_types = tuple(jax.random.key_impl(x) if _is_key(x) else None for x in leaves)
-        arrays = [jax.random.key_data(x) if _is_key(x) else x for x in leaves]
+        key_types = tuple(jax.random.key_impl(x) if is_key_array(x) else None for x in leaves)
+        arrays = list(map(key_bits, leaves))
         return arrays, cls(structure, key_types)
 
     def unpack(self, arrays: Sequence[Array]) -> PyTree:
@@ -171,7 +171,7 @@ def as_args(args: Any) -> tuple[Any, ...]:
 
 def as_key(key: Any) -> Array:
     shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", type(key))
-    if _is_key(key):
+    if is_key_array(key):
         if shape == ():
             return key
     elif shape == () and np.issubdtype(dtype, np.integer):
@@ -231,16 +231,12 @@ def is_list_of_numbers(x: Any) -> bool:
 
 def _is_too_wide(x: jax.Array) -> bool:
     """Whether it was made under x64, which is now off."""
-    return not _is_key(x) and x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)
+    return not is_key_array(x) and x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)
 
 
 def _is_on_every_process(x: jax.Array) -> bool:
     """As is whatever a jitted `map_sum` returns in a cluster."""
-    return not x.is_fully_addressable and x.is_fully_replicated and not _is_key(x)
-
-
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return not x.is_fully_addressable and x.is_fully_replicated and not is_key_array(x)
 
 
 def is_numeric(x: Any) -> bool:

@@ -1,5 +1,7 @@
 """`Plan`: all that was decided about one call. It is what runs, and what `explain` shows."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Literal, NamedTuple
 

@@ -1,11 +1,14 @@
 """`sample` and `sample_many`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from numpyro.infer import NUTS
+from numpyro.infer.mcmc import MCMCKernel
 
 from jaxrig._errors import warn
 from jaxrig._fitting import calls
@@ -27,15 +30,15 @@ Init = Mapping[str, Any] | Callable[..., Any] | None
 
 
 def sample(
-    model: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    model: Callable[..., object],
+    args: Sequence[PyTree] = (),
+    kwargs: Mapping[str, PyTree] | None = None,
     *,
     key: int | jax.Array,
     chains: int = 4,
     warmup: int = 1000,
     draws: int = 1000,
-    kernel: Callable[..., Any] = NUTS,
+    kernel: Callable[..., MCMCKernel] = NUTS,
     adaptation: Adaptation = "auto",
     init: Init = None,
     devices: Devices = None,
@@ -61,8 +64,8 @@ def sample(
             the warm-up to NumPyro.
         init: starting values by site, for all chains or with a row for each; or a NumPyro
             strategy, such as `init_to_median`. By default the kernel chooses.
-        devices: as for `map`.
-        progress: as for `map`.
+        devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
+        progress: whether to show a bar, or its label.
         checkpoint: a folder that keeps finished segments, so that the same call can resume.
 
     Returns:
@@ -73,7 +76,7 @@ def sample(
         MemoryLimitError: before the first step, if the draws cannot fit.
         CheckpointError: if the folder is another run's, is in use, or cannot be written.
 
-    Example:
+    Examples:
         >>> import numpyro, numpyro.distributions as dist
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 99))), obs=y)
@@ -88,16 +91,16 @@ def sample(
 
 
 def sample_many(
-    model: Callable[..., Any],
+    model: Callable[..., object],
     data: PyTree,
     *,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[PyTree] = (),
+    kwargs: Mapping[str, PyTree] | None = None,
     key: int | jax.Array,
     chains: int = 4,
     warmup: int = 1000,
     draws: int = 1000,
-    kernel: Callable[..., Any] = NUTS,
+    kernel: Callable[..., MCMCKernel] = NUTS,
     adaptation: Adaptation = "auto",
     init: Init = None,
     devices: Devices = None,
@@ -115,15 +118,15 @@ def sample_many(
         kwargs: keyword arguments, shared by all sets.
         key: an int seed or a JAX key. Set `i` is sampled with `jax.random.fold_in(key, i)`.
         chains: how many chains each set gets.
-        warmup: as for `sample`.
-        draws: as for `sample`.
-        kernel: as for `sample`.
-        adaptation: as for `sample`.
-        init: as for `sample`, but a value with rows has one for each set, or is shaped
-            (sets, chains, ...).
-        devices: as for `map`.
-        progress: as for `map`.
-        checkpoint: as for `sample`.
+        warmup: the steps in which each chain adapts. They are not kept.
+        draws: the steps that each chain keeps.
+        kernel: takes the model and returns a NumPyro kernel.
+        adaptation: "auto" for jaxrig's warm-up of NUTS, or "numpyro" for NumPyro's own.
+        init: starting values by site, or a NumPyro strategy. A value may have a row for each set,
+            or be shaped (sets, chains, ...).
+        devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
+        progress: whether to show a bar, or its label.
+        checkpoint: a folder that keeps finished segments, so that the same call can resume.
 
     Returns:
         A `Posterior`, whose `samples` are shaped (sets, chains, draws, ...). Its `ok` says which
@@ -134,7 +137,7 @@ def sample_many(
         MemoryLimitError: before the first step, if the draws cannot fit.
         CheckpointError: if the folder is another run's, is in use, or cannot be written.
 
-    Example:
+    Examples:
         >>> import numpyro, numpyro.distributions as dist
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 99))), obs=y)
@@ -158,7 +161,7 @@ def _sample(
     chains: int,
     warmup: int,
     draws: int,
-    kernel: Callable[..., Any],
+    kernel: Callable[..., MCMCKernel],
     adaptation: Adaptation,
     init: Init,
     devices: Devices,

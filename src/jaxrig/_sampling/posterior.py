@@ -1,10 +1,12 @@
 """The result of `sample` and `sample_many`."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +20,10 @@ from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.kept_model import KeptModel, point_of
 from jaxrig._sampling.models import Snapshot
+from jaxrig._tracebacks import hide_frames
+
+ArvizData: TypeAlias = Any
+"""An `xarray.DataTree`, or before ArviZ 1 its `InferenceData`."""
 
 _LEVEL = 0.9
 _ROWS_PER_SITE, _SETS_PRINTED = 12, 3
@@ -65,19 +71,22 @@ class Posterior(reports.Report):
 
     @property
     def chains(self) -> int:
+        """How many chains there are, for each set."""
         return int(self._by_set(self.samples[self.latent[0]]).shape[1])
 
     @property
     def draws(self) -> int:
+        """How many draws each chain kept."""
         return int(self._by_set(self.samples[self.latent[0]]).shape[2])
 
     @property
     def divergences(self) -> int:
+        """How many of the draws ended in a divergence."""
         return int(self._divergences.sum())
 
     @property
     def gradients(self) -> int | None:
-        """How many the chains' steps evaluated, warm-up included, if the kernel counts them."""
+        """How many gradients all chains evaluated, warm-up included, if the kernel counts them."""
         return None if self._gradients is None else int(np.sum(self._gradients))
 
     @functools.cached_property
@@ -102,14 +111,29 @@ class Posterior(reports.Report):
             **jax.tree.map(lambda x: x[chosen], parts),
         )
 
+    @hide_frames
     def summary(
         self, sites: str | Iterable[str] | None = None, *, level: float = _LEVEL
     ) -> Summary:
-        """The statistics of these sites, or of all, as `summary[site][statistic]`.
+        """Compute the statistics and the diagnostics of the draws.
 
-        NumPyro's are `mean`, `std`, `median`, the ends of the narrowest interval that holds `level`
-        of the draws, and `n_eff`. ArviZ's are the rank-normalised `r_hat`, `ess_bulk` and
-        `ess_tail`. The last four are NaN for a constant.
+        Args:
+            sites: the name of a site, or several. By default it takes all.
+            level: the share of the draws that the interval holds.
+
+        Returns:
+            A dict, `summary[site][statistic]`, that prints as a table. The statistics are `mean`,
+                `std`, `median`, the ends of the narrowest interval (such as "5.0%" and "95.0%"),
+                NumPyro's `n_eff`, and ArviZ's `r_hat`, `ess_bulk` and `ess_tail`. The last four
+                are NaN for a constant.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+            >>> posterior = jaxrig.sample(model, ([3.5, 4.0, 4.5],), key=0)
+            >>> print("{mean:.1f} +- {std:.1f}".format(**posterior.summary()["mu"]))
+            3.0 +- 0.5
         """
         if not 0 < level < 1:
             raise ValueError(f"level={level!r} must lie between 0 and 1, such as 0.9 for 90%.")
@@ -120,6 +144,7 @@ class Posterior(reports.Report):
             }
         )
 
+    @hide_frames
     def log_likelihood(self) -> dict[str, np.ndarray]:
         """The log density of each observation at each draw, as LOO and WAIC need it.
 
@@ -130,7 +155,7 @@ class Posterior(reports.Report):
         Raises:
             ValueError: if the model is no longer here, or its globals or attributes have changed.
 
-        Example:
+        Examples:
             >>> import numpyro, numpyro.distributions as dist
             >>> def model(y):
             ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
@@ -141,22 +166,23 @@ class Posterior(reports.Report):
             found = predictions.log_likelihood(self._snapshot("log_likelihood"), *self._by_sets)
         return self._as_given(found)  # type: ignore[no-any-return]
 
+    @hide_frames
     def predict(
         self,
-        *args: Any,
+        *args: PyTree,
         key: int | jax.Array,
         return_sites: str | Iterable[str] = (),
-        **kwargs: Any,
+        **kwargs: PyTree,
     ) -> dict[str, np.ndarray]:
         """Draw new observations from the model, once for each draw of the posterior.
 
         Args:
-            args: the model's arguments. If there are none and no `kwargs`, it is called as it was
+            *args: the model's arguments. If there are none and no `kwargs`, it is called as it was
                 sampled. For many sets, the first has a row for each.
             key: an int seed or a JAX key.
             return_sites: other sites to return in place of the observed ones, such as a
                 deterministic one at new arguments.
-            kwargs: the model's keyword arguments.
+            **kwargs: the model's keyword arguments.
 
         Returns:
             An array shaped (chains, draws, ...) for each observed site. A site is drawn afresh
@@ -165,7 +191,7 @@ class Posterior(reports.Report):
         Raises:
             ValueError: if the model is no longer here, or its globals or attributes have changed.
 
-        Example:
+        Examples:
             >>> import numpyro, numpyro.distributions as dist
             >>> def model(x, y=None):
             ...     numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) * x), obs=y)
@@ -184,7 +210,20 @@ class Posterior(reports.Report):
         return self._as_given(found)  # type: ignore[no-any-return]
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary, the run, and the settings and versions behind it, ready for JSON."""
+        """Describe the run in plain lists and numbers, ready for JSON. The draws are left out.
+
+        Returns:
+            The summary, the sizes of the run, its warnings, and the settings and versions.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+            >>> posterior = jaxrig.sample(model, ([3.5, 4.0, 4.5],), key=0)
+            >>> record = posterior.to_dict()
+            >>> record["chains"], round(record["summary"]["mu"]["mean"])
+            (4, 3)
+        """
         fields = ("kernel", "chains", "warmup", "draws", "divergences", "gradients")
         return {
             "summary": reports.plain(dict(self.summary())),
@@ -194,9 +233,10 @@ class Posterior(reports.Report):
             **copy.deepcopy(self._provenance),
         }
 
+    @hide_frames
     def to_arviz(
         self, log_likelihood: bool = False, *, predictive: Mapping[str, np.ndarray] | None = None
-    ) -> Any:
+    ) -> ArvizData:
         """The draws, their stats and the observed data for ArviZ, with plates as dimensions.
 
         Args:
@@ -204,8 +244,16 @@ class Posterior(reports.Report):
             predictive: the result of `predict`, to add for the predictive plots.
 
         Returns:
-            ArviZ's `DataTree`, or `InferenceData` before ArviZ 1. Many sets lie along the dimension
-            `set`, after `chain` and `draw`.
+            ArviZ's `DataTree`, or `InferenceData` before ArviZ 1. Many sets lie along the
+                dimension `set`, after `chain` and `draw`.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+            >>> posterior = jaxrig.sample(model, ([3.5, 4.0, 4.5],), key=0)
+            >>> posterior.to_arviz(log_likelihood=True).log_likelihood["y"].shape
+            (4, 1000, 3)
         """
         drawn = {
             "posterior": dict(self._arrays(None)),
@@ -216,8 +264,22 @@ class Posterior(reports.Report):
         observed = self._as_given(self._model.observed())
         return arviz_data.build(drawn, observed, self._plates or {}, self.ok is not None)
 
+    @hide_frames
     def save(self, path: archive.File) -> None:
-        """Write it to a file for `jaxrig.load`, with the model's arguments but not the model."""
+        """Write the draws and the model's arguments, but not the model, for `jaxrig.load`.
+
+        Args:
+            path: the file, usually named with ".npz". An earlier one is replaced.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+            >>> posterior = jaxrig.sample(model, ([3.5, 4.0, 4.5],), key=0)
+            >>> posterior.save("posterior.npz")
+            >>> jaxrig.load("posterior.npz").samples["mu"].shape
+            (4, 1000)
+        """
         result = {name: getattr(self, name) for name in _SAVED} | {
             "provenance": self._provenance,
             "ok": self.ok,

@@ -1,4 +1,4 @@
 """Launching, interpreting and compiling Triton kernels. No other package imports Triton.
 
-`launch` and `gpus` do without it too, so it is imported only when a kernel is first launched.
+`launches` and `gpus` do without it too, so it is imported only when a kernel is first launched.
 """

@@ -74,9 +74,7 @@ def _decide(
     instance: Instance, request: Request, platform: str | None, is_split: bool
 ) -> tuple[Verdict, Runner | None]:
     if request.mode == "interpret":
-        from jaxrig._triton import interpreter
-
-        return _unchecked(instance, "it is interpreted"), interpreter.run
+        return _unchecked(instance, "it is interpreted"), gpus.interpreter().runner
     if is_split and request.mode == "auto":
         return Verdict(None, "the program spans devices outside shard_map"), None
     if platform == "cuda" and request.target and request.target.platform == platform:

@@ -1,5 +1,7 @@
 """`define`: a reference, a launch of Triton and a tuning space, as one JAX function."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import re
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 from jaxrig._config import state
 from jaxrig._errors import did_you_mean, warn
 from jaxrig._triton import launches
+from jaxrig._types import PyTree
 from jaxrig.kernels import _arrays, _choice, _primitive, _trials
 from jaxrig.kernels._instance import Definition, Instance
 from jaxrig.kernels._tuning import Size
@@ -22,13 +25,13 @@ defined: dict[str, Definition] = {}
 def define(
     name: str,
     *,
-    reference: Callable[..., Any],
-    launch: Callable[..., Any],
+    reference: Callable[..., PyTree],
+    launch: Callable[..., PyTree],
     slopes: str | Sequence[str] = (),
     key: Sequence[Size] | None = None,
-    candidates: Mapping[str, Iterable[Any]] | None = None,
+    candidates: Mapping[str, Iterable[object]] | None = None,
     example: Callable[..., Sequence[jax.Array]] = _trials.uniform_example,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Join a Triton kernel to its plain JAX reference, as a function that JAX can transform.
 
     Args:
@@ -45,6 +48,23 @@ def define(
             The first of each is used where nothing is tuned.
         example: `example(key, *types, **options)` makes arrays for the first-use check and for
             timing. By default they are uniform between 1 and 3.
+
+    Returns:
+        A function with the signature of `reference`. It runs in Triton on a GPU where that agrees
+            with the reference and is faster, and otherwise as the reference.
+
+    Examples:
+        >>> def launch(call, x, *, BLOCK):
+        ...     from my_kernels import cube_kernel  # a `triton.jit` function
+        ...
+        ...     grid = -(-x.size // BLOCK)
+        ...     return call(x, kernel=cube_kernel, out_type=x, grid=grid, N=x.size, BLOCK=BLOCK)
+        >>> cube = jaxrig.kernels.define(
+        ...     "cube", reference=lambda x: x**3, launch=launch, candidates={"BLOCK": [256, 1024]}
+        ... )
+        >>> with jaxrig.override(kernels="xla"):
+        ...     print(cube(jnp.arange(3.0)))
+        [0. 1. 8.]
     """
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
         raise ValueError(f"name={name!r} must be lower-case letters, digits and underscores.")

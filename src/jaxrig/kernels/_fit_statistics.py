@@ -1,5 +1,7 @@
 """`chi2` and `cstat`, which each sum a term for every element of a model's prediction."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxrig._parallel.sizes import round_up
 from jaxrig._triton.launches import Launcher
+from jaxrig._types import ArrayLike
 from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
 from jaxrig.kernels._tuning import Size
@@ -16,8 +19,21 @@ from jaxrig.kernels._tuning import Size
 _CANDIDATES = {"BLOCK": [1024, 512, 2048], "PROGRAMS": [4096], "num_warps": [4, 8]}
 
 
-def chi2(predicted: Any, observed: Any, sigma: Any) -> jax.Array:
-    """`sum(((predicted - observed) / sigma) ** 2)`, over arrays of any shape."""
+def chi2(predicted: ArrayLike, observed: ArrayLike, sigma: ArrayLike) -> jax.Array:
+    """Compute chi-squared, in one pass with its gradient by `predicted`.
+
+    Args:
+        predicted: the model's values, of any shape.
+        observed: the data.
+        sigma: their standard deviations, or one for all.
+
+    Returns:
+        `sum(((predicted - observed) / sigma) ** 2)`.
+
+    Examples:
+        >>> print(jaxrig.kernels.chi2([1.0, 2.0], [2.0, 4.0], 0.5))
+        20.0
+    """
     arrays = _arrays.as_operands(predicted=predicted, observed=observed, sigma=sigma)
     predicted, observed, sigma = arrays
     shape = _arrays.common_shape(predicted=predicted, observed=observed, sigma=sigma)
@@ -29,10 +45,20 @@ def _chi2_reference(predicted: jax.Array, observed: jax.Array, sigma: jax.Array)
     return jnp.square((predicted - observed) / sigma).sum()
 
 
-def cstat(rate: Any, counts: Any) -> jax.Array:
-    """`2 * sum(rate - counts + counts * log(counts / rate))`, where zero counts add `2 * rate`.
+def cstat(rate: ArrayLike, counts: ArrayLike) -> jax.Array:
+    """Compute the Poisson deviance, or C-statistic, in one pass with its gradient by `rate`.
 
-    A negative rate or count gives NaN.
+    Args:
+        rate: the expected counts, of any shape.
+        counts: the observed ones.
+
+    Returns:
+        `2 * sum(rate - counts + counts * log(counts / rate))`. A count of zero adds `2 * rate`,
+            and a negative rate or count gives NaN.
+
+    Examples:
+        >>> print(jaxrig.kernels.cstat([3.0, 0.5], [3, 0]))
+        1.0
     """
     rate, counts = _arrays.as_operands(rate=rate, counts=counts)
     shape = _arrays.common_shape(rate=rate, counts=counts)

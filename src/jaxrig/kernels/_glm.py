@@ -1,5 +1,7 @@
 """The log-likelihood of a generalised linear model."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 from jaxrig._errors import did_you_mean
 from jaxrig._parallel.sizes import round_up
 from jaxrig._triton.launches import Launcher
+from jaxrig._types import ArrayLike
 from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
 from jaxrig.kernels._tuning import Size
@@ -16,11 +19,23 @@ from jaxrig.kernels._tuning import Size
 _MOST_COLUMNS = 4096  # a whole row must be in registers, to be read only once
 
 
-def glm_loglike(beta: Any, X: Any, y: Any, *, family: str) -> jax.Array:
-    """The log-likelihood of `y` given the linear predictor `X @ beta`, constants included.
+def glm_loglike(beta: ArrayLike, X: ArrayLike, y: ArrayLike, *, family: str) -> jax.Array:
+    """Compute the log-likelihood of a generalised linear model, in one pass with its gradient.
 
-    `family` is "bernoulli" (logit link), "poisson" (log link) or "gaussian" (unit variance).
-    A `y` outside the family's range gives NaN.
+    Args:
+        beta: the p coefficients.
+        X: the design matrix, shaped (n, p). The linear predictor is `X @ beta`.
+        y: the n outcomes.
+        family: "bernoulli" (logit link), "poisson" (log link) or "gaussian" (unit variance).
+
+    Returns:
+        The log-likelihood, constants included. A `y` outside the family's range gives NaN.
+
+    Examples:
+        >>> X, y = jnp.ones((3, 2)), jnp.array([1, 0, 1])
+        >>> loglike = jaxrig.kernels.glm_loglike(jnp.zeros(2), X, y, family="bernoulli")
+        >>> print(f"{jnp.exp(loglike):.3f}")
+        0.125
     """
     if not isinstance(family, str) or family not in _FAMILIES:
         raise ValueError(

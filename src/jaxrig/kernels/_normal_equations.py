@@ -1,11 +1,12 @@
 """The two sides of the normal equations of weighted least squares."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax
 
 from jaxrig._parallel.sizes import round_up
 from jaxrig._triton.launches import Launcher
+from jaxrig._types import ArrayLike
 from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
 from jaxrig.kernels._tuning import Size
@@ -14,8 +15,23 @@ _WIDEST = 64
 _LEAST_FOR_DOT = 16
 
 
-def normal_equations(J: Any, r: Any, weights: Any) -> tuple[jax.Array, jax.Array]:
-    """`(J.T @ W @ J, J.T @ W @ r)`, where the diagonal of `W` is `weights`, or that one number."""
+def normal_equations(J: ArrayLike, r: ArrayLike, weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Compute both sides of the normal equations of weighted least squares, in one pass.
+
+    Args:
+        J: the Jacobian or design matrix, shaped (n, p).
+        r: the n residuals.
+        weights: the diagonal of `W`, or one number for all of it.
+
+    Returns:
+        The matrix `J.T @ W @ J` and the vector `J.T @ W @ r`.
+
+    Examples:
+        >>> J = jnp.array([[1.0, 0], [1, 1], [1, 2]])
+        >>> matrix, vector = jaxrig.kernels.normal_equations(J, [1.0, 3, 5], 1.0)
+        >>> jnp.linalg.solve(matrix, vector).round(6).tolist()
+        [1.0, 2.0]
+    """
     J, r, weights = _arrays.as_operands(J=J, r=r, weights=weights)
     if J.ndim != 2 or r.shape != J.shape[:1] or weights.shape not in (r.shape, ()):
         raise ValueError(

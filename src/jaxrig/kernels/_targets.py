@@ -1,5 +1,7 @@
 """`target`: a GPU to lower or compile for, which need not be here."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -12,6 +14,7 @@ import jax
 from jaxrig._config import state
 from jaxrig._triton import gpus
 from jaxrig._triton.launches import GpuType
+from jaxrig._types import PyTree
 from jaxrig.kernels import _primitive
 
 
@@ -19,20 +22,40 @@ from jaxrig.kernels import _primitive
 class Target(GpuType):
     """A GPU's `platform` and `architecture`, as `target` yields them."""
 
-    def compile(self, fn: Callable[..., Any], *args: Any) -> list[dict[str, Any]]:
-        """Compile each Triton launch in `fn(*args)`, and return its code at every stage.
+    def compile(self, fn: Callable[..., PyTree], *args: PyTree) -> list[dict[str, Any]]:
+        """Compile each Triton launch in `fn(*args)`. This needs Triton, but no GPU and no plugin.
 
-        The stages include "ttir", "ttgir", and "ptx" or "amdgcn". An argument may be a
-        `jax.ShapeDtypeStruct`. This needs no GPU and no plugin.
+        Args:
+            fn: a function that calls kernels.
+            *args: its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+
+        Returns:
+            For each launch, its code by stage: "ttir", "ttgir", and "ptx" or "amdgcn" among others.
+
+        Examples:
+            >>> with jaxrig.kernels.target("cuda", 90) as gpu:
+            ...     (code,) = gpu.compile(jaxrig.kernels.cstat, jnp.ones(100), jnp.ones(100))
+            >>> "sm_90" in code["ptx"]
+            True
         """
         with _aiming_at(self), state.scope({"kernels": "triton"}):
             return _primitive.compile_all(jax.make_jaxpr(fn)(*args).jaxpr, self)
 
 
 def target(platform: str, architecture: int | str) -> contextlib.AbstractContextManager[Target]:
-    """Take the Triton path for this GPU, unchecked and untuned, in what is traced in the block.
+    """Take the Triton path for a GPU that need not be here, unchecked and untuned.
 
-    As in `target("cuda", 90)` or `target("rocm", "gfx942")`.
+    Args:
+        platform: "cuda" or "rocm".
+        architecture: a compute capability such as 90, or an architecture such as "gfx942".
+
+    Returns:
+        A context manager that yields the `Target`. It applies to what is traced inside it.
+
+    Examples:
+        >>> with jaxrig.kernels.target("cuda", "sm_90") as gpu:
+        ...     print(gpu.platform, gpu.architecture)
+        cuda 90
     """
     text = str(architecture).strip().lower()
     if platform == "cuda" and (found := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text)):

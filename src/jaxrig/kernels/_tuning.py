@@ -26,9 +26,12 @@ _BUCKETS: dict[str, Callable[[int], int]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    """A field of a tuning key: the length of an argument's `axis`, or for `None` its whole size.
+    """A size on which the best candidate of a kernel depends, for the `key` of `define`.
 
-    It is rounded up as `bucket` says, so that near shapes share a result.
+    Attributes:
+        argument: the name of one of the kernel's arrays.
+        axis: the axis whose length counts, or `None` for the whole size.
+        bucket: how that is rounded up, so that near shapes share a tuning result.
     """
 
     argument: str
@@ -40,6 +43,18 @@ class Size:
             raise ValueError(f"bucket={self.bucket!r} must be one of {', '.join(_BUCKETS)}.")
 
     def of(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """Measure this size in one call of the kernel.
+
+        Args:
+            shapes: the shape of each array, by its name.
+
+        Returns:
+            The size, rounded up as `bucket` says.
+
+        Examples:
+            >>> jaxrig.kernels.Size("X", axis=0).of({"X": (1000, 3)})
+            1024
+        """
         shape = shapes[self.argument]
         return _BUCKETS[self.bucket](math.prod(shape) if self.axis is None else shape[self.axis])
 

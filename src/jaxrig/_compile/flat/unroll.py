@@ -16,10 +16,7 @@ from jaxrig._compile.flat.control import ControlFlow
 from jaxrig._compile.flat.graph import Graph, Node, Unsupported
 from jaxrig._compile.flat.program import FlatProgram
 from jaxrig._jaxpr import source
-from jaxrig._jaxpr.traversal import (
-    CALLS,
-    walk,
-)
+from jaxrig._jaxpr.traversal import CALLS, walk
 
 _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
@@ -60,7 +57,7 @@ class _Obstacle(Unsupported):
         self._what, self.line = f"`{primitive}`" + f" with {detail}" * bool(detail), line
 
     def __str__(self) -> str:
-        return self._what + (", at {}:{} in {}".format(*self.line) if self.line else "")
+        return self._what + (f", at {self.line}" if self.line else "")
 
 
 class _Unroller:

@@ -3,6 +3,8 @@
 The intervals are those of Efron and Tibshirani's "An Introduction to the Bootstrap".
 """
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
@@ -24,6 +26,8 @@ from jaxrig._fitting.parameters import ParameterLayout, with_static
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import check_choice
+from jaxrig._tracebacks import hide_frames
+from jaxrig._types import AxesArray
 
 Method: TypeAlias = Literal["percentile", "basic", "bca"]
 
@@ -70,7 +74,7 @@ class Bootstrap(reports.Report):
 
     @property
     def failed(self) -> int:
-        """How many did not."""
+        """How many replicates failed."""
         return int(np.count_nonzero(~self.ok))
 
     @property
@@ -85,15 +89,24 @@ class Bootstrap(reports.Report):
         spread = rows.std(axis=0, ddof=1) if len(rows) > 1 else np.full(rows.shape[1], np.nan)
         return self._shaped(spread)
 
+    @hide_frames
     def interval(
         self, level: float = ONE_SIGMA, method: Method = "percentile"
     ) -> tuple[PyTree, PyTree]:
-        """The lower and upper ends, each shaped like `estimate`.
+        """Find a confidence interval from the replicates.
 
         Args:
-            level: the probability that the interval should cover; by default that of one sigma.
-            method: "percentile", "basic", or "bca", which corrects for bias and skew. Its first
-                use runs a jackknife. Where that is flat, it warns and gives the percentiles.
+            level: the probability that it should cover. By default that is one sigma, or 68.3%.
+            method: "percentile"; "basic", which reflects those about the estimate; or "bca", which
+                corrects for bias and skew. The first use of "bca" runs a jackknife.
+
+        Returns:
+            The lower and the upper end, each shaped like `estimate`.
+
+        Examples:
+            >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
+            >>> print("{:.0f} to {:.0f}".format(*means.interval(0.95)))
+            44 to 55
         """
         method = method.lower() if isinstance(method, str) else method  # type: ignore[assignment]
         check_choice("method", method, Method)
@@ -126,8 +139,23 @@ class Bootstrap(reports.Report):
             warn("A BCa interval is NaN: its estimate lies beyond all of its replicates.")
         return ends
 
-    def apply(self, fn: Callable[[PyTree], PyTree]) -> "Bootstrap":
-        """The bootstrap of a derived quantity: `fn` of the estimate, and of each replicate."""
+    @hide_frames
+    def apply(self, fn: Callable[[PyTree], PyTree]) -> Bootstrap:
+        """Turn this into the bootstrap of a derived quantity, without resampling again.
+
+        Args:
+            fn: takes one replicate and returns a number, an array or a dict of them. Write it with
+                `jax.numpy`.
+
+        Returns:
+            A `Bootstrap` of what `fn` gives.
+
+        Examples:
+            >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
+            >>> totals = means.apply(lambda mean: 100 * mean)
+            >>> print(totals.estimate, f"+- {totals.stderr:.0e}")
+            4950.0 +- 3e+02
+        """
         with calls.as_before(self._provenance):
             derive = functions.freeze_statistic(
                 functools.partial(_derive, fn, self._static), self.estimate, self.estimate
@@ -157,13 +185,34 @@ class Bootstrap(reports.Report):
         with calls.allowing_nans(), calls.as_before(self._provenance):
             return [jackknife() for jackknife in self._jackknives]
 
-    def plot(self, axes: Sequence[Any] | None = None) -> Any:
-        """Draw a histogram of each quantity on matplotlib axes, and return them."""
+    def plot(self, axes: AxesArray | None = None) -> AxesArray:
+        """Draw a histogram of each quantity, with the estimate marked. This needs matplotlib.
+
+        Args:
+            axes: matplotlib axes, one for each quantity. By default a new figure is made.
+
+        Returns:
+            The axes.
+
+        Examples:
+            >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
+            >>> (histogram,) = means.plot()
+        """
         estimate = self._layout.ravel(self.estimate)
         return histograms.draw(self._rows, self._layout.labels, estimate, axes)
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON, with the settings and versions that produced it."""
+        """Give the results as plain lists and numbers, ready for JSON.
+
+        Returns:
+            The fields by name, with the settings and versions that produced them.
+
+        Examples:
+            >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
+            >>> record = means.to_dict()
+            >>> record["estimate"], record["n"], record["failed"]
+            (49.5, 2000, 0)
+        """
         numbers = {name: getattr(self, name) for name in ("estimate", "stderr", "replicates")}
         counts = {"n": len(self.ok), "failed": self.failed, "p_value": self.p_value}
         return (
@@ -173,10 +222,19 @@ class Bootstrap(reports.Report):
             | copy.deepcopy(self._provenance)
         )
 
+    @hide_frames
     def save(self, path: archive.File, *, jackknife: bool = True) -> None:
-        """Write it to a file for `jaxrig.load`.
+        """Write the estimate and the replicates to a file for `jaxrig.load`.
 
-        With `jackknife`, that is run first if it has not been, so that the file gives BCa too.
+        Args:
+            path: the file, usually named with ".npz". An earlier one is replaced.
+            jackknife: whether to run the jackknife first, so that the file gives BCa intervals too.
+
+        Examples:
+            >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
+            >>> means.save("means.npz")
+            >>> jaxrig.load("means.npz").replicates.shape
+            (2000,)
         """
         try:
             left_out = self._left_out if jackknife else []

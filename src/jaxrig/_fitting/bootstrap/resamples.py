@@ -1,5 +1,7 @@
 """`bootstrap`, for any statistic."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import reprlib
@@ -31,7 +33,7 @@ def bootstrap(
     *,
     n: int,
     key: int | jax.Array,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     paired: bool = True,
     **options: Unpack[MapOptions],
 ) -> Bootstrap:
@@ -47,9 +49,12 @@ def bootstrap(
         args: further arguments, which are not resampled.
         paired: if false, `data` is a tuple, list or dict of independent samples. Each is like
             `data` above, has its own length, and is resampled alone.
-        options: those of `jaxrig.map`.
+        **options: those of `jaxrig.map`, such as `progress`, `checkpoint` and `max_memory`.
 
-    Example:
+    Returns:
+        A `Bootstrap`, with the replicates, their standard error and their intervals.
+
+    Examples:
         >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
         >>> print(means.estimate, f"+- {means.stderr:.0f}")
         49.5 +- 3

@@ -187,5 +187,9 @@ class Bernoulli(Family):
         return jax.random.bernoulli(key, mean).astype(mean.dtype), None
 
 
+BY_NAME: dict[str, type[Family]] = {"poisson": Poisson, "bernoulli": Bernoulli}
+"""Those that take no `sigma`."""
+
+
 def times(weight: jax.Array) -> Weigh:
     return lambda changes: changes * weight

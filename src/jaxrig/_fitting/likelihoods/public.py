@@ -1,5 +1,7 @@
 """The likelihoods that users build: their own, and those for counts over a measured background."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 
@@ -16,7 +18,7 @@ class Likelihood(abc.ABC):
 
     A fit keeps it as it was when the fit was made, as it does the model.
 
-    Example:
+    Examples:
         >>> class Waiting(jaxrig.likelihoods.Likelihood):
         ...     def deviance(self, y, mean):
         ...         return 2 * (y / mean - 1 - jnp.log(y / mean))
@@ -30,13 +32,26 @@ class Likelihood(abc.ABC):
 
     @abc.abstractmethod
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
-        """Minus twice the log-likelihood of each point, less its value where `mean` is `y`.
+        """Compute minus twice the log-likelihood of each point, less its value for a perfect fit.
 
-        It should be NaN or infinite where the mean is impossible.
+        Args:
+            y: the observations.
+            mean: the model's value for each.
+
+        Returns:
+            An array shaped like `y`. It should be NaN or infinite where the mean is impossible.
         """
 
     def draw(self, key: jax.Array, mean: jax.Array) -> jax.Array:
-        """Random data with this mean. Only simulation and the parametric bootstrap need it."""
+        """Draw random data. Only `Fit.simulate` and the parametric bootstrap need this.
+
+        Args:
+            key: a JAX random key.
+            mean: the model's value for each point.
+
+        Returns:
+            One observation for each.
+        """
         raise NotImplementedError
 
 
@@ -52,7 +67,7 @@ class WStat(Likelihood):
         background: the counts of the background measurement.
         ratio: what scales those to the background under the source, by exposure and area.
 
-    Example:
+    Examples:
         >>> on_off = jaxrig.likelihoods.WStat(background=[40], ratio=0.25)
         >>> best = jaxrig.fit(lambda source, x: source, None, [26], 1, likelihood=on_off)
         >>> print(f"{best.params:.2f} +- {best.stderr:.2f}")
@@ -63,7 +78,20 @@ class WStat(Likelihood):
     ratio: Array
 
     def true_background(self, y: ArrayLike, mean: ArrayLike) -> jax.Array:
-        """The likeliest expectation of `background`, given these counts and this source."""
+        """Find the expectation of `background` that is likeliest for these counts and this source.
+
+        Args:
+            y: the observed counts.
+            mean: the counts expected of the source alone.
+
+        Returns:
+            The profiled background of each point, before `ratio` scales it.
+
+        Examples:
+            >>> on_off = jaxrig.likelihoods.WStat(background=40, ratio=0.25)
+            >>> print(f"{on_off.true_background(26, 16):.1f}")
+            40.0
+        """
         y, mean, background, ratio = _floats(y, mean, self.background, self.ratio)
         excess = ratio * (y + background) - (1 + ratio) * mean
         root = jnp.sqrt((excess - 2 * ratio * background) ** 2 + 4 * ratio**2 * y * background)
@@ -72,13 +100,41 @@ class WStat(Likelihood):
         return jnp.where(excess < 0, small, (excess + root) / (2 * ratio * (1 + ratio)))
 
     def deviance(self, y: ArrayLike, mean: ArrayLike) -> jax.Array:
+        """Compute the statistic of each point, with the true background profiled out.
+
+        Args:
+            y: the observed counts.
+            mean: the counts expected of the source alone.
+
+        Returns:
+            The deviance of each point, which is 0 for a perfect fit.
+
+        Examples:
+            >>> on_off = jaxrig.likelihoods.WStat(background=40, ratio=0.25)
+            >>> print(f"{abs(on_off.deviance(26, 16)):.3f}")
+            0.000
+        """
         y, mean, background, ratio = _floats(y, mean, self.background, self.ratio)
         true = self.true_background(y, mean)
         total = jnp.maximum(mean + ratio * true, 0)
         return counts.deviance(y, total) + counts.deviance(background, true)
 
     def draw(self, key: jax.Array, mean: ArrayLike) -> jax.Array:
-        """Counts of the source, over the background as it was measured."""
+        """Draw counts of the source, over the background as it was measured.
+
+        Args:
+            key: a JAX random key.
+            mean: the counts expected of the source alone.
+
+        Returns:
+            The counts of each point.
+
+        Examples:
+            >>> on_off = jaxrig.likelihoods.WStat(background=40, ratio=0.25)
+            >>> counts = on_off.draw(jax.random.key(0), jnp.full(10_000, 16))
+            >>> print(f"{counts.mean():.0f}")
+            26
+        """
         mean, background, ratio = _floats(mean, self.background, self.ratio)
         return counts.draw(key, jnp.maximum(mean + ratio * background, 0))
 
@@ -96,7 +152,7 @@ class PGStat(Likelihood):
         error: its standard deviation. At 0 the background is known.
         ratio: what scales both to the background under the source, by exposure and area.
 
-    Example:
+    Examples:
         >>> modelled = jaxrig.likelihoods.PGStat(background=[10], error=[2], ratio=1)
         >>> best = jaxrig.fit(lambda source, x: source, None, [21], 1, likelihood=modelled)
         >>> print(f"{best.params:.2f} +- {best.stderr:.2f}")
@@ -108,7 +164,20 @@ class PGStat(Likelihood):
     ratio: Array
 
     def true_background(self, y: ArrayLike, mean: ArrayLike) -> jax.Array:
-        """The likeliest expectation of `background`, given these counts and this source."""
+        """Find the expectation of `background` that is likeliest for these counts and this source.
+
+        Args:
+            y: the observed counts.
+            mean: the counts expected of the source alone.
+
+        Returns:
+            The profiled background of each point, before `ratio` scales it.
+
+        Examples:
+            >>> modelled = jaxrig.likelihoods.PGStat(background=10, error=2, ratio=1)
+            >>> print(f"{modelled.true_background(21, 11):.1f}")
+            10.0
+        """
         y, mean, background, error, ratio = _floats(
             y, mean, self.background, self.error, self.ratio
         )
@@ -120,6 +189,20 @@ class PGStat(Likelihood):
         return jnp.maximum(jnp.where(error > 0, (total - mean) / ratio, background), 0)
 
     def deviance(self, y: ArrayLike, mean: ArrayLike) -> jax.Array:
+        """Compute the statistic of each point, with the true background profiled out.
+
+        Args:
+            y: the observed counts.
+            mean: the counts expected of the source alone.
+
+        Returns:
+            The deviance of each point, which is 0 for a perfect fit.
+
+        Examples:
+            >>> modelled = jaxrig.likelihoods.PGStat(background=10, error=2, ratio=1)
+            >>> print(f"{abs(modelled.deviance(21, 11)):.3f}")
+            0.000
+        """
         y, mean, background, error, ratio = _floats(
             y, mean, self.background, self.error, self.ratio
         )
@@ -129,7 +212,21 @@ class PGStat(Likelihood):
         return counts.deviance(y, jnp.where(error > 0, jnp.maximum(total, 0), total)) + pull**2
 
     def draw(self, key: jax.Array, mean: ArrayLike) -> jax.Array:
-        """Counts of the source, over the background as it was measured."""
+        """Draw counts of the source, over the background as it was measured.
+
+        Args:
+            key: a JAX random key.
+            mean: the counts expected of the source alone.
+
+        Returns:
+            The counts of each point.
+
+        Examples:
+            >>> modelled = jaxrig.likelihoods.PGStat(background=10, error=2, ratio=1)
+            >>> counts = modelled.draw(jax.random.key(0), jnp.full(10_000, 11))
+            >>> print(f"{counts.mean():.0f}")
+            21
+        """
         mean, background, ratio = _floats(mean, self.background, self.ratio)
         return counts.draw(key, jnp.maximum(mean + ratio * background, 0))
 

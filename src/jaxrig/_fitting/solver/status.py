@@ -9,7 +9,13 @@ _NUMBER_FORMATS = frozenset("bdefgnoxEFGX%")
 
 
 class FitStatus(enum.IntEnum):
-    """The integers in `Fit.status`. Every one but `CONVERGED` is a failure."""
+    """How a fit ended: the integers in `Fit.status`. Every one but `CONVERGED` is a failure.
+
+    Examples:
+        >>> best = jaxrig.fit(lambda p, x: p[0] + p[1], None, [1.0, 2.0, 3.0], [0, 0])
+        >>> print(best.status, best.status == jaxrig.FitStatus.SINGULAR)
+        SINGULAR True
+    """
 
     CONVERGED = 0
     MAX_STEPS = 1

@@ -1,4 +1,4 @@
-"""A checkpoint's folder of finished results. docs/long-runs.md gives the format."""
+"""A checkpoint's folder of finished results. docs/formats.md gives the format."""
 
 import bisect
 import contextlib

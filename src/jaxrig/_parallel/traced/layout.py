@@ -6,6 +6,8 @@ that covers its groups. Shards overlap where others would pad: they hold only re
 CPU they are views of the original.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -21,6 +23,7 @@ from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import lazy, memory, meshes
 from jaxrig._parallel.cluster import agreement
+from jaxrig._types import PyTree
 
 MOST_GROUPS = 256
 # A shard that starts at a multiple of this many rows is aligned as XLA needs to adopt it.
@@ -155,7 +158,7 @@ class PerProcessLayout(Layout):
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sharded:
-    """Items that `jaxrig.shard` has placed on the devices. It is a pytree."""
+    """Items that `jaxrig.shard` has divided among the devices. It is a pytree, and has a `len`."""
 
     _shards: Any
     _layout: Layout
@@ -166,8 +169,16 @@ class Sharded:
     def __repr__(self) -> str:
         return f"Sharded({len(self)} items on {len(self._layout.devices)} devices)"
 
-    def gather(self) -> Any:
-        """A copy of the items, as the pytree that was given."""
+    def gather(self) -> PyTree:
+        """Bring the items together again. In a cluster, every process must call this.
+
+        Returns:
+            A copy of the array or pytree that was given to `shard`.
+
+        Examples:
+            >>> jaxrig.shard(jnp.arange(5)).gather().tolist()
+            [0, 1, 2, 3, 4]
+        """
         _fork.refuse_if_forked()
         if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
             agreement.agree("gather", None)
