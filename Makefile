@@ -9,7 +9,8 @@ BIN := $(VENV)/bin
 PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test quick test-triton lint docs release-check scheduler-check kill-check bench gpu-check
+.PHONY: demo test quick test-triton lint docs outputs release-check scheduler-check kill-check \
+	bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrig demo
@@ -31,6 +32,9 @@ lint: $(VENV)/.installed-dev
 docs: $(VENV)/.installed-docs
 	$(BIN)/python docs/write_settings.py
 	$(BIN)/mkdocs build --strict
+
+outputs: $(VENV)/.installed-docs
+	$(BIN)/python docs/write_outputs.py
 
 release-check: $(VENV)/.installed-docs
 	$(BIN)/pytest tests/release
