@@ -1,8 +1,13 @@
 site_name: jaxrig
-exclude_docs: "*.py"
+exclude_docs: |
+  *.py
+  __pycache__
+hooks:
+  - docs/notebook_pages.py
 theme:
   name: material
   font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
 markdown_extensions:
   - pymdownx.superfences
 plugins:
@@ -12,7 +17,8 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_options: {warn_unknown_params: false}
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
             members_order: source
@@ -24,23 +30,38 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - index.md
-  - configuration.md
-  - libraries.md
+  - Installing: index.md
+  - tutorial.md
+  - jax-basics.md
   - migrating.md
-  - map.md
-  - fusing.md
-  - sums.md
-  - long-runs.md
-  - nans.md
-  - fitting.md
-  - likelihoods.md
-  - results.md
-  - bootstrap.md
-  - sampling.md
-  - kernels.md
-  - own-kernels.md
-  - cluster.md
-  - performance.md
-  - reference.md
-  - architecture.md
+  - Setting up:
+      - configuration.md
+      - libraries.md
+  - Analysing data:
+      - fitting.md
+      - likelihoods.md
+      - results.md
+      - bootstrap.md
+      - sampling.md
+  - Your own functions:
+      - map.md
+      - fusing.md
+      - sums.md
+      - long-runs.md
+      - nans.md
+      - kernels.md
+      - own-kernels.md
+      - cluster.md
+  - Notebooks:
+      - notebooks/1-setting-up.md
+      - notebooks/2-surface-and-bootstrap.md
+      - notebooks/3-chains.md
+      - notebooks/4-hunting-a-nan.md
+      - notebooks/5-own-kernel.md
+      - notebooks/6-image-cubes.md
+      - notebooks/7-fused-loops.md
+  - Reference:
+      - reference.md
+      - performance.md
+      - formats.md
+      - architecture.md

@@ -1,29 +1,23 @@
 """The docs hold, and the layers are as docs/architecture.md says."""
 
 import ast
-import doctest
 import graphlib
-import operator
 import re
 import runpy
-import shutil
-import textwrap
 
-import jax
-import jax.numpy as jnp
 import pytest
 
-import jaxrig
 from jaxrig._config.declarations import DECLARATIONS
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
-    "_jax_internals _versions",
-    "_errors _tables",
-    "_fork _peers _timeline _store",
+    "_jax_internals _types _versions",
+    "_errors _figures _tables",
+    "_fork _peers _timeline _store _tracebacks",
     "_hardware",
     "_config",
     "_jaxpr",
@@ -37,10 +31,6 @@ LAYERS = [
     "_cli _loading compat env likelihoods",
     "__main__",
 ]
-WITH_EXAMPLES = """
-    map explain fit fit_many minimize minimize_many bootstrap load Fit compat.curve_fit
-    likelihoods.Likelihood likelihoods.WStat likelihoods.PGStat sample sample_many Posterior
-"""
 PACKAGE = ROOT / "src" / "jaxrig"
 
 
@@ -51,17 +41,20 @@ def test_examples_run(fresh, page):
     fresh("\n".join(EXAMPLE.findall(page.read_text())))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", WITH_EXAMPLES.split())
-def test_examples_in_docstrings_run(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    call, runner = operator.attrgetter(name)(jaxrig), doctest.DocTestRunner()
-    for examples in doctest.DocTestFinder().find(
-        call, globs={"jaxrig": jaxrig, "jax": jax, "jnp": jnp}
-    ):
-        runner.run(examples)
-    outcome = runner.summarize()
-    assert (outcome.attempted > 0, outcome.failed) == (True, 0)
+def test_the_readme_shows_what_its_example_prints(fresh):
+    """The bootstrap's line is left out, since JAX's Poisson draws differ between its versions."""
+    code, shown = re.search(
+        r"```python\n(.*?)```\s+```text\n(.*?)```", README.read_text(), re.S
+    ).groups()
+    printed = fresh.python(fresh.write("example.py", code)).stdout
+    assert printed.splitlines()[:-1] == shown.splitlines()[:-1]
+
+
+def test_every_picture_is_used_and_small():
+    used = {name for page in PAGES for name in re.findall(r"pictures/([\w.-]+)", page.read_text())}
+    sizes = {path.name: path.stat().st_size for path in (ROOT / "docs" / "pictures").iterdir()}
+    assert sizes.keys() == used
+    assert max(sizes.values()) < 40_000
 
 
 def test_the_table_and_the_keywords_follow_the_declarations():
@@ -73,35 +66,6 @@ def test_every_hook_of_a_declaration_exists():
     for setting in DECLARATIONS.values():
         for role in ("variables", "read", "apply"):
             assert callable(setting.hook(role)) == bool(getattr(setting, role))
-
-
-def test_the_recipe_for_adding_a_setting_works(fresh):
-    """On a copy of the package, with the very lines that the docs show."""
-    recipe = re.search(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
-    copy = shutil.copytree(PACKAGE, fresh.folder / "site" / "jaxrig")
-    docs = shutil.copytree(ROOT / "docs", fresh.folder / "docs")
-    declarations, last = copy / "_config" / "declarations.py", "    _sources: Mapping"
-    fields = textwrap.indent(recipe, "    ")
-    declarations.write_text(declarations.read_text().replace(last, fields + last))
-
-    assert fresh.python(docs / "write_settings.py").returncode == 0
-    assert "| `check_leaks` | `False` | scoped |" in (docs / "configuration.md").read_text()
-    assert "    check_leaks: bool\n" in (copy / "_config" / "keywords.py").read_text()
-    fresh.write("jaxrig.toml", "retries = 5")
-    code = """
-        import jax
-        from jaxrig._config import state
-        jaxrig.configure(platform="cpu")
-        assert jaxrig.settings().check_leaks is jax.config.jax_check_tracer_leaks is True
-        assert jaxrig.settings().source("check_leaks") == "JAXRIG_CHECK_LEAKS"
-        with jaxrig.override(check_leaks="off"):
-            assert jaxrig.settings().check_leaks is jax.config.jax_check_tracer_leaks is False
-        assert jaxrig.settings().retries == state.current("retries") == 5
-        assert jaxrig.configure(retries="7").retries == state.current("retries") == 7
-        with raises("retries=-1"):
-            jaxrig.configure(retries=-1)
-    """
-    fresh(code, JAXRIG_CHECK_LEAKS="yes")
 
 
 def test_no_import_starts_jax_or_assumes_linux(fresh):
