@@ -130,7 +130,8 @@ def test_divergences_are_counted_and_shown():
 
 def test_tables_show_the_spread_and_keep_names_as_text():
     found = posterior(deterministic={"<b>": noise(5, 5)}, date=2459000.5 + 1e-4 * noise())
-    header, date, *rest, title = repr(found).splitlines()
+    header, date, *rest, legend, title = repr(found).splitlines()
+    assert "not percentiles" in legend
     assert title == "NUTS: 4 chains of 500 draws, after 100 of warm-up."
     assert header.split() == [
         "site",
@@ -145,7 +146,7 @@ def test_tables_show_the_spread_and_keep_names_as_text():
     ]
     assert float(date.split()[1]) == pytest.approx(found.samples["date"].mean(), abs=1e-6)
     assert (rest[-2].split()[0], rest[-1]) == ("<b>[2,1]", "and 13 more")
-    assert len(repr(found.summary()).splitlines()) == 27
+    assert len(repr(found.summary()).splitlines()) == 28
     for page in (found._repr_html_(), found.summary()._repr_html_()):
         assert "&lt;b&gt;[0,0]" in page
         assert "<b>" not in page

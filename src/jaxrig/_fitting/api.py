@@ -53,7 +53,7 @@ def fit(
         y: the observations, real or complex. The masked points of a masked array do not count.
             For a joint fit it is a dict of data sets. Then the model returns a dict with the same
             keys, and `likelihood`, `sigma` and `mask` may be such dicts too.
-        p0: the starting parameters, as a dict, an array or a module. The results keep its form.
+        p0: the starting values, as a dict, an array or an Equinox module. Results keep its form.
         likelihood: "gaussian", "poisson" (`y` holds counts) or "bernoulli" (0 or 1); one from
             `jaxrig.likelihoods`; or a function of `(mean, params)` to a NumPyro distribution.
         sigma: the standard deviation of a Gaussian `y`, as one number or one for each point. By
@@ -108,7 +108,7 @@ def fit_many(
         x: the model's second argument. All sets share it, unless `per_set` names it.
         ys: the data sets, one in each row. An array of h5py, zarr, dask or xarray is read a slice
             at a time.
-        p0: the starting parameters, as a dict, an array or a module.
+        p0: the starting parameters, as a dict, an array or an Equinox module.
         per_set: the arguments that differ from set to set, and so have leading axes like `ys`:
             any of "x", "p0", "sigma", "mask", "bounds" and "likelihood".
         set_axes: how many leading axes count the sets, such as 2 for a (row, column, time) cube.
@@ -153,7 +153,7 @@ def minimize(
 
     Args:
         nll: `nll(params, *args)` gives one number. Write it with `jax.numpy`.
-        p0: the starting parameters, as a dict, an array or a module. The results keep its form.
+        p0: the starting values, as a dict, an array or an Equinox module. Results keep its form.
         args: further arguments, such as the data. Their numbers and arrays are traced.
         bounds: `{name: (low, high)}` for some parameters, or `(lower, upper)` for all. `None` is no
             limit.
@@ -191,7 +191,7 @@ def minimize_many(
 
     Args:
         nll: `nll(params, data[i], *args)` gives one number for set `i`.
-        p0: the starting parameters, as a dict, an array or a module.
+        p0: the starting parameters, as a dict, an array or an Equinox module.
         data: an array with a row for each set, or a pytree of such arrays.
         args: further arguments, shared by all sets.
         per_set: "p0", "bounds" or both, if they have leading axes like `data`.

@@ -53,8 +53,8 @@ def as_array(
             array = _without_objects(value)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name}={reprlib.repr(value)} is not a regular array of numbers. If its rows differ "
-            "in length, pad them to one shape and mask the padding."
+            f"{name} is not a regular array of numbers: {str(error).rstrip('.')}. Replace any text "
+            "with NaN, or if rows differ in length, pad them. Then mask those points."
         ) from error
     if array.dtype.kind not in kinds and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(

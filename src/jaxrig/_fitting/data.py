@@ -247,11 +247,10 @@ class _PartReader:
             size in (1, needed) for size, needed in zip(own[::-1], self._shape[::-1], strict=False)
         )
         if not fits or array.shape[: len(lead)] != lead:
-            is_per_set = self._sets and not lead and array.shape[:1] == self._sets
+            by_set = f" If each set has its own, add {argument!r} to per_set."
             raise ValueError(
                 f"{name} has shape {array.shape}, which does not match y's {lead + self._shape}. "
-                + (f"For one row per set, add {argument!r} to per_set." if is_per_set else "")
-                + ("" if is_per_set else "Give one value for each point.")
+                f"Give one value for each point.{by_set if self._sets and not lead else ''}"
             )
         self.note_mask(value, name, argument)
         return array

@@ -28,6 +28,11 @@ _CURVE_FIT = (
     "function f(x, a, b) that suits curve_fit, pass lambda p, x: f(x, *p), or call "
     "jaxrig.compat.curve_fit."
 )
+_SETS_FIRST = (
+    " The axes that count the sets must come first in ys, so move a cube's spectral or time axis "
+    "last with np.moveaxis. If x has a row for each set, name it in per_set."
+)
+_NAMES_OF_PARAMS = ("p", "pars", "params", "parameters", "theta")
 _UNTRACEABLE = {
     jax.errors.TracerBoolConversionError: (
         "chooses by a traced value with Python's if, and, or, min or max. Use jnp.where, "
@@ -72,8 +77,7 @@ class Mean:
         if mean.shape != shape[len(shape) - mean.ndim :]:
             raise ValueError(
                 f"model returned shape {mean.shape}, but y{part.path} has shape {shape}. It must "
-                "return the mean of each y. In fit_many, name in per_set whatever has a row for "
-                "each set."
+                f"return the mean of each y.{_SETS_FIRST if self.is_many else ''}"
             )
         if self.is_many and 0 < mean.ndim < len(shape):
             warn(
@@ -89,8 +93,11 @@ def freeze_model(mean: Mean, x: PyTree) -> Frozen:
         try:
             return freeze(mean, mean.layout.types, x)
         except Exception as error:
-            if _suits_curve_fit(mean.model):
+            needed = _needed_arguments(mean.model)
+            if len(needed) > 2 or (len(needed) == 2 and needed[1].startswith("*")):
                 raise TypeError(f"model failed with {error!r}. {_CURVE_FIT}") from error
+            if len(needed) == 2 and needed[1] in _NAMES_OF_PARAMS:
+                error.add_note("A model takes its parameters first, and then x: model(params, x).")
             raise
 
 
@@ -120,25 +127,32 @@ def explained(name: str) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
-        for kinds, fault in _UNTRACEABLE.items():
-            if isinstance(error, kinds):  # type: ignore[arg-type]
-                frames = traceback.extract_tb(error.__traceback__)[::-1]
-                lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
-                line = source.users_line(x for x in lines if _tracebacks.is_users(x.file))
-                place = f", at {line}," if line else ""
-                raise TypeError(f"{name}{place} {fault}.") from error
+        if fault := untraceable(error):
+            place = f", at {line}," if (line := users_line(error)) else ""
+            raise TypeError(f"{name}{place} {fault}.") from error
         raise
 
 
-def _suits_curve_fit(model: Callable[..., Array]) -> bool:
-    """Whether it is like `f(x, a, b)` or `f(x, *p)`."""
+def untraceable(error: Exception) -> str | None:
+    """What the function did that JAX cannot trace, and the mend."""
+    faults = (fault for kinds, fault in _UNTRACEABLE.items() if isinstance(error, kinds))  # type: ignore[arg-type]
+    return next(faults, None)
+
+
+def users_line(error: Exception) -> source.Line | None:
+    frames = traceback.extract_tb(error.__traceback__)[::-1]
+    lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
+    return source.users_line(x for x in lines if _tracebacks.is_users(x.file))
+
+
+def _needed_arguments(model: Callable[..., Array]) -> list[str]:
+    """The positional ones that have no default, such as `["x", "*p"]`."""
     try:
-        signature = inspect.signature(model)
+        parameters = inspect.signature(model).parameters.values()
     except ValueError:  # it is built in
-        return False
-    parameters = list(signature.parameters.values())
-    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.VAR_POSITIONAL]
-    return len(needed) > 2 or (len(needed) == 2 and needed[1].kind == needed[1].VAR_POSITIONAL)
+        return []
+    needed = (p for p in parameters if p.default is p.empty and p.kind <= p.VAR_POSITIONAL)
+    return ["*" * (p.kind == p.VAR_POSITIONAL) + p.name for p in needed]
 
 
 def call_model(
@@ -196,6 +210,8 @@ def _scalar(
 
 def _as_result(value: Any, name: str, *, may_be_complex: bool = False) -> jax.Array:
     """In the precision of the fit."""
+    if value is None:
+        raise ValueError(f"{name} returned None. It may lack its `return`.")
     array, dtype = jnp.asarray(value), jax.dtypes.canonicalize_dtype(float)
     if jnp.iscomplexobj(array):
         if may_be_complex:

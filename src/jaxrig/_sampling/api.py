@@ -17,7 +17,7 @@ from jaxrig._parallel import api as parallel
 from jaxrig._parallel import inputs, options
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
-from jaxrig._sampling import arguments, chain, models, nuts, segments, starts
+from jaxrig._sampling import arguments, chain, models, nuts, segments, slips, starts
 from jaxrig._sampling.arguments import Call, Sampler, Settings
 from jaxrig._sampling.chain import Chain
 from jaxrig._sampling.kept_model import KeptModel
@@ -186,6 +186,8 @@ def _sample(
     key = inputs.as_key(key)
     calls.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
     snapshot = Snapshot.of(call)
+    for slip in slips.find(call, snapshot):
+        warn(slip)
     sampler = Sampler(
         call=snapshot.call,
         kernel=arguments.freeze_kernel(kernel),

@@ -12,7 +12,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
-from jaxrig._fitting import calls
+from jaxrig._fitting import calls, functions
 from jaxrig._jaxpr import digest
 from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.inputs import Array, PyTree
@@ -20,6 +20,7 @@ from jaxrig._sampling import arguments
 from jaxrig._sampling.arguments import Call, Static
 
 Site = Mapping[str, Any]
+Shape = tuple[int, ...]
 
 tracing = threading.RLock()
 """NumPyro has one stack of handlers for all threads."""
@@ -67,12 +68,15 @@ def explaining_tracers() -> Iterator[None]:
     try:
         yield
     except (TypeError, IndexError, AttributeError) as error:
-        error.add_note(
-            "jaxrig.sample traces the arrays, lists and floats among a model's arguments. Where "
-            "the model needs a concrete value, pass an int or a tuple of ints, or bind it with "
-            "functools.partial(model, name=value). A pandas object arrives as a plain array: for "
-            "columns by name, pass dict(frame)."
-        )
+        if fault := functions.untraceable(error):
+            error.add_note(f"The model {fault}.")
+        if functions.users_line(error):  # otherwise the model was never entered
+            error.add_note(
+                "jaxrig.sample traces the arrays, lists and floats among a model's arguments. If "
+                "the model needs one of them concrete, pass an int or a tuple of ints, or bind it "
+                "with functools.partial(model, name=value). A pandas object arrives as a plain "
+                "array: for columns by name, pass dict(frame)."
+            )
         raise
 
 
@@ -80,22 +84,27 @@ def explaining_tracers() -> Iterator[None]:
 class Snapshot:
     call: Call
     """Frozen, and with its identity."""
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, Shape]
     """Of the latent sites."""
     observed: list[str]
+    likelihood: dict[str, tuple[Shape, Shape]]
+    """For each observed site or factor, the shapes of its value and of its distribution."""
     plates: dict[str, list[str | None]]
     """For each axis of a site, the name of its plate."""
 
     @classmethod
     def of(cls, call: Call) -> Self:
         """It knows no sites if the model cannot run alone. Its kernel will say why, or mend it."""
-        call, shapes, plates = arguments.freeze_call(call), {}, {}
+        call, shapes, likelihood, plates = arguments.freeze_call(call), {}, {}, {}
         observed: list[str] = []
 
         def everything(call: Call, index: Array) -> PyTree:
             sites = trace_anywhere(arguments.thaw(call).of_set(index), 0)
             shapes.update({k: jnp.shape(x["value"]) for k, x in sites.items() if is_latent(x)})
             observed.extend(name for name, site in sites.items() if is_observed(site))
+            for name, site in sites.items():
+                if is_observed(site) or is_factor(site):
+                    likelihood[name] = getattr(site["value"], "shape", ()), site["fn"].shape()
             plates.update({k: names for k, x in sites.items() if any(names := _plates(x))})
             return computed(sites)
 
@@ -103,7 +112,8 @@ class Snapshot:
         with tolerating_failure():
             found = frozen.freeze(everything, call, np.uint32(0))
             identity = found.computation, *map(digest.of_array, found.captured)
-        return cls(call._replace(identity=Static(None, identity)), shapes, observed, plates)
+        call = call._replace(identity=Static(None, identity))
+        return cls(call, shapes, observed, likelihood, plates)
 
 
 @contextlib.contextmanager

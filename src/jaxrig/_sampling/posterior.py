@@ -29,6 +29,7 @@ _LEVEL = 0.9
 _ROWS_PER_SITE, _SETS_PRINTED = 12, 3
 _SAVED = ("samples", "stats", "latent", "kernel", "warmup")
 _FORMATS = {"r_hat": ".2f", "ess_bulk": ".0f", "ess_tail": ".0f"}
+_NOT_PERCENTILES = "The two ends are those of the narrowest interval, and are not percentiles."
 
 
 class Summary(reports.Report, dict[str, dict[str, Any]]):
@@ -38,7 +39,7 @@ class Summary(reports.Report, dict[str, dict[str, Any]]):
         rows = [["site", *_printed(next(iter(self.values()), {}))]]
         for site, statistics in self.items():
             rows += _rows(site, statistics, np.shape(statistics["mean"]))
-        return rows, []
+        return rows, [_NOT_PERCENTILES]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -324,7 +325,7 @@ class Posterior(reports.Report):
         chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
         run = f"{self.kernel}: {chains} of {self.draws} draws, after {self.warmup} of warm-up"
         run += "." if self.ok is None else f", for each of {len(self.ok):,} sets."
-        return [["site", *_printed(statistics)], *rows], [run, *self.warnings]
+        return [["site", *_printed(statistics)], *rows], [_NOT_PERCENTILES, run, *self.warnings]
 
     def _by_set(self, tree: PyTree) -> PyTree:
         """With a leading axis over the sets, even if there is one."""

@@ -19,7 +19,7 @@ Name: TypeAlias = Literal["gaussian", "poisson", "bernoulli"]
 Weigh: TypeAlias = Callable[[jax.Array], jax.Array]
 """Takes changes of the mean, along any leading axes, to units of the data's own scatter."""
 
-MEND = "Correct it, or leave it out with mask."
+MEND = "Correct it, or leave it out with mask, which is true for the points to keep."
 
 
 class Traits(NamedTuple):

@@ -107,6 +107,8 @@ _MESSAGES = {
         "The data hold a NaN, an infinity, a sigma that is not positive, or a y that the "
         "likelihood cannot give. Mask those points."
     ),
-    FitStatus.TOO_FEW_POINTS: "Fewer points count than there are free parameters. Fix some.",
+    FitStatus.TOO_FEW_POINTS: (
+        "There are fewer points than free parameters. Check the mask, or fix some parameters."
+    ),
     FitStatus.UNDERFLOW: "The residuals are too small to square. Rescale y, or use float64.",
 }
