@@ -16,7 +16,7 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
     "_jax_internals _types _versions",
-    "_errors _figures _tables",
+    "_errors _figures _interrupts _tables",
     "_fork _peers _timeline _store _tracebacks",
     "_hardware",
     "_config",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 TYPE_CHECKING = False  # importing `typing` would be a large part of `import jaxrig`
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 
@@ -184,6 +185,40 @@ def keep_compile_cache() -> Callable[[], None]:
 
     store = compilation_cache._cache
     return lambda: use_compile_cache(store)
+
+
+def around_compiling(run: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have JAX pass each compilation to `run`, as a function of no arguments."""
+    from jax._src import compiler
+
+    original = compiler.backend_compile_and_load
+
+    def compile_and_load(*args: Any, **kwargs: Any) -> Any:
+        return run(functools.partial(original, *args, **kwargs))
+
+    compiler.backend_compile_and_load = compile_and_load
+
+
+def around_dispatching_callbacks(run: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have JAX pass each dispatch of a program with host callbacks to `run`, likewise."""
+    from jax._src.interpreters import pxla
+
+    executor: Any = pxla.ExecuteReplicated
+    original = executor.__call__
+
+    def call(self: Any, *args: Any) -> Any:
+        if not self.has_host_callbacks:
+            return original(self, *args)
+        return run(functools.partial(original, self, *args))
+
+    executor.__call__ = call
+
+
+def is_in_callback(frame: FrameType | None) -> bool:
+    """Whether a frame belongs to a host callback, or to something that one has called."""
+    while frame and frame.f_globals.get("__name__") != "jax._src.callback":
+        frame = frame.f_back
+    return frame is not None
 
 
 def coordinator_store() -> Any:

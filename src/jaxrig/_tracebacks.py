@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from jaxrig import _jax_internals
+from jaxrig import _interrupts, _jax_internals
 from jaxrig._errors import JaxrigError
 
 P = ParamSpec("P")
@@ -39,13 +39,19 @@ def is_users(file: str) -> bool:
 
 
 def hide_frames(fn: Callable[P, T]) -> Callable[P, T]:
-    """For a public call. `JAX_TRACEBACK_FILTERING=off` shows jaxrig's frames, as it does JAX's."""
+    """Wrap a public call, so that it can be interrupted safely and its tracebacks are short.
+
+    `JAX_TRACEBACK_FILTERING=off` shows jaxrig's frames, as it does JAX's.
+    """
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        _interrupts.protect()
         try:
             return fn(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:
+            if _interrupts.came_in_a_callback(error):
+                raise KeyboardInterrupt from None
             if _jax_internals.option("jax_traceback_filtering") != "off":
                 _shorten(error, set())
             raise

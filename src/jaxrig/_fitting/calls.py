@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import jax
 
-from jaxrig import _fork, _jax_internals
+from jaxrig import _fork, _interrupts, _jax_internals
 from jaxrig._compile import executables
 from jaxrig._config.api import override
 from jaxrig._errors import did_you_mean, warn
@@ -62,7 +62,7 @@ def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
         with allowing_nans():
             return _jitted(fn, jax.tree.structure(args))(*args)
     except jax.errors.JaxRuntimeError as error:
-        if "KeyboardInterrupt" in str(error):  # Ctrl-C came while the model was in a callback
+        if _interrupts.came_in_a_callback(error):
             raise KeyboardInterrupt from None
         raise
 

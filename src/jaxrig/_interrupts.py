@@ -1,0 +1,134 @@
+"""Makes Ctrl-C safe at the two moments when JAX would lose track of work that goes on running.
+
+If Ctrl-C comes while JAX waits for the compiler, XLA's thread compiles on. At exit JAX destroys the
+client that the thread is using, and the process dies of SIGSEGV. If it comes while JAX dispatches
+a program with host callbacks, JAX never records that it must wait for that program at exit. The
+next callback then enters a finalised interpreter, and the process aborts.
+"""
+
+import atexit
+import contextlib
+import functools
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+from jaxrig import _jax_internals
+
+T = TypeVar("T")
+
+
+def protect() -> None:
+    """Guard JAX's compiling and dispatching from now on. Does nothing until JAX is imported."""
+    if "jax" in sys.modules:
+        _protect_once()
+
+
+@functools.cache
+def _protect_once() -> None:
+    _jax_internals.around_compiling(_compile_in_a_thread)
+    _jax_internals.around_dispatching_callbacks(_dispatch_whole)
+
+
+def came_in_a_callback(error: BaseException) -> bool:
+    """Whether this is the error into which XLA turns a callback's `KeyboardInterrupt`."""
+    return type(error).__name__ == "JaxRuntimeError" and "KeyboardInterrupt" in str(error)
+
+
+def _is_main_thread() -> bool:
+    """No other thread is interrupted by a signal."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def _compile_in_a_thread(compile_program: Callable[[], T]) -> T:
+    """Compile in a thread that keeps the client alive, so that only the wait can be interrupted."""
+    if not _is_main_thread():
+        return compile_program()
+    results: list[T] = []
+    errors: list[BaseException] = []
+    finished = threading.Event()  # before Python 3.13, an interrupted `join` marks a thread as dead
+
+    def work() -> None:
+        try:
+            results.append(compile_program())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            finished.set()
+
+    thread = threading.Thread(target=work, name="jaxrig-compile", daemon=True)
+    try:
+        try:
+            thread.start()
+        except RuntimeError:  # Python is exiting, or the process may have no more threads
+            return compile_program()
+        finished.wait()
+    except BaseException:  # whatever the handler of any signal raises
+        _wait_at_exit(lambda: thread.join() if thread.is_alive() else None)
+        raise
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def _wait_at_exit(wait: Callable[[], None]) -> None:
+    """Call `wait` before JAX shuts down. Another Ctrl-C then ends the process at once."""
+
+    def wait_or_die() -> None:
+        try:
+            wait()
+        except KeyboardInterrupt:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(AttributeError, OSError, ValueError):  # absent or closed
+                    stream.flush()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+
+    atexit.register(wait_or_die)  # after JAX's own, so it runs first
+
+
+@functools.cache
+def _finish_arrays_at_exit() -> None:
+    """JAX records only the first call of a jitted function with pure callbacks."""
+
+    def wait() -> None:
+        import jax
+
+        for array in jax.live_arrays() if _jax_internals.is_running() else ():
+            with contextlib.suppress(RuntimeError):  # its program failed
+                array.block_until_ready()
+
+    _wait_at_exit(wait)
+
+
+def _dispatch_whole(dispatch: Callable[[], T]) -> T:
+    """Hold back what the handler of Ctrl-C raises until JAX has recorded the dispatch.
+
+    A callback that runs in this thread is interrupted at once, which ends its program.
+    """
+    _finish_arrays_at_exit()
+    handler = signal.getsignal(signal.SIGINT)
+    if not (_is_main_thread() and callable(handler)):
+        return dispatch()
+    raised: list[BaseException] = []
+
+    def hold_back(number: int, frame: FrameType | None) -> Any:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            raised.append(error)
+            if _jax_internals.is_in_callback(frame):
+                raise
+
+    try:
+        signal.signal(signal.SIGINT, hold_back)
+        return dispatch()
+    finally:
+        if signal.getsignal(signal.SIGINT) is hold_back:  # the handler may have replaced itself
+            signal.signal(signal.SIGINT, handler)
+        if raised:
+            raise raised.pop() from None
