@@ -29,6 +29,11 @@ RUNS_LOOPS_AS_THUNKS = _JAXLIB < (0, 12)
 CACHE_HITS_WARN_OF_SIGILL = _JAXLIB < (0, 12)
 """XLA takes its own tuning hints for features that the processor lacks, and logs an error."""
 
+QUICKEST_CPU_COMPILE: Mapping[str, Any] = {"xla_backend_optimization_level": 0} | (
+    {"xla_cpu_use_fusion_emitters": False} if _JAXLIB < (0, 11) else {}
+)
+"""XLA's options for code that hardly runs. Its older emitters start faster, where it has them."""
+
 LIBRARY_FUSIONS_LACK = {
     "sin": _JAXLIB < (0, 11),
     "cos": _JAXLIB < (0, 11),

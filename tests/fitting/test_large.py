@@ -1,5 +1,6 @@
 """Many fits and large ones, which go first to the lean solver. They must end as small ones do."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from scipy import optimize, special
 
 import jaxrig
 from jaxrig import FitStatus
-from jaxrig._fitting import many, single
+from jaxrig._fitting import calls, many, single
 
 pytestmark = pytest.mark.slow
 
@@ -162,3 +163,24 @@ def test_replicates_are_the_same_in_slices_and_in_one_map(method, monkeypatch):
     sliced = best.bootstrap(520, key=0, method=method)
     whole = best.bootstrap(520, key=0, method=method, max_memory="1GB")
     assert_allclose(sliced.replicates, whole.replicates, rtol=1e-9)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("points", "tuning", "is_optimised"), [(9, True, False), (9, False, True), (3000, True, True)]
+)
+def test_only_a_small_fit_goes_unoptimised(points, tuning, is_optimised, monkeypatch):
+    levels, jit = [], jax.jit
+
+    def spy(fn, **options):
+        if "compiler_options" in options:
+            levels.append((options["compiler_options"] or {}).get("xla_backend_optimization_level"))
+        return jit(fn, **options)
+
+    monkeypatch.setattr(jax, "jit", spy)
+    calls._jitted.cache_clear()
+    t = np.linspace(0, 1, points)
+    with jaxrig.override(compiler_tuning=tuning):
+        found = jaxrig.fit(lambda p, t: p * t, t, t**2, 1.0)
+    assert_allclose(found.params, (t**3).sum() / (t**2).sum())
+    assert set(levels) == {None if is_optimised else 0}

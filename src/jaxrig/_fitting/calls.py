@@ -2,17 +2,26 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import jax
 
-from jaxrig import _fork, _interrupts, _jax_internals
+from jaxrig import _fork, _interrupts, _jax_internals, _versions
 from jaxrig._compile import executables
+from jaxrig._config import state
 from jaxrig._config.api import override
 from jaxrig._errors import did_you_mean, warn
+from jaxrig._fitting.problems import Problem
+from jaxrig._hardware import devices as hardware
+from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lowering, Size
+
+# Up to these sizes, Python takes most of a call's time even if XLA's code is not optimised.
+_MOST_SMALL_ELEMENTS = 2048
+_MOST_SMALL_WORK = 30_000
 
 
 class MapOptions(TypedDict, total=False):
@@ -60,13 +69,35 @@ def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     _fork.refuse_if_forked()
     try:
         with allowing_nans():
-            return _jitted(fn, jax.tree.structure(args))(*args)
+            return _jitted(fn, jax.tree.structure(args), _skips_optimisation(args))(*args)
     except jax.errors.JaxRuntimeError as error:
         if _interrupts.came_in_a_callback(error):
             raise KeyboardInterrupt from None
         raise
 
 
+def _skips_optimisation(args: PyTree) -> bool:
+    """Whether the problem is so small that optimising its code would cost more than it saves."""
+    if _jax_internals.is_transforming() or not state.current("compiler_tuning"):
+        return False
+    # A problem's own cost leaves out what only a bootstrap runs, such as its likelihood's sampler.
+    nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Problem | Frozen))
+    costs = [node.computation.cost for node in nodes if isinstance(node, Frozen)]
+    costs += [node.cost for node in nodes if isinstance(node, Problem)]
+    return (
+        sum(getattr(x, "size", 1) for x in jax.tree.leaves(args)) <= _MOST_SMALL_ELEMENTS
+        and sum(cost.work for cost in costs) <= _MOST_SMALL_WORK
+        and not any(cost.is_uneven or cost.mesh_devices for cost in costs)
+        and not hardware.is_accelerator(hardware.default_devices()[0])
+    )
+
+
 @executables.cached
-def _jitted(fn: Callable[..., PyTree], structure: Any) -> Callable[..., PyTree]:
-    return jax.jit(functools.partial(fn))  # JAX keeps executables while their function lives
+def _jitted(
+    fn: Callable[..., PyTree], structure: Any, skips_optimisation: bool
+) -> Callable[..., PyTree]:
+    quickest = _versions.QUICKEST_CPU_COMPILE if skips_optimisation else {}
+    flags = os.environ.get("XLA_FLAGS", "")  # the user's own choices stand
+    options = {name: value for name, value in quickest.items() if name not in flags}
+    # JAX keeps executables while their function lives.
+    return jax.jit(functools.partial(fn), compiler_options=options or None)
