@@ -94,7 +94,7 @@ def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) 
 def _shrunk(stretch: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """One within the noise is dropped, and one far beyond it is kept nearly whole."""
     logarithm = np.log(stretch)
-    return np.where(logarithm**2 > noise, np.exp(logarithm - noise / logarithm), 1)
+    return np.asarray(np.where(logarithm**2 > noise, np.exp(logarithm - noise / logarithm), 1))
 
 
 def _dense(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

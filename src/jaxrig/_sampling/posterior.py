@@ -354,7 +354,7 @@ class Posterior(reports.Report):
     def _divergences(self) -> np.ndarray:
         if "diverging" not in self.stats:
             return np.zeros(1, int)
-        return np.count_nonzero(self._by_set(self.stats["diverging"]), axis=(1, 2))  # type: ignore[no-any-return]
+        return np.asarray(np.count_nonzero(self._by_set(self.stats["diverging"]), axis=(1, 2)))
 
     def _snapshot(self, method: str) -> Snapshot:
         _fork.refuse_if_forked()
