@@ -10,7 +10,7 @@ PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: demo test quick test-triton lint docs outputs release-check scheduler-check kill-check \
-	bench gpu-check
+	calibration bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrig demo
@@ -47,6 +47,9 @@ scheduler-check: $(VENV)/.installed-dev
 
 kill-check: $(VENV)/.installed-dev
 	$(BIN)/python tests/kill_check.py
+
+calibration: $(VENV)/.installed-dev
+	$(BIN)/python tests/calibration/study.py
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) joblib nutpie parajax
