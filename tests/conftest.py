@@ -1,3 +1,5 @@
+import compileall
+import gc
 import importlib.util
 import os
 import sys
@@ -5,8 +7,11 @@ import sys
 import hypothesis
 import jax
 import pytest
+from fresh_site import shared_programs
+from jax._src import compiler
 
 import jaxrig
+from jaxrig._config import cache
 from jaxrig._hardware import devices
 from jaxrig._parallel import options
 
@@ -27,6 +32,20 @@ if MISSING and os.environ.get("REQUIRE_TRITON") == "1":
     raise pytest.UsageError(f"REQUIRE_TRITON=1, but tests would skip for want of {MISSING}.")
 
 
+# These check statistics and prose, in calls whose use of JAX the other tests cover.
+PORTABLE = (
+    "calibration/",
+    "fitting/test_afterwards.py",
+    "fitting/test_containers.py",
+    "fitting/test_curve_fit.py",
+    "fitting/test_likelihoods.py",
+    "fitting/test_statuses.py",
+    "fitting/test_units.py",
+    "test_project.py::test_examples_run",
+    "test_recipes.py::test_adding_a_likelihood",
+)
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a GPU, with the tests marked gpu")
     parser.addoption(
@@ -34,10 +53,18 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since the tests of clusters and signals spend long asleep."""
+    return (yield) + 1
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
     on_gpu = config.getoption("gpu")
     for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(PORTABLE):
+            item.add_marker(pytest.mark.portable)
         if "fresh" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.fresh)
@@ -47,11 +74,25 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs the suite's four CPU devices"))
 
 
+def programs_folder(config):
+    """Where compiled programs are shared. `--cache-clear` empties it."""
+    return config.cache.mkdir(cache.folder_name()) if hasattr(config, "cache") else None
+
+
 def pytest_sessionstart(session):
     for variable in os.environ.keys() - clean_environment().keys():
         del os.environ[variable]
+    programs = programs_folder(session.config)
+    if not hasattr(session.config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, each fresh process would compile the package again.
+        compileall.compile_dir(jaxrig.__path__[0], quiet=2)
+        if programs:
+            shared_programs.trim(programs)
     if session.config.getoption("numprocesses", None):
         return  # the workers would inherit the settings, and they make their own
+    gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
+    if programs:
+        shared_programs.install(compiler, programs)
     platform = "gpu" if session.config.getoption("gpu") else "cpu"
     as_gpu = session.config.getoption("as_gpu")
     jaxrig.configure(platform=platform, cpu_devices=1 if as_gpu else 4, cache_dir="off")
@@ -118,5 +159,8 @@ def with_plugin(with_triton):
 
 
 @pytest.fixture
-def fresh(tmp_path):
-    return FreshPython(tmp_path)
+def fresh(tmp_path, request):
+    python, programs = FreshPython(tmp_path), programs_folder(request.config)
+    if programs and request.node.get_closest_marker("shares_programs"):
+        python.env["SHARED_PROGRAMS"] = str(programs)
+    return python

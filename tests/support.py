@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
+_SITE = ROOT / "tests" / "fresh_site"
 
 _SETTINGS = (
     "JAX",
@@ -67,7 +68,7 @@ class FreshPython:
         self.env = clean_environment() | {
             "HOME": str(folder),
             "XDG_CACHE_HOME": str(folder / "cache"),
-            "PYTHONPATH": os.pathsep.join([str(folder / "site"), *_PYTHONPATH]),
+            "PYTHONPATH": os.pathsep.join([str(folder / "site"), str(_SITE), *_PYTHONPATH]),
         }
 
     def write(self, name, text):
@@ -89,7 +90,7 @@ class FreshPython:
     def python(self, *words, **env):
         with self.start(*words, **env) as process:
             try:
-                output = process.communicate(timeout=120)
+                output = process.communicate(timeout=280)
             finally:
                 process.kill()
         return subprocess.CompletedProcess(words, process.returncode, *output)

@@ -95,6 +95,7 @@ def test_an_example_runs(name, tmp_path, monkeypatch, request):
 
 
 @pytest.mark.parametrize("name", IN_NEW_PROCESS)
+@pytest.mark.shares_programs
 def test_an_example_that_changes_the_process_runs(name, fresh):
     fresh(
         f"""

@@ -38,6 +38,7 @@ def test_a_fork_before_jax_runs_is_fine(fresh):
 
 
 @pytest.mark.slow
+@pytest.mark.shares_programs
 def test_every_entry_point_works_or_raises_in_a_fork(fresh):
     fresh("""
         import inspect, pickle, signal

@@ -37,10 +37,12 @@ PACKAGE = ROOT / "src" / "jaxrig"
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name
 )
+@pytest.mark.shares_programs
 def test_examples_run(fresh, page):
     fresh("\n".join(EXAMPLE.findall(page.read_text())))
 
 
+@pytest.mark.shares_programs
 def test_the_readme_shows_what_its_example_prints(fresh):
     """The bootstrap's line is left out, since JAX's Poisson draws differ between its versions."""
     code, shown = re.search(

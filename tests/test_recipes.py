@@ -50,6 +50,7 @@ def test_adding_a_setting(fresh, copy):
     fresh(code, JAXRIG_CHECK_LEAKS="yes")
 
 
+@pytest.mark.shares_programs
 def test_adding_a_likelihood(fresh, copy):
     families = copy / "_fitting" / "likelihoods" / "families.py"
     replace(families, "BY_NAME: ", f"{recipe('A likelihood')}\n\nBY_NAME: ")

@@ -4,6 +4,7 @@ import gpu_check
 import pytest
 
 
+@pytest.mark.shares_programs
 def test_bench(fresh):
     words = ["--rows", "1,000", "--columns", "3", "--json", "my report.json"]
     done = fresh.python("-m", "jaxrig", "bench", *words, JAXRIG_PLATFORM="cpu", JAXRIG_X64="off")

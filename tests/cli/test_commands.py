@@ -9,6 +9,7 @@ from jaxrig._cli import setting_flags
 from jaxrig._config import cache
 
 
+@pytest.mark.shares_programs
 def test_demo(fresh):
     done = fresh.python("-m", "jaxrig", "demo")
     assert done.returncode == 0, done.stderr

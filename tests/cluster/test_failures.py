@@ -4,6 +4,8 @@ import re
 import psutil
 import pytest
 
+pytestmark = pytest.mark.shares_programs
+
 
 def test_disagreements_and_errors_reach_all(cluster):
     cluster(

@@ -1,10 +1,13 @@
 """Every process gets what one process would, having computed only its share."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrig._parallel.cluster import division
+
+pytestmark = pytest.mark.shares_programs
 
 
 @given(
