@@ -6,11 +6,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from fitting import stored_jobs
+from fitting import mended_jobs, stored_jobs
 from fitting.stored_jobs import COUNT, COUNTS, JOBS, SAVED, decay
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrig
+from jaxrig._parallel.host import checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def stored(tmp_path):
     def copy(job):
-        source = Path(__file__).parent / "checkpoint_format_1" / job.__name__
+        kind = "checkpoint_format_1" if job in JOBS else "checkpoint_solver_2"
+        source = Path(__file__).parent / kind / job.__name__
         return shutil.copytree(source, tmp_path / "old")
 
     return copy
@@ -65,6 +67,58 @@ def test_a_folder_of_the_release_resumes(stored, job):
 def test_it_still_refuses_another_job(stored, job, changes, words):
     with pytest.raises(jaxrig.CheckpointError, match=words):
         job(stored(job), **changes)
+
+
+def numbers(result):
+    if isinstance(result, jaxrig.Bootstrap):
+        return result.replicates
+    return result.params, result.stderr, result.derive(lambda p: sum(p.values()))[1]
+
+
+@pytest.mark.parametrize("job", mended_jobs.JOBS[1:], ids=lambda job: job.__name__)
+def test_fits_that_no_longer_hold_are_fitted_again_and_nothing_is_lost(stored, job):
+    folder = stored(job)
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.warns(jaxrig.JaxrigWarning, match="all are fitted again"):
+        resumed = numbers(job(folder))
+    jax.tree.map(assert_array_equal, resumed, numbers(job(folder.with_name("new"))))
+    jax.tree.map(assert_array_equal, resumed, numbers(job(folder)))
+    (aside,) = folder.glob("superseded-*")
+    assert {path.name: path.read_bytes() for path in aside.iterdir()} == before
+
+
+def test_fits_that_hold_are_kept_and_gain_a_root(stored):
+    folder = stored(mended_jobs.healthy)
+    fits = mended_jobs.healthy(folder)
+    assert spans(folder) == [(0, 300)]
+    assert_allclose(fits.covariance_root @ fits.covariance_root.mT, fits.covariance)
+    assert_array_equal(mended_jobs.healthy(folder).steps, fits.steps)
+
+
+def test_fits_that_there_was_no_time_to_repeat_are_warned_of(stored, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_SECONDS_AFTER_REVISION", 0)
+    with pytest.warns(jaxrig.JaxrigWarning, match="the 64 fits that there was time to repeat"):
+        mended_jobs.healthy(folder := stored(mended_jobs.healthy))
+    assert spans(folder) == [(0, 300)]
+
+
+@pytest.mark.parametrize(
+    ("job", "changes"),
+    [
+        (mended_jobs.all_on_a_crest, {"model": lambda p, x: mended_jobs.line(p, 0.99 * x)}),
+        (mended_jobs.all_on_a_crest, {"sigma": 0.03}),
+        (mended_jobs.all_on_a_crest, {"bounds": {"width": (0.1, None)}}),
+        (mended_jobs.all_on_a_crest, {"fixed": "flux"}),
+        (mended_jobs.stuck_refits, {"key": 2}),
+        (mended_jobs.map_of_small_errors, {"model": lambda p, x: 2 * mended_jobs.lifetime(p, x)}),
+    ],
+)
+def test_wrong_results_do_not_let_another_job_in(stored, job, changes):
+    folder = stored(job)
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(jaxrig.CheckpointError, match="left untouched"):
+        job(folder, **changes)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
 def test_an_array_that_the_model_captures_is_part_of_the_function(tmp_path, monkeypatch):

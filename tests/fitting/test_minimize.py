@@ -80,9 +80,9 @@ def test_a_parameter_that_rounding_limits_does_not_stop_the_others():
     assert_allclose(found.params, [1e9, 0], rtol=1e-15, atol=1e-6)
 
 
-def test_it_leaves_a_saddle_unless_it_starts_on_the_ridge():
-    assert_allclose(minimize("wells", [1, 1e-3]).params, [0, 1], atol=1e-7)
-    assert minimize("wells", [1, 0]).status == FitStatus.NOT_A_MINIMUM
+@pytest.mark.parametrize("start", [[1, 1e-3], [1, 0], [0, 0]])
+def test_it_leaves_a_saddle(start):
+    assert_allclose(abs(minimize("wells", start).params), [0, 1], atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -119,8 +119,8 @@ def test_a_profile_follows_a_narrow_way_between_nans():
 def test_a_crest_on_a_bound_is_no_minimum(start):
     data = np.random.default_rng(0).normal(3, 2, 100)
     found = jaxrig.minimize(scatter, [3.0, start], args=(data,), bounds={1: (0, None)})
-    assert found.status == (FitStatus.CONVERGED if start else FitStatus.NOT_A_MINIMUM)
-    assert_allclose(found.params[1], np.sqrt(data.var() - 1) if start else 0, 1e-6)
+    assert found.converged
+    assert_allclose(found.params[1], np.sqrt(data.var() - 1), 1e-6)
 
 
 def test_a_scatter_that_is_best_at_zero():

@@ -14,6 +14,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
+from fitting import mended_jobs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
@@ -105,6 +106,23 @@ def test_files_of_format_1_open():
         ("x",),
         20,
     )
+
+
+def test_a_fit_that_was_saved_with_no_root_keeps_its_errors_and_gains_one():
+    found = jaxrig.load(STORED / "small_errors.npz")
+    assert found.stderr["tau"] < 0.001  # as the release had it
+    assert_allclose(found.derive(lambda p: p["tau"])[1], found.stderr["tau"])
+
+
+def test_a_root_that_the_saved_covariance_cannot_give_comes_from_the_model():
+    fits = jaxrig.load(STORED / "far_from_zero.npz", model=mended_jobs.trend)
+    centred = mended_jobs.DATES - mended_jobs.DATES.mean()
+    low, high = fits[3].band()
+    assert_allclose((high - low) / 2, 0.1 * np.sqrt(1 / 40 + centred**2 / sum(centred**2)), 1e-4)
+    with pytest.warns(jaxrig.JaxrigWarning, match="Load it with its model"):
+        alone = jaxrig.load(STORED / "far_from_zero.npz")
+    assert alone.to_dict()["covariance"] == fits.to_dict()["covariance"]
+    assert_allclose(alone.derive(lambda p: p["b"])[1], alone.stderr["b"])
 
 
 def small_bootstrap():

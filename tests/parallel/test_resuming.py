@@ -18,7 +18,7 @@ from jax.experimental import io_callback
 import jaxrig
 from jaxrig._hardware import memory
 from jaxrig._jaxpr import callbacks
-from jaxrig._parallel.host import spot_checks
+from jaxrig._parallel.host import revisions
 
 XS = np.linspace(0, 10, 200)
 THRESHOLD = 1.0
@@ -283,10 +283,8 @@ def test_items_that_change_during_imap_are_not_saved(tmp_path):
 
 
 def test_after_a_revision_an_undetermined_fit_is_known_by_its_deviance():
-    def row(params, stderr, deviance):
-        return [np.array(params), np.array(stderr), np.array(deviance), np.array(7)]
-
-    saved = row([1.0, 2.0], [0.1, np.inf], 30.0)
-    assert spot_checks.agree_after_revision(saved, row([1.0, 9.0], [0.2, np.inf], 30.0 + 1e-7))
-    assert not spot_checks.agree_after_revision(saved, row([1.0, 9.0], [0.1, np.inf], 30.1))
-    assert not spot_checks.agree_after_revision(saved, row([1.0, 9.0], [0.1, 0.1], 30.0))
+    saved = [[1.0, 2.0]] * 3, [[0.1, np.inf]] * 3, [30.0] * 3, [7] * 3
+    errors = [[0.2, np.inf], [0.1, np.inf], [0.1, 0.1]]
+    fresh = [[1.0, 9.0]] * 3, errors, [30 + 1e-7, 30.1, 30], [8] * 3
+    found = revisions.agreement(*(list(map(np.array, leaves)) for leaves in (saved, fresh)))
+    assert found.tolist() == [True, False, False]

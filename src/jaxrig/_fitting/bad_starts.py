@@ -59,7 +59,8 @@ def _of_model(problem: Regression, labels: list[str], mean: Array, slopes: Array
 
 def _derivatives(problem: Problem) -> PyTree:
     if isinstance(problem, Objective):
-        return problem.differentiated(problem.nll, problem.start, problem.arguments)
+        basis = np.eye(len(problem.layout.free), dtype=problem.start.dtype)
+        return problem.differentiated(problem.nll, problem.start, problem.arguments, basis)
     assert isinstance(problem, Regression)
     return problem.linearised(problem.model, problem.start, problem.x)
 

@@ -14,6 +14,7 @@ from jaxrig._fitting import calls, many, profiles
 from jaxrig._fitting.descriptions import About
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.profiles import Optimum
+from jaxrig._fitting.solver.linear_algebra import times
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.options import as_count
@@ -62,16 +63,15 @@ def _in_slice(
 ) -> tuple[jax.Array, jax.Array]:
     cut, start, side = item
     held = profiles.holding(problem, first, cut, start)
-    search = held.advance(held.begin(), problem.max_steps)
+    search = held.solve(problem.max_steps)
     rise = optimum.rise - (search.here.deviance - optimum.deviance)
-    covariance = jnp.asarray(optimum.covariance)
-    column = covariance[first]
+    root = jnp.asarray(optimum.covariance_root)
+    along = root[first] / jnp.linalg.norm(root[first])
     floor = Optimum(
         values=held.whole(search.end, held.start),
-        covariance=covariance - jnp.outer(column, column) / column[first],
+        covariance_root=root - jnp.outer(times(root, along), along),
         deviance=search.here.deviance,
         rise=jnp.where(rise < _TIP * optimum.rise, 0, rise),
-        unit=optimum.unit,
     )
     found = profiles.end(held, floor, second, side)
     return found.end, found.lowest

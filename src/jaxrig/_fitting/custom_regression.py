@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrig._fitting import callbacks
 from jaxrig._fitting.newton import NewtonProblem
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.solver.levenberg_marquardt import Search
@@ -27,32 +26,34 @@ class CustomRegression(NewtonProblem, Regression):
     def settle(self, search: Search) -> Search:
         return search
 
-    def _deviance(self, free: jax.Array) -> jax.Array:
-        mean = callbacks.forgiving(self.model)(self.params(free), self.x)
-        return 2 * self._nll(free, mean)
-
     def _nll(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         return self.total(self.point_deviances(free, mean)) / 2
 
-    def _derivatives(self, free: jax.Array) -> PyTree:
+    def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         mean, slopes = self._linearise(free)
         slopes = self._mended(self._linearise, free, mean, slopes)
+        # At a mean of exactly 0 or 1, a density's derivative is often 0 / 0.
+        limits = jnp.finfo(mean.dtype)
+        inside = jnp.where(
+            mean == 0, limits.tiny**0.25, jnp.where(mean == 1, 1 - limits.epsneg, mean)
+        )
         directions = jnp.eye(len(free), dtype=free.dtype)
 
         def gradient(free: jax.Array, mean: jax.Array, slopes: jax.Array) -> PyTree:
             def along(*tangents: jax.Array) -> PyTree:
-                return jax.jvp(self._nll, (free, mean), tangents)
+                return jax.jvp(self._nll, (free, mean), tangents)[1]
 
-            return jax.vmap(along, out_axes=(None, 0))(directions, slopes)
+            return jax.vmap(along)(directions, slopes)
 
+        first = self._nll(free, mean), gradient(free, inside, slopes)
         if (bent := self.bent) is None:
-            return *gradient(free, mean, slopes), None
+            return *first, None
 
-        def row(tangents: tuple[jax.Array, jax.Array]) -> PyTree:
-            step = self.whole(tangents[0], jnp.zeros_like(self.start))
+        def column(direction: jax.Array) -> PyTree:
+            step = self.whole(direction, jnp.zeros_like(self.start))
             bends = bent(self.linearised, self.model, self.whole(free, self.start), self.x, step)
             bends = jnp.where(jnp.isfinite(bends), bends, 0)  # as where a slope was mended
-            return jax.jvp(gradient, (free, mean, slopes), (*tangents, bends))[1][1]
+            change = jnp.tensordot(direction, slopes, 1, precision="highest")
+            return jax.jvp(gradient, (free, inside, slopes), (direction, change, bends))[1]
 
-        hessian = lax.map(row, (directions, slopes))
-        return *gradient(free, mean, slopes), (hessian + hessian.T) / 2
+        return *first, lax.map(column, basis.T).T

@@ -62,8 +62,13 @@ def _bends(linearised: Frozen, model: Frozen, values: Array, x: PyTree, step: Ar
 
 
 def of_objective(nll: Frozen, layout: ParameterLayout, args: PyTree) -> Frozen:
-    """The same for `nll`, to its value, its gradient, and its Hessian or `None`."""
-    return _first_that_works(_OBJECTIVE_METHODS, nll, layout.vector_type, args, layout)
+    """A function of `nll`, all parameters, `args` and a basis of the free parameters.
+
+    It gives the value, the gradient, and the Hessian times the basis or `None`.
+    """
+    values = layout.vector_type
+    basis = jax.ShapeDtypeStruct((len(layout.free),) * 2, values.dtype)
+    return _first_that_works(_OBJECTIVE_METHODS, nll, values, args, basis, layout)
 
 
 def _first_that_works(methods: Sequence[Callable[..., PyTree]], *args: Any) -> Frozen:
@@ -170,18 +175,19 @@ def _objective(
     nll: Frozen,
     values: jax.Array,
     args: PyTree,
+    basis: jax.Array,
     layout: ParameterLayout,
 ) -> PyTree:
     fn, free = _of_free(lambda params: nll(params, *args), values, layout)
     if not has_hessian:
         return *differentiate(fn)(free), None
 
-    def gradient(free: jax.Array) -> PyTree:
-        value, slope = differentiate(fn)(free)
-        return slope, (value, slope)
+    def along(direction: jax.Array) -> PyTree:
+        first, (_, change) = jax.jvp(differentiate(fn), (free,), (direction,))
+        return first, change
 
-    hessian, first = jax.jacfwd(gradient, has_aux=True)(free)
-    return *first, hessian
+    first, product = jax.vmap(along, 1, (None, 1))(basis)
+    return *first, product
 
 
 _OBJECTIVE_METHODS = tuple(
@@ -222,29 +228,43 @@ def mend(
     return lax.while_loop(lambda state: state[1].any(), replace_next, (slopes, is_due))[0]
 
 
-def hessian_by_differences(
-    gradient: Callable[[jax.Array], jax.Array], free: jax.Array, bounds: Bounds, unit: jax.Array
-) -> jax.Array:
-    """Each step is tuned to a small share of that parameter's standard error."""
-    lower, upper = bounds or (-jnp.inf, jnp.inf)
+def room_along(
+    point: jax.Array, direction: jax.Array, bounds: Bounds
+) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest multiple of a direction that the bounds allow as a step."""
+    ends = (jnp.stack(bounds or (point - jnp.inf, point + jnp.inf)) - point) / direction
+    is_moved = direction != 0
+    least = jnp.max(ends.min(axis=0), where=is_moved, initial=-jnp.inf)
+    return least, jnp.min(ends.max(axis=0), where=is_moved, initial=jnp.inf)
 
-    def row(k: jax.Array) -> jax.Array:
+
+def hessian_by_differences(
+    gradient: Callable[[jax.Array], jax.Array],
+    free: jax.Array,
+    basis: jax.Array,
+    bounds: Bounds,
+    unit: jax.Array,
+) -> jax.Array:
+    """The Hessian times a basis. Each step is tuned to a small share of a standard error."""
+    eps, (lower, upper) = jnp.finfo(free.dtype).eps, bounds or (None, None)
+
+    def column(direction: jax.Array) -> jax.Array:
         def measure(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             _, step, _, tunings = state
-            moves = jnp.outer(np.array([-1, 1]), jnp.where(jnp.arange(len(free)) == k, step, 0))
-            ends = jnp.clip(free + moves, lower, upper)
-            span = ends[1, k] - ends[0, k]
+            moves = jnp.clip(step * np.array([-1, 1]), *room_along(free, direction, bounds))
+            ends = jnp.clip(free + jnp.outer(moves, direction), lower, upper)
+            span = (ends[1, k] - ends[0, k]) / direction[k]
             found = jnp.diff(lax.map(gradient, ends), axis=0)[0] / jnp.where(span > 0, span, 1)
-            factor = _DIFFERENCE_STEP * jnp.sqrt(unit / jnp.abs(found[k])) / step
+            factor = _DIFFERENCE_STEP * jnp.sqrt(unit / jnp.abs(jnp.sum(found * direction))) / step
             factor = jnp.where(jnp.isfinite(found).all(), jnp.clip(factor, 1e-3, 1e3), 1e-2)
             is_tuned = (factor > 0.1) & (factor < 10)
-            return found, jnp.maximum(step * factor, least[k]), is_tuned, tunings + 1
+            return found, jnp.maximum(step * factor, 16 * eps * size), is_tuned, tunings + 1
 
-        step = jnp.where(free[k] == 0, 1, size[k]) * eps**0.33
+        # The parameter that the step changes most, for its size, shows its length best.
+        sizes = jnp.where(direction != 0, jnp.abs(free / direction), jnp.inf)
+        size, k = sizes.min(), sizes.argmin()
+        step = jnp.where(size == 0, 1, size) * eps**0.33
         first: tuple[jax.Array, ...] = jnp.zeros_like(free), step, jnp.bool_(False), jnp.int32(0)
         return lax.while_loop(lambda s: ~s[2] & (s[3] < _MOST_TUNINGS), measure, first)[0]
 
-    eps, size = jnp.finfo(free.dtype).eps, jnp.abs(free)
-    least = 16 * eps * size
-    rows = lax.map(row, jnp.arange(len(free)))
-    return (rows + rows.T) / 2  # type: ignore[no-any-return]
+    return lax.map(column, basis.T).T  # type: ignore[no-any-return]

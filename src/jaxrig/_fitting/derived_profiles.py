@@ -21,8 +21,9 @@ from jaxrig._fitting.many import Source
 from jaxrig._fitting.predictions import Quantity
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.profiles import LONGEST_STRIDE, MOST_REFITS, Optimum
-from jaxrig._fitting.solver import levenberg_marquardt
-from jaxrig._fitting.solver.levenberg_marquardt import Expansion
+from jaxrig._fitting.solver import levenberg_marquardt, restarts
+from jaxrig._fitting.solver.levenberg_marquardt import Expansion, choose
+from jaxrig._fitting.solver.linear_algebra import lengths, times
 from jaxrig._fitting.solver.quadratics import Orthogonal
 from jaxrig._fitting.solver.status import FitStatus
 
@@ -31,6 +32,8 @@ _NUDGE = 0.01  # of the last move, by which a refit starts off a saddle or a fla
 _FIRM_STEP = 3  # a longer step has a softer spring, which may fail to pull
 _STIFFEST_STEP = 1e-3
 _MOST_LEVEL_STEPS = 12
+_MOST_SHORTENINGS = 6
+_LEAST_SLOPE = 1e-6  # of the deviance, over a standard error
 
 
 class _Walk(NamedTuple):
@@ -40,7 +43,7 @@ class _Walk(NamedTuple):
     reached: jax.Array
     height: jax.Array
     force: jax.Array
-    """Of the spring, that holds it there."""
+    """The current estimate of the Lagrange multiplier."""
     move: jax.Array
     """The length of the last one, in the parameters' standard errors."""
     step: jax.Array
@@ -73,15 +76,15 @@ def _interval(problem: Problem, optimum: Optimum, quantity: Quantity) -> Any:
 def _end(
     problem: Problem, optimum: Optimum, quantity: Quantity, side: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """And the lowest deviance that was met."""
-    values, covariance = jnp.asarray(optimum.values), jnp.asarray(optimum.covariance)
-    covariance = jnp.where(jnp.isfinite(covariance), covariance, 0) / optimum.unit
-    errors, tolerance = jnp.sqrt(jnp.diag(covariance)), jnp.finfo(values.dtype).eps ** 0.4
+    """Returns the endpoint, and the lowest deviance seen."""
+    values, root = jnp.asarray(optimum.values), jnp.asarray(optimum.covariance_root)
+    root = jnp.where(jnp.isfinite(root), root, 0)
+    errors, tolerance = lengths(root.T), jnp.finfo(values.dtype).eps ** 0.4
     lower, upper = problem.bounds or (values - jnp.inf, values + jnp.inf)
-    nudge = _NUDGE * _any_direction(covariance, errors)
+    nudge = _NUDGE * times(root, levenberg_marquardt.any_direction(len(root)).astype(root.dtype))
 
     def measure(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        value, error = quantity.spread(values, optimum.covariance / optimum.unit)
+        value, error = quantity.spread(values, optimum.covariance_root)
         return value.reshape(()), error.reshape(())
 
     def advance(walk: _Walk) -> _Walk:
@@ -115,9 +118,9 @@ def _end(
         is_inside, is_farther = height < 1, side * (reached - walk.reached) > 0
         share = jnp.clip(jnp.nan_to_num((1 - walk.height) / (height - walk.height)), 0.1, 0.9999)
         again = walk._replace(step=jnp.where(is_inside, _FIRM_STEP, share * walk.step))
-        new: _Walk = jax.tree.map(
-            lambda a, b: jnp.where(is_inside & is_farther, a, b), onward, again
-        )
+        has_leapt = is_inside & is_farther & _may_have_leapt(walk, onward, side * error, optimum)
+        again = again._replace(step=jnp.where(has_leapt, walk.step / 3, again.step))
+        new = choose(is_inside & is_farther & ~has_leapt, onward, again)
 
         is_found = abs(height - 1) < tolerance
         is_stuck = is_inside & ~is_farther & (walk.step <= _FIRM_STEP)
@@ -156,11 +159,16 @@ def _end(
     return jnp.where(jnp.isnan(last.end), limit, last.end), last.lowest
 
 
-def _any_direction(covariance: jax.Array, errors: jax.Array) -> jax.Array:
-    """One standard error long, and along no axis or diagonal."""
-    weights = np.random.default_rng(0).uniform(0.2, 1, len(errors)) / jnp.where(errors, errors, 1)
-    direction = covariance @ weights
-    return jnp.nan_to_num(direction / jnp.sqrt(weights @ direction))
+def _may_have_leapt(last: _Walk, new: _Walk, outward: jax.Array, optimum: Optimum) -> jax.Array:
+    """Whether a step may have crossed a crest that is above the threshold.
+
+    It may if the profile has turned downward, or if the first step ends far below the parabola.
+    """
+    was_falling, is_falling = (walk.force * outward < -_LEAST_SLOPE for walk in (last, new))
+    has_turned = (is_falling | (new.height < last.height - _STIFFEST_STEP)) & ~was_falling
+    is_too_low = (last.height == 0) & (new.height < last.step / jnp.sqrt(optimum.rise) / 2)
+    is_early = last.refits < jnp.where(has_turned, MOST_REFITS // 2, _MOST_SHORTENINGS)
+    return (has_turned | is_too_low) & is_early & (last.level_steps == 0)
 
 
 def _first_positive(*choices: Any) -> Any:
@@ -190,6 +198,10 @@ def _pull(
             rounding=here.rounding + noise,
         )
 
-    limits = problem.free(start), problem.free_bounds, problem.max_steps
-    search = levenberg_marquardt.run(problem.begin(), with_spring, *limits)
-    return problem.whole(search.point, start), expand(search.point).deviance, search.status
+    def deviance(free: jax.Array) -> jax.Array:
+        value = quantity.fn(problem.params(free), quantity.x).ravel()[0]
+        return problem.deviance(free) + ((anchor - value) / slack) ** 2  # type: ignore[no-any-return]
+
+    limits = problem.free_bounds, problem.max_steps
+    search = restarts.run(problem.begin(), with_spring, deviance, *limits)
+    return problem.whole(search.point, start), problem.deviance(search.point), search.status

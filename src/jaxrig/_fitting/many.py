@@ -1,9 +1,11 @@
-"""Runs many fits through `map`: all by the lean solver, and then those in doubt by the careful one.
+"""Runs many fits through `map`: all by one descent, and those left in doubt by the whole solver.
 
-Most fits are easy, and so the careful solver is often never compiled.
+Most fits are easy, so the whole solver is often never compiled. If there are enough of them, the
+first descent is by the normal equations.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,9 +18,11 @@ from jaxrig import _jax_internals
 from jaxrig._fitting import arrays, calls
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.problems import Estimate, Problem
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import lazy, memory, sizes
+from jaxrig._parallel.host import revisions
 from jaxrig._parallel.inputs import Array, PyTree
 
 LEAST_LEAN_FITS = 256  # fewer gain less than they could lose in compiling both solvers
@@ -124,48 +128,76 @@ def fit_each(
 
     def run(solver: Callable[..., PyTree], xs: PyTree, problem: Problem = like) -> PyTree:
         given = (problem if arg is like else arg for arg in args)
-        with calls.allowing_nans():
+        recognise = functools.partial(_are_results_of, pose, xs, args, like)
+        with calls.allowing_nans(), revisions.recognising(recognise):
             return parallel.map(solver, xs, args=(pose, keep, *given), **options)
 
     leaves = jax.tree.leaves(xs)
     is_concrete = not (_jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"))
     # A model with a callback or a loop of its own costs far more than either solver.
     is_costly = like.cost.is_foreign or like.cost.is_uneven
-    if len(leaves[0]) < LEAST_LEAN_FITS or is_costly or not (is_concrete and like.can_be_lean):
-        return run(_carefully, xs)
+    is_lean = len(leaves[0]) >= LEAST_LEAN_FITS and like.can_be_lean and not is_costly
+    if not is_concrete:
+        return run(_by_whole_solver, xs)
     if options.get("checkpoint") is not None:  # it saves only what is final
-        return run(_by_both, xs)
-    results, is_settled = run(_leanly, xs, _impatient(like))
+        return run(_by_both if is_lean else _by_whole_solver, xs)
+    if is_lean:
+        results, is_settled = run(_by_normal_equations, xs, _with_step_limit(like))
+    else:
+        results, is_settled = run(_by_one_descent, xs)
     if not len(rows := np.flatnonzero(~np.asarray(is_settled))):
         return results
     row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in leaves)
     most_bytes = min(SLICE_BYTES, memory.parse(options.get("max_memory")) or SLICE_BYTES)
     slices = np.array_split(rows, math.ceil(len(rows) / max(1, most_bytes // row_bytes)))
-    found = [jax.device_get(run(_carefully, _take(xs, part))) for part in slices]
+    found = [jax.device_get(run(_by_whole_solver, _take(xs, part))) for part in slices]
     found = jax.tree.map(lambda *parts: _padded(np.concatenate(parts)), *found)
     return calls.once(_put, results, _padded(rows), found)
 
 
-def _impatient(problem: Problem) -> Problem:
+def _are_results_of(
+    pose: Pose, xs: PyTree, args: tuple[Any, ...], like: Problem, rows: np.ndarray, saved: PyTree
+) -> bool:
+    """Whether a checkpoint's estimates, or its parameters and deviances, are of these problems."""
+    if isinstance(saved, Estimate):
+        saved = saved.params, saved.deviance, saved.status == FitStatus.CONVERGED
+    else:
+        saved = *saved, np.isfinite(saved[1])
+    options = options_for(like, {"devices": "local", "progress": False})
+    found = parallel.map(_has_result, (_take(xs, rows), *saved), args=(pose, *args), **options)
+    return bool(np.all(np.asarray(found) | np.isnan(saved[1])))
+
+
+def _has_result(item: Any, pose: Pose, *args: Any) -> jax.Array:
+    x, *result = item
+    return pose(x, *args).has_result(*result)
+
+
+def _with_step_limit(problem: Problem) -> Problem:
     """On an accelerator it is better to wait, since the careful solver is not fused."""
     if hardware.is_accelerator(hardware.default_devices()[0]):
         return problem
     return dataclasses.replace(problem, max_steps=min(problem.max_steps, _MOST_STEPS_IN_LANES))
 
 
-def _carefully(x: PyTree, pose: Pose, keep: Keep, *args: Any) -> PyTree:
+def _by_whole_solver(x: PyTree, pose: Pose, keep: Keep, *args: Any) -> PyTree:
     return keep(pose(x, *args).estimate())
 
 
-def _leanly(x: PyTree, pose: Pose, keep: Keep, *args: Any) -> tuple[PyTree, jax.Array]:
-    estimate = pose(x, *args).lean().estimate()
-    return keep(estimate), estimate.is_beyond_doubt
+def _by_one_descent(x: PyTree, pose: Pose, keep: Keep, *args: Any) -> tuple[PyTree, jax.Array]:
+    estimate, is_final = pose(x, *args).first_estimate()
+    return keep(estimate), is_final
+
+
+def _by_normal_equations(x: PyTree, pose: Pose, keep: Keep, *args: Any) -> tuple[PyTree, jax.Array]:
+    estimate, is_final = pose(x, *args).lean().first_estimate()
+    return keep(estimate), is_final
 
 
 def _by_both(x: PyTree, pose: Pose, keep: Keep, *args: Any) -> PyTree:
     problem = pose(x, *args)
-    estimate = problem.lean().estimate()
-    return keep(lax.cond(estimate.is_beyond_doubt, lambda: estimate, problem.estimate))
+    estimate, is_final = problem.lean().first_estimate()
+    return keep(lax.cond(is_final, lambda: estimate, problem.estimate))
 
 
 def _padded(rows: np.ndarray) -> np.ndarray:

@@ -46,10 +46,10 @@ class Objective(NewtonProblem):
                 name, mend = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
                 BadValues(name, leaf, np.isnan(leaf), mend).refuse()
 
-    def _derivatives(self, free: jax.Array) -> PyTree:
+    def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         values = self.whole(free, self.start)
-        return callbacks.forgiving(self.differentiated)(self.nll, values, self.arguments)
+        return callbacks.forgiving(self.differentiated)(self.nll, values, self.arguments, basis)
 
-    def _deviance(self, free: jax.Array) -> jax.Array:
+    def deviance(self, free: jax.Array) -> jax.Array:
         value: jax.Array = callbacks.forgiving(self.nll)(self.params(free), *self.arguments)
         return 2 * value

@@ -29,11 +29,11 @@ class _Series(NamedTuple):
 
 
 def draw(
-    problem: Regression, covariance: Array, width: float, x: Any, axes: Sequence[Any] | None
+    problem: Regression, covariance_root: Array, width: float, x: Any, axes: Sequence[Any] | None
 ) -> Any:
     """At the problem's start, with a band of `width` standard errors."""
     layout = problem.data_layout
-    mean, error, residuals = jax.device_get(calls.once(_curves, problem, covariance))
+    mean, error, residuals = jax.device_get(calls.once(_curves, problem, covariance_root))
     counts = np.ones(layout.shape, bool) if problem.weights is None else problem.weights
     columns = map(layout.split, (problem.y, mean, width * error, residuals, counts))
     sigmas = map(_sigma, families_of(problem.likelihood), layout.parts)
@@ -60,8 +60,8 @@ def draw(
     return axes
 
 
-def _curves(problem: Regression, covariance: Array) -> tuple[jax.Array, ...]:
-    mean, error = Quantity.of_model(problem).spread(problem.start, covariance)
+def _curves(problem: Regression, covariance_root: Array) -> tuple[jax.Array, ...]:
+    mean, error = Quantity.of_model(problem).spread(problem.start, covariance_root)
     return mean, error, predictions.real_residuals(problem, problem.start)
 
 

@@ -14,6 +14,7 @@ from jaxrig._fitting.many import Sets, Source
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.problems import Estimate
 from jaxrig._fitting.regression import Regression
+from jaxrig._fitting.solver.linear_algebra import lengths
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.frozen import Frozen, without_static_leaves
@@ -63,16 +64,17 @@ class Quantity:
         value, slopes = at(free)
         return value, derivatives.mend(at, free, None, value, slopes, jnp.isfinite(value))
 
-    def spread(self, values: Array, covariance: Array) -> tuple[jax.Array, jax.Array]:
-        """The value and its standard error. An undetermined parameter counts only if it matters."""
+    def spread(self, values: Array, root: Array) -> tuple[jax.Array, jax.Array]:
+        """The value and its standard error, by the delta method with a root of the covariance.
+
+        An undetermined parameter counts only where it has an effect.
+        """
         value, slopes = self.linearise(values)
-        slopes, free = slopes.reshape(len(slopes), -1), self.layout.free
-        covariance = jnp.asarray(covariance)[free][:, free]
-        is_open = jnp.isinf(jnp.diag(covariance))
-        covariance = jnp.where(is_open | is_open[:, None], 0, covariance)
-        variance = jnp.sum(slopes * jnp.matmul(covariance, slopes, precision="highest"), axis=0)
-        variance = jnp.where((is_open[:, None] & (slopes != 0)).any(0), jnp.inf, variance)
-        return value, jnp.sqrt(jnp.maximum(variance, 0)).reshape(value.shape)
+        slopes, root = slopes.reshape(len(slopes), -1), jnp.asarray(root)[self.layout.free]
+        is_open = jnp.isinf(root).any(axis=1, keepdims=True)
+        error = lengths(jnp.matmul(jnp.where(is_open, 0, root).T, slopes, precision="highest"))
+        error = jnp.where((is_open & (slopes != 0)).any(axis=0), jnp.inf, error)
+        return value, error.reshape(value.shape)
 
 
 def _floats(fn: Any, layout: ParameterLayout, name: str, params: PyTree, x: PyTree) -> PyTree:
@@ -84,17 +86,17 @@ def _floats(fn: Any, layout: ParameterLayout, name: str, params: PyTree, x: PyTr
     return jax.tree.map(lambda y: jnp.asarray(y, complex if jnp.iscomplexobj(y) else float), found)
 
 
-def value(quantity: Quantity, values: Array, covariance: Array, width: Array) -> PyTree:
+def value(quantity: Quantity, values: Array, root: Array, width: Array) -> PyTree:
     return quantity.results.unpack(quantity.fn(quantity.layout.unravel(values), quantity.x))
 
 
-def value_and_error(quantity: Quantity, values: Array, covariance: Array, width: Array) -> PyTree:
-    return tuple(map(quantity.results.unpack, quantity.spread(values, covariance)))
+def value_and_error(quantity: Quantity, values: Array, root: Array, width: Array) -> PyTree:
+    return tuple(map(quantity.results.unpack, quantity.spread(values, root)))
 
 
-def band(quantity: Quantity, values: Array, covariance: Array, width: Array) -> PyTree:
+def band(quantity: Quantity, values: Array, root: Array, width: Array) -> PyTree:
     """`width` is in standard errors."""
-    middle, error = quantity.spread(values, covariance)
+    middle, error = quantity.spread(values, root)
     return tuple(quantity.results.unpack(middle + side * width * error) for side in (-1, 1))
 
 
@@ -107,7 +109,7 @@ def evaluate(
 ) -> PyTree:
     """`what`, which is one of the three above, for each fit."""
     shape, values = jnp.shape(estimate.status), quantity.layout.ravel(estimate.params)
-    each = values, estimate.covariance, arrays.library(width).broadcast_to(width, shape)
+    each = values, estimate.covariance_root, arrays.library(width).broadcast_to(width, shape)
     if not shape:
         return calls.once(what, quantity, *each)
     with calls.allowing_nans():

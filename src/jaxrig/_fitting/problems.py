@@ -8,19 +8,18 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrig._fitting.parameters import ParameterLayout
-from jaxrig._fitting.solver import levenberg_marquardt
-from jaxrig._fitting.solver.levenberg_marquardt import Bounds, Expansion, Search
-from jaxrig._fitting.solver.linear_algebra import diagonal
+from jaxrig._fitting.solver import levenberg_marquardt, restarts
+from jaxrig._fitting.solver.levenberg_marquardt import NEAR, SLIGHT, Bounds, Expansion, Search
+from jaxrig._fitting.solver.linear_algebra import covariance_of, diagonal
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._jaxpr.cost import Cost
-from jaxrig._parallel.host.checkpoint import REVISION_SCOPE
+from jaxrig._parallel.host import revisions
 from jaxrig._parallel.inputs import Array, PyTree
 
 # Raise the number if a change to the solver moves the last digits of its results.
-_SOLVER_SCOPE = f"{REVISION_SCOPE}solver_2"
+_SOLVER_SCOPE = f"{revisions.SCOPE}solver_3"
 
 
 class Estimate(NamedTuple):
@@ -34,15 +33,8 @@ class Estimate(NamedTuple):
     status: jax.Array
     at_bound: PyTree
     steps: jax.Array
-    deviances: PyTree = None
-
-    @property
-    def is_beyond_doubt(self) -> jax.Array:
-        """Whether a result of the lean solver stands: the careful one would find the same."""
-        is_clear = (self.status == FitStatus.CONVERGED.value) & (
-            abs(self.covariance) < np.inf
-        ).all()
-        return is_clear | (self.status > FitStatus.BAD_START.value)
+    deviances: PyTree
+    covariance_root: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,6 +52,10 @@ class Problem(abc.ABC):
     def expansion(self) -> Callable[[jax.Array], Expansion]:
         """A function of the free parameters."""
 
+    @abc.abstractmethod
+    def deviance(self, free: jax.Array) -> jax.Array:
+        """The deviance alone, without derivatives."""
+
     @property
     @abc.abstractmethod
     def cost(self) -> Cost:
@@ -67,7 +63,7 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
-        """The covariance of the free parameters, and what may be wrong with the minimum."""
+        """A root of the free parameters' covariance, and what may be wrong with the minimum."""
 
     def refusals(self) -> dict[FitStatus, jax.Array]:
         """The reasons not to begin."""
@@ -119,9 +115,21 @@ class Problem(abc.ABC):
         is_refused = functools.reduce(jnp.logical_or, self.refusals().values())
         return jnp.where(is_refused, 0, self.max_steps)
 
-    def advance(self, search: Search, max_steps: Array, pause_at: Array | None = None) -> Search:
-        limits = self.free(self.start), self.free_bounds, max_steps, pause_at
+    def descend(self, search: Search, max_steps: Array, pause_at: Array | None = None) -> Search:
+        """Take Levenberg-Marquardt steps. Their end may need a review."""
+        limits = self.free_bounds, max_steps, pause_at
         return levenberg_marquardt.run(search, self.expansion(), *limits)
+
+    def needs_review(self, search: Search) -> Array:
+        return restarts.needs_review(search, self.free_bounds)
+
+    def review(self, search: Search) -> Search:
+        return restarts.review(search, self.deviance, self.free_bounds)
+
+    def solve(self, max_steps: Array) -> Search:
+        """Descend and review in turn, from the start to the end."""
+        limits = self.free_bounds, max_steps
+        return restarts.run(self.begin(), self.expansion(), self.deviance, *limits)
 
     def settle(self, search: Search) -> Search:
         """A search that has ended, with the curvature that the covariance is to come from."""
@@ -129,18 +137,25 @@ class Problem(abc.ABC):
 
     def estimate(self) -> Estimate:
         with jax.named_scope(_SOLVER_SCOPE):
-            return self.conclude(self.settle(self.advance(self.begin(), self.allowed_steps)))
+            return self.conclude(self.settle(self.solve(self.allowed_steps)))
+
+    def first_estimate(self) -> tuple[Estimate, jax.Array]:
+        """The result of one descent, which compiles sooner, and whether `estimate` would agree."""
+        search = self.descend(self.begin(), self.allowed_steps)
+        estimate = self.conclude(self.settle(search))
+        return estimate, self.is_final(search, estimate)
+
+    def is_final(self, search: Search, estimate: Estimate) -> jax.Array:
+        return ~jnp.asarray(self.needs_review(search))
 
     def conclude(self, search: Search) -> Estimate:
         refusals, search = self.refusals(), search._replace(point=search.end)
-        covariance, flaws = self.uncertainty(search)
-        at_bound = jnp.zeros(search.point.shape, bool)
-        if bounds := self.free_bounds:
-            at_bound = (search.point == bounds[0]) | (search.point == bounds[1])
+        root, flaws = self.uncertainty(search)
+        at_bound = levenberg_marquardt.on_bound(search.point, self.free_bounds)
         # A bound can switch a part of the model off, and its other parameters with it.
         # But a start at which nothing has any effect is no fit.
         is_excused = at_bound.any() & jnp.any(search.here.quadratic.lengths != 0)
-        is_singular = ~jnp.isfinite(covariance).all() & ~is_excused
+        is_singular = ~jnp.isfinite(diagonal(root)).all() & ~is_excused
         flaws[FitStatus.SINGULAR] = is_singular | search.is_fading
         has_ended = search.status == FitStatus.CONVERGED.value
         flaws = {status: has_ended & holds for status, holds in flaws.items()}
@@ -148,8 +163,11 @@ class Problem(abc.ABC):
 
         has_begun = status < FitStatus.BAD_START.value
         has_errors = (status == FitStatus.CONVERGED.value) | (status == FitStatus.SINGULAR.value)
-        covariance = self._whole_matrix(covariance * self._variance_factor(search))
-        covariance = jnp.where(has_errors, covariance, jnp.nan)
+        root = self._scaled_by_estimated_sigma(root, search.here.deviance)
+        covariance, root = (
+            jnp.where(has_errors, self._whole_matrix(x), jnp.nan)
+            for x in (covariance_of(root), root)
+        )
         values = jnp.where(has_begun, self.whole(search.point, self.start), jnp.nan)
         at_bound = self.whole(at_bound & has_begun, jnp.zeros(len(values), bool))
         return Estimate(
@@ -164,12 +182,28 @@ class Problem(abc.ABC):
             deviances=jax.tree.map(
                 lambda x: jnp.where(has_begun, x, jnp.nan), self.deviances(search.point)
             ),
+            covariance_root=root,
         )
 
-    def _variance_factor(self, search: Search) -> Array:
+    def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> jax.Array:
+        """Whether any solver could have given this result, as one of an earlier jaxrig may have.
+
+        It must lie within the bounds, have that deviance, and be stationary if it has converged.
+        """
+        point = self.free(self.layout.ravel(params))
+        here, (lower, upper) = self.expansion()(point), self.free_bounds or (point, point)
+        noise = 8 * here.rounding + 8 * here.cancellation(point)
+        descent, lengths = here.quadratic.descent, here.quadratic.lengths
+        is_level = descent**2 <= (10 * NEAR * here.unit + noise) * lengths**2
+        is_level |= levenberg_marquardt.held(point, descent, self.free_bounds)
+        is_same = jnp.abs(here.deviance - deviance) <= 10 * SLIGHT * here.unit + noise
+        is_inside = jnp.all((lower <= point) & (point <= upper))
+        return is_inside & is_same & (is_level.all() | ~has_converged)
+
+    def _scaled_by_estimated_sigma(self, root: jax.Array, deviance: Array) -> jax.Array:
         if (dof := self.dof) is None or not self.estimates_sigma:
-            return 1
-        return jnp.where(dof > 0, search.here.deviance / dof, jnp.inf)
+            return root
+        return jnp.where((dof > 0) & ~jnp.isinf(root), root * jnp.sqrt(deviance / dof), jnp.inf)
 
     def _whole_matrix(self, matrix: jax.Array) -> jax.Array:
         for _ in range(2):

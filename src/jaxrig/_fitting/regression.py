@@ -13,9 +13,10 @@ from jaxrig._fitting import arrays, callbacks, derivatives
 from jaxrig._fitting.arrays import BadValues
 from jaxrig._fitting.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import MEND, Family
-from jaxrig._fitting.problems import Problem
-from jaxrig._fitting.solver import levenberg_marquardt
+from jaxrig._fitting.problems import Estimate, Problem
+from jaxrig._fitting.solver import levenberg_marquardt, restarts
 from jaxrig._fitting.solver.levenberg_marquardt import Expansion, Search
+from jaxrig._fitting.solver.linear_algebra import diagonal
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._jaxpr.cost import Cost
@@ -23,8 +24,10 @@ from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree, is_numeric
 
 # The information of an empty bin grows without limit as its rate falls, and would halt the search.
-# So steps take a mean to be at least this share of the average away from certainty.
-_MARGIN = 1e-3
+# So steps keep a mean away from certainty, by the lesser of a share of the average count and a
+# number of events that is spread over all the points.
+_MARGIN_SHARE, _MARGIN_EVENTS = 1e-3, 0.25
+_MOST_GAIN = 0.01  # in the root of a parameter's information, from points that are all but certain
 _MOST_LEAN_STEPS = 50
 
 
@@ -33,11 +36,18 @@ class Totals(NamedTuple):
 
     points: jax.Array
     size: jax.Array
-    """Of the data, by which rounding errors in the deviance go."""
+    """The scale of the deviance's rounding error, which for counts is their total."""
 
     @property
     def margin(self) -> jax.Array:
-        return _MARGIN * jnp.minimum(self.size / self.points, 1)
+        """How far from certainty the steps keep each mean."""
+        most = jnp.minimum(_MARGIN_SHARE * self.size, _MARGIN_EVENTS) / self.points
+        return jnp.minimum(most, _MARGIN_SHARE)
+
+    @property
+    def least_margin(self) -> jax.Array:
+        """The rounding error of a mean that is a difference of cumulative counts."""
+        return jnp.minimum(jnp.finfo(self.size.dtype).eps * self.size, self.margin)
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +93,7 @@ class Regression(Problem):
         return self.likelihood.traits.estimates_sigma
 
     @property
-    def _is_gaussian(self) -> bool:
+    def is_gaussian(self) -> bool:
         return self.likelihood.traits.is_gaussian
 
     @property
@@ -120,6 +130,10 @@ class Regression(Problem):
     def point_deviances(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         return self.likelihood.at(self.params(free)).deviance(self.observed, mean)
 
+    def deviance(self, free: jax.Array) -> jax.Array:
+        mean = callbacks.forgiving(self.model)(self.params(free), self.x)
+        return self.total(self.point_deviances(free, mean))
+
     def deviances(self, free: jax.Array) -> PyTree:
         if not self.data_layout.is_joint:
             return None
@@ -130,13 +144,24 @@ class Regression(Problem):
     def begin(self) -> Search:
         return levenberg_marquardt.begin(self.free(self.start), self._form)
 
+    def needs_review(self, search: Search) -> Array:
+        return np.False_ if self.is_lean else super().needs_review(search)
+
+    def is_final(self, search: Search, estimate: Estimate) -> jax.Array:
+        if not self.is_lean:
+            return super().is_final(search, estimate)
+        is_clear = estimate.status == FitStatus.CONVERGED.value
+        is_clear &= jnp.isfinite(diagonal(estimate.covariance)).all()
+        is_clear &= ~restarts.is_level_on_bound(search, self.free_bounds).any()
+        return is_clear | (estimate.status > FitStatus.BAD_START.value)
+
     @property
     def _form(self) -> type[Quadratic]:
         return Normal if self.is_lean else Orthogonal
 
     def totals(self) -> Totals:
         sizes = self.likelihood.magnitude(self.observed)
-        if self._is_gaussian:
+        if self.is_gaussian:
             return Totals(self.count, jnp.sqrt(self.total(sizes**2)))
         return Totals(self.count, jnp.maximum(self.total(sizes), 1))
 
@@ -146,7 +171,7 @@ class Regression(Problem):
 
     def expansion_of(self, deviance: jax.Array, quadratic: Quadratic, totals: Totals) -> Expansion:
         unit, terms = jnp.ones_like(deviance), totals.size
-        if self._is_gaussian:  # so that the overall size of sigma does not matter
+        if self.is_gaussian:  # so that the overall size of sigma does not matter
             unit, terms = deviance / totals.points, totals.size * jnp.sqrt(deviance)
         return Expansion(
             deviance, quadratic, unit, 8 * jnp.finfo(unit.dtype).eps * (terms + deviance)
@@ -184,25 +209,31 @@ class Regression(Problem):
         values = self.whole(free, self.start)
         return callbacks.forgiving(self.linearised)(self.model, values, self.x)  # type: ignore[no-any-return]
 
-    @property
-    def last_margin(self) -> float | None:
-        """For the covariance, if a margin changes anything."""
-        return None if self._is_gaussian else float(jnp.finfo(self.start.dtype).eps) ** 2
-
     def settle(self, search: Search) -> Search:
-        if self.last_margin is None:
+        if self.is_gaussian:
             return search
-        return search.with_quadratic(self.sums(search.end, self.last_margin)[1])
+        return with_exact_information(search, self.sums(search.end, self.totals().least_margin)[1])
 
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
-        covariance = search.here.quadratic.covariance()
-        if not self._is_gaussian:
-            return covariance, {}
+        root = search.here.quadratic.covariance_root()
+        if not self.is_gaussian:
+            return root, {}
         # A deviance of nothing shows an exact fit only if the data's rounding would have shown.
         limits = jnp.finfo(search.point.dtype)
         size, least = self.total(self.likelihood.magnitude(self.observed)), 1000 * limits.tiny
         is_lost = (search.here.unit < least) & (size > 0) & (size * limits.eps < least**0.5)
-        return covariance, {FitStatus.UNDERFLOW: is_lost}
+        return root, {FitStatus.UNDERFLOW: is_lost}
+
+
+def with_exact_information(search: Search, exact: Quadratic) -> Search:
+    """Put the Fisher information in place of the steps' own, unless empty points dominate it.
+
+    The two differ only by points that together expect less than one event. Those cannot really
+    measure anything, though their information is infinite where a mean is 0 and its slope is not.
+    """
+    own = search.here.quadratic
+    is_alike = jnp.all(jnp.abs(exact.lengths - own.lengths) <= _MOST_GAIN * own.lengths)
+    return search.with_quadratic(levenberg_marquardt.choose(is_alike, exact, own))
 
 
 def faults(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[BadValues]:

@@ -92,6 +92,9 @@ class Fit(reports.Report):
         at_bound: true for each parameter that ended on a bound, shaped like `p0`.
         steps: how many steps the solver tried.
         deviances: for a joint fit, a dict of each data set's share of `deviance`.
+        covariance_root: a matrix `L` for which `L @ L.T` is `covariance`. Errors propagated with
+            it keep their digits where parameters are almost collinear. An undetermined
+            parameter's row is infinite.
     """
 
     params: PyTree
@@ -103,6 +106,7 @@ class Fit(reports.Report):
     at_bound: PyTree
     steps: jax.Array
     deviances: PyTree
+    covariance_root: jax.Array
     _about: About
     _kept: Kept
 
@@ -450,7 +454,7 @@ class Fit(reports.Report):
         problem = self._at_best("plot", needs_minimum=False)
         width = np.sqrt(profiles.threshold(self._estimate, self._about, level))
         with calls.as_before(self._about.provenance):
-            return plots.draw(problem, self.covariance, width, x, axes)
+            return plots.draw(problem, self.covariance_root, width, x, axes)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Give the results as a table with a row for each fit, which keeps the labels of the data.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrig._errors import LoadError
+from jaxrig._errors import LoadError, warn
 from jaxrig._fitting import archive, calls, many, posing, signatures
 from jaxrig._fitting.data_layout import DataLayout, Part
 from jaxrig._fitting.descriptions import About
@@ -20,11 +20,12 @@ from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.many import Sets, Source
 from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.parameters import ParameterLayout
-from jaxrig._fitting.problems import Estimate
+from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.set_axes import Labels, SetAxes
 from jaxrig._parallel import lazy
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.host.revisions import root_of_covariance
+from jaxrig._parallel.inputs import Array, PyTree
 
 _POSES: dict[str, Callable[..., Source]] = {
     pose.__name__: pose
@@ -71,9 +72,24 @@ def _call(source: Source, estimate: Estimate, about: About) -> Call | None:
 
 
 def restore(result: dict[str, Any]) -> tuple[Estimate, About]:
-    estimate = Estimate(*(result[name] for name in Estimate._fields))
+    """The results alone."""
+    estimate, about, is_root_lost = _restore(result)
+    if is_root_lost.any():
+        warn(
+            "This fit's parameters are almost collinear, and the earlier jaxrig that saved it kept "
+            "too few digits for derive, whose errors may be too large. Load it with its model."
+        )
+    return estimate, about
+
+
+def _restore(result: dict[str, Any]) -> tuple[Estimate, About, np.ndarray]:
+    """Also says which fits were saved with no covariance root, and too few digits to give one."""
+    root, is_lost = result.get("covariance_root"), np.array(False)
+    if root is None:
+        root, is_lost = root_of_covariance(result["covariance"])
+    estimate = Estimate(*((result | {"covariance_root": root})[name] for name in Estimate._fields))
     layout = ParameterLayout.of(estimate.params, "p", np.ndim(estimate.status))
-    return estimate, About(
+    about = About(
         dataclasses.replace(layout, fixed=frozenset(result["fixed"])),
         result["likelihood"],
         result["estimates_sigma"],
@@ -81,12 +97,13 @@ def restore(result: dict[str, Any]) -> tuple[Estimate, About]:
         result["labels"] and Labels(**result["labels"]),
         result["call"]["point_dims"] if result["call"] else (),
     )
+    return estimate, about, is_lost
 
 
 def pose_again(
     result: dict[str, Any], inputs: dict[str, Any], model: Callable[..., Any]
 ) -> tuple[Estimate, About, Source]:
-    (estimate, about), call = restore(result), result["call"]
+    (estimate, about, is_root_lost), call = _restore(result), result["call"]
     if call is None:
         raise LoadError("This fit was saved without its model and data. Load it without model.")
     if unknown := sorted(inputs.keys() - {*call["arguments"]}):
@@ -120,7 +137,15 @@ def pose_again(
         )
         if not signatures.agree(call["signature"], signatures.of(source, estimate)):
             raise LoadError(different.format("it gives other values at the best fit"))
+        if is_root_lost.any():
+            roots = many.on_each(source, _root_at, (layout.ravel(estimate.params),))
+            roots = np.where(is_root_lost[..., None, None], roots, estimate.covariance_root)
+            estimate = estimate._replace(covariance_root=roots)
     return estimate, dataclasses.replace(about, layout=layout), source
+
+
+def _root_at(problem: Problem, best: Array) -> jax.Array:
+    return dataclasses.replace(problem, start=best).estimate().covariance_root
 
 
 def _arguments(source: Source) -> dict[str, Any]:

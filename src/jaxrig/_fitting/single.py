@@ -13,7 +13,7 @@ from jaxrig import _jax_internals
 from jaxrig._compile import blocks
 from jaxrig._fitting import callbacks, calls
 from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.regression import Regression, Totals
+from jaxrig._fitting.regression import Regression, Totals, with_exact_information
 from jaxrig._fitting.solver import levenberg_marquardt
 from jaxrig._fitting.solver.levenberg_marquardt import Search
 from jaxrig._fitting.solver.quadratics import Quadratic
@@ -31,19 +31,22 @@ _BLOCK_POINTS = 4096  # so that the Jacobian's columns stay in the cache
 _LEAST_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far smaller than the Jacobian
 
 Sums = tuple[jax.Array, Quadratic]
+Outcome = tuple[Estimate, jax.Array]
+"""With whether it is final, as one from the normal equations may not be."""
 
 
 def solve(problem: Problem) -> Estimate:
     if _jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"):
         return calls.once(Problem.estimate, problem)  # type: ignore[no-any-return]
     if not (isinstance(problem, Regression) and problem.can_be_lean):
-        return _in_segments(problem)
+        return _in_segments(problem)[0]
     run = _in_blocks if _suits_blocks(problem) else _in_segments
     if problem.y.size * (len(problem.layout.free) + 1) ** 2 >= _LEAST_LEAN_WORK:
         problem = _on_device(problem)
-        if jax.device_get(estimate := run(problem.lean())).is_beyond_doubt:
+        estimate, is_final = run(problem.lean())
+        if is_final:
             return estimate
-    return run(problem)
+    return run(problem)[0]
 
 
 def _on_device(problem: PyTree) -> PyTree:
@@ -52,26 +55,34 @@ def _on_device(problem: PyTree) -> PyTree:
     return dataclasses.replace(moved, start=problem.start)
 
 
-def _in_segments(problem: Problem) -> Estimate:
+def _in_segments(problem: Problem) -> Outcome:
     search, work = problem.begin(), problem.cost.work * len(problem.layout.free) + 1
     is_unknown = problem.cost.is_uneven or problem.cost.is_foreign
     pause_at = length = 1 if is_unknown else math.ceil(sizes.BRIEF_WORK / work)
     while True:
         started = time.perf_counter()
-        search, estimate = calls.once(_segment, problem, search, np.int32(pause_at))
-        if jax.device_get(search.status) != levenberg_marquardt.RUNNING:
-            return estimate  # type: ignore[no-any-return]
+        search, needs_review, outcome = calls.once(_segment, problem, search, np.int32(pause_at))
+        if jax.device_get(needs_review):
+            search = calls.once(Problem.review, problem, search)
+        elif jax.device_get(search.status) != levenberg_marquardt.RUNNING:
+            return outcome  # type: ignore[no-any-return]
         growth = min(_SEGMENT_SECONDS / (time.perf_counter() - started), _MOST_GROWTH)
         length, problem = math.ceil(length * growth), _on_device(problem)
         pause_at = min(pause_at + length, problem.max_steps)
 
 
-def _segment(problem: Problem, search: Search, pause_at: Array) -> tuple[Search, Estimate]:
-    """The estimate is zeros until the search has ended."""
-    search = problem.advance(search, problem.allowed_steps, pause_at)
-    finish = jax.jit(lambda search: problem.conclude(problem.settle(search)))
+def _segment(problem: Problem, search: Search, pause_at: Array) -> tuple[Search, Array, Outcome]:
+    """Returns the search, whether it needs a review, and an outcome that is zeros until the end."""
+    search = problem.descend(search, problem.allowed_steps, pause_at)
+    finish = jax.jit(lambda search: _outcome(problem, problem.settle(search)))
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), finish.eval_shape(search))
-    return search, lax.cond(search.is_running, lambda _: blank, finish, search)
+    outcome = lax.cond(search.is_running, lambda _: blank, finish, search)
+    return search, problem.needs_review(search), outcome
+
+
+def _outcome(problem: Problem, search: Search) -> Outcome:
+    estimate = problem.conclude(search)
+    return estimate, problem.is_final(search, estimate)
 
 
 def _suits_blocks(problem: Regression) -> bool:
@@ -82,7 +93,7 @@ def _suits_blocks(problem: Regression) -> bool:
     return is_on_cpu and can_be_cut and problem.y.size >= _LEAST_POINTS_IN_BLOCKS and not is_pinned
 
 
-def _in_blocks(problem: Regression) -> Estimate:
+def _in_blocks(problem: Regression) -> Outcome:
     """Each step is a `map` over blocks of points, so the Jacobian is never held."""
     _, length, size = _blocks(problem)
     starts = np.arange(0, length, size)
@@ -101,12 +112,14 @@ def _in_blocks(problem: Regression) -> Estimate:
                 progress=False,
             )
 
-    totals, margin, allowed_steps = jax.device_get(calls.once(_survey, problem))
+    totals, margins, allowed_steps = jax.device_get(calls.once(_survey, problem))
     search = problem.begin()
     while jax.device_get(search.status) == levenberg_marquardt.RUNNING:
-        found = sums(search.trial, margin)
-        search, end = calls.once(_step, problem, search, found, totals, allowed_steps)
-    last = problem.last_margin and sums(end, problem.last_margin)[1]
+        found = sums(search.trial, margins[0])
+        search, needs_review = calls.once(_step, problem, search, found, totals, allowed_steps)
+        if jax.device_get(needs_review):
+            search = calls.once(Problem.review, problem, search)
+    last = None if problem.is_gaussian else sums(calls.once(_end, search), margins[1])[1]
     return calls.once(_conclude, problem, search, last)  # type: ignore[no-any-return]
 
 
@@ -141,19 +154,24 @@ def _on_block(start: jax.Array, problem: Regression, point: jax.Array, margin: A
     return block.sums(point, margin, linearise)
 
 
-def _survey(problem: Regression) -> tuple[Totals, jax.Array, jax.Array]:
+def _survey(problem: Regression) -> tuple[Totals, tuple[jax.Array, jax.Array], jax.Array]:
     totals = problem.totals()
-    return totals, totals.margin, problem.allowed_steps
+    return totals, (totals.margin, totals.least_margin), problem.allowed_steps
 
 
 def _step(
     problem: Regression, search: Search, sums: Sums, totals: Totals, max_steps: Array
-) -> tuple[Search, jax.Array]:
+) -> tuple[Search, Array]:
     there = problem.expansion_of(sums[0].sum(), sums[1].merged(), totals)
-    limits = problem.free(problem.start), problem.free_bounds, max_steps
-    search = levenberg_marquardt.step(search, there, *limits)
-    return search, search.end
+    search = levenberg_marquardt.step(search, there, problem.free_bounds, max_steps)
+    return search, problem.needs_review(search)
 
 
-def _conclude(problem: Regression, search: Search, last: Quadratic | None) -> Estimate:
-    return problem.conclude(search if last is None else search.with_quadratic(last.merged()))
+def _end(search: Search) -> jax.Array:
+    return search.end
+
+
+def _conclude(problem: Regression, search: Search, last: Quadratic | None) -> Outcome:
+    if last is not None:
+        search = with_exact_information(search, last.merged())
+    return _outcome(problem, search)

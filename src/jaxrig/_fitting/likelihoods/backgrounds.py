@@ -38,6 +38,10 @@ class OverBackground(Family):
     def allows(self, y: Array) -> Array:
         return counts.allows(y)
 
+    def counted(self, y: Array) -> dict[str, Array]:
+        is_counted = isinstance(self.statistic, WStat)
+        return {"y": y} | ({"background": self.statistic.background} if is_counted else {})
+
     def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
         yield from super().faults(y, counts, path)
         for field, (rule, allows) in _RULES[type(self.statistic)].items():

@@ -17,13 +17,18 @@ def allows(y: Array) -> Array:
 
 def deviance(y: jax.Array, mean: jax.Array) -> jax.Array:
     y_log_ratio = y * jnp.log(jnp.where(y > 0, y / mean, 1))
-    return jnp.where(mean >= 0, 2 * (mean - y + y_log_ratio), jnp.nan)
+    return jnp.where(mean >= -leeway(mean), 2 * (mean - y + y_log_ratio), jnp.nan)
+
+
+def leeway(mean: jax.Array) -> float:
+    """How far past the end of its range a mean may be, as rounding or an FFT can leave it."""
+    return float(jnp.finfo(jnp.result_type(mean)).eps ** 0.5)
 
 
 def draw(key: jax.Array, mean: jax.Array) -> jax.Array:
     low_key, high_key = jax.random.split(key)
     is_low = mean <= _LARGEST_EXACT_RATE
-    low = jax.random.poisson(low_key, jnp.where(is_low, mean, 0))
+    low = jax.random.poisson(low_key, jnp.where(is_low, jnp.maximum(mean, 0), 0))
     # The Cornish-Fisher expansion, whose probabilities are within 0.02 / mean.
     z = jax.random.normal(high_key, mean.shape, mean.dtype)
     return jnp.where(is_low, low, jnp.round(mean + jnp.sqrt(mean) * z + (z**2 - 1) / 6))

@@ -72,11 +72,15 @@ class Family(abc.ABC):
             rule = f"With likelihood={self.traits.name!r}, each y must be {self.allowed}."
             yield BadValues(f"y{path}", y, ~self.allows(y) & counts, f"{rule} {MEND}")
 
+    def counted(self, y: Array) -> dict[str, Array]:
+        """The measurements that are taken to be Poisson counts, by their names."""
+        return {}
+
     def residuals(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self.standardise(y, mean, 1e-30)[1]
 
     def magnitude(self, y: jax.Array) -> jax.Array:
-        """Of each point, by which rounding errors in the deviance go."""
+        """The scale of each point's rounding error in the deviance."""
         return y
 
     def at(self, params: PyTree) -> Self:
@@ -149,6 +153,9 @@ class Poisson(Family):
     def allows(self, y: Array) -> Array:
         return counts.allows(y)
 
+    def counted(self, y: Array) -> dict[str, Array]:
+        return {"y": y}
+
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return counts.deviance(y, mean)
 
@@ -175,7 +182,7 @@ class Bernoulli(Family):
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         chance = jnp.where(y == 1, mean, 1 - mean)
-        return jnp.where((mean >= 0) & (mean <= 1), -2 * jnp.log(chance), jnp.nan)
+        return jnp.where(chance <= 1 + counts.leeway(mean), -2 * jnp.log(chance), jnp.nan)
 
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
         hit = jnp.where(y == 1, mean, 1 - mean)

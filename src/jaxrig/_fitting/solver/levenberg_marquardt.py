@@ -1,29 +1,52 @@
-"""A Levenberg-Marquardt loop within bounds. No test in it depends on anything's units."""
+"""A Levenberg-Marquardt loop within bounds. No test in it depends on anything's units.
+
+Gauss-Newton steps are repelled by a saddle, so they reach one only along an exact symmetry. Every
+long step is therefore perturbed a little, as in perturbed gradient descent. The short steps that
+follow are a power iteration on `1 - (J'J)^-1 H`, and shrink only if the Hessian `H` is positive
+definite. So convergence confirms a minimum to second order, with no second derivative, in every
+direction in which `J` has a slope. The other directions are left to `restarts`.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._fitting.solver.quadratics import Normal, Quadratic
+from jaxrig._fitting.solver import linear_algebra
+from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
+T = TypeVar("T")
 Bounds = tuple[jax.Array, jax.Array] | None
 
 RUNNING = -1
-_FIRST_DAMPING = 1e-3
-_MOST_EXTRA_METRIC = 100
+_FIRST_DAMPINGS = 1e-3, 0.3  # from a good start, and from one that misses the data altogether
+_MOST_EXTRA_METRIC = 30
 _FASTEST_FADING = 1e-2
 _LONGEST_BLIND_STEP = 10
+_EXACT_GAIN = 1e-6
+MISSCALED, _GROSSLY_MISSCALED = 10, 1000  # factors by which a first step would grow a parameter
 _LONGEST_SECANT = 0.3  # in standard errors
 # In units of deviance: a change too small to trust, and a minimum found to a hundredth of a sigma.
-_SLIGHT, _NEAR = 1e-6, 1e-4
+SLIGHT, NEAR = 1e-6, 1e-4
+_SHORTEST_PERTURBED_STEP = 0.1  # in standard errors
 # How many steps without progress end a search that is near the minimum, and one that is not.
 _PATIENCE_NEAR, _PATIENCE_FAR = 6, 40
+
+
+class Hessian(NamedTuple):
+    """The Hessian `H` of half the deviance, in a basis in which rounding spares all of it."""
+
+    matrix: Array
+    """`basis' H basis`."""
+    basis: Array
+    inverse_basis: Array
+    scale: Array
+    """The size against which each row and column of `matrix` is large or small."""
 
 
 class Expansion(NamedTuple):
@@ -35,10 +58,19 @@ class Expansion(NamedTuple):
     """The rise of the deviance over one standard error."""
     rounding: Array
     """The error of the deviance."""
-    hessian: Array | None = None
+    hessian: Hessian | None = None
+
+    def last_place(self, point: Array) -> jax.Array:
+        """How far the deviance rises if these parameters change in their last digit."""
+        return jnp.sum((jnp.finfo(point.dtype).eps * point * self.quadratic.lengths) ** 2)
+
+    def cancellation(self, point: Array) -> jax.Array:
+        """The noise in the deviance of a model whose large terms cancel."""
+        return jnp.minimum(8 * jnp.sqrt(self.last_place(point) * self.unit), self.unit)
 
 
 class Search(NamedTuple):
+    start: Array
     point: Array
     here: Expansion
     trial: Array
@@ -48,11 +80,17 @@ class Search(NamedTuple):
     growth: Array
     """The damping's factor at the next rejection."""
     steepest: Array
-    """The greatest length that each column of the Jacobian has had."""
+    """The greatest length that each column of the Jacobian has had, relative to the residuals."""
+    first_lengths: Array
+    """Those at the start."""
     least_predicted_reduction: Array
     idle_steps: Array
     is_fading: Array
     """Whether the curvature vanishes as the slope does, so that there is no proper minimum."""
+    is_misscaled: Array
+    """Whether the search has stopped at its start, which `restarts` is to rescale."""
+    is_reviewed: Array
+    restarts: Array
 
     @property
     def is_running(self) -> Array:
@@ -71,40 +109,46 @@ class Search(NamedTuple):
 def begin(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> Search:
     """The start is the first trial, so that the function is compiled once. It runs no JAX."""
     size, number = len(start), start.dtype.type
-    hessian = np.zeros((size, size), number) if has_hessian else None
+    square = np.zeros((size, size), number)
+    hessian = Hessian(square, square, square, square[0]) if has_hessian else None
     return Search(
+        start=start,
         point=start,
         here=Expansion(number(np.inf), form.zeros(size, number), number(0), number(0), hessian),
         trial=start,
         status=np.int32(RUNNING),
         steps=np.int32(-1),
-        damping=number(_FIRST_DAMPING),
+        damping=number(_FIRST_DAMPINGS[0]),
         growth=number(2),
         steepest=np.zeros(size, number),
+        first_lengths=np.zeros(size, number),
         least_predicted_reduction=number(np.inf),
         idle_steps=np.int32(0),
         is_fading=np.False_,
+        is_misscaled=np.False_,
+        is_reviewed=np.False_,
+        restarts=np.int32(0),
     )
 
 
-def step(
-    search: Search, there: Expansion, start: jax.Array, bounds: Bounds, max_steps: Array
-) -> Search:
+def step(search: Search, there: Expansion, bounds: Bounds, max_steps: Array) -> Search:
     """Take in the expansion at the trial, and choose the next."""
     last, search = search, _conclude(_judge(search, there), bounds, max_steps)
+    is_first = jnp.isinf(last.here.deviance)
     quadratic = search.here.quadratic
+    begun = search._replace(damping=_first_damping(search), first_lengths=quadratic.lengths)
+    search = choose(is_first, begun, search)
     if isinstance(quadratic, Normal):
-        # The step after the end is never tried, so nothing is ventured on it.
+        # The final step is never tried, so it skips the BFGS update.
         most = jnp.where(search.is_running, _LONGEST_SECANT**2 * search.here.unit, 0)
         change = last.here.quadratic.descent - quadratic.descent
         quadratic = quadratic.corrected(search.point - last.point, change, most)
-    return search._replace(trial=_propose(search, quadratic, start, bounds))
+    return search._replace(trial=_propose(search, quadratic, bounds))
 
 
 def run(
     search: Search,
     expand: Callable[[jax.Array], Expansion],
-    start: jax.Array,
     bounds: Bounds,
     max_steps: Array,
     pause_at: Array | None = None,
@@ -115,9 +159,21 @@ def run(
         return search.is_running & (pause_at is None or search.steps < pause_at)
 
     def advance(search: Search) -> Search:
-        return step(search, expand(search.trial), start, bounds, max_steps)
+        return step(search, expand(search.trial), bounds, max_steps)
 
     return lax.while_loop(goes_on, advance, search)
+
+
+def choose(condition: Array, a: T, b: T) -> T:
+    """`a` if the condition holds and `b` if not, for two pytrees of one structure."""
+    chosen: T = jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), a, b)
+    return chosen
+
+
+def on_bound(point: jax.Array, bounds: Bounds) -> jax.Array:
+    if bounds is None:
+        return jnp.zeros(point.shape, bool)
+    return (point <= bounds[0]) | (point >= bounds[1])
 
 
 def held(point: jax.Array, descent: jax.Array, bounds: Bounds) -> jax.Array:
@@ -129,32 +185,39 @@ def held(point: jax.Array, descent: jax.Array, bounds: Bounds) -> jax.Array:
 
 def _judge(search: Search, there: Expansion) -> Search:
     """Move to the trial or stay, and change the damping by how well the model foresaw it."""
-    here, step, is_first = search.here, search.trial - search.point, search.steps < 0
+    here, step, is_first = search.here, search.trial - search.point, jnp.isinf(search.here.deviance)
     old, new = here.quadratic, there.quadratic
     curvature = old.curvature(step)
     foreseen = 2 * jnp.sum(old.descent * step) - curvature
-    fall, slight = here.deviance - there.deviance, _SLIGHT * here.unit + here.rounding
+    fall, slight = here.deviance - there.deviance, SLIGHT * here.unit + here.rounding
+    if isinstance(old, Orthogonal):  # the normal equations give up on such a model
+        slight += here.cancellation(search.point)
     # Near the minimum, slopes still show a change that rounding hides in the deviance.
     is_slight = (foreseen < slight) & (jnp.abs(fall) < slight)
     gain = jnp.where(is_slight, jnp.sum((old.descent + new.descent) * step), fall) / foreseen
     # A parameter that is flung to where it has no effect would never come back.
     has_faded = new.lengths < _FASTEST_FADING * old.lengths
-    overshoots_to_plateau = jnp.any(has_faded & (jnp.abs(step) > jnp.abs(search.point)))
-    if there.hessian is not None:  # nor would one that a bound has put on a crest, as a scale at 0
-        overshoots_to_plateau |= jnp.any(
-            (new.descent == 0) & (jnp.diag(there.hessian) < 0) & (step != 0)
-        )
+    is_far = jnp.abs(step) > jnp.abs(search.point)
+    is_far |= (_LONGEST_BLIND_STEP * step * old.lengths) ** 2 > jnp.abs(here.deviance)
+    overshoots_to_plateau = jnp.any(has_faded & is_far)
     is_finite = jnp.isfinite(there.deviance) & new.is_finite
     is_better = is_finite & (foreseen > 0) & (gain > 1e-4) & ~overshoots_to_plateau
+    # From a stationary start, the perturbation may lead uphill.
+    is_only_perturbed = (search.steps == 0) & (jnp.abs(fall) < _perturbation(search) * here.unit)
+    is_only_perturbed &= is_finite & (curvature < _perturbation(search) * here.unit)
+    gain, is_better = jnp.where(is_only_perturbed, 1, gain), is_better | is_only_perturbed
     # Nothing holds back a parameter that has no effect, as the angle of a round spot has none. If
     # it has one at the trial, by which its step was far too long, the step is chosen again.
     has_woken = _FASTEST_FADING * new.lengths > search.steepest
     was_unchecked = has_woken & ((step * new.lengths) ** 2 > _LONGEST_BLIND_STEP**2 * foreseen)
     is_repeated = is_better & was_unchecked.any()
-    moves = (is_first & is_finite) | (is_better & ~is_repeated)
+    is_misscaled = _is_misscaled(search, gain, is_better & ~is_repeated)
+    moves = (is_first & is_finite) | (is_better & ~is_repeated & ~is_misscaled)
 
-    eased = search.damping * jnp.where(is_first, 1, jnp.maximum(0.1, 1 - (2 * gain - 1) ** 3))
-    halving = curvature / jnp.sum((_metric(search, search.point) * step) ** 2)
+    # Nielsen's rule, but faster where the model is exact, as a linear one is.
+    easing = jnp.where(jnp.abs(gain - 1) < _EXACT_GAIN, 0.01, 0.1)
+    eased = search.damping * jnp.maximum(easing, 1 - (2 * gain - 1) ** 3)
+    halving = curvature / jnp.sum((_metric(search, jnp.abs(search.point)) * step) ** 2)
     raised = jnp.where(
         is_repeated, search.damping, jnp.fmax(search.damping * search.growth, halving)
     )
@@ -169,16 +232,44 @@ def _judge(search: Search, there: Expansion) -> Search:
         idle_steps=jnp.where(gain > 1.5, 0, search.idle_steps),
         is_fading=is_slight & (new.curvature(step) < 0.7 * curvature),
     )
-    chosen: Search = jax.tree.map(
-        lambda a, b: a if a is b else lax.select(moves, a, b), moved, search
-    )
-    steepest = jnp.maximum(search.steepest, new.lengths)
+    chosen = choose(moves, moved, search)
+    shrinkage = jnp.where(moves, jnp.fmin(jnp.abs(there.deviance / here.deviance), 1), 1)
+    steepest = jnp.maximum(search.steepest * jnp.sqrt(shrinkage), new.lengths)
     return chosen._replace(
         steps=search.steps + 1,
         damping=jnp.clip(jnp.where(moves, eased, raised), eps**4, eps**-4),
         growth=jnp.where(moves, 2, 2 * search.growth),
         steepest=jnp.where(moves | is_repeated, steepest, search.steepest),
+        is_misscaled=is_misscaled,
     )
+
+
+def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> jax.Array:
+    """Whether the first step shows that the start is of the wrong order of magnitude.
+
+    The normal equations cannot mend that, so they give up only in a gross case.
+    """
+    point = search.point
+
+    def grows_by(factor: float) -> jax.Array:
+        return jnp.any((jnp.abs(search.trial) > factor * jnp.abs(point)) & (point != 0))
+
+    found = grows_by(_GROSSLY_MISSCALED) & ~(jnp.abs(gain - 1) < _EXACT_GAIN)
+    if isinstance(search.here.quadratic, Orthogonal):
+        found |= grows_by(MISSCALED) & ~is_better
+    return found & (search.steps == 0) & (search.restarts == 0)
+
+
+def _first_damping(search: Search) -> jax.Array:
+    """It rises steeply as the misfit nears the most that any parameter contributes."""
+    signal = jnp.max((search.point * search.here.quadratic.lengths) ** 2)
+    misfit = jnp.where(signal > 0, search.least_predicted_reduction / signal, 0)
+    return jnp.clip(_FIRST_DAMPINGS[1] * misfit**4, *_FIRST_DAMPINGS)
+
+
+def _perturbation(search: Search) -> float:
+    """The length of a step's perturbation in standard errors, which is 0.0004 in float64."""
+    return float(jnp.finfo(search.point.dtype).eps ** 0.22)
 
 
 def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
@@ -186,8 +277,8 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
     here, eps = search.here, jnp.finfo(search.point.dtype).eps
     is_free = ~held(search.point, here.quadratic.descent, bounds)
     predicted_reduction = here.quadratic.reduction(bounds and is_free)
-    last_place = jnp.sum(jnp.where(is_free, eps * search.point * here.quadratic.lengths, 0) ** 2)
-    near = _NEAR * here.unit + here.rounding
+    last_place = here.last_place(jnp.where(is_free, search.point, 0))
+    near = NEAR * here.unit + here.rounding
     idle_steps = jnp.where(
         predicted_reduction < search.least_predicted_reduction, 0, search.idle_steps + 1
     )
@@ -197,13 +288,15 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
     )
     tolerance = here.quadratic.tolerance * here.unit / shrinkage
     is_there = predicted_reduction <= tolerance + jnp.minimum(last_place, near)
+    is_there &= search.steps > 0  # no step has been perturbed yet
     is_as_near_as_can_be = (predicted_reduction <= near + last_place) & (
         idle_steps >= _PATIENCE_NEAR
     )
+    is_stuck = (idle_steps >= _PATIENCE_FAR) | jnp.isnan(predicted_reduction)
     endings = {
         FitStatus.BAD_START: jnp.isinf(here.deviance),
         FitStatus.CONVERGED: is_there | is_as_near_as_can_be,
-        FitStatus.STALLED: (idle_steps >= _PATIENCE_FAR) | jnp.isnan(predicted_reduction),
+        FitStatus.STALLED: is_stuck | search.is_misscaled,
         FitStatus.MAX_STEPS: search.steps >= max_steps,
     }
     return search._replace(
@@ -221,29 +314,50 @@ def first_that_holds(cases: dict[FitStatus, jax.Array], otherwise: jax.Array) ->
     return otherwise
 
 
-def _metric(search: Search, start: jax.Array) -> jax.Array:
-    """What a unit step in each parameter costs.
+def _metric(search: Search, size: jax.Array) -> jax.Array:
+    """What a unit step in each parameter costs, given each one's typical size.
 
     Equal relative changes cost the same, which keeps a parameter of little effect from being flung
-    far away. The limit lets one that is near zero move.
+    far away. The cost is at least Moré's, and at most a multiple of it, which lets a parameter near
+    zero move. A size that is mostly an offset, as a date's is, must not raise the others' costs.
     """
-    size, length = jnp.maximum(jnp.abs(search.point), jnp.abs(start)), search.here.quadratic.lengths
-    relative = jnp.fmax(jnp.max(size * length) / size, length)
+    most_effect = _MOST_EXTRA_METRIC * jnp.sqrt(jnp.abs(search.here.deviance))
+    effect = jnp.minimum(jnp.max(size * search.here.quadratic.lengths), most_effect)
+    relative = jnp.fmax(effect / size, search.steepest)
     return jnp.minimum(relative, _MOST_EXTRA_METRIC * search.steepest)
 
 
-def _propose(search: Search, quadratic: Quadratic, start: jax.Array, bounds: Bounds) -> jax.Array:
-    point, penalty = search.point, jnp.sqrt(search.damping) * _metric(search, start)
+def _propose(search: Search, quadratic: Quadratic, bounds: Bounds) -> jax.Array:
+    point, unit = search.point, search.here.unit
+    size = jnp.maximum(jnp.abs(point), jnp.abs(search.start))
+    penalty = jnp.sqrt(search.damping) * _metric(search, size)
+
+    least_perturbed = _SHORTEST_PERTURBED_STEP**2 * unit + search.here.last_place(point)
+
+    def damped_step(quadratic: Quadratic) -> jax.Array:
+        rows = quadratic.damped(penalty)
+        root, whitened = rows[:, :-1], rows[:, -1]
+        is_long = jnp.sum(whitened**2) > least_perturbed
+        is_perturbed = search.is_running & (is_long | (search.steps == 0))
+        length = jnp.where(is_perturbed, _perturbation(search) * jnp.sqrt(unit), 0)
+        whitened += length * any_direction(len(point)).astype(point.dtype)
+        return linear_algebra.solve_upper(root, whitened[:, None])[:, 0]
+
     if bounds is None:
-        return jnp.add(point, quadratic.damped_step(penalty))
+        return jnp.add(point, damped_step(quadratic))
 
     def stop_at_bounds(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """Those that cross a bound stay on it, and in the next pass the rest make up for that."""
         trial, is_free, _ = state
         rest = quadratic.after(jnp.where(is_free, 0, trial - point), is_free)
-        trial = jnp.where(is_free, point + rest.damped_step(penalty), trial)
+        trial = jnp.where(is_free, point + damped_step(rest), trial)
         has_crossed = (trial < bounds[0]) | (trial > bounds[1])
         return jnp.clip(trial, *bounds), is_free & ~has_crossed, jnp.any(has_crossed & is_free)
 
     first: tuple[jax.Array, ...] = point, ~held(point, quadratic.descent, bounds), jnp.bool_(True)
     return lax.while_loop(lambda state: state[2], stop_at_bounds, first)[0]
+
+
+def any_direction(size: int) -> np.ndarray:
+    """A fixed vector that no symmetry of a model is likely to share."""
+    return np.random.default_rng(0).uniform(0.2, 1, size)

@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from jaxrig._parallel.inputs import Array
 
 T = TypeVar("T")
 
@@ -34,6 +37,11 @@ def times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
 
 def diagonal(matrix: jax.Array) -> jax.Array:
     return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def symmetric(matrix: Array) -> jax.Array:
+    """A symmetric matrix from its upper triangle, so that a fused program skips the lower."""
+    return jnp.where(jnp.tri(len(matrix), k=-1, dtype=bool), matrix.T, matrix)
 
 
 def products(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
@@ -94,25 +102,6 @@ def cholesky_triangle(information: jax.Array, descent: jax.Array) -> jax.Array:
     return jnp.triu(jnp.stack(rows))
 
 
-def inverse(matrix: jax.Array) -> jax.Array:
-    """Of a symmetric matrix that is positive definite."""
-    size = len(matrix)
-    if size >= _LEAST_FOR_LAPACK:
-        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix), jnp.eye(size))
-    for k in range(size):  # Goodnight's sweep, which keeps the matrix symmetric
-        is_pivot, reciprocal = jnp.arange(size) == k, 1 / matrix[k, k]
-        row = jnp.where(is_pivot, -reciprocal, matrix[k] * reciprocal)
-        upper = jnp.where(is_pivot, row[:, None], matrix - jnp.outer(row, matrix[k]))
-        upper = jnp.where(is_pivot[:, None], row, upper)
-        matrix = jnp.where(jnp.tri(size, dtype=bool), upper.T, upper)
-    return -matrix
-
-
-def solve_triangle(rows: jax.Array) -> jax.Array:
-    """The `s` for which `|R s - z|` is least."""
-    return solve_upper(rows[:, :-1], rows[:, -1:])[:, 0]
-
-
 def solve_upper(root: jax.Array, right: jax.Array) -> jax.Array:
     """Back-substitution for each column of `right`. A row of zeros gives zeros."""
     size = len(root)
@@ -129,8 +118,24 @@ def solve_upper(root: jax.Array, right: jax.Array) -> jax.Array:
     return _repeat(size, substitute, jnp.zeros_like(right))
 
 
-def covariance(root: jax.Array) -> jax.Array:
-    """The inverse of `R'R`. What `R` leaves undetermined has infinite variance."""
+def invert_upper(root: jax.Array) -> jax.Array:
+    """The inverse of an upper triangular matrix. It is not finite if a diagonal entry is 0."""
+    size = len(root)
+    if size >= _LEAST_FOR_LAPACK:
+        return jax.scipy.linalg.solve_triangular(root, jnp.eye(size, dtype=root.dtype))
+    rows: list[jax.Array] = []
+    for k in reversed(range(size)):  # unrolled, so that a fused program skips the zeros
+        later = sum((root[k, j] * row for j, row in enumerate(rows, k + 1)), jnp.zeros(size))
+        places = np.arange(size)
+        rows.insert(0, jnp.where(places < k, 0, jnp.where(places == k, 1, -later) / root[k, k]))
+    return jnp.stack(rows).astype(root.dtype)
+
+
+def covariance_root(root: jax.Array) -> jax.Array:
+    """A matrix `L` for which `L L'` is the inverse of `R'R`.
+
+    A parameter that `R` leaves undetermined has a row of infinities.
+    """
     length = lengths(root)
     length = jnp.where(length > 0, length, 1)
     is_dropped, identity = jnp.diag(root) == 0, jnp.eye(len(root), dtype=root.dtype)
@@ -139,8 +144,15 @@ def covariance(root: jax.Array) -> jax.Array:
     is_moved = jnp.abs(inverse) > negligible(root.dtype) ** 0.5
     is_undetermined = jnp.any(is_moved & is_dropped, axis=1)
     kept = jnp.where(is_dropped, 0, inverse) / length[:, None]
-    unknown = jnp.where(identity, jnp.inf, jnp.nan)
-    return jnp.where(is_undetermined | is_undetermined[:, None], unknown, kept @ kept.T)
+    return jnp.where(is_undetermined[:, None], jnp.inf, kept)
+
+
+def covariance_of(root: jax.Array) -> jax.Array:
+    """`L L'`. An undetermined parameter has an infinite variance, and NaN for its covariances."""
+    is_undetermined = jnp.isinf(diagonal(root))
+    unknown = jnp.where(jnp.eye(len(root), dtype=bool), jnp.inf, jnp.nan)
+    product = symmetric(jnp.matmul(root, root.T, precision="highest"))
+    return jnp.where(is_undetermined | is_undetermined[:, None], unknown, product)
 
 
 def _repeat(count: int, step: Callable[[Any, T], T], state: T) -> T:

@@ -33,7 +33,10 @@ class Orthogonal(NamedTuple):
 
     @classmethod
     def of(cls, columns: Columns) -> Self:
-        rows = linear_algebra.triangle(jnp.asarray(columns))
+        return cls.of_triangle(linear_algebra.triangle(jnp.asarray(columns)))
+
+    @classmethod
+    def of_triangle(cls, rows: jax.Array) -> Self:
         return cls(rows[:, :-1], rows[:, -1], times(rows[:, :-1].T, rows[:, -1]))
 
     def merged(self) -> Self:
@@ -71,14 +74,14 @@ class Orthogonal(NamedTuple):
         residual = self.residual - times(self.root, step)
         return self._replace(root=self.root * is_free, residual=residual)
 
-    def damped_step(self, penalty: jax.Array) -> jax.Array:
-        """The `s` that is best with `|penalty * s|^2` added."""
+    def damped(self, penalty: jax.Array) -> jax.Array:
+        """The triangle of this quadratic with `|penalty * s|^2` added."""
         zeros = jnp.zeros_like(penalty)
         columns = jnp.block([[self.root.T, jnp.diag(penalty)], [self.residual, zeros]])
-        return linear_algebra.solve_triangle(linear_algebra.triangle(columns))
+        return linear_algebra.triangle(columns)
 
-    def covariance(self) -> jax.Array:
-        return linear_algebra.covariance(self.root)
+    def covariance_root(self) -> jax.Array:
+        return linear_algebra.covariance_root(self.root)
 
 
 class Normal(NamedTuple):
@@ -122,9 +125,9 @@ class Normal(NamedTuple):
     def after(self, step: jax.Array, is_free: jax.Array) -> Self:
         return self._restricted(self.descent - times(self._symmetric, step), is_free)
 
-    def damped_step(self, penalty: jax.Array) -> jax.Array:
+    def damped(self, penalty: jax.Array) -> jax.Array:
         damped = self.information + jnp.diag(penalty**2)
-        return linear_algebra.solve_triangle(linear_algebra.cholesky_triangle(damped, self.descent))
+        return linear_algebra.cholesky_triangle(damped, self.descent)
 
     def corrected(self, step: jax.Array, change: Array, most_curvature: Array) -> Self:
         """By the BFGS update, for a step over which `descent` fell by `change`.
@@ -139,18 +142,17 @@ class Normal(NamedTuple):
         new = jnp.outer(change, change * jnp.where(is_used, 1 / found, 0))
         return self._replace(information=self.information - old + new)
 
-    def covariance(self) -> jax.Array:
-        """Not finite unless it has most of its digits."""
-        found = linear_algebra.inverse(self._symmetric)
-        inflation = linear_algebra.diagonal(found) * linear_algebra.diagonal(self.information)
+    def covariance_root(self) -> jax.Array:
+        """NaN unless the normal equations leave the covariance most of its digits."""
+        root = linear_algebra.cholesky_triangle(*self)[:, :-1]
+        found = linear_algebra.invert_upper(root)
+        inflation = jnp.sum(found**2, axis=1) * linear_algebra.diagonal(self.information)
         is_accurate = (inflation > 0) & (inflation < jnp.finfo(found.dtype).eps ** -0.4)
         return jnp.where(is_accurate.all(), found, jnp.nan)
 
     @property
     def _symmetric(self) -> jax.Array:
-        """From the upper triangle alone, so that a fused loop need not carry the lower."""
-        is_upper = ~jnp.tri(len(self.descent), k=-1, dtype=bool)
-        return jnp.where(is_upper, self.information, self.information.T)
+        return linear_algebra.symmetric(self.information)
 
     def _restricted(self, descent: jax.Array, is_free: jax.Array) -> Self:
         information = jnp.where(is_free & is_free[:, None], self.information, 0)

@@ -12,9 +12,9 @@ class FitStatus(enum.IntEnum):
     """How a fit ended: the integers in `Fit.status`. Every one but `CONVERGED` is a failure.
 
     Examples:
-        >>> best = jaxrig.fit(lambda p, x: p[0] + p[1], None, [1.0, 2.0, 3.0], [0, 0])
+        >>> best = jaxrig.fit(lambda p, x: p, None, [1.0, 2.0, 3.0], 0)
         >>> print(best.status, best.status == jaxrig.FitStatus.SINGULAR)
-        SINGULAR True
+        CONVERGED False
     """
 
     CONVERGED = 0
@@ -97,7 +97,10 @@ _MESSAGES = {
         "The covariance is singular: a parameter has no effect here, repeats others, or is "
         "running off to infinity. Fix it, bound it, or start elsewhere."
     ),
-    FitStatus.NOT_A_MINIMUM: "The slope is zero at a saddle or a maximum. Start elsewhere.",
+    FitStatus.NOT_A_MINIMUM: (
+        "The slope is zero at a saddle or a maximum, which the search could not leave. Start "
+        "elsewhere."
+    ),
     FitStatus.BAD_START: (
         "The likelihood or its derivative is not finite at p0. Start where the model is valid: a "
         "rate must be positive, a probability between 0 and 1, and no square may overflow."

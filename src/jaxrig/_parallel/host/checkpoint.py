@@ -6,9 +6,10 @@ import itertools
 import json
 import os
 import re
+import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -21,18 +22,14 @@ from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
 from jaxrig._errors import CheckpointError, warn
 from jaxrig._jaxpr import callbacks, digest
-from jaxrig._jaxpr.traversal import equations
 from jaxrig._parallel import frozen
-from jaxrig._parallel.host import spot_checks
+from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.host.spot_checks import Saved, SpotChecks
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
 
 FORMAT = 1
-
-REVISION_SCOPE = "jaxrig_revision_"
-"""Begins the `jax.named_scope` of an iterative method of jaxrig's, whose revision follows."""
 
 _MANIFEST = "jaxrig-checkpoint.json"
 _PARTIAL = "jaxrig-checkpoint.tmp"
@@ -41,6 +38,7 @@ _CHUNK = re.compile(r"chunk-(\d+)-(\d+)-[0-9a-f]{8}\.npz")
 _FLUSH_SECONDS = 0.7
 
 _LOCK = "jaxrig-checkpoint.lock"
+_SUPERSEDED = "superseded-"
 _PARTIALS = re.compile(rf"{_PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
@@ -50,7 +48,9 @@ _STREAM_OPTION = "jax_threefry_partitionable"
 _CHUNKS_CHECKED = 8
 _ITEMS_FOR_ANOTHER_DIGEST = 64
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however few are taken
-_LEAST_SHARE_AFTER_REVISION = 0.75  # where a method fails, its revisions stop at different points
+_LEAST_SHARE_THAT_AGREES = 0.75  # where a method fails, rounding moves the point at which it stops
+_SECONDS_AFTER_REVISION = 60
+_MOST_ITEMS_AT_ONCE = 4096
 _DIFFERENCES = {
     "xs": "other items (xs, or n)",
     "args": "other args or another key",
@@ -61,8 +61,8 @@ _DIFFERENCES = {
 class ChunkFiles:
     """The saved results of one run, which every process of a cluster reads and adds to."""
 
-    def __init__(self, folder: Path, run: str, types: Sequence[Any]) -> None:
-        self.run, self._folder, self._types = run, folder, types
+    def __init__(self, folder: Path, run: str, trace: Trace) -> None:
+        self.run, self._folder, self._layout = run, folder, revisions.ResultLayout(trace)
         self._chunks: dict[Path, range] = {}
         self._unsaved: list[range] = []
         self._flushed = time.monotonic()
@@ -122,18 +122,19 @@ class ChunkFiles:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                 if str(archive["run"]) != self.run:
                     return []
-                return [
-                    (
-                        span,
-                        [
-                            archive[f"{s}_{i}"].view(y.dtype).reshape(len(span), *y.shape)
-                            for i, y in enumerate(self._types)
-                        ],
-                    )
-                    for s, span in enumerate(range(*pair) for pair in archive["spans"])
-                ]
+                spans = (range(*pair) for pair in archive["spans"])
+                return [(span, self._leaves(archive, s, len(span))) for s, span in enumerate(spans)]
         except Exception:  # damage can make the readers of zip and npy raise almost anything
             return []
+
+    def _leaves(self, archive: Any, piece: int, count: int) -> list[np.ndarray]:
+        types = self._layout.types
+        is_earlier = bool(types) and f"{piece}_{len(types) - 1}" not in archive
+        leaves = [
+            archive[f"{piece}_{i}"].view(y.dtype).reshape(count, *y.shape)
+            for i, y in enumerate(self._layout.without_roots(types) if is_earlier else types)
+        ]
+        return self._layout.with_roots(leaves) if is_earlier else leaves
 
     def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
         partial = self._folder / (f"{_PARTIAL}.{_peers.rank}" if _peers.rank else _PARTIAL)
@@ -186,8 +187,8 @@ class Checkpoint(ChunkFiles):
     """
 
     def __init__(self, folder: Path, trace: Trace, job: Job, checks: SpotChecks) -> None:
-        super().__init__(folder, uuid.uuid4().hex, trace.program.result_types)
-        self._checks = checks
+        super().__init__(folder, uuid.uuid4().hex, trace)
+        self._checks, self._rebuild = checks, trace.rebuild
         cost = trace.program.cost_with_prologue
         self._callbacks = callbacks.of_users(trace.program.source)
         # What is read only as the program is compiled or run, and so is not in its digest.
@@ -203,7 +204,7 @@ class Checkpoint(ChunkFiles):
             tracer.append("kernels")
         if frozen.is_among(job.args(job.broadcast_args)):  # a second trace folds more constants
             tracer.append("frozen")
-        self._revisions = _revisions(trace)
+        self._revisions = revisions.of(trace)
         tracer += self._revisions
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
@@ -215,6 +216,7 @@ class Checkpoint(ChunkFiles):
         self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
 
     def __enter__(self) -> Self:
+        own = self._manifest
         with contextlib.ExitStack() as stack, file_errors(self._folder):
             self._survey()  # before the lock too, whose file must not be left in a wrong folder
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -224,6 +226,8 @@ class Checkpoint(ChunkFiles):
                 raise self._refusal("is in use by another run", "Wait for it, or") from None
             if not self._survey():
                 self._write_manifest()
+            elif self._is_revised(self._manifest):
+                self._take_over(own)
             stack.pop_all()
         return self
 
@@ -250,6 +254,7 @@ class Checkpoint(ChunkFiles):
         names = self._list()
         ours = {_MANIFEST, _LOCK, *(path.name for path in self._chunks)}
         ours.update(filter(_PARTIALS.fullmatch, names))
+        ours.update(name for name in names if name.startswith(_SUPERSEDED))
         if others := [name for name in names if name not in ours and not _LITTER.fullmatch(name)]:
             raise self._refusal(f"holds other files, such as {others[0]!r}", "Move them, or")
         if _MANIFEST not in names and not self._chunks:
@@ -280,16 +285,22 @@ class Checkpoint(ChunkFiles):
 
     def _compare(self, saved: dict[str, Any]) -> None:
         theirs, ours = saved["digests"], self._manifest["digests"]
-        is_revised = any(revision not in saved["traced_with"] for revision in self._revisions)
         differences = [part for part in _DIFFERENCES if theirs[part] != ours[part]]
-        # The revised method may have made args too, as a fit makes the start of its bootstrap.
-        if is_revised and differences == ["args"] and self._share_that_agrees() == 1:
-            return
+        if is_revised := self._is_revised(saved):
+            if theirs["results"] == _digest_of_types(
+                self._layout.without_roots(self._layout.types)
+            ):
+                differences = [part for part in differences if part != "results"]
+            # The revised method may have made args too, as a fit makes the start of its bootstrap.
+            if set(differences) <= {"args"} and self._is_recognised(bool(differences)):
+                return
         if differences:
             raise self._refusal(f"is from a run with {_DIFFERENCES[differences[0]]}")
         other = "is from another function, or one that captured other values"
+        if is_revised:
+            raise self._refusal(f"{other}, or an earlier jaxrig's solver gave it other results")
         if theirs["fn"] == ours["fn"]:
-            self._compare_what_no_digest_sees(saved.get("variables", {}))
+            self._compare_what_no_digest_sees(saved.get("variables", {}), saved.get("inherits"))
         elif saved["traced_with"] == self._manifest["traced_with"]:
             raise self._refusal(other)
         elif not self._is_same_by_results():
@@ -297,7 +308,7 @@ class Checkpoint(ChunkFiles):
             versions = "" if then == now else f" (it ran on JAX {then}, and this is {now})"
             raise self._refusal(other + versions)
 
-    def _compare_what_no_digest_sees(self, saved: dict[str, str]) -> None:
+    def _compare_what_no_digest_sees(self, saved: dict[str, str], inherits: Any) -> None:
         changed = [name for name, x in self._variables.items() if saved.get(name, x) != x]
         change = f"{', '.join(changed[:3])} has changed since it was begun"
         if _STREAM_OPTION in changed or (changed and not self._checks.can_repeat):
@@ -306,7 +317,11 @@ class Checkpoint(ChunkFiles):
                 f"Put that back, or if no result depends on it, remove its line from {_MANIFEST}. "
                 "Or else",
             )
-        if self._checks.contradict(self._spread, is_suspect=bool(changed)):
+        if inherits:  # an earlier revision's results differ by more than rounding
+            is_contradicted = not self._is_same_by_results()
+        else:
+            is_contradicted = self._checks.contradict(self._spread, is_suspect=bool(changed))
+        if is_contradicted:
             guess = "a host callback may read something that has changed, or an option of JAX's"
             raise self._refusal(
                 "is from another function: saved items come out differently now, and "
@@ -319,16 +334,70 @@ class Checkpoint(ChunkFiles):
             )
 
     def _is_same_by_results(self) -> bool:
-        if self._revisions:  # another JAX moves a method's last digits, as a revision does
-            return self._share_that_agrees() >= _LEAST_SHARE_AFTER_REVISION
-        return set(self._verdicts(spot_checks.agree)) == {True}
-
-    def _share_that_agrees(self) -> float:
         """A folder with nothing saved has nothing to contradict."""
-        return float(np.mean(self._verdicts(spot_checks.agree_after_revision) or [True]))
+        if not (saved := self._spread(_ITEMS_FOR_ANOTHER_DIGEST)):
+            return True
+        rows = list(saved.values()), self._checks.again(list(saved))
+        if self._revisions:  # another JAX moves a method's last digits, as a revision does
+            return self._layout.holds(*map(_stacked, rows)).mean() >= _LEAST_SHARE_THAT_AGREES
+        return all(map(spot_checks.agree, *rows))
 
-    def _verdicts(self, test: Callable[..., bool]) -> list[bool]:
-        return self._checks.verdicts(self._spread(_ITEMS_FOR_ANOTHER_DIGEST), test)
+    def _is_revised(self, saved: dict[str, Any]) -> bool:
+        return any(revision not in saved["traced_with"] for revision in self._revisions)
+
+    def _is_recognised(self, has_other_args: bool) -> bool:
+        """Whether the results of an earlier revision are of this job, be they right or wrong."""
+        if not (saved := self._spread(_ITEMS_FOR_ANOTHER_DIGEST)):
+            return True
+        then = _stacked(list(saved.values()))
+        if recognise := revisions.recogniser.get():
+            return recognise(np.array(list(saved)), self._rebuild(then))
+        now = _stacked(self._checks.again(list(saved)))
+        share = self._layout.agreement_but_for_errors(then, now).mean()
+        return bool(share >= (1 if has_other_args else _LEAST_SHARE_THAT_AGREES))
+
+    def _take_over(self, own: dict[str, Any]) -> None:
+        """Keep an earlier revision's results if they still hold, and set them aside if not."""
+        if not self._still_holds():
+            aside = self._folder / f"{_SUPERSEDED}{own['run'][:8]}"
+            warn(
+                f"The checkpoint in {self._folder} holds fits that an earlier jaxrig's solver got "
+                f"wrong or left incomplete, so all are fitted again. The old ones go to {aside}."
+            )
+            aside.mkdir(exist_ok=True)
+            shutil.copy(self._folder / _MANIFEST, aside)
+            for path in self._chunks:
+                path.replace(aside / path.name)
+            self._chunks = {}
+        self._manifest = own | {"run": self.run, "inherits": bool(self._chunks)}
+        self._write_manifest()
+
+    def _still_holds(self) -> bool:
+        """Every saved item is computed again, unless that takes too long."""
+        deadline, checked = time.monotonic() + _SECONDS_AFTER_REVISION, 0
+        for items, saved in self._in_growing_parts():
+            if checked and time.monotonic() > deadline:
+                warn(
+                    f"The checkpoint in {self._folder} is from an earlier jaxrig's solver. It "
+                    f"resumes, since the {checked:,} fits that there was time to repeat agree. To "
+                    "have all of them repeated, use a new folder."
+                )
+                break
+            if not self._layout.holds(saved, _stacked(self._checks.again(items))).all():
+                return False
+            checked += len(items)
+        return True
+
+    def _in_growing_parts(self) -> Iterator[tuple[list[int], list[np.ndarray]]]:
+        """Some saved items from all over the job, and then the rest, with their results."""
+        if spread := self._spread(size := _ITEMS_FOR_ANOTHER_DIGEST):
+            yield list(spread), _stacked(list(spread.values()))
+        for path in self._chunks:
+            for span, results in self._read(path):
+                rows = np.flatnonzero(~np.isin(span, list(spread)))
+                while len(rows):
+                    part, rows, size = rows[:size], rows[size:], min(2 * size, _MOST_ITEMS_AT_ONCE)
+                    yield (span.start + part).tolist(), [y[part] for y in results]
 
     def _spread(self, count: int) -> Saved:
         """Up to that many saved items, in an order in which the first few lie far apart too."""
@@ -355,9 +424,12 @@ def _scattered(length: int, count: int) -> list[int]:
     return list(dict.fromkeys(places))[: min(count, length)]
 
 
-def _revisions(trace: Trace) -> list[str]:
-    scopes = {str(eqn.source_info.name_stack) for eqn in equations(trace.program.source)}
-    return sorted(set(re.findall(rf"{REVISION_SCOPE}\w+", " ".join(scopes))))
+def _stacked(rows: list[spot_checks.Row]) -> list[np.ndarray]:
+    return list(map(np.stack, zip(*rows, strict=True)))
+
+
+def _digest_of_types(types: list[Any]) -> str:
+    return digest.join(map(digest.of_type, types))
 
 
 def _digests(trace: Trace, job: Job) -> dict[str, str]:
@@ -377,6 +449,6 @@ def _digests(trace: Trace, job: Job) -> dict[str, str]:
     return {
         "xs": digest.join(map(digest.of_array, job.items, dtypes)),
         "args": digest.join(args),
-        "results": digest.join(map(digest.of_type, trace.program.result_types)),
+        "results": _digest_of_types(list(trace.program.result_types)),
         "fn": digest.of_jaxpr(trace.program.source, inputs),
     }

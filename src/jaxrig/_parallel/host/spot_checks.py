@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -69,23 +69,20 @@ class SpotChecks:
         faults = [not self._is_rounding(*both) for both in checked]
         return sum(faults) > _MOST_SHARE_UNEXPLAINED * len(faults)
 
-    def verdicts(self, saved: Saved, test: Callable[[Row, Row], bool]) -> list[bool]:
-        """For a program with another digest, which has no other proof: side effects may recur."""
-        return list(map(test, saved.values(), self._again(list(saved))))
-
-    def _until(self, deadline: float, saved: Saved) -> Iterator[tuple[int, Row, Row]]:
-        items = list(saved)
-        at_once = _LEAST_ITEMS if self._source.effects else self._at_once  # see `_again`
-        for start in range(0, len(items), at_once):
-            some = items[start : start + at_once]
-            yield from zip(some, map(saved.__getitem__, some), self._again(some), strict=True)
-            if time.monotonic() > deadline:
-                return
-
-    def _again(self, items: list[int]) -> list[Row]:
+    def again(self, items: list[int]) -> list[Row]:
+        """The items' results as they are now. Side effects recur only if a result needs them."""
         if self._source.effects and self._can_be_quiet:
             return [self._alone(item) for item in items]
         return self._compute(items)
+
+    def _until(self, deadline: float, saved: Saved) -> Iterator[tuple[int, Row, Row]]:
+        items = list(saved)
+        at_once = _LEAST_ITEMS if self._source.effects else self._at_once  # see `again`
+        for start in range(0, len(items), at_once):
+            some = items[start : start + at_once]
+            yield from zip(some, map(saved.__getitem__, some), self.again(some), strict=True)
+            if time.monotonic() > deadline:
+                return
 
     def _is_rounding(self, item: int, saved: Row, fresh: Row) -> bool:
         """Another machine or batch rounds otherwise, which a chaotic function makes much of."""
@@ -118,22 +115,6 @@ class SpotChecks:
 def agree(saved: Row, fresh: Row, digits: float = 1 / 2) -> bool:
     """Whether each saved leaf is the fresh one, in that share of its digits."""
     return all(_is_close(*pair, digits) for pair in zip(saved, fresh, strict=True))
-
-
-def agree_after_revision(saved: Row, fresh: Row) -> bool:
-    """It stops within its tolerance of the same answer, perhaps after another count of steps."""
-    pairs: Sequence[Any] = list(zip(saved, fresh, strict=True))
-    inexact = [pair for pair in pairs if jnp.issubdtype(pair[0].dtype, jnp.inexact)]
-    if all(_is_close(old, new, 1 / 3) for old, new in inexact or pairs):
-        return True
-    # A fit with infinite errors stops anywhere along a valley, but at the same deviance, which is
-    # the last of its floats.
-    is_undetermined = any(not (np.isfinite(old) | np.isfinite(new)).all() for old, new in inexact)
-    return is_undetermined and _is_same_number(*inexact[-1])
-
-
-def _is_same_number(saved: np.ndarray, fresh: np.ndarray) -> bool:
-    return bool(saved.ndim == 0 and np.isfinite(saved) and _is_close(saved, fresh, 1 / 3))
 
 
 def _is_close(saved: np.ndarray, fresh: np.ndarray, digits: float) -> bool:

@@ -1,0 +1,209 @@
+"""Searches for a lower deviance near the end of a search, by its values alone."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrig._fitting.solver.levenberg_marquardt import (
+    MISSCALED,
+    NEAR,
+    SLIGHT,
+    Bounds,
+    Search,
+    choose,
+)
+from jaxrig._parallel.inputs import Array
+
+Deviance = Callable[[jax.Array], jax.Array]
+
+_BISECTIONS = 10
+# The range of a probe, as multiples of the parameter's size. One that has only been 0 has no size.
+_NEAREST, _FARTHEST, _FARTHEST_FROM_ZERO = 1e-30, 1e2, 1e15
+# The share of its rise that the deviance keeps at half the distance: 1/4 for a square, and 1/16 for
+# a fourth power. A kink keeps more, and the wall of a plateau less.
+_SMOOTH_SHARES = 0.05, 0.4
+
+_FADED = 1e-3  # the share of its effect at the start below which a parameter is switched off
+# In standard errors. A height of this size lowers the deviance only for a signal of half as many,
+# so that noise seldom draws a peak away from where it was started.
+_RELEASE = 6
+_SCAN = np.r_[0, np.outer([-1, 1], 1.6 ** np.arange(10)).ravel()]  # in widths of the peak
+
+_OVERSHOOT = 30
+
+
+class Lowest(NamedTuple):
+    """The lowest point that has been seen."""
+
+    point: Array
+    deviance: Array
+
+    def or_lower(self, point: jax.Array, deviance: jax.Array, search: Search) -> "Lowest":
+        here = search.here
+        least_fall = SLIGHT * here.unit + 8 * here.rounding + here.cancellation(search.point)
+        is_lower = jnp.isfinite(deviance) & (deviance < self.deviance - least_fall)
+        return choose(is_lower, Lowest(point, deviance), self)
+
+
+class _Bracket(NamedTuple):
+    """Around the distance at which the deviance has risen a little."""
+
+    near: Array
+    far: Array
+    far_rise: Array
+    last_rise: Array
+    probes: Array
+    lowest: Lowest
+
+
+def along_axes(
+    search: Search, deviance: Deviance, bounds: Bounds, is_due: jax.Array, is_flat: jax.Array
+) -> tuple[Lowest, jax.Array]:
+    """Probe each parameter that is due on both sides, and then all flat ones together.
+
+    Returns the lowest point, and each parameter's curvature. That is 0 unless the deviance rises
+    smoothly on every side that has room.
+    """
+    count, (lower, upper) = len(search.point), bounds or (-jnp.inf, jnp.inf)
+    size = jnp.maximum(jnp.abs(search.point), jnp.abs(search.start))
+    # A product of two parameters that are both 0 changes only if both move, with the right signs.
+    inward = jnp.where(search.point < upper, 1, -1) * is_flat
+    flipped = jnp.where(jnp.arange(count) == jnp.argmax(is_flat & (lower < search.point)), -1, 1)
+
+    def probe_next(state: tuple[jax.Array, Lowest, jax.Array]) -> tuple[Array, Lowest, Array]:
+        is_due, lowest, curvatures = state
+        line, side = jnp.divmod(jnp.argmax(is_due), 2)
+        alone = (jnp.arange(count) == line) * (1 - 2 * side)
+        signs = jnp.where(line < count, alone, inward * jnp.where(side, flipped, 1))
+        direction = signs * jnp.where(size > 0, size, 1)
+        rooms = (jnp.where(signs > 0, upper, lower) - lowest.point) / direction
+        rooms = jnp.minimum(rooms, jnp.where(size > 0, _FARTHEST, _FARTHEST_FROM_ZERO))
+        farthest = jnp.min(rooms, where=signs != 0, initial=jnp.inf)
+        lowest, curvature = _along(search, deviance, bounds, lowest, direction, farthest)
+        return is_due.at[line, side].set(False), lowest, curvatures.at[line, side].set(curvature)
+
+    is_due = jnp.stack([jnp.append(is_due, jnp.sum(is_due & is_flat) > 1)] * 2, axis=1)
+    first = is_due, Lowest(search.point, search.here.deviance), jnp.zeros(is_due.shape, size.dtype)
+    _, lowest, curvatures = lax.while_loop(lambda state: state[0].any(), probe_next, first)
+    return lowest, curvatures[:-1].min(axis=1)
+
+
+def _along(
+    search: Search,
+    deviance: Deviance,
+    bounds: Bounds,
+    origin: Lowest,
+    direction: jax.Array,
+    farthest: jax.Array,
+) -> tuple[Lowest, jax.Array]:
+    """Bisect the logarithm of the distance at which the deviance has risen a little.
+
+    That needs no scale, and its last points fall in whatever dip comes before the rise. Returns the
+    lowest point and the curvature, which is infinite if there is no room.
+    """
+    here = search.here
+
+    def probe(bracket: _Bracket) -> _Bracket:
+        """The first is the farthest, and the last shows the rise's shape."""
+        is_first, is_last = bracket.probes == 0, bracket.probes > _BISECTIONS
+        middle = jnp.sqrt(bracket.near) * jnp.sqrt(bracket.far)
+        distance = jnp.where(is_first, bracket.far, jnp.where(is_last, bracket.far / 2, middle))
+        point = jnp.clip(origin.point + distance * direction, *(bounds or (None, None)))
+        rise = (found := deviance(point)) - origin.deviance
+        is_far = is_first | ~(is_last | (rise < NEAR * here.unit + 8 * here.rounding))
+        has_no_effect = is_first & (jnp.abs(rise) <= here.rounding)
+        return _Bracket(
+            near=jnp.where(is_far, bracket.near, distance),
+            far=jnp.where(is_far, distance, bracket.far),
+            far_rise=jnp.where(is_far, rise, bracket.far_rise),
+            last_rise=rise,
+            probes=jnp.where(has_no_effect, _BISECTIONS + 2, bracket.probes + 1),
+            lowest=bracket.lowest.or_lower(point, found, search),
+        )
+
+    zero = jnp.zeros_like(farthest)
+    first = _Bracket(jnp.minimum(farthest, _NEAREST), farthest, zero, zero, jnp.int32(0), origin)
+    last = lax.while_loop(lambda x: (x.probes < _BISECTIONS + 2) & (farthest > 0), probe, first)
+    share = last.last_rise / last.far_rise
+    is_smooth = (_SMOOTH_SHARES[0] < share) & (share < _SMOOTH_SHARES[1])
+    curvature = jnp.where(is_smooth, last.far_rise / jnp.sum((last.far * direction) ** 2), 0)
+    return last.lowest, jnp.where(farthest > 0, curvature, jnp.inf)
+
+
+def rescaling(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
+    """Bring the amplitudes of a model that is far too faint to the size of the data.
+
+    Its other parameters have so little effect that a step flings them away. So each one's own
+    Newton step is tried alone. An amplitude is known by lowering the deviance, and by raising it
+    again if it overshoots, whereas the effect of a width or a position levels off.
+    """
+    here, point, places = search.here, search.point, jnp.arange(len(search.point))
+    steps = here.quadratic.descent / here.quadratic.lengths / here.quadratic.lengths
+
+    def moved(shares: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.where(shares, point + shares * steps, point), *(bounds or (None, None)))
+
+    def try_next(state: tuple[jax.Array, jax.Array, Lowest]) -> tuple[Array, Array, Lowest]:
+        """The last one tried is the average of all amplitudes' steps, which is preferred."""
+        is_due, is_amplitude, lowest = state
+        k = jnp.argmax(is_due)
+        is_last = k == len(point)
+        shares = jnp.where(is_last, is_amplitude / jnp.maximum(is_amplitude.sum(), 1), places == k)
+        there, beyond = lax.map(lambda x: deviance(moved(x * shares)), np.array([1, _OVERSHOOT]))
+        helps = (there < here.deviance) & (beyond - there > (here.deviance - there) / 10)
+        is_best = jnp.where(is_last, there < here.deviance, helps & (there < lowest.deviance))
+        lowest = choose(is_best, Lowest(moved(shares), there), lowest)
+        return is_due.at[k].set(False), is_amplitude | ((places == k) & helps), lowest
+
+    is_due = search.is_misscaled & jnp.append(jnp.abs(steps) > MISSCALED * jnp.abs(point), True)
+    first = is_due, jnp.zeros(len(point), bool), Lowest(point, here.deviance)
+    return lax.while_loop(lambda state: state[0].any(), try_next, first)[2].point
+
+
+def is_off(search: Search) -> jax.Array:
+    """Which parameters have lost their effect."""
+    return search.here.quadratic.lengths <= _FADED * search.first_lengths
+
+
+def switching_on(
+    search: Search,
+    deviance: Deviance,
+    bounds: tuple[jax.Array, jax.Array],
+    is_switch: jax.Array,
+    lowest: Lowest,
+) -> Lowest:
+    """Look for a place where a part of the model that a bound has switched off would help.
+
+    The part is put back as it started, but faint, and each of its parameters is scanned.
+    """
+    count, at_start, (lower, upper) = len(search.point), search.first_lengths, bounds
+    places, can_move = jnp.arange(count), lower < upper
+    is_reset = is_off(search) & can_move
+    lengths = jnp.where(is_reset, at_start, search.here.quadratic.lengths)
+    releases = _RELEASE * jnp.sqrt(search.here.unit) / lengths
+    released = search.point + jnp.where(search.point < upper, releases, -releases)
+    # A peak's effect, over that of a unit change of its position, is about its width.
+    effects = jnp.maximum(releases, jnp.abs(search.start - search.point)) * at_start
+
+    def scan_next(state: tuple[jax.Array, Lowest]) -> tuple[jax.Array, Lowest]:
+        is_due, lowest = state
+        switch, k = jnp.divmod(jnp.argmax(is_due), count)
+        base = jnp.where(
+            places == switch, released, jnp.where(is_reset, search.start, search.point)
+        )
+        width = jnp.where(at_start[k] > 0, effects[switch] / at_start[k], base[k] / 20)
+
+        def probe(lowest: Lowest, distance: jax.Array) -> tuple[Lowest, None]:
+            point = jnp.clip(jnp.where(places == k, base + distance * width, base), lower, upper)
+            return lowest.or_lower(point, deviance(point), search), None
+
+        return is_due.at[switch, k].set(False), lax.scan(probe, lowest, _SCAN.astype(base.dtype))[0]
+
+    is_due = (
+        (is_switch & can_move & (lengths > 0))[:, None] & is_reset & (places[:, None] != places)
+    )
+    return lax.while_loop(lambda state: state[0].any(), scan_next, (is_due, lowest))[1]

@@ -1,0 +1,113 @@
+"""Examines the end of a search where slopes say nothing, and starts again if it can go lower.
+
+A parameter that enters as `s**2` has no slope at 0, whether that is a minimum or a maximum. Nor has
+the position of a peak whose height is on its bound of 0. So there the deviance itself is probed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrig._fitting.solver import levenberg_marquardt, probes
+from jaxrig._fitting.solver.levenberg_marquardt import (
+    NEAR,
+    SLIGHT,
+    Bounds,
+    Expansion,
+    Search,
+    choose,
+)
+from jaxrig._fitting.solver.quadratics import Orthogonal
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._parallel.inputs import Array
+
+_MOST_RESTARTS = 4
+_LEAST_EXCESS_CURVATURE = 100
+
+
+class _Doubts(NamedTuple):
+    """Which parameters call for a probe."""
+
+    is_flat: jax.Array
+    """It has no slope."""
+    is_unconfirmed: jax.Array
+    """Its own axis may lead lower."""
+    is_switch: jax.Array
+    """It is on a bound, where it may have switched others off."""
+
+
+def run(
+    search: Search,
+    expand: Callable[[jax.Array], Expansion],
+    deviance: probes.Deviance,
+    bounds: Bounds,
+    max_steps: Array,
+) -> Search:
+    """`levenberg_marquardt.run`, started again for as long as `review` finds a way down."""
+
+    def attempt(search: Search) -> Search:
+        return review(levenberg_marquardt.run(search, expand, bounds, max_steps), deviance, bounds)
+
+    return lax.while_loop(lambda search: search.is_running, attempt, search)
+
+
+def needs_review(search: Search, bounds: Bounds) -> jax.Array:
+    """Whether `review` could change a search. Few need it, so it is compiled apart if it can be."""
+    doubts = _doubts(search, bounds)
+    has_doubts = doubts.is_unconfirmed.any() | doubts.is_switch.any() | search.is_misscaled
+    return has_doubts & ~search.is_reviewed
+
+
+def is_level_on_bound(search: Search, bounds: Bounds) -> jax.Array:
+    """Which parameters rest on a bound with no slope, where a perturbation may have been lost."""
+    quadratic = search.here.quadratic
+    is_level = quadratic.descent**2 <= SLIGHT * search.here.unit * quadratic.lengths**2
+    return is_level & levenberg_marquardt.on_bound(search.point, bounds)
+
+
+def _doubts(search: Search, bounds: Bounds) -> _Doubts:
+    has_stalled = (search.status == FitStatus.STALLED.value) & ~search.is_misscaled
+    has_converged = search.status == FitStatus.CONVERGED.value
+    is_on_bound = levenberg_marquardt.on_bound(search.point, bounds)
+    is_flat = (search.here.quadratic.lengths == 0) | is_level_on_bound(search, bounds)
+    is_switch = is_on_bound & (has_stalled | has_converged) & probes.is_off(search).any()
+    return _Doubts(is_flat, has_stalled | (has_converged & is_flat), is_switch)
+
+
+def review(search: Search, deviance: probes.Deviance, bounds: Bounds) -> Search:
+    """Confirm a search that has ended, or set it running again from a better point."""
+    here, (is_flat, is_unconfirmed, is_switch) = search.here, _doubts(search, bounds)
+    lowest, curvature = probes.along_axes(search, deviance, bounds, is_unconfirmed, is_flat)
+    if bounds is not None:
+        lowest = probes.switching_on(search, deviance, bounds, is_switch, lowest)
+    start = jnp.where(search.is_misscaled, probes.rescaling(search, deviance, bounds), lowest.point)
+    if here.hessian is None:
+        search = _with_measured_curvature(search, curvature, bounds)
+
+    is_lower = lowest.deviance < here.deviance
+    is_no_minimum = is_lower & (search.status == FitStatus.CONVERGED.value)
+    status = jnp.where(is_no_minimum, FitStatus.NOT_A_MINIMUM.value, search.status)
+    again = levenberg_marquardt.begin(start, Orthogonal, has_hessian=bool(here.hessian))
+    again = again._replace(steps=search.steps, restarts=search.restarts + 1)
+    restarts = (is_lower & (search.restarts < _MOST_RESTARTS)) | search.is_misscaled
+    return choose(restarts, again, search._replace(status=status, is_reviewed=np.True_))
+
+
+def _with_measured_curvature(search: Search, curvature: jax.Array, bounds: Bounds) -> Search:
+    """Add the curvature that `J'J` lacks where a parameter's slope vanishes at its minimum.
+
+    Gauss-Newton steps stall there. With that curvature the search may prove to have converged.
+    """
+    here, quadratic = search.here, search.here.quadratic
+    is_added = (curvature > _LEAST_EXCESS_CURVATURE * quadratic.lengths**2) & (curvature < jnp.inf)
+    whole = Orthogonal.of_triangle(quadratic.damped(jnp.sqrt(jnp.where(is_added, curvature, 0))))
+    is_free = ~levenberg_marquardt.held(search.point, quadratic.descent, bounds)
+    is_there = whole.reduction(bounds and is_free) <= NEAR * here.unit + here.rounding
+    confirmed = search.with_quadratic(whole)._replace(
+        trial=search.point, status=np.int32(FitStatus.CONVERGED), is_fading=np.False_
+    )
+    return choose(is_added.any() & is_there, confirmed, search)

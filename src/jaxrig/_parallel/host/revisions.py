@@ -1,0 +1,135 @@
+"""What a checkpoint needs in order to resume results that an earlier solver of jaxrig's saved.
+
+A revised solver changes the digest of every function that calls it, so the job must be recognised
+by its results. Yet those may be the very ones that the revision has mended.
+"""
+
+import contextlib
+import contextvars
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._jaxpr.traversal import equations
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.traces import Trace
+
+SCOPE = "jaxrig_revision_"
+"""Begins the `jax.named_scope` of an iterative method of jaxrig's, whose revision follows."""
+
+Leaves: TypeAlias = Sequence[np.ndarray]
+"""Of the results of some items, each with a leading axis."""
+Recognise: TypeAlias = Callable[[np.ndarray, PyTree], bool]
+"""Takes some items' indices and saved results, and says whether those are of this job."""
+
+recogniser: contextvars.ContextVar[Recognise | None] = contextvars.ContextVar(
+    "recogniser", default=None
+)
+
+_ROOT, _COVARIANCE = map(jax.tree_util.GetAttrKey, ("covariance_root", "covariance"))
+_ERRORS = _ROOT, _COVARIANCE, jax.tree_util.GetAttrKey("stderr")
+_SHARE_OF_DIGITS = 0.29  # within which two revisions reach one minimum
+
+
+@contextlib.contextmanager
+def recognising(recognise: Recognise) -> Iterator[None]:
+    """For a caller of `map` that can check a result without the solver."""
+    token = recogniser.set(recognise)
+    try:
+        yield
+    finally:
+        recogniser.reset(token)
+
+
+def of(trace: Trace) -> list[str]:
+    """The names of the revisions that a function calls."""
+    scopes = {str(eqn.source_info.name_stack) for eqn in equations(trace.program.source)}
+    return sorted(set(re.findall(rf"{SCOPE}\w+", " ".join(scopes))))
+
+
+class ResultLayout:
+    """The leaves of a job's results. Before `solver_3`, a fit had no `covariance_root`."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.types = list(trace.program.result_types)
+        numbered = trace.rebuild([np.int64(i) for i in range(len(self.types))])
+        leaves = jax.tree.leaves_with_path(numbered)
+        places = {path: int(i) for path, i in leaves if isinstance(i, np.int64) and path}
+        self._errors = {i for path, i in places.items() if set(path) & set(_ERRORS)}
+        self._covariance_by_root = {
+            i: places[beside]
+            for path, i in places.items()
+            if path[-1] == _ROOT and (beside := (*path[:-1], _COVARIANCE)) in places
+        }
+
+    def without_roots(self, leaves: Sequence[Any]) -> list[Any]:
+        return [x for i, x in enumerate(leaves) if i not in self._covariance_by_root]
+
+    def with_roots(self, earlier: Leaves) -> list[np.ndarray]:
+        """A root is NaN where the covariance has too few digits to give it."""
+        leaves = dict(zip(self.without_roots(range(len(self.types))), earlier, strict=True))
+        for place, covariance in self._covariance_by_root.items():
+            root, is_lost = root_of_covariance(leaves[covariance])
+            leaves[place] = np.where(is_lost[..., None, None], np.nan, root)
+        return [leaves[i] for i in sorted(leaves)]
+
+    def holds(self, saved: Leaves, fresh: Leaves) -> np.ndarray:
+        """Whether each saved result is still right. A root need only be there: it is not unique."""
+        found = agreement(self.without_roots(saved), self.without_roots(fresh))
+        for i in self._covariance_by_root:
+            found &= _by_item(np.isnan(saved[i]) <= np.isnan(fresh[i]))
+        return found
+
+    def agreement_but_for_errors(self, saved: Leaves, fresh: Leaves) -> np.ndarray:
+        kept = [i for i in range(len(saved)) if i not in self._errors] or range(len(saved))
+        return agreement([saved[i] for i in kept], [fresh[i] for i in kept])
+
+
+def agreement(saved: Leaves, fresh: Leaves) -> np.ndarray:
+    """Whether each item has the same answer within a solver's tolerance, whatever its steps."""
+    pairs = list(zip(saved, fresh, strict=True))
+    floats = [pair for pair in pairs if jnp.issubdtype(pair[0].dtype, jnp.inexact)]
+    if not floats:
+        return np.all([_by_item(old == new) for old, new in pairs], axis=0)
+    closeness = [_is_close(*pair) for pair in floats]
+    # A fit with infinite errors stops anywhere along a valley, but at the same deviance, which is
+    # the last of its floats.
+    is_determined = np.all([_by_item(np.isfinite(a) | np.isfinite(b)) for a, b in floats], axis=0)
+    last = floats[-1][0]
+    has_same_deviance = closeness[-1] & np.isfinite(last) if last.ndim == 1 else False
+    found: np.ndarray = np.all(closeness, axis=0) | (~is_determined & has_same_deviance)
+    return found
+
+
+def _is_close(saved: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+    """Relative to an item's largest number, or for a number near 0, to that of a typical item."""
+    tolerance = float(jnp.finfo(saved.dtype).eps) ** _SHARE_OF_DIGITS
+    saved, fresh = (x.reshape(len(x), -1).astype(complex) for x in (saved, fresh))
+    sizes = np.abs(saved).max(axis=1, where=np.isfinite(saved), initial=0, keepdims=True)
+    allowed = tolerance * np.maximum(sizes, np.median(sizes))
+    return _by_item(np.isclose(saved, fresh, rtol=0, atol=allowed, equal_nan=True))
+
+
+def _by_item(holds: np.ndarray) -> np.ndarray:
+    return np.asarray(holds.all(axis=tuple(range(1, holds.ndim))))
+
+
+def root_of_covariance(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `covariance_root` of fits that were stored without one, and whether each has lost digits.
+
+    A variance that rounding has lost is taken to be as large as it could be.
+    """
+    variances = np.diagonal(covariance, axis1=-2, axis2=-1)
+    is_known = np.isfinite(variances) & (variances > 0)
+    errors = np.sqrt(np.where(is_known, variances, 1))
+    correlation = covariance / errors[..., None] / errors[..., None, :]
+    is_kept = is_known[..., None] & is_known[..., None, :]
+    identity = np.eye(covariance.shape[-1], dtype=covariance.dtype)
+    values, vectors = np.linalg.eigh(np.where(is_kept, correlation, identity))
+    eps = np.finfo(covariance.dtype).eps
+    root = errors[..., None] * vectors * np.sqrt(np.maximum(values, 4 * eps))[..., None, :]
+    return np.where(is_known[..., None], root, variances[..., None]), values[..., 0] < eps**0.75
