@@ -295,8 +295,9 @@ def test_the_plot_shows_the_points_that_count():
 
 
 @pytest.mark.slow
-def test_a_start_at_which_nothing_has_an_effect_is_no_fit():
-    found = jaxrig.fit(lambda p, t: p[0] * jnp.expm1(p[1] * t), T, Y, [0, 0], bounds=(0, None))
+def test_a_model_in_which_nothing_has_an_effect_is_no_fit():
+    with pytest.warns(jaxrig.JaxrigWarning, match="SINGULAR"):
+        found = jaxrig.fit(lambda p, t: p[0] * jnp.expm1(p[1] * t), 0 * T, Y, [0, 0], bounds=(0, 9))
     assert found.status == FitStatus.SINGULAR
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
 from jaxrig import _jax_internals
-from jaxrig._fitting import bad_starts, calls, posing, single
+from jaxrig._fitting import bad_starts, calls, cautions, posing, single
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.likelihoods.custom import Distribution
 from jaxrig._fitting.likelihoods.families import Name
@@ -25,7 +25,7 @@ from jaxrig._types import ArrayLike, BoundsLike, Names
 LikelihoodLike: TypeAlias = Name | Likelihood | Distribution
 LikelihoodByName: TypeAlias = Mapping[Any, LikelihoodLike]
 
-_MAX_STEPS = 2000
+MAX_STEPS = 2000
 
 
 def fit(
@@ -39,12 +39,12 @@ def fit(
     mask: ArrayLike | None = None,
     bounds: BoundsLike = None,
     fixed: Names = (),
-    max_steps: int = _MAX_STEPS,
+    max_steps: int = MAX_STEPS,
 ) -> Fit:
     """Fit `model(params, x)` to the observations `y`, by maximum likelihood.
 
-    With the default likelihood that is least squares. A fit that fails raises no error, but says
-    why in its `status` and `message`, so check `converged`.
+    With the default likelihood that is least squares. A fit that fails raises no error. It gives a
+    `JaxrigWarning`, and says why in its `status` and `message`.
 
     Args:
         model: gives the expected value of each `y`. Write it with `jax.numpy`. It is traced at
@@ -96,12 +96,13 @@ def fit_many(
     mask: ArrayLike | None = None,
     bounds: BoundsLike = None,
     fixed: Names = (),
-    max_steps: int = _MAX_STEPS,
+    max_steps: int = MAX_STEPS,
     **options: Unpack[MapOptions],
 ) -> Fit:
     """Fit one model to each of many data sets, in parallel.
 
-    A set whose data are bad fails alone, with a status that says why.
+    A set whose data are bad fails alone, with a status that says why. One `JaxrigWarning` counts
+    the failures.
 
     Args:
         model: `model(params, x)` gives the expected values of one set, as in `fit`.
@@ -147,7 +148,7 @@ def minimize(
     args: Sequence[PyTree] = (),
     bounds: BoundsLike = None,
     fixed: Names = (),
-    max_steps: int = _MAX_STEPS,
+    max_steps: int = MAX_STEPS,
 ) -> Fit:
     """Minimise a negative log-likelihood of your own.
 
@@ -184,7 +185,7 @@ def minimize_many(
     dim: Hashable | Sequence[Hashable] = None,
     bounds: BoundsLike = None,
     fixed: Names = (),
-    max_steps: int = _MAX_STEPS,
+    max_steps: int = MAX_STEPS,
     **options: Unpack[MapOptions],
 ) -> Fit:
     """Minimise a negative log-likelihood for each of many data sets, in parallel.
@@ -219,7 +220,8 @@ def minimize_many(
     return _solve_many(sets, axes)
 
 
-def _solve(problem: Problem) -> Fit:
+def solve_quietly(problem: Problem) -> Fit:
+    """Fit one problem, with no warning if that fails."""
     estimate = single.solve(problem)
     if not _jax_internals.is_transforming() and int(estimate.status) == FitStatus.BAD_START:
         if isinstance(problem, Objective):
@@ -228,7 +230,14 @@ def _solve(problem: Problem) -> Fit:
     return Fit._of(estimate, problem)
 
 
+def _solve(problem: Problem) -> Fit:
+    cautions.warn_of_fractional_counts(problem)
+    cautions.warn_of_failures(found := solve_quietly(problem))
+    return found
+
+
 def _solve_many(sets: Sets, axes: SetAxes) -> Fit:
-    return Fit._of(
-        sets.solve(), dataclasses.replace(sets, options=calls.for_later(sets.options)), axes
-    )
+    cautions.warn_of_fractional_counts(sets)
+    later = dataclasses.replace(sets, options=calls.for_later(sets.options))
+    cautions.warn_of_failures(found := Fit._of(sets.solve(), later, axes))
+    return found

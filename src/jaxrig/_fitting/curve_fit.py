@@ -9,7 +9,7 @@ import numpy as np
 import scipy  # which loads `optimize` only when it is used
 
 from jaxrig._config.api import override
-from jaxrig._fitting import api
+from jaxrig._fitting import api, posing
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel import memory
 
@@ -32,7 +32,7 @@ def solve(
     options: dict[str, Any],
 ) -> tuple[Any, ...]:
     """The parameters, their covariance, and a function that gives the rest of `full_output`."""
-    limits = _step_limit(options)
+    max_steps = _step_limit(options)
     x, y, p0 = (memory.unrolled(*given) for given in ((x, "xdata"), (y, "ydata"), (p0, "p0")))
     lower, upper = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     count = _count_parameters(f) if p0 is None else np.size(p0)
@@ -42,16 +42,19 @@ def solve(
     x = np.asarray(x, float) if isinstance(x, list | tuple | np.ndarray) else x
     is_bounded = np.isfinite([lower, upper]).any()
     with override(x64=True):
-        best = api.fit(
+        problem = posing.fit(
             lambda p, x: f(x, *p),
-            x,
-            y,
-            start,
+            x=x,
+            y=y,
+            p0=start,
+            likelihood="gaussian",
             sigma=1.0 if sigma is None else sigma,
             mask=(mask := _mask(x, np.asarray(y, float), nan_policy)),
             bounds=(lower, upper) if is_bounded else None,
-            **limits,
+            fixed=(),
+            max_steps=max_steps,
         )
+        best = api.solve_quietly(problem)  # SciPy has its own error and warning for a failure
     if best.status == FitStatus.TOO_FEW_POINTS:
         raise TypeError(f"f has {count} parameters, which is more than there are points.")
     if not (best.converged or best.status == FitStatus.SINGULAR):
@@ -71,7 +74,7 @@ def solve(
     return np.array(best.params), covariance, report
 
 
-def _step_limit(options: dict[str, Any]) -> dict[str, Any]:
+def _step_limit(options: dict[str, Any]) -> int:
     if options.pop("loss", "linear") != "linear":
         raise ValueError(
             "loss must be 'linear'. For a robust fit, give jaxrig.fit a likelihood such as "
@@ -79,8 +82,7 @@ def _step_limit(options: dict[str, Any]) -> dict[str, Any]:
         )
     for name in options.keys() - _IGNORED - {"maxfev", "max_nfev"}:
         raise TypeError(f"curve_fit has no argument {name!r}.")
-    limit = options.get("maxfev") or options.get("max_nfev")
-    return {"max_steps": limit} if limit else {}
+    return options.get("maxfev") or options.get("max_nfev") or api.MAX_STEPS
 
 
 def _count_parameters(f: Callable[..., Any]) -> int:

@@ -30,6 +30,7 @@ Method: TypeAlias = Literal["parametric", "pairs"]
 Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], many.Fields]
 
 _TIE = 1e-6  # in deviance
+_NOTABLE_FAILURES = 0.01  # the share of refits whose loss can bias the tails of the rest
 
 
 def bootstrap(
@@ -43,6 +44,7 @@ def bootstrap(
         raise ValueError('Correlated points cannot be resampled. Use method="parametric".')
     draw, given = (_pairs, points) if method == "pairs" else (_parametric, best.deviance)
     params, deviances = _refit(draw, Indices(n), (as_key(key), problem, given), options)
+    _warn_of_failures(deviances)
     every = np.concatenate(points)
     jackknife = functools.partial(
         many.fit_each, _without, _params, jackknife_groups(len(every)), (problem, every), later
@@ -89,6 +91,7 @@ def likelihood_ratio(
     if observed < 0:
         warn("The alternative fits worse than the null. Call this on the simpler of the two fits.")
     gains = gain(refit("null", null), refit("alternative", alternative))
+    _warn_of_failures(gains)
     return Bootstrap(
         estimate=observed,
         replicates=gains,
@@ -99,6 +102,14 @@ def likelihood_ratio(
         _options=calls.for_later(options),
         _provenance=provenance(),
     )
+
+
+def _warn_of_failures(outcomes: Array) -> None:
+    if (failed := np.count_nonzero(np.isnan(outcomes))) > _NOTABLE_FAILURES * len(outcomes):
+        warn(
+            f"{failed:,} of {len(outcomes):,} refits failed and are left out, which may bias the "
+            "result. Bound the parameters that the data can drive to infinity."
+        )
 
 
 def _have_the_same_data(a: Regression, b: Regression) -> bool:

@@ -1,0 +1,87 @@
+"""The warnings that a fitting call gives about its data and its outcome."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxrig import _jax_internals
+from jaxrig._errors import warn
+from jaxrig._fitting import many
+from jaxrig._fitting.likelihoods.joint import families_of
+from jaxrig._fitting.many import Sets, Source
+from jaxrig._fitting.regression import Regression
+from jaxrig._fitting.result import Fit
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._parallel.inputs import Array
+
+_MOST_VALUES = 2**20  # of many sets' counts that are looked at
+_RUNS = 4
+_ROUNDING = 1e-6  # of a count that was kept in float32, or as a rate
+
+
+def warn_of_failures(fit: Fit) -> None:
+    """Give one warning for all the fits that have not converged."""
+    if _jax_internals.is_transforming():
+        return
+    status = np.asarray(fit.status)
+    if not len(failures := status[status != FitStatus.CONVERGED]):
+        return
+    if not status.ndim:
+        warn(f"The fit failed with the status {fit.status}. {fit.message}")
+        return
+    codes, counts = np.unique(failures, return_counts=True)
+    listed = ", ".join(f"{n:,} {FitStatus(code)}" for code, n in zip(codes, counts, strict=True))
+    warn(
+        f"{len(failures):,} of {status.size:,} fits failed: {listed}. Their converged is false, "
+        "and their message says why."
+    )
+
+
+def warn_of_fractional_counts(source: Source) -> None:
+    """Give one warning if a likelihood for counts has data that are not whole numbers."""
+    if _jax_internals.is_transforming() or not isinstance(many.shared_by(source), Regression):
+        return
+    for name, counts, is_kept in _counts(source):
+        if counts.dtype.kind == "f" and not np.array_equal(whole := np.rint(counts), counts):
+            with np.errstate(invalid="ignore"):
+                is_fraction = (np.abs(counts - whole) > _ROUNDING * np.abs(counts)) & is_kept
+            if is_fraction.any():
+                example = np.broadcast_to(counts, is_fraction.shape)[is_fraction][0]
+                warn(
+                    f"{name} holds counts that are not whole numbers, such as {example:.6g}. The "
+                    "errors assume that each has a variance equal to its mean. That is right for "
+                    "expected counts, but wrong for weighted events or rates. For those, fit the "
+                    "raw counts and put the scale in the model, or give sigma to a Gaussian fit."
+                )
+                return
+
+
+def _counts(source: Source) -> Iterator[tuple[str, np.ndarray, Array]]:
+    """The name and the values of each array that should hold counts, and which of them are kept."""
+    shared = many.shared_by(source)
+    assert isinstance(shared, Regression)
+    if not any(family.counted(None) for family in families_of(shared.likelihood)):
+        return
+    layout = shared.data_layout
+    for own in _some_sets(source, math.prod(layout.shape)) if isinstance(source, Sets) else [{}]:
+        y, weights = (own.get(name, getattr(shared, name)) for name in ("y", "weights"))
+        families = families_of(shared.likelihood.updated(own.get("likelihood")))
+        kept = [True] * len(families) if weights is None else layout.split(np.asarray(weights))
+        for family, part, values, is_kept in zip(
+            families, layout.parts, layout.split(y), kept, strict=True
+        ):
+            for name, counts in family.counted(values).items():
+                counts = np.asarray(counts)
+                if name != "y" and "likelihood" in own and counts.ndim:  # line up the sets' axis
+                    counts = np.expand_dims(counts, tuple(range(1, 1 + values.ndim - counts.ndim)))
+                yield name + part.path, counts, is_kept
+
+
+def _some_sets(sets: Sets, points: int) -> Iterator[many.Fields]:
+    """All of them, or of very many, a few runs from the first to the last."""
+    own = {name: x for name, x in sets.own.items() if name in ("y", "weights", "likelihood")}
+    count, rows = len(own["y"]), max(1, _MOST_VALUES // _RUNS // max(1, points))
+    for start in np.unique(np.linspace(0, max(0, count - rows), _RUNS).astype(int)).tolist():
+        yield jax.tree.map(lambda x: np.asarray(x[start : start + rows]), own)  # noqa: B023
