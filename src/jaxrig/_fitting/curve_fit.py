@@ -40,7 +40,7 @@ def solve(
     start = _feasible(lower, upper) if p0 is None else np.ravel(p0)
     x = dict(x) if hasattr(x, "columns") else x
     x = np.asarray(x, float) if isinstance(x, list | tuple | np.ndarray) else x
-    is_bounded = np.isfinite([lower, upper]).any()
+    is_bounded = np.isfinite(np.array([lower, upper])).any()
     with override(x64=True):
         problem = posing.fit(
             lambda p, x: f(x, *p),

@@ -44,7 +44,7 @@ class Objective(NewtonProblem):
         for path, leaf in jax.tree.leaves_with_path(args):
             if isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 name, mend = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
-                BadValues(name, leaf, np.isnan(leaf), mend).refuse()
+                BadValues(name, leaf, np.isnan(np.asarray(leaf)), mend).refuse()
 
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         values = self.whole(free, self.start)

@@ -67,7 +67,7 @@ def _curves(problem: Regression, covariance_root: Array) -> tuple[jax.Array, ...
 
 def _sigma(family: Family, part: Part) -> np.ndarray:
     if isinstance(family, Correlated):
-        return np.sqrt(np.abs(np.diag(family.covariance)))
+        return np.asarray(np.sqrt(np.abs(np.diag(family.covariance))))
     is_given = isinstance(family, Gaussian) and family.sigma is not None
     return np.broadcast_to(family.sigma if is_given else np.nan, part.real_shape)  # type: ignore[attr-defined]
 

@@ -47,7 +47,7 @@ class Rows:
         groups = np.split(distinct, np.flatnonzero(np.diff(blocks)) + 1)
         parts = [self.read(int(g[0]), int(g[-1]) + 1)[g - g[0]] for g in groups if len(g)]
         found: np.ndarray = np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
-        return found[places.reshape(rows.shape)]
+        return np.asarray(found[places.reshape(rows.shape)])
 
 
 def is_lazy(x: Any) -> bool:

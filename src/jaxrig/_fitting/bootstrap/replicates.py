@@ -340,7 +340,7 @@ def jackknife_groups(count: int) -> np.ndarray:
 def _is_flat(rows: np.ndarray) -> np.ndarray:
     """Whether each column holds one value, to rounding."""
     rounding = 8 * np.finfo(rows.dtype).eps * np.abs(rows[:1])
-    return np.all(np.abs(rows - rows[:1]) <= rounding, axis=0)
+    return np.asarray(np.all(np.abs(rows - rows[:1]) <= rounding, axis=0))
 
 
 def bca(
