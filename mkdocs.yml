@@ -42,6 +42,7 @@ nav:
       - likelihoods.md
       - results.md
       - bootstrap.md
+      - calibration.md
       - sampling.md
   - Your own functions:
       - map.md
@@ -64,4 +65,5 @@ nav:
       - reference.md
       - performance.md
       - formats.md
+      - changelog.md
       - architecture.md

@@ -37,10 +37,12 @@ PORTABLE = (
     "calibration/",
     "fitting/test_afterwards.py",
     "fitting/test_containers.py",
+    "fitting/test_convergence.py",
     "fitting/test_curve_fit.py",
     "fitting/test_likelihoods.py",
     "fitting/test_statuses.py",
     "fitting/test_units.py",
+    "fitting/test_warnings.py",
     "test_project.py::test_examples_run",
     "test_recipes.py::test_adding_a_likelihood",
 )

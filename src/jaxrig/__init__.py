@@ -21,7 +21,7 @@ import lazy_loader
 
 from jaxrig import _fork  # it must be there before a fork to see it
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 

@@ -151,11 +151,13 @@ def test_a_profile_that_is_open_on_one_side_keeps_its_other_end():
     ys = np.random.default_rng(0).normal(5 * x / (10 + x), 0.05, (40, 8))
     fits = jaxrig.fit_many(lambda p, x: p[0] * x / (p[1] + x), x, ys, [1, 1], sigma=0.05)
     is_kept = np.asarray(fits.converged & (fits.params[:, 1] > 0))
-    fits, expected = fits[is_kept], []
-    for y, best, deviance in zip(ys[is_kept], fits.params[:, 1], fits.deviance, strict=True):
+    fits, rise, expected = fits[is_kept], stats.chi2.ppf(0.95, 1), []
+    for y, best, deviance in zip(
+        ys[is_kept], fits.params[:, 1].tolist(), fits.deviance.tolist(), strict=True
+    ):
 
-        def excess(km, y=y, limit=float(deviance) + stats.chi2.ppf(0.95, 1)):
-            return np.linalg.lstsq((x / (km + x))[:, None], y)[1][0] / 0.05**2 - limit
+        def excess(km, y=y, deviance=deviance):
+            return np.linalg.lstsq((x / (km + x))[:, None], y)[1][0] / 0.05**2 - deviance - rise
 
         upper = optimize.brentq(excess, best, 1e9) if excess(1e9) > 0 else np.inf
         expected.append([optimize.brentq(excess, 0, best), upper])

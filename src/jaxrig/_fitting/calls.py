@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict
 
 import jax
@@ -59,6 +59,13 @@ def allowing_nans() -> contextlib.AbstractContextManager[None]:
     return override(debug_nans=False, debug_infs=False)
 
 
+@contextlib.contextmanager
+def solving() -> Iterator[None]:
+    """The settings for the solver's own code. A user's function is traced beforehand, outside."""
+    with allowing_nans(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def as_before(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """What follows from a result has its precision, even outside the `override` that set it."""
     return override(x64=provenance["settings"]["x64"])
@@ -68,7 +75,7 @@ def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`jax.jit(fn)(*args)`, but only the latest executables are kept, however many models pass."""
     _fork.refuse_if_forked()
     try:
-        with allowing_nans():
+        with solving():
             return _jitted(fn, jax.tree.structure(args), _skips_optimisation(args))(*args)
     except jax.errors.JaxRuntimeError as error:
         if _interrupts.came_in_a_callback(error):

@@ -46,7 +46,7 @@ def contour(
     starts = np.transpose([np.interp(cuts, known[:, first], column) for column in known.T])
     items = cuts, starts, np.repeat([-1, 1], [len(below), len(above)])
     args, options = (problem, optimum, first, second), many.options_for(problem, {})
-    with calls.allowing_nans():
+    with calls.solving():
         ends, lowest = jax.device_get(parallel.map(_in_slice, items, args=args, **options))
     profiles.warn_of_a_lower_minimum(min(lowest.min(), tips.lowest.min()), optimum, names)
     if not np.isfinite(ends).all():

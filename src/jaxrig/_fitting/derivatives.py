@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, Var
 
 from jaxrig._compile.flat.indexing import MOVES
+from jaxrig._fitting import calls
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.solver.levenberg_marquardt import Bounds
 from jaxrig._parallel import frozen
@@ -75,7 +76,8 @@ def _first_that_works(methods: Sequence[Callable[..., PyTree]], *args: Any) -> F
     errors = []
     for method in methods:
         try:
-            found = frozen.derive(method, *args)
+            with calls.solving():
+                found = frozen.derive(method, *args)
         except Exception as error:  # each library refuses a derivative in its own way
             errors.append(error)
         else:

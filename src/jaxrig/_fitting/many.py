@@ -53,7 +53,7 @@ class Sets:
     def map(self, fn: Callable[..., PyTree], each: PyTree, *args: Any) -> PyTree:
         """`fn(problem, *its row of each, *args)` for every set."""
         shared, options = (fn, self.shared, *args), options_for(self.shared, self.options)
-        with calls.allowing_nans():
+        with calls.solving():
             items = self.own, flatten(each, self.shape)
             return unflatten(parallel.map(_on_set, items, args=shared, **options), self.shape)
 
@@ -129,7 +129,7 @@ def fit_each(
     def run(solver: Callable[..., PyTree], xs: PyTree, problem: Problem = like) -> PyTree:
         given = (problem if arg is like else arg for arg in args)
         recognise = functools.partial(_are_results_of, pose, xs, args, like)
-        with calls.allowing_nans(), revisions.recognising(recognise):
+        with calls.solving(), revisions.recognising(recognise):
             return parallel.map(solver, xs, args=(pose, keep, *given), **options)
 
     leaves = jax.tree.leaves(xs)

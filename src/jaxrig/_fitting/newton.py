@@ -19,7 +19,7 @@ from jaxrig._fitting.solver import levenberg_marquardt, linear_algebra
 from jaxrig._fitting.solver.levenberg_marquardt import Expansion, Hessian, Search, choose
 from jaxrig._fitting.solver.quadratics import Orthogonal
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.inputs import Array, PyTree
 
 # Distances in standard errors at which the Hessian is checked, and the relative error allowed.
 # Rounding spoils the nearer, and a function that is far from quadratic the farther.
@@ -117,7 +117,7 @@ class NewtonProblem(Problem):
         flaws = {FitStatus.NOT_A_MINIMUM: is_saddle, FitStatus.STALLED: is_noise}
         return linear_algebra.covariance_root(root), flaws
 
-    def _is_contradicted(self, search: Search) -> jax.Array:
+    def _is_contradicted(self, search: Search) -> Array:
         """Whether nearby values contradict the Hessian, along each direction of its basis."""
         here, point, count = search.here, search.point, len(search.point)
         assert here.hessian is not None

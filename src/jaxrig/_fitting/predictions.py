@@ -112,7 +112,7 @@ def evaluate(
     each = values, estimate.covariance_root, arrays.library(width).broadcast_to(width, shape)
     if not shape:
         return calls.once(what, quantity, *each)
-    with calls.allowing_nans():
+    with calls.solving():
         items = many.flatten(each, shape), own_x or {}
         return many.unflatten(parallel.map(_on_row, items, args=(what, quantity)), shape)
 

@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
     at_bound: PyTree
     steps: jax.Array
     deviances: PyTree
-    covariance_root: jax.Array
+    covariance_root: Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -185,7 +185,7 @@ class Problem(abc.ABC):
             covariance_root=root,
         )
 
-    def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> jax.Array:
+    def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> Array:
         """Whether any solver could have given this result, as one of an earlier jaxrig may have.
 
         It must lie within the bounds, have that deviance, and be stationary if it has converged.

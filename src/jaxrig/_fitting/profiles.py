@@ -224,7 +224,7 @@ def _read(
     )
 
 
-def _is_tight(bracket: _Bracket, tolerance: Array) -> jax.Array:
+def _is_tight(bracket: _Bracket, tolerance: Array) -> Array:
     return bracket.outer.distance - bracket.inner.distance <= tolerance * bracket.inner.distance
 
 

@@ -357,7 +357,7 @@ class Fit(reports.Report):
         """
         calls.check_options(options)
         shared = self._at_best("simulate"), self.deviance
-        with calls.allowing_nans(), calls.as_before(self._about.provenance):
+        with calls.solving(), calls.as_before(self._about.provenance):
             return parallel.replicate(refits.simulate, n, key=key, args=shared, **options)
 
     @hide_frames

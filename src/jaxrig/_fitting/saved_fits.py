@@ -84,10 +84,11 @@ def restore(result: dict[str, Any]) -> tuple[Estimate, About]:
 
 def _restore(result: dict[str, Any]) -> tuple[Estimate, About, np.ndarray]:
     """Also says which fits were saved with no covariance root, and too few digits to give one."""
-    root, is_lost = result.get("covariance_root"), np.array(False)
-    if root is None:
+    is_lost = np.array(False)
+    if "covariance_root" not in result:
         root, is_lost = root_of_covariance(result["covariance"])
-    estimate = Estimate(*((result | {"covariance_root": root})[name] for name in Estimate._fields))
+        result = result | {"covariance_root": root}
+    estimate = Estimate(*(result[name] for name in Estimate._fields))
     layout = ParameterLayout.of(estimate.params, "p", np.ndim(estimate.status))
     about = About(
         dataclasses.replace(layout, fixed=frozenset(result["fixed"])),

@@ -101,7 +101,7 @@ def _in_blocks(problem: Regression) -> Outcome:
 
     def sums(point: Array, margin: Array) -> Sums:
         args = problem, point, problem.start.dtype.type(margin)
-        with calls.allowing_nans():
+        with calls.solving():
             return parallel.map(  # type: ignore[no-any-return]
                 _on_block,
                 starts,

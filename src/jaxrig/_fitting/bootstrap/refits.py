@@ -147,7 +147,7 @@ def _refit(
     found = []
     for start in range(0, len(indices), rows):
         part, devices = indices[start : start + rows], options.get("devices")
-        with calls.allowing_nans():
+        with calls.solving():
             own = parallel.map(draw, part, args=args, lowering="vmap", devices=devices)
         found.append(many.fit_each(many.pose_set, _outcome, own, (problem,), options))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *found)

@@ -197,8 +197,8 @@ def _judge(search: Search, there: Expansion) -> Search:
     gain = jnp.where(is_slight, jnp.sum((old.descent + new.descent) * step), fall) / foreseen
     # A parameter that is flung to where it has no effect would never come back.
     has_faded = new.lengths < _FASTEST_FADING * old.lengths
-    is_far = jnp.abs(step) > jnp.abs(search.point)
-    is_far |= (_LONGEST_BLIND_STEP * step * old.lengths) ** 2 > jnp.abs(here.deviance)
+    is_far = (_LONGEST_BLIND_STEP * step * old.lengths) ** 2 > jnp.abs(here.deviance)
+    is_far = (is_far & (search.trial != 0)) | (jnp.abs(step) > jnp.abs(search.point))
     overshoots_to_plateau = jnp.any(has_faded & is_far)
     is_finite = jnp.isfinite(there.deviance) & new.is_finite
     is_better = is_finite & (foreseen > 0) & (gain > 1e-4) & ~overshoots_to_plateau
@@ -244,7 +244,7 @@ def _judge(search: Search, there: Expansion) -> Search:
     )
 
 
-def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> jax.Array:
+def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Array:
     """Whether the first step shows that the start is of the wrong order of magnitude.
 
     The normal equations cannot mend that, so they give up only in a gross case.

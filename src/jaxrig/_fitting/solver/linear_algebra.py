@@ -30,7 +30,7 @@ def lengths(matrix: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.sum(matrix**2, axis=0))
 
 
-def times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+def times(matrix: jax.Array, vector: Array) -> jax.Array:
     """A product that XLA fuses with its neighbours."""
     return jnp.sum(matrix * vector, axis=1)
 

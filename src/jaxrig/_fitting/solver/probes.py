@@ -15,6 +15,7 @@ from jaxrig._fitting.solver.levenberg_marquardt import (
     Bounds,
     Search,
     choose,
+    on_bound,
 )
 from jaxrig._parallel.inputs import Array
 
@@ -31,8 +32,8 @@ _FADED = 1e-3  # the share of its effect at the start below which a parameter is
 # In standard errors. A height of this size lowers the deviance only for a signal of half as many,
 # so that noise seldom draws a peak away from where it was started.
 _RELEASE = 6
-_SCAN = np.r_[0, np.outer([-1, 1], 1.6 ** np.arange(10)).ravel()]  # in widths of the peak
-
+# In widths of the peak: the end of a scan, and where its strides begin to grow.
+_LONGEST_SCAN, _EVEN_SCAN = 100, 12
 _OVERSHOOT = 30
 
 
@@ -57,6 +58,14 @@ class _Bracket(NamedTuple):
     far_rise: Array
     last_rise: Array
     probes: Array
+    lowest: Lowest
+
+
+class _Scan(NamedTuple):
+    distance: Array
+    """To try next, in widths of the peak."""
+    has_effect: Array
+    """Whether the peak was within the data at the last probe."""
     lowest: Lowest
 
 
@@ -103,9 +112,10 @@ def _along(
     """Bisect the logarithm of the distance at which the deviance has risen a little.
 
     That needs no scale, and its last points fall in whatever dip comes before the rise. Returns the
-    lowest point and the curvature, which is infinite if there is no room.
+    lowest point and the curvature, which is infinite if a bound comes before the rise.
     """
     here = search.here
+    least_rise = NEAR * here.unit + 8 * here.rounding
 
     def probe(bracket: _Bracket) -> _Bracket:
         """The first is the farthest, and the last shows the rise's shape."""
@@ -114,7 +124,7 @@ def _along(
         distance = jnp.where(is_first, bracket.far, jnp.where(is_last, bracket.far / 2, middle))
         point = jnp.clip(origin.point + distance * direction, *(bounds or (None, None)))
         rise = (found := deviance(point)) - origin.deviance
-        is_far = is_first | ~(is_last | (rise < NEAR * here.unit + 8 * here.rounding))
+        is_far = is_first | ~(is_last | (rise < least_rise))
         has_no_effect = is_first & (jnp.abs(rise) <= here.rounding)
         return _Bracket(
             near=jnp.where(is_far, bracket.near, distance),
@@ -131,7 +141,8 @@ def _along(
     share = last.last_rise / last.far_rise
     is_smooth = (_SMOOTH_SHARES[0] < share) & (share < _SMOOTH_SHARES[1])
     curvature = jnp.where(is_smooth, last.far_rise / jnp.sum((last.far * direction) ** 2), 0)
-    return last.lowest, jnp.where(farthest > 0, curvature, jnp.inf)
+    has_room = (farthest >= _FARTHEST) | ~(last.far_rise < least_rise)
+    return last.lowest, jnp.where(has_room, curvature, jnp.inf)
 
 
 def rescaling(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
@@ -164,46 +175,47 @@ def rescaling(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
     return lax.while_loop(lambda state: state[0].any(), try_next, first)[2].point
 
 
-def is_off(search: Search) -> jax.Array:
+def is_off(search: Search) -> Array:
     """Which parameters have lost their effect."""
     return search.here.quadratic.lengths <= _FADED * search.first_lengths
 
 
 def switching_on(
-    search: Search,
-    deviance: Deviance,
-    bounds: tuple[jax.Array, jax.Array],
-    is_switch: jax.Array,
-    lowest: Lowest,
+    search: Search, deviance: Deviance, bounds: Bounds, is_switch: jax.Array, lowest: Lowest
 ) -> Lowest:
-    """Look for a place where a part of the model that a bound has switched off would help.
+    """Look for a place where a peak that has lost its effect would help.
 
-    The part is put back as it started, but faint, and each of its parameters is scanned.
+    The peak is put back as it started, but faint, and each of its parameters is scanned in turn.
     """
-    count, at_start, (lower, upper) = len(search.point), search.first_lengths, bounds
-    places, can_move = jnp.arange(count), lower < upper
-    is_reset = is_off(search) & can_move
-    lengths = jnp.where(is_reset, at_start, search.here.quadratic.lengths)
-    releases = _RELEASE * jnp.sqrt(search.here.unit) / lengths
-    released = search.point + jnp.where(search.point < upper, releases, -releases)
+    here, point, start, at_start = search.here, search.point, search.start, search.first_lengths
+    places, (lower, upper) = jnp.arange(len(point)), bounds or (point - jnp.inf, point + jnp.inf)
+    is_reset = is_off(search) & (lower < upper)
+    lengths = jnp.where(is_reset, at_start, here.quadratic.lengths)
+    zeros = jnp.where(on_bound(point, bounds), point, jnp.clip(0, lower, upper))
+    releases = _RELEASE * jnp.sqrt(here.unit) / lengths
+    released = zeros + jnp.where((zeros < upper) & (zeros <= start), releases, -releases)
     # A peak's effect, over that of a unit change of its position, is about its width.
-    effects = jnp.maximum(releases, jnp.abs(search.start - search.point)) * at_start
+    effects = jnp.maximum(releases, jnp.abs(start - zeros)) * at_start
 
     def scan_next(state: tuple[jax.Array, Lowest]) -> tuple[jax.Array, Lowest]:
         is_due, lowest = state
-        switch, k = jnp.divmod(jnp.argmax(is_due), count)
-        base = jnp.where(
-            places == switch, released, jnp.where(is_reset, search.start, search.point)
-        )
+        switch, k, side = jnp.unravel_index(jnp.argmax(is_due), is_due.shape)
+        base = jnp.where(places == switch, released, jnp.where(is_reset, start, point))
         width = jnp.where(at_start[k] > 0, effects[switch] / at_start[k], base[k] / 20)
 
-        def probe(lowest: Lowest, distance: jax.Array) -> tuple[Lowest, None]:
-            point = jnp.clip(jnp.where(places == k, base + distance * width, base), lower, upper)
-            return lowest.or_lower(point, deviance(point), search), None
+        def probe(scan: _Scan) -> _Scan:
+            there = jnp.where(places == k, base + (1 - 2 * side) * scan.distance * width, base)
+            found = deviance(inside := jnp.clip(there, lower, upper))
+            has_effect = jnp.abs(found - here.deviance) > SLIGHT * here.unit + here.rounding
+            has_left = (inside[k] != there[k]) | (scan.has_effect & ~has_effect)
+            onward = scan.distance + jnp.maximum(1, scan.distance / _EVEN_SCAN)
+            lowest = scan.lowest.or_lower(inside, found, search)
+            return _Scan(jnp.where(has_left, jnp.inf, onward), has_effect, lowest)
 
-        return is_due.at[switch, k].set(False), lax.scan(probe, lowest, _SCAN.astype(base.dtype))[0]
+        first = _Scan(side.astype(point.dtype), jnp.bool_(False), lowest)
+        last = lax.while_loop(lambda scan: scan.distance <= _LONGEST_SCAN, probe, first)
+        return is_due.at[switch, k, side].set(False), last.lowest
 
-    is_due = (
-        (is_switch & can_move & (lengths > 0))[:, None] & is_reset & (places[:, None] != places)
-    )
+    is_due = (is_switch & (lower < upper) & (lengths > 0))[:, None] & is_reset
+    is_due = jnp.stack([is_due & (places[:, None] != places)] * 2, axis=-1)
     return lax.while_loop(lambda state: state[0].any(), scan_next, (is_due, lowest))[1]

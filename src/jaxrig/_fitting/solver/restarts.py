@@ -15,7 +15,6 @@ from jax import lax
 from jaxrig._fitting.solver import levenberg_marquardt, probes
 from jaxrig._fitting.solver.levenberg_marquardt import (
     NEAR,
-    SLIGHT,
     Bounds,
     Expansion,
     Search,
@@ -37,7 +36,7 @@ class _Doubts(NamedTuple):
     is_unconfirmed: jax.Array
     """Its own axis may lead lower."""
     is_switch: jax.Array
-    """It is on a bound, where it may have switched others off."""
+    """It may be the height of a peak that is switched off, or has left the data."""
 
 
 def run(
@@ -55,18 +54,21 @@ def run(
     return lax.while_loop(lambda search: search.is_running, attempt, search)
 
 
-def needs_review(search: Search, bounds: Bounds) -> jax.Array:
+def needs_review(search: Search, bounds: Bounds) -> Array:
     """Whether `review` could change a search. Few need it, so it is compiled apart if it can be."""
     doubts = _doubts(search, bounds)
     has_doubts = doubts.is_unconfirmed.any() | doubts.is_switch.any() | search.is_misscaled
     return has_doubts & ~search.is_reviewed
 
 
-def is_level_on_bound(search: Search, bounds: Bounds) -> jax.Array:
+def is_level_on_bound(search: Search, bounds: Bounds) -> Array:
     """Which parameters rest on a bound with no slope, where a perturbation may have been lost."""
-    quadratic = search.here.quadratic
-    is_level = quadratic.descent**2 <= SLIGHT * search.here.unit * quadratic.lengths**2
-    return is_level & levenberg_marquardt.on_bound(search.point, bounds)
+    point, quadratic = search.point, search.here.quadratic
+    if bounds is None:
+        return jnp.zeros(point.shape, bool)
+    rounding = jnp.finfo(point.dtype).eps ** 0.4 * jnp.sqrt(search.here.unit)
+    is_near = jnp.minimum(point - bounds[0], bounds[1] - point) * quadratic.lengths <= rounding
+    return is_near & (jnp.abs(quadratic.descent) <= rounding * quadratic.lengths)
 
 
 def _doubts(search: Search, bounds: Bounds) -> _Doubts:
@@ -74,16 +76,16 @@ def _doubts(search: Search, bounds: Bounds) -> _Doubts:
     has_converged = search.status == FitStatus.CONVERGED.value
     is_on_bound = levenberg_marquardt.on_bound(search.point, bounds)
     is_flat = (search.here.quadratic.lengths == 0) | is_level_on_bound(search, bounds)
-    is_switch = is_on_bound & (has_stalled | has_converged) & probes.is_off(search).any()
-    return _Doubts(is_flat, has_stalled | (has_converged & is_flat), is_switch)
+    is_off = probes.is_off(search)
+    is_switch = (is_on_bound & has_converged) | ((is_on_bound | is_off) & has_stalled)
+    return _Doubts(is_flat, has_stalled | (has_converged & is_flat), is_switch & is_off.any())
 
 
 def review(search: Search, deviance: probes.Deviance, bounds: Bounds) -> Search:
     """Confirm a search that has ended, or set it running again from a better point."""
     here, (is_flat, is_unconfirmed, is_switch) = search.here, _doubts(search, bounds)
     lowest, curvature = probes.along_axes(search, deviance, bounds, is_unconfirmed, is_flat)
-    if bounds is not None:
-        lowest = probes.switching_on(search, deviance, bounds, is_switch, lowest)
+    lowest = probes.switching_on(search, deviance, bounds, is_switch, lowest)
     start = jnp.where(search.is_misscaled, probes.rescaling(search, deviance, bounds), lowest.point)
     if here.hessian is None:
         search = _with_measured_curvature(search, curvature, bounds)

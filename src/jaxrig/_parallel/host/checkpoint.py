@@ -339,7 +339,7 @@ class Checkpoint(ChunkFiles):
             return True
         rows = list(saved.values()), self._checks.again(list(saved))
         if self._revisions:  # another JAX moves a method's last digits, as a revision does
-            return self._layout.holds(*map(_stacked, rows)).mean() >= _LEAST_SHARE_THAT_AGREES
+            return bool(self._layout.holds(*map(_stacked, rows)).mean() >= _LEAST_SHARE_THAT_AGREES)
         return all(map(spot_checks.agree, *rows))
 
     def _is_revised(self, saved: dict[str, Any]) -> bool:

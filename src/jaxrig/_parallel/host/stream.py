@@ -64,7 +64,7 @@ class Stream:
         if (folder := self._options.checkpoint) is None:
             return None
         if self._is_divided and _peers.rank:
-            return ChunkFiles(folder, _peers.barrier(), self._program.result_types).follow()
+            return ChunkFiles(folder, _peers.barrier(), self._trace).follow()
         checks = SpotChecks(self._trace, self._job, self._recompute, self._plan.workers)
         saved = stack.enter_context(Checkpoint(folder, self._trace, self._job, checks))
         if self._slice_size < self._job.length:
@@ -126,7 +126,7 @@ class Stream:
 
     def _recompute(self, items: list[int]) -> list[Row]:
         results = ScatteredResults()
-        self._compute(results, [range(item, item + 1) for item in items], lambda finished: None)
+        self._compute(results, merge([range(i, i + 1) for i in items]), lambda finished: None)
         return [results.rows[item] for item in items]
 
     def _compute(
