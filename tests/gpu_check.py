@@ -1,13 +1,16 @@
 """Checks jaxrig on a GPU, with no network and nothing installed: `python3 tests/gpu_check.py`.
 
-Packages that the machine lacks may be on PYTHONPATH. The benchmarks' reports are written to
-gpu-bench.json and gpu-speed.json, in the folder that $OUT names or else in the working folder.
+Packages that the machine lacks may be on PYTHONPATH. Each step writes a report, such as
+gpu-calls.xml or gpu-speed.json, in the folder that $OUT names or else in the working folder.
 """
 
 import argparse
+import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 NOISE = 0.05
 H100_SPEED_UP, H100_SHARE_OF_COPY = 1.6, 0.8
+SECONDS_TO_REPORT = 20
 
 
 def python_that_finds_jaxrig(folder):
@@ -28,18 +32,45 @@ def python_that_finds_jaxrig(folder):
     return Path(folder, "bin", "python")
 
 
-def passes(python, *words, **variables):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    env |= variables
-    return subprocess.run([python, *map(str, words)], cwd=ROOT, env=env).returncode == 0
+@dataclasses.dataclass
+class Python:
+    """Runs a step's command, within its limits."""
+
+    path: Path
+    seconds: float
+    workers: int
+
+    def passes(self, *words, **variables):
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        env |= {"PYTHONUNBUFFERED": "1"} | variables
+        process = subprocess.Popen([self.path, *map(str, words)], cwd=ROOT, env=env)
+        try:
+            return process.wait(self.seconds) == 0
+        except subprocess.TimeoutExpired:
+            print(f"\nThe step is stopped, after {self.seconds:g} s.", flush=True)
+            stop(process)
+            return False
+
+    def pytest_passes(self, step, *words, **variables):
+        # pytest-benchmark, if the machine has it, warns under xdist, and warnings are errors here.
+        options = ["-p", "no:benchmark", f"--junitxml={report_path(f'gpu-{step}.xml')}"]
+        if importlib.util.find_spec("xdist"):
+            options += ["-n", "auto", "--maxprocesses", self.workers, "--dist", "worksteal"]
+        return self.passes("-m", "pytest", *options, *words, **variables)
 
 
-def pytest_passes(python, most_workers, *words, **variables):
-    # pytest-benchmark, if the machine has it, warns under xdist, and warnings are errors here.
-    options = ["-p", "no:benchmark"]
-    if importlib.util.find_spec("xdist"):
-        options += ["-n", "auto", "--maxprocesses", most_workers]
-    return passes(python, "-m", "pytest", *options, *words, **variables)
+def stop(process):
+    """Ctrl-C has pytest write its report. A process that waits for a hung kernel must be killed."""
+    import psutil
+
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(SECONDS_TO_REPORT)
+    for member in (*family, process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
 
 
 def report_path(name):
@@ -53,24 +84,24 @@ def one_gpu():
 
 def gpu(python):
     """The kernels' tests on the GPU, and every other test that is marked for one."""
-    return pytest_passes(python, 4, "--gpu", "-k", "kernels or gpu")
+    return python.pytest_passes("gpu", "--gpu", "-k", "kernels or gpu")
 
 
 def calls(python):
     """The tests of `map`, fits, chains and NaNs on one GPU."""
     folders = (f"tests/{name}" for name in ("compile", "parallel", "fitting", "sampling", "nans"))
-    return pytest_passes(python, 8, "--gpu", "-m", "not fresh", *folders, **one_gpu())
+    return python.pytest_passes("calls", "--gpu", "-m", "not fresh", *folders, **one_gpu())
 
 
 def speed(python):
     script, path = "tests/benchmarks/gpu_speed.py", report_path("gpu-speed.json")
-    return passes(python, script, "--json", path, **one_gpu())
+    return python.passes(script, "--json", path, "--workers", python.workers, **one_gpu())
 
 
 def bench(python):
     path = report_path("gpu-bench.json")
     settings = {"JAXRIG_PLATFORM": "gpu", "JAXRIG_CACHE_DIR": "off"}
-    if not passes(python, "-m", "jaxrig", "bench", "--json", path, **settings):
+    if not python.passes("-m", "jaxrig", "bench", "--json", path, **settings):
         return False
     missed = misses(json.loads(path.read_text()))
     print(*missed or ["Every target is met."], sep="\n", flush=True)
@@ -79,7 +110,7 @@ def bench(python):
 
 def suite(python):
     """The whole suite, which expects several devices and so runs on the CPU."""
-    return pytest_passes(python, 8, CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")
+    return python.pytest_passes("suite", CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")
 
 
 def misses(report):
@@ -102,11 +133,14 @@ def main():
     steps = {step.__name__: step for step in (gpu, calls, bench, speed, suite)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"any of {', '.join(steps)}; by default all")
-    names = parser.parse_args().steps or list(steps)
+    parser.add_argument("--seconds", type=float, default=3600, help="the limit for each step")
+    parser.add_argument("--workers", type=int, default=4, help="the most processes in a step")
+    arguments = parser.parse_args()
+    names = arguments.steps or list(steps)
     if unknown := set(names) - set(steps):
         parser.error(f"{min(unknown)} is not one of {', '.join(steps)}")
     with tempfile.TemporaryDirectory() as folder:
-        python = python_that_finds_jaxrig(folder)
+        python = Python(python_that_finds_jaxrig(folder), arguments.seconds, arguments.workers)
         outcomes = {name: steps[name](python) for name in names}
     for name, has_passed in outcomes.items():
         print(f"{name}: {'passed' if has_passed else 'FAILED'}")
