@@ -8,6 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver
 from triton.compiler import ASTSource
+from triton.language import core
+from triton.language.extra.hip import libdevice as amd_libdevice
 
 from jaxrig._triton import frame
 from jaxrig._triton.launches import TRITON_LOCK, GpuType, Launch
@@ -18,6 +20,15 @@ vars(driver).setdefault("TMA_TF32", 0)
 import jax_triton  # noqa: E402
 
 _CLOCKS = {"cuda": frame.cuda_clock, "rocm": frame.rocm_clock}
+
+
+def _amd_rint(x: Any, _semantic: Any = None) -> Any:
+    """Rounds to the nearest whole number. Triton 3.6 leaves this out of AMD's library."""
+    symbols = {(x.dtype,): (f"__ocml_rint_f{x.dtype.primitive_bitwidth}", x.dtype)}
+    return core.extern_elementwise("", "", [x], symbols, is_pure=True, _semantic=_semantic)
+
+
+vars(amd_libdevice).setdefault("rint", core.extern(_amd_rint))
 
 
 def run(target: GpuType, launch: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
