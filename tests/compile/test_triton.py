@@ -75,6 +75,44 @@ def test_float32_compiles_with_no_float64(gpu):
     assert "f64" not in re.sub(r'"[^"]*"', "", code["ttir"])
 
 
+def with_its_sums(length, beside=0):
+    """Gives each element its thread's copy of a sum of products. A vector `beside` adds warps."""
+
+    def fn(p):
+        def step(_, state):
+            y, _, other = state
+            return jnp.sin(y), jnp.sum(y * y) + 0 * y, jnp.sin(other)
+
+        y = p[0] * np.linspace(1, 2, length) + p[1]
+        return lax.fori_loop(0, 20, step, (y, y, p[0] * np.arange(beside)))[1:]
+
+    return fn
+
+
+SUMS = [(17, 0), (32, 0), (64, 0), (128, 0), (32, 512), (128, 512), (256, 512), (512, 0)]
+
+
+@pytest.mark.parametrize(("length", "beside"), SUMS)
+def test_no_product_is_fused_with_another_threads_term(length, beside):
+    ptx = stages(with_its_sums(length, beside), ("cuda", 90))["ptx"]
+    received = set(re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", ptx))
+    additions = set()
+    for op, result, operands in re.findall(r"^\s*([\w.]+)\s+(%\w+), (.*);", ptx, re.MULTILINE):
+        if received.intersection(re.findall(r"%\w+", operands)):
+            if op.startswith(("add", "fma")) and op.endswith("f64"):
+                additions.add(op.partition(".")[0])
+            elif op.startswith(("mov", "cvt", "shl", "or")):  # these join a float64's halves
+                received.add(result)
+    assert additions == {"add"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "beside"), SUMS)
+def test_threads_agree_on_a_sum_on_a_gpu(length, beside):
+    sums, _ = jaxrig.map(with_its_sums(length, beside), XS, lowering="triton")
+    np.testing.assert_array_equal(np.ptp(np.asarray(sums), axis=1), 0)
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize("call", [jaxrig.map, jaxrig.map_sum])

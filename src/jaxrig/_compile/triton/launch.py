@@ -51,7 +51,7 @@ class FusedKernel:
             for x in kernel.tables
         ]
         function = generated.load(kernel.text, is_interpreted=gpu.platform == "cpu")
-        call = launches.launcher(gpu.runner, {"num_warps": kernel.warps, "num_stages": 1}, False)
+        call = launches.launcher(gpu.runner, _options(kernel, gpu), False)
         found = call(
             np.array([count], np.int32), *tables, kernel=function, out_type=types, grid=tiles
         )
@@ -60,6 +60,14 @@ class FusedKernel:
             buffers[source.in_memory(x.dtype)][slot : slot + (length or 1), :count].astype(x.dtype)
             for (x, length), slot in zip(self.flat.outputs, kernel.slots, strict=True)
         ]
+
+
+def _options(kernel: source.KernelSource, gpu: Gpu) -> dict[str, int]:
+    # Threads add in pairs, and fma(a, a, b * b) is not fma(b, b, a * a). So if each held just one
+    # product, they would disagree on the sum, and some could leave a loop without the others.
+    threads = kernel.warps * (64 if gpu.platform == "rocm" else 32)
+    may_fuse = kernel.narrowest_sum > threads
+    return {"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": may_fuse}
 
 
 def _suits_a_thread_per_item(flat: FlatProgram, widest: int) -> bool:

@@ -45,6 +45,8 @@ class KernelSource:
     warps: int
     widest: int
     """The width of its widest tensor. If that is 1, a buffer's items lie along its last axis."""
+    narrowest_sum: float
+    """The least width of a sum of floats; infinite if there is none."""
 
 
 def write(flat: FlatProgram) -> KernelSource:
@@ -101,8 +103,10 @@ class _Printer:
         lines = [*(f"    {line}" for line in self._preamble(lengths - {0})), *self._lines]
         text = f"{_HEADER}def fused({', '.join(arguments)}):\n" + "\n".join(lines) + "\n"
         slots = [self._slots[output] for output in flat.outputs]
+        sums = (x for x in flat.nodes if x.op == "reduce" and x.detail[0] == "add")
+        least = min((_width(x.detail[1]) for x in sums if x.dtype.kind == "f"), default=np.inf)
         self.source = KernelSource(
-            text, self._tables, dict(self._buffers), slots, self._items, warps, widest
+            text, self._tables, dict(self._buffers), slots, self._items, warps, widest, least
         )
 
     def _preamble(self, lengths: set[int]) -> Iterator[str]:
