@@ -90,8 +90,8 @@ def _is_faster_on_cpu(job: Job, options: Options, program: Program) -> bool:
     cost = program.cost
     if not cost.launches or cost.mesh_devices or options.devices or options.backend:
         return False
-    is_named = state.unapplied()["platform"].value != "auto" or options.lowering == "triton"
-    if is_named or _jax_internals.option("jax_default_device") or not hardware.host_devices():
+    is_named = options.lowering == "triton" or _jax_internals.option("jax_default_device")
+    if is_named or not hardware.host_devices():
         return False
     batch, _ = sizes.batch_size(program, options._replace(lowering="vmap"), on_accelerator=True)
     batches = math.ceil(job.length / batch)
@@ -100,7 +100,8 @@ def _is_faster_on_cpu(job: Job, options: Options, program: Program) -> bool:
     arrays = filter(hardware.is_on_accelerator, (*job.items, *job.broadcast_args))
     moved = sum(x.nbytes for x in arrays) + job.length * program.result_bytes
     on_cpu: float = cost.work * math.ceil(job.length / cores) + _BYTE_WORK * moved
-    return on_cpu < _LAUNCH_WORK * launches
+    # The setting comes last, as reading it anew can take milliseconds.
+    return on_cpu < _LAUNCH_WORK * launches and state.unapplied()["platform"].value == "auto"
 
 
 class _Planner:

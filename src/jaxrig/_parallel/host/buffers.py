@@ -6,7 +6,7 @@ pass through the host only for a checkpoint or a cluster, which need them as byt
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxrig._compile import executables
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import Cost, size_in_bytes
@@ -65,7 +66,7 @@ class DeviceResults:
 
     def __init__(self, span: range, types: Sequence[Any], device: Device) -> None:
         self.span, self._here = span, meshes.on_all((device,))
-        self.arrays = [jnp.zeros((len(span), *y.shape), y.dtype, device=device) for y in types]
+        self.arrays = _zeros(tuple(((len(span), *y.shape), y.dtype) for y in types), self._here)()
         self._lock = threading.Lock()  # each update uses up the arrays that it is given
 
     def put(self, span: range, results: Sequence[Array]) -> None:
@@ -130,6 +131,12 @@ def _send(chunk: np.ndarray, destination: Sharding) -> Array:
     rows = max(1, sizes.PIECE_BYTES // max(1, chunk[0].nbytes))
     pieces = [meshes.place(chunk[i : i + rows], destination) for i in range(0, len(chunk), rows)]
     return pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
+
+
+@executables.cached
+def _zeros(types: tuple[Any, ...], sharding: Sharding) -> Callable[[], list[Array]]:
+    """Makes arrays of these shapes and dtypes in one dispatch, where `jnp.zeros` needs several."""
+    return jax.jit(lambda: [jnp.zeros(*each) for each in types], out_shardings=sharding)
 
 
 @functools.partial(jax.jit, static_argnums=2)
