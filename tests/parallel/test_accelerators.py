@@ -348,6 +348,13 @@ def no_platform_named(monkeypatch):
     state.unapplied.cache_clear()
 
 
+@pytest.fixture
+def no_generated_kernels():
+    """On a real GPU a kernel would be taken, and hide the choice between XLA and the CPU."""
+    with jaxrig.override(kernels="xla"):
+        yield
+
+
 def decay_rate(y):
     solver = optx.LevenbergMarquardt(rtol=1e-10, atol=1e-10)
     t = np.linspace(0, 1, 9)
@@ -371,7 +378,7 @@ def test_loops_of_small_steps_go_to_the_cpu(accelerators):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
 @pytest.mark.parametrize("cores", [2, 16])
 def test_the_choice_follows_what_was_measured_on_an_h100(problems, monkeypatch, cores):
     """There, 4,096 solver fits took 4.7 s and the CPU 0.14 s; a million small fits took 0.5 s."""
@@ -393,7 +400,7 @@ def test_small_chains_go_to_the_cpu(caplog):
     assert posterior.samples["mean"].mean() == pytest.approx(3, abs=0.1)
 
 
-@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
 def test_other_work_stays_on_the_accelerator():
     def power(x):
         return jax.lax.fori_loop(0, 100, lambda _, y: y @ y, x * jnp.eye(512)).sum()
@@ -404,15 +411,23 @@ def test_other_work_stays_on_the_accelerator():
     assert not uses_cpu(jnp.exp, np.ones(100))  # no loop
 
 
-@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
 def test_named_devices_are_kept(accelerators):
     assert not uses_cpu(countdown, np.ones(100), devices=1)
     with jax.default_device(accelerators[0]):
         assert not uses_cpu(countdown, np.ones(100))
 
 
+@pytest.mark.usefixtures("no_generated_kernels")
 def test_a_named_platform_is_kept():
     assert not uses_cpu(countdown, np.ones(100))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("no_platform_named", "with_triton")
+def test_loops_that_make_a_kernel_stay_on_the_gpu():
+    plan = jaxrig.explain(countdown, np.ones(100))
+    assert (plan.lowering, plan.devices[0].platform) == ("triton", "gpu")
 
 
 @pytest.mark.usefixtures("no_platform_named")
