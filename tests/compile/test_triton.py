@@ -1,6 +1,7 @@
 """Generated kernels, short of a GPU: they compile, lower, are kept, and are checked before use."""
 
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ from jax.experimental.ode import odeint
 
 import jaxrig
 from jaxrig import kernels
-from jaxrig._compile.triton import operations
+from jaxrig._compile import guards
+from jaxrig._compile.triton import check, operations
 from jaxrig._hardware import devices as hardware
 from jaxrig._triton import gpus
 
@@ -41,6 +43,16 @@ def path_in_a_branch(p):
     return lax.cond(p[0] > 0.7, misfit, lambda: (0.0, GRID > 2))
 
 
+def shared_steps(p):
+    """Every item takes the same steps, so the body of the loop does not read its test."""
+
+    def step(state):
+        count, y = state
+        return count + 1, y.at[count].add(y[count - 1])
+
+    return lax.while_loop(lambda state: state[0] ** 2 < 999, step, (0, p[0] * GRID))[1]
+
+
 def every_operation(p):
     x, y = p
     unary = operations.LIBDEVICE.keys() - {"atan2", "fma", "nextafter", "pow", "rint"}
@@ -60,7 +72,7 @@ def stages(fn, gpu, dtype=np.float64):
 
 
 @pytest.mark.parametrize("gpu", [("cuda", 80), ("cuda", 90), ("rocm", "gfx942")], ids=str)
-@pytest.mark.parametrize("fn", [ode, vector_state, path_in_a_branch, every_operation])
+@pytest.mark.parametrize("fn", [ode, vector_state, path_in_a_branch, shared_steps, every_operation])
 def test_float64_compiles_with_no_float32(fn, gpu):
     code = stages(fn, gpu)
     assert "f64" in code["ttir"]
@@ -73,6 +85,26 @@ def test_float32_compiles_with_no_float64(gpu):
     with jax.enable_x64(False):
         code = stages(lambda p: every_operation(p)[0], gpu, np.float32)
     assert "f64" not in re.sub(r'"[^"]*"', "", code["ttir"])
+
+
+def of_a_subnormal(x):
+    names = ("sqrt", "floor", "ceil", "sin", "tanh", "log1p", "expm1", "cbrt")
+    return [*(getattr(jnp, name)(x) for name in names), lax.rsqrt(x), lax.rem(x, 3 * x)]
+
+
+def test_subnormal_float32_is_not_taken_for_zero():
+    def fn(p):
+        return jnp.sqrt(p[0]), jnp.floor(p[0]), jnp.ceil(p[0]), jnp.log1p(p[0]), jnp.sin(p[0])
+
+    with jax.enable_x64(False):
+        assert ".ftz" not in stages(fn, ("cuda", 90), np.float32)["ptx"]
+
+
+@pytest.mark.gpu
+def test_subnormal_float32_on_a_gpu():
+    xs = np.float32([1e-40, -1e-40, 1e-38])
+    found = jaxrig.map(of_a_subnormal, xs, lowering="triton")
+    np.testing.assert_allclose(found, jax.vmap(of_a_subnormal)(xs), rtol=1e-4)
 
 
 def with_its_sums(length, beside=0):
@@ -207,6 +239,49 @@ def test_chaos_is_no_fault(gpu):
     assert jaxrig.explain(logistic_map, XS).lowering == "triton"
 
 
+@pytest.mark.parametrize(
+    ("rows", "lowering"), [([1], "triton"), ([0], "vmap"), (range(1, 64, 2), "vmap")], ids=str
+)
+def test_rounding_may_tip_a_few_unsteady_items_into_nan(gpu, rows, lowering):
+    def logistic_map(rate):
+        return lax.fori_loop(0, 300, lambda _, x: rate * x - rate * x * x, 0.3)
+
+    rates = np.tile([2.5, 3.9], 35)  # which settles, and which is chaotic
+    gpu.fault = lambda y: y.at[0, np.array(rows)].set(np.nan)
+    with warnings.catch_warnings(action="ignore", category=jaxrig.JaxrigWarning):
+        assert jaxrig.explain(logistic_map, rates).lowering == lowering
+
+
+def test_the_host_decides_if_xla_is_wrong_on_the_gpu(gpu, monkeypatch):
+    def evaluator(program, target, host=None, sound=check._evaluator):
+        error = 1e-3 * (target.lowering == "vmap" and host is None)
+        return lambda *given: [y + error for y in sound(program, target, host)(*given)]
+
+    monkeypatch.setattr(check, "_evaluator", evaluator)
+    assert jaxrig.explain(vector_state, XS).lowering == "triton"
+
+
+@pytest.mark.gpu
+def test_float32_products_pass_the_check_on_a_gpu():
+    table = np.random.default_rng(0).normal(size=(16, 64)).astype(np.float32)
+    xs = np.random.default_rng(1).normal(size=(256, 64)).astype(np.float32)
+    found = jaxrig.map(lambda x, table: table @ x, xs, args=(table,), lowering="triton")
+    np.testing.assert_allclose(found, xs.astype(float) @ table.T, atol=1e-4)
+
+
+def test_a_counted_loop_that_no_item_reaches_does_not_hold_up_the_check(gpu):
+    def fn(p):
+        def ages():
+            return lax.fori_loop(0, 10**9, lambda _, y: jnp.sin(y), p[1])
+
+        return lax.cond(p[0] > 9, ages, lambda: p[1])
+
+    guarded = guards.apply(jax.make_jaxpr(fn)(XS[0]).jaxpr)
+    batched = jax.make_jaxpr(jax.vmap(lambda p: jax.core.eval_jaxpr(guarded, (), p)))(XS)
+    assert lax.scan_p not in {eqn.primitive for eqn in batched.eqns}  # so as to fail, and not hang
+    np.testing.assert_array_equal(jaxrig.map(fn, XS, lowering="triton"), XS[:, 1])
+
+
 def test_a_long_job_is_many_launches(gpu):
     def fn(p):
         return lax.while_loop(
@@ -218,7 +293,7 @@ def test_a_long_job_is_many_launches(gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fn", [ode, vector_state, path_in_a_branch])
+@pytest.mark.parametrize("fn", [ode, vector_state, path_in_a_branch, shared_steps])
 def test_on_a_gpu(fn):
     xs = np.random.default_rng(0).uniform(0.5, 1, (100_003, 2))
     assert jaxrig.explain(fn, xs, devices=1).lowering == "triton"

@@ -6,8 +6,9 @@ end: its test was written for the items that reach it. So here each branch and e
 whether its item is *active*, and the loops inside it add that to their tests.
 
 Some equations cannot be told. A custom derivative has a fixed signature; a host callback, which may
-raise, has no test; and Equinox's loops and checks look at all items at once. There an inactive item
-borrows the operands of an active one, and the equation is skipped if there is none.
+raise, has no test, nor has a long counted loop; and Equinox's loops and checks look at all items at
+once. There an inactive item borrows the operands of an active one, and the equation is skipped if
+there is none.
 """
 
 import functools
@@ -27,9 +28,11 @@ from jax.extend.core import (
 )
 from jax.interpreters import ad, batching, mlir
 
+from jaxrig._jaxpr import cost
 from jaxrig._jaxpr.traversal import Array, bind, equations, rewrite, split_loop_operands, walk
 
 _ACROSS_ITEMS = frozenset(("nonbatchable", "unvmap_all", "unvmap_any", "unvmap_max"))
+_MOST_IDLE_LAUNCHES = 2**16  # of a counted loop's kernels, which take a GPU a tenth of a second
 
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
@@ -75,7 +78,10 @@ def _is_branch(eqn: JaxprEqn) -> bool:
 
 def _may_hang(eqn: JaxprEqn) -> bool:
     """Or raise. One that takes a mutable reference is left alone, as that cannot be borrowed."""
-    is_risky = not _primitives(eqn).isdisjoint(("while", "pure_callback"))
+    names = _primitives(eqn)
+    is_risky = not names.isdisjoint(("while", "pure_callback")) or (
+        "scan" in names and cost.of_equation(eqn).launches > _MOST_IDLE_LAUNCHES
+    )
     return is_risky and all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars)
 
 

@@ -39,7 +39,7 @@ def run(target: GpuType, launch: Launch, *arrays: jax.Array) -> Sequence[jax.Arr
         out_type=list(launch.outputs.values()),
         grid=launch.grid,
         compute_capability=target.architecture if target.platform == "cuda" else None,
-        backend_options=_options(launch),
+        backend_options=_options(target, launch),
         **launch.unused_outputs,
         **_constants(target, launch),
     )
@@ -62,7 +62,7 @@ def stages(target: GpuType, launch: Launch) -> dict[str, Any]:
         compiled = triton.compile(
             ASTSource(frame.frame, signature, constants, aligned),
             target=GPUTarget(backend, target.architecture, lanes),
-            options=_options(launch),
+            options=_options(target, launch),
         )
     return dict(compiled.asm)
 
@@ -84,9 +84,11 @@ def _constants(target: GpuType, launch: Launch) -> dict[str, Any]:
     return launch.frame_constants(constants, _CLOCKS[target.platform])
 
 
-def _options(launch: Launch) -> dict[str, Any]:
+def _options(target: GpuType, launch: Launch) -> dict[str, Any]:
+    # NVIDIA's functions would take a subnormal float32 for zero, where XLA's do not.
+    subnormals = {"enable_reflect_ftz": False} if target.platform == "cuda" else {}
     # Triton 3.9 warns that its default for fused multiply-adds will change.
-    return {"enable_fp_fusion": True, **dict(launch.options)}
+    return {"enable_fp_fusion": True, **subnormals, **dict(launch.options)}
 
 
 def _pointer(x: jax.ShapeDtypeStruct) -> Any:

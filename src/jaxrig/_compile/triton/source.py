@@ -199,7 +199,11 @@ class _Printer:
             self._say(f"{_name(x)} = {whole(loop.starts[x], x)}")
         with self._exchanging(stacked), contextlib.ExitStack() as heads:
             if loop.goes_on is not None:
-                heads.enter_context(self._under(f"while {_any(loop.goes_on, loop.active)}:"))
+                # Triton 3.6 fails on a tensor that the test reads and the body does not. So the
+                # test is a scalar, which is the last of the loop's variables.
+                going = f"going{loop.goes_on.number}"
+                self._say(test := f"{going} = {_any(loop.goes_on, loop.active)}")
+                heads.enter_context(self._under(f"while {going}:"))
             else:
                 if loop.active is not None:
                     heads.enter_context(self._under(f"if {_any(loop.active)}:"))
@@ -214,6 +218,8 @@ class _Printer:
                 self._say(f"next{x.number} = {whole(flat.nexts[x], x)}")
             for x in carries:
                 self._say(f"{_name(x)} = next{x.number}")
+            if loop.goes_on is not None:
+                self._say(test)
         for y in flat.after(loop, "final"):
             self._say(f"{_name(y)} = {_name(y.operands[0])}")
         self._spill(flat.after(loop, "final"))
