@@ -265,7 +265,8 @@ def test_the_host_decides_if_xla_is_wrong_on_the_gpu(gpu, monkeypatch):
 def test_float32_products_pass_the_check_on_a_gpu():
     table = np.random.default_rng(0).normal(size=(16, 64)).astype(np.float32)
     xs = np.random.default_rng(1).normal(size=(256, 64)).astype(np.float32)
-    found = jaxrig.map(lambda x, table: table @ x, xs, args=(table,), lowering="triton")
+    with jaxrig.override(matmul_precision="default"):  # with which XLA's keep ten bits
+        found = jaxrig.map(lambda x, table: table @ x, xs, args=(table,), lowering="triton")
     np.testing.assert_allclose(found, xs.astype(float) @ table.T, atol=1e-4)
 
 
@@ -280,6 +281,25 @@ def test_a_counted_loop_that_no_item_reaches_does_not_hold_up_the_check(gpu):
     batched = jax.make_jaxpr(jax.vmap(lambda p: jax.core.eval_jaxpr(guarded, (), p)))(XS)
     assert lax.scan_p not in {eqn.primitive for eqn in batched.eqns}  # so as to fail, and not hang
     np.testing.assert_array_equal(jaxrig.map(fn, XS, lowering="triton"), XS[:, 1])
+
+
+def test_long_data_is_left_to_xla_unless_its_steps_are_a_loop(gpu, monkeypatch):
+    """On an H100, 256 fits of 100,000 points took 561 ms with a thread each, and 18 ms in XLA."""
+    monkeypatch.setattr(check, "fault", lambda *_: None)  # the interpreter would take minutes
+    series = np.linspace(0, 1, 100_000)
+
+    def descend(p):
+        def step(rate):
+            return rate - jnp.mean((jnp.exp(rate * series) - series) * series)
+
+        return lax.while_loop(lambda rate: rate > -p[1], step, p[0])
+
+    def misfit_of_a_path(p):
+        path = lax.scan(lambda y, t: (y * p[0] + t, y), p[1], series)[1]
+        return jnp.sum((path - series) ** 2)
+
+    assert "XLA is as fast for vectors of this length" in jaxrig.explain(descend, XS).reasons[-1]
+    assert jaxrig.explain(misfit_of_a_path, XS).lowering == "triton"
 
 
 def test_a_long_job_is_many_launches(gpu):

@@ -13,7 +13,7 @@ from jaxrig._compile.flat.program import FlatProgram
 from jaxrig._compile.flat.unroll import unroll
 from jaxrig._compile.lanes.evaluate import OPERATIONS
 from jaxrig._compile.program import Program
-from jaxrig._compile.triton.launch import WIDEST_TILE, FusedKernel
+from jaxrig._compile.triton.launch import FusedKernel
 from jaxrig._jaxpr.traversal import equations, split_loop_operands, split_scan_operands
 
 # In operations. XLA takes about 2 ms for each. Triton takes 8 s for 2,700, and 84 s for 9,000.
@@ -23,6 +23,7 @@ _HIDDEN_LOOPS = frozenset(("random_gamma", "random_poisson"))
 _MOST_SHARED_SCALARS = 200
 _MOST_BYTES_PER_LANE = 2**17
 _MOST_WORK_PER_LANE = 300_000_000
+_THREAD_WORK_PER_LAUNCH = 1000
 
 
 class Fused(NamedTuple):
@@ -77,8 +78,10 @@ def objection(program: Program, lowering: str) -> str | None:
     if flat.size > _LARGEST_UNASKED[lowering]:
         return f"its {flat.size:,} operations would take too long to compile"
     if kernel:
-        is_wide = kernel.source.widest > WIDEST_TILE // 2
-        return "XLA is as fast for vectors of this length" if is_wide else None
+        # One thread may go along long vectors, if that takes less time than XLA's launches would.
+        is_brief = flat.likely_work < _THREAD_WORK_PER_LAUNCH * program.cost.launches
+        is_slow = kernel.has_long_vectors and not (kernel.source.widest == 1 and is_brief)
+        return "XLA is as fast for vectors of this length" if is_slow else None
     if _count_shared_scalars(flat) > _MOST_SHARED_SCALARS:
         return "it multiplies by shared matrices, which XLA does as fast"
     if flat.vector_bytes > _MOST_BYTES_PER_LANE:

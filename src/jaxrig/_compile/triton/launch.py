@@ -27,6 +27,7 @@ class FusedKernel:
         build = functools.partial(unroll, jaxpr, num_item_leaves, operations.NAMES)
         self.flat = build(is_serial=False)
         self.source = source.write(self.flat)
+        self.has_long_vectors = self.source.widest > WIDEST_TILE // 2
         if self.source.widest > 1 and _suits_a_thread_per_item(self.flat, self.source.widest):
             self.flat = build(is_serial=True)
             self.source = source.write(self.flat)
