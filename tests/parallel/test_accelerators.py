@@ -16,10 +16,12 @@ import optimistix as optx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from jax import lax
 from jax.extend.core import Primitive
 from numpyro.distributions import Normal
 
 import jaxrig
+from jaxrig._compile import lowering
 from jaxrig._config import state
 from jaxrig._config.record import record
 from jaxrig._hardware import devices as hardware
@@ -178,6 +180,42 @@ def test_what_follows_from_fits_whose_data_stayed_on_the_device():
         lambda fits: fits[3].bootstrap(20, key=0, method="pairs").replicates,
     ):
         np.testing.assert_allclose(use(ours), use(expected))
+
+
+def many_reductions(x):
+    def along(axis):
+        def each(names, x):
+            return {name: getattr(jnp, name)(x, axis) for name in names.split()}
+
+        running = [lax.cummax(x, axis), lax.cumsum(x, axis, True), lax.cumlogsumexp(x, axis)]
+        whole = jnp.floor(jnp.nan_to_num(x, posinf=9) * 2).astype(np.int32)
+        tests, exact = each("any all sum argmax", x > 1), each("sum max argmin cumsum", whole)
+        floats = each("sum prod max min argmax argmin cumsum cumprod var nansum nanmax", x)
+        return floats, running, tests, exact, jax.nn.logsumexp(x, axis)
+
+    return along(0), along(1), x.sum()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 4), (40, 2)])
+def test_running_sums_beside_other_reductions_on_a_gpu(shape):
+    xs = np.random.default_rng(0).normal(size=(4, *shape))
+    found = jaxrig.map(many_reductions, xs, lowering="vmap")
+    expected = jax.jit(jax.vmap(many_reductions))(jax.device_put(xs, hardware.host_devices()[0]))
+    jax.tree.map(np.testing.assert_allclose, found, expected)
+
+
+def test_running_sums_are_not_fused_with_other_reductions_for_a_gpu():
+    def is_kept_apart(fn, *args):
+        program = jaxrig.explain(fn, ROWS, args=args)._program
+        target = lowering.CompileTarget("gpu", False, False, False)
+        return "multi_output_fusion" in lowering.compiler_options(program, target).values()
+
+    for running in (jnp.cumsum, jnp.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp):
+        assert is_kept_apart(running)
+    assert is_kept_apart(lambda x: lax.reduce_window(x, 0.0, lax.add, (3,), (1,), "same"))
+    assert is_kept_apart(lambda x, weights: x * jnp.cumsum(weights), WEIGHTS)
+    assert not is_kept_apart(norm, WEIGHTS)
 
 
 def test_weakly_typed_items(backend):
