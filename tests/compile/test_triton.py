@@ -210,6 +210,18 @@ def test_a_sound_kernel_is_one_dispatch(gpu):
         assert jaxrig.explain(vector_state, XS).lowering == "vmap"
 
 
+def test_a_verdict_serves_the_next_run(gpu, monkeypatch):
+    entries, tries = {}, []
+    monkeypatch.setattr(check.cache, "read_entry", lambda key: entries.get(tuple(key)))
+    monkeypatch.setattr(check.cache, "write_entry", lambda key, x: entries.update({tuple(key): x}))
+    monkeypatch.setattr(check, "_try", lambda *given: tries.append(given))
+    for attached in (gpus.interpreter(), gpus.interpreter()):  # each has a runner of its own
+        monkeypatch.setattr(gpus, "attached", lambda attached=attached: attached)
+        check._verdicts.cache_clear()
+        assert jaxrig.explain(vector_state, XS).lowering == "triton"
+    assert len(tries) == 1
+
+
 def refuse(y):
     raise RuntimeError("ptxas gave up")
 

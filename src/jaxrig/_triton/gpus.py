@@ -19,7 +19,7 @@ _LONGEST_FAULT = 400
 class Gpu:
     platform: str
     model: str
-    runner: Runner = dataclasses.field(compare=False)
+    runner: Runner = dataclasses.field(compare=False, repr=False)  # a repr is a key in the cache
 
 
 target: contextvars.ContextVar[GpuType | None] = contextvars.ContextVar("target", default=None)
