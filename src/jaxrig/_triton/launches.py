@@ -174,7 +174,7 @@ def with_leading_axis(arrays: Sequence[jax.Array], axes: Sequence[int | None]) -
 
 def batch_shape(types: Types, depth: int) -> tuple[int, ...]:
     """The shape of the batch, after `depth` nested `vmap`s."""
-    return np.broadcast_shapes(*(x.shape[:depth] for x in types))
+    return tuple(np.broadcast_shapes(*(x.shape[:depth] for x in types)))
 
 
 def strides(x: jax.ShapeDtypeStruct, depth: int) -> list[int]:
