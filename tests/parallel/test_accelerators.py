@@ -16,10 +16,12 @@ import optimistix as optx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from jax import lax
 from jax.extend.core import Primitive
 from numpyro.distributions import Normal
 
 import jaxrig
+from jaxrig._compile import lowering
 from jaxrig._config import state
 from jaxrig._config.record import record
 from jaxrig._hardware import devices as hardware
@@ -178,6 +180,42 @@ def test_what_follows_from_fits_whose_data_stayed_on_the_device():
         lambda fits: fits[3].bootstrap(20, key=0, method="pairs").replicates,
     ):
         np.testing.assert_allclose(use(ours), use(expected))
+
+
+def many_reductions(x):
+    def along(axis):
+        def each(names, x):
+            return {name: getattr(jnp, name)(x, axis) for name in names.split()}
+
+        running = [lax.cummax(x, axis), lax.cumsum(x, axis, True), lax.cumlogsumexp(x, axis)]
+        whole = jnp.floor(jnp.nan_to_num(x, posinf=9) * 2).astype(np.int32)
+        tests, exact = each("any all sum argmax", x > 1), each("sum max argmin cumsum", whole)
+        floats = each("sum prod max min argmax argmin cumsum cumprod var nansum nanmax", x)
+        return floats, running, tests, exact, jax.nn.logsumexp(x, axis)
+
+    return along(0), along(1), x.sum()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 4), (40, 2)])
+def test_running_sums_beside_other_reductions_on_a_gpu(shape):
+    xs = np.random.default_rng(0).normal(size=(4, *shape))
+    found = jaxrig.map(many_reductions, xs, lowering="vmap")
+    expected = jax.jit(jax.vmap(many_reductions))(jax.device_put(xs, hardware.host_devices()[0]))
+    jax.tree.map(np.testing.assert_allclose, found, expected)
+
+
+def test_running_sums_are_not_fused_with_other_reductions_for_a_gpu():
+    def is_kept_apart(fn, *args):
+        program = jaxrig.explain(fn, ROWS, args=args)._program
+        target = lowering.CompileTarget("gpu", False, False, False)
+        return "multi_output_fusion" in lowering.compiler_options(program, target).values()
+
+    for running in (jnp.cumsum, jnp.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp):
+        assert is_kept_apart(running)
+    assert is_kept_apart(lambda x: lax.reduce_window(x, 0.0, lax.add, (3,), (1,), "same"))
+    assert is_kept_apart(lambda x, weights: x * jnp.cumsum(weights), WEIGHTS)
+    assert not is_kept_apart(norm, WEIGHTS)
 
 
 def test_weakly_typed_items(backend):
@@ -348,6 +386,13 @@ def no_platform_named(monkeypatch):
     state.unapplied.cache_clear()
 
 
+@pytest.fixture
+def no_generated_kernels():
+    """On a real GPU a kernel would be taken, and hide the choice between XLA and the CPU."""
+    with jaxrig.override(kernels="xla"):
+        yield
+
+
 def decay_rate(y):
     solver = optx.LevenbergMarquardt(rtol=1e-10, atol=1e-10)
     t = np.linspace(0, 1, 9)
@@ -371,7 +416,7 @@ def test_loops_of_small_steps_go_to_the_cpu(accelerators):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
 @pytest.mark.parametrize("cores", [2, 16])
 def test_the_choice_follows_what_was_measured_on_an_h100(problems, monkeypatch, cores):
     """There, 4,096 solver fits took 4.7 s and the CPU 0.14 s; a million small fits took 0.5 s."""
@@ -393,7 +438,7 @@ def test_small_chains_go_to_the_cpu(caplog):
     assert posterior.samples["mean"].mean() == pytest.approx(3, abs=0.1)
 
 
-@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
 def test_other_work_stays_on_the_accelerator():
     def power(x):
         return jax.lax.fori_loop(0, 100, lambda _, y: y @ y, x * jnp.eye(512)).sum()
@@ -404,15 +449,23 @@ def test_other_work_stays_on_the_accelerator():
     assert not uses_cpu(jnp.exp, np.ones(100))  # no loop
 
 
-@pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
 def test_named_devices_are_kept(accelerators):
     assert not uses_cpu(countdown, np.ones(100), devices=1)
     with jax.default_device(accelerators[0]):
         assert not uses_cpu(countdown, np.ones(100))
 
 
+@pytest.mark.usefixtures("no_generated_kernels")
 def test_a_named_platform_is_kept():
     assert not uses_cpu(countdown, np.ones(100))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("no_platform_named", "with_triton")
+def test_loops_that_make_a_kernel_stay_on_the_gpu():
+    plan = jaxrig.explain(countdown, np.ones(100))
+    assert (plan.lowering, plan.devices[0].platform) == ("triton", "gpu")
 
 
 @pytest.mark.usefixtures("no_platform_named")

@@ -8,6 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver
 from triton.compiler import ASTSource
+from triton.language import core
+from triton.language.extra.hip import libdevice as amd_libdevice
 
 from jaxrig._triton import frame
 from jaxrig._triton.launches import TRITON_LOCK, GpuType, Launch
@@ -20,6 +22,15 @@ import jax_triton  # noqa: E402
 _CLOCKS = {"cuda": frame.cuda_clock, "rocm": frame.rocm_clock}
 
 
+def _amd_rint(x: Any, _semantic: Any = None) -> Any:
+    """Rounds to the nearest whole number. Triton 3.6 leaves this out of AMD's library."""
+    symbols = {(x.dtype,): (f"__ocml_rint_f{x.dtype.primitive_bitwidth}", x.dtype)}
+    return core.extern_elementwise("", "", [x], symbols, is_pure=True, _semantic=_semantic)
+
+
+vars(amd_libdevice).setdefault("rint", core.extern(_amd_rint))
+
+
 def run(target: GpuType, launch: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
     outputs: Sequence[jax.Array] = jax_triton.triton_call(
         inputs=arrays,
@@ -28,7 +39,7 @@ def run(target: GpuType, launch: Launch, *arrays: jax.Array) -> Sequence[jax.Arr
         out_type=list(launch.outputs.values()),
         grid=launch.grid,
         compute_capability=target.architecture if target.platform == "cuda" else None,
-        backend_options=_options(launch),
+        backend_options=_options(target, launch),
         **launch.unused_outputs,
         **_constants(target, launch),
     )
@@ -51,7 +62,7 @@ def stages(target: GpuType, launch: Launch) -> dict[str, Any]:
         compiled = triton.compile(
             ASTSource(frame.frame, signature, constants, aligned),
             target=GPUTarget(backend, target.architecture, lanes),
-            options=_options(launch),
+            options=_options(target, launch),
         )
     return dict(compiled.asm)
 
@@ -73,9 +84,11 @@ def _constants(target: GpuType, launch: Launch) -> dict[str, Any]:
     return launch.frame_constants(constants, _CLOCKS[target.platform])
 
 
-def _options(launch: Launch) -> dict[str, Any]:
+def _options(target: GpuType, launch: Launch) -> dict[str, Any]:
+    # NVIDIA's functions would take a subnormal float32 for zero, where XLA's do not.
+    subnormals = {"enable_reflect_ftz": False} if target.platform == "cuda" else {}
     # Triton 3.9 warns that its default for fused multiply-adds will change.
-    return {"enable_fp_fusion": True, **dict(launch.options)}
+    return {"enable_fp_fusion": True, **subnormals, **dict(launch.options)}
 
 
 def _pointer(x: jax.ShapeDtypeStruct) -> Any:

@@ -45,6 +45,8 @@ class KernelSource:
     warps: int
     widest: int
     """The width of its widest tensor. If that is 1, a buffer's items lie along its last axis."""
+    narrowest_sum: float
+    """The least width of a sum of floats; infinite if there is none."""
 
 
 def write(flat: FlatProgram) -> KernelSource:
@@ -101,8 +103,10 @@ class _Printer:
         lines = [*(f"    {line}" for line in self._preamble(lengths - {0})), *self._lines]
         text = f"{_HEADER}def fused({', '.join(arguments)}):\n" + "\n".join(lines) + "\n"
         slots = [self._slots[output] for output in flat.outputs]
+        sums = (x for x in flat.nodes if x.op == "reduce" and x.detail[0] == "add")
+        least = min((_width(x.detail[1]) for x in sums if x.dtype.kind == "f"), default=np.inf)
         self.source = KernelSource(
-            text, self._tables, dict(self._buffers), slots, self._items, warps, widest
+            text, self._tables, dict(self._buffers), slots, self._items, warps, widest, least
         )
 
     def _preamble(self, lengths: set[int]) -> Iterator[str]:
@@ -195,7 +199,11 @@ class _Printer:
             self._say(f"{_name(x)} = {whole(loop.starts[x], x)}")
         with self._exchanging(stacked), contextlib.ExitStack() as heads:
             if loop.goes_on is not None:
-                heads.enter_context(self._under(f"while {_any(loop.goes_on, loop.active)}:"))
+                # Triton 3.6 fails on a tensor that the test reads and the body does not. So the
+                # test is a scalar, which is the last of the loop's variables.
+                going = f"going{loop.goes_on.number}"
+                self._say(test := f"{going} = {_any(loop.goes_on, loop.active)}")
+                heads.enter_context(self._under(f"while {going}:"))
             else:
                 if loop.active is not None:
                     heads.enter_context(self._under(f"if {_any(loop.active)}:"))
@@ -210,6 +218,8 @@ class _Printer:
                 self._say(f"next{x.number} = {whole(flat.nexts[x], x)}")
             for x in carries:
                 self._say(f"{_name(x)} = next{x.number}")
+            if loop.goes_on is not None:
+                self._say(test)
         for y in flat.after(loop, "final"):
             self._say(f"{_name(y)} = {_name(y.operands[0])}")
         self._spill(flat.after(loop, "final"))
