@@ -79,12 +79,15 @@ def test_booleans_and_conversions(agrees):
     "names",
     [
         "erf erfc erfinv ndtr ndtri log_ndtr expit logit entr",
-        "gammaln digamma i0e i1e i0",
+        "gammaln digamma i0e i0",
+        "i1e",
         "gamma spence",
         "exp1",
     ],
 )
-def test_special_functions(agrees, names):
+def test_special_functions(agrees, lowering, names):
+    if (names, lowering) == ("i1e", "triton") and jax.__version_info__ < (0, 12, 2):
+        pytest.skip("this JAX may leave it to XLA, with no definition to unroll")
     values = [0.0, 1e-3, 0.3, 0.9, 1, 1.4616, 2, 7.7, 30, -0.25, -1, -2.5, np.nan]
     agrees(functools.partial(each_of, special, names), np.array(values), rtol=1e-10)
 

@@ -54,7 +54,7 @@ def test_a_job_whose_vmap_would_need_100_gb():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", [4_000_000, 1_000_000, 200_000])
+@pytest.mark.parametrize("limit", [4_000_000, 1_000_000, 220_000])  # a GPU needs 201 kB for one
 def test_the_plan_shrinks_to_fit(backend, monkeypatch, limit):
     monkeypatch.setattr(sizes, "CPU_CACHE_BYTES", 2**30)  # as wide as on an accelerator
     fn, xs = lambda x: sorted_grid(x, 100), np.arange(300.0)

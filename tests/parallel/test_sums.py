@@ -267,6 +267,7 @@ def test_a_gradient_at_a_point_committed_to_one_device():
     np.testing.assert_allclose(slope, DATA.sum())
 
 
+@pytest.mark.cpu
 def test_deterministic_reaches_a_function_that_is_already_jitted():
     total = jax.jit(lambda: jaxrig.map_sum(jnp.exp, DATA, devices=2))
     assert "all_gather" not in str(jax.make_jaxpr(total)())
