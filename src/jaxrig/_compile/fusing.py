@@ -17,7 +17,7 @@ from jaxrig._compile.triton.launch import FusedKernel
 from jaxrig._jaxpr.traversal import equations, split_loop_operands, split_scan_operands
 
 # In operations. XLA takes about 2 ms for each. Triton takes 8 s for 2,700, and 84 s for 9,000.
-_LARGEST_UNASKED = {"lanes": 5000, "triton": 3000}
+_LARGEST_UNASKED = {"lanes": 5500, "triton": 3300}
 _LARGEST = 20_000
 _HIDDEN_LOOPS = frozenset(("random_gamma", "random_poisson"))
 _MOST_SHARED_SCALARS = 200

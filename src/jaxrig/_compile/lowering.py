@@ -4,7 +4,7 @@ import contextvars
 import functools
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -216,17 +216,22 @@ def compiler_options(program: Program, target: CompileTarget) -> CompilerOptions
                 options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     if target.platform == "gpu" and target.is_deterministic:
         options["xla_gpu_exclude_nondeterministic_ops"] = True
+    options |= safe_options(target.platform, program.cost_with_prologue.primitives)
+    return without_users_flags(options)
+
+
+def safe_options(platform: str, primitives: Iterable[str]) -> dict[str, Any]:
+    """The options that keep XLA from miscompiling a program with these primitives."""
     # jaxlib 0.11.2 gives wrong results for some fusions of a cumsum, or its like, with a reduction.
-    if target.platform == "gpu" and _has_windows(program):
-        options["xla_disable_hlo_passes"] = "multi_output_fusion"
+    if platform == "gpu" and any(name.startswith(("cum", "reduce_window")) for name in primitives):
+        return {"xla_disable_hlo_passes": "multi_output_fusion"}
+    return {}
+
+
+def without_users_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the user has not set in `XLA_FLAGS`."""
     flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in options.items() if name not in flags}
-
-
-def _has_windows(program: Program) -> bool:
-    """Whether XLA may compute any of it as a reduction over a moving window."""
-    names = program.cost_with_prologue.primitives
-    return any(name.startswith(("cum", "reduce_window")) for name in names)
 
 
 def _body_for(program: Program, target: CompileTarget) -> Jaxpr:

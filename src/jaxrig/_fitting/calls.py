@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict
 
 import jax
 
 from jaxrig import _fork, _interrupts, _jax_internals, _versions
-from jaxrig._compile import executables
+from jaxrig._compile import executables, lowering
 from jaxrig._config import state
 from jaxrig._config.api import override
 from jaxrig._errors import did_you_mean, warn
@@ -76,17 +75,28 @@ def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     _fork.refuse_if_forked()
     try:
         with solving():
-            return _jitted(fn, jax.tree.structure(args), _skips_optimisation(args))(*args)
+            return _jitted(fn, jax.tree.structure(args), _compiler_options(args))(*args)
     except jax.errors.JaxRuntimeError as error:
         if _interrupts.came_in_a_callback(error):
             raise KeyboardInterrupt from None
         raise
 
 
-def _skips_optimisation(args: PyTree) -> bool:
-    """Whether the problem is so small that optimising its code would cost more than it saves."""
-    if _jax_internals.is_transforming() or not state.current("compiler_tuning"):
-        return False
+def _compiler_options(args: PyTree) -> tuple[tuple[str, Any], ...]:
+    """XLA's options for a call on these problems and functions. It takes none inside a trace."""
+    if _jax_internals.is_transforming():
+        return ()
+    platform = hardware.default_devices()[0].platform
+    functions = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Frozen))
+    costs = [node.computation.cost for node in functions if isinstance(node, Frozen)]
+    options = lowering.safe_options(platform, (name for x in costs for name in x.primitives))
+    if platform == "cpu" and state.current("compiler_tuning") and _is_small(args):
+        options |= _versions.QUICKEST_CPU_COMPILE
+    return tuple(lowering.without_users_flags(options).items())
+
+
+def _is_small(args: PyTree) -> bool:
+    """Whether optimising the code for a call would cost more than it saves."""
     # A problem's own cost leaves out what only a bootstrap runs, such as its likelihood's sampler.
     nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Problem | Frozen))
     costs = [node.computation.cost for node in nodes if isinstance(node, Frozen)]
@@ -95,16 +105,12 @@ def _skips_optimisation(args: PyTree) -> bool:
         sum(getattr(x, "size", 1) for x in jax.tree.leaves(args)) <= _MOST_SMALL_ELEMENTS
         and sum(cost.work for cost in costs) <= _MOST_SMALL_WORK
         and not any(cost.is_uneven or cost.mesh_devices for cost in costs)
-        and not hardware.is_accelerator(hardware.default_devices()[0])
     )
 
 
 @executables.cached
 def _jitted(
-    fn: Callable[..., PyTree], structure: Any, skips_optimisation: bool
+    fn: Callable[..., PyTree], structure: Any, options: tuple[tuple[str, Any], ...]
 ) -> Callable[..., PyTree]:
-    quickest = _versions.QUICKEST_CPU_COMPILE if skips_optimisation else {}
-    flags = os.environ.get("XLA_FLAGS", "")  # the user's own choices stand
-    options = {name: value for name, value in quickest.items() if name not in flags}
     # JAX keeps executables while their function lives.
-    return jax.jit(functools.partial(fn), compiler_options=options or None)
+    return jax.jit(functools.partial(fn), compiler_options=dict(options) or None)

@@ -168,7 +168,7 @@ def _are_results_of(
     return bool(np.all(np.asarray(found) | np.isnan(saved[1])))
 
 
-def _has_result(item: Any, pose: Pose, *args: Any) -> jax.Array:
+def _has_result(item: Any, pose: Pose, *args: Any) -> Array:
     x, *result = item
     return pose(x, *args).has_result(*result)
 

@@ -145,7 +145,7 @@ class Problem(abc.ABC):
         estimate = self.conclude(self.settle(search))
         return estimate, self.is_final(search, estimate)
 
-    def is_final(self, search: Search, estimate: Estimate) -> jax.Array:
+    def is_final(self, search: Search, estimate: Estimate) -> Array:
         return ~jnp.asarray(self.needs_review(search))
 
     def conclude(self, search: Search) -> Estimate:

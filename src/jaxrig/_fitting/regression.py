@@ -147,7 +147,7 @@ class Regression(Problem):
     def needs_review(self, search: Search) -> Array:
         return np.False_ if self.is_lean else super().needs_review(search)
 
-    def is_final(self, search: Search, estimate: Estimate) -> jax.Array:
+    def is_final(self, search: Search, estimate: Estimate) -> Array:
         if not self.is_lean:
             return super().is_final(search, estimate)
         is_clear = estimate.status == FitStatus.CONVERGED.value

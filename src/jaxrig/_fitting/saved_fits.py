@@ -145,7 +145,7 @@ def pose_again(
     return estimate, dataclasses.replace(about, layout=layout), source
 
 
-def _root_at(problem: Problem, best: Array) -> jax.Array:
+def _root_at(problem: Problem, best: Array) -> Array:
     return dataclasses.replace(problem, start=best).estimate().covariance_root
 
 

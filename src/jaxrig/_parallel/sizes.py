@@ -37,6 +37,7 @@ _SLICE_BYTES = 64 * 2**20
 _FEW_SIZES = (256, 8192)  # of chunks, so that a new length seldom needs a new executable
 _CHUNK_WORK = 100_000_000  # hides the dispatch of a chunk
 _QUEUE_CHUNK_BYTES = (2**18, 2**22)  # every chunk is copied whole, however few items it holds
+_LEAST_LANES_CHUNK_BYTES = 2**21  # fused loops do far more work in the time of a dispatch
 _CHUNKS_PER_WORKER = 4  # at the least, since the last ones are only partly filled
 _MESH_CHUNK_BYTES = 2**24
 _LOOP_CHUNK_BYTES = 2**28
@@ -112,6 +113,7 @@ def on_cpu(
     row_bytes = max(1, program.item_bytes + program.result_bytes)
     if backend == "queue":
         least, most = _QUEUE_CHUNK_BYTES
+        least = _LEAST_LANES_CHUNK_BYTES if options.lowering == "lanes" else least
         chunk_bytes = min(max(_CHUNK_WORK / (cost.work + 1) * row_bytes, least), most)
         turns = 1 if workers == 1 or is_below(BRIEF_WORK, cost, length) else _CHUNKS_PER_WORKER
         longer = max(_FEW_SIZES[-1], round_up(length / (workers * turns)))

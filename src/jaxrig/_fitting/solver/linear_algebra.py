@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxrig._parallel.inputs import Array
@@ -123,16 +122,16 @@ def invert_upper(root: jax.Array) -> jax.Array:
     size = len(root)
     if size >= _LEAST_FOR_LAPACK:
         return jax.scipy.linalg.solve_triangular(root, jnp.eye(size, dtype=root.dtype))
-    rows: list[jax.Array] = []
-    for k in reversed(range(size)):  # unrolled, so that a fused program skips the zeros
-        later = sum((root[k, j] * row for j, row in enumerate(rows, k + 1)), jnp.zeros(size))
-        places = np.arange(size)
-        rows.insert(0, jnp.where(places < k, 0, jnp.where(places == k, 1, -later) / root[k, k]))
-    return jnp.stack(rows).astype(root.dtype)
+    places, inverse = jnp.arange(size), jnp.eye(size, dtype=root.dtype)
+    for k in reversed(range(size)):  # with masks, by which a fused program skips the zeros
+        row = jnp.where(places >= k, inverse[k] / root[k, k], 0)
+        above = jnp.where((places < k)[:, None] & (places >= k), jnp.outer(root[:, k], row), 0)
+        inverse = jnp.where((places == k)[:, None], row, inverse - above)
+    return inverse
 
 
 def covariance_root(root: jax.Array) -> jax.Array:
-    """A matrix `L` for which `L L'` is the inverse of `R'R`.
+    """The upper triangular `L` for which `L L'` is the inverse of `R'R`.
 
     A parameter that `R` leaves undetermined has a row of infinities.
     """
@@ -148,11 +147,15 @@ def covariance_root(root: jax.Array) -> jax.Array:
 
 
 def covariance_of(root: jax.Array) -> jax.Array:
-    """`L L'`. An undetermined parameter has an infinite variance, and NaN for its covariances."""
+    """`L L'` for an upper triangular `L`. An undetermined parameter's covariances are NaN."""
     is_undetermined = jnp.isinf(diagonal(root))
     unknown = jnp.where(jnp.eye(len(root), dtype=bool), jnp.inf, jnp.nan)
-    product = symmetric(jnp.matmul(root, root.T, precision="highest"))
-    return jnp.where(is_undetermined | is_undetermined[:, None], unknown, product)
+    if len(root) >= _LEAST_FOR_LAPACK:
+        product = jnp.matmul(root, root.T, precision="highest")
+    else:
+        is_upper = ~jnp.tri(len(root), k=-1, dtype=bool)
+        product = jnp.sum(jnp.where(is_upper, root[:, None] * root, 0), axis=2)
+    return jnp.where(is_undetermined | is_undetermined[:, None], unknown, symmetric(product))
 
 
 def _repeat(count: int, step: Callable[[Any, T], T], state: T) -> T:
