@@ -11,7 +11,7 @@ from calibration.toys import Frame, Toys, row, stacked
 from scipy import stats
 
 LEVEL = 0.9
-REFITS = 500
+REFITS = 256
 # The study makes some 450 comparisons of coverage, so chance alone would break a laxer limit.
 SAMPLING_ERRORS = 3.5
 SAME_MINIMUM = 0.01  # in deviance

@@ -10,6 +10,7 @@ from scipy import optimize, special
 import jaxrig
 from jaxrig import FitStatus
 from jaxrig._fitting import calls, many, single
+from jaxrig._parallel import lowerings
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +53,19 @@ def test_secants_spare_steps_where_residuals_are_large_and_cost_no_digits(monkey
     assert np.percentile(lean.steps, 98) < 0.7 * np.percentile(careful.steps, 98)
     is_close = (abs(lean.params - careful.params) < 1e-6 * careful.stderr).all(1)
     assert_array_equal(is_close, careful.converged)
+
+
+@pytest.mark.cpu
+def test_a_fit_of_nine_parameters_is_small_enough_for_lanes(monkeypatch):
+    def three_decays(p, t):
+        return sum(decay(p[i : i + 3], t) for i in (0, 3, 6))
+
+    def report(*args, choose=lowerings.choose):
+        raise LookupError(choose(*args).lowering)
+
+    monkeypatch.setattr(lowerings, "choose", report)
+    with pytest.raises(LookupError, match="lanes"):
+        jaxrig.fit_many(three_decays, T, np.ones((2**16, 32)), np.ones(9))
 
 
 def test_ill_conditioned_sets_among_easy_ones_keep_their_digits():

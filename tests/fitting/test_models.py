@@ -228,3 +228,12 @@ def test_the_eager_setting_runs_the_model_on_values():
     with jaxrig.override(eager=True):
         assert_allclose(jaxrig.fit(model, X, 3 * X, 1.0, sigma=1).params, 3)
     assert not all(seen)
+
+
+def test_a_model_with_a_running_sum_is_fitted_rightly_on_any_device():
+    """On a GPU, XLA can miscompile its fusion with the other sums."""
+    t = np.linspace(0, 4, 64)
+    design = np.column_stack([np.cumsum(np.exp(-t)), np.ones(64)])
+    y = np.random.default_rng(0).normal(design @ [2, 1])
+    found = jaxrig.fit(lambda p, t: jnp.cumsum(p[0] * jnp.exp(-t)) + p[1], t, y, [1, 0], sigma=1)
+    assert_allclose(found.params, np.linalg.lstsq(design, y)[0], rtol=1e-6)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxrig._fitting.newton import NewtonProblem
 from jaxrig._fitting.regression import Regression
-from jaxrig._fitting.solver.levenberg_marquardt import Search
+from jaxrig._fitting.solver.search import Search
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import PyTree
 

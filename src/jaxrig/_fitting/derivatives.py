@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, Var
 from jaxrig._compile.flat.indexing import MOVES
 from jaxrig._fitting import calls
 from jaxrig._fitting.parameters import ParameterLayout
-from jaxrig._fitting.solver.levenberg_marquardt import Bounds
+from jaxrig._fitting.solver.search import Bounds
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree

@@ -22,9 +22,9 @@ from jaxrig._fitting.predictions import Quantity
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.profiles import LONGEST_STRIDE, MOST_REFITS, Optimum
 from jaxrig._fitting.solver import levenberg_marquardt, restarts
-from jaxrig._fitting.solver.levenberg_marquardt import Expansion, choose
 from jaxrig._fitting.solver.linear_algebra import lengths, times
 from jaxrig._fitting.solver.quadratics import Orthogonal
+from jaxrig._fitting.solver.search import Expansion, choose
 from jaxrig._fitting.solver.status import FitStatus
 
 _SLACK = 0.1  # the stretch, as a share of a step, that adds 1 to the deviance

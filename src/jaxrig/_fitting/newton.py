@@ -15,9 +15,9 @@ from jax import lax
 
 from jaxrig._fitting import derivatives
 from jaxrig._fitting.problems import Problem
-from jaxrig._fitting.solver import levenberg_marquardt, linear_algebra
-from jaxrig._fitting.solver.levenberg_marquardt import Expansion, Hessian, Search, choose
+from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.quadratics import Orthogonal
+from jaxrig._fitting.solver.search import Expansion, Hessian, Search, begin, choose, held
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array, PyTree
 
@@ -35,7 +35,7 @@ class NewtonProblem(Problem):
         """Half the deviance, its gradient, and its Hessian times `basis` or `None`."""
 
     def begin(self) -> Search:
-        return levenberg_marquardt.begin(self.free(self.start), Orthogonal, has_hessian=True)
+        return begin(self.free(self.start), Orthogonal, has_hessian=True)
 
     def expansion(self) -> Callable[[jax.Array], Expansion]:
         at_start = jnp.abs(self.deviance(self.free(self.start)))
@@ -73,7 +73,7 @@ class NewtonProblem(Problem):
         scale = jnp.where(is_first, jnp.where(scale == 0, jnp.abs(along), scale), last.scale > 0)
         hessian = last._replace(matrix=matrix, scale=scale)
 
-        is_apart = levenberg_marquardt.held(free, descent, self.free_bounds) | (scale == 0)
+        is_apart = held(free, descent, self.free_bounds) | (scale == 0)
         is_zeroed = (is_apart | is_apart[:, None]) & ~jnp.eye(len(free), dtype=bool)
         uncoupled = jnp.where(is_zeroed, 0, matrix) + jnp.diag(scale == 0)
         values, vectors = _spectrum(uncoupled, scale)
@@ -97,7 +97,7 @@ class NewtonProblem(Problem):
     def uncertainty(self, search: Search) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
         hessian, descent = search.here.hessian, search.here.quadratic.descent
         assert hessian is not None
-        is_held = levenberg_marquardt.held(search.point, descent, self.free_bounds) & (descent != 0)
+        is_held = held(search.point, descent, self.free_bounds) & (descent != 0)
         is_contradicted = self._is_contradicted(search) & ~is_held
         # Along a level valley that bends, the Hessian is only what is left of the last step.
         lengths = linear_algebra.lengths(hessian.inverse_basis)

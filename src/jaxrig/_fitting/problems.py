@@ -11,8 +11,17 @@ import jax.numpy as jnp
 
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.solver import levenberg_marquardt, restarts
-from jaxrig._fitting.solver.levenberg_marquardt import NEAR, SLIGHT, Bounds, Expansion, Search
 from jaxrig._fitting.solver.linear_algebra import covariance_of, diagonal
+from jaxrig._fitting.solver.search import (
+    NEAR,
+    SLIGHT,
+    Bounds,
+    Expansion,
+    Search,
+    first_that_holds,
+    held,
+    on_bound,
+)
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.host import revisions
@@ -151,7 +160,7 @@ class Problem(abc.ABC):
     def conclude(self, search: Search) -> Estimate:
         refusals, search = self.refusals(), search._replace(point=search.end)
         root, flaws = self.uncertainty(search)
-        at_bound = levenberg_marquardt.on_bound(search.point, self.free_bounds)
+        at_bound = on_bound(search.point, self.free_bounds)
         # A bound can switch a part of the model off, and its other parameters with it.
         # But a start at which nothing has any effect is no fit.
         is_excused = at_bound.any() & jnp.any(search.here.quadratic.lengths != 0)
@@ -159,7 +168,7 @@ class Problem(abc.ABC):
         flaws[FitStatus.SINGULAR] = is_singular | search.is_fading
         has_ended = search.status == FitStatus.CONVERGED.value
         flaws = {status: has_ended & holds for status, holds in flaws.items()}
-        status = levenberg_marquardt.first_that_holds(refusals | flaws, otherwise=search.status)
+        status = first_that_holds(refusals | flaws, otherwise=search.status)
 
         has_begun = status < FitStatus.BAD_START.value
         has_errors = (status == FitStatus.CONVERGED.value) | (status == FitStatus.SINGULAR.value)
@@ -195,7 +204,7 @@ class Problem(abc.ABC):
         noise = 8 * here.rounding + 8 * here.cancellation(point)
         descent, lengths = here.quadratic.descent, here.quadratic.lengths
         is_level = descent**2 <= (10 * NEAR * here.unit + noise) * lengths**2
-        is_level |= levenberg_marquardt.held(point, descent, self.free_bounds)
+        is_level |= held(point, descent, self.free_bounds)
         is_same = jnp.abs(here.deviance - deviance) <= 10 * SLIGHT * here.unit + noise
         is_inside = jnp.all((lower <= point) & (point <= upper))
         return is_inside & is_same & (is_level.all() | ~has_converged)

@@ -16,8 +16,8 @@ from jaxrig._fitting.descriptions import About
 from jaxrig._fitting.many import Source
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.solver.levenberg_marquardt import Search, choose
 from jaxrig._fitting.solver.linear_algebra import lengths
+from jaxrig._fitting.solver.search import Search, choose
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 

@@ -14,10 +14,10 @@ from jaxrig._fitting.arrays import BadValues
 from jaxrig._fitting.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import MEND, Family
 from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.solver import levenberg_marquardt, restarts
-from jaxrig._fitting.solver.levenberg_marquardt import Expansion, Search
+from jaxrig._fitting.solver import restarts
 from jaxrig._fitting.solver.linear_algebra import diagonal
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
+from jaxrig._fitting.solver.search import Expansion, Search, begin, choose
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
@@ -142,7 +142,7 @@ class Regression(Problem):
         return self.data_layout.structure.unflatten(map(jnp.sum, pieces))
 
     def begin(self) -> Search:
-        return levenberg_marquardt.begin(self.free(self.start), self._form)
+        return begin(self.free(self.start), self._form)
 
     def needs_review(self, search: Search) -> Array:
         return np.False_ if self.is_lean else super().needs_review(search)
@@ -233,7 +233,7 @@ def with_exact_information(search: Search, exact: Quadratic) -> Search:
     """
     own = search.here.quadratic
     is_alike = jnp.all(jnp.abs(exact.lengths - own.lengths) <= _MOST_GAIN * own.lengths)
-    return search.with_quadratic(levenberg_marquardt.choose(is_alike, exact, own))
+    return search.with_quadratic(choose(is_alike, exact, own))
 
 
 def faults(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[BadValues]:

@@ -15,8 +15,8 @@ from jaxrig._fitting import callbacks, calls
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.regression import Regression, Totals, with_exact_information
 from jaxrig._fitting.solver import levenberg_marquardt
-from jaxrig._fitting.solver.levenberg_marquardt import Search
 from jaxrig._fitting.solver.quadratics import Quadratic
+from jaxrig._fitting.solver.search import RUNNING, Search
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import sizes
@@ -64,7 +64,7 @@ def _in_segments(problem: Problem) -> Outcome:
         search, needs_review, outcome = calls.once(_segment, problem, search, np.int32(pause_at))
         if jax.device_get(needs_review):
             search = calls.once(Problem.review, problem, search)
-        elif jax.device_get(search.status) != levenberg_marquardt.RUNNING:
+        elif jax.device_get(search.status) != RUNNING:
             return outcome  # type: ignore[no-any-return]
         growth = min(_SEGMENT_SECONDS / (time.perf_counter() - started), _MOST_GROWTH)
         length, problem = math.ceil(length * growth), _on_device(problem)
@@ -114,7 +114,7 @@ def _in_blocks(problem: Regression) -> Outcome:
 
     totals, margins, allowed_steps = jax.device_get(calls.once(_survey, problem))
     search = problem.begin()
-    while jax.device_get(search.status) == levenberg_marquardt.RUNNING:
+    while jax.device_get(search.status) == RUNNING:
         found = sums(search.trial, margins[0])
         search, needs_review = calls.once(_step, problem, search, found, totals, allowed_steps)
         if jax.device_get(needs_review):

@@ -13,7 +13,7 @@ from jaxrig._hardware import blas
 from jaxrig._jaxpr import digest
 from jaxrig._parallel import options
 from jaxrig._parallel.cluster import division
-from jaxrig._parallel.host import checkpoint
+from jaxrig._parallel.host import chunks
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import metric as metrics
@@ -76,7 +76,7 @@ class Warmup:
             return jax.tree.leaves(_retune_all(state, window, not self._ends))
         path = self._folder / f"metric-{state.i[0]}.npz"
         origin = digest.join(map(digest.of_array, jax.tree.leaves(state)))
-        with checkpoint.file_errors(self._folder):
+        with chunks.file_errors(self._folder):
             with contextlib.suppress(FileNotFoundError, LoadError):
                 if (stored := archive.read(path)[1])["origin"] == origin:
                     return stored["state"]  # type: ignore[no-any-return]

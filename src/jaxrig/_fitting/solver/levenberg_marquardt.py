@@ -8,7 +8,6 @@ direction in which `J` has a slope. The other directions are left to `restarts`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,118 +16,31 @@ from jax import lax
 
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
+from jaxrig._fitting.solver.search import (
+    MISSCALED,
+    NEAR,
+    RUNNING,
+    SLIGHT,
+    Bounds,
+    Expansion,
+    Search,
+    choose,
+    first_that_holds,
+    held,
+)
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
-T = TypeVar("T")
-Bounds = tuple[jax.Array, jax.Array] | None
-
-RUNNING = -1
 _FIRST_DAMPINGS = 1e-3, 0.3  # from a good start, and from one that misses the data altogether
 _MOST_EXTRA_METRIC = 30
 _FASTEST_FADING = 1e-2
 _LONGEST_BLIND_STEP = 10
 _EXACT_GAIN = 1e-6
-MISSCALED, _GROSSLY_MISSCALED = 10, 1000  # factors by which a first step would grow a parameter
+_GROSSLY_MISSCALED = 100 * MISSCALED
 _LONGEST_SECANT = 0.3  # in standard errors
-# In units of deviance: a change too small to trust, and a minimum found to a hundredth of a sigma.
-SLIGHT, NEAR = 1e-6, 1e-4
 _SHORTEST_PERTURBED_STEP = 0.1  # in standard errors
 # How many steps without progress end a search that is near the minimum, and one that is not.
 _PATIENCE_NEAR, _PATIENCE_FAR = 6, 40
-
-
-class Hessian(NamedTuple):
-    """The Hessian `H` of half the deviance, in a basis in which rounding spares all of it."""
-
-    matrix: Array
-    """`basis' H basis`."""
-    basis: Array
-    inverse_basis: Array
-    scale: Array
-    """The size against which each row and column of `matrix` is large or small."""
-
-
-class Expansion(NamedTuple):
-    """The deviance near a point."""
-
-    deviance: Array
-    quadratic: Quadratic
-    unit: Array
-    """The rise of the deviance over one standard error."""
-    rounding: Array
-    """The error of the deviance."""
-    hessian: Hessian | None = None
-
-    def last_place(self, point: Array) -> jax.Array:
-        """How far the deviance rises if these parameters change in their last digit."""
-        return jnp.sum((jnp.finfo(point.dtype).eps * point * self.quadratic.lengths) ** 2)
-
-    def cancellation(self, point: Array) -> jax.Array:
-        """The noise in the deviance of a model whose large terms cancel."""
-        return jnp.minimum(8 * jnp.sqrt(self.last_place(point) * self.unit), self.unit)
-
-
-class Search(NamedTuple):
-    start: Array
-    point: Array
-    here: Expansion
-    trial: Array
-    status: Array
-    steps: Array
-    damping: Array
-    growth: Array
-    """The damping's factor at the next rejection."""
-    steepest: Array
-    """The greatest length that each column of the Jacobian has had, relative to the residuals."""
-    first_lengths: Array
-    """Those at the start."""
-    least_predicted_reduction: Array
-    idle_steps: Array
-    is_fading: Array
-    """Whether the curvature vanishes as the slope does, so that there is no proper minimum."""
-    is_misscaled: Array
-    """Whether the search has stopped at its start, which `restarts` is to rescale."""
-    is_reviewed: Array
-    restarts: Array
-
-    @property
-    def is_running(self) -> Array:
-        return self.status == RUNNING
-
-    @property
-    def end(self) -> jax.Array:
-        """The last step from a minimum is so short that it need not be tried."""
-        is_last_step_safe = (self.status == FitStatus.CONVERGED.value) & (self.idle_steps == 0)
-        return jnp.where(is_last_step_safe, self.trial, self.point)
-
-    def with_quadratic(self, quadratic: Quadratic) -> "Search":
-        return self._replace(here=self.here._replace(quadratic=quadratic))
-
-
-def begin(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> Search:
-    """The start is the first trial, so that the function is compiled once. It runs no JAX."""
-    size, number = len(start), start.dtype.type
-    square = np.zeros((size, size), number)
-    hessian = Hessian(square, square, square, square[0]) if has_hessian else None
-    return Search(
-        start=start,
-        point=start,
-        here=Expansion(number(np.inf), form.zeros(size, number), number(0), number(0), hessian),
-        trial=start,
-        status=np.int32(RUNNING),
-        steps=np.int32(-1),
-        damping=number(_FIRST_DAMPINGS[0]),
-        growth=number(2),
-        steepest=np.zeros(size, number),
-        first_lengths=np.zeros(size, number),
-        least_predicted_reduction=number(np.inf),
-        idle_steps=np.int32(0),
-        is_fading=np.False_,
-        is_misscaled=np.False_,
-        is_reviewed=np.False_,
-        restarts=np.int32(0),
-    )
 
 
 def step(search: Search, there: Expansion, bounds: Bounds, max_steps: Array) -> Search:
@@ -164,25 +76,6 @@ def run(
     return lax.while_loop(goes_on, advance, search)
 
 
-def choose(condition: Array, a: T, b: T) -> T:
-    """`a` if the condition holds and `b` if not, for two pytrees of one structure."""
-    chosen: T = jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), a, b)
-    return chosen
-
-
-def on_bound(point: jax.Array, bounds: Bounds) -> jax.Array:
-    if bounds is None:
-        return jnp.zeros(point.shape, bool)
-    return (point <= bounds[0]) | (point >= bounds[1])
-
-
-def held(point: jax.Array, descent: jax.Array, bounds: Bounds) -> jax.Array:
-    """Which parameters are on a bound and pressed against it."""
-    if bounds is None:
-        return jnp.zeros(point.shape, bool)
-    return ((point <= bounds[0]) & (descent <= 0)) | ((point >= bounds[1]) & (descent >= 0))
-
-
 def _judge(search: Search, there: Expansion) -> Search:
     """Move to the trial or stay, and change the damping by how well the model foresaw it."""
     here, step, is_first = search.here, search.trial - search.point, jnp.isinf(search.here.deviance)
@@ -198,7 +91,8 @@ def _judge(search: Search, there: Expansion) -> Search:
     # A parameter that is flung to where it has no effect would never come back.
     has_faded = new.lengths < _FASTEST_FADING * old.lengths
     is_far = (_LONGEST_BLIND_STEP * step * old.lengths) ** 2 > jnp.abs(here.deviance)
-    is_far = (is_far & (search.trial != 0)) | (jnp.abs(step) > jnp.abs(search.point))
+    is_far &= search.trial != 0  # where `s**2` has no slope, but which may be its minimum
+    is_far |= jnp.abs(step) > jnp.abs(search.point)
     overshoots_to_plateau = jnp.any(has_faded & is_far)
     is_finite = jnp.isfinite(there.deviance) & new.is_finite
     is_better = is_finite & (foreseen > 0) & (gain > 1e-4) & ~overshoots_to_plateau
@@ -247,7 +141,7 @@ def _judge(search: Search, there: Expansion) -> Search:
 def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Array:
     """Whether the first step shows that the start is of the wrong order of magnitude.
 
-    The normal equations cannot mend that, so they give up only in a gross case.
+    The normal equations cannot mend that, so they give up only if the whole model is far off.
     """
     point = search.point
 
@@ -257,6 +151,8 @@ def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Arra
     found = grows_by(_GROSSLY_MISSCALED) & ~(jnp.abs(gain - 1) < _EXACT_GAIN)
     if isinstance(search.here.quadratic, Orthogonal):
         found |= grows_by(MISSCALED) & ~is_better
+    else:
+        found &= search.damping >= _FIRST_DAMPINGS[1]
     return found & (search.steps == 0) & (search.restarts == 0)
 
 
@@ -278,7 +174,7 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
     is_free = ~held(search.point, here.quadratic.descent, bounds)
     predicted_reduction = here.quadratic.reduction(bounds and is_free)
     last_place = here.last_place(jnp.where(is_free, search.point, 0))
-    near = NEAR * here.unit + here.rounding
+    near, is_invalid = NEAR * here.unit + here.rounding, jnp.isinf(here.deviance)
     idle_steps = jnp.where(
         predicted_reduction < search.least_predicted_reduction, 0, search.idle_steps + 1
     )
@@ -288,15 +184,15 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
     )
     tolerance = here.quadratic.tolerance * here.unit / shrinkage
     is_there = predicted_reduction <= tolerance + jnp.minimum(last_place, near)
-    is_there &= search.steps > 0  # no step has been perturbed yet
+    is_there &= (search.steps > 0) & ~is_invalid  # at 0, no step has been perturbed
     is_as_near_as_can_be = (predicted_reduction <= near + last_place) & (
         idle_steps >= _PATIENCE_NEAR
     )
     is_stuck = (idle_steps >= _PATIENCE_FAR) | jnp.isnan(predicted_reduction)
     endings = {
-        FitStatus.BAD_START: jnp.isinf(here.deviance),
+        FitStatus.BAD_START: is_invalid & (search.restarts == 0),
         FitStatus.CONVERGED: is_there | is_as_near_as_can_be,
-        FitStatus.STALLED: is_stuck | search.is_misscaled,
+        FitStatus.STALLED: is_stuck | is_invalid | search.is_misscaled,
         FitStatus.MAX_STEPS: search.steps >= max_steps,
     }
     return search._replace(
@@ -306,12 +202,6 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
         ),
         idle_steps=idle_steps,
     )
-
-
-def first_that_holds(cases: dict[FitStatus, jax.Array], otherwise: jax.Array) -> jax.Array:
-    for status, holds in reversed(cases.items()):
-        otherwise = jnp.where(holds, status.value, otherwise)
-    return otherwise
 
 
 def _metric(search: Search, size: jax.Array) -> jax.Array:
@@ -331,7 +221,6 @@ def _propose(search: Search, quadratic: Quadratic, bounds: Bounds) -> jax.Array:
     point, unit = search.point, search.here.unit
     size = jnp.maximum(jnp.abs(point), jnp.abs(search.start))
     penalty = jnp.sqrt(search.damping) * _metric(search, size)
-
     least_perturbed = _SHORTEST_PERTURBED_STEP**2 * unit + search.here.last_place(point)
 
     def damped_step(quadratic: Quadratic) -> jax.Array:

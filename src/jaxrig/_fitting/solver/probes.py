@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._fitting.solver.levenberg_marquardt import (
+from jaxrig._fitting.solver.search import (
     MISSCALED,
     NEAR,
     SLIGHT,

@@ -13,14 +13,17 @@ import numpy as np
 from jax import lax
 
 from jaxrig._fitting.solver import levenberg_marquardt, probes
-from jaxrig._fitting.solver.levenberg_marquardt import (
+from jaxrig._fitting.solver.quadratics import Orthogonal
+from jaxrig._fitting.solver.search import (
     NEAR,
     Bounds,
     Expansion,
     Search,
+    begin,
     choose,
+    held,
+    on_bound,
 )
-from jaxrig._fitting.solver.quadratics import Orthogonal
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
@@ -74,7 +77,7 @@ def is_level_on_bound(search: Search, bounds: Bounds) -> Array:
 def _doubts(search: Search, bounds: Bounds) -> _Doubts:
     has_stalled = (search.status == FitStatus.STALLED.value) & ~search.is_misscaled
     has_converged = search.status == FitStatus.CONVERGED.value
-    is_on_bound = levenberg_marquardt.on_bound(search.point, bounds)
+    is_on_bound = on_bound(search.point, bounds)
     is_flat = (search.here.quadratic.lengths == 0) | is_level_on_bound(search, bounds)
     is_off = probes.is_off(search)
     is_switch = (is_on_bound & has_converged) | ((is_on_bound | is_off) & has_stalled)
@@ -93,7 +96,7 @@ def review(search: Search, deviance: probes.Deviance, bounds: Bounds) -> Search:
     is_lower = lowest.deviance < here.deviance
     is_no_minimum = is_lower & (search.status == FitStatus.CONVERGED.value)
     status = jnp.where(is_no_minimum, FitStatus.NOT_A_MINIMUM.value, search.status)
-    again = levenberg_marquardt.begin(start, Orthogonal, has_hessian=bool(here.hessian))
+    again = begin(start, Orthogonal, has_hessian=bool(here.hessian))
     again = again._replace(steps=search.steps, restarts=search.restarts + 1)
     restarts = (is_lower & (search.restarts < _MOST_RESTARTS)) | search.is_misscaled
     return choose(restarts, again, search._replace(status=status, is_reviewed=np.True_))
@@ -107,7 +110,7 @@ def _with_measured_curvature(search: Search, curvature: jax.Array, bounds: Bound
     here, quadratic = search.here, search.here.quadratic
     is_added = (curvature > _LEAST_EXCESS_CURVATURE * quadratic.lengths**2) & (curvature < jnp.inf)
     whole = Orthogonal.of_triangle(quadratic.damped(jnp.sqrt(jnp.where(is_added, curvature, 0))))
-    is_free = ~levenberg_marquardt.held(search.point, quadratic.descent, bounds)
+    is_free = ~held(search.point, quadratic.descent, bounds)
     is_there = whole.reduction(bounds and is_free) <= NEAR * here.unit + here.rounding
     confirmed = search.with_quadratic(whole)._replace(
         trial=search.point, status=np.int32(FitStatus.CONVERGED), is_fading=np.False_

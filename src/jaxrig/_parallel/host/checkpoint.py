@@ -1,183 +1,50 @@
-"""A checkpoint's folder of finished results. docs/formats.md gives the format."""
+"""Checks that a checkpoint's folder is this job's, and locks it."""
 
-import bisect
 import contextlib
-import itertools
 import json
-import os
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import filelock
 import jax
 import numpy as np
 
 import jaxrig
-from jaxrig import _jax_internals, _peers
+from jaxrig import _jax_internals
 from jaxrig._config import state
-from jaxrig._errors import CheckpointError, warn
+from jaxrig._errors import warn
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._parallel import frozen
 from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
-from jaxrig._parallel.host.spot_checks import Saved, SpotChecks
+from jaxrig._parallel.host.chunks import MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
+from jaxrig._parallel.host.spot_checks import SpotChecks
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
 
 FORMAT = 1
 
-_MANIFEST = "jaxrig-checkpoint.json"
-_PARTIAL = "jaxrig-checkpoint.tmp"
-
-_CHUNK = re.compile(r"chunk-(\d+)-(\d+)-[0-9a-f]{8}\.npz")
-_FLUSH_SECONDS = 0.7
-
 _LOCK = "jaxrig-checkpoint.lock"
 _SUPERSEDED = "superseded-"
-_PARTIALS = re.compile(rf"{_PARTIAL}(\.\d+)?")
+_PARTIALS = re.compile(rf"{PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
 
 _MOST_MANIFEST_BYTES = 2**24
 _STREAM_OPTION = "jax_threefry_partitionable"
-_CHUNKS_CHECKED = 8
 _ITEMS_FOR_ANOTHER_DIGEST = 64
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, however few are taken
 _LEAST_SHARE_THAT_AGREES = 0.75  # where a method fails, rounding moves the point at which it stops
+_LEAST_SHARE_AFTER_REVISION = 0.25  # the rest may be what it has mended
 _SECONDS_AFTER_REVISION = 60
-_MOST_ITEMS_AT_ONCE = 4096
 _DIFFERENCES = {
     "xs": "other items (xs, or n)",
     "args": "other args or another key",
     "results": "results of another shape or precision",
 }
-
-
-class ChunkFiles:
-    """The saved results of one run, which every process of a cluster reads and adds to."""
-
-    def __init__(self, folder: Path, run: str, trace: Trace) -> None:
-        self.run, self._folder, self._layout = run, folder, revisions.ResultLayout(trace)
-        self._chunks: dict[Path, range] = {}
-        self._unsaved: list[range] = []
-        self._flushed = time.monotonic()
-
-    def follow(self) -> Self:
-        """In the processes other than 0, which has checked the folder and holds its lock."""
-        with file_errors(self._folder):
-            if _MANIFEST not in self._list():
-                mend = "Put it on a file system that they share, so"
-                raise self._refusal("is not the same folder in every process", mend)
-        return self
-
-    def restore(self, room: HostResults) -> list[range]:
-        """Fill in the results that are saved, and return the spans that are not."""
-        restored = []
-        for path, extent in list(self._chunks.items()):
-            if _overlap(extent, room.span):
-                for span, results in self._read(path):
-                    if part := _overlap(span, room.span):
-                        room.put(part, [y[part.start - span.start :] for y in results])
-                        restored.append(part)
-        edges = [room.span.start]
-        for span in merge(restored):
-            edges += [span.start, span.stop]
-        gaps = map(range, edges[::2], [*edges[1::2], room.span.stop])
-        return [gap for gap in gaps if gap]
-
-    def add(self, room: HostResults, finished: list[range]) -> None:
-        self._unsaved += finished
-        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
-            self.flush(room)
-
-    def flush(self, room: HostResults) -> None:
-        self._flushed = time.monotonic()
-        if not (spans := merge(self._unsaved)):
-            return
-        arrays: dict[str, Any] = {
-            f"{s}_{i}": y.reshape(-1).view(np.uint8)  # as bytes, for the types that NumPy lacks
-            for s, span in enumerate(spans)
-            for i, y in enumerate(room.view(span))
-        }
-        arrays |= {"run": self.run, "spans": [(s.start, s.stop) for s in spans]}
-        name = f"chunk-{spans[0].start}-{spans[-1].stop}-{uuid.uuid4().hex[:8]}.npz"
-        with file_errors(self._folder):
-            self._write(name, lambda file: np.savez(file, **arrays))
-        self._unsaved = []
-
-    def _list(self) -> list[str]:
-        names = sorted(p.name for p in self._folder.iterdir()) if self._folder.exists() else []
-        matches = filter(None, map(_CHUNK.fullmatch, names))
-        self._chunks = {self._folder / m[0]: range(int(m[1]), int(m[2])) for m in matches}
-        return names
-
-    def _read(self, path: Path) -> list[tuple[range, list[np.ndarray]]]:
-        """Nothing, if the file is damaged: the archive has a checksum for every member."""
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                if str(archive["run"]) != self.run:
-                    return []
-                spans = (range(*pair) for pair in archive["spans"])
-                return [(span, self._leaves(archive, s, len(span))) for s, span in enumerate(spans)]
-        except Exception:  # damage can make the readers of zip and npy raise almost anything
-            return []
-
-    def _leaves(self, archive: Any, piece: int, count: int) -> list[np.ndarray]:
-        types = self._layout.types
-        is_earlier = bool(types) and f"{piece}_{len(types) - 1}" not in archive
-        leaves = [
-            archive[f"{piece}_{i}"].view(y.dtype).reshape(count, *y.shape)
-            for i, y in enumerate(self._layout.without_roots(types) if is_earlier else types)
-        ]
-        return self._layout.with_roots(leaves) if is_earlier else leaves
-
-    def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
-        partial = self._folder / (f"{_PARTIAL}.{_peers.rank}" if _peers.rank else _PARTIAL)
-        try:
-            with partial.open("wb") as file:
-                write(file)
-                if name == _MANIFEST:  # a chunk that a power cut damages is merely redone
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(self._folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def _refusal(self, fault: str, mend: str = "Delete it to start again, or") -> CheckpointError:
-        return CheckpointError(
-            f"checkpoint={str(self._folder)!r} {fault}, and was left untouched. "
-            f"{mend} name another folder."
-        )
-
-
-@contextlib.contextmanager
-def file_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(
-            f"checkpoint={str(folder)!r} cannot be used: {error}. What it holds is safe. "
-            "Mend that and run again, to go on from there."
-        ) from error
-
-
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
-
-
-def merge(spans: list[range]) -> list[range]:
-    merged: list[range] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        if merged and span.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
-        else:
-            merged.append(span)
-    return merged
 
 
 class Checkpoint(ChunkFiles):
@@ -247,17 +114,17 @@ class Checkpoint(ChunkFiles):
 
     def _write_manifest(self) -> None:
         text = json.dumps(self._manifest, indent=1)
-        self._write(_MANIFEST, lambda file: file.write(text.encode()))
+        self._write(MANIFEST, lambda file: file.write(text.encode()))
 
     def _survey(self) -> bool:
         """Whether the folder holds this job already. Raises if it holds anything else."""
         names = self._list()
-        ours = {_MANIFEST, _LOCK, *(path.name for path in self._chunks)}
+        ours = {MANIFEST, _LOCK, *(path.name for path in self._chunks)}
         ours.update(filter(_PARTIALS.fullmatch, names))
         ours.update(name for name in names if name.startswith(_SUPERSEDED))
         if others := [name for name in names if name not in ours and not _LITTER.fullmatch(name)]:
             raise self._refusal(f"holds other files, such as {others[0]!r}", "Move them, or")
-        if _MANIFEST not in names and not self._chunks:
+        if MANIFEST not in names and not self._chunks:
             return False
         saved = self._read_manifest()
         if saved["run"] != self.run:
@@ -267,9 +134,9 @@ class Checkpoint(ChunkFiles):
         return True
 
     def _read_manifest(self) -> dict[str, Any]:
-        damaged = self._refusal(f"has lost its {_MANIFEST}, or that is damaged")
+        damaged = self._refusal(f"has lost its {MANIFEST}, or that is damaged")
         try:
-            with (self._folder / _MANIFEST).open("rb") as file:
+            with (self._folder / MANIFEST).open("rb") as file:
                 saved = json.loads(file.read(_MOST_MANIFEST_BYTES))
         except (FileNotFoundError, ValueError, RecursionError) as error:
             raise damaged from error
@@ -287,9 +154,8 @@ class Checkpoint(ChunkFiles):
         theirs, ours = saved["digests"], self._manifest["digests"]
         differences = [part for part in _DIFFERENCES if theirs[part] != ours[part]]
         if is_revised := self._is_revised(saved):
-            if theirs["results"] == _digest_of_types(
-                self._layout.without_roots(self._layout.types)
-            ):
+            earlier_types = self._layout.without_roots(self._layout.types)
+            if theirs["results"] == _digest_of_types(earlier_types):
                 differences = [part for part in differences if part != "results"]
             # The revised method may have made args too, as a fit makes the start of its bootstrap.
             if set(differences) <= {"args"} and self._is_recognised(bool(differences)):
@@ -314,7 +180,7 @@ class Checkpoint(ChunkFiles):
         if _STREAM_OPTION in changed or (changed and not self._checks.can_repeat):
             raise self._refusal(
                 f"is from another function: {change}",
-                f"Put that back, or if no result depends on it, remove its line from {_MANIFEST}. "
+                f"Put that back, or if no result depends on it, remove its line from {MANIFEST}. "
                 "Or else",
             )
         if inherits:  # an earlier revision's results differ by more than rounding
@@ -339,7 +205,7 @@ class Checkpoint(ChunkFiles):
             return True
         rows = list(saved.values()), self._checks.again(list(saved))
         if self._revisions:  # another JAX moves a method's last digits, as a revision does
-            return bool(self._layout.holds(*map(_stacked, rows)).mean() >= _LEAST_SHARE_THAT_AGREES)
+            return bool(self._layout.holds(*map(stacked, rows)).mean() >= _LEAST_SHARE_THAT_AGREES)
         return all(map(spot_checks.agree, *rows))
 
     def _is_revised(self, saved: dict[str, Any]) -> bool:
@@ -349,12 +215,12 @@ class Checkpoint(ChunkFiles):
         """Whether the results of an earlier revision are of this job, be they right or wrong."""
         if not (saved := self._spread(_ITEMS_FOR_ANOTHER_DIGEST)):
             return True
-        then = _stacked(list(saved.values()))
+        then = stacked(list(saved.values()))
         if recognise := revisions.recogniser.get():
             return recognise(np.array(list(saved)), self._rebuild(then))
-        now = _stacked(self._checks.again(list(saved)))
-        share = self._layout.agreement_but_for_errors(then, now).mean()
-        return bool(share >= (1 if has_other_args else _LEAST_SHARE_THAT_AGREES))
+        now = stacked(self._checks.again(list(saved)))
+        share = self._layout.share_of_same_estimates(then, now)
+        return share >= (1 if has_other_args else _LEAST_SHARE_AFTER_REVISION)
 
     def _take_over(self, own: dict[str, Any]) -> None:
         """Keep an earlier revision's results if they still hold, and set them aside if not."""
@@ -365,7 +231,7 @@ class Checkpoint(ChunkFiles):
                 f"wrong or left incomplete, so all are fitted again. The old ones go to {aside}."
             )
             aside.mkdir(exist_ok=True)
-            shutil.copy(self._folder / _MANIFEST, aside)
+            shutil.copy(self._folder / MANIFEST, aside)
             for path in self._chunks:
                 path.replace(aside / path.name)
             self._chunks = {}
@@ -375,7 +241,7 @@ class Checkpoint(ChunkFiles):
     def _still_holds(self) -> bool:
         """Every saved item is computed again, unless that takes too long."""
         deadline, checked = time.monotonic() + _SECONDS_AFTER_REVISION, 0
-        for items, saved in self._in_growing_parts():
+        for items, saved in self._in_growing_parts(_ITEMS_FOR_ANOTHER_DIGEST):
             if checked and time.monotonic() > deadline:
                 warn(
                     f"The checkpoint in {self._folder} is from an earlier jaxrig's solver. It "
@@ -383,49 +249,10 @@ class Checkpoint(ChunkFiles):
                     "have all of them repeated, use a new folder."
                 )
                 break
-            if not self._layout.holds(saved, _stacked(self._checks.again(items))).all():
+            if not self._layout.holds(saved, stacked(self._checks.again(items))).all():
                 return False
             checked += len(items)
         return True
-
-    def _in_growing_parts(self) -> Iterator[tuple[list[int], list[np.ndarray]]]:
-        """Some saved items from all over the job, and then the rest, with their results."""
-        if spread := self._spread(size := _ITEMS_FOR_ANOTHER_DIGEST):
-            yield list(spread), _stacked(list(spread.values()))
-        for path in self._chunks:
-            for span, results in self._read(path):
-                rows = np.flatnonzero(~np.isin(span, list(spread)))
-                while len(rows):
-                    part, rows, size = rows[:size], rows[size:], min(2 * size, _MOST_ITEMS_AT_ONCE)
-                    yield (span.start + part).tolist(), [y[part] for y in results]
-
-    def _spread(self, count: int) -> Saved:
-        """Up to that many saved items, in an order in which the first few lie far apart too."""
-        paths = sorted(self._chunks, key=lambda path: self._chunks[path].start)
-        places = _scattered(len(paths), _CHUNKS_CHECKED)
-        each = [self._some_of(paths[place], -(-count // len(places))) for place in places]
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*each))
-        return dict(itertools.islice(filter(None, in_turn), count))
-
-    def _some_of(self, path: Path, count: int) -> list[tuple[int, spot_checks.Row]]:
-        pieces = self._read(path)
-        starts = [0, *itertools.accumulate(len(span) for span, _ in pieces)]
-        found = []
-        for place in _scattered(starts[-1], count):
-            piece = bisect.bisect(starts, place) - 1
-            (span, results), row = pieces[piece], place - starts[piece]
-            found.append((span[row], [y[row, ...].copy() for y in results]))
-        return found
-
-
-def _scattered(length: int, count: int) -> list[int]:
-    """`count` places below `length`, or all of them."""
-    places = (int(length * (i * _GOLDEN_RATIO % 1)) for i in range(1, 4 * count + 1))
-    return list(dict.fromkeys(places))[: min(count, length)]
-
-
-def _stacked(rows: list[spot_checks.Row]) -> list[np.ndarray]:
-    return list(map(np.stack, zip(*rows, strict=True)))
 
 
 def _digest_of_types(types: list[Any]) -> str:

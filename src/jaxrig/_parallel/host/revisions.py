@@ -84,9 +84,14 @@ class ResultLayout:
             found &= _by_item(np.isnan(saved[i]) <= np.isnan(fresh[i]))
         return found
 
-    def agreement_but_for_errors(self, saved: Leaves, fresh: Leaves) -> np.ndarray:
+    def share_of_same_estimates(self, saved: Leaves, fresh: Leaves) -> float:
+        """The share of items that agree in all but their errors. One of NaNs alone says nothing."""
         kept = [i for i in range(len(saved)) if i not in self._errors] or range(len(saved))
-        return agreement([saved[i] for i in kept], [fresh[i] for i in kept])
+        saved, fresh = ([leaves[i] for i in kept] for leaves in (saved, fresh))
+        blanks = [_by_item(np.isnan(x)) for x in saved if jnp.issubdtype(x.dtype, jnp.inexact)]
+        agrees = agreement(saved, fresh)
+        telling = agrees[~np.all(blanks, axis=0)] if blanks else agrees
+        return float(telling.mean()) if len(telling) else 1.0
 
 
 def agreement(saved: Leaves, fresh: Leaves) -> np.ndarray:

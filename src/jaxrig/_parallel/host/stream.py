@@ -23,7 +23,8 @@ from jaxrig._parallel.host.buffers import (
     ScatteredResults,
     pass_through_host,
 )
-from jaxrig._parallel.host.checkpoint import Checkpoint, ChunkFiles, merge
+from jaxrig._parallel.host.checkpoint import Checkpoint
+from jaxrig._parallel.host.chunks import ChunkFiles, merge
 from jaxrig._parallel.host.schedule import Schedule, Workload, drive
 from jaxrig._parallel.host.spot_checks import Row, SpotChecks
 from jaxrig._parallel.inputs import Job, PyTree
