@@ -48,6 +48,20 @@ PORTABLE = (
 )
 
 
+# These check logic above the compiler, whose optimised code the other tests run. Their programs
+# are short-lived, so they are compiled as jaxrig compiles a small fit.
+UNOPTIMISED = (
+    *PORTABLE,
+    "fitting/test_bootstrap.py",
+    "fitting/test_checkpoints.py",
+    "fitting/test_models.py",
+    "fitting/test_saving.py",
+    "nans/",
+    "test_docstrings.py",
+    "test_forks.py",
+)
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a GPU, with the tests marked gpu")
     parser.addoption(
@@ -114,6 +128,12 @@ def at_most_the_devices_there_are():
             lambda n: parse(count if type(n) is int and n in too_many else n),
         )
         yield
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request, monkeypatch):
+    if request.node.nodeid.removeprefix("tests/").startswith(UNOPTIMISED):
+        monkeypatch.setenv("SKIP_OPTIMISATION", "1")
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,14 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 _SITE = ROOT / "tests" / "fresh_site"
+
+# For a test that makes some fits fail, and checks their statuses.
+allows_failed_fits = pytest.mark.filterwarnings("ignore:.*fits? failed:jaxrig.JaxrigWarning")
 
 _SETTINGS = (
     "JAX",

@@ -56,7 +56,8 @@ def test_every_entry_point_works_or_raises_in_a_fork(fresh):
         x, y = np.arange(5.0), np.array([1.0, 3.1, 4.9, 7.2, 9.0])
         fit = jaxrig.fit(line, x, y, [0.0, 1.0], sigma=0.1)
         fits = jaxrig.fit_many(line, x, np.stack([y, y]), [0.0, 1.0], sigma=0.1)
-        failed = jaxrig.fit(line, x, y, [0.0, 1.0], sigma=0.1, max_steps=1)
+        with warns_once("MAX_STEPS"):
+            failed = jaxrig.fit(line, x, y, [0.0, 1.0], sigma=0.1, max_steps=1)
         unpickled = pickle.loads(pickle.dumps(fit))
         spread = jaxrig.bootstrap(jnp.mean, y, n=20, key=0)
         with warnings.catch_warnings(action="ignore"):

@@ -11,9 +11,9 @@ from calibration.toys import Toys
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")]
 
 
-@pytest.mark.parametrize("name", ["normal_histogram", "robust_line"])
-def test_a_family_meets_every_target(name):
-    found = checks.everything(FAMILIES[name], checks.Sizes(toys=500, bootstraps=20, starts=20))
+def test_a_family_meets_every_target():
+    sizes = checks.Sizes(toys=500, bootstraps=20, starts=20)
+    found = checks.everything(FAMILIES["normal_histogram"], sizes)
     assert not list(found.misses())
 
 

@@ -14,6 +14,8 @@ from scipy import optimize, stats
 import jaxrig
 from jaxrig import FitStatus
 
+from support import allows_failed_fits
+
 lmfit = pytest.importorskip("lmfit")
 pytestmark = pytest.mark.slow
 
@@ -148,6 +150,7 @@ def test_a_contour_with_an_estimated_sigma_is_the_f_region():
     assert_allclose(distances, 2 * stats.f.ppf(0.9, 2, 23), rtol=1e-4)
 
 
+@allows_failed_fits
 def test_many_fits_give_what_each_gives_alone(best):
     ys = np.array([Y, 2 * Y, Y * np.nan])
     fits = jaxrig.fit_many(decay, np.array([T, 2 * T, T]), ys, START, sigma=0.1, per_set="x")
@@ -172,6 +175,7 @@ def test_a_new_x_is_refused_once_the_model_has_changed():
         found.predict(GRID)
 
 
+@allows_failed_fits
 def test_an_undetermined_parameter_spoils_only_what_depends_on_it():
     found = jaxrig.fit(lambda p, t: p[0] + 0 * p[1] * t, T, Y, [0, 0, 4], sigma=0.5, fixed=2)
     assert_allclose(found.derive(lambda p: p * p[2])[1], [0.4, np.inf, 0])
@@ -192,6 +196,7 @@ def test_minimize_many_has_profiles():
     assert fits.bic is None
 
 
+@allows_failed_fits
 def test_a_status_prints_as_its_name_and_is_still_an_integer(best):
     fits = jaxrig.fit_many(decay, T, [Y, Y * np.nan], START)
     assert f"{best.status} {best.status!r} {best.status:d}" == "CONVERGED CONVERGED 0"

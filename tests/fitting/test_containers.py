@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrig
 from jaxrig._parallel import lazy
 
+from support import allows_failed_fits
+
 dask_array, h5py, xr, zarr = map(pytest.importorskip, ["dask.array", "h5py", "xarray", "zarr"])
 
 T = np.linspace(0, 1, 6)
@@ -92,6 +94,7 @@ def test_an_index_of_several_levels_is_kept_in_a_file(is_frame, tmp_path):
 
 
 @pytest.mark.slow
+@allows_failed_fits
 def test_a_failed_set_of_a_cube_is_no_error_under_debug_nans():
     with jaxrig.override(debug_nans=True):
         fits = fit(np.where(SLOPES[..., None] == 5, np.nan, CUBE), set_axes=2)

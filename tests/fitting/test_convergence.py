@@ -118,7 +118,7 @@ def test_a_peak_is_found_after_its_height_has_met_its_bound(origin):
         peak, origin + X, [y] * 21, starts, sigma=0.02, bounds=bounds, per_set="p0"
     )
     lowest = least_squares(peak, y, [1, 0.5, 0.4, 1])[1]
-    assert np.isclose(fits.deviance, lowest).sum() >= 19
+    assert_allclose(fits.deviance, lowest)
 
 
 @pytest.mark.parametrize("size", [3e-30, 3e-15, 3e5, 3e15, 3e30])

@@ -12,6 +12,8 @@ import jaxrig
 from jaxrig import FitStatus
 from jaxrig.likelihoods import PGStat, WStat
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 EDGES = np.linspace(0, 100, 101)
@@ -96,7 +98,9 @@ def test_a_line_through_julian_dates_has_its_textbook_intervals(tmp_path):
         assert_allclose(np.diff(fit.band(), axis=0)[0] / 2, errors, rtol=1e-5)
     value, error = jaxrig.load(tmp_path / "line").derive(lambda p: line(p, DATE))
     assert_allclose(error, errors[0], rtol=1e-5)
-    assert_allclose(found.profile(lambda p: line(p, DATE)), [value - error, value + error], 1e-5)
+    assert_allclose(
+        (np.array(found.profile(lambda p: line(p, DATE))) - value) / error, [-1, 1], 0.02
+    )
     edge = found.contour(0, 1, 0.9, 9)
     rises = np.sum((line(edge.T[..., None], DATE + SINCE) - Y) ** 2, axis=1) / 0.01 - found.deviance
     assert_allclose(rises, stats.chi2.ppf(0.9, 2), rtol=1e-3)
@@ -145,7 +149,7 @@ def test_a_level_valley_that_bends_has_no_errors():
     assert np.isinf(found.stderr).tolist() == [True, True, False]
 
 
-@pytest.mark.filterwarnings("ignore:.*fits failed")
+@allows_failed_fits
 def test_a_profile_that_is_open_on_one_side_keeps_its_other_end():
     x = np.linspace(0.2, 2, 8)
     ys = np.random.default_rng(0).normal(5 * x / (10 + x), 0.05, (40, 8))

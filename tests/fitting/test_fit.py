@@ -18,6 +18,8 @@ from scipy import optimize, special, stats
 import jaxrig
 from jaxrig import FitStatus
 
+from support import allows_failed_fits
+
 T = np.linspace(0.25, 10, 40)
 SIGMA = np.linspace(0.2, 0.1, 40)
 Y = 3 * np.exp(-T / 2) + np.random.default_rng(0).normal(0, SIGMA)
@@ -183,6 +185,7 @@ def test_a_profile_that_never_rises_enough_is_open():
         ({"mask": ~ALL}, FitStatus.TOO_FEW_POINTS),
     ],
 )
+@allows_failed_fits
 def test_a_failure_is_a_status_even_under_debug_nans(options, status):
     with jaxrig.override(debug_nans=True, debug_infs=True):
         found = fit_decay(**options)
@@ -247,6 +250,7 @@ def test_integers_become_floats_unless_they_index():
 
 
 @pytest.mark.slow
+@allows_failed_fits
 def test_logistic_regression():
     def model(p, x):
         return getattr(jax.nn, x["link"])(x["design"] @ p)

@@ -12,6 +12,8 @@ from jaxrig import FitStatus
 from jaxrig._fitting import calls, many, single
 from jaxrig._parallel import lowerings
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 T = np.linspace(0, 10, 32)
@@ -22,6 +24,7 @@ def decay(p, t, xp=jnp):
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+@allows_failed_fits
 def test_the_lean_solver_changes_no_answer(likelihood, monkeypatch, tmp_path):
     random = np.random.default_rng(0)
     ys = random.poisson([decay([10**h, 2, 3], T, np) for h in random.uniform(0, 4, 300)]) * 1.0
@@ -45,6 +48,7 @@ def test_the_lean_solver_changes_no_answer(likelihood, monkeypatch, tmp_path):
         assert_allclose(lean.stderr[is_clear], careful.stderr[is_clear], rtol=1e-4)
 
 
+@allows_failed_fits
 def test_secants_spare_steps_where_residuals_are_large_and_cost_no_digits(monkeypatch):
     ys = np.random.default_rng(0).poisson(decay([40, 2, 1], T, np), (300, 32))
     lean = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
@@ -118,6 +122,7 @@ def test_blocks_give_what_the_whole_does_even_where_points_are_coupled(name, mon
     assert_allclose(found.deviance, 2 * special.kl_div(y, model(found.params, t)).sum())
 
 
+@allows_failed_fits
 def test_a_large_fit_reports_bad_starts_and_bounds():
     t = np.linspace(0, 10, 2**17)
     y = np.random.default_rng(0).normal(decay([9, 2, 1], t, np))

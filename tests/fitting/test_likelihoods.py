@@ -13,6 +13,8 @@ from jaxrig import FitStatus
 from jaxrig._fitting.likelihoods.backgrounds import OverBackground
 from jaxrig.likelihoods import Likelihood, PGStat, WStat
 
+from support import allows_failed_fits
+
 sm = pytest.importorskip("statsmodels.api")
 pytestmark = pytest.mark.slow
 
@@ -108,6 +110,7 @@ def test_a_bootstrap_measures_the_background_again(statistic):
     assert_allclose(best.simulate(4000, key=0).std(), 300**0.5, rtol=0.04)
 
 
+@allows_failed_fits
 def test_each_set_can_have_its_own_background():
     ys, backgrounds = np.array([[30], [50], [20]]), np.array([[8], [40], [-1]])
     fits = jaxrig.fit_many(
@@ -204,6 +207,7 @@ def test_a_covariance_agrees_with_generalised_least_squares(kept):
         best.bootstrap(9, key=0, method="pairs")
 
 
+@allows_failed_fits
 def test_many_sets_with_their_own_covariances_or_masks():
     sigmas, masks = np.array([COVARIANCE, 4 * COVARIANCE, -COVARIANCE]), np.c_[[-1, 0.5, 1]] < X
     fits = jaxrig.fit_many(line, X, [Y] * 3, START, sigma=sigmas, per_set="sigma")
@@ -323,6 +327,7 @@ def test_bad_arguments(changes, words):
         jaxrig.fit(**{"model": line, "x": X, "y": Y, "p0": START} | changes)
 
 
+@allows_failed_fits
 def test_data_outside_a_distributions_support_are_named():
     found = jaxrig.fit(
         line, X, [1] * 59 + [0.5], START, likelihood=lambda mean, p: dist.Poisson(mean)

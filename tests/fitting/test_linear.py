@@ -11,6 +11,8 @@ from scipy import optimize, stats
 import jaxrig
 from jaxrig import FitStatus
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 X = np.linspace(-1, 1, 40)
@@ -63,6 +65,7 @@ def test_exact_data(params):
     assert_allclose(found.params, params, rtol=1e-12, atol=1e-14 * max(params) + 1e-100)
 
 
+@allows_failed_fits
 def test_what_is_determined_keeps_its_error():
     found = fit_linear(np.column_stack([X, np.ones(40), X / 3]))
     params, covariance = exactly(np.vander(X, 2), Y)

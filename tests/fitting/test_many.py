@@ -13,6 +13,8 @@ from scipy import optimize, special
 import jaxrig
 from jaxrig import FitStatus
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 SETS, POINTS = 12, 30
@@ -70,6 +72,7 @@ def test_lists_of_masked_arrays(curves):
     assert_array_equal(fits.deviance, jaxrig.fit_many(decay, **curves).deviance)
 
 
+@allows_failed_fits
 def test_a_bad_set_fails_alone_even_under_debug_nans(curves):
     clean = jaxrig.fit_many(decay, **curves)
     curves["ys"][1, 0], curves["x"][2, 0], curves["sigma"][3, 0] = np.nan, np.nan, 0
@@ -135,6 +138,7 @@ def test_poisson_profiles_agree_with_minos_and_cover():
 
 
 @pytest.mark.parametrize("truth", [[5, 0, 0.03], [0, 0, 2]], ids=["empty bins", "no line"])
+@allows_failed_fits
 def test_few_counts_reach_their_minimum_on_a_bound_or_off_it(truth):
     counts, fits = fit_lines(truth)
     assert fits.converged.mean() > 0.99

@@ -8,6 +8,8 @@ from scipy import optimize
 import jaxrig
 from jaxrig import FitStatus
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 
@@ -89,10 +91,12 @@ def test_it_leaves_a_saddle(start):
     ("name", "status"),
     [("trough", FitStatus.SINGULAR), ("plain", FitStatus.SINGULAR), ("cliff", FitStatus.STALLED)],
 )
+@allows_failed_fits
 def test_no_proper_minimum(name, status):
     assert minimize(name, [1, 1]).status == status
 
 
+@allows_failed_fits
 def test_a_function_that_falls_for_ever_fails_unless_it_is_bounded():
     assert not minimize("ridge", [1, 1]).converged
     found = minimize("ridge", [1, 1], bounds=(0, 4))
@@ -142,6 +146,7 @@ def negative_binomial(p, counts):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@allows_failed_fits
 def test_rounding_noise_that_hides_a_bound_gives_no_small_error(seed):
     """The counts vary less than Poisson ones, so the best dispersion is 0, to about 0.01."""
     counts = np.random.default_rng(seed).binomial(10, 0.4, 100).astype(float)
@@ -152,6 +157,7 @@ def test_rounding_noise_that_hides_a_bound_gives_no_small_error(seed):
         assert found.at_bound[1] or found.stderr[1] > 1e-3
 
 
+@allows_failed_fits
 def test_no_dip_in_rounding_noise_passes_for_a_minimum():
     counts = np.random.default_rng(0).binomial(10, 0.4, (1000, 100)).astype(float)
     counts = counts[counts.var(axis=1) < 0.9 * counts.mean(axis=1)]

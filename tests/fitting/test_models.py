@@ -15,6 +15,8 @@ from scipy import optimize, sparse, stats
 import jaxrig
 from jaxrig import FitStatus
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 X = np.arange(1.0, 9)
@@ -128,6 +130,7 @@ def test_many_sets_with_such_a_point():
     assert_allclose(fits.params[:, 0], (ys @ T**0.5 / T.sum()) ** 2 / 2)
 
 
+@allows_failed_fits
 def test_a_derivative_that_is_infinite_names_the_point_and_the_line():
     def onset(p, t):
         return jnp.sqrt(t - p["onset"])
@@ -175,6 +178,7 @@ def test_minimize_with_only_first_derivatives():
     assert_allclose([found.params, found.stderr], [np.log(5), 15**-0.5], rtol=1e-6)
 
 
+@allows_failed_fits
 def test_a_model_that_raises_fails_one_step_or_one_set():
     def tabulated(x):
         if x > 4:

@@ -8,6 +8,8 @@ from scipy import optimize
 
 import jaxrig
 
+from support import allows_failed_fits
+
 pytestmark = pytest.mark.slow
 
 COUNT = 300
@@ -86,6 +88,7 @@ def least_squares(family, y, sigma, start, bounds):
 @pytest.mark.parametrize(
     ("family", "is_bounded"), [*((f, False) for f in FAMILIES), (two_decays, True), (peak, True)]
 )
+@allows_failed_fits
 def test_converged_means_a_minimum_and_few_that_scipy_finds_are_missed(family, is_bounded):
     ys, sigmas, starts, units = problems(family, COUNT, seed=0)
     bounds = (starts / 2, starts * 2) if is_bounded else None

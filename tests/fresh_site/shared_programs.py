@@ -20,6 +20,8 @@ def install(compiler, folder):
     def compile_once(backend, module, devices, options, host_callbacks):
         if backend.platform != "cpu" or host_callbacks:  # a callback is part of its process
             return compile_anew(backend, module, devices, options, host_callbacks)
+        if os.environ.get("SKIP_OPTIMISATION"):
+            options = _unoptimised(options)
         path = folder / _key(backend, module, devices, options)
         with contextlib.suppress(FileNotFoundError):
             os.utime(path)
@@ -43,6 +45,16 @@ def trim(folder):
         for path in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True):
             if (room := room - path.stat().st_size) < 0:
                 path.unlink()
+
+
+def _unoptimised(options):
+    from jaxrig._versions import QUICKEST_CPU_COMPILE
+
+    options = copy.deepcopy(options)
+    options.env_option_overrides = [
+        *(dict(options.env_option_overrides) | dict(QUICKEST_CPU_COMPILE)).items()
+    ]
+    return options
 
 
 def _key(backend, module, devices, options):

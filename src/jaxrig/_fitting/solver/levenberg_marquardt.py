@@ -158,6 +158,8 @@ def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Arra
 
 def _first_damping(search: Search) -> jax.Array:
     """It rises steeply as the misfit nears the most that any parameter contributes."""
+    if search.here.hessian is not None:  # there is no curve to compare the misfit with
+        return jnp.full_like(search.damping, _FIRST_DAMPINGS[0])
     signal = jnp.max((search.point * search.here.quadratic.lengths) ** 2)
     misfit = jnp.where(signal > 0, search.least_predicted_reduction / signal, 0)
     return jnp.clip(_FIRST_DAMPINGS[1] * misfit**4, *_FIRST_DAMPINGS)

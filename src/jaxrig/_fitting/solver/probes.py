@@ -79,6 +79,7 @@ def along_axes(
     """
     count, (lower, upper) = len(search.point), bounds or (-jnp.inf, jnp.inf)
     size = jnp.maximum(jnp.abs(search.point), jnp.abs(search.start))
+    size = jnp.where(is_flat & (search.start == 0), 0, size)  # rounding alone may have moved it
     # A product of two parameters that are both 0 changes only if both move, with the right signs.
     inward = jnp.where(search.point < upper, 1, -1) * is_flat
     flipped = jnp.where(jnp.arange(count) == jnp.argmax(is_flat & (lower < search.point)), -1, 1)
@@ -165,8 +166,9 @@ def rescaling(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
         is_last = k == len(point)
         shares = jnp.where(is_last, is_amplitude / jnp.maximum(is_amplitude.sum(), 1), places == k)
         there, beyond = lax.map(lambda x: deviance(moved(x * shares)), np.array([1, _OVERSHOOT]))
-        helps = (there < here.deviance) & (beyond - there > (here.deviance - there) / 10)
-        is_best = jnp.where(is_last, there < here.deviance, helps & (there < lowest.deviance))
+        fall = here.deviance - there
+        helps = (fall > here.unit) & (beyond - there > fall / 10)
+        is_best = jnp.where(is_last, fall > here.unit, helps & (there < lowest.deviance))
         lowest = choose(is_best, Lowest(moved(shares), there), lowest)
         return is_due.at[k].set(False), is_amplitude | ((places == k) & helps), lowest
 
@@ -192,7 +194,8 @@ def switching_on(
     is_reset = is_off(search) & (lower < upper)
     lengths = jnp.where(is_reset, at_start, here.quadratic.lengths)
     zeros = jnp.where(on_bound(point, bounds), point, jnp.clip(0, lower, upper))
-    releases = _RELEASE * jnp.sqrt(here.unit) / lengths
+    # Among few points, the missing peak itself has inflated the unit. So its share is limited too.
+    releases = lax.rsqrt(1 / (_RELEASE**2 * here.unit) + 2 / jnp.abs(here.deviance)) / lengths
     released = zeros + jnp.where((zeros < upper) & (zeros <= start), releases, -releases)
     # A peak's effect, over that of a unit change of its position, is about its width.
     effects = jnp.maximum(releases, jnp.abs(start - zeros)) * at_start
@@ -207,7 +210,8 @@ def switching_on(
             there = jnp.where(places == k, base + (1 - 2 * side) * scan.distance * width, base)
             found = deviance(inside := jnp.clip(there, lower, upper))
             has_effect = jnp.abs(found - here.deviance) > SLIGHT * here.unit + here.rounding
-            has_left = (inside[k] != there[k]) | (scan.has_effect & ~has_effect)
+            is_outside = ((there < lower) | (there > upper))[k]
+            has_left = is_outside | (scan.has_effect & ~has_effect)
             onward = scan.distance + jnp.maximum(1, scan.distance / _EVEN_SCAN)
             lowest = scan.lowest.or_lower(inside, found, search)
             return _Scan(jnp.where(has_left, jnp.inf, onward), has_effect, lowest)

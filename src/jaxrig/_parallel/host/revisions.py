@@ -56,9 +56,10 @@ class ResultLayout:
 
     def __init__(self, trace: Trace) -> None:
         self.types = list(trace.program.result_types)
-        numbered = trace.rebuild([np.int64(i) for i in range(len(self.types))])
-        leaves = jax.tree.leaves_with_path(numbered)
-        places = {path: int(i) for path, i in leaves if isinstance(i, np.int64) and path}
+        blanks = [np.broadcast_to(np.zeros((), y.dtype), y.shape) for y in self.types]
+        numbers = {id(blank): i for i, blank in enumerate(blanks)}
+        leaves = jax.tree.leaves_with_path(trace.rebuild(list(blanks)))
+        places = {path: numbers[id(x)] for path, x in leaves if id(x) in numbers and path}
         self._errors = {i for path, i in places.items() if set(path) & set(_ERRORS)}
         self._covariance_by_root = {
             i: places[beside]
