@@ -204,7 +204,7 @@ def doublet(p, x, xp):
 
 
 @family(
-    np.linspace(0.02, 8, 400),
+    np.linspace(0.02, 8, 800),
     noises.Whittle(),
     power=positive(40, y=1),
     knee=positive(1, 1),
@@ -351,7 +351,7 @@ def michaelis_menten(p, substrate, xp):
 
 
 @family(
-    np.repeat([0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 18, 24], 5),
+    np.repeat([0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 18, 24], 40),
     noises.LOG_NORMAL,
     dose=positive(10, y=1),
     absorption=positive(1.5, -1),
@@ -397,7 +397,7 @@ def gompertz_growth(p, t, xp):
 
 
 @family(
-    np.arange(120.0),
+    np.repeat(np.arange(120.0), 2),
     noises.NEGATIVE_BINOMIAL,
     move_intercept,
     a=free(2, within=2),
