@@ -121,6 +121,17 @@ def test_a_peak_is_found_after_its_height_has_met_its_bound(origin):
     assert_allclose(fits.deviance, lowest)
 
 
+def test_so_is_one_in_an_unbinned_fit_whose_deviance_is_zero_without_it():
+    random = np.random.default_rng(0)
+    events = np.append(random.random(300), random.normal(0.3, 0.03, 200))
+
+    def nll(p):
+        return -jnp.log(p[0] * jax.scipy.stats.norm.pdf(events, p[1], 0.03) + 1 - p[0]).sum()
+
+    found = jaxrig.minimize(nll, [0.3, 0.8], bounds=(0, 1))
+    assert_allclose(found.params, [0.4, 0.3], atol=0.03)
+
+
 @pytest.mark.parametrize("size", [3e-30, 3e-15, 3e5, 3e15, 3e30])
 def test_data_of_any_size_are_fitted_from_ones(size):
     y = peak([1, 0.5, 1.4, 0.3], X, np) + NOISE[0]

@@ -194,8 +194,10 @@ def switching_on(
     is_reset = is_off(search) & (lower < upper)
     lengths = jnp.where(is_reset, at_start, here.quadratic.lengths)
     zeros = jnp.where(on_bound(point, bounds), point, jnp.clip(0, lower, upper))
-    # Among few points, the missing peak itself has inflated the unit. So its share is limited too.
-    releases = lax.rsqrt(1 / (_RELEASE**2 * here.unit) + 2 / jnp.abs(here.deviance)) / lengths
+    cost = _RELEASE**2 * here.unit
+    if here.hessian is None:  # among few points, the missing peak itself has inflated the unit
+        cost = 1 / (1 / cost + 2 / here.deviance)
+    releases = jnp.sqrt(cost) / lengths
     released = zeros + jnp.where((zeros < upper) & (zeros <= start), releases, -releases)
     # A peak's effect, over that of a unit change of its position, is about its width.
     effects = jnp.maximum(releases, jnp.abs(start - zeros)) * at_start
