@@ -49,7 +49,8 @@ def load(
         return Fit._made(*saved_fits.pose_again(result, inputs | arguments, model))
     try:
         if kind == "Fit":
-            call = result["call"] and saved_fits.Call(result["call"], inputs)
+            has_root = "covariance_root" in result
+            call = result["call"] and saved_fits.Call(result["call"], inputs, has_root)
             return Fit._made(*saved_fits.restore(result), Loaded(call))
         if kind == "Bootstrap":
             return Bootstrap._restored(result)

@@ -48,6 +48,16 @@ def test_an_empty_tail_adds_nothing_to_the_information(likelihood):
     assert_allclose(found.stderr, lifetime_errors(*np.asarray(found.params)), rtol=1e-5)
 
 
+def test_nor_does_a_mean_whose_square_underflows():
+    x = np.linspace(0, 30, 61)
+    counts = np.random.default_rng(0).poisson(100 * np.exp(-(x**2) / 2))
+    own, named = (
+        jaxrig.fit(lambda p, x: p * jnp.exp(-(x**2) / 2), x, counts, 90, likelihood=likelihood)
+        for likelihood in (lambda mean, p: dist.Poisson(mean), "poisson")
+    )
+    assert_allclose([own.stderr, named.stderr], named.params / counts.sum() ** 0.5)
+
+
 def test_nor_does_it_by_the_normal_equations():
     fits = jaxrig.fit_many(lifetime, EDGES, [COUNTS] * 256, [1500, 2.5], likelihood="poisson")
     assert_allclose(fits.stderr[0], lifetime_errors(*np.asarray(fits.params[0])), rtol=1e-5)

@@ -114,7 +114,7 @@ def test_a_fit_that_was_saved_with_no_root_keeps_its_errors_and_gains_one():
     assert_allclose(found.derive(lambda p: p["tau"])[1], found.stderr["tau"])
 
 
-def test_a_root_that_the_saved_covariance_cannot_give_comes_from_the_model():
+def test_a_root_that_the_saved_covariance_cannot_give_comes_from_the_model(path):
     fits = jaxrig.load(STORED / "far_from_zero.npz", model=mended_jobs.trend)
     centred = mended_jobs.DATES - mended_jobs.DATES.mean()
     low, high = fits[3].band()
@@ -123,6 +123,8 @@ def test_a_root_that_the_saved_covariance_cannot_give_comes_from_the_model():
         alone = jaxrig.load(STORED / "far_from_zero.npz")
     assert alone.to_dict()["covariance"] == fits.to_dict()["covariance"]
     assert_allclose(alone.derive(lambda p: p["b"])[1], alone.stderr["b"])
+    alone.save(path)
+    assert_allclose(jaxrig.load(path, model=mended_jobs.trend)[3].band(), (low, high))
 
 
 def small_bootstrap():

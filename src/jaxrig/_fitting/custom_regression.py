@@ -29,14 +29,21 @@ class CustomRegression(NewtonProblem, Regression):
     def _nll(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         return self.total(self.point_deviances(free, mean)) / 2
 
+    def _off_the_ends(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        """The mean, moved just off 0 or 1 wherever the density's derivatives are 0 / 0 there."""
+        limits, ones = jnp.finfo(mean.dtype), jnp.ones_like(mean)
+
+        def slope(mean: jax.Array) -> jax.Array:
+            return jax.jvp(lambda mean: self.point_deviances(free, mean), (mean,), (ones,))[1]  # type: ignore[no-any-return]
+
+        moved = jnp.where(jnp.abs(mean) < limits.tiny**0.25, limits.tiny**0.25, mean)
+        moved = jnp.where(mean == 1, 1 - limits.epsneg, moved)
+        return jnp.where(jnp.isfinite(jax.jvp(slope, (mean,), (ones,))[1]), mean, moved)
+
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         mean, slopes = self._linearise(free)
         slopes = self._mended(self._linearise, free, mean, slopes)
-        # At a mean of exactly 0 or 1, a density's derivative is often 0 / 0.
-        limits = jnp.finfo(mean.dtype)
-        inside = jnp.where(
-            mean == 0, limits.tiny**0.25, jnp.where(mean == 1, 1 - limits.epsneg, mean)
-        )
+        inside = self._off_the_ends(free, mean)
         directions = jnp.eye(len(free), dtype=free.dtype)
 
         def gradient(free: jax.Array, mean: jax.Array, slopes: jax.Array) -> PyTree:

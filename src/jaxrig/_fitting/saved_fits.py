@@ -39,6 +39,8 @@ class Call(NamedTuple):
 
     facts: dict[str, Any]
     arguments: dict[str, Any]
+    has_root: bool = True
+    """False for a loaded fit whose `covariance_root` only stands in for one that was not saved."""
 
 
 def save(
@@ -53,6 +55,8 @@ def save(
         "provenance": about.provenance,
         "call": call and call.facts,
     }
+    if call and not call.has_root:
+        del result["covariance_root"]
     arguments, left_out = call.arguments if call else {}, () if data else ("y", "ys", "data")
     archive.write(path, "Fit", result, {k: x for k, x in arguments.items() if k not in left_out})
 
