@@ -34,16 +34,17 @@ class Coverage(NamedTuple):
     shares: np.ndarray
     """Of the toys whose interval holds the truth, for each parameter or point."""
     count: int
+    claim: float
 
     @classmethod
-    def of(cls, low, truth, high):
+    def of(cls, low, truth, high, claim=LEVEL):
         """A failed fit has no interval, and so counts as a miss."""
-        return cls(np.mean((low <= truth) & (truth <= high), axis=0), len(low))
+        return cls(np.mean((low <= truth) & (truth <= high), axis=0), len(low), claim)
 
     @property
     def is_as_claimed(self):
-        error = np.sqrt(LEVEL * (1 - LEVEL) / self.count)
-        return np.all(abs(self.shares - LEVEL) <= SAMPLING_ERRORS * error)
+        error = np.sqrt(self.claim * (1 - self.claim) / self.count)
+        return np.all(abs(self.shares - self.claim) <= SAMPLING_ERRORS * error)
 
 
 @dataclasses.dataclass
@@ -113,7 +114,8 @@ def bootstraps(fits, truth, count):
     ends = np.full((2, count, len(truth)), np.nan)
     for i in np.flatnonzero(fits.converged[:count]):
         ends[:, i] = list(map(columns, fits[i].bootstrap(REFITS, key=i).interval(LEVEL)))
-    return Coverage.of(ends[0], truth, ends[1])
+    # Interpolated percentiles of n draws hold, on average, (n - 1) / (n + 1) of their level.
+    return Coverage.of(ends[0], truth, ends[1], LEVEL * (REFITS - 1) / (REFITS + 1))
 
 
 def changes(toys):
