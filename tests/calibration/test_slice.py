@@ -18,8 +18,8 @@ def test_a_family_meets_every_target():
 
 
 def test_a_peak_is_found_as_often_as_the_peers_find_it():
-    toys = Toys(FAMILIES["peak_over_exponential"], 60)
-    (ours, *theirs), false = checks.from_rough_starts(toys, 60)
+    toys = Toys(FAMILIES["peak_over_exponential"], 200)
+    (ours, *theirs), false = checks.from_rough_starts(toys, 200)
     assert ours >= max(theirs)
     assert not false
 
