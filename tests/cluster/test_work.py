@@ -109,7 +109,7 @@ def test_a_memory_map_is_read_only_where_it_is_needed(cluster, fresh):
     np.save(fresh.folder / "rows.npy", np.ones((2**15, 1024)))
     cluster(
         """
-        import psutil
+        import gc, psutil
         jaxrig.configure()
         for call in (lambda xs: jaxrig.map(jnp.sum, xs).sum()), (lambda xs: jaxrig.map_sum(jnp.sum, xs)):
             rows = np.load("rows.npy", mmap_mode="r")
@@ -117,6 +117,7 @@ def test_a_memory_map_is_read_only_where_it_is_needed(cluster, fresh):
             read = sum(m.rss for m in psutil.Process().memory_maps() if m.path.endswith("rows.npy"))
             assert 0.4 < read / rows.nbytes < 0.7, read / rows.nbytes
             del rows
+            gc.collect()  # or the next round would count this mapping too
         """
     )
 
