@@ -32,6 +32,7 @@ _NUDGE = 0.01  # of the last move, by which a refit starts off a saddle or a fla
 _FIRM_STEP = 3  # a longer step has a softer spring, which may fail to pull
 _STIFFEST_STEP = 1e-3
 _MOST_LEVEL_STEPS = 12
+_NEAR_ENOUGH = 0.99
 _MOST_SHORTENINGS = 6
 _LEAST_SLOPE = 1e-6  # of the deviance, over a standard error
 
@@ -155,7 +156,9 @@ def _end(
     limit = measure(jnp.where(upper - limit < tolerance * errors, upper, limit))[0]
     limit = side * jnp.fmax(side * limit, side * last.reached)
     is_open = abs(last.reached - last.level_from) > abs(last.level_from - best)
-    limit = jnp.where(is_open, side * jnp.inf, jnp.where(last.has_failed, jnp.nan, limit))
+    # Noise in an ill-conditioned deviance can keep the height from ever meeting the tolerance.
+    has_failed = last.has_failed & (last.height < _NEAR_ENOUGH)
+    limit = jnp.where(is_open, side * jnp.inf, jnp.where(has_failed, jnp.nan, limit))
     return jnp.where(jnp.isnan(last.end), limit, last.end), last.lowest
 
 
