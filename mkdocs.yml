@@ -33,6 +33,7 @@ nav:
   - Installing: index.md
   - tutorial.md
   - jax-basics.md
+  - inputs.md
   - migrating.md
   - Setting up:
       - configuration.md

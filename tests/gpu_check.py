@@ -89,7 +89,8 @@ def gpu(python):
 
 def calls(python):
     """The tests of `map`, fits, chains and NaNs on one GPU."""
-    folders = (f"tests/{name}" for name in ("compile", "parallel", "fitting", "sampling", "nans"))
+    names = "compile", "inputs", "jaxpr", "parallel", "fitting", "sampling", "nans"
+    folders = (f"tests/{name}" for name in names)
     return python.pytest_passes("calls", "--gpu", "-m", "not fresh", *folders, **one_gpu())
 
 

@@ -15,12 +15,14 @@ README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
-    "_jax_internals _types _versions",
-    "_errors _figures _interrupts _tables",
+    "_atomic _errors _types _versions",
+    "_jax_internals",
+    "_figures _interrupts _tables",
     "_fork _peers _timeline _store _tracebacks",
     "_hardware",
     "_config",
     "_jaxpr",
+    "_inputs",
     "_nans",
     "_triton",
     "_compile",

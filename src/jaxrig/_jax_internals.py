@@ -1,9 +1,14 @@
-"""All that jaxrig needs from JAX's private modules. Each function imports JAX when called."""
+"""All that jaxrig needs from JAX's private modules. Each function imports JAX when called.
+
+A later JAX may rename any of them. A feature that only saves time is then turned off, and anything
+else raises an error that says which JAX to install.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterator
 
@@ -11,6 +16,66 @@ TYPE_CHECKING = False  # importing `typing` would be a large part of `import jax
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
+
+COMPILE_CACHE = "the compile cache on disk"
+_QUIET_CACHE = "silencing XLA's false warnings about cached programs"
+_TRACE_CONTEXT = "the quick check that JAX's settings are unchanged"
+_GLOBAL_OPTIONS = "the quick reading of JAX's options"
+_PLACING = "the quick placing of small results"
+_DEFINITIONS = "fusing the operations that JAX defines in Python"
+_SAFE_COMPILING = "the guard against a crash at exit after Ctrl-C in a compilation"
+_SAFE_DISPATCH = "the guard against a crash at exit after Ctrl-C in a program with callbacks"
+_ROLLBACK = "keeping the running backends when configure fails"
+
+_OPTIONAL = {
+    COMPILE_CACHE: [
+        f"compilation_cache:{name}"
+        for name in ("_cache", "_cache_initialized", "compress_executable", "decompress_executable")
+    ],
+    _QUIET_CACHE: ["compilation_cache:get_executable_and_time"],
+    _TRACE_CONTEXT: ["config:trace_context"],
+    _GLOBAL_OPTIONS: ["config:config._value_holders"],
+    _PLACING: ["interpreters.pxla:batched_device_put"],
+    _DEFINITIONS: ["interpreters.mlir:_lowerings"],
+    _SAFE_COMPILING: ["compiler:backend_compile_and_load"],
+    _SAFE_DISPATCH: ["interpreters.pxla:ExecuteReplicated.__call__"],
+    _ROLLBACK: ["xla_bridge:_backends", "xla_bridge:_default_backend"],
+}
+"""Each feature that jaxrig can do without, and the names under `jax._src` that it needs."""
+
+
+def _find(path: str) -> Any:
+    module, _, attributes = path.partition(":")
+    found = importlib.import_module(f"jax._src.{module}")
+    return functools.reduce(getattr, attributes.split("."), found)
+
+
+@functools.cache
+def has(feature: str) -> bool:
+    """Whether this JAX has the private names that an optional feature needs."""
+    try:
+        list(map(_find, _OPTIONAL[feature]))
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def missing_features() -> list[str]:
+    return [feature for feature in _OPTIONAL if not has(feature)]
+
+
+def _required(path: str) -> Any:
+    import jax
+
+    from jaxrig._errors import ConfigError
+
+    try:
+        return _find(path)
+    except (ImportError, AttributeError):
+        raise ConfigError(
+            f"jaxrig needs jax._src.{path.replace(':', '.')}, which JAX {jax.__version__} does not "
+            f"have. Upgrade jaxrig, or: pip install 'jax<{jax.__version__}'"
+        ) from None
 
 
 def is_running() -> bool:
@@ -20,17 +85,26 @@ def is_running() -> bool:
 
 def is_transforming() -> bool:
     """Whether the caller is under `jit`, `grad`, `vmap` or another transformation."""
-    from jax._src import core
+    now, outermost = _trace_states()
+    return bool(now() != outermost)
 
-    return not core.trace_state_clean()
+
+@functools.cache
+def _trace_states() -> tuple[Callable[[], Any], Any]:
+    """A function that gives the present state, and the state outside any transformation."""
+    import jax.extend
+
+    with jax.core.eval_context():
+        return jax.extend.core.get_opaque_trace_state, jax.extend.core.get_opaque_trace_state()
 
 
 def trace_context() -> Hashable:
     """Every setting of JAX's that can change how a function is traced."""
-    from jax._src import config
+    if has(_TRACE_CONTEXT):
+        return sys.modules["jax._src.config"].trace_context()  # type: ignore[no-any-return]
+    import jax
 
-    context: Hashable = config.trace_context()
-    return context
+    return repr(jax.config.values), jax.sharding.get_abstract_mesh()
 
 
 def option(name: str) -> Any:
@@ -42,16 +116,22 @@ def option(name: str) -> Any:
 
 def global_option(name: str) -> Any:
     """An option's value outside any `with` block; `None` if this JAX lacks it."""
-    from jax._src import config
+    import jax
 
-    holder: Any = config.config._value_holders.get(name)
+    if not has(_GLOBAL_OPTIONS):
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as outside:  # a `with` block holds for one thread
+            return outside.submit(lambda: jax.config.values.get(name)).result()
+    holder: Any = jax.config._value_holders.get(name)
     return holder.get_global() if hasattr(holder, "get_global") else getattr(holder, "value", None)
 
 
 def swap_global(user_context: Any, value: Any) -> Any:
     """Set a `jax.make_user_context` for all threads, and return its value before."""
-    before = user_context._obj.get_global()
-    user_context._obj.set_global(value)
+    holder = user_context if hasattr(user_context, "set_global") else user_context._obj  # JAX 0.10
+    before = holder.get_global()
+    holder.set_global(value)
     return before
 
 
@@ -60,25 +140,27 @@ def uncommitted(array: Any, aval: Any, here: Any, device: Any) -> Any:
 
     The array is NumPy's, or lies on that device already and is then not copied.
     """
-    from jax._src.interpreters import pxla
+    if has(_PLACING):
+        pxla = sys.modules["jax._src.interpreters.pxla"]
+        return pxla.batched_device_put(aval, here, [array], [device], committed=False)
+    import jax
+    import numpy as np
 
-    return pxla.batched_device_put(aval, here, [array], [device], committed=False)
+    return jax.device_put(np.asarray(array))
 
 
 def definition(primitive: Any) -> Callable[..., Any] | None:
     """The JAX function of its operands and parameters that a primitive is lowered as, if any."""
     import inspect
 
-    from jax._src import random
-    from jax._src.interpreters import mlir
-
-    rule = getattr(mlir._lowerings.get(primitive), "rule", None)
+    lowerings = _find("interpreters.mlir:_lowerings") if has(_DEFINITIONS) else {}
+    rule = getattr(lowerings.get(primitive), "rule", None)
     if getattr(rule, "__qualname__", "").startswith("lower_fun."):
         return inspect.getclosurevars(rule).nonlocals.get("fun")  # type: ignore[arg-type]
     if primitive.name == "call_hi_primitive":
-        return primitive.to_lojax  # type: ignore[no-any-return]
+        return getattr(primitive, "to_lojax", None)
     sampler = primitive.name.removeprefix("random_")
-    if local := getattr(getattr(random, "core", None), f"_{sampler}_impl_local", None):
+    if local := getattr(sys.modules.get("jax._src.random.core"), f"_{sampler}_impl_local", None):
         local = functools.partial(local, use_vmap=True) if sampler == "gamma" else local
         return lambda *operands, out_sharding, **params: local(*operands, **params)
     return None
@@ -86,17 +168,17 @@ def definition(primitive: Any) -> Callable[..., Any] | None:
 
 def registered_platforms() -> list[str]:
     """Load the installed plugins and name every platform, best first. Starts none."""
-    from jax._src import xla_bridge
-
-    xla_bridge._discover_and_register_pjrt_plugins()
-    factories = xla_bridge._backend_factories
+    _required("xla_bridge:_discover_and_register_pjrt_plugins")()
+    factories = _required("xla_bridge:_backend_factories")
     return sorted(factories, key=lambda name: -factories[name].priority)
 
 
 def has_tpu_library() -> bool:
-    from jax._src import cloud_tpu_init
+    import importlib.util
+    import os
 
-    return cloud_tpu_init.get_tpu_library_path() is not None
+    path = os.environ.get("TPU_LIBRARY_PATH", "")
+    return os.path.isfile(path) or importlib.util.find_spec("libtpu") is not None  # noqa: PTH113
 
 
 def keep_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
@@ -104,25 +186,25 @@ def keep_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
 
     It calls `restore_options` while none is up, since JAX refuses some options at other times.
     """
-    from jax._src import api, xla_bridge
+    import jax.extend
 
-    backends, default = dict(xla_bridge._backends), xla_bridge._default_backend
+    xla_bridge: Any = sys.modules["jax._src.xla_bridge"] if has(_ROLLBACK) else None
+    kept = xla_bridge and (dict(xla_bridge._backends), xla_bridge._default_backend)
 
     def restore() -> None:
-        if xla_bridge._backends != backends:
-            api.clear_backends()
+        if not kept or xla_bridge._backends != kept[0]:
+            jax.extend.backend.clear_backends()
         restore_options()
-        xla_bridge._backends, xla_bridge._default_backend = backends, default
+        if kept:
+            xla_bridge._backends, xla_bridge._default_backend = kept
 
     return restore
 
 
 def with_verification(store: Any) -> Any:
     """A compile cache's store, which checks its entries if JAX has been told to."""
-    from jax._src import compilation_cache
-
     is_asked = global_option("jax_compilation_cache_check_contents")
-    return compilation_cache.VerificationCache(store) if is_asked else store
+    return _required("compilation_cache:VerificationCache")(store) if is_asked else store
 
 
 @functools.cache
@@ -130,8 +212,11 @@ def load_cached_programs_quietly() -> None:
     """Keep XLA's log silent while it loads one. A real fault is raised, and JAX warns of it."""
     import os
 
-    from jax._src import compilation_cache
     from jaxlib import utils
+
+    if not has(_QUIET_CACHE):
+        return
+    from jax._src import compilation_cache
 
     load = compilation_cache.get_executable_and_time
 
@@ -154,41 +239,42 @@ def check_cache_entry(entry: bytes) -> None:
     compilation_cache.decompress_executable(entry)
 
 
+def _cache_store() -> Any:
+    return _find("compilation_cache:_cache") if has(COMPILE_CACHE) else None
+
+
 def read_cache_entry(key: str) -> bytes | None:
     """From the compile cache that JAX uses now, if there is one."""
-    from jax._src import compilation_cache
-
-    store = compilation_cache._cache
-    entry = None if store is None else store.get(key)
-    return None if entry is None else bytes(compilation_cache.decompress_executable(entry))
+    entry = None if (store := _cache_store()) is None else store.get(key)
+    return None if entry is None else bytes(_find("compilation_cache:decompress_executable")(entry))
 
 
 def write_cache_entry(key: str, entry: bytes) -> None:
-    from jax._src import compilation_cache
-
-    if (store := compilation_cache._cache) is not None:
-        store.put(key, compilation_cache.compress_executable(entry))
+    if (store := _cache_store()) is not None:
+        store.put(key, _find("compilation_cache:compress_executable")(entry))
 
 
 def use_compile_cache(store: Any | None) -> None:
     """Have JAX use `store`, or for `None` whatever its configuration names."""
+    if not has(COMPILE_CACHE):
+        return
     from jax._src import compilation_cache
+    from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-    compilation_cache.reset_cache()
+    reset_cache()
     if store is not None:
         compilation_cache._cache, compilation_cache._cache_initialized = store, True
 
 
 def keep_compile_cache() -> Callable[[], None]:
     """Return a function that brings back the store that JAX uses now."""
-    from jax._src import compilation_cache
-
-    store = compilation_cache._cache
-    return lambda: use_compile_cache(store)
+    return functools.partial(use_compile_cache, _cache_store())
 
 
 def around_compiling(run: Callable[[Callable[[], Any]], Any]) -> None:
     """Have JAX pass each compilation to `run`, as a function of no arguments."""
+    if not has(_SAFE_COMPILING):
+        return
     from jax._src import compiler
 
     original = compiler.backend_compile_and_load
@@ -201,13 +287,15 @@ def around_compiling(run: Callable[[Callable[[], Any]], Any]) -> None:
 
 def around_dispatching_callbacks(run: Callable[[Callable[[], Any]], Any]) -> None:
     """Have JAX pass each dispatch of a program with host callbacks to `run`, likewise."""
+    if not has(_SAFE_DISPATCH):
+        return
     from jax._src.interpreters import pxla
 
     executor: Any = pxla.ExecuteReplicated
     original = executor.__call__
 
     def call(self: Any, *args: Any) -> Any:
-        if not self.has_host_callbacks:
+        if not getattr(self, "has_host_callbacks", True):
             return original(self, *args)
         return run(functools.partial(original, self, *args))
 
@@ -223,18 +311,13 @@ def is_in_callback(frame: FrameType | None) -> bool:
 
 def coordinator_store() -> Any:
     """The client of `jax.distributed`, which has the coordinator's key-value store."""
-    from jax._src import distributed
-
-    return distributed.global_state.client
+    return _required("distributed:global_state.client")
 
 
 @contextlib.contextmanager
 def clients_wait_at_shutdown(seconds: int) -> Iterator[None]:
     """JAX gives its own timeout to the coordinator alone, and a client gives up after 300 s."""
-    from jax._src.lib import _jax
-
-    module: Any = _jax
-    make = module.get_distributed_runtime_client
+    module, make = _required("lib:_jax"), _required("lib:_jax.get_distributed_runtime_client")
     module.get_distributed_runtime_client = functools.partial(make, shutdown_timeout=seconds)
     try:
         yield
@@ -245,7 +328,7 @@ def clients_wait_at_shutdown(seconds: int) -> Iterator[None]:
 def before_backends_start(prepare: Callable[[], None]) -> None:
     from jax._src import xla_bridge
 
-    start = xla_bridge._init_backend
+    start = _required("xla_bridge:_init_backend")
 
     def prepare_and_start(platform: str) -> Any:
         prepare()
@@ -256,11 +339,12 @@ def before_backends_start(prepare: Callable[[], None]) -> None:
 
 def bind_cpu_collectives(host: str) -> None:
     """Have Gloo listen on this address, instead of the one that the machine's name resolves to."""
-    from jax._src import xla_bridge
-    from jax._src.lib import _jax
+    import jax.extend
+
+    make_collectives = _required("lib:_jax.make_gloo_tcp_collectives")
+    make_cpu_client = _required("xla_bridge:make_cpu_client")
 
     def make_client() -> Any:
-        collectives = _jax.make_gloo_tcp_collectives(coordinator_store(), hostname=host)
-        return xla_bridge.make_cpu_client(collectives)
+        return make_cpu_client(make_collectives(coordinator_store(), hostname=host))
 
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    jax.extend.backend.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

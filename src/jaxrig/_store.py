@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxrig import _atomic
+
 FORMAT = 1
 FOLDER = "tuning"
 """Within a machine's folder of the cache."""
@@ -26,10 +28,10 @@ class StoredRecord:
     def write(self, value: Any) -> None:
         """A record only saves work, so a failure to write it is logged and no more."""
         if self._path is not None:
-            draft = self._path.with_suffix(".tmp")
+            text = json.dumps({"format": FORMAT, "key": self._key, "value": value})
             try:
-                draft.write_text(json.dumps({"format": FORMAT, "key": self._key, "value": value}))
-                draft.replace(self._path)
+                with _atomic.replacing(self._path, draft=self._path.with_suffix(".tmp")) as file:
+                    file.write(text.encode())
             except OSError as error:
                 _report(self._path.parent, error)
 

@@ -16,7 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # A list, since the user's own code may be an installed package too.
-_FRAMEWORKS = (
+FRAMEWORKS = (
     *("jax", "jaxlib", "jaxrig", "numpyro", "blackjax", "flax", "optax"),
     *("diffrax", "equinox", "jaxtyping", "lineax", "optimistix"),
 )
@@ -31,7 +31,7 @@ def is_frameworks(file: str) -> bool:
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and not any(
         part.endswith("-packages") for part in path.parts
     )
-    return is_standard or file.startswith("<frozen") or _is_in(file, *_FRAMEWORKS)
+    return is_standard or file.startswith("<frozen") or _is_in(file, *FRAMEWORKS)
 
 
 def is_users(file: str) -> bool:

@@ -6,7 +6,6 @@ imported gives way to what the user has configured.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import traceback
 from collections.abc import Callable
@@ -24,7 +23,6 @@ __all__ = [
     "get_parallel_number",
     "jax_debug_nans",
     "jax_enable_x64",
-    "jax_pmap_shmap_merge",
     "set_cpu_cores",
     "set_jax_platform",
 ]
@@ -142,23 +140,6 @@ def jax_debug_nans(flag: bool) -> None:
         True
     """
     _set("debug_nans", flag, "jax_debug_nans")
-
-
-def jax_pmap_shmap_merge(flag: bool) -> contextlib.AbstractContextManager[None]:
-    """Stand in for a choice between two forms of `pmap`, of which JAX now has only one.
-
-    Args:
-        flag: is not used.
-
-    Returns:
-        A context manager that changes nothing.
-
-    Examples:
-        >>> with jaxrig.compat.jax_pmap_shmap_merge(False):
-        ...     print(jax.pmap(jnp.negative)(jnp.ones(1)))
-        [-1.]
-    """
-    return contextlib.nullcontext()
 
 
 def get_parallel_number(n: int | None) -> int:

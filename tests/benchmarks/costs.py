@@ -48,6 +48,13 @@ def tiny_call():
     return template, ours / 200e-6, theirs / 200e-6
 
 
+def large_capture():
+    table, xs = np.ones(12_500_000), np.arange(8)
+    call = functools.partial(jaxrig.map, lambda i: jnp.asarray(table)[i], xs)
+    (seconds,) = alternately(lambda: call().block_until_ready())
+    return "the same, if the function captures a NumPy array of 100 MB | {:.1f} ms", 1e3 * seconds
+
+
 def ten_times_the_items():
     fn, xs = workloads.load("fft")
     sets = xs, np.tile(xs, (10, 1))
@@ -130,6 +137,7 @@ def reductions():
 
 CASES = {
     "tiny_call": tiny_call,
+    "large_capture": large_capture,
     "ten_times_the_items": ten_times_the_items,
     "progress_bar": progress_bar,
     "checkpoint": checkpoint,

@@ -42,6 +42,17 @@ def test_disagreements_and_errors_reach_all(cluster):
             except jaxrig.NanError as error:
                 assert (error.report.item, error.report.primitive) == (28, "log")
 
+        gain, seen = 1.0 + odd, []
+        def scaled(x):
+            seen.append(rank)
+            return gain * x
+        scaling = lambda x: jax.pure_callback(scaled, jax.typeof(x), x)
+        with disagree("on gain, which a callback reads"):
+            jaxrig.map(scaling, xs)
+        gain = 3.0
+        for _ in range(2):
+            assert_allclose(jaxrig.map(scaling, xs), 3 * xs)
+
         with disagree("which call"):
             (jaxrig.map_sum if odd else jaxrig.map)(jnp.sin, xs)
         with disagree("the key"):

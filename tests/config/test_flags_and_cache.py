@@ -99,7 +99,7 @@ def test_a_hit_takes_no_lock_and_prints_nothing(fresh):
 
 def test_the_least_recently_used_go_first_whatever_a_kill_has_left(tmp_path):
     files = CacheFiles(tmp_path, most_bytes=1000)
-    for age, name in enumerate(["used-cache", "timeless-cache", "killed-draft"]):
+    for age, name in enumerate(["used-cache", "timeless-cache", ".jaxrig-killed.tmp"]):
         (tmp_path / name).write_bytes(bytes(100))
         os.utime(tmp_path / name, (age, age))
     for i in range(20):

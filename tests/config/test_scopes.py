@@ -128,12 +128,11 @@ def test_compat_changes_one_setting_and_starts_nothing(fresh):
 
 
 LIBRARY = """
-    from jaxrig.compat import jax_enable_x64, jax_pmap_shmap_merge, set_cpu_cores, set_jax_platform
+    from jaxrig.compat import jax_enable_x64, set_cpu_cores, set_jax_platform
     set_jax_platform("cpu")
     jax_enable_x64(True)
     set_cpu_cores(1)
-    with jax_pmap_shmap_merge(False):
-        set_cpu_cores(4)
+    set_cpu_cores(4)
 """
 
 

@@ -39,7 +39,7 @@ def with_value(value, index=3):
         ({"mask": [0, 1, 2, 3, 4]}, r"mask\[2\] is 2.*true where a point counts"),
         ({"x": np.ma.masked_less(np.arange(3), 1)}, "does not line up"),
         ({"y": 3.0}, r"needs \(points,\)"),
-        ({"y": [[1, 2], [3]]}, "pad them"),
+        ({"y": [[1, 2], [3]]}, "Pad them"),
         ({"p0": {"a": np.nan, "b": 0}}, "p0 gives a the value nan"),
         ({"bounds": {"a": (2, 3)}}, r"starts a at 1.0, outside its bounds \(2.0, 3.0\)"),
         ({"bounds": {"a": (1, 1)}}, "name it in fixed"),
@@ -65,7 +65,7 @@ def test_bad_values(changes, words):
     [
         ({"model": X}, "not callable"),
         ({"sigma": X + 1j}, "real numbers"),
-        ({"y": list("abcde")}, "real numbers"),
+        ({"y": list("abcde")}, "not an array of numbers"),
         ({"model": lambda p, x: p["a"] * x * 1j}, "complex"),
         ({"p0": {"a": "1", "b": 0}}, "p0 holds '1'"),
         ({"p0": None}, "p0 holds None"),
@@ -83,7 +83,7 @@ def test_bad_types(changes, words):
         ({"ys": X}, r"needs \(sets, points\)"),
         ({"sigma": np.ones((3, 5))}, "add 'sigma' to per_set"),
         ({"per_set": "x"}, "x needs a leading axis of 3"),
-        ({"per_set": "x", "x": [X, X, X[:2]]}, "pad them"),
+        ({"per_set": "x", "x": [X, X, X[:2]]}, "Pad them"),
         ({"per_set": "p0", "p0": {"a": [1, 2], "b": 0}}, "leading axis of 3"),
         ({"per_set": "sigmas"}, "Did you mean 'sigma'"),
         ({"sigma": 0}, "sigma is 0"),
@@ -118,7 +118,7 @@ def test_bad_data_for_a_bootstrap(data, words):
 def test_bad_arguments_of_minimize():
     with pytest.raises(ValueError, match=r"nll returned shape \(5,\)"):
         jaxrig.minimize(lambda p: p * X, 1.0)
-    with pytest.raises(ValueError, match=r"args\[0\] has masked values"):
+    with pytest.raises(ValueError, match=r"args\[0\] has 1 masked values"):
         jaxrig.minimize(lambda p, x: p, 1.0, args=(np.ma.masked_less(X, 1),))
 
 

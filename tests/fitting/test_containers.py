@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrig
-from jaxrig._parallel import lazy
+from jaxrig._inputs import lazy
 
 from support import allows_failed_fits
 
@@ -124,13 +124,16 @@ def test_errors_go_by_the_names_of_their_dimensions():
     ("options", "words"),
     [
         ({"ys": LABELLED, "dim": "t", "sigma": LABELLED.y}, "Add 'sigma' to per_set"),
-        ({"ys": LABELLED, "dim": "t", "sigma": 1 + LABELLED.t[::-1]}, "other coordinates"),
+        ({"ys": LABELLED, "dim": "t", "sigma": 1 + LABELLED.t[::-1]}, "another order along 't'"),
         ({"ys": dask_array.ma.masked_less(CUBE[0], 1)}, "mask of a dask array"),
         ({"ys": CUBE, "dim": "t"}, "no xarray.DataArray"),
         ({"ys": LABELLED, "dim": "time"}, "must name some of the dimensions"),
         ({"ys": CUBE, "set_axes": 4}, "fewer axes than set_axes"),
         ({"ys": CUBE, "set_axes": 2, "sigma": CUBE[0], "per_set": "sigma"}, r"axes of \(3, 4\)"),
-        ({"ys": LABELLED, "dim": "t", "sigma": LABELLED[::-1], "per_set": "sigma"}, "other coord"),
+        (
+            {"ys": LABELLED, "dim": "t", "sigma": LABELLED[::-1], "per_set": "sigma"},
+            "another order",
+        ),
         ({"ys": LABELLED, "dim": "t", "sigma": LABELLED[0], "per_set": "sigma"}, "lacks the dim"),
     ],
 )

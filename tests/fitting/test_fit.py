@@ -146,9 +146,9 @@ def test_a_fixed_parameter_is_not_differentiated():
     line = np.linalg.lstsq(np.exp(-T / 2)[:, None], Y)
     assert_allclose(found.params["terms"], [line[0][0], 2])
     error = np.sqrt(line[1][0] / 39 / np.sum(np.exp(-T)))
-    assert_allclose(found.covariance, np.diag([0, error**2, 0]))
+    assert_allclose(found.covariance, np.diag([error**2, 0, 0]))
     assert found.dof == 39
-    assert found.to_dict()["fixed"] == ["floor", "terms[1]"]
+    assert found.to_dict()["fixed"] == ["terms[1]", "floor"]
     with pytest.raises(ValueError, match="is fixed"):
         found.profile("floor")
     with pytest.raises(ValueError, match=r"one element, such as 'terms\[0\]'"):

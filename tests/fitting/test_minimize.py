@@ -25,7 +25,7 @@ def test_an_unbinned_likelihood_over_shards():
     assert found.converged
     assert found.dof is None
     assert_allclose([found.params["mean"], found.params["<sd>"]], [mean, sd], rtol=1e-8)
-    assert_allclose(found.covariance / sd**2 * n, np.diag([0.5, 1]), atol=1e-6)
+    assert_allclose(found.covariance / sd**2 * n, np.diag([1, 0.5]), atol=1e-6)
     assert_allclose(found.deviance, n * (np.log(2 * np.pi * sd**2) + 1))
     assert "&lt;sd&gt;" in found._repr_html_()
     with pytest.raises(ValueError, match="a statistic that calls minimize"):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import os
 import pickle
 import threading
 from pathlib import Path
@@ -19,7 +20,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxrig
-from jaxrig._fitting import archive
 from jaxrig.likelihoods import PGStat, WStat
 
 pytestmark = pytest.mark.slow
@@ -91,6 +91,37 @@ def test_a_fit_comes_back_whole(name, path):
     assert_array_equal(dataclasses.asdict(made)["deviance"], made.deviance)
     with pytest.raises(ValueError, match=r"load\(path, model=model\)"):
         alone.profile("a")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("cube", 1), ("cube", np.s_[1, 0]), ("cube", np.eye(2) > 0), ("minimize_many", 1)],
+)
+def test_a_fit_without_its_model_keeps_its_data_through_slices_and_pickles(name, rows, path):
+    fn, make = FITS[name]
+    (made := make()).save(path)
+    pickle.loads(pickle.dumps(jaxrig.load(path)[rows])).save(path)
+    assert_allclose(jaxrig.load(path, model=fn).profile("a"), made[rows].profile("a"), rtol=1e-6)
+    with pytest.raises(jaxrig.LoadError, match="other values"):
+        jaxrig.load(path, model=lambda *args: fn(*args) + 1)
+
+
+@pytest.mark.parametrize("name", ["minimize", "one_of_many", "minimize_many"])
+def test_without_data_no_observation_is_in_the_file(name, path):
+    fn, make = FITS[name]
+    make().save(path, data=False)
+    with np.load(path) as members:
+        assert not any(Y.size in array.shape for array in members.values())
+    with pytest.raises(jaxrig.LoadError, match=r"(args|data)=\.\.\."):
+        jaxrig.load(path, model=fn)
+
+
+def test_saving_again_keeps_the_permissions(path):
+    (best := fit()).save(path)
+    for mode in 0o600, 0o664:
+        path.chmod(mode)
+        best.save(path)
+        assert path.stat().st_mode & 0o777 == mode
 
 
 def test_files_of_format_1_open():
@@ -234,7 +265,7 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
         raise OSError("No space left")
 
     (first := fit()).save(path)
-    monkeypatch.setattr(archive.os, "fsync", full_disk)
+    monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
         fit(sigma=2).save(path)
     assert list(path.parent.iterdir()) == [path]

@@ -247,7 +247,7 @@ def test_agrees_with_numpy(length, on_device, backend, batch_size):
     def fn(item):
         return item[0] * item[1], item[1] > 3, jax.random.key(item[1]), jnp.zeros(0)
 
-    found = jaxrig.map(fn, xs, backend=backend, batch_size=batch_size)
+    found = jaxrig.map(fn, tuple(xs), backend=backend, batch_size=batch_size)
     np.testing.assert_array_equal(found[0], a * b[:, None], strict=True)
     np.testing.assert_array_equal(found[1], b > 3, strict=True)
     np.testing.assert_array_equal(jax.random.key_data(found[2])[:, 1], b)

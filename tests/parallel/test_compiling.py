@@ -20,7 +20,7 @@ XS = np.arange(40.0)
 def test_new_values_are_neither_traced_nor_compiled(backend, compilations):
     traces = []
 
-    def fn(x, a, table):
+    def fn(x, a, table, backend=backend):
         traces.append(x)
         return a * x + jnp.log(table).sum()
 

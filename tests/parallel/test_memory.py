@@ -224,7 +224,7 @@ def test_traced_items_are_not_copied_past_the_bound():
     ],
 )
 def test_a_range_too_long_for_memory_is_refused_at_once(call, length):
-    with pytest.raises(jaxrig.MemoryLimitError, match=r"range\(0, 10+\) would take"):
+    with pytest.raises(jaxrig.MemoryLimitError, match=r"range\(0, 10+\) need"):
         call(range(length))
 
 

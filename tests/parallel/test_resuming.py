@@ -5,7 +5,9 @@ import functools
 import io
 import json
 import os
+import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -14,9 +16,11 @@ import numpy as np
 import pytest
 import tqdm
 from jax.experimental import io_callback
+from parallel import callback_jobs
 
 import jaxrig
 from jaxrig._hardware import memory
+from jaxrig._inputs import edits
 from jaxrig._jaxpr import callbacks
 from jaxrig._parallel.host import revisions
 
@@ -73,14 +77,68 @@ def in_partial(level):
     return functools.partial(lambda x, cut: cut.keep(x), cut=Cut(level))
 
 
+def in_class(level):
+    cut = type("Cut", (), {"level": level})()
+    return lambda x: x * (x > cut.level)
+
+
+def in_large_array(level):
+    levels = np.zeros(10**6)
+    levels[12345] = level
+    return lambda x: x * (x > levels[12345])
+
+
+def in_keyword_default(level):
+    return lambda x, *, level=level: x * (x > level)
+
+
+HELD = in_dict, in_array, in_global, in_attribute, in_partial, in_class, in_large_array
+
+
 @pytest.mark.parametrize("kind", [pure, impure])
-@pytest.mark.parametrize("held", [in_dict, in_array, in_global, in_attribute, in_partial])
+@pytest.mark.parametrize("held", [*HELD, in_keyword_default])
 def test_a_callback_that_reads_another_value_is_refused(tmp_path, kind, held):
     begin(kind(held(1.0)), tmp_path)
     with pytest.raises(jaxrig.CheckpointError, match="another function"):
         jaxrig.map(kind(held(1.06)), XS, checkpoint=tmp_path)  # one saved item would differ
     found = jaxrig.map(kind(held(1.0)), XS, checkpoint=tmp_path)
     np.testing.assert_array_equal(found, XS * (XS > 1))
+
+
+def test_a_callback_with_other_keywords_or_of_another_library_function_is_refused(tmp_path):
+    begin(callback_jobs.keywords(min=5), tmp_path)
+    for other in callback_jobs.keywords(max=5), callback_jobs.impure(np.abs):
+        with pytest.raises(jaxrig.CheckpointError, match="another function"):
+            jaxrig.map(other, XS, checkpoint=tmp_path)
+
+
+def stored(job, tmp_path):
+    source = Path(__file__).parent / "checkpoint_callbacks" / job.__name__
+    return shutil.copytree(source, tmp_path / "old")
+
+
+@pytest.mark.parametrize("job", callback_jobs.JOBS, ids=lambda job: job.__name__)
+def test_a_folder_of_the_release_with_a_callback_resumes(tmp_path, job):
+    folder = stored(job, tmp_path)
+    callback_jobs.CALLS.clear()
+    found = jaxrig.map(job(), callback_jobs.XS, checkpoint=folder)
+    np.testing.assert_array_equal(found, callback_jobs.JOBS[job])
+    assert len(list(folder.glob("chunk-0-*"))) == 1
+    if (jax.__version__, callbacks.PYTHON) == ("0.12.2", "cpython-313"):  # no effect is repeated
+        assert min(callback_jobs.CALLS, default=5) == 5
+
+
+@pytest.mark.parametrize(
+    ("job", "changes"),
+    [
+        (callback_jobs.closure, {"gain": 2.5}),
+        (callback_jobs.keywords, {"max": 5}),
+        (callback_jobs.method, {"gain": 2.5}),
+    ],
+)
+def test_it_still_refuses_another_callback(tmp_path, job, changes):
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        jaxrig.map(job(**changes), callback_jobs.XS, checkpoint=stored(job, tmp_path))
 
 
 def test_a_callback_that_reads_a_changed_file_is_refused(tmp_path):
@@ -271,12 +329,13 @@ def test_an_array_too_large_to_copy_is_used_where_it_is(tmp_path, monkeypatch):
     assert next(stream)[1].tolist() == [3, 4]
 
 
-def test_items_that_change_during_imap_are_not_saved(tmp_path):
+def test_items_that_change_during_imap_are_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(edits, "_MOST_COPIED_BYTES", 0)
     xs = XS.copy()
     stream = jaxrig.imap(jnp.square, xs, chunk_size=100, checkpoint=tmp_path)
     rows, xs[:100] = next(stream)  # those that are done may be overwritten
     xs[150] = 0
-    with pytest.raises(jaxrig.CheckpointError, match="Items 100 to 199 of xs have changed"):
+    with pytest.raises(ValueError, match=r"xs has changed.*row 100"):
         next(stream)
     assert rows == slice(0, 100)
     np.testing.assert_allclose(jaxrig.map(jnp.square, XS, checkpoint=tmp_path), XS**2)

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 import pytest
 import scipy.stats
 from numpyro.infer import HMC, MCMC, NUTS, init_to_median
+from sampling import narrow_job
 
 import jaxrig
 from jaxrig._sampling import metric, nuts, splitmix
@@ -207,6 +208,10 @@ class TestCheckpoints:
         assert set(folder.rglob("*.npz")) == chunks
         longer = short_run(checkpoint=folder, draws=40).samples["x"]
         np.testing.assert_allclose(longer[:, :12], draws, rtol=1e-6)
+
+    def test_one_from_before_integers_were_widened_resumes(self, tmp_path):
+        folder, draws = self.stored("narrow_format_1", tmp_path)
+        np.testing.assert_array_equal(narrow_job.run(folder).samples["level"], draws)
 
     def test_another_adaptation_is_refused(self, tmp_path):
         folder, _ = self.stored("whitened_format_1", tmp_path)

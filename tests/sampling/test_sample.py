@@ -108,7 +108,7 @@ class TestOneCompiledModel:
         compilations.clear()
         traces.clear()
         posterior = jaxrig.sample(location, (Y + 5,), key=1, draws=1500)
-        assert (compilations, traces) == ([], [None])  # once, to see that it has not changed
+        assert (compilations, traces) == ([], [])
         assert_exact(posterior, Y + 5)
 
     def test_a_chain_depends_on_its_number_and_not_on_the_run(self, tmp_path):
@@ -258,7 +258,7 @@ def test_sites_that_init_leaves_out_start_apart(init):
         ({"model": lambda y: np.unique(y)}, TypeError, "functools.partial"),
         ({"args": Y}, TypeError, r"args=\(value,\)"),
         ({"args": (np.ma.masked_less(Y, 0),)}, ValueError, r"args\[0\] has \d+ masked"),
-        ({"kwargs": {"sigma": np.array(["a"])}}, TypeError, r"kwargs\['sigma'\].*not an array"),
+        ({"kwargs": {"sigma": np.array(["a"])}}, TypeError, r"kwargs\['sigma'\] holds text"),
         ({"kwargs": [1]}, TypeError, "must be a dict"),
         ({"key": 0.5}, TypeError, "int seed"),
         ({"adaptation": "numpy"}, ValueError, "Did you mean 'numpyro'"),
@@ -381,8 +381,8 @@ def test_float32_is_warned_of():
 
 
 def test_draws_that_cannot_fit_are_refused_before_the_first_step(tmp_path):
-    with pytest.raises(jaxrig.MemoryLimitError, match=r"need 320 TB"):
-        count(from_zero, 10_000, draws=10**9, checkpoint=tmp_path)
+    with pytest.raises(jaxrig.MemoryLimitError, match=r"need 32 TB"):
+        count(from_zero, 10_000, draws=10**8, checkpoint=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["start"]
 
 

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 import jaxrig
-from jaxrig import _tables
+from jaxrig import _jax_internals, _tables
 from jaxrig._config import sources
 from jaxrig._errors import JaxrigError, JaxrigWarning
 
@@ -43,7 +43,11 @@ def examine() -> dict[str, Any]:
 
             report["kernels"], unmet = _status.of_kernels()
             report["tuning"] = _status.of_tuning()
-            problems += unmet
+            problems += unmet + [
+                f"This JAX lacks a private name that jaxrig uses, so {feature} is off. Upgrade "
+                "jaxrig, or install an earlier JAX."
+                for feature in _jax_internals.missing_features()
+            ]
         except JaxrigError as error:
             problems.append(str(error))
         except Exception as error:  # a broken JAX can raise anything

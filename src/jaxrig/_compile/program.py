@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, no_effects
+from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
 
 from jaxrig import _jax_internals
 from jaxrig._jaxpr.cost import CHEAP, Cost, estimate, of_equation, size_in_bytes
 from jaxrig._jaxpr.fingerprint import Fingerprint
-from jaxrig._jaxpr.traversal import Array, inline
+from jaxrig._jaxpr.traversal import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,10 +37,9 @@ class Program:
     fingerprint: Fingerprint
 
     @classmethod
-    def from_jaxpr(cls, closed: ClosedJaxpr, num_item_leaves: int) -> tuple[Self, list[Array]]:
-        """`closed` takes an item's leaves first. Also returns the arrays that it had captured."""
-        flat, captured = inline(closed)
-        lifted, given = flat.invars[: len(captured)], flat.invars[len(captured) :]
+    def from_jaxpr(cls, flat: Jaxpr, num_captured: int, num_item_leaves: int) -> Self:
+        """`flat` takes the captured arrays, then an item's leaves, and then `args`."""
+        lifted, given = flat.invars[:num_captured], flat.invars[num_captured:]
         source = flat.replace(invars=[*given[:num_item_leaves], *lifted, *given[num_item_leaves:]])
         parts = _hoist(source, num_item_leaves)
         places = {var: i for i, var in enumerate(source.invars[num_item_leaves:])}
@@ -48,7 +47,7 @@ class Program:
         types = tuple(var.aval for var in source.invars)
         context = (num_item_leaves, types, *inputs, _jax_internals.trace_context())
         fingerprint = Fingerprint(parts, context)
-        return cls(source, *parts, num_item_leaves, inputs[0], inputs[1], fingerprint), captured
+        return cls(source, *parts, num_item_leaves, inputs[0], inputs[1], fingerprint)
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)

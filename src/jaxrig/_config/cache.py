@@ -140,6 +140,8 @@ def _as_it_can_be_met(choice: Choice) -> tuple[Choice, Path | None]:
     root = root_for(choice.value)
     if root == "off" or values.is_url(root):
         return choice, None
+    if not _jax_internals.has(_jax_internals.COMPILE_CACHE):
+        return choice._replace(value="off", source=f"{choice.source} (not with this JAX)"), None
     try:
         return choice._replace(value=root), prepare_folder(root)
     except OSError as error:

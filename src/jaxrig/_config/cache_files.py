@@ -8,10 +8,11 @@ import contextlib
 import os
 import random
 import time
-import uuid
 from pathlib import Path
 
-_ENTRY, _TIME, _DRAFT = "-cache", "-atime", "-draft"
+from jaxrig import _atomic
+
+_ENTRY, _TIME = "-cache", "-atime"
 
 # The folder is trimmed about once for each 1/64 of the cap that is written, by whichever process.
 _TRIMS_PER_CAP = 64
@@ -44,12 +45,8 @@ class CacheFiles:
             self._trim(_SHARE_KEPT * self._most_bytes - len(entry))
         # A child that uses JAX's own store cannot evict an entry that lacks this file.
         (self._folder / f"{key}{_TIME}").write_bytes(time.time_ns().to_bytes(8, "little"))
-        draft = self._folder / f"{uuid.uuid4().hex}{_DRAFT}"
-        try:
-            draft.write_bytes(entry)
-            draft.replace(self._folder / f"{key}{_ENTRY}")
-        finally:
-            draft.unlink(missing_ok=True)
+        with _atomic.replacing(self._folder / f"{key}{_ENTRY}") as file:
+            file.write(entry)
 
     def remove(self, key: str) -> None:
         for suffix in (_ENTRY, _TIME):
@@ -58,7 +55,7 @@ class CacheFiles:
 
     def _trim(self, room: float) -> None:
         files = []
-        for path in (*self._folder.glob(f"*{_ENTRY}"), *self._folder.glob(f"*{_DRAFT}")):
+        for path in (*self._folder.glob(f"*{_ENTRY}"), *self._folder.glob(_atomic.DRAFTS)):
             with contextlib.suppress(FileNotFoundError):  # another process may be trimming too
                 status = path.stat()
                 files.append((status.st_mtime, status.st_size, path))

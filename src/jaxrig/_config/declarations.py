@@ -7,6 +7,7 @@ applying and row in the docs all come from its field of `Settings`.
 import contextlib
 import dataclasses
 import enum
+import functools
 import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ Timing = Literal["start-up", "any time", "scoped"]
 
 KERNEL_PREFIX = "JAXRIG_KERNEL_"
 MEMBERSHIP = ("coordinator", "num_processes", "process_id", "local_process_id")
+
+_resolve = functools.cache(pkgutil.resolve_name)  # each fit reads every setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Declaration:
     def hook(self, role: Literal["variables", "read", "apply"]) -> Callable[..., Any] | None:
         """They are named as "module:function", and loaded at first use, since most import JAX."""
         name = getattr(self, role)
-        return pkgutil.resolve_name(f"{__package__}.{name}") if name else None
+        return _resolve(f"{__package__}.{name}") if name else None
 
     @property
     def variable(self) -> str:

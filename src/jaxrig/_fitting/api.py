@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
+import numpy as np
+
 from jaxrig import _jax_internals
-from jaxrig._fitting import bad_starts, calls, cautions, posing, single
+from jaxrig._fitting import bad_starts, calls, cautions, overruns, posing, single
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.likelihoods.custom import Distribution
 from jaxrig._fitting.likelihoods.families import Name
@@ -17,8 +19,9 @@ from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.posing import Model, PerSet, StartPerSet
 from jaxrig._fitting.problems import Problem
 from jaxrig._fitting.result import Fit
-from jaxrig._fitting.set_axes import SetAxes, as_dict
+from jaxrig._fitting.set_axes import SetAxes
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import edits, trees
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._types import ArrayLike, BoundsLike, Names
 
@@ -47,13 +50,14 @@ def fit(
     `JaxrigWarning`, and says why in its `status` and `message`.
 
     Args:
-        model: gives the expected value of each `y`. Write it with `jax.numpy`. It is traced at
-            each call, and the result keeps it as it was then.
+        model: gives the expected value of each `y`. Write it with `jax.numpy`. It sees its
+            globals as they are now, and the result keeps it as it was then.
         x: the model's second argument, as an array or any pytree. It need not line up with `y`.
         y: the observations, real or complex. The masked points of a masked array do not count.
             For a joint fit it is a dict of data sets. Then the model returns a dict with the same
             keys, and `likelihood`, `sigma` and `mask` may be such dicts too.
-        p0: the starting values, as a dict, an array or an Equinox module. Results keep its form.
+        p0: the starting values, as a dict, an array or an Equinox module. Results keep its form
+            and its order.
         likelihood: "gaussian", "poisson" (`y` holds counts) or "bernoulli" (0 or 1); one from
             `jaxrig.likelihoods`; or a function of `(mean, params)` to a NumPyro distribution.
         sigma: the standard deviation of a Gaussian `y`, as one number or one for each point. By
@@ -69,8 +73,8 @@ def fit(
         A `Fit`, with the parameters, their errors, and methods for intervals, bands and plots.
 
     Raises:
-        ValueError: for shapes that disagree, bad data, or a start outside its bounds. Under `jit`
-            or `map`, the last two are statuses instead.
+        ValueError: for shapes or labels that disagree, bad data, or a start outside its bounds.
+            Under `jit` or `map`, the last two are statuses instead.
 
     Examples:
         >>> line = lambda p, x: p["offset"] + p["slope"] * x
@@ -133,7 +137,7 @@ def fit_many(
         [5.0, 1.0]
     """
     calls.check_options(options)
-    axes = SetAxes.of(as_dict(ys), set_axes, dim, "ys")
+    axes = SetAxes.of(ys := trees.with_columns(ys, "ys"), set_axes, dim, "ys")
     data = {"x": x, "ys": ys, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     return _solve_many(
@@ -214,7 +218,7 @@ def minimize_many(
         [3.0, 5.0]
     """
     calls.check_options(options)
-    axes = SetAxes.of(as_dict(data), set_axes, dim, "data")
+    axes = SetAxes.of(data := trees.with_columns(data, "data"), set_axes, dim, "data")
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     sets = posing.minimize_many(nll, axes, options, data=data, args=args, per_set=per_set, **start)
     return _solve_many(sets, axes)
@@ -222,7 +226,7 @@ def minimize_many(
 
 def solve_quietly(problem: Problem) -> Fit:
     """Fit one problem, with no warning if that fails."""
-    estimate = single.solve(problem)
+    estimate = single.solve(overruns.checked(problem))
     if not _jax_internals.is_transforming() and int(estimate.status) == FitStatus.BAD_START:
         if isinstance(problem, Objective):
             problem.refuse_nans()
@@ -237,7 +241,10 @@ def _solve(problem: Problem) -> Fit:
 
 
 def _solve_many(sets: Sets, axes: SetAxes) -> Fit:
+    sets = sets.protected(edits.is_in_a_file)  # a file's rows get their checksums as they are read
     cautions.warn_of_fractional_counts(sets)
+    estimate = overruns.checked(sets).solve()
     later = dataclasses.replace(sets, options=calls.for_later(sets.options))
-    cautions.warn_of_failures(found := Fit._of(sets.solve(), later, axes))
+    later = later.protected(lambda x: isinstance(x, np.ndarray))
+    cautions.warn_of_failures(found := Fit._of(estimate, later, axes))
     return found

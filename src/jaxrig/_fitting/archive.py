@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,10 +11,12 @@ import jax
 import numpy as np
 import scipy  # which loads `sparse` only when it is used
 
+from jaxrig import _atomic
 from jaxrig._errors import LoadError
 from jaxrig._fitting.likelihoods.public import PGStat, WStat
+from jaxrig._inputs import lazy
+from jaxrig._inputs.trees import TextColumn
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._parallel import lazy
 
 FORMAT = 1
 
@@ -46,15 +47,8 @@ def write(path: File, kind: str, result: dict[str, Any], inputs: dict[str, Any])
     path = Path(path).expanduser().resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path.parent} is no folder. Create it, or save elsewhere.")
-    draft = path.with_name(f".jaxrig-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, *members, **{_HEADER: text})  # type: ignore[arg-type]
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _atomic.replacing(path, sync=True) as file:
+        np.savez(file, *members, **{_HEADER: text})  # type: ignore[arg-type]
 
 
 def read(path: File) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -85,6 +79,8 @@ def _encode(value: Any, members: list[np.ndarray], *, any_tree: bool) -> Any:
 
     if value is None or type(value) in (bool, int, str):
         return value
+    if isinstance(value, TextColumn):  # no model has read it
+        return None
     if type(value) in (float, complex):
         return {type(value).__name__: repr(value)}
     if isinstance(value, np.ndarray | np.generic | jax.Array):

@@ -14,6 +14,7 @@ from jaxrig._config.api import override
 from jaxrig._errors import did_you_mean, warn
 from jaxrig._fitting.problems import Problem
 from jaxrig._hardware import devices as hardware
+from jaxrig._inputs.key_order import Ordered
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lowering, Size
@@ -75,11 +76,20 @@ def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     _fork.refuse_if_forked()
     try:
         with solving():
-            return _jitted(fn, jax.tree.structure(args), _compiler_options(args))(*args)
+            return _jitted(fn, jax.tree.structure(args), _compiler_options(args))(*args).tree
     except jax.errors.JaxRuntimeError as error:
         if _interrupts.came_in_a_callback(error):
             raise KeyboardInterrupt from None
         raise
+
+
+def once_only(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`once` for a program that hardly runs, and so is not worth optimising."""
+    token = lowering.hurried.set(True)
+    try:
+        return once(fn, *args)
+    finally:
+        lowering.hurried.reset(token)
 
 
 def _compiler_options(args: PyTree) -> tuple[tuple[str, Any], ...]:
@@ -90,7 +100,8 @@ def _compiler_options(args: PyTree) -> tuple[tuple[str, Any], ...]:
     functions = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Frozen))
     costs = [node.computation.cost for node in functions if isinstance(node, Frozen)]
     options = lowering.safe_options(platform, (name for x in costs for name in x.primitives))
-    if platform == "cpu" and state.current("compiler_tuning") and _is_small(args):
+    is_hurried = lowering.hurried.get()
+    if platform == "cpu" and state.current("compiler_tuning") and (is_hurried or _is_small(args)):
         options |= _versions.QUICKEST_CPU_COMPILE
     return tuple(lowering.without_users_flags(options).items())
 
@@ -108,9 +119,13 @@ def _is_small(args: PyTree) -> bool:
     )
 
 
+def _in_order(fn: Callable[..., PyTree], *args: PyTree) -> Ordered:
+    return Ordered(fn(*args))
+
+
 @executables.cached
 def _jitted(
     fn: Callable[..., PyTree], structure: Any, options: tuple[tuple[str, Any], ...]
 ) -> Callable[..., PyTree]:
     # JAX keeps executables while their function lives.
-    return jax.jit(functools.partial(fn), compiler_options=dict(options) or None)
+    return jax.jit(functools.partial(_in_order, fn), compiler_options=dict(options) or None)

@@ -15,6 +15,7 @@ from jaxrig._fitting.descriptions import About
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.profiles import Optimum
 from jaxrig._fitting.solver.linear_algebra import times
+from jaxrig._hardware import memory
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.options import as_count
@@ -26,6 +27,7 @@ def contour(
     problem: Problem, estimate: Estimate, about: About, names: Any, level: float, points: int
 ) -> np.ndarray:
     points = as_count("points", points, least=5)
+    memory.require(points * (problem.start.nbytes + 64), f"{points:,} points", "Lower points.")
     first, second = (profiles.place_of(about.layout, name, "contour") for name in names)
     if first == second:
         raise ValueError(f"{names[0]!r} and {names[1]!r} are one parameter. A contour needs two.")

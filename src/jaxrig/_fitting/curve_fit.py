@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import scipy  # which loads `optimize` only when it is used
 
 from jaxrig._config.api import override
 from jaxrig._fitting import api, posing
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel import memory
+from jaxrig._inputs import arrays, labels, masks, trees
 
 # They tune SciPy's solvers and finite differences, which change no minimum.
 _IGNORED = {
@@ -33,13 +34,16 @@ def solve(
 ) -> tuple[Any, ...]:
     """The parameters, their covariance, and a function that gives the rest of `full_output`."""
     max_steps = _step_limit(options)
-    x, y, p0 = (memory.unrolled(*given) for given in ((x, "xdata"), (y, "ydata"), (p0, "p0")))
+    p0 = None if p0 is None else arrays.as_numbers(p0, "p0")
     lower, upper = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     count = _count_parameters(f) if p0 is None else np.size(p0)
-    lower, upper = (np.broadcast_to(np.asarray(side, float), count) for side in (lower, upper))
+    sides = (arrays.as_numbers(side, "bounds").astype(float) for side in (lower, upper))
+    lower, upper = (np.broadcast_to(side, count) for side in sides)
     start = _feasible(lower, upper) if p0 is None else np.ravel(p0)
     x = dict(x) if hasattr(x, "columns") else x
-    x = np.asarray(x, float) if isinstance(x, list | tuple | np.ndarray) else x
+    if isinstance(x, list | tuple | range | np.ndarray):
+        labels.check({"ydata": y}, {"xdata": x}, are_rows_apart=False)
+        x, y = _as_floats(x, y)
     is_bounded = np.isfinite(np.array([lower, upper])).any()
     with override(x64=True):
         problem = posing.fit(
@@ -49,7 +53,7 @@ def solve(
             p0=start,
             likelihood="gaussian",
             sigma=1.0 if sigma is None else sigma,
-            mask=(mask := _mask(x, np.asarray(y, float), nan_policy)),
+            mask=(mask := _mask(x, y, nan_policy)),
             bounds=(lower, upper) if is_bounded else None,
             fixed=(),
             max_steps=max_steps,
@@ -72,6 +76,18 @@ def solve(
         return {"nfev": int(best.steps) + 1, "fvec": residuals}, best.message, 1
 
     return np.array(best.params), covariance, report
+
+
+def _as_floats(x: Any, y: Any) -> tuple[np.ndarray, Any]:
+    """Also mask `ydata` wherever `xdata` is masked, whose points lie along its last axes."""
+    x, masked = arrays.measurements(x, "xdata")
+    if masked is not None:
+        y, own = arrays.measurements(y, "ydata")
+        if masked.shape[masked.ndim - y.ndim :] != y.shape:
+            raise masks.refusal("xdata", int(masked.sum()))
+        masked = masked.reshape(-1, *y.shape).any(axis=0)
+        y = np.ma.array(y, mask=masked if own is None else masked | own)
+    return x.astype(float), y
 
 
 def _step_limit(options: dict[str, Any]) -> int:
@@ -101,10 +117,12 @@ def _feasible(lower: np.ndarray, upper: np.ndarray) -> Any:
     )
 
 
-def _mask(x: Any, y: np.ndarray, nan_policy: str | None) -> np.ndarray | None:
+def _mask(x: Any, y: Any, nan_policy: str | None) -> np.ndarray | None:
     if nan_policy not in (None, "raise", "omit"):
         raise ValueError(f"nan_policy={nan_policy!r} must be None, 'raise' or 'omit'.")
     if nan_policy != "omit":
         return None
-    x = list(x.values()) if isinstance(x, dict) else x
-    return ~(np.isnan(y) | np.isnan(np.asarray(x)).reshape(-1, *y.shape).any(axis=0))
+    y = arrays.measurements(y, "ydata")[0]
+    columns = jax.tree.leaves(trees.with_columns(x, "xdata"))
+    x = [arrays.measurements(column, "xdata")[0] for column in columns]
+    return np.asarray(~(np.isnan(y) | np.isnan(x).reshape(-1, *y.shape).any(axis=0)))

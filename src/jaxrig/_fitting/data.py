@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from jaxrig._errors import did_you_mean
-from jaxrig._fitting import arrays, units
-from jaxrig._fitting.arrays import BadValues
+from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.data_layout import DataLayout, Part
 from jaxrig._fitting.likelihoods import custom, families
 from jaxrig._fitting.likelihoods.backgrounds import OverBackground
@@ -21,7 +20,7 @@ from jaxrig._fitting.likelihoods.families import Family
 from jaxrig._fitting.likelihoods.joint import Joint
 from jaxrig._fitting.likelihoods.public import Likelihood, PGStat, WStat
 from jaxrig._fitting.parameters import ParameterLayout
-from jaxrig._parallel import lazy
+from jaxrig._inputs import arrays, lazy, trees, units
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import check_choice
 
@@ -37,13 +36,14 @@ class Reader:
             raise ValueError("y is an empty dict. Give it a data set for each name.")
         self._given = self._by_set(y, "y")
         paths = [""] if self._names is None else [f"[{name!r}]" for name in self._names]
-        self._ys = [
-            _read_y(*named, bool(per_set)) for named in zip(self._given, paths, strict=True)
-        ]
+        read = [_read_y(*named, bool(per_set)) for named in zip(self._given, paths, strict=True)]
+        self._ys, self._masked = zip(*read, strict=True)
         self.sets = self._ys[0].shape[: bool(per_set)]
         if per_set and len(counts := {len(y) for y in self._ys}) > 1:
             raise ValueError(f"The entries of ys hold {sorted(counts)} sets. Give each as many.")
-        tree = self._ys[0] if self._names is None else dict(zip(self._names, self._ys, strict=True))
+        tree = (
+            self._ys[0] if self._names is None else {k: self._ys[self._names.index(k)] for k in y}
+        )
         self.layout = DataLayout.of(tree, len(self.sets))
         self._parts = [_PartReader(part, self.sets, per_set) for part in self.layout.parts]
 
@@ -54,10 +54,10 @@ class Reader:
         units.warn_if_mixed(x=x)
         x, found = self._read_x(x), []
         given = self._by_set(likelihood, "likelihood", "gaussian"), self._by_set(sigma, "sigma")
-        for part, y, own_mask, own_likelihood, own_sigma in zip(
-            self._parts, self._given, self._by_set(mask, "mask"), *given, strict=True
+        for part, y, masked, own_mask, own_likelihood, own_sigma in zip(
+            self._parts, self._given, self._masked, self._by_set(mask, "mask"), *given, strict=True
         ):
-            part.note_mask(y, f"y{part.path}", "y")
+            part.note_mask(masked, f"y{part.path}", "y")
             if own_mask is not None:
                 part.read_mask(own_mask)
             found.append(part.family(own_likelihood, own_sigma, y, parameters))
@@ -130,13 +130,13 @@ class Reader:
         return lazy.apply(lambda *pieces: self.layout.join(pieces), *pieces)
 
 
-def _read_y(y: Any, path: str, is_many: bool) -> Array:
+def _read_y(y: Any, path: str, is_many: bool) -> tuple[Array, np.ndarray | None]:
     name = f"y{'s' * is_many}{path}"
-    values = arrays.as_array(y, name, may_stay=is_many, may_be_complex=True)
+    values, masked = arrays.measurements(y, name, may_stay=is_many, may_be_complex=True)
     if values.ndim < 1 + is_many:
         shape = "(sets, points)" if is_many else "(points,)"
         raise ValueError(f"{name} has shape {values.shape}, but needs {shape}.")
-    return values
+    return values, masked
 
 
 class _PartReader:
@@ -158,17 +158,17 @@ class _PartReader:
             and all(np.ndim(row) <= len(self._shape) for row in x)
         ):
             return self._x_leaf(x, name)  # it holds a row for each set
-        return arrays.map_arrays(self._x_leaf, x, name)
+        return trees.map_arrays(self._x_leaf, x, name)
 
     def _x_leaf(self, value: Any, name: str) -> Array:
         lead = self._lead("x")
-        array = arrays.as_array(value, name, may_stay=bool(lead), may_be_complex=True)
+        array, masked = arrays.measurements(value, name, may_stay=bool(lead), may_be_complex=True)
         if array.shape[: len(lead)] != lead:
             raise ValueError(
                 f"x is in per_set, so {name} needs a leading axis of {lead[0]}, one for each set, "
                 f"but it has shape {array.shape}. Let the model close over what all sets share."
             )
-        self.note_mask(value, name, "x")
+        self.note_mask(masked, name, "x")
         return array
 
     def family(self, likelihood: Any, sigma: Any, y: Any, parameters: ParameterLayout) -> Family:
@@ -215,12 +215,15 @@ class _PartReader:
             units.warn_if_mixed(y=y)
             return families.Gaussian(None, estimates_sigma=True)
         name, lead = f"sigma{self.path}", self._lead("sigma")
-        values = arrays.as_array(
+        values, masked = arrays.measurements(
             sigma, name, may_stay=bool(lead), may_be_complex=self._part.is_complex
         )
         is_vector = len(self._part.real_shape) == 1
         if is_vector and values.shape == lead + self._shape * 2:
             self.has_family_per_set = bool(lead)
+            if masked is not None:  # a point goes if its variance does, and NaN refuses the rest
+                self.note_mask(np.diagonal(masked, axis1=-2, axis2=-1), name, "sigma")
+                values = np.where(masked, np.nan, values)
             factor = units.covariance_factor(y, sigma)
             return Correlated(lazy.apply(lambda x: x * float(factor), values))
         values = self._of_family(sigma, name, "sigma")
@@ -235,13 +238,16 @@ class _PartReader:
             return array.astype(complex if array.dtype.kind == "c" else float)
         self.has_family_per_set = True
         if argument == "likelihood" and np.ndim(value) == 0:
+            value = arrays.as_numbers(value, name)
             value = arrays.library(value).broadcast_to(value, lead)
         return self._like_y(value, name, argument)
 
     def _like_y(self, value: Any, name: str, argument: str) -> Array:
         lead, may_be_complex = self._lead(argument), argument == "sigma" and self._part.is_complex
         may_stay = bool(lead) and (argument != "mask" or lazy.is_lazy(value))
-        array = arrays.as_array(value, name, may_stay=may_stay, may_be_complex=may_be_complex)
+        array, masked = arrays.measurements(
+            value, name, may_stay=may_stay, may_be_complex=may_be_complex
+        )
         own = array.shape[len(lead) :]
         fits = len(own) <= len(self._shape) and all(
             size in (1, needed) for size, needed in zip(own[::-1], self._shape[::-1], strict=False)
@@ -252,7 +258,7 @@ class _PartReader:
                 f"{name} has shape {array.shape}, which does not match y's {lead + self._shape}. "
                 f"Give one value for each point.{by_set if self._sets and not lead else ''}"
             )
-        self.note_mask(value, name, argument)
+        self.note_mask(masked, name, argument)
         return array
 
     def read_mask(self, mask: Any) -> None:
@@ -266,8 +272,7 @@ class _PartReader:
 
         self._keep(lazy.apply(truths, self._like_y(mask, name, "mask")), "mask")
 
-    def note_mask(self, value: Any, name: str, argument: str) -> None:
-        masked: Array = arrays.mask_of(value)
+    def note_mask(self, masked: Array | None, name: str, argument: str) -> None:
         if masked is None:
             return
         if argument == "x":

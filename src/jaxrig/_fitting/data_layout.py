@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig._fitting import arrays
+from jaxrig._inputs import arrays, key_order
+from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel.inputs import Array, PyTree
 
 
@@ -49,6 +50,7 @@ class DataLayout:
 
     structure: PyTreeDef
     parts: tuple[Part, ...]
+    order: KeyOrder
 
     @classmethod
     def of(cls, tree: PyTree, leading_axes: int = 0) -> Self:
@@ -57,7 +59,7 @@ class DataLayout:
             Part(jax.tree_util.keystr(path), x.shape[leading_axes:], x.dtype.kind == "c")
             for path, x in leaves
         )
-        return cls(structure, tuple(parts))
+        return cls(structure, tuple(parts), key_order.of(tree))
 
     @property
     def is_joint(self) -> bool:
@@ -97,7 +99,11 @@ class DataLayout:
         return self.join(list(map(Part.to_real, self.parts, jax.tree.leaves(tree))))
 
     def unpack(self, values: Array) -> PyTree:
-        return self.structure.unflatten(map(Part.from_real, self.parts, self.split(values)))
+        return self.tree(map(Part.from_real, self.parts, self.split(values)))
+
+    def tree(self, leaves: Iterable[Any]) -> PyTree:
+        """From a value for each part, in the form and the order that the user gave the data."""
+        return key_order.restore(self.structure.unflatten(leaves), self.order)
 
     def label(self, index: tuple[int, ...]) -> str:
         """The point at an index into the real array, as the user would write it."""

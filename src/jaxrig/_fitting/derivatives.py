@@ -77,7 +77,7 @@ def _first_that_works(methods: Sequence[Callable[..., PyTree]], *args: Any) -> F
     for method in methods:
         try:
             with calls.solving():
-                found = frozen.derive(method, *args)
+                found = frozen.freeze(method, *args)
         except Exception as error:  # each library refuses a derivative in its own way
             errors.append(error)
         else:

@@ -31,10 +31,10 @@ class About:
 def messages(estimate: Estimate, about: About) -> Any:
     """A string, or an array of them."""
     layout, status = about.layout, np.asarray(estimate.status)
-    flags = layout.ravel(estimate.at_bound), np.isinf(layout.ravel(estimate.stderr))
+    flags = layout.columns(estimate.at_bound), np.isinf(layout.columns(estimate.stderr))
     cases = np.concatenate([status[..., None].astype(np.int8), *flags], axis=-1)
     distinct, which = np.unique(cases.reshape(-1, cases.shape[-1]), axis=0, return_inverse=True)
-    texts = np.array([_message(case, np.array(layout.labels)) for case in distinct], object)
+    texts = np.array([_message(case, np.array(layout.names)) for case in distinct], object)
     return texts[which.reshape(status.shape)]
 
 
@@ -69,9 +69,11 @@ def holds_numbers(leaf: Any) -> bool:
 
 def _of_one(estimate: Estimate, about: About) -> tuple[_tables.Rows, str]:
     layout = about.layout
-    columns = map(layout.ravel, (estimate.params, estimate.stderr, estimate.at_bound))
+    columns = map(layout.columns, (estimate.params, estimate.stderr, estimate.at_bound))
     rows = [("parameter", "estimate", "std. error", "")]
-    for i, (label, value, error, at_bound) in enumerate(zip(layout.labels, *columns, strict=True)):
+    for i, label, value, error, at_bound in zip(
+        layout.written, layout.names, *columns, strict=True
+    ):
         spread = "fixed" if i in layout.fixed else f"{error:.3g}"
         rows.append((label, reports.number(value, error), spread, "at bound" if at_bound else ""))
     deviance = float(estimate.deviance)
@@ -96,8 +98,11 @@ def _statistic(likelihood: str, about: About) -> str:
 def _by_data_set(estimate: Estimate, about: About) -> list[str]:
     if estimate.deviances is None:
         return []
-    named = zip(sorted(estimate.deviances.items()), about.likelihood or (), strict=True)
-    return [f"  {name}: {_statistic(kind, about)} {float(x):.6g}" for (name, x), kind in named]
+    kinds = dict(zip(sorted(estimate.deviances), about.likelihood or (), strict=True))
+    return [
+        f"  {k}: {_statistic(kinds[k], about)} {float(x):.6g}"
+        for k, x in estimate.deviances.items()
+    ]
 
 
 def _of_many(
@@ -109,11 +114,11 @@ def _of_many(
         layout.ravel(x)[is_good].T for x in (estimate.params, estimate.stderr, estimate.at_bound)
     )
     rows = [("parameter", "median", "16%", "84%", "median error", "at bound")]
-    for i, label in enumerate(layout.labels if is_good.any() else ()):
+    for i in layout.written if is_good.any() else ():
         error, spread = np.median(errors[i]), np.quantile(values[i], [0.5, 0.16, 0.84])
         cells = [reports.number(value, error) for value in spread]
         cells += ["fixed" if i in layout.fixed else f"{error:.3g}", f"{at_bound[i].sum():,}"]
-        rows.append((label, *cells))  # type: ignore[arg-type]
+        rows.append((layout.labels[i], *cells))  # type: ignore[arg-type]
     notes = [f"{is_good.sum():,} of {status.size:,} fits converged."]
     if singular := np.isinf(errors).any(axis=0).sum():
         notes.append(f"In {singular:,} of those, the covariance is singular.")

@@ -1,16 +1,14 @@
-"""Lines errors, masks and backgrounds up with data whose dimensions have names."""
+"""Lines errors, masks and backgrounds up with data whose axes have names or labels."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 
-from jaxrig._fitting import units
-from jaxrig._fitting.set_axes import SetAxes, check_coordinates, has_dims
-from jaxrig._parallel.inputs import is_list_of_numbers
-
-_UNNAMED = re.compile(r"dim_\d+")  # as xarray calls a dimension by default
+from jaxrig._fitting.set_axes import SetAxes
+from jaxrig._inputs import labels, units
+from jaxrig._inputs.labels import has_dims, has_named_dims
+from jaxrig._inputs.trees import is_list_of_numbers
 
 
 def matched(given: dict[str, Any], axes: SetAxes, per_set: Collection[str]) -> dict[str, Any]:
@@ -29,22 +27,43 @@ def matched(given: dict[str, Any], axes: SetAxes, per_set: Collection[str]) -> d
         return jax.tree.map(lambda x: _like(x, y, name, axes, name in per_set), value)
 
     names = "sigma", "mask", "likelihood"
-    return given | {name: visit(name, given[name], given["y"]) for name in names}
+    given = given | {name: visit(name, given[name], given["y"]) for name in names}
+    for key in given["y"] if isinstance(given["y"], Mapping) else [None]:
+        _check_labels(given, key, axes, per_set)
+    if per_set:
+        labels.check_rows(given["y"], "ys", axes.dims)
+    return given
+
+
+def _check_labels(given: dict[str, Any], key: Any, axes: SetAxes, per_set: Collection[str]) -> None:
+    """Of what goes with one of a joint fit's data sets, or for `None` with the only one."""
+    inputs = {}
+    for name in ("y", "sigma", "mask", "likelihood", "x", "p0", "bounds"):
+        value, label = given[name], "ys" if name == "y" and per_set else name
+        if key is not None and name not in ("p0", "bounds") and isinstance(value, Mapping):
+            if key in value:
+                value, label = value[key], f"{label}[{key!r}]"
+            elif name != "x":
+                continue
+        inputs[name] = label, value
+    rows = per_set or ("y", "sigma", "mask", "likelihood")
+    labels.check(
+        dict(pair for name, pair in inputs.items() if name in rows),
+        dict(pair for name, pair in inputs.items() if name not in rows),
+        are_rows_apart=bool(per_set),
+        row_dims=axes.dims,
+    )
 
 
 def _like(value: Any, y: Any, name: str, axes: SetAxes, is_per_set: bool) -> Any:
     """One with other names, or none, goes by the places of its axes."""
-    if not has_dims(value) or not {*value.dims} <= {*y.dims}:
-        return value
-    if all(_UNNAMED.fullmatch(str(dim)) for dim in value.dims):
+    if not has_named_dims(value) or not {*value.dims} <= {*y.dims}:
         return value
     sets = axes.labels.dims if axes.labels else ()
     if not is_per_set and (own := [dim for dim in value.dims if dim in sets]):
         raise ValueError(f"{name} differs along {own}, which count sets. Add {name!r} to per_set.")
     points = [dim for dim in dict.fromkeys([*axes.point_dims, *y.dims]) if dim not in sets]
     points = [dim for dim in points if dim in y.dims]
-    for dim in {*points} & {*value.coords} & {*y.coords} & {*value.dims}:
-        check_coordinates(value, dim, y.coords[dim], name)
     if missing := [dim for dim in points if dim not in value.dims]:
         value = value.expand_dims(missing)
     # Transposing could read it. `SetAxes.flatten` puts these axes in order slice by slice.

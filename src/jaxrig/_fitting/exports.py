@@ -52,14 +52,14 @@ def _columns(estimate: Estimate, about: About) -> dict[str, np.ndarray]:
     """A parameter keeps its name, and a column of ours that would share it gives way."""
     layout, status = about.layout, np.asarray(estimate.status)
     values, errors = (
-        np.moveaxis(layout.ravel(x), -1, 0) for x in (estimate.params, estimate.stderr)
+        np.moveaxis(layout.columns(x), -1, 0) for x in (estimate.params, estimate.stderr)
     )
-    ours = {f"{name}_stderr": x for name, x in zip(layout.labels, errors, strict=True)}
+    ours = {f"{name}_stderr": x for name, x in zip(layout.names, errors, strict=True)}
     ours |= {"deviance": estimate.deviance}
     ours |= {f"deviance_{name}": x for name, x in (estimate.deviances or {}).items()}
     ours |= {} if estimate.dof is None else {"dof": estimate.dof}
     ours |= {"converged": status == FitStatus.CONVERGED}
     ours |= {"status": np.array([code.name for code in FitStatus])[status]}
     ours = {f"fit_{name}" if name in layout.labels else name: x for name, x in ours.items()}
-    columns = dict(zip(layout.labels, values, strict=True)) | ours
+    columns = dict(zip(layout.names, values, strict=True)) | ours
     return {name: np.asarray(x) for name, x in columns.items()}

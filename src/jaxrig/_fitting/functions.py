@@ -15,13 +15,15 @@ import numpy as np
 
 from jaxrig import _jax_internals, _tracebacks
 from jaxrig._errors import warn
-from jaxrig._fitting import arrays, calls
+from jaxrig._fitting import calls
 from jaxrig._fitting.data_layout import DataLayout, Part
 from jaxrig._fitting.parameters import ParameterLayout
+from jaxrig._inputs import arrays, key_order, trees, units
+from jaxrig._inputs.arrays import is_numeric
 from jaxrig._jaxpr import source
 from jaxrig._parallel import traces
 from jaxrig._parallel.frozen import Frozen, freeze, without_static_leaves
-from jaxrig._parallel.inputs import Array, PyTree, is_numeric
+from jaxrig._parallel.inputs import Array, PyTree
 
 _CURVE_FIT = (
     "A model takes all its parameters as one argument, and then x: model(params, x). For a "
@@ -88,6 +90,18 @@ class Mean:
         return jnp.broadcast_to(mean, shape)
 
 
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """Read the `args` of an `nll` or a statistic, and copy their arrays."""
+
+    def read(leaf: Any, name: str) -> Any:
+        is_ready = isinstance(leaf, jax.Array | int | float | complex)
+        return leaf if is_ready else arrays.as_numbers(leaf, name, may_be_complex=True)
+
+    units.warn_if_mixed(args=args)
+    named = enumerate(trees.as_args(args))
+    return tuple(trees.copied(trees.map_arrays(read, arg, f"args[{i}]")) for i, arg in named)
+
+
 def freeze_model(mean: Mean, x: PyTree) -> Frozen:
     with explained("model"):
         try:
@@ -111,7 +125,7 @@ def freeze_statistic(statistic: Callable[..., PyTree], *args: PyTree) -> Callabl
     if _jax_internals.option("jax_disable_jit"):
         return statistic
     with calls.allowing_nans(), traces.nested(True):
-        return freeze(statistic, *args)
+        return freeze(statistic, *args, refuses_draws=True)
 
 
 def call(statistic: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -184,7 +198,7 @@ def _converted(x: PyTree, *, integer: type, keeps_scipy: bool = False) -> PyTree
             return leaf
         return jnp.asarray(leaf, {"f": float, "i": integer, "u": integer}.get(_kind(leaf)))
 
-    return jax.tree.map(convert, x, is_leaf=arrays.is_sparse)
+    return key_order.map_leaves(convert, x, is_leaf=arrays.is_sparse)
 
 
 def _leaves(x: PyTree) -> list[Any]:
@@ -202,7 +216,7 @@ def _kind(x: Array) -> str:
 def _scalar(
     nll: Callable[..., Array], layout: ParameterLayout, params: PyTree, *args: PyTree
 ) -> jax.Array:
-    value = _as_result(nll(layout.complete(params), *args), "nll")
+    value = _as_result(nll(layout.complete(params), *trees.widened(args)), "nll")
     if value.shape:
         raise ValueError(f"nll returned shape {value.shape}. It must return the sum.")
     return value

@@ -10,9 +10,10 @@ from jaxrig._fitting.descriptions import About
 from jaxrig._fitting.many import Sets, Source
 from jaxrig._fitting.problems import Estimate
 from jaxrig._fitting.saved_fits import Call
+from jaxrig._jaxpr.reachable import Immutable
 
 
-class Kept:
+class Kept(Immutable):
     """It never changes, so copies share it."""
 
     def __init__(self, source: Source | None) -> None:
@@ -40,6 +41,12 @@ class Loaded(Kept):
     def __init__(self, call: Call | None) -> None:
         super().__init__(None)
         self.call = call
+
+    def of_sets(self, rows: Any, shape: tuple[int, ...]) -> "Loaded":
+        return Loaded(self.call and self.call.of_sets(rows, shape))
+
+    def pickled(self, estimate: Estimate, about: About) -> Kept:
+        return self
 
 
 class Pickled(Kept):

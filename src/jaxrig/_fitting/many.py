@@ -15,19 +15,22 @@ import numpy as np
 from jax import lax
 
 from jaxrig import _jax_internals
-from jaxrig._fitting import arrays, calls
+from jaxrig._fitting import calls
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
+from jaxrig._inputs import edits, key_order, lazy, trees
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel import lazy, memory, sizes
+from jaxrig._parallel import memory, sizes
 from jaxrig._parallel.host import revisions
 from jaxrig._parallel.inputs import Array, PyTree
 
 LEAST_LEAN_FITS = 256  # fewer gain less than they could lose in compiling both solvers
 _MOST_STEPS_IN_LANES = 25  # a batch waits for its slowest fit, while careful ones go singly
 SLICE_BYTES = 2**27  # of data that are drawn, or read from a file to be fitted again
+
+_ARGUMENTS = {"y": "ys", "weights": "mask", "likelihood": "sigma or the background"}
 
 Fields = Mapping[str, PyTree]
 """Some of a problem's, by name."""
@@ -55,11 +58,21 @@ class Sets:
         shared, options = (fn, self.shared, *args), options_for(self.shared, self.options)
         with calls.solving():
             items = self.own, flatten(each, self.shape)
-            return unflatten(parallel.map(_on_set, items, args=shared, **options), self.shape)
+            return unflatten(parallel.map_pytree(_on_set, items, shared, **options), self.shape)
+
+    def protected(self, chooses: Callable[[Array], bool]) -> "Sets":
+        """With the chosen arrays of `own` kept from later edits."""
+
+        def protect(field: str, x: Array) -> Array:
+            name = _ARGUMENTS.get(field, field)
+            return edits.protected(x, name) if chooses(x) else x
+
+        own = {k: jax.tree.map(functools.partial(protect, k), x) for k, x in self.own.items()}
+        return dataclasses.replace(self, own=own)
 
     def __getitem__(self, rows: Any) -> "Problem | Sets":
         if isinstance(rows, int) and len(self.shape) == 1:
-            return pose_set(arrays.snapshot(jax.tree.map(lambda x: x[rows], self.own)), self.shared)
+            return pose_set(trees.copied(jax.tree.map(lambda x: x[rows], self.own)), self.shared)
         places = np.arange(math.prod(self.shape)).reshape(self.shape)[rows]
         if not places.shape:
             return dataclasses.replace(self, shape=(math.prod(self.shape),))[int(places)]
@@ -98,7 +111,7 @@ def _reshape(tree: PyTree, old: tuple[int, ...], new: tuple[int, ...]) -> PyTree
     if old == new:
         return tree
     with calls.allowing_nans():
-        return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
+        return key_order.map_leaves(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
 
 
 def pose_set(own: Fields, shared: Problem) -> Problem:
@@ -130,7 +143,7 @@ def fit_each(
         given = (problem if arg is like else arg for arg in args)
         recognise = functools.partial(_are_results_of, pose, xs, args, like)
         with calls.solving(), revisions.recognising(recognise):
-            return parallel.map(solver, xs, args=(pose, keep, *given), **options)
+            return parallel.map_pytree(solver, xs, (pose, keep, *given), **options)
 
     leaves = jax.tree.leaves(xs)
     is_concrete = not (_jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"))
@@ -164,7 +177,7 @@ def _are_results_of(
     else:
         saved = *saved, np.isfinite(saved[1])
     options = options_for(like, {"devices": "local", "progress": False})
-    found = parallel.map(_has_result, (_take(xs, rows), *saved), args=(pose, *args), **options)
+    found = parallel.map_pytree(_has_result, (_take(xs, rows), *saved), (pose, *args), **options)
     return bool(np.all(np.asarray(found) | np.isnan(saved[1])))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._fitting import callbacks
-from jaxrig._fitting.arrays import BadValues
+from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.newton import NewtonProblem
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen

@@ -15,20 +15,27 @@ from jax.tree_util import PyTreeDef
 
 from jaxrig._compile.flat.arrays import LONGEST_UNROLLED
 from jaxrig._errors import did_you_mean
-from jaxrig._fitting import arrays
-from jaxrig._parallel.inputs import Array, PyTree, is_numeric
+from jaxrig._inputs import arrays, key_order, trees
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._inputs.key_order import KeyOrder
+from jaxrig._parallel.inputs import Array, PyTree
 
 _BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low, high)}."
 
 
 @dataclasses.dataclass(frozen=True)
 class ParameterLayout:
-    """Where each number of a pytree lies in a vector, in `ravel_pytree`'s order."""
+    """Where each number of a pytree lies in a vector, in `ravel_pytree`'s order.
+
+    That sorts a dict's keys, so the solver's steps and its checkpoints do not depend on how `p0`
+    was written. Whatever users see is in the written order.
+    """
 
     structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
     bare_name: str
     """What an array is called that is the whole tree."""
+    order: KeyOrder
     fixed: frozenset[int] = frozenset()
     static: tuple[Any, ...] = ()
     """What a module holds that is no parameter. The tree has `None` in the place of each."""
@@ -36,7 +43,8 @@ class ParameterLayout:
     @classmethod
     def of(cls, tree: PyTree, bare_name: str, leading_axes: int = 0) -> Self:
         leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(np.shape(x)[leading_axes:] for x in leaves), bare_name)
+        shapes = tuple(np.shape(x)[leading_axes:] for x in leaves)
+        return cls(structure, shapes, bare_name, key_order.of(tree))
 
     @functools.cached_property
     def _leaves(self) -> list[tuple[str, tuple[int, ...], range]]:
@@ -57,6 +65,23 @@ class ParameterLayout:
             for name, shape, _ in self._leaves
             for index in np.ndindex(shape)
         ]
+
+    @functools.cached_property
+    def written(self) -> np.ndarray:
+        """The places in the vector, in the order in which the tree was written."""
+        if not self.order:
+            return np.arange(len(self.labels))
+        leaves = jax.tree.leaves(key_order.with_ordered_dicts(self.numbered))
+        return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+    @property
+    def names(self) -> list[str]:
+        """The labels, in that order."""
+        return [self.labels[i] for i in self.written]
+
+    def columns(self, tree: PyTree) -> Array:
+        """`ravel`, in the order of `names`."""
+        return self.ravel(tree)[..., self.written]
 
     @functools.cached_property
     def free(self) -> np.ndarray:
@@ -95,10 +120,16 @@ class ParameterLayout:
 
     def complete(self, params: PyTree) -> PyTree:
         """As the user's functions take them."""
-        return with_static(params, self.static)
+        return self.in_order(with_static(params, self.static))
+
+    def in_order(self, tree: PyTree) -> PyTree:
+        """A copy of a tree of this form, with its dicts as they were written."""
+        return (
+            key_order.restore(jax.tree.map(lambda x: x, tree), self.order) if self.order else tree
+        )
 
     def places(self, name: Any, argument: str) -> np.ndarray:
-        """Those of a subtree, a leaf, an element by its label, or an index into the vector."""
+        """Those of a subtree, a leaf, an element by its label, or an index into `names`."""
         known = {label: np.array(i) for i, label in enumerate(self.labels)}
         known |= {leaf: np.reshape(places, shape) for leaf, shape, places in self._leaves}
         size = len(self.labels)
@@ -108,10 +139,10 @@ class ParameterLayout:
         if below and isinstance(name, str):
             return np.array(below)
         if hasattr(name, "__index__") and np.asarray(name).dtype != bool and -size <= name < size:
-            return np.array(operator.index(name) % size)
+            return np.array(self.written[operator.index(name)])
         raise ValueError(
             f"{argument} names {name!r}, which is not a parameter.{did_you_mean(str(name), known)} "
-            f"Give an index below {size}, or one of {reprlib.repr(self.labels)}."
+            f"Give an index below {size}, or one of {reprlib.repr(self.names)}."
         )
 
     def fixing(self, names: Any) -> Self:
@@ -142,14 +173,15 @@ class ParameterLayout:
             source: Array = fixed_from if is_constant else vector
             return source[..., places.start : places.stop].reshape((*vector.shape[:-1], *shape))
 
-        return self.structure.unflatten(leaf(shape, places) for _, shape, places in self._leaves)
+        tree = self.structure.unflatten(leaf(shape, places) for _, shape, places in self._leaves)
+        return key_order.restore(tree, self.order)
 
 
 def with_static(tree: PyTree, static: tuple[Any, ...]) -> PyTree:
     if not static:
         return tree
     values = iter(static)
-    return jax.tree.map(lambda x: next(values) if x is None else x, tree, is_leaf=_is_none)
+    return key_order.map_leaves(lambda x: next(values) if x is None else x, tree, is_leaf=_is_none)
 
 
 def _is_none(node: Any) -> bool:
@@ -175,7 +207,7 @@ def _without_static(p0: PyTree, holds_options: bool) -> tuple[PyTree, tuple[Any,
             raise TypeError(f"p0 holds {leaf!r}. It must be an array or a dict of numbers.")
         return leaf
 
-    return jax.tree.map_with_path(visit, p0, is_leaf=_is_none), tuple(static)
+    return key_order.map_with_paths(visit, p0, _is_none), tuple(static)
 
 
 def _is_option(tree: PyTree, path: Any, leaf: Any) -> bool:
@@ -193,10 +225,10 @@ def read_start(
 ) -> tuple[ParameterLayout, Array]:
     """`sets` is the shape of the leading axis, if `p0` has one."""
     tree, static = _without_static(p0, holds_options)
-    tree = arrays.map_arrays(arrays.as_array, tree, "p0")
+    tree = trees.map_arrays(arrays.as_numbers, tree, "p0")
     if sets:
         spread = functools.partial(_for_each_set, sets=sets, name="p0")
-        tree = jax.tree.map(spread, tree)
+        tree = key_order.map_leaves(spread, tree)
     layout = ParameterLayout.of(tree, "p", len(sets))
     layout = dataclasses.replace(layout, static=static).fixing(fixed)
     return layout, layout.ravel(tree).astype(jax.dtypes.canonicalize_dtype(float))
@@ -263,7 +295,7 @@ def _side(given: Any, open_end: float, layout: ParameterLayout, sets: tuple[int,
         numbered = layout.numbered
         if isinstance(numbered, Mapping) and np.ndim(given) > len(sets):
             raise ValueError(f"p0 is a dict, so bounds must name the parameters. {_BOUNDS}")
-        parts = [(numbered if is_numeric(numbered) else np.arange(size), given)]
+        parts = [(numbered if is_numeric(numbered) else layout.written, given)]
     xp = arrays.library(given)
     columns = [np.full(sets, open_end)] * size
     for places, value in parts:
@@ -275,7 +307,7 @@ def _side(given: Any, open_end: float, layout: ParameterLayout, sets: tuple[int,
 
 def _limits(given: Any, open_end: float, shape: tuple[int, ...], sets: tuple[int, ...]) -> Array:
     given = jax.tree.map(lambda x: open_end if x is None else x, given, is_leaf=_is_none)
-    value = arrays.as_array(given, "bounds")
+    value = arrays.as_numbers(given, "bounds")
     if sets:
         value = _for_each_set(value, sets, "bounds")
     if value.shape == sets:

@@ -7,27 +7,19 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import jax
 
 from jaxrig import _jax_internals
-from jaxrig._fitting import (
-    arrays,
-    calls,
-    data,
-    derivatives,
-    dimensions,
-    functions,
-    parameters,
-    regression,
-    units,
-)
+from jaxrig._fitting import calls, data, derivatives, dimensions, functions, parameters, regression
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.custom_regression import CustomRegression
 from jaxrig._fitting.data import Fields
 from jaxrig._fitting.many import Sets
 from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.regression import Regression
-from jaxrig._fitting.set_axes import SetAxes, as_dict
+from jaxrig._fitting.set_axes import SetAxes
+from jaxrig._inputs import key_order, labels, trees, units
+from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.frozen import without_static_leaves
-from jaxrig._parallel.inputs import Array, PyTree, is_numeric, type_of
+from jaxrig._parallel.inputs import Array, PyTree, type_of
 from jaxrig._parallel.options import as_count, check_choice
 
 Model: TypeAlias = Callable[[PyTree, PyTree], PyTree]
@@ -38,14 +30,14 @@ Posed = TypeVar("Posed")
 
 def fit(model: Model, **given: Any) -> Regression:
     """Here and below, `given` holds the arguments of the public call."""
-    return _regression(model, (), **dimensions.matched(given, SetAxes(()), ()))[0]
+    return _regression(model, (), **dimensions.matched(_with_columns(given), SetAxes(()), ()))[0]
 
 
 def fit_many(
     model: Model, axes: SetAxes, options: MapOptions, *, ys: Any, per_set: Any, **given: Any
 ) -> Sets:
     names = "y", *_names(per_set, PerSet)
-    given = dimensions.matched(given | {"y": as_dict(ys)}, axes, names)
+    given = dimensions.matched(_with_columns(given | {"y": ys}), axes, names)
     for name in ("x", "y", "p0", "sigma", "mask", "bounds", "likelihood"):
         value, label = given[name], "ys" if name == "y" else name
         if name in names:
@@ -58,6 +50,8 @@ def fit_many(
 
 
 def minimize(nll: Callable[..., Array], **given: Any) -> Objective:
+    given = _with_columns(given)
+    labels.check({}, {name: given[name] for name in ("args", "p0", "bounds")})
     return _objective(nll, (), {}, **given)[0]
 
 
@@ -71,14 +65,26 @@ def minimize_many(
     **given: Any,
 ) -> Sets:
     names = _names(per_set, StartPerSet)
+    given, data = _with_columns(given), trees.with_columns(data, "data")
+    trees.refuse_lists_of_arrays(data, "data")
+    shared = {name: given[name] for name in ("args", "p0", "bounds") if name not in names}
+    labels.check({"data": data} | {name: given[name] for name in names}, shared, row_dims=axes.dims)
     given |= {name: axes.flatten(given[name], name) for name in names}
     units.warn_if_mixed(data=data)
-    rows, length = inputs.as_items(axes.flatten(as_dict(data), "data"), "data")
+    rows, length = inputs.as_items(axes.flatten(data, "data"), "data")
     leads: dict[str, tuple[int, ...]] = dict.fromkeys(names, (length,))
     with traces.nested(True):
-        shared, own = _objective(nll, (jax.tree.map(_one_row, rows),), leads, **given)
+        problem, own = _objective(nll, (key_order.map_leaves(_one_row, rows),), leads, **given)
     shape = axes.shape if len(axes.shape) > 1 else (length,)
-    return Sets(shared, own | {"data": (rows,)}, shape, options)
+    return Sets(problem, own | {"data": (rows,)}, shape, options)
+
+
+def _with_columns(given: dict[str, Any]) -> dict[str, Any]:
+    """A frame's text may stand beside what the function reads, but not among data sets."""
+    found = {name: trees.with_columns(value, name) for name, value in given.items()}
+    for name in found.keys() - {"x", "args"}:
+        trees.refuse_text(found[name])
+    return found
 
 
 def _names(per_set: Collection[str] | str, choices: Any) -> tuple[str, ...]:
@@ -141,7 +147,7 @@ def _objective(
 ) -> tuple[Objective, Fields]:
     _check_call(nll, "nll")
     shared, own = _parameters(leads, **given)
-    args, layout = arrays.as_arguments(args), shared["layout"]
+    args, layout = functions.as_arguments(args), shared["layout"]
     frozen = functions.freeze_objective(nll, layout, (*one_set, *args))
     args = without_static_leaves(args)
     differentiated = derivatives.of_objective(frozen, layout, (*one_set, *args))
@@ -173,9 +179,9 @@ def _regression(
             known = (shared[name] for name in ("likelihood", "x", "y", "weights"))
             for fault in regression.faults(*known):
                 fault.refuse()
-    shared["x"] = arrays.snapshot(shared["x"])
+    shared["x"], shared["weights"] = trees.copied((shared["x"], shared["weights"]))
 
-    x = jax.tree.map(_one_row, own["x"]) if "x" in own else shared["x"]
+    x = key_order.map_leaves(_one_row, own["x"]) if "x" in own else shared["x"]
     mean = functions.Mean(model, layout, reader.layout, bool(per_set), x_units)
     frozen = functions.freeze_model(mean, x)
     x = without_static_leaves(x)

@@ -7,14 +7,16 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrig._fitting import arrays, calls, derivatives, functions, many, signatures, units
+from jaxrig._fitting import calls, derivatives, functions, many, overruns, signatures
 from jaxrig._fitting.data_layout import DataLayout
 from jaxrig._fitting.many import Sets, Source
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.problems import Estimate
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.solver.linear_algebra import lengths
+from jaxrig._inputs import arrays, key_order, labels, trees, units
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.frozen import Frozen, without_static_leaves
@@ -43,16 +45,18 @@ class Quantity:
     def of(cls, fn: Callable[..., PyTree], layout: ParameterLayout, x: PyTree, name: str) -> Self:
         """Of `fn(params, x)`."""
         with functions.explained(name), calls.allowing_nans(), traces.nested(True):
-            raw = frozen.freeze(functools.partial(_floats, fn, layout, name), layout.types, x)
+            floats = functools.partial(_floats, fn, layout, name)
+            raw = frozen.freeze(floats, layout.types, x)
+            types = jax.eval_shape(raw.__call__, layout.types, without_static_leaves(x))
+            results = DataLayout.of(key_order.restore(types, raw.computation.order))
+            packed = frozen.freeze(functools.partial(_packed, results, floats), layout.types, x)
             x = without_static_leaves(x)
-            results = DataLayout.of(jax.eval_shape(raw.__call__, layout.types, x))
-            packed = frozen.freeze(lambda *args: results.pack(raw(*args)), layout.types, x)
             return cls(layout, results, packed, derivatives.of_model(packed, layout, x), x)
 
     @classmethod
     def of_params(cls, fn: Callable[[PyTree], PyTree], layout: ParameterLayout) -> Self:
         functions.check_callable(fn, "fn")
-        return cls.of(lambda params, _: fn(params), layout, None, "fn")
+        return cls.of(functools.partial(_of_params, fn), layout, None, "fn")
 
     def linearise(self, values: Array) -> tuple[jax.Array, jax.Array]:
         """In the real form, with the slopes by the free parameters."""
@@ -77,17 +81,27 @@ class Quantity:
         return value, error.reshape(value.shape)
 
 
+def _of_params(fn: Callable[[PyTree], PyTree], params: PyTree, x: None) -> PyTree:
+    return fn(params)
+
+
+def _packed(results: DataLayout, fn: Callable[..., PyTree], *args: PyTree) -> Array:
+    return results.pack(fn(*args))
+
+
 def _floats(fn: Any, layout: ParameterLayout, name: str, params: PyTree, x: PyTree) -> PyTree:
     found = functions.call_model(fn, layout, params, x)
     if name == "model" and not isinstance(found, Mapping):
         found = jnp.asarray(found)
     if not jax.tree.leaves(found):
         raise ValueError(f"{name} returned {found!r}. It must return numbers.")
-    return jax.tree.map(lambda y: jnp.asarray(y, complex if jnp.iscomplexobj(y) else float), found)
+    return key_order.map_leaves(
+        lambda y: jnp.asarray(y, complex if jnp.iscomplexobj(y) else float), found
+    )
 
 
 def value(quantity: Quantity, values: Array, root: Array, width: Array) -> PyTree:
-    return quantity.results.unpack(quantity.fn(quantity.layout.unravel(values), quantity.x))
+    return quantity.results.unpack(_curve(quantity, values))
 
 
 def value_and_error(quantity: Quantity, values: Array, root: Array, width: Array) -> PyTree:
@@ -114,7 +128,7 @@ def evaluate(
         return calls.once(what, quantity, *each)
     with calls.solving():
         items = many.flatten(each, shape), own_x or {}
-        return many.unflatten(parallel.map(_on_row, items, args=(what, quantity)), shape)
+        return many.unflatten(parallel.map_pytree(_on_row, items, (what, quantity)), shape)
 
 
 def _on_row(item: Any, what: Callable[..., PyTree], quantity: Quantity) -> PyTree:
@@ -138,11 +152,27 @@ def of_curve(
             "fit: a global or an attribute that it reads has changed. Restore that, or fit again."
         )
     units.warn_if_other(x, problem.model.function.x_units)
-    x = arrays.map_arrays(functools.partial(arrays.as_array, may_be_complex=True), x, "x")
-    model = problem.model.function.model
-    return evaluate(
-        what, Quantity.of(model, problem.layout, arrays.snapshot(x), "model"), estimate, width
-    )
+    labels.check({}, {"x": x})
+    x = trees.map_arrays(functools.partial(arrays.as_numbers, may_be_complex=True), x, "x")
+    quantity = Quantity.of(problem.model.function.model, problem.layout, trees.copied(x), "model")
+    _refuse_overruns(quantity, estimate)
+    return evaluate(what, quantity, estimate, width)
+
+
+def _refuse_overruns(quantity: Quantity, estimate: Estimate) -> None:
+    """At the first fit that has values."""
+    values = np.reshape(quantity.layout.ravel(estimate.params), (-1, len(quantity.layout.labels)))
+    if overruns.may_look_up(quantity.fn) and len(values):
+        point = values[np.argmax(np.isfinite(values).all(axis=1))]
+        with calls.solving():
+            curve = frozen.freeze(_curve, quantity, point)
+        overruns.refuse(
+            curve, 1, lambda fn: calls.once_only(Frozen.__call__, fn, quantity, point), "model"
+        )
+
+
+def _curve(quantity: Quantity, values: Array) -> Array:
+    return quantity.fn(quantity.layout.unravel(values), quantity.x)
 
 
 def residuals(problem: Regression, values: Array) -> PyTree:

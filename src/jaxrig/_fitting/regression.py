@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._fitting import arrays, callbacks, derivatives
-from jaxrig._fitting.arrays import BadValues
+from jaxrig._fitting import callbacks, derivatives
+from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import MEND, Family
 from jaxrig._fitting.problems import Estimate, Problem
@@ -19,9 +19,11 @@ from jaxrig._fitting.solver.linear_algebra import diagonal
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
 from jaxrig._fitting.solver.search import Expansion, Search, begin, choose
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import arrays
+from jaxrig._inputs.arrays import is_numeric
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree, is_numeric
+from jaxrig._parallel.inputs import Array, PyTree
 
 # The information of an empty bin grows without limit as its rate falls, and would halt the search.
 # So steps keep a mean away from certainty, by the lesser of a share of the average count and a
@@ -139,7 +141,7 @@ class Regression(Problem):
             return None
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
         pieces = self.data_layout.split(self._counted(self.point_deviances(free, mean)))
-        return self.data_layout.structure.unflatten(map(jnp.sum, pieces))
+        return self.data_layout.tree(map(jnp.sum, pieces))
 
     def begin(self) -> Search:
         return begin(self.free(self.start), self._form)

@@ -12,7 +12,9 @@ import numpy as np
 
 from jaxrig import _tables
 from jaxrig._config.api import settings
-from jaxrig._parallel.inputs import PyTree, is_numeric
+from jaxrig._inputs import key_order
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._parallel.inputs import PyTree
 
 _MOST_ROWS = 60
 
@@ -64,7 +66,7 @@ def plain(tree: dict[str, PyTree]) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(node)
         return {jax.tree_util.keystr(k, simple=True, separator="."): convert(x) for k, x in leaves}
 
-    return {name: jax.tree.map(visit, x, is_leaf=is_custom) for name, x in tree.items()}
+    return {name: key_order.map_leaves(visit, x, is_leaf=is_custom) for name, x in tree.items()}
 
 
 def provenance() -> dict[str, Any]:

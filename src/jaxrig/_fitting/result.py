@@ -16,7 +16,6 @@ import numpy as np
 from jaxrig import _fork, _tables
 from jaxrig._fitting import (
     archive,
-    arrays,
     bad_starts,
     calls,
     contours,
@@ -45,6 +44,7 @@ from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.reports import provenance
 from jaxrig._fitting.set_axes import SetAxes
 from jaxrig._fitting.solver.status import FitStatus, Statuses
+from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._tracebacks import hide_frames
@@ -53,6 +53,10 @@ from jaxrig._types import AxesArray, Text
 if TYPE_CHECKING:
     import pandas
     import xarray
+
+
+_SHAPED_LIKE_P0 = ("params", "stderr", "at_bound")
+_MATRICES = ("covariance", "covariance_root")
 
 
 class _Shown:
@@ -71,6 +75,16 @@ class _Shown:
 def _with_names(fit: Fit, status: Any) -> Any:
     is_codes = descriptions.holds_numbers(status) and status.dtype == np.int32
     return Statuses.of(status) if is_codes else status
+
+
+def _in_order_of_names(fit: Fit, matrix: Any) -> Any:
+    layout = fit._about.layout
+    if not layout.order or getattr(matrix, "shape", ())[-2:] != (len(layout.labels),) * 2:
+        return matrix
+    xp = arrays.library(matrix)
+    reordered = xp.asarray(matrix)[..., layout.written[:, None], layout.written]
+    with calls.allowing_nans():
+        return jax.device_put(reordered) if isinstance(matrix, jax.Array) else reordered
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -117,6 +131,7 @@ class Fit(reports.Report):
         if isinstance(problem, Regression):
             names = tuple(family.traits.name for family in families_of(problem.likelihood))
             likelihood = names if problem.data_layout.is_joint else names[0]
+            key_order.restore(estimate.deviances, problem.data_layout.order)
         facts = problem.layout, likelihood, problem.estimates_sigma, provenance()
         return cls._made(estimate, About(*facts, axes.labels, axes.point_dims), source)
 
@@ -132,8 +147,8 @@ class Fit(reports.Report):
 
     @property
     def names(self) -> list[str]:
-        """The name of every parameter, fixed or free, in the order of `covariance`."""
-        return list(self._about.layout.labels)
+        """The name of every parameter, fixed or free, in the order of `p0` and `covariance`."""
+        return self._about.layout.names
 
     @property
     def correlation(self) -> Array:
@@ -141,8 +156,8 @@ class Fit(reports.Report):
 
         A fixed parameter's entries are 0, and an undetermined one's are NaN.
         """
-        xp = arrays.library(self.covariance)
-        covariance = xp.asarray(self.covariance)
+        xp = arrays.library(covariance := self.covariance)
+        covariance = xp.asarray(covariance)
         spread = xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1))
         scale = xp.where(spread == 0, 1, xp.where(xp.isinf(spread), np.nan, spread))
         found = covariance / scale[..., None] / scale[..., None, :]
@@ -212,8 +227,10 @@ class Fit(reports.Report):
             index = (*rows, *own_axes) if isinstance(rows, tuple) else (rows, *own_axes)
             return arrays.library(x, rows).asarray(x)[index]
 
-        estimate, about = jax.tree.map(choose, self._estimate), self._about
+        estimate, about = key_order.map_leaves(choose, self._estimate), self._about
         about = dataclasses.replace(about, labels=about.labels and about.labels.select(rows))
+        if isinstance(self._kept, Loaded):
+            return self._made(estimate, about, self._kept.of_sets(rows, np.shape(self.deviance)))
         with calls.as_before(about.provenance):
             source = self._source[rows] if isinstance(self._source, Sets) else None
         return self._made(estimate, about, source)
@@ -449,12 +466,12 @@ class Fit(reports.Report):
         """
         layout = self._about.layout
         if np.ndim(self.deviance):
-            rows = layout.ravel(self._estimate.params)[np.asarray(self.converged)]
-            return histograms.draw(rows, layout.labels, None, axes)
+            rows = layout.columns(self._estimate.params)[np.asarray(self.converged)]
+            return histograms.draw(rows, layout.names, None, axes)
         problem = self._at_best("plot", needs_minimum=False)
         width = np.sqrt(profiles.threshold(self._estimate, self._about, level))
         with calls.as_before(self._about.provenance):
-            return plots.draw(problem, self.covariance_root, width, x, axes)
+            return plots.draw(problem, self._estimate.covariance_root, width, x, axes)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Give the results as a table with a row for each fit, which keeps the labels of the data.
@@ -490,7 +507,7 @@ class Fit(reports.Report):
 
         Args:
             path: the file, usually named with ".npz". An earlier one is replaced.
-            data: whether to keep `y`, which for many fits is most of the file.
+            data: whether to keep the observations: `y`, or the `data` and `args` of an `nll`.
 
         Examples:
             >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
@@ -517,13 +534,15 @@ class Fit(reports.Report):
             (2.0, 1, True)
         """
         layout, fields = self._about.layout, self._estimate._asdict()
+        fields |= {name: layout.in_order(fields[name]) for name in _SHAPED_LIKE_P0}
+        fields |= {name: getattr(self, name) for name in _MATRICES}
         if self.deviances is None:
             del fields["deviances"]
         words = {
             "message": np.asarray(self.message).tolist(),
             "likelihood": np.asarray(self._about.likelihood).tolist(),
-            "names": list(layout.labels),
-            "fixed": [layout.labels[i] for i in sorted(layout.fixed)],
+            "names": layout.names,
+            "fixed": [layout.labels[i] for i in layout.written if i in layout.fixed],
         }
         numbers = reports.plain(fields | {"converged": self.converged})
         return numbers | words | copy.deepcopy(self._about.provenance)
@@ -561,7 +580,7 @@ class Fit(reports.Report):
         return descriptions.report(self._estimate, self._about, message)
 
     def _aligned(self, x: PyTree) -> PyTree:
-        return SetAxes((), None, self._about.point_dims).align(x)
+        return SetAxes((), None, self._about.point_dims).align(trees.with_columns(x, "x"))
 
     def _kept_source(self, method: str) -> Source:
         _fork.refuse_if_forked()
@@ -608,6 +627,10 @@ class Fit(reports.Report):
 
 
 Fit.params = _Shown("params", lambda fit, params: fit._about.layout.complete(params))
+Fit.stderr = _Shown("stderr", lambda fit, tree: fit._about.layout.in_order(tree))
+Fit.at_bound = _Shown("at_bound", lambda fit, tree: fit._about.layout.in_order(tree))
+Fit.covariance = _Shown("covariance", _in_order_of_names)  # type: ignore[assignment]
+Fit.covariance_root = _Shown("covariance_root", _in_order_of_names)  # type: ignore[assignment]
 Fit.status = _Shown("status", _with_names)
 jax.tree_util.register_pytree_with_keys(Fit, Fit._flatten, Fit._unflatten)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.set_axes import Labels, SetAxes
-from jaxrig._parallel import lazy
+from jaxrig._inputs import arrays, key_order, lazy
 from jaxrig._parallel.host.revisions import root_of_covariance
 from jaxrig._parallel.inputs import Array, PyTree
 
@@ -42,12 +43,42 @@ class Call(NamedTuple):
     has_root: bool = True
     """False for a loaded fit whose `covariance_root` only stands in for one that was not saved."""
 
+    def of_sets(self, rows: Any, shape: tuple[int, ...]) -> "Call":
+        """The call that poses some of many fits. Without the model, it can have no signature."""
+        places = np.arange(math.prod(shape)).reshape(shape)[rows]
+
+        def choose(x: Any) -> Any:
+            is_own = isinstance(x, np.ndarray) and x.shape[: len(shape)] == shape
+            return x.reshape(-1, *x.shape[len(shape) :])[places] if is_own else x
+
+        own = {"ys", "data", *self.arguments["per_set"]}
+        arguments = {
+            name: key_order.map_leaves(choose, x) if name in own else x
+            for name, x in self.arguments.items()
+        }
+        chosen = Call(self.facts | {"signature": None}, arguments, self.has_root)
+        return chosen if places.shape else chosen._of_one_set()
+
+    def _of_one_set(self) -> "Call":
+        given = dict(self.arguments)
+        if "ys" in given:
+            given["y"] = given["ys"]
+        if "args" in given and "data" in given:
+            given["args"] = (given["data"], *given["args"])
+        else:
+            given.pop("args", None)
+        names = [{"ys": "y"}.get(name, name) for name in self.facts["arguments"]]
+        names = [name for name in names if name not in ("data", "per_set")]
+        facts = self.facts | {"name": self.facts["name"].removesuffix("_many"), "arguments": names}
+        return Call(facts, {name: given[name] for name in names if name in given}, self.has_root)
+
 
 def save(
     path: archive.File, estimate: Estimate, about: About, source: Source | Call | None, data: bool
 ) -> None:
     call = _call(source, estimate, about) if isinstance(source, Source) else source
     result = estimate._asdict() | {
+        "params": about.layout.in_order(estimate.params),
         "fixed": sorted(about.layout.fixed),
         "likelihood": about.likelihood,
         "estimates_sigma": about.estimates_sigma,
@@ -57,8 +88,15 @@ def save(
     }
     if call and not call.has_root:
         del result["covariance_root"]
-    arguments, left_out = call.arguments if call else {}, () if data else ("y", "ys", "data")
-    archive.write(path, "Fit", result, {k: x for k, x in arguments.items() if k not in left_out})
+    arguments = call.arguments if call else {}
+    kept = {name: x for name, x in arguments.items() if data or not _holds_observations(name, x)}
+    archive.write(path, "Fit", result, kept)
+
+
+def _holds_observations(name: str, value: Any) -> bool:
+    if name == "args":
+        return any(arrays.is_numeric(x) and np.ndim(x) for x in jax.tree.leaves(value))
+    return name in ("y", "ys", "data")
 
 
 def _call(source: Source, estimate: Estimate, about: About) -> Call | None:
@@ -131,7 +169,7 @@ def pose_again(
             raise LoadError(different.format(f"it fails with {error!r}")) from error
         layout = many.shared_by(source).layout
         if layout.labels != about.layout.labels:
-            raise LoadError(different.format(f"its parameters are {layout.labels}"))
+            raise LoadError(different.format(f"its parameters are {layout.names}"))
         if isinstance(source, Sets) and source.shape != shape:
             raise LoadError(different.format(f"it has {source.shape} sets, and not {shape}"))
         if layout.fixed != about.layout.fixed:
@@ -140,7 +178,11 @@ def pose_again(
         estimate = estimate._replace(
             **{k: layout.structure.unflatten(jax.tree.leaves(x)) for k, x in trees.items()}
         )
-        if not signatures.agree(call["signature"], signatures.of(source, estimate)):
+        if call["signature"] is None:
+            is_same = signatures.has_deviances(source, estimate)
+        else:
+            is_same = signatures.agree(call["signature"], signatures.of(source, estimate))
+        if not is_same:
             raise LoadError(different.format("it gives other values at the best fit"))
         if is_root_lost.any():
             roots = many.on_each(source, _root_at, (layout.ravel(estimate.params),))
@@ -156,6 +198,7 @@ def _root_at(problem: Problem, best: Array) -> Array:
 def _arguments(source: Source) -> dict[str, Any]:
     shared, own = many.shared_by(source), source.own if isinstance(source, Sets) else {}
     shape = source.shape if isinstance(source, Sets) else ()
+    own = jax.tree.map(_unless_in_a_library, own)
     own = jax.tree.map(lambda x: x if lazy.is_lazy(x) else many.unflatten(x, shape), own)
     fields, layout = vars(shared) | dict(own), shared.layout
     found = {
@@ -169,7 +212,9 @@ def _arguments(source: Source) -> dict[str, Any]:
     elif isinstance(shared, Objective):
         traced = shared.nll.examples[1 + bool(shape) :]
         found["args"] = _with_static_leaves(shared.arguments, traced)
-        found |= {"data": own["data"][0]} if shape else {}
+        if shape:
+            order = key_order.of(shared.nll.examples[1])
+            found["data"] = key_order.restore(own["data"][0], order)
     return found | ({"per_set": _per_set(own)} if shape else {})
 
 
@@ -179,8 +224,8 @@ def _of_regression(shared: Regression, own: many.Fields) -> dict[str, Any]:
     likelihoods, sigmas = zip(*map(_likelihood_and_sigma, families, layout.parts), strict=True)
     masks, weights = functools.partial(_masks, layout), fields["weights"]
     return {
-        "likelihood": layout.structure.unflatten(likelihoods),
-        "sigma": layout.structure.unflatten(sigmas),
+        "likelihood": layout.tree(likelihoods),
+        "sigma": layout.tree(sigmas),
         "x": _with_static_leaves(fields["x"], shared.model.examples[1]),
         "ys" if own else "y": _unless_lazy(layout.unpack, fields["y"]),
         "mask": None if weights is None else _unless_lazy(masks, weights),
@@ -194,12 +239,17 @@ def _per_set(own: many.Fields) -> list[str]:
     return sorted(names)
 
 
+def _unless_in_a_library(x: Any) -> Any:
+    """Read the rows of a NumPy array. Those of h5py, zarr or dask are left out of the file."""
+    return np.asarray(x) if isinstance(x, lazy.Rows) and x.base is not None else x
+
+
 def _unless_lazy(fn: Callable[[Any], PyTree], values: Any) -> PyTree:
     return values if lazy.is_lazy(values) else fn(values)
 
 
 def _masks(layout: DataLayout, weights: Any) -> PyTree:
-    return layout.structure.unflatten(map(Part.first, layout.parts, layout.split(weights)))
+    return layout.tree(map(Part.first, layout.parts, layout.split(weights)))
 
 
 def _by_label(layout: ParameterLayout, vector: Any) -> dict[str, Any]:
@@ -208,9 +258,10 @@ def _by_label(layout: ParameterLayout, vector: Any) -> dict[str, Any]:
 
 def _with_static_leaves(tree: PyTree, traced: PyTree) -> PyTree:
     """A problem keeps only the arrays. The rest are in what its function was traced with."""
-    return jax.tree.map(
+    whole = jax.tree.map(
         lambda a, b: b if a is None else a, tree, traced, is_leaf=lambda x: x is None
     )
+    return key_order.restore(whole, key_order.of(traced))
 
 
 def _likelihood_and_sigma(family: Family, part: Part) -> tuple[Any, Any]:

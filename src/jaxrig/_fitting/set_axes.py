@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxrig._fitting import arrays
-from jaxrig._parallel import lazy, memory
-from jaxrig._parallel.inputs import PyTree, is_list_of_numbers, is_numeric
+from jaxrig._inputs import arrays, key_order, lazy
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._inputs.labels import has_dims
+from jaxrig._inputs.trees import is_list_of_numbers
+from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import as_count
 
 
@@ -52,6 +54,11 @@ class SetAxes:
     labels: Labels | None = None
     point_dims: tuple[Hashable, ...] = ()
     """Those of a `DataArray` that one fit spans."""
+
+    @property
+    def dims(self) -> tuple[Hashable, ...]:
+        """The dimensions of a `DataArray` that count the sets."""
+        return self.labels.dims if self.labels and self.point_dims else ()
 
     @classmethod
     def of(cls, data: PyTree, set_axes: int, dim: Any, name: str) -> Self:
@@ -98,7 +105,7 @@ class SetAxes:
 
         if len(self.shape) == 1 and not self.point_dims:
             return tree
-        return jax.tree.map_with_path(visit, tree, is_leaf=is_list_of_numbers)
+        return key_order.map_with_paths(visit, tree, is_list_of_numbers)
 
     def align(self, tree: PyTree) -> PyTree:
         """An `x` that all sets share, with any named dimensions in the order of the data's."""
@@ -107,10 +114,10 @@ class SetAxes:
             is_ours = has_dims(leaf) and {*leaf.dims} <= {*self.point_dims}
             return leaf.transpose(*self.point_dims, missing_dims="ignore") if is_ours else leaf
 
-        return jax.tree.map(visit, tree) if len(self.point_dims) > 1 else tree
+        return key_order.map_leaves(visit, tree) if len(self.point_dims) > 1 else tree
 
     def _flat(self, leaf: Any, name: str) -> Any:
-        leaf = arrays.as_array(leaf, name, may_be_complex=True) if isinstance(leaf, list) else leaf
+        leaf = _with_its_mask(leaf, name) if isinstance(leaf, list) else leaf
         if not is_numeric(leaf) or not np.ndim(leaf):
             return leaf
         order, count = self._order(leaf, name), len(self.shape)
@@ -122,7 +129,8 @@ class SetAxes:
         leaf = leaf if lazy.is_lazy(leaf) or not has_dims(leaf) else leaf.data
         if lazy.is_lazy(leaf) or isinstance(leaf, np.memmap):
             return lazy.rows_of(leaf, count, order)
-        leaf = (leaf if hasattr(leaf, "reshape") else np.asarray(leaf)).transpose(order)
+        is_plain = hasattr(leaf, "reshape") and not hasattr(leaf, "compute")
+        leaf = (leaf if is_plain else _with_its_mask(leaf, name)).transpose(order)
         return leaf.reshape(math.prod(self.shape), *leaf.shape[count:])
 
     def _order(self, leaf: Any, name: str) -> list[int]:
@@ -134,22 +142,13 @@ class SetAxes:
                 f"{name} has a row for each set, but lacks the dimensions {missing}. Add them "
                 "with its broadcast_like or expand_dims."
             )
-        for dim in {*self.labels.dims} & {*self.labels.coords} & {*leaf.coords}:
-            check_coordinates(leaf, dim, self.labels.coords[dim][1], name)
         known = [dim for dim in (*self.labels.dims, *self.point_dims) if dim in leaf.dims]
         return list(map(leaf.dims.index, dict.fromkeys([*known, *leaf.dims])))
 
 
-def has_dims(leaf: Any) -> bool:
-    return hasattr(leaf, "isel")
-
-
-def check_coordinates(leaf: Any, dim: Hashable, of_data: Any, name: str) -> None:
-    if not np.array_equal(leaf.coords[dim], of_data):
-        raise ValueError(
-            f"{name} has other coordinates along {dim!r} than the data. Match them with its "
-            "reindex_like."
-        )
+def _with_its_mask(value: Any, name: str) -> Any:
+    array, mask = arrays.with_mask(value, name)
+    return array if mask is None else np.ma.array(array, mask=mask)
 
 
 def _is_one_array(node: Any) -> bool:
@@ -157,14 +156,12 @@ def _is_one_array(node: Any) -> bool:
     return isinstance(node, list)
 
 
-def as_dict(data: Any) -> Any:
-    """An xarray `Dataset` as a dict of its variables."""
-    return dict(data) if isinstance(data, Mapping) and has_dims(data) else data
-
-
 def _leading_shape(array: Any, count: int, name: str) -> tuple[int, ...]:
-    array = memory.unrolled(array, name)
-    shape = (len(array),) if isinstance(array, list) and count == 1 else np.shape(array)
+    array = arrays.unrolled(array, name)
+    if isinstance(array, list):
+        shape = (len(array),) if count == 1 else arrays.with_mask(array, name)[0].shape
+    else:
+        shape = np.shape(array)
     if len(shape) < count > 1:  # whatever reads the data refuses a scalar
         raise ValueError(f"{name} has shape {shape}, which has fewer axes than set_axes={count}.")
     return tuple(shape[:count])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._fitting import callbacks, calls
-from jaxrig._fitting.many import Sets, Source
+from jaxrig._fitting.many import Sets, Source, shared_by
 from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.regression import Regression
@@ -39,7 +39,16 @@ def is_unchanged(source: Source, estimate: Estimate) -> bool:
     problem, points = _one_fit(source, estimate, _some(estimate)[0])
     assert isinstance(problem, Regression)
     now = dataclasses.replace(problem, model=problem.model.again())
-    return agree(_of(problem, points), _of(now, points))
+    return now.model.is_same_as(problem.model) or agree(_of(problem, points), _of(now, points))
+
+
+def has_deviances(source: Source, estimate: Estimate) -> bool:
+    """Whether the fits' deviances are those of this source, where no signature was saved."""
+    fresh = of(source, estimate)
+    deviances = np.array([estimate.deviance[index] for index in _some(estimate)], fresh.dtype)
+    saved, scale = fresh.copy(), 0.5 if isinstance(shared_by(source), Objective) else 1
+    saved[:, 0, 0] = np.where(np.isnan(deviances), fresh[:, 0, 0], scale * deviances)
+    return agree(saved, fresh)
 
 
 def _some(estimate: Estimate) -> list[tuple[int, ...]]:

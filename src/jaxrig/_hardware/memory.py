@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxrig._errors import MemoryLimitError
 from jaxrig._hardware import allocations, cgroups
+
+ALWAYS_FREE = 16 * 2**20
+"""Bytes that are taken to be free, since asking the system takes longer than a small job does."""
+PREFIXES = ("", "k", "m", "g", "t")
 
 # Per version: the files of the limits and of the use, and the prefix of the totals in memory.stat.
 _CGROUP_FILES = {
@@ -33,6 +38,19 @@ def free(device: Any) -> float:
         return host_free()
     stats = device.memory_stats() or {}
     return float(stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0))
+
+
+def require(need: float, what: str, mend: str) -> None:
+    """Raise `MemoryLimitError` unless the host has room for `what`, which is plural."""
+    if need > ALWAYS_FREE and need > (room := host_free()):
+        raise MemoryLimitError(
+            f"{what} need {describe(need)}, and {describe(room)} is free. {mend}"
+        )
+
+
+def describe(size: float) -> str:
+    power = min(int(math.log(max(size, 1), 1000)), len(PREFIXES) - 1)
+    return f"{size / 1000**power:.3g} {PREFIXES[power].upper().replace('K', 'k')}B"
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

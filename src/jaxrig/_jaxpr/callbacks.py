@@ -1,8 +1,7 @@
-"""The user's host callbacks in a jaxpr, and the variables that they read, as far as can be seen."""
+"""Identifies the user's host callbacks, in a form that holds from process to process."""
 
 import contextlib
 import functools
-import itertools
 import os
 import re
 import sys
@@ -15,26 +14,26 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
+from jaxrig import _peers
+from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.key_arrays import key_bits
+from jaxrig._jaxpr.reachable import SCALARS, Scope, Walk
 from jaxrig._jaxpr.traversal import equations
-from jaxrig._tracebacks import is_frameworks
 
-# These keep a look quick enough to take once a second.
-_DEEPEST = 8
-_MOST_ENTRIES = 256
-_MOST_VARIABLES = 4096
-_MOST_ELEMENTS = 2**16
+PYTHON = sys.implementation.cache_tag
+"""Another Python compiles the same source to other code."""
 
+_SAMPLED_ELEMENTS = 2**16
 _CLOCK_SLACK_SECONDS = 2
-_NUMBERS = (int, float, complex, np.number, np.bool_)
 
-Digests = Iterator[tuple[str, str]]
-"""Variables, named as the user's code would name them, each with the digest of its value."""
+
+def any_in(jaxpr: Jaxpr) -> bool:
+    return any("callback" in eqn.params for eqn in equations(jaxpr))
 
 
 def of_users(jaxpr: Jaxpr) -> list[Any]:
-    """Those that give results. Equinox's only raise its errors."""
+    """The callbacks that give results. Equinox's only raise its errors."""
     return [
         callback
         for eqn in equations(jaxpr)
@@ -43,49 +42,93 @@ def of_users(jaxpr: Jaxpr) -> list[Any]:
     ]
 
 
+def identity(callback: Any) -> str:
+    """The digest of a callback's code, and of the values that are bound into it."""
+    found = _digests(Walk(callback, scope=Scope.BOUND))
+    return digest.join(sorted(f"{_unqualified(name)}={value}" for name, value in found))
+
+
 def variables(callbacks: list[Any]) -> dict[str, str]:
-    """A digest of each. Stored checkpoints hold them, and compare those of the same name."""
+    """A digest of each variable that the callbacks read, by the name that their code gives it."""
+    return _by_name(pair for fn in callbacks for pair in _digests(Walk(fn, scope=Scope.NAMED)))
+
+
+def names(callbacks: list[Any]) -> set[str]:
+    """The names of all that the callbacks read, including what `variables` leaves out."""
+    return {name for fn in callbacks for name, _ in Walk(fn, scope=Scope.NAMED).leaves}
+
+
+def shared_variables(callbacks: list[Any]) -> dict[str, str]:
+    """Those `variables` on which the processes of a cluster must agree.
+
+    That leaves out what the callbacks write to, and what looks like this process's rank.
+    """
+    found: list[tuple[str, str]] = []
+    for walk in (Walk(fn, scope=Scope.NAMED) for fn in callbacks):
+        walk.leaves = [
+            (name, leaf)
+            for name, leaf in walk.leaves
+            if walk.written.isdisjoint(re.findall(r"\w+", name)) and not _shows(leaf, _peers.rank)
+        ]
+        found += _digests(walk)
+    return _by_name(iter(found))
+
+
+def _by_name(digests: Iterator[tuple[str, str]]) -> dict[str, str]:
     found: dict[str, set[str]] = {}
-    for callback in callbacks:
-        for name, value in itertools.islice(_look("callback", callback, (), ()), _MOST_VARIABLES):
-            found.setdefault(name, set()).add(value)
+    for name, value in digests:
+        found.setdefault(name, set()).add(value)
     return {name: digest.join(sorted(values))[:16] for name, values in found.items()}
 
 
-def _look(name: str, value: Any, words: tuple[str, ...], path: tuple[int, ...]) -> Digests:
-    """`words` are the names and strings in the code that reads `value`."""
-    if id(value) not in path and len(path) <= _DEEPEST:
-        with contextlib.suppress(Exception):  # an object may answer a look in any way it likes
-            yield from _digests(name, value, words, path)
+def _unqualified(name: str) -> str:
+    """A function may be renamed, or moved."""
+    return "code" if name.endswith(f"({PYTHON})") else name
 
 
-def _digests(name: str, value: Any, words: tuple[str, ...], path: tuple[int, ...]) -> Digests:
-    if isinstance(value, (str, bytes, *_NUMBERS)):
-        value = value.item() if isinstance(value, np.generic) else value
-        if not _is_of_this_run(value):
-            yield name, repr(value)
-    elif isinstance(value, np.ndarray | jax.Array):
-        yield name, _of_array(value)
-    else:
-        if isinstance(value, list | tuple):
-            yield f"len({name})", str(len(value))
-        if code := _users_code(value.func if isinstance(value, functools.partial) else value):
-            words = tuple(_words(code))
-            # Another Python compiles the same source otherwise.
-            yield f"{code.co_qualname} ({sys.implementation.cache_tag})", digest.of_callback(code)
-        for part, inner in _parts(name, value, words):
-            yield from _look(part, inner, words, (*path, id(value)))
+def _digests(walk: Walk) -> Iterator[tuple[str, str]]:
+    """Stored checkpoints hold these, and compare those of the same name."""
+    for name, leaf in walk.leaves:
+        with contextlib.suppress(ValueError, RuntimeError):  # a huge int, or a deleted array
+            match leaf:
+                case np.ndarray() | jax.Array():
+                    yield from _of_array(name, key_bits(leaf))
+                case types.CodeType():
+                    yield f"{leaf.co_qualname} ({PYTHON})", digest.of_constant(leaf)
+                case ("library", str(function), *_):
+                    yield f"{name}.__name__", function
+                case np.ufunc():
+                    yield f"{name}.__name__", leaf.__name__
+                case _ if isinstance(leaf, SCALARS) and leaf is not None:  # None is not loaded yet
+                    value = leaf.item() if isinstance(leaf, np.generic) else leaf
+                    if not _is_of_this_run(value):
+                        yield name, repr(value)
+
+
+def _of_array(name: str, x: Any) -> Iterator[tuple[str, str]]:
+    """A large array in a file is known only by evenly spaced elements."""
+    if x.dtype.kind not in "biufc":
+        yield name, digest.of_type(x)
+        return
+    picked = np.arange(0, x.size, max(1, x.size // _SAMPLED_ELEMENTS))
+    yield name, digest.join([digest.of_type(x), digest.of_array(np.asarray(x).flat[picked])])
+    if len(picked) < x.size and host_arrays.file_of(x) is None:
+        yield f"{name}[...]", str(digest.checksum(np.asarray(x)))
 
 
 def _is_of_this_run(value: Any) -> bool:
     """Whether it looks like a path, this process's number or a time in its life."""
-    if isinstance(value, str):
-        return os.path.isabs(value) or str(os.getpid()) in re.findall(r"\d+", value)  # noqa: PTH117
     if not isinstance(value, float):
-        return bool(value == os.getpid())
+        return _shows(value, os.getpid()) or (isinstance(value, str) and os.path.isabs(value))  # noqa: PTH117
     age = time.time() - _start_time() + _CLOCK_SLACK_SECONDS
     clocks = time.time(), time.monotonic(), time.perf_counter()
     return not value.is_integer() and any(now - age <= value <= now for now in clocks)
+
+
+def _shows(value: Any, number: int) -> bool:
+    if isinstance(value, str):
+        return str(number) in re.findall(r"\d+", value)
+    return isinstance(value, int | np.integer) and bool(value == number)
 
 
 @functools.cache
@@ -93,89 +136,3 @@ def _start_time() -> float:
     import psutil
 
     return float(psutil.Process().create_time())
-
-
-def _parts(name: str, value: Any, words: tuple[str, ...]) -> list[tuple[str, Any]]:
-    match value:
-        case types.FunctionType():
-            return _of_function(value, words)
-        case types.MethodType():
-            return [(name, value.__func__), *_attributes("self", value.__self__, _words_of(value))]
-        case functools.partial():
-            bound = [(f"{name}.args", value.args), *value.keywords.items()]
-            return [(name, value.func), *bound]
-        case dict():
-            keys = [key for key in words if key in value] or itertools.islice(value, _MOST_ENTRIES)
-            return [(f"{name}[{key!r}]", value[key]) for key in keys if isinstance(key, str | int)]
-        case list() | tuple() if not hasattr(value, "_fields"):
-            return [(f"{name}[{i}]", x) for i, x in enumerate(value[:_MOST_ENTRIES])]
-        case tuple():
-            return [(f"{name}.{key}", x) for key, x in value._asdict().items()]  # type: ignore[attr-defined]
-    return _attributes(name, value, ("__call__", *words))
-
-
-def _of_function(function: types.FunctionType, words: tuple[str, ...]) -> list[tuple[str, Any]]:
-    code = function.__code__
-    cells = dict(zip(code.co_freevars, map(_contents, function.__closure__ or ()), strict=True))
-    if not _users_code(function):  # it may wrap one of the user's
-        return [(name, value) for name, value in cells.items() if callable(value)]
-    names = code.co_varnames[: code.co_argcount]
-    defaults = zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False)
-    read = {word: function.__globals__[word] for word in words if word in function.__globals__}
-    return [*(read | cells | dict(defaults) | (function.__kwdefaults__ or {})).items()]
-
-
-def _attributes(name: str, owner: Any, words: tuple[str, ...]) -> list[tuple[str, Any]]:
-    """Those that the code names. No property is run, and no library is entered."""
-    is_module = isinstance(owner, types.ModuleType)
-    if is_module and (hasattr(owner, "__path__") or _is_library(vars(owner).get("__file__", ""))):
-        return []
-    found = {}
-    for word in words:
-        if word in (own := getattr(owner, "__dict__", {})):
-            found[word] = own[word]
-        elif _users_code(shared := getattr(type(owner), word, None)):
-            found[word] = types.MethodType(shared, owner)  # type: ignore[arg-type]
-        elif isinstance(shared, _NUMBERS):
-            found[word] = shared
-    return [(f"{name}.{word}", value) for word, value in found.items()]
-
-
-def _users_code(value: Any) -> types.CodeType | None:
-    is_function = isinstance(value, types.FunctionType)
-    return value.__code__ if is_function and not _is_library(value.__code__.co_filename) else None
-
-
-def _is_library(file: str) -> bool:
-    return is_frameworks(file) or "site-packages" in file or "dist-packages" in file
-
-
-def _words_of(method: types.MethodType) -> tuple[str, ...]:
-    return tuple(_words(code)) if (code := _users_code(method.__func__)) else ()
-
-
-def _words(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, types.CodeType):
-            yield from _words(constant)
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # its variable has no value yet
-        return None
-
-
-def _of_array(x: Any) -> str:
-    """A large one is known by evenly spaced elements."""
-    if isinstance(x, jax.core.Tracer):
-        return digest.of_type(x)
-    x = key_bits(x)
-    if x.dtype.kind not in "biufc":
-        return digest.of_type(x)
-    picked = np.arange(0, x.size, max(1, x.size // _MOST_ELEMENTS))
-    return digest.join([digest.of_type(x), digest.of_array(np.asarray(x).flat[picked])])

@@ -4,22 +4,25 @@ A value's digest is that of the operation that makes it and of that operation's 
 line numbers, dead code, the order of independent steps and `jit` boundaries do not count.
 """
 
-import functools
 import hashlib
 import re
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._jaxpr.traversal import CALLS, Array, open_inputs, walk
 
 BLOCK_BYTES = 2**22
-_DEEPEST_CLOSURE = 6  # a function can close over itself
+DEEPEST_CODE = 6
+
+OfCallback = Callable[[Any], str]
+"""Gives the digest of a host callback."""
 
 
 def join(parts: Iterable[object]) -> str:
@@ -44,63 +47,69 @@ def of_array(x: Array, dtype: Any = None) -> str:
     return digest.hexdigest()
 
 
-def of_jaxpr(callee: Any, inputs: Sequence[str] | None = None) -> str:
-    """By default its inputs are known by their places."""
-    return join(_outputs(callee, inputs or list(map(str, range(len(open_inputs(callee)))))))
+def checksum(x: np.ndarray) -> int:
+    """A hash of an array's contents, which is many times faster than `of_array`."""
+    if x.flags.f_contiguous:
+        x = x.T
+    if x.flags.c_contiguous:
+        return xxhash.xxh3_128_intdigest(x.reshape(-1).view(np.uint8).data)
+    x = x[
+        tuple(slice(None) if stride else slice(1) for stride in x.strides)
+    ]  # a broadcast's source
+    found, rows = xxhash.xxh3_128(), max(1, BLOCK_BYTES // max(1, x[:1].nbytes))
+    for start in range(0, len(x), rows):
+        found.update(x[start : start + rows].tobytes())
+    return found.intdigest()
 
 
-def _outputs(callee: Any, inputs: Sequence[str]) -> list[str]:
-    return walk(
-        callee,
-        inputs,
-        _results,
-        constant=lambda _, value: of_array(value),
-        literal=lambda atom: of_array(np.asarray(atom.val, atom.aval.dtype)),
-    )
+def of_constant(value: Any, depth: int = 0) -> str:
+    """The digest of a code object, or of one of its constants."""
+    if isinstance(value, str | bytes):
+        return repr(value)
+    if isinstance(value, int | float | complex | np.generic | np.ndarray | jax.Array):
+        return of_array(value)
+    if isinstance(value, types.CodeType):
+        value = (value.co_code, value.co_names, *value.co_consts)
+    if isinstance(value, tuple) and value and depth < DEEPEST_CODE:
+        return join(of_constant(part, depth + 1) for part in value)
+    return str(getattr(value, "__name__", type(value).__name__))
 
 
-def _results(eqn: JaxprEqn, operands: list[str]) -> list[str]:
-    name = eqn.primitive.name
-    if (call := CALLS.get(name)) and call.is_digested_inline:
-        return _outputs(eqn.params[call.callee], operands)
-    if name in ("add", "mul"):
-        operands = sorted(operands)
-    params = [
-        f"{key}={_param(value)}" for key, value in sorted(eqn.params.items()) if key != "name"
-    ]
-    step = join([name, *params, *operands])
-    return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
+def of_jaxpr(callee: Any, of_callback: OfCallback, inputs: Sequence[str] | None = None) -> str:
+    """The digest of what a jaxpr computes. By default its inputs are known by their places."""
+
+    def outputs(callee: Any, inputs: Sequence[str]) -> list[str]:
+        return walk(
+            callee,
+            inputs,
+            results,
+            constant=lambda _, value: of_array(value),
+            literal=lambda atom: of_array(np.asarray(atom.val, atom.aval.dtype)),
+        )
+
+    def results(eqn: JaxprEqn, operands: list[str]) -> list[str]:
+        name = eqn.primitive.name
+        if (call := CALLS.get(name)) and call.is_digested_inline:
+            return outputs(eqn.params[call.callee], operands)
+        if name in ("add", "mul"):
+            operands = sorted(operands)
+        params = [
+            f"{key}={_of_param(value, of_callback)}"
+            for key, value in sorted(eqn.params.items())
+            if key != "name"
+        ]
+        step = join([name, *params, *operands])
+        return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
+
+    return join(outputs(callee, inputs or list(map(str, range(len(open_inputs(callee)))))))
 
 
-def _param(value: Any) -> str:
+def _of_param(value: Any, of_callback: OfCallback) -> str:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        return of_jaxpr(value)
-    if isinstance(value, tuple | list):
-        return join(map(_param, value))
-    if isinstance(value, set | frozenset):
-        return join(sorted(map(_param, value)))
+        return of_jaxpr(value, of_callback)
+    if isinstance(value, tuple | list | set | frozenset):
+        parts = [_of_param(part, of_callback) for part in value]
+        return join(parts if isinstance(value, tuple | list) else sorted(parts))
     if hasattr(value, "callback_func"):
         return of_callback(value.callback_func)
     return re.sub(r"0x[0-9a-f]+", "", repr(value))
-
-
-def of_callback(value: Any, depth: int = 0) -> str:
-    """A host callback's code and the constants that it closes over. The rest is out of sight."""
-    parts: Sequence[Any] = ()
-    match value:
-        case str() | bytes():
-            return repr(value)
-        case int() | float() | complex() | np.generic() | np.ndarray() | jax.Array():
-            return of_array(value)
-        case types.CodeType():
-            parts = (value.co_code, value.co_names, *value.co_consts)
-        case types.FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            parts = (value.__code__, *cells, *(value.__defaults__ or ()))
-        case functools.partial():
-            parts = (value.func, *value.args, *value.keywords.values())
-        case tuple():
-            parts = value
-    if parts and depth < _DEEPEST_CLOSURE:
-        return join(of_callback(part, depth + 1) for part in parts)
-    return str(getattr(value, "__name__", type(value).__name__))

@@ -3,9 +3,7 @@
 Their text would not do: it leaves out the contents of captured arrays, and names callbacks alike.
 """
 
-import functools
 import hashlib
-import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,17 +11,17 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from jaxrig._jaxpr import changes
 from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._jaxpr.reachable import Immutable
 from jaxrig._jaxpr.traversal import CALLS, open_inputs, walk
 
-_DEEPEST_CLOSURE = 6  # a function can close over itself
 
-
-class Fingerprint:
+class Fingerprint(Immutable):
     """Equal for jaxprs that give equal values. If `rules` is equal too, so are the derivatives."""
 
     def __init__(self, jaxprs: Sequence[Jaxpr], context: Hashable) -> None:
-        self._rules: list[Hashable] = []
+        self._rules: list[Any] = []
         self._description = (context, *map(self._jaxpr, jaxprs))
         self._hash = hash(self._description)
 
@@ -35,7 +33,8 @@ class Fingerprint:
 
     @property
     def rules(self) -> Hashable:
-        return tuple(self._rules)
+        """It holds while this object lives, since the rules are known by identity."""
+        return tuple(rule if isinstance(rule, int | str) else id(rule) for rule in self._rules)
 
     def _jaxpr(self, callee: Any) -> Hashable:
         steps: list[Hashable] = []
@@ -52,10 +51,8 @@ class Fingerprint:
 
     def _params(self, eqn: JaxprEqn) -> Hashable:
         if (call := CALLS.get(eqn.primitive.name)) and call.has_rules:
-            # By identity, as they are often new objects in every trace, and not all can be hashed.
-            # Whoever keeps this keeps the jaxprs alive.
-            rules = (value for name, value in eqn.params.items() if name != call.callee)
-            self._rules += [rule if isinstance(rule, int | str) else id(rule) for rule in rules]
+            # They are often new objects in every trace, and not all can be hashed.
+            self._rules += (value for name, value in eqn.params.items() if name != call.callee)
             return self._jaxpr(eqn.params[call.callee])
         return tuple((name, self._param(value)) for name, value in eqn.params.items())
 
@@ -78,33 +75,15 @@ class _Callback:
     """
 
     def __init__(self, flat: Any) -> None:
-        self._parts = type(flat), getattr(flat, "in_tree", None), flat.callback_func
+        self._form = type(flat), getattr(flat, "in_tree", None)
+        self._fn = flat.callback_func
 
     def __hash__(self) -> int:
-        return hash(self._parts[:2])
+        return hash(self._form)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Callback) and _act_alike(self._parts, other._parts)
-
-
-def _act_alike(a: Any, b: Any, depth: int = 0) -> bool:
-    if a is b:
-        return True
-    if type(a) is not type(b) or depth > _DEEPEST_CLOSURE:
-        return False
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(_act_alike, a, b, [depth + 1] * len(a)))
-    if isinstance(a, types.FunctionType | functools.partial):
-        return _act_alike(_parts(a), _parts(b), depth)
-    is_a_value = isinstance(a, str | int | types.MethodType | jax.tree_util.PyTreeDef)
-    return a.hex() == b.hex() if isinstance(a, float) else is_a_value and bool(a == b)
-
-
-def _parts(fn: Any) -> tuple[Any, ...]:
-    if isinstance(fn, functools.partial):
-        return fn.func, *fn.args, *fn.keywords.items()
-    cells = (cell.cell_contents for cell in fn.__closure__ or ())
-    return fn.__code__, fn.__globals__, fn.__defaults__, fn.__kwdefaults__, *cells
+        is_alike = isinstance(other, _Callback) and self._form == other._form
+        return is_alike and changes.act_alike(self._fn, other._fn)  # type: ignore[attr-defined]
 
 
 def _literal(atom: Any) -> Hashable:

@@ -1,7 +1,7 @@
 """The user's line that an equation came from."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
@@ -26,9 +26,14 @@ def cell_of(file: str) -> str | None:
 
 
 def line_of(eqn: JaxprEqn) -> Line | None:
+    return users_line(frames_of(eqn))
+
+
+def frames_of(eqn: JaxprEqn) -> Iterator[Line]:
+    """The calls that led to an equation, the innermost first."""
     traceback = eqn.source_info.traceback
     frames: list[Any] = traceback.frames if traceback else []
-    return users_line(Line(f.file_name, f.line_num, f.function_name) for f in frames)
+    return (Line(f.file_name, f.line_num, f.function_name) for f in frames)
 
 
 def with_traceback_of(caller: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:

@@ -133,11 +133,12 @@ def inline(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
     return flat, [value for _, value in captured.values()]
 
 
-def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False) -> Any:
+def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False, everywhere: bool = False) -> Any:
     """Apply a rule to the equations of each jaxpr in `holder`, the innermost first.
 
     What the rule leaves alone stays the same object, which JAX lowers only once. With
     `derivatives`, a custom derivative is rewritten too, whenever it is traced, if its function was.
+    `everywhere` enters every primitive, and so suits a program that will not be transformed.
     """
 
     def visit(part: Any) -> Any:
@@ -155,7 +156,7 @@ def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False) -> Any:
     def enter(eqn: JaxprEqn) -> Any:
         call = CALLS.get(eqn.primitive.name)
         # Other primitives that hold jaxprs, such as Pallas's, may not take what a rule adds.
-        if not (call.can_rewrite if call else eqn.primitive.name in _CONTROL_FLOW):
+        if not (everywhere or (call.can_rewrite if call else eqn.primitive.name in _CONTROL_FLOW)):
             return eqn
         params = {name: visit(value) for name, value in eqn.params.items()}
         if all(params[name] is value for name, value in eqn.params.items()):

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._errors import NanError
+from jaxrig._inputs import arrays, key_order, labels, trees
 from jaxrig._nans import diagnosis, flattening, hints, origins, reach, sites
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place
@@ -66,17 +67,16 @@ def find_nan(
         raise TypeError(
             f"fn is a {type(fn).__name__}, not a function. Write find_nan(f, (x,)) for f(x)."
         )
-    if not isinstance(args, tuple | list):
-        raise TypeError(
-            f"args must be a tuple, not a {type(args).__name__}. For one, write args=(value,)."
-        )
+    given = {"args": trees.as_args(args), "kwargs": dict(kwargs or {})}
+    given = {name: trees.with_columns(value, name) for name, value in given.items()}
+    labels.check({}, given)
     if _jax_internals.is_transforming():
         raise ValueError(
             "find_nan cannot run under jit, grad or vmap, because it needs concrete values. "
             "Move it outside, and give it the transformed function."
         )
     with unchecked():
-        call, inputs, names = _over_arrays(fn, {"args": tuple(args), "kwargs": dict(kwargs or {})})
+        call, inputs, names = _over_arrays(fn, given)
         try:
             result = call(*inputs)
         except ValueError:  # NumPyro refuses a bad concrete value that it takes when compiled
@@ -138,8 +138,7 @@ def unchecked() -> Iterator[None]:
 def _is_traced(x: Any) -> bool:
     if isinstance(x, jax.Array | float | complex):
         return True
-    has_array = hasattr(x, "__array__") and not isinstance(x, type)
-    return has_array and np.asarray(x).dtype.kind not in "OUSmM"
+    return arrays.is_numeric(x) and not isinstance(x, int) and arrays.holds_numbers(x)
 
 
 def _over_arrays(
@@ -152,15 +151,19 @@ def _over_arrays(
     def call(*inputs: Any) -> Any:
         given = dict(zip(traced, inputs, strict=True))
         whole = jax.tree.unflatten(structure, (given.get(i, x) for i, (_, x) in enumerate(leaves)))
+        whole = key_order.restore(whole, key_order.of(arguments))
         return fn(*whole["args"], **whole["kwargs"])
 
     names = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in traced.values()]
-    return call, [_as_array(x) for _, x in traced.values()], names
+    return (
+        call,
+        [_as_array(x, name) for (_, x), name in zip(traced.values(), names, strict=True)],
+        names,
+    )
 
 
-def _as_array(x: Any) -> jax.Array:
+def _as_array(x: Any, name: str) -> jax.Array:
     """As JAX's, so that NumPy does none of the function's arithmetic."""
     if not isinstance(x, jax.Array | float | complex):
-        x = np.asarray(x)
-        x = x.astype(x.dtype.newbyteorder("="), copy=False)
+        x = arrays.in_native_order(arrays.as_array(x, name))
     return jax.numpy.asarray(x)

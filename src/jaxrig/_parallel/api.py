@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrig import _fork, _jax_internals, _tracebacks
 from jaxrig._config import state
 from jaxrig._errors import NanError, warn
 from jaxrig._hardware import devices as hardware
+from jaxrig._hardware import host_arrays
+from jaxrig._inputs import arrays, edits, key_order
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
-from jaxrig._parallel import debugging, dispatch, inputs, memory, options, sizes, traces
+from jaxrig._parallel import debugging, dispatch, inputs, options, sizes, traces
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.host import direct, stream
 from jaxrig._parallel.inputs import Job, PyTree
@@ -55,9 +58,8 @@ def map(
     that would be slow there go to the CPU unless you name a platform or devices.
 
     Args:
-        fn: a function written with `jax.numpy`. As with `jax.jit` it is traced once per shape, so
-            values that change between calls belong in `args`.
-        xs: an array, or a pytree of arrays of equal length. Items lie along the leading axis.
+        fn: a function written with `jax.numpy`. It sees its globals and attributes as they are now.
+        xs: an array, or a dict or tuple of arrays of one length. Items lie along the leading axis.
         args: further arguments, shared by all items. Their numbers and arrays are traced.
         backend: how the work is spread over the devices: "queue", "shard_map" or "pmap". "auto"
             chooses from the traced function.
@@ -89,7 +91,7 @@ def map(
         chosen = options.parse(
             backend, lowering, batch_size, devices, max_memory, progress, checkpoint
         )
-        return _run(inputs.make_job(fn, call_plainly, xs, inputs.as_args(args)), chosen)
+        return _run(inputs.make_job(fn, call_plainly, *inputs.checked(xs, args)), chosen)
 
 
 def replicate(
@@ -127,6 +129,9 @@ def replicate(
     Returns:
         What `fn` returns, each array with a new leading axis of length `n`.
 
+    Raises:
+        ValueError: if `fn` draws from NumPy or SciPy, which would give every replicate the same.
+
     Examples:
         >>> is_inside = lambda key: jnp.sum(jax.random.uniform(key, (2,)) ** 2) < 1
         >>> print(f"pi is about {4 * jaxrig.replicate(is_inside, 100_000, key=0).mean():.1f}")
@@ -137,7 +142,7 @@ def replicate(
             backend, lowering, batch_size, devices, max_memory, progress, checkpoint
         )
         n = options.as_count("n", n, least=0)
-        keyed = (inputs.as_key(key), *inputs.as_args(args))
+        keyed = (arrays.as_key(key), *inputs.checked(None, args)[1])
         return _run(inputs.make_job(fn, _call_with_key, inputs.Indices(n), keyed), chosen)
 
 
@@ -190,10 +195,16 @@ def imap(
         )
         if chunk_size is not None:
             chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
-        job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
+        job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args))
         refuse_under_transformations("imap")
-        as_they_are = [memory.snapshot(x) for x in job.broadcast_args]
-        job = dataclasses.replace(job, broadcast_args=as_they_are)
+        given = job.items
+        job = dataclasses.replace(
+            job,
+            items=[edits.copied_if_small(x) for x in given],
+            broadcast_args=[host_arrays.snapshot(x) for x in job.broadcast_args],
+        )
+        uncopied = (x for x, kept in zip(given, job.items, strict=True) if x is kept)
+        upcoming = [edits.Upcoming(x, "xs") for x in uncopied if _needs_watching(x, chosen)]
         with _without_users_mesh():
             opened: contextlib.AbstractContextManager[Callable[[range], PyTree]]
             if dispatch.untraced_plan():
@@ -214,6 +225,8 @@ def imap(
             evaluate = as_now(stack.enter_context, opened)
             for start in range(0, job.length, size):
                 span = range(start, min(start + size, job.length))
+                for rows in upcoming:
+                    rows.check(span.stop)
                 yield slice(span.start, span.stop), as_now(evaluate, span)
 
     return slices()
@@ -256,14 +269,12 @@ def map_sum(
         6.0 -4.0
     """
     with options.cluster_call(devices, is_sum=True):
-        chosen = options.parse(
-            "auto", lowering, batch_size, devices, max_memory, None, None, is_sum=True
-        )
+        chosen = options.parse("auto", lowering, batch_size, devices, max_memory, is_sum=True)
         options.check_choice("reduce", reduce, Reduce)
         is_plain = dispatch.untraced_plan() is not None
-        job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args), keep_layout=not is_plain)
+        job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args), keep_layout=not is_plain)
         if is_plain:
-            return jax.tree.map(lambda y: y.sum(0), _run(job, chosen))
+            return key_order.map_leaves(lambda y: y.sum(0), _run(job, chosen))
         if _jax_internals.is_transforming():
             return _run(job, chosen._replace(reduce=reduce))
         with debugging.without_jaxs_checks():
@@ -297,9 +308,9 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
         101 5050.0
     """
     with options.cluster_call(devices), _without_users_mesh():
-        chosen = options.parse("auto", "auto", "auto", devices, None, None, None)
+        chosen = options.parse(devices=devices)
         refuse_under_transformations("shard")
-        job = inputs.make_job(call_plainly, call_plainly, xs, ())
+        job = inputs.make_job(call_plainly, call_plainly, *inputs.checked(xs, ()))
         layout = Layout(job.length, chosen.devices or hardware.default_devices())
         if chosen.spans_cluster:
             kinds = f"{job.item_packing.structure} {job.item_types}"
@@ -313,7 +324,7 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
             )
         typed = zip(job.items, job.item_types, strict=True)
         shards = [layout.place(x, t.dtype) for x, t in typed]
-        return Sharded(job.item_packing.unpack(shards), layout)
+        return Sharded(job.item_packing.unpack(shards), layout, job.item_packing.order)
 
 
 def explain(
@@ -354,10 +365,18 @@ def explain(
         ('vmap', 'fn has no loop or factorisation, so vmap suits it.')
     """
     chosen = options.parse(backend, lowering, batch_size, devices, max_memory, progress, checkpoint)
-    job = inputs.make_job(fn, call_plainly, xs, inputs.as_args(args))
+    job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args))
     refuse_under_transformations("explain")
     with _without_users_mesh():
         return dispatch.untraced_plan() or dispatch.plan(job, chosen).plan
+
+
+def map_pytree(
+    fn: Callable[..., PyTree], xs: PyTree, args: tuple[Any, ...], **given: Any
+) -> PyTree:
+    """`map` with its options, over arrays that jaxrig has read already. A list is a pytree here."""
+    with options.cluster_call(given.get("devices")):
+        return _run(inputs.make_job(fn, call_plainly, xs, args), options.parse(**given))
 
 
 def call_plainly(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
@@ -366,6 +385,13 @@ def call_plainly(fn: Callable[..., PyTree], x: PyTree, *args: Any) -> PyTree:
 
 def _call_with_key(fn: Callable[..., PyTree], i: jax.Array, key: jax.Array, *args: Any) -> PyTree:
     return fn(jax.random.fold_in(key, i), *args)
+
+
+def _needs_watching(x: Any, chosen: Options) -> bool:
+    """A file is read only when its slice is asked for, unless a checkpoint reads it first."""
+    if not isinstance(x, np.ndarray):
+        return False
+    return not edits.is_in_a_file(x) or (x.flags.writeable and chosen.checkpoint is not None)
 
 
 def _run(job: Job, chosen: Options) -> PyTree:

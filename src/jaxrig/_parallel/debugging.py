@@ -14,6 +14,7 @@ from jaxrig import _jax_internals
 from jaxrig._compile import lowering
 from jaxrig._compile.lowering import CompileTarget
 from jaxrig._hardware import devices as hardware
+from jaxrig._inputs import key_order
 from jaxrig._nans import api as nans
 from jaxrig._nans import origins, reach
 from jaxrig._nans.report import NanReport
@@ -40,7 +41,7 @@ def loop(job: Job, span: range) -> PyTree:
             [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
         )
     results = (job.call(_item(job, i), list(map(jnp.asarray, job.broadcast_args))) for i in span)
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+    return key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results)
 
 
 def is_replaying() -> bool:

@@ -10,16 +10,19 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
-from jaxrig._compile import executables
+from jaxrig._inputs import key_order
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._inputs.key_order import KeyOrder
+from jaxrig._jaxpr import digest, tracing
 from jaxrig._jaxpr.cost import Cost, estimate
 from jaxrig._jaxpr.fingerprint import Fingerprint
-from jaxrig._jaxpr.traversal import inline
-from jaxrig._parallel.inputs import Array, PyTree, is_numeric, type_of
+from jaxrig._jaxpr.tracing import Traced
+from jaxrig._parallel import traces
+from jaxrig._parallel.inputs import Array, PyTree, type_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +31,11 @@ class Computation:
     """It takes the captured arrays, and then the numeric leaves of the arguments."""
     fingerprint: Fingerprint
     results: PyTreeDef
+    order: KeyOrder
     live: Callable[..., PyTree] | None
     """Under the `eager` setting, the function of those leaves, so that a debugger stops in it."""
+    revision: Hashable = dataclasses.field(compare=False)
+    """That under which its custom derivatives are to be traced."""
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -48,7 +54,7 @@ class Frozen:
 
     captured: list[Array]
     computation: Computation
-    recipe: tuple[Any, ...] = ()
+    recipe: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
     """A jaxpr cannot be pickled, so the function is, and is traced again on loading."""
 
     def __call__(self, *args: PyTree) -> PyTree:
@@ -59,7 +65,14 @@ class Frozen:
     def evaluate(self, jaxpr: Jaxpr, *args: PyTree) -> PyTree:
         """With a rewritten form of its jaxpr."""
         results = jax.core.eval_jaxpr(jaxpr, (), *self.inputs(*args))
-        return self.computation.results.unflatten(results)
+        return key_order.restore(
+            self.computation.results.unflatten(results), self.computation.order
+        )
+
+    def rewritten(self, jaxpr: Jaxpr) -> "Frozen":
+        """The function that another jaxpr computes from the same inputs."""
+        changes = {"jaxpr": jaxpr, "fingerprint": Fingerprint([jaxpr], None), "live": None}
+        return Frozen(self.captured, dataclasses.replace(self.computation, **changes))  # type: ignore[arg-type]
 
     def inputs(self, *args: PyTree) -> list[Array]:
         return [*self.captured, *numeric_leaves(args)]
@@ -77,20 +90,53 @@ class Frozen:
         """The function as it is now."""
         return _freeze_again(*self.recipe)
 
+    def is_same_as(self, other: "Frozen") -> bool:
+        """Whether it surely computes what the other does. If not, it may all the same."""
+        return self.computation == other.computation and (
+            self.captured is other.captured
+            or [*map(digest.of_array, self.captured)] == [*map(digest.of_array, other.captured)]
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _freeze_again, self.recipe
 
 
-def freeze(fn: Callable[..., PyTree], *args: PyTree) -> Frozen:
-    """Trace `fn(*args)` afresh. A `jax.ShapeDtypeStruct` may stand for an array."""
-    return _freeze(_trace, fn, args)
+def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False) -> Frozen:
+    """Trace `fn(*args)` as it is now. A `jax.ShapeDtypeStruct` may stand for an array."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(args)
+    types = {i: type_of(x) for i, x in enumerate(leaves) if _is_array(x)}
+    static, order = [None if i in types else x for i, x in enumerate(leaves)], key_order.of(args)
+    results = []
 
+    def call(*arrays: Array) -> PyTree:
+        given = dict(zip(types, arrays, strict=True))
+        whole = structure.unflatten(given.get(i, x) for i, x in enumerate(static))
+        return fn(*key_order.restore(whole, order))
 
-def derive(fn: Callable[..., PyTree], *args: PyTree) -> Frozen:
-    """`freeze` for a function that reads only its arguments, so that a trace can serve again."""
-    rules = (x.computation.fingerprint.rules for x in _with_frozen(args) if _is_frozen(x))
-    context = _jax_internals.trace_context(), _jax_internals.option("jax_disable_jit"), *rules
-    return _freeze(functools.partial(_trace_once, context), fn, args)
+    def flat_call(*arrays: Array) -> list[Array]:
+        outputs, results_structure = jax.tree.flatten(found := call(*arrays))
+        results.append((results_structure, key_order.of(found)))
+        return outputs
+
+    def build(traced: Traced) -> tuple[list[Array], Computation]:
+        live = call if _jax_internals.option("jax_disable_jit") else None
+        fingerprint = Fingerprint([traced.jaxpr], None)
+        computation = Computation(traced.jaxpr, fingerprint, *results[0], live, traced.revision)
+        return traced.captured, computation
+
+    # Equal computations may have other custom derivatives, which JAX traces only on use.
+    inner = [x.computation for x in _with_frozen(args) if _is_frozen(x)]
+    rules = tuple(x.fingerprint.rules for x in inner)
+    revision = tuple(x.revision for x in inner if x.fingerprint.rules and x.revision is not None)
+    with tracing.revised(revision or None):
+        reads = fn, structure, *(x for x in static if x is not None)
+        key = (tuple(types), order, rules, traces.nested.value)
+        captured, computation = tracing.trace(
+            flat_call, tuple(types.values()), reads, key, build, refuses_draws=refuses_draws
+        )
+    examples = key_order.map_leaves(_as_example, args, is_leaf=_is_frozen)
+    return Frozen(captured, computation, (fn, examples, _jax_internals.option("jax_enable_x64")))
 
 
 def numeric_leaves(tree: PyTree) -> list[Array]:
@@ -99,7 +145,7 @@ def numeric_leaves(tree: PyTree) -> list[Array]:
 
 def without_static_leaves(tree: PyTree) -> PyTree:
     """All that a frozen function needs of its arguments."""
-    return jax.tree.map(lambda x: x if _is_array(x) else None, tree)
+    return key_order.map_leaves(lambda x: x if _is_array(x) else None, tree)
 
 
 def is_among(tree: PyTree) -> bool:
@@ -123,22 +169,9 @@ def _with_frozen(tree: PyTree) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=_is_frozen)
 
 
-def _freeze(
-    trace: Callable[..., tuple[list[Array], Computation]], fn: Any, args: tuple[PyTree, ...]
-) -> Frozen:
-    leaves, structure = jax.tree.flatten(args)
-    captured, computation = trace(fn, structure, tuple(map(_as_type, leaves)))
-    examples = jax.tree.map(_as_example, args, is_leaf=_is_frozen)
-    return Frozen(captured, computation, (fn, examples, _jax_internals.option("jax_enable_x64")))
-
-
 def _freeze_again(fn: Callable[..., PyTree], args: tuple[PyTree, ...], x64: bool) -> Frozen:
     with jax.enable_x64(x64):
         return freeze(fn, *args)
-
-
-def _as_type(leaf: Any) -> Any:
-    return type_of(leaf) if _is_array(leaf) else leaf
 
 
 def _as_example(leaf: Any) -> Any:
@@ -146,24 +179,3 @@ def _as_example(leaf: Any) -> Any:
         return leaf
     aval = type_of(leaf)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-
-def _trace(
-    fn: Callable[..., PyTree], structure: PyTreeDef, leaves: tuple[Any, ...]
-) -> tuple[list[Array], Computation]:
-    types = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.ShapedArray)}
-
-    def call(*arrays: Array) -> PyTree:  # a new object, of which JAX has no trace
-        given = dict(zip(types, arrays, strict=True))
-        return fn(*structure.unflatten(given.get(i, x) for i, x in enumerate(leaves)))
-
-    closed, shapes = jax.make_jaxpr(call, return_shape=True)(*types.values())
-    jaxpr, captured = inline(closed)
-    live = call if _jax_internals.option("jax_disable_jit") else None
-    computation = Computation(jaxpr, Fingerprint([jaxpr], None), jax.tree.structure(shapes), live)
-    return [x if isinstance(x, jax.Array) else np.array(x) for x in captured], computation
-
-
-@executables.cached
-def _trace_once(context: Hashable, *args: Any) -> tuple[list[Array], Computation]:
-    return _trace(*args)

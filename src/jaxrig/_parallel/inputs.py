@@ -1,4 +1,4 @@
-"""Turns what users pass as `xs`, `args` and `key` into flat lists of arrays."""
+"""Turns what users pass as `xs` and `args` into flat lists of arrays."""
 
 import dataclasses
 import functools
@@ -9,18 +9,18 @@ from typing import Any
 
 import jax
 import jax.extend
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
+from jaxrig._inputs import arrays, key_order, labels, lazy, trees
+from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
 from jaxrig._jaxpr.traversal import Array as Array
-from jaxrig._parallel import lazy, memory
 from jaxrig._parallel.traced.layout import Layout, Sharded
 from jaxrig._types import PyTree as PyTree
 
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+_PLAIN = (np.ndarray, float, int, type(None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,19 +31,21 @@ class Packing:
     """
 
     structure: PyTreeDef
+    order: KeyOrder
     key_types: tuple[Any, ...]
 
     @classmethod
-    def pack(cls, leaves: Sequence[Array], structure: PyTreeDef) -> tuple[list[Array], "Packing"]:
+    def pack(cls, tree: PyTree) -> tuple[list[Array], "Packing"]:
+        leaves, structure = jax.tree.flatten(tree)
         key_types = tuple(jax.random.key_impl(x) if is_key_array(x) else None for x in leaves)
-        arrays = list(map(key_bits, leaves))
-        return arrays, cls(structure, key_types)
+        return list(map(key_bits, leaves)), cls(structure, key_order.of(tree), key_types)
 
     def unpack(self, arrays: Sequence[Array]) -> PyTree:
-        return self.structure.unflatten(
+        tree = self.structure.unflatten(
             x if impl is None else jax.random.wrap_key_data(x, impl=impl)
             for x, impl in zip(arrays, self.key_types, strict=True)
         )
+        return key_order.restore(tree, self.order)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,7 @@ class Job:
     static: tuple[Any, ...]
     """Every leaf of `args`, with `None` for those in `broadcast_args`."""
     args_structure: PyTreeDef
+    args_order: KeyOrder
 
     @property
     def is_replicate(self) -> bool:
@@ -108,7 +111,8 @@ class Job:
 
     def args(self, broadcast_args: Sequence[Array]) -> PyTree:
         values = iter(broadcast_args)
-        return self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
+        args = self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
+        return key_order.restore(args, self.args_order)
 
     def call(self, item: Sequence[Array], broadcast_args: Sequence[Array]) -> PyTree:
         return self.adapter(self.fn, self.item_packing.unpack(item), *self.args(broadcast_args))
@@ -124,8 +128,8 @@ def make_job(
 ) -> Job:
     if not callable(fn):
         raise TypeError(f"fn={reprlib.repr(fn)} is not callable. Pass the function first.")
-    items, structure, layout = _flatten_items(xs, keep_layout)
-    items, packing = Packing.pack(items, structure)
+    rows, layout = _read_items(xs, keep_layout, "xs")
+    items, packing = Packing.pack(rows)
     leaves, args_structure = jax.tree.flatten_with_path(args)
     return Job(
         fn=fn,
@@ -135,9 +139,10 @@ def make_job(
         item_types=tuple(type_of(x, without_axes=2 if layout else 1) for x in items),
         item_packing=packing,
         layout=layout,
-        broadcast_args=[_as_broadcast(x, path) for path, x in leaves if is_numeric(x)],
-        static=tuple(None if is_numeric(x) else x for _, x in leaves),
+        broadcast_args=[_as_broadcast(x, path) for path, x in leaves if arrays.is_numeric(x)],
+        static=tuple(None if arrays.is_numeric(x) else x for _, x in leaves),
         args_structure=args_structure,
+        args_order=key_order.of(args),
     )
 
 
@@ -160,125 +165,72 @@ def _array_type(shape: tuple[int, ...], dtype: Any, is_weak: bool) -> Any:
     return jax.core.ShapedArray(shape, dtype, weak_type=is_weak)
 
 
-def as_args(args: Any) -> tuple[Any, ...]:
-    if not isinstance(args, tuple | list):
-        raise TypeError(
-            f"args must be a tuple, not the {type(args).__name__} {reprlib.repr(args)}. "
-            "For one argument, write args=(value,)."
-        )
-    return tuple(args)
-
-
-def as_key(key: Any) -> Array:
-    shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", type(key))
-    if is_key_array(key):
-        if shape == ():
-            return key
-    elif shape == () and np.issubdtype(dtype, np.integer):
-        return jax.random.key(key)
-    elif shape == (2,) and dtype == np.uint32:  # from jax.random.PRNGKey
-        return key
-    raise TypeError(
-        f"key={reprlib.repr(key)} must be an int seed or a single JAX key. "
-        "To run over an array of keys, use jaxrig.map(fn, keys)."
-    )
+def checked(xs: PyTree, args: Any, name: str = "xs") -> tuple[PyTree, tuple[Any, ...]]:
+    """A user's items and `args` with their tables as columns, if nothing in them is ambiguous."""
+    args = trees.as_args(args)
+    # A tiny call must stay quick, and an iterator is refused later.
+    if all(type(x) in _PLAIN for x in (xs, *args)) or isinstance(xs, Iterator):
+        return xs, args
+    xs, args = trees.with_columns(xs, name), trees.with_columns(args, "args")
+    trees.refuse_lists_of_arrays(xs, name)
+    labels.check({name: xs}, {"args": args})
+    return xs, args
 
 
 def as_items(xs: PyTree, name: str) -> tuple[PyTree, int]:
-    """As `map` would read them, and how many there are."""
-    arrays, structure, _ = _flatten_items(xs, keep_layout=False, name=name)
-    return structure.unflatten(arrays), len(arrays[0])
+    """Read the items as `map` would, and count them."""
+    rows, _ = _read_items(xs, keep_layout=False, name=name)
+    return rows, len(jax.tree.leaves(rows)[0])
 
 
-def _flatten_items(
-    xs: PyTree, keep_layout: bool, name: str = "xs"
-) -> tuple[list[Array], PyTreeDef, Layout | None]:
+def _read_items(xs: PyTree, keep_layout: bool, name: str) -> tuple[PyTree, Layout | None]:
+    """The same tree, of arrays of one length, and its layout if those are shards."""
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(xs, is_leaf=_is_one_array)
+
+    def rebuilt(parts: Any) -> PyTree:
+        return key_order.restore(structure.unflatten(parts), key_order.of(xs))
+
     layouts = {x._layout if isinstance(x, Sharded) else None for _, x in leaves}
     if any(layouts):
         if keep_layout and len(layouts) == 1:
-            shards = jax.tree.unflatten(structure, (x._shards for _, x in leaves))
-            return *jax.tree.flatten(shards), layouts.pop()
-        gathered = (x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
-        return _flatten_items(jax.tree.unflatten(structure, gathered), keep_layout, name)
+            return rebuilt(x._in_order(x._shards) for _, x in leaves), layouts.pop()
+        gathered = rebuilt(x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
+        return _read_items(gathered, keep_layout, name)
     if not leaves:
         raise ValueError(f"{name}={xs!r} holds no array. Pass an array, or a pytree of arrays.")
-    arrays = [lazy.rows_of(x) if lazy.is_lazy(x) else as_array(x, name, path) for path, x in leaves]
-    for (path, leaf), array in zip(leaves, arrays, strict=True):
+    rows = [_as_rows(x, _name(name, path)) for path, x in leaves]
+    for (path, leaf), array in zip(leaves, rows, strict=True):
         if not array.shape:
             raise ValueError(
                 f"{_name(name, path)}={leaf!r} is a scalar, with no axis to map over. Give an "
                 "array with one row per item, or move a value that all items share to args."
             )
-        if len(array) != len(arrays[0]):
+        if len(array) != len(rows[0]):
             raise ValueError(
                 f"The leaves of {name} differ in length: {_name(name, leaves[0][0])} has "
-                f"{len(arrays[0])} items and {_name(name, path)} has {len(array)}. Give each one "
+                f"{len(rows[0])} items and {_name(name, path)} has {len(array)}. Give each one "
                 "row per item, or move what all items share to args."
             )
-    return arrays, structure, None
+    return rebuilt(rows), None
 
 
 def _is_one_array(x: Any) -> bool:
     """An iterator is refused later."""
-    return isinstance(x, Sharded | Iterator) or is_list_of_numbers(x)
+    return isinstance(x, Sharded | Iterator) or trees.is_list_of_numbers(x)
 
 
-def is_list_of_numbers(x: Any) -> bool:
-    """Such a list could only be a pytree of scalars, so it is taken for an array."""
-    return isinstance(x, list) and all(isinstance(y, _NUMBERS) or is_list_of_numbers(y) for y in x)
-
-
-def _is_too_wide(x: jax.Array) -> bool:
-    """Whether it was made under x64, which is now off."""
-    return not is_key_array(x) and x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)
-
-
-def _is_on_every_process(x: jax.Array) -> bool:
-    """As is whatever a jitted `map_sum` returns in a cluster."""
-    return not x.is_fully_addressable and x.is_fully_replicated and not is_key_array(x)
-
-
-def is_numeric(x: Any) -> bool:
-    if isinstance(x, str | bytes | type):  # NumPy's strings and types have an `__array__`
-        return False
-    return isinstance(x, (jax.Array, *_NUMBERS)) or hasattr(x, "__array__")
+def _as_rows(x: Any, name: str) -> Array:
+    if isinstance(x, Indices):
+        return x
+    return lazy.rows_of(x) if lazy.is_lazy(x) else arrays.as_array(x, name)
 
 
 def _as_broadcast(x: Any, path: Any) -> Array:
     # Python's numbers stay as they are: their types are weak, and promote nothing.
-    is_python_number = isinstance(x, numbers.Number) and not isinstance(x, np.generic)
-    array = x if is_python_number else as_array(x, "args", path)
-    if not isinstance(array, np.ndarray):
-        return array
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def as_array(x: Any, argument: str, path: Any) -> Array:
-    """Nothing is copied, since `x` may be a memory map."""
-    if isinstance(x, jax.core.Tracer | Indices):
+    if isinstance(x, numbers.Number) and not isinstance(x, np.generic):
         return x
-    if isinstance(x, jax.Array) and not (_is_too_wide(x) or _is_on_every_process(x)):
-        return x
-    if isinstance(x, np.ma.MaskedArray) and (masked := np.count_nonzero(x.mask)):
-        raise ValueError(
-            f"{_name(argument, path)} has {masked} masked values, and JAX has no "
-            "masks. Drop those rows, or pass its .filled(value) and its .mask as two arrays."
-        )
-    x = memory.unrolled(x, _name(argument, path)) if isinstance(x, range) else x
-    try:
-        array = np.asarray(x)
-    except ValueError as error:
-        raise ValueError(
-            f"{_name(argument, path)}={reprlib.repr(x)} has rows of unequal length. "
-            "Pad them to one shape."
-        ) from error
-    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
-        raise TypeError(
-            f"{_name(argument, path)}={reprlib.repr(x)} is not an array of numbers: its dtype is "
-            f"{array.dtype}. Convert it to one, or pass its numeric columns as a dict of arrays."
-        )
-    return array
+    return arrays.in_native_order(arrays.as_array(x, _name("args", path)))
 
 
 def _name(argument: str, path: Any) -> str:

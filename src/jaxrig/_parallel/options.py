@@ -43,13 +43,13 @@ class Options(NamedTuple):
 
 
 def parse(
-    backend: Any,
-    lowering: Any,
-    batch_size: Any,
-    devices: Any,
-    max_memory: Any,
-    progress: Any,
-    checkpoint: Any,
+    backend: Any = "auto",
+    lowering: Any = "auto",
+    batch_size: Any = "auto",
+    devices: Any = None,
+    max_memory: Any = None,
+    progress: Any = None,
+    checkpoint: Any = None,
     *,
     is_sum: bool = False,
 ) -> Options:

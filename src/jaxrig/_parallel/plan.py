@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from jaxrig import _tables
 from jaxrig._compile import fusing
 from jaxrig._compile.program import Program
+from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import memory
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.traces import Trace

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,12 +14,13 @@ from numpyro.infer.mcmc import MCMCKernel
 from jaxrig._errors import warn
 from jaxrig._fitting import calls
 from jaxrig._fitting.reports import provenance
+from jaxrig._inputs import arrays
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel import inputs, options
+from jaxrig._parallel import options
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
 from jaxrig._sampling import arguments, chain, models, nuts, segments, slips, starts
-from jaxrig._sampling.arguments import Call, Sampler, Settings
+from jaxrig._sampling.arguments import Call, Sampler, Settings, Static
 from jaxrig._sampling.chain import Chain
 from jaxrig._sampling.kept_model import KeptModel
 from jaxrig._sampling.models import Snapshot
@@ -85,7 +87,7 @@ def sample(
         3
     """
     parallel.refuse_under_transformations("sample")
-    call = Call(model, inputs.as_args(args), arguments.as_kwargs(kwargs))
+    call = Call.of(model, args, kwargs)
     method = kernel, adaptation, init
     return _sample(call, (), key, chains, warmup, draws, *method, devices, progress, checkpoint)
 
@@ -146,8 +148,9 @@ def sample_many(
         [3.0, 7.0]
     """
     parallel.refuse_under_transformations("sample_many")
-    data, sets = arguments.as_data(data)
-    call = Call(model, inputs.as_args(args), arguments.as_kwargs(kwargs), data)
+    call = Call.of(model, args, kwargs)
+    data, sets = arguments.as_data(data, call, init)
+    call = call._replace(data=data)
     method = kernel, adaptation, init
     return _sample(
         call, (sets,), key, chains, warmup, draws, *method, devices, progress, checkpoint
@@ -168,7 +171,7 @@ def _sample(
     progress: bool | str | None,
     checkpoint: Folder,
 ) -> Posterior:
-    folder = options.parse("auto", "auto", "auto", devices, None, progress, checkpoint).checkpoint
+    folder = options.parse(devices=devices, progress=progress, checkpoint=checkpoint).checkpoint
     options.check_choice("adaptation", adaptation, Adaptation)
     chains = options.as_count("chains", chains, least=1)
     warmup = options.as_count("warmup", warmup, least=0)
@@ -183,15 +186,17 @@ def _sample(
         and nuts.suits(built)
         and not segments.has_numpyros_warmup(folder)
     )
-    key = inputs.as_key(key)
+    key = arrays.as_key(key)
     calls.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
     snapshot = Snapshot.of(call)
+    segments.require_room(snapshot.shapes, math.prod(sets) * chains * draws)
+    snapshot.refuse_overruns()
     for slip in slips.find(call, snapshot):
         warn(slip)
     sampler = Sampler(
         call=snapshot.call,
-        kernel=arguments.freeze_kernel(kernel),
-        init=arguments.freeze("init", init),
+        kernel=Static.of(kernel),
+        init=Static.of(init) if callable(init) else arguments.freeze("init", init),
         key=arguments.freeze("key", key),
         settings=Settings(warmup, (*sets, chains) if isinstance(init, dict) else (), is_whitened),
     )

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import reprlib
-import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
+from jaxrig._inputs import arrays, labels, trees
+from jaxrig._jaxpr.changes import Pinned
+from jaxrig._jaxpr.reachable import Walk
 from jaxrig._parallel import inputs
 from jaxrig._parallel.inputs import Array, PyTree
 
@@ -28,14 +30,25 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     data: PyTree = None
     """For many sets, the first argument, with a row for each."""
-    identity: Hashable = None
-    """Of what the model computes, with the globals and attributes that it reads."""
+    state: Any = None
+    """Once it is frozen, a `Static` that stands for all that the model can read."""
+
+    @classmethod
+    def of(cls, model: Callable[..., Any], args: Any, kwargs: Any, data: PyTree = None) -> Self:
+        """Read a user's arguments, and the `data` that `as_data` has returned."""
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(
+                f"kwargs={reprlib.repr(kwargs)} must be a dict of the model's arguments."
+            )
+        given = {"args": trees.as_args(args), "kwargs": dict(kwargs or {})}
+        given = {name: trees.with_columns(_in_order(x), name) for name, x in given.items()}
+        labels.check({}, given)
+        return cls(model, given["args"], given["kwargs"], data)  # type: ignore[arg-type]
 
     def of_set(self, index: Array | None) -> "Call":
-        if self.data is None:
-            return self
-        row = jax.tree.map(lambda x: x[index], self.data)
-        return Call(self.model, (row, *self.args), self.kwargs)
+        """The call for one set, or for the only one, as the model gets it."""
+        row = () if self.data is None else (jax.tree.map(lambda x: x[index], self.data),)
+        return Call(self.model, *trees.widened(((*row, *self.args), self.kwargs)))
 
 
 @jax.tree_util.register_static
@@ -52,8 +65,9 @@ class Sampler(NamedTuple):
     """What all chains share. Stored checkpoints depend on the order of its arrays."""
 
     call: Call
-    kernel: Callable[..., Any]
-    init: dict[str, Array] | Callable[..., Any] | None
+    kernel: Any
+    init: Any
+    """Starting values by site, a strategy, or `None`."""
     key: Array
     settings: Settings
 
@@ -61,45 +75,32 @@ class Sampler(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """A value that `map` leaves alone. Equal identities share a trace."""
+    """A value that `map` leaves alone. It is walked once in each call, and not in each segment."""
 
     value: Any = dataclasses.field(compare=False)
-    identity: Hashable
+    state: Pinned | None = None
+    """`None` if the `state` of a `Call` covers it."""
 
     @classmethod
     def of(cls, value: Any) -> Self:
-        """What may change between calls is traced anew in each call, but not in each segment."""
-        try:
-            hash(value)
-        except TypeError:
-            return cls(value, object())
-        return cls(value, object() if _may_have_changed(value) else (type(value), value))
-
-
-def _may_have_changed(value: Any) -> bool:
-    """Data can also hide in an object that is called, in a method's owner or in a `partial`."""
-    if isinstance(value, functools.partial):
-        parts = (value.func, *value.args, *value.keywords.values())
-        return any(isinstance(x, np.ndarray | list | dict) or _may_have_changed(x) for x in parts)
-    if value is None or isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-        return False
-    kind: Any = type(value)
-    return isinstance(value, types.MethodType) or kind.__eq__ is object.__eq__
+        return cls(value, Pinned.of(Walk(value)))
 
 
 def freeze(name: str, tree: PyTree) -> PyTree:
     """Wrap what is static, and copy arrays to a device once for all segments."""
     leaf = functools.partial(_freeze_leaf, name)
-    return jax.tree.map_with_path(leaf, tree, is_leaf=inputs.is_list_of_numbers)
+    return jax.tree.map_with_path(leaf, tree, is_leaf=trees.is_list_of_numbers)
 
 
 def freeze_call(call: Call) -> Call:
-    return Call._make(freeze(name, _in_order(part)) for name, part in call._asdict().items())
-
-
-def freeze_kernel(kernel: Callable[..., Any]) -> Any:
-    """A function that builds one may take its options from globals."""
-    return Static(kernel, object()) if isinstance(kernel, types.FunctionType) else Static.of(kernel)
+    """One walk covers the model and its arguments, since the model names what it reads of them."""
+    parts = {name: _in_order(getattr(call, name)) for name in ("model", "args", "kwargs", "data")}
+    leaves, structure = jax.tree.flatten(tuple(parts.values()), trees.is_list_of_numbers)
+    static = [x for x in leaves if _is_static(x)]
+    is_function = jax.tree_util.all_leaves([call.model])  # and so is called as it is
+    walk = Walk(*static, structure) if is_function else Walk(None, *static, structure)
+    state = Static(None, Pinned.of(walk))
+    return Call(**{name: freeze(name, part) for name, part in parts.items()}, state=state)
 
 
 def _in_order(tree: Any) -> Any:
@@ -116,36 +117,42 @@ def thaw(frozen: Tree) -> Tree:
     return jax.tree.map(lambda x: x.value if is_static(x) else x, frozen, is_leaf=is_static)  # type: ignore[no-any-return]
 
 
+def _is_static(leaf: Any) -> bool:
+    return isinstance(leaf, _WHOLE_NUMBERS) or not (
+        isinstance(leaf, list) or arrays.is_numeric(leaf)
+    )
+
+
 def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
-    is_numeric = isinstance(leaf, list) or inputs.is_numeric(leaf)
-    if not is_numeric or isinstance(leaf, _WHOLE_NUMBERS):
-        return Static.of(leaf)
+    if _is_static(leaf):
+        return Static(leaf)
     if isinstance(leaf, float | complex):
         return leaf
-    array = inputs.as_array(leaf, name, path)
+    array = arrays.as_array(leaf, name + jax.tree_util.keystr(path))
     if isinstance(array, jax.Array):
         return array
     return jax.device_put(np.array(array, array.dtype.newbyteorder("=")))
 
 
-def as_kwargs(kwargs: Any) -> dict[str, Any]:
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs={reprlib.repr(kwargs)} must be a dict of the model's arguments.")
-    return dict(kwargs or {})
+def as_data(data: PyTree, call: Call | None = None, init: Any = None) -> tuple[PyTree, int]:
+    """In memory, and the number of its sets. A list has a set in each place, whatever they are.
 
-
-def as_data(data: PyTree) -> tuple[PyTree, int]:
-    """In memory, and the number of its sets. A list has a set in each place, whatever they are."""
+    Its labels must agree with those of the other arguments, and of starting values for each set.
+    """
 
     def stacked(path: Any, node: Any) -> PyTree:
-        if not isinstance(node, list) or inputs.is_list_of_numbers(node):
+        if not isinstance(node, list) or trees.is_list_of_numbers(node):
             return node
         return jax.tree.map(
-            lambda *rows: inputs.as_array(list(rows), "data", path),
+            lambda *rows: arrays.as_array(list(rows), "data" + jax.tree_util.keystr(path)),
             *node,
-            is_leaf=inputs.is_list_of_numbers,
+            is_leaf=trees.is_list_of_numbers,
         )
 
+    data = trees.with_columns(_in_order(data), "data")
+    labels.check({"data": data}, {"args": call.args, "kwargs": call.kwargs} if call else {})
+    if isinstance(init, Mapping):
+        labels.check({"data": data}, {"init": dict(init)}, are_rows_apart=False)
     data = jax.tree.map_with_path(stacked, _in_order(data), is_leaf=lambda x: isinstance(x, list))
     data, sets = inputs.as_items(data, "data")
     if not sets:
@@ -155,7 +162,7 @@ def as_data(data: PyTree) -> tuple[PyTree, int]:
 
 def as_init(init: Any) -> dict[str, Array] | Callable[..., Any] | None:
     if isinstance(init, Mapping):
-        return {site: np.asarray(value, float) for site, value in init.items()}
+        return {k: arrays.as_numbers(x, f"init[{k!r}]").astype(float) for k, x in init.items()}
     if init is None or callable(init):
         return init  # type: ignore[no-any-return]
     raise TypeError(

@@ -44,7 +44,7 @@ class _Probe(NamedTuple):
     def of(cls, snapshot: Snapshot, point: Point) -> Self | None:
         draw = {site: x[0] for site, x in point.items()}
         with models.tolerating_failure():
-            return cls(snapshot.call, frozen.derive(_at_draw, snapshot.call, np.uint32(0), draw))
+            return cls(snapshot.call, frozen.freeze(_at_draw, snapshot.call, np.uint32(0), draw))
         return None
 
     def evaluate(self, part: str, point: Point) -> PyTree:
@@ -112,11 +112,11 @@ class KeptModel:
         if self.function is None or not self.is_whole:
             return None
         now = Snapshot.of(Call(self.function, **self.inputs))
-        if isinstance(self.then, _Probe) and now.call.identity == self.then.call.identity:
+        probe = _Probe.of(now, self.point)
+        if probe and isinstance(self.then, _Probe) and probe.at_draw.is_same_as(self.then.at_draw):
             return now
         if (saved := self.signature()) is None:
             return now
-        probe = _Probe.of(now, self.point)
         if not probe or (fresh := probe.evaluate("signature", self.point)).shape != saved.shape:
             return None
         # Another machine may round otherwise.
@@ -129,7 +129,9 @@ class KeptModel:
             raise TypeError(f"{name} is not an argument of the sampling. Pass args or kwargs.")
         if missing := [f"{name}=" for name in ("args", "kwargs") if name not in self.inputs]:
             raise LoadError(f"The file lacks the model's arguments. Pass {' and '.join(missing)}.")
-        whole = dataclasses.replace(self, function=function, inputs={"data": None} | self.inputs)
+        call = Call.of(function, **self.inputs)
+        inputs = {name: getattr(call, name) for name in _INPUTS}
+        whole = dataclasses.replace(self, function=function, inputs=inputs)
         with jax.enable_x64(self.x64):
             if whole.unchanged():
                 return whole

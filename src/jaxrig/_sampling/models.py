@@ -1,23 +1,25 @@
-"""A model as it is at one moment: what tells whether it has changed, and what its sites are."""
+"""A model as it is at one moment, and what its sites are."""
 
 import contextlib
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
-from jaxrig._fitting import calls, functions
-from jaxrig._jaxpr import digest
+from jaxrig._fitting import calls, functions, overruns
+from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, traces
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.frozen import Frozen
+from jaxrig._parallel.inputs import Array
 from jaxrig._sampling import arguments
-from jaxrig._sampling.arguments import Call, Static
+from jaxrig._sampling.arguments import Call
 
 Site = Mapping[str, Any]
 Shape = tuple[int, ...]
@@ -80,10 +82,36 @@ def explaining_tracers() -> Iterator[None]:
         raise
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Survey:
+    """The fields of a `Snapshot` that come from a trace, as pairs that can be hashed."""
+
+    shapes: tuple[tuple[str, Shape], ...] = ()
+    observed: tuple[str, ...] = ()
+    likelihood: tuple[tuple[str, tuple[Shape, Shape]], ...] = ()
+    plates: tuple[tuple[str, tuple[str | None, ...]], ...] = ()
+
+
+def _survey(call: Call, index: Array) -> tuple[Array, _Survey]:
+    """The log density of each site at a random point, and what the sites are."""
+    sites = trace_anywhere(arguments.thaw(call).of_set(index), 0).items()
+    return jnp.array([jnp.sum(log_prob(x)) for _, x in sites if x["type"] == "sample"]), _Survey(
+        tuple((k, jnp.shape(x["value"])) for k, x in sites if is_latent(x)),
+        tuple(k for k, x in sites if is_observed(x)),
+        tuple(
+            (k, (getattr(x["value"], "shape", ()), x["fn"].shape()))
+            for k, x in sites
+            if is_observed(x) or is_factor(x)
+        ),
+        tuple((k, tuple(names)) for k, x in sites if any(names := _plates(x))),
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
     call: Call
-    """Frozen, and with its identity."""
+    """With its static values wrapped, and its arrays copied."""
     shapes: dict[str, Shape]
     """Of the latent sites."""
     observed: list[str]
@@ -91,29 +119,38 @@ class Snapshot:
     """For each observed site or factor, the shapes of its value and of its distribution."""
     plates: dict[str, list[str | None]]
     """For each axis of a site, the name of its plate."""
+    _traced: Frozen | None
 
     @classmethod
     def of(cls, call: Call) -> Self:
         """It knows no sites if the model cannot run alone. Its kernel will say why, or mend it."""
-        call, shapes, likelihood, plates = arguments.freeze_call(call), {}, {}, {}
-        observed: list[str] = []
-
-        def everything(call: Call, index: Array) -> PyTree:
-            sites = trace_anywhere(arguments.thaw(call).of_set(index), 0)
-            shapes.update({k: jnp.shape(x["value"]) for k, x in sites.items() if is_latent(x)})
-            observed.extend(name for name, site in sites.items() if is_observed(site))
-            for name, site in sites.items():
-                if is_observed(site) or is_factor(site):
-                    likelihood[name] = getattr(site["value"], "shape", ()), site["fn"].shape()
-            plates.update({k: names for k, x in sites.items() if any(names := _plates(x))})
-            return computed(sites)
-
-        identity: Hashable = object()
+        call, traced, found = arguments.freeze_call(call), None, _Survey()
         with tolerating_failure():
-            found = frozen.freeze(everything, call, np.uint32(0))
-            identity = found.computation, *map(digest.of_array, found.captured)
-        call = call._replace(identity=Static(None, identity))
-        return cls(call, shapes, observed, likelihood, plates)
+            traced = frozen.freeze(_survey, call, np.uint32(0))
+            found = traced.computation.results.unflatten([None])[1]
+        plates = {name: list(names) for name, names in found.plates}
+        return cls(
+            call, dict(found.shapes), [*found.observed], dict(found.likelihood), plates, traced
+        )
+
+    def refuse_overruns(self) -> None:
+        """Raise if an index in the data runs past the end of a site, in any set."""
+
+        def evaluate(fn: Frozen) -> Array:
+            if self.call.data is None:
+                return calls.once_only(_log_densities, np.uint32(0), fn, self.call)
+            sets = np.arange(len(jax.tree.leaves(self.call.data)[0]), dtype=np.uint32)
+            with calls.allowing_nans():
+                return parallel.map(
+                    _log_densities, sets, args=(fn, self.call), devices="local", progress=False
+                )
+
+        if self._traced and overruns.may_look_up(self._traced):
+            overruns.refuse(self._traced, 0, evaluate, "model")
+
+
+def _log_densities(index: Array, survey: Frozen, call: Call) -> Array:
+    return survey(call, index)[0]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrig import _fork, _tables
 from jaxrig._errors import did_you_mean
 from jaxrig._fitting import archive, calls, reports
-from jaxrig._parallel import inputs
+from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
 from jaxrig._sampling.arguments import Call
@@ -205,9 +205,10 @@ class Posterior(reports.Report):
             snapshot = self._snapshot("predict")
             if args or kwargs:
                 observed, snapshot = snapshot.observed, Snapshot.of(self._new_call(args, kwargs))
+                snapshot.refuse_overruns()
                 if not sites and set(observed) <= {*snapshot.observed, *snapshot.shapes}:
                     sites = observed
-            found = predictions.predict(snapshot, *self._by_sets, inputs.as_key(key), sites)
+            found = predictions.predict(snapshot, *self._by_sets, arrays.as_key(key), sites)
         return self._as_given(found)  # type: ignore[no-any-return]
 
     def to_dict(self) -> dict[str, Any]:
@@ -374,7 +375,7 @@ class Posterior(reports.Report):
     def _new_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         assert self._model.function is not None
         if self.ok is None or (args and not jax.tree.leaves(args[0])):
-            return Call(self._model.function, args, kwargs)
+            return Call.of(self._model.function, args, kwargs)
         data, sets = (
             arguments.as_data(args[0]) if args else (self._model.inputs["data"], len(self.ok))
         )
@@ -383,7 +384,7 @@ class Posterior(reports.Report):
                 f"The model's first argument has {sets} rows. Give it {len(self.ok)}, one for each "
                 "set, or predict from posterior[i]."
             )
-        return Call(self._model.function, args[1:], kwargs, data)
+        return Call.of(self._model.function, args[1:], kwargs, data)
 
     def _arrays(self, sites: str | Iterable[str] | None) -> Iterator[tuple[str, np.ndarray]]:
         """The real arrays in these sites. A deterministic one may hold a pytree."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,14 +14,13 @@ import numpy as np
 from jaxrig import _jax_internals, _peers
 from jaxrig._compile import lowering
 from jaxrig._config import state
-from jaxrig._errors import CheckpointError, MemoryLimitError
+from jaxrig._errors import CheckpointError
 from jaxrig._hardware import memory
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.host import progress as bars
 from jaxrig._parallel.host import spot_checks
 from jaxrig._parallel.inputs import PyTree
-from jaxrig._parallel.memory import describe
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import chain, predictions
 from jaxrig._sampling.arguments import Sampler
@@ -147,14 +146,24 @@ def _blank_results(trace: traces.Trace, length: int) -> PyTree:
     )
 
 
+def require_room(shapes: Mapping[str, tuple[int, ...]], draws: int) -> None:
+    """Before anything is compiled, refuse so many draws of these sites that they cannot fit."""
+    numbers = max(1, sum(map(math.prod, shapes.values())))
+    _require_memory(draws, numbers * np.dtype(jax.dtypes.canonicalize_dtype(float)).itemsize)
+
+
+def _require_memory(draws: int, draw_bytes: int) -> None:
+    memory.require(
+        draws * draw_bytes,
+        f"The draws ({draws:,} of {memory.describe(draw_bytes)})",
+        "Take fewer, or leave large deterministic sites out of the model and compute them "
+        "afterwards.",
+    )
+
+
 def _make_room(segment: Draws, ok: np.ndarray, draws: int) -> Draws:
     draw_bytes = sum(x.nbytes // (x.shape[0] * x.shape[1]) for x in jax.tree.leaves(segment))
-    if (need := len(ok) * draws * draw_bytes) > (free := memory.host_free()):
-        raise MemoryLimitError(
-            f"The draws need {describe(need)} ({len(ok) * draws:,} of {describe(draw_bytes)}), and "
-            f"{describe(free)} is free. Take fewer, or leave large deterministic sites out of the "
-            "model and compute them afterwards."
-        )
+    _require_memory(len(ok) * draws, draw_bytes)
     return jax.tree.map(  # type: ignore[no-any-return]
         lambda x: predictions.blank((len(ok), draws, *x.shape[2:]), x.dtype, ok), segment
     )

@@ -1,6 +1,6 @@
 """Turns what users pass into JAX arrays that the kernels can read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig import _fork
-from jaxrig._parallel import inputs
+from jaxrig._inputs import labels
+from jaxrig._inputs.arrays import as_array, in_native_order
 
 
-def as_array(x: Any, name: str) -> Any:
+def read(named: Mapping[str, Any]) -> list[Any]:
     """Python's numbers stay as they are: their types are weak, and promote nothing."""
     _fork.refuse_if_forked()  # every kernel's call comes here first
-    if isinstance(x, int | float) and not isinstance(x, np.generic):
-        return x
-    if isinstance(x, list | tuple) and any(isinstance(y, jax.Array) for y in x):
-        return jnp.asarray(x)
-    array = inputs.as_array(x, name, ())
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if not all(isinstance(x, jax.Array | float) for x in named.values()):
+        labels.check({}, named)
+    return [
+        x if type(x) in (bool, int, float) else in_native_order(as_array(x, name))
+        for name, x in named.items()
+    ]
 
 
 def firmly_typed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -36,7 +37,7 @@ def as_operands(**named: Any) -> list[jax.Array]:
 
     The kernels convert the others as they read them, so data on the device is not copied.
     """
-    arrays = [as_array(x, name) for name, x in named.items()]
+    arrays = read(named)
     dtype = jnp.result_type(*arrays, float)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{', '.join(named)} must be real, but one is complex.")

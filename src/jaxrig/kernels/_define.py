@@ -93,7 +93,7 @@ def define(
     def function(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        arrays = map(_arrays.as_array, bound.args, arguments)
+        arrays = _arrays.read(dict(zip(arguments, bound.args, strict=True)))
         kinds = tuple(map(type, bound.kwargs.values()))  # since 4 == 4.0
         return jitted(state.kernel_mode(name), tuple(bound.kwargs.items()), kinds, *arrays)
 

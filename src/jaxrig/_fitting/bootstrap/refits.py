@@ -22,8 +22,10 @@ from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.reports import provenance
 from jaxrig._fitting.solver.linear_algebra import negligible
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._hardware import memory
+from jaxrig._inputs.arrays import as_key
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import Array, Indices, PyTree, as_key
+from jaxrig._parallel.inputs import Array, Indices, PyTree
 from jaxrig._parallel.options import as_count, check_choice
 
 Method: TypeAlias = Literal["parametric", "pairs"]
@@ -51,8 +53,8 @@ def bootstrap(
     )
     is_test = method == "parametric" and traits.measures_misfit and not traits.estimates_sigma
     return Bootstrap(
-        estimate=best.params,
-        replicates=params,
+        estimate=problem.layout.in_order(best.params),
+        replicates=problem.layout.in_order(params),
         method=method,
         p_value=_p_value(float(best.deviance), np.asarray(deviances)) if is_test else None,
         _jackknives=[jackknife] if traits.is_independent else [],
@@ -140,6 +142,8 @@ def _refit(
 ) -> PyTree:
     """The data are drawn beforehand if the options allow: a sampler spoils the fusing of a fit."""
     _, problem, _ = args
+    result_bytes = 2 * (problem.start.nbytes + problem.start.itemsize)  # the parts, and the whole
+    memory.require(len(indices) * result_bytes, f"{len(indices):,} refits", "Lower n.")
     rows = many.SLICE_BYTES // (problem.y.size * problem.start.itemsize)
     is_one_map = any(options.get(name) is not None for name in ("checkpoint", "max_memory"))
     if is_one_map or min(len(indices), rows) < many.LEAST_LEAN_FITS:

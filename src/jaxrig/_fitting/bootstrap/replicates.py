@@ -23,6 +23,7 @@ from jaxrig._errors import warn
 from jaxrig._fitting import archive, calls, functions, histograms, pickling, reports
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.parameters import ParameterLayout, with_static
+from jaxrig._inputs import key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import check_choice
@@ -175,7 +176,7 @@ class Bootstrap(reports.Report):
 
     def _on_rows(self, fn: Callable[..., PyTree], rows: PyTree) -> PyTree:
         with calls.allowing_nans(), calls.as_before(self._provenance):
-            return parallel.map(_on_row, rows, args=(fn, self.estimate), **self._options)
+            return parallel.map_pytree(_on_row, rows, (fn, self.estimate), **self._options)
 
     def _on_jackknife(self, fn: Callable[..., PyTree], sample: int) -> PyTree:
         return self._on_rows(fn, self._left_out[sample])
@@ -198,8 +199,9 @@ class Bootstrap(reports.Report):
             >>> means = jaxrig.bootstrap(jnp.mean, jnp.arange(100.0), n=2000, key=0)
             >>> (histogram,) = means.plot()
         """
-        estimate = self._layout.ravel(self.estimate)
-        return histograms.draw(self._rows, self._layout.labels, estimate, axes)
+        layout = self._layout
+        rows, estimate = self._rows[:, layout.written], layout.columns(self.estimate)
+        return histograms.draw(rows, layout.names, estimate, axes)
 
     def to_dict(self) -> dict[str, Any]:
         """Give the results as plain lists and numbers, ready for JSON.
@@ -276,10 +278,10 @@ class Bootstrap(reports.Report):
         return dataclasses.replace(self, **copies)
 
     def _shaped(self, vector: np.ndarray) -> PyTree:
-        return jax.tree.map(lambda x: x[()], self._layout.unravel(vector))
+        return key_order.map_leaves(lambda x: x[()], self._layout.unravel(vector))
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
-        columns = map(self._layout.ravel, (self.estimate, self.stderr, *self.interval()))
+        columns = map(self._layout.columns, (self.estimate, self.stderr, *self.interval()))
         rows = [
             (
                 label,
@@ -287,7 +289,7 @@ class Bootstrap(reports.Report):
                 f"{error:.3g}",
                 *(reports.number(x, error) for x in ends),
             )
-            for label, value, error, *ends in zip(self._layout.labels, *columns, strict=True)
+            for label, value, error, *ends in zip(self._layout.names, *columns, strict=True)
         ]
         notes = [f"{len(self.ok):,} replicates ({self.method}), of which {self.failed:,} failed."]
         if self.p_value is not None:
@@ -302,12 +304,12 @@ def _unpickled(fields: bytes, jackknives: bytes | None) -> Bootstrap:
 
 def whole_or_nan(result: PyTree, is_ok: Any = True) -> PyTree:
     """A statistic as floats, all of them NaN if any is not finite."""
-    floats = jax.tree.map(lambda x: jnp.asarray(x, float), result)
+    floats = key_order.map_leaves(lambda x: jnp.asarray(x, float), result)
     if not (leaves := jax.tree.leaves(floats)):
         raise ValueError(f"The statistic returned {result!r}. It must return numbers.")
     for leaf in leaves:
         is_ok &= jnp.isfinite(leaf).all()
-    return jax.tree.map(lambda x: jnp.where(is_ok, x, jnp.nan), floats)
+    return key_order.map_leaves(lambda x: jnp.where(is_ok, x, jnp.nan), floats)
 
 
 def _on_row(row: PyTree, fn: Callable[..., PyTree], estimate: PyTree) -> PyTree:
@@ -319,7 +321,7 @@ def _derive(
 ) -> PyTree:
     """`fn` never sees a failed row, whose NaNs could make a loop endless."""
     is_ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(row)]))
-    row = jax.tree.map(lambda a, b: jnp.where(is_ok, a, b), row, estimate)
+    row = key_order.map_leaves(lambda a, b: jnp.where(is_ok, a, b), row, estimate)
     return whole_or_nan(fn(with_static(row, static)), is_ok)
 
 

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig._fitting import arrays, calls, functions, units
+from jaxrig._fitting import calls, functions
+from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.bootstrap.replicates import Bootstrap, jackknife_groups, whole_or_nan
 from jaxrig._fitting.calls import MapOptions
 from jaxrig._fitting.reports import provenance
 from jaxrig._fitting.result import Fit
+from jaxrig._inputs import arrays, key_order, labels, trees, units
+from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count
@@ -64,10 +67,13 @@ def bootstrap(
     functions.check_callable(statistic, "statistic")
     calls.warn_of_float32("Resampling", "rounds the data to 7 digits, which can hide their scatter")
     units.warn_if_mixed(data=data)
+    data, args = trees.with_columns(data, "data"), trees.with_columns(args, "args")
+    labels.check({}, {"args": args})
     named, structure = _samples(data, paired)
     samples = [_read(sample, name) for name, sample in named.items()]
-    n, args = as_count("n", n, least=1), arrays.as_arguments(args)
-    later, evaluate = calls.for_later(options), functools.partial(_evaluate, statistic, structure)
+    n, args = as_count("n", n, least=1), functions.as_arguments(args)
+    evaluate = functools.partial(_evaluate, statistic, structure, key_order.of(data))
+    later = calls.for_later(options)
     on_all = functions.freeze_statistic(evaluate, samples, args)
     with calls.allowing_nans():
         shared = on_all, samples, args
@@ -101,12 +107,15 @@ def _read(data: PyTree, argument: str) -> PyTree:
     masks = []
 
     def read(value: Any, name: str) -> Array:
-        columns[name] = array = arrays.as_array(value, name)
-        if (mask := arrays.mask_of(value)) is not None:
+        array, mask = arrays.measurements(value, name)
+        columns[name] = array
+        if mask is not None:
             masks.append(mask.any(axis=tuple(range(1, mask.ndim))))
         return array
 
-    data = arrays.map_arrays(read, data, argument)
+    trees.refuse_lists_of_arrays(data, argument)
+    labels.check({argument: data}, {})
+    data = trees.map_arrays(read, data, argument)
     lengths = {column.shape[:1] for column in columns.values()}
     if len(lengths) != 1 or lengths == {()} or len(columns) < len(jax.tree.leaves(data)):
         shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in columns.items())
@@ -118,10 +127,10 @@ def _read(data: PyTree, argument: str) -> PyTree:
     is_kept = ~functools.reduce(np.logical_or, masks, np.zeros(lengths.pop(), bool))
     for name, column in columns.items():
         is_bad = (np.isnan(column).T & is_kept).T
-        arrays.BadValues(name, column, is_bad, "Drop that row, or mask it.").refuse()
+        BadValues(name, column, is_bad, "Drop that row, or mask it.").refuse()
     if (count := int(is_kept.sum())) < 2:
         raise ValueError(f"{argument} has {count} rows that count. A bootstrap needs at least 2.")
-    return jax.tree.map(lambda x: x[is_kept].astype(_wide(x.dtype), copy=False), data)
+    return key_order.map_leaves(lambda x: x[is_kept].astype(_wide(x.dtype), copy=False), data)
 
 
 def _wide(dtype: np.dtype[Any]) -> type:
@@ -130,11 +139,16 @@ def _wide(dtype: np.dtype[Any]) -> type:
 
 
 def _evaluate(
-    statistic: Statistic, structure: PyTreeDef, samples: Samples, args: tuple[Any, ...]
+    statistic: Statistic,
+    structure: PyTreeDef,
+    order: KeyOrder,
+    samples: Samples,
+    args: tuple[Any, ...],
 ) -> PyTree:
-    result = statistic(structure.unflatten(samples), *args)
+    result = statistic(key_order.restore(structure.unflatten(samples), order), *trees.widened(args))
     if isinstance(result, Fit):
-        return whole_or_nan(result._estimate.params, jnp.all(result.converged))
+        params = result._about.layout.in_order(result._estimate.params)
+        return whole_or_nan(params, jnp.all(result.converged))
     return whole_or_nan(result)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from jaxrig._fitting import calls
-from jaxrig._fitting.arrays import BadValues
+from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._parallel.inputs import Array
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import jax
 
-from jaxrig._fitting import arrays
-from jaxrig._fitting.arrays import BadValues
+from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
+from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array, PyTree
 
 

@@ -1,7 +1,6 @@
 """The agreement among the processes of a cluster that they are making the same call."""
 
 import functools
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,10 @@ from jax.extend.core import Jaxpr
 from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
 from jaxrig._errors import ClusterError
-from jaxrig._jaxpr import digest
+from jaxrig._inputs import edits
+from jaxrig._inputs.lazy import Rows
+from jaxrig._jaxpr import callbacks, digest
 from jaxrig._jaxpr.traversal import Array
-from jaxrig._parallel.lazy import Rows
 
 _ROWS_SAMPLED, _ROW_PREFIX = 8, 512  # of a large memory map, of which a process reads its share
 # In this order, since the first can cause all the rest.
@@ -49,6 +49,11 @@ def agree(call: str, offer: Any, **terms: Any) -> list[Any]:
                 if theirs != ours:
                     shown = "" if subject in ("xs", "args", "fn") else f" ({ours} and {theirs})"
                     return f"Processes 0 and {rank} disagree on {words}{shown}"
+        for rank, message in enumerate(messages):
+            ours = first.get("variables", {})
+            for name, theirs in message.get("variables", {}).items():
+                if ours.get(name, theirs) != theirs:
+                    return f"Processes 0 and {rank} disagree on {name}, which a callback reads"
         return [message["offer"] for message in messages]
 
     offers: list[Any] | str = _peers.barrier(terms | {"offer": offer}, decide)
@@ -66,7 +71,7 @@ def of_arrays(arrays: Sequence[Array], *more: object) -> str:
 
 @functools.lru_cache(64)
 def of_function(source: Jaxpr) -> str:
-    return digest.of_jaxpr(source)
+    return digest.of_jaxpr(source, callbacks.identity)
 
 
 def _glance(x: Array) -> str:
@@ -74,16 +79,12 @@ def _glance(x: Array) -> str:
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
     if not (np.isscalar(value) or isinstance(value, np.ndarray | Rows) or _is_all_here(value)):
         return digest.of_type(x)  # `shard` has compared what it placed
-    if _is_in_a_file(value) and value.nbytes > digest.BLOCK_BYTES:
+    if edits.is_in_a_file(value) and value.nbytes > digest.BLOCK_BYTES:
         rows = np.linspace(0, len(value) - 1, _ROWS_SAMPLED).astype(int)
         return digest.join(
             [digest.of_type(x), *(digest.of_array(value[row].flat[:_ROW_PREFIX]) for row in rows)]
         )
     return digest.of_array(value)
-
-
-def _is_in_a_file(x: Any) -> bool:
-    return isinstance(x, mmap.mmap | Rows) or (isinstance(x, np.ndarray) and _is_in_a_file(x.base))
 
 
 def _is_all_here(x: Any) -> bool:

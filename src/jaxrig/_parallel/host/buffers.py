@@ -16,6 +16,7 @@ from jax.sharding import Sharding
 
 from jaxrig._compile import executables
 from jaxrig._hardware import devices as hardware
+from jaxrig._hardware import host_arrays
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import Cost, size_in_bytes
 from jaxrig._parallel import memory, meshes, sizes
@@ -49,7 +50,7 @@ class HostResults:
 
     def __init__(self, span: range, types: Sequence[Any]) -> None:
         self.span = span
-        self.arrays = [memory.aligned((len(span), *y.shape), y.dtype) for y in types]
+        self.arrays = [host_arrays.aligned((len(span), *y.shape), y.dtype) for y in types]
 
     def view(self, span: range) -> list[np.ndarray]:
         start = span.start - self.span.start

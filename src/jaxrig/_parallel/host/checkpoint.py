@@ -17,6 +17,7 @@ import jaxrig
 from jaxrig import _jax_internals
 from jaxrig._config import state
 from jaxrig._errors import warn
+from jaxrig._inputs.arrays import WIDENED
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._parallel import frozen
 from jaxrig._parallel.host import revisions, spot_checks
@@ -36,6 +37,7 @@ _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.
 
 _MOST_MANIFEST_BYTES = 2**24
 _STREAM_OPTION = "jax_threefry_partitionable"
+_CALLBACKS = f"callbacks of {callbacks.PYTHON}"
 _ITEMS_FOR_ANOTHER_DIGEST = 64
 _LEAST_SHARE_THAT_AGREES = 0.75  # where a method fails, rounding moves the point at which it stops
 _LEAST_SHARE_AFTER_REVISION = 0.25  # the rest may be what it has mended
@@ -55,9 +57,10 @@ class Checkpoint(ChunkFiles):
 
     def __init__(self, folder: Path, trace: Trace, job: Job, checks: SpotChecks) -> None:
         super().__init__(folder, uuid.uuid4().hex, trace)
-        self._checks, self._rebuild = checks, trace.rebuild
+        self._checks, self._trace, self._job = checks, trace, job
         cost = trace.program.cost_with_prologue
         self._callbacks = callbacks.of_users(trace.program.source)
+        self._has_callbacks = callbacks.any_in(trace.program.source)
         # What is read only as the program is compiled or run, and so is not in its digest.
         self._variables = callbacks.variables(self._callbacks)
         if any(name.startswith(("random_", "threefry")) for name in cost.primitives):
@@ -71,8 +74,11 @@ class Checkpoint(ChunkFiles):
             tracer.append("kernels")
         if frozen.is_among(job.args(job.broadcast_args)):  # a second trace folds more constants
             tracer.append("frozen")
-        self._revisions = revisions.of(trace)
-        tracer += self._revisions
+        scopes = revisions.scopes(trace)
+        self._revisions = [name for name in scopes if name.startswith(revisions.SCOPE)]
+        tracer += self._revisions + [WIDENED] * (WIDENED in scopes)
+        if self._has_callbacks:
+            tracer.append(_CALLBACKS)
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
             "run": self.run,
@@ -165,17 +171,30 @@ class Checkpoint(ChunkFiles):
         other = "is from another function, or one that captured other values"
         if is_revised:
             raise self._refusal(f"{other}, or an earlier jaxrig's solver gave it other results")
-        if theirs["fn"] == ours["fn"]:
-            self._compare_what_no_digest_sees(saved.get("variables", {}), saved.get("inherits"))
-        elif saved["traced_with"] == self._manifest["traced_with"]:
+        digest_now, traced_with, variables = self._as_it_was_saved(saved)
+        if theirs["fn"] == digest_now:
+            self._compare_what_no_digest_sees(saved, variables)
+        elif saved["traced_with"] == traced_with:
             raise self._refusal(other)
         elif not self._is_same_by_results():
             then, now = saved["traced_with"][0], jax.__version__
             versions = "" if then == now else f" (it ran on JAX {then}, and this is {now})"
             raise self._refusal(other + versions)
 
-    def _compare_what_no_digest_sees(self, saved: dict[str, str], inherits: Any) -> None:
-        changed = [name for name, x in self._variables.items() if saved.get(name, x) != x]
+    def _as_it_was_saved(self, saved: dict[str, Any]) -> tuple[str, list[Any], dict[str, str]]:
+        """This job's digest, `traced_with` and variables, as the folder's writer had them."""
+        traced_with = self._manifest["traced_with"]
+        if not self._has_callbacks or any("callbacks" in str(x) for x in saved["traced_with"]):
+            return self._manifest["digests"]["fn"], traced_with, self._variables
+        variables = saved.get("variables", {}), self._variables, callbacks.names(self._callbacks)
+        return (
+            _digests(self._trace, self._job, revisions.earlier_callback_digest)["fn"],
+            [x for x in traced_with if x != _CALLBACKS],
+            revisions.earlier_variables(*variables),
+        )
+
+    def _compare_what_no_digest_sees(self, saved: dict[str, Any], now: dict[str, str]) -> None:
+        changed = [name for name, x in now.items() if saved.get("variables", {}).get(name, x) != x]
         change = f"{', '.join(changed[:3])} has changed since it was begun"
         if _STREAM_OPTION in changed or (changed and not self._checks.can_repeat):
             raise self._refusal(
@@ -183,7 +202,7 @@ class Checkpoint(ChunkFiles):
                 f"Put that back, or if no result depends on it, remove its line from {MANIFEST}. "
                 "Or else",
             )
-        if inherits:  # an earlier revision's results differ by more than rounding
+        if saved.get("inherits"):  # an earlier revision's results differ by more than rounding
             is_contradicted = not self._is_same_by_results()
         else:
             is_contradicted = self._checks.contradict(self._spread, is_suspect=bool(changed))
@@ -217,7 +236,7 @@ class Checkpoint(ChunkFiles):
             return True
         then = stacked(list(saved.values()))
         if recognise := revisions.recogniser.get():
-            return recognise(np.array(list(saved)), self._rebuild(then))
+            return recognise(np.array(list(saved)), self._trace.rebuild(then))
         now = stacked(self._checks.again(list(saved)))
         share = self._layout.share_of_same_estimates(then, now)
         return share >= (1 if has_other_args else _LEAST_SHARE_AFTER_REVISION)
@@ -259,7 +278,9 @@ def _digest_of_types(types: list[Any]) -> str:
     return digest.join(map(digest.of_type, types))
 
 
-def _digests(trace: Trace, job: Job) -> dict[str, str]:
+def _digests(
+    trace: Trace, job: Job, of_callback: digest.OfCallback = callbacks.identity
+) -> dict[str, str]:
     """Of the parts of a job, in a form that holds from process to process.
 
     What a frozen function has captured is part of `fn`, as it would be if it were not frozen.
@@ -277,5 +298,5 @@ def _digests(trace: Trace, job: Job) -> dict[str, str]:
         "xs": digest.join(map(digest.of_array, job.items, dtypes)),
         "args": digest.join(args),
         "results": _digest_of_types(list(trace.program.result_types)),
-        "fn": digest.of_jaxpr(trace.program.source, inputs),
+        "fn": digest.of_jaxpr(trace.program.source, of_callback, inputs),
     }

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import itertools
-import os
 import re
 import time
 import uuid
@@ -13,7 +12,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from jaxrig import _peers
+from jaxrig import _atomic, _peers
 from jaxrig._errors import CheckpointError
 from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
@@ -140,15 +139,9 @@ class ChunkFiles:
 
     def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
         partial = self._folder / (f"{PARTIAL}.{_peers.rank}" if _peers.rank else PARTIAL)
-        try:
-            with partial.open("wb") as file:
-                write(file)
-                if name == MANIFEST:  # a chunk that a power cut damages is merely redone
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(self._folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        # A chunk that a power cut damages is merely redone.
+        with _atomic.replacing(self._folder / name, draft=partial, sync=name == MANIFEST) as file:
+            write(file)
 
     def _refusal(self, fault: str, mend: str = "Delete it to start again, or") -> CheckpointError:
         return CheckpointError(

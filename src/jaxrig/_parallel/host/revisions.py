@@ -1,12 +1,15 @@
-"""What a checkpoint needs in order to resume results that an earlier solver of jaxrig's saved.
+"""What a checkpoint needs in order to resume results that an earlier jaxrig saved.
 
 A revised solver changes the digest of every function that calls it, so the job must be recognised
-by its results. Yet those may be the very ones that the revision has mended.
+by its results. Yet those may be the very ones that the revision has mended. Version 0.2 also
+digested and named what a host callback reads in another way.
 """
 
 import contextlib
 import contextvars
+import functools
 import re
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.traversal import equations
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.traces import Trace
@@ -45,10 +49,41 @@ def recognising(recognise: Recognise) -> Iterator[None]:
         recogniser.reset(token)
 
 
-def of(trace: Trace) -> list[str]:
-    """The names of the revisions that a function calls."""
-    scopes = {str(eqn.source_info.name_stack) for eqn in equations(trace.program.source)}
-    return sorted(set(re.findall(rf"{SCOPE}\w+", " ".join(scopes))))
+def scopes(trace: Trace) -> list[str]:
+    """The names of jaxrig's own `jax.named_scope`s in a function."""
+    stacks = {str(eqn.source_info.name_stack) for eqn in equations(trace.program.source)}
+    return sorted(set(re.findall(r"jaxrig_\w+", " ".join(stacks))))
+
+
+def earlier_callback_digest(value: Any, depth: int = 0) -> str:
+    """As version 0.2 made it, of a callback's code and the constants that it closes over."""
+    parts: Sequence[Any] = value if isinstance(value, tuple) else ()
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = (value.__code__, *cells, *(value.__defaults__ or ()))
+    elif isinstance(value, functools.partial):
+        parts = (value.func, *value.args, *value.keywords.values())
+    if parts and depth < digest.DEEPEST_CODE:
+        return digest.join(earlier_callback_digest(part, depth + 1) for part in parts)
+    return digest.of_constant(value, depth)
+
+
+def earlier_variables(
+    saved: dict[str, str], now: dict[str, str], names: set[str]
+) -> dict[str, str]:
+    """The variables of a callback as they are now, under the names that version 0.2 saved.
+
+    `names` are all that the callback has now. That version took a partial's keywords for variables,
+    and left them out of its digest. It wrote `self` for the owner of any method that was called.
+    """
+    found = dict(now)
+    for name in saved.keys() - names:
+        alike = {x for key, x in now.items() if key.partition(".")[2] == name.removeprefix("self.")}
+        if name.isidentifier():
+            found.setdefault(name, "gone")
+        elif name.startswith("self.") and len(alike) == 1:
+            found[name] = alike.pop()
+    return found
 
 
 class ResultLayout:

@@ -20,7 +20,7 @@ import numpy as np
 from jaxrig import _timeline
 from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
-from jaxrig._parallel import memory
+from jaxrig._hardware import host_arrays
 from jaxrig._parallel.host.buffers import Items, Results
 from jaxrig._parallel.host.workers import Outcome, QueueWorker
 from jaxrig._parallel.inputs import Array
@@ -40,7 +40,7 @@ class Schedule:
         self._finished: list[range] = []
         self._changed = threading.Condition()
         self.is_stopped = False
-        self.clock = memory.aligned((2,), np.int32)
+        self.clock = host_arrays.aligned((2,), np.int32)
         self.clock[:] = 0
 
     def take(self, count: int, size: Callable[[int], int], waits: bool) -> tuple[list[range], int]:

@@ -2,14 +2,11 @@
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Callable, Iterator
 
 import jax
-import numpy as np
 
 from jaxrig import _peers
-from jaxrig._errors import CheckpointError
 from jaxrig._hardware import blas
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import debugging, meshes, sizes
@@ -27,7 +24,7 @@ from jaxrig._parallel.host.checkpoint import Checkpoint
 from jaxrig._parallel.host.chunks import ChunkFiles, merge
 from jaxrig._parallel.host.schedule import Schedule, Workload, drive
 from jaxrig._parallel.host.spot_checks import Row, SpotChecks
-from jaxrig._parallel.inputs import Job, PyTree
+from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.plan import Task
 
 Advance = Callable[[int], None]
@@ -43,7 +40,6 @@ class Stream:
         self._args = task.trace.concrete_args(task.job)
         self._home = hardware.default_devices()[0]
         self._is_divided = division.is_divided(self._program.cost, task.options)
-        self._sums: dict[range, int] = {}
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[range], PyTree]]:
@@ -68,8 +64,6 @@ class Stream:
             return ChunkFiles(folder, _peers.barrier(), self._trace).follow()
         checks = SpotChecks(self._trace, self._job, self._recompute, self._plan.workers)
         saved = stack.enter_context(Checkpoint(folder, self._trace, self._job, checks))
-        if self._slice_size < self._job.length:
-            self._sums = _checksums_by_slice(self._job, self._slice_size)
         if self._is_divided:
             _peers.barrier(decide=lambda _: saved.run)
         return saved
@@ -77,12 +71,6 @@ class Stream:
     def _evaluate(
         self, weights: list[int], saved: ChunkFiles | None, advance: Advance, span: range
     ) -> PyTree:
-        if span in self._sums and _checksum(self._job, span) != self._sums[span]:
-            raise CheckpointError(
-                f"Items {span.start} to {span.stop - 1} of xs have changed since imap began, so "
-                "their results cannot join its checkpoint. What that holds is safe. Leave xs "
-                "alone while imap runs, or pass it a copy."
-            )
         results: HostResults | DeviceResults
         if pass_through_host(self._program.cost, self._options, self._plan.devices[0]):
             results = self._on_host(weights, saved, advance, span)
@@ -161,18 +149,3 @@ class Stream:
 
 def _count(spans: list[range]) -> int:
     return sum(map(len, spans))
-
-
-def _checksums_by_slice(job: Job, size: int) -> dict[range, int]:
-    """The caller of `imap` runs between slices, and may write to the items that are to come."""
-    spans = (range(start, min(start + size, job.length)) for start in range(size, job.length, size))
-    return {span: _checksum(job, span) for span in spans} if _writable(job) else {}
-
-
-def _checksum(job: Job, span: range) -> int:
-    rows = (np.ascontiguousarray(x[span.start : span.stop]) for x in _writable(job))
-    return hash(tuple(zlib.crc32(x.reshape(-1).view(np.uint8).data) for x in rows))
-
-
-def _writable(job: Job) -> list[np.ndarray]:
-    return [x for x in job.items if isinstance(x, np.ndarray) and x.flags.writeable]

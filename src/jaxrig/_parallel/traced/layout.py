@@ -20,8 +20,11 @@ import numpy as np
 from jaxrig import _fork
 from jaxrig._compile.executables import cached
 from jaxrig._hardware import devices as hardware
+from jaxrig._hardware import host_arrays
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import lazy, memory, meshes
+from jaxrig._inputs import key_order, lazy
+from jaxrig._inputs.key_order import KeyOrder
+from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import agreement
 from jaxrig._types import PyTree
 
@@ -101,7 +104,7 @@ class Layout:
                 if device in own:
                     shard = rows = self._shard(x, place)[None]
                     if can_change:
-                        shard = memory.aligned(rows.shape, dtype)
+                        shard = host_arrays.aligned(rows.shape, dtype)
                         shard[...] = rows
                     shards.append(jax.device_put(shard, device))
         shape = (len(self.devices), self.rows, *x.shape[1:])
@@ -154,7 +157,7 @@ class PerProcessLayout(Layout):
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["_shards"], meta_fields=["_layout"]
+    jax.tree_util.register_dataclass, data_fields=["_shards"], meta_fields=["_layout", "_order"]
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sharded:
@@ -162,6 +165,7 @@ class Sharded:
 
     _shards: Any
     _layout: Layout
+    _order: KeyOrder = ()
 
     def __len__(self) -> int:
         return self._layout.length
@@ -182,7 +186,10 @@ class Sharded:
         _fork.refuse_if_forked()
         if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
             agreement.agree("gather", None)
-        return jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards)
+        return self._in_order(jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards))
+
+    def _in_order(self, tree: PyTree) -> PyTree:
+        return key_order.restore(tree, self._order)
 
 
 def _is_partly_elsewhere(x: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxrig._errors import warn
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._types import PyTree
 
 
 def sigma_factor(y: Any, sigma: Any) -> float:

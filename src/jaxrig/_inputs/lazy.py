@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrig._inputs import masks
+
 _LIBRARIES = frozenset(("dask", "h5py", "xarray", "zarr"))
 _BLOCK_BYTES = 2**20  # within which scattered rows are read together
 
@@ -19,6 +21,8 @@ class Rows:
     dtype: np.dtype[Any]
     read: Callable[[int, int], np.ndarray]
     """From a start and a stop."""
+    base: np.ndarray | None = None
+    """The NumPy array that the rows come from, if there is one."""
 
     @property
     def ndim(self) -> int:
@@ -56,23 +60,15 @@ def is_lazy(x: Any) -> bool:
         return True
     if type(x).__module__.partition(".")[0] not in _LIBRARIES or getattr(x, "_in_memory", False):
         return False
-    is_known = all(isinstance(size, int) for size in x.shape)  # dask may not know its length
-    return bool(x.shape) and is_known and x.dtype.kind in "biufc"
-
-
-def refuse_if_masked(x: Any) -> None:
-    if type(x).__module__.startswith("dask.") and np.ma.isMaskedArray(getattr(x, "_meta", None)):
-        raise ValueError(
-            "The mask of a dask array would be lost in reading it. Pass dask.array.ma.filled(x), "
-            "and for a fit's mask ~dask.array.ma.getmaskarray(x)."
-        )
+    shape = getattr(x, "shape", ())
+    is_known = all(isinstance(size, int) for size in shape)  # dask may not know its length
+    return bool(shape) and is_known and x.dtype.kind in "biufc"
 
 
 def rows_of(x: Any, leading_axes: int = 1, order: Sequence[int] | None = None) -> Rows:
     """Those of `x.transpose(order)`, with its leading axes as one."""
     if isinstance(x, Rows):
         return x
-    refuse_if_masked(x)
     order = range(len(x.shape)) if order is None else order
     shape = tuple(x.shape[axis] for axis in order)
     lead, row = shape[:leading_axes], shape[leading_axes:]
@@ -81,12 +77,21 @@ def rows_of(x: Any, leading_axes: int = 1, order: Sequence[int] | None = None) -
         parts = []
         for box in _boxes(lead, start, stop):
             slices = dict(zip(order, box, strict=False))
-            block = np.asarray(x[tuple(slices.get(i, slice(None)) for i in range(len(shape)))])
+            block = _read(x[tuple(slices.get(i, slice(None)) for i in range(len(shape)))])
             count = math.prod(block.shape[axis] for axis in order[:leading_axes])
             parts.append(block.transpose(order).reshape(count, *row))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     return Rows((math.prod(lead), *row), np.dtype(x.dtype), read)
+
+
+def _read(block: Any) -> np.ndarray:
+    if masks.of(block := masks.unwrapped(block)) is not None:
+        raise ValueError(
+            "The mask of a dask array would be lost in reading it by slices. Pass "
+            "dask.array.ma.filled(x), and for a fit's mask ~dask.array.ma.getmaskarray(x)."
+        )
+    return np.asarray(block)
 
 
 def _boxes(shape: tuple[int, ...], start: int, stop: int) -> list[tuple[slice, ...]]:
@@ -118,4 +123,5 @@ def take(x: Any, rows: np.ndarray) -> Any:
     """`x[rows]` for a vector of indices, which is put off likewise."""
     if not isinstance(x, Rows):
         return x[rows]
-    return Rows((len(rows), *x.shape[1:]), x.dtype, lambda start, stop: x[rows[start:stop]])
+    shape = len(rows), *x.shape[1:]
+    return Rows(shape, x.dtype, lambda start, stop: x[rows[start:stop]], x.base)

@@ -1,0 +1,46 @@
+"""Replaces a file in one step, so that a reader sees all of the old one or all of the new."""
+
+import contextlib
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+DRAFTS = ".jaxrig-*.tmp"
+"""The pattern of the names of files being written, which a killed process may leave behind."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, draft: Path | None = None, sync: bool = False) -> Iterator[IO[bytes]]:
+    """Yield a file that takes the place of `path` if no error is raised.
+
+    It keeps the group and the permissions of an earlier file. With `sync`, a power cut cannot
+    damage it either. Only one writer at a time may name the same `draft`.
+    """
+    draft = draft or path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
+    earlier = path.stat() if path.exists() else None
+    mode = 0o600 if earlier else 0o666  # nobody may open it before it has its permissions
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if earlier:
+                _copy_permissions(earlier, draft)
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _copy_permissions(earlier: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(earlier.st_mode)
+    if earlier.st_gid != path.stat().st_gid:
+        try:
+            os.chown(path, -1, earlier.st_gid)
+        except PermissionError:  # what one group was allowed must not pass to another
+            mode &= ~stat.S_IRWXG
+    with contextlib.suppress(PermissionError):  # some file systems have no permissions
+        path.chmod(mode)

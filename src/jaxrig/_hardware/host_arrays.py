@@ -1,0 +1,39 @@
+"""NumPy arrays that XLA can use in place, and copies that a user's later writes cannot reach."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxrig._errors import warn
+from jaxrig._hardware import memory
+
+# XLA adopts a host array that is aligned like this, and copies any other.
+_ALIGNMENT = 64
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def file_of(array: Any) -> "np.memmap[Any, Any] | None":
+    """The memory map that an array is a view of, if any."""
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and array.base is not None else None
+
+
+def snapshot(x: Any) -> Any:
+    """An array that later writes to `x` cannot reach. A read-only memory map stays in its file."""
+    if not isinstance(x, np.ndarray) or getattr(file_of(x), "mode", None) == "r":
+        return x
+    if x.nbytes > memory.ALWAYS_FREE and x.nbytes > memory.host_free() / 2:
+        warn(
+            f"An array of {memory.describe(x.nbytes)} is too large to copy, so writing to it would "
+            "change the results. If it is a memory map, open it with mode='r'."
+        )
+        return x
+    copy = aligned(x.shape, x.dtype)
+    copy[...] = x
+    return copy

@@ -1,0 +1,198 @@
+"""Reads one value of the user's as an array of numbers. Nothing large is copied."""
+
+import reprlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware import memory
+from jaxrig._inputs import lazy, masks
+from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._jaxpr.traversal import Array
+from jaxrig._types import PyTree
+
+WIDENED = "jaxrig_widened"
+"""The `jax.named_scope` of the steps that `widened` adds to a trace."""
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether it is a number, or an array of any library."""
+    if isinstance(x, str | bytes | type):  # NumPy's strings and types have an `__array__`
+        return False
+    return isinstance(x, (jax.Array, *_NUMBERS)) or hasattr(x, "__array__")
+
+
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, _NUMBERS) or (is_numeric(x) and getattr(x, "shape", None) == ())
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether it is a sparse matrix, JAX's or SciPy's."""
+    return hasattr(x, "todense")
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def library(*values: Any) -> Any:
+    """NumPy where it serves, since it compiles nothing and has no `debug_nans`."""
+    return jnp if is_traced(values) else np
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Read an array of NumPy or JAX, in its own type. A masked value is an error."""
+    array, mask = with_mask(value, name)
+    if count := masks.count_missing(value) if mask is None else np.count_nonzero(mask):
+        raise masks.refusal(name, int(count))
+    return array
+
+
+def with_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
+    """Read an array, and where it is masked. `None` and pandas's NA become NaN."""
+    if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and _is_usable(value)):
+        return value, None
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return value, None
+    if isinstance(value, list | tuple) and is_traced(value):
+        return jnp.asarray(value), None
+    try:
+        plain = masks.unwrapped(unrolled(value, name))
+        array = np.asarray(plain)
+    except MemoryError:
+        raise
+    except ValueError as error:
+        if not isinstance(value, list | tuple):
+            raise
+        raise ValueError(
+            f"{name}={reprlib.repr(value)} has rows of unequal length. Pad them to one shape."
+        ) from error
+    return _as_numbers(plain, array, name), masks.of(plain)
+
+
+def holds_numbers(value: Any) -> bool:
+    """Whether `as_array` could read an array of this type. An array of objects is tried."""
+    try:
+        if getattr(getattr(value, "dtype", None), "kind", "f") not in "biufc":
+            _as_numbers(value, np.asarray(value), "")
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _as_numbers(value: Any, array: np.ndarray, name: str) -> np.ndarray:
+    if array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number):
+        return array
+    kind, fault = TypeError, f"its dtype is {array.dtype}"
+    if array.dtype == object and value is not None:
+        is_pandas = hasattr(value, "isna")
+        try:
+            return np.asarray(
+                value.to_numpy(object, na_value=np.nan) if is_pandas else array, float
+            )
+        except (TypeError, ValueError) as error:
+            kind, fault = type(error), str(error).rstrip(".")  # type: ignore[assignment]
+    raise kind(
+        f"{name} is not an array of numbers: {fault}. Replace any text with NaN, and mask those "
+        "points. For a table with other than numeric columns, pass dict(table)."
+    )
+
+
+def _is_usable(x: jax.Array) -> bool:
+    """Not if it was made under x64, which is now off, or if every process holds a copy."""
+    if is_key_array(x):
+        return True
+    is_everywhere = not x.is_fully_addressable and x.is_fully_replicated
+    return x.dtype == jax.dtypes.canonicalize_dtype(x.dtype) and not is_everywhere
+
+
+def measurements(
+    value: Any, name: str, *, may_stay: bool = False, may_be_complex: bool = False
+) -> tuple[Array, np.ndarray | None]:
+    """Read data for a statistic as a NumPy array, unless traced, and where they are masked.
+
+    With `may_stay`, an array on an accelerator is left there, and a lazy one is left unread.
+    """
+    kinds = "biufc" if may_be_complex else "biuf"
+    if may_stay and lazy.is_lazy(value) and value.dtype.kind in kinds:
+        return lazy.rows_of(value), None
+    array, mask = with_mask(value, name)
+    if array.dtype.kind == "c" and not may_be_complex:
+        raise TypeError(f"{name}={reprlib.repr(value)} must hold real numbers, but is complex.")
+    stays = may_stay and hardware.is_on_accelerator(array) and array.is_fully_addressable
+    if stays or isinstance(array, jax.core.Tracer):
+        return array, mask
+    array = np.asarray(array)
+    return array.astype(float) if _would_wrap(array) else array, mask
+
+
+def as_numbers(value: Any, name: str, *, may_be_complex: bool = False) -> Array:
+    """`measurements` that may have no mask."""
+    array, mask = measurements(value, name, may_be_complex=may_be_complex)
+    if count := masks.count_missing(value) if mask is None else np.count_nonzero(mask):
+        raise masks.refusal(name, int(count))
+    return array
+
+
+def _would_wrap(array: np.ndarray) -> bool:
+    """Without x64, JAX keeps the low 32 bits of an integer, such as a timestamp."""
+    kept = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "iu" or kept.itemsize == array.itemsize:
+        return False
+    return bool(max(-int(array.min(initial=0)), int(array.max(initial=0))) >= 2**31)
+
+
+def in_native_order(array: Array) -> Array:
+    """JAX takes no big-endian array, as a FITS file holds."""
+    is_swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
+    return array.astype(array.dtype.newbyteorder("=")) if is_swapped else array
+
+
+def widened(x: Any) -> Any:
+    """Give a JAX array of narrow integers the default width, so that arithmetic cannot overflow.
+
+    Anything else stays as it is, as does a pair of uint32, which may be a `jax.random.PRNGKey`.
+    """
+    if not isinstance(x, jax.Array) or not jnp.issubdtype(x.dtype, jnp.integer):
+        return x
+    wide = np.dtype(jax.dtypes.canonicalize_dtype(int))
+    if x.dtype.itemsize >= wide.itemsize or (x.dtype == np.uint32 and x.shape == (2,)):
+        return x
+    with jax.named_scope(WIDENED):
+        return x.astype(wide)
+
+
+def unrolled(numbers: Any, name: str) -> Any:
+    """Return a range as an array, and anything else as it is.
+
+    NumPy would first make a Python object of each number, until memory ran out.
+    """
+    if not isinstance(numbers, range):
+        return numbers
+    count = max(0, -((numbers.start - numbers.stop) // numbers.step))  # `len` overflows
+    mend = "Check its ends, or take it in smaller ranges."
+    memory.require(8 * count, f"As an array, the numbers of {name}={numbers}", mend)
+    if max(map(abs, (numbers.start, numbers.stop, numbers.step))) >= 2**62:
+        return np.asarray(numbers)
+    return numbers.start + numbers.step * np.arange(count)
+
+
+def as_key(key: Any) -> Array:
+    """Read an int seed, or a single JAX key of either style."""
+    shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", type(key))
+    if is_key_array(key):
+        if shape == ():
+            return key
+    elif shape == () and np.issubdtype(dtype, np.integer):
+        return jax.random.key(key)
+    elif shape == (2,) and dtype == np.uint32:  # from jax.random.PRNGKey
+        return key
+    raise TypeError(
+        f"key={reprlib.repr(key)} must be an int seed or a single JAX key. "
+        "To run over an array of keys, use jaxrig.map(fn, keys)."
+    )

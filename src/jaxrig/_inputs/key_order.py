@@ -1,0 +1,90 @@
+"""Keeps the order of a user's dicts, whose keys JAX sorts whenever it rebuilds a pytree.
+
+The leaves stay in JAX's order, so programs and checkpoints do not depend on how a dict was written.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxrig._types import PyTree
+
+KeyOrder: TypeAlias = tuple[tuple[Hashable, ...], ...]
+"""The keys of each dict in a pytree, as they were written. It is empty if all are sorted."""
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
+Tree = TypeVar("Tree")
+
+_LONG = 64  # a longer list of numbers is not searched for dicts
+
+
+def of(tree: PyTree) -> KeyOrder:
+    if isinstance(tree, np.ndarray) or not (found := tuple(map(tuple, _dicts(tree)))):
+        return ()
+    return found if any(list(keys) != sorted(keys) for keys in found) else ()
+
+
+def restore(tree: Tree, order: KeyOrder) -> Tree:
+    """Reorder in place the dicts of a tree that JAX has just built, and return it.
+
+    A dict that has taken the place of a leaf is left alone.
+    """
+    remaining = list(order)
+    for node in _dicts(tree) if order else ():
+        if remaining and node.keys() == set(remaining[0]):
+            node.update({key: node.pop(key) for key in remaining.pop(0)})
+    return tree
+
+
+def map_leaves(fn: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: IsLeaf = None) -> Any:
+    """`jax.tree.map`, keeping the order of the first tree's dicts."""
+    return restore(jax.tree.map(fn, tree, *rest, is_leaf=is_leaf), of(tree))
+
+
+def map_with_paths(fn: Callable[[Any, Any], Any], tree: PyTree, is_leaf: IsLeaf = None) -> PyTree:
+    """`jax.tree.map_with_path`, keeping the order of the dicts."""
+    return restore(jax.tree.map_with_path(fn, tree, is_leaf=is_leaf), of(tree))
+
+
+def with_ordered_dicts(tree: PyTree) -> PyTree:
+    """Return a tree whose leaves JAX takes in the written order."""
+
+    def convert(node: Any) -> Any:
+        if not _is_dict(node):
+            return node
+        return OrderedDict((key, with_ordered_dicts(value)) for key, value in node.items())
+
+    return jax.tree.map(convert, tree, is_leaf=_is_dict)
+
+
+def _is_dict(node: Any) -> bool:
+    return type(node) in (dict, defaultdict)
+
+
+def _dicts(tree: PyTree) -> list[dict[Any, Any]]:
+    found = []
+
+    def note(node: Any) -> bool:
+        if _is_dict(node):
+            found.append(node)
+        return type(node) is list and len(node) > _LONG and isinstance(node[0], int | float)
+
+    jax.tree.leaves(tree, note)
+    return found
+
+
+@jax.tree_util.register_pytree_node_class
+class Ordered:
+    """Carries a tree out of `jax.jit` with its dicts in order."""
+
+    def __init__(self, tree: PyTree) -> None:
+        self.tree = tree
+
+    def tree_flatten(self) -> tuple[tuple[PyTree], KeyOrder]:
+        return (self.tree,), of(self.tree)
+
+    @classmethod
+    def tree_unflatten(cls, order: KeyOrder, children: tuple[PyTree]) -> "Ordered":
+        return cls(restore(children[0], order))

@@ -1,0 +1,162 @@
+"""Traces a function as it is now, and keeps the trace for as long as nothing that it reads changes.
+
+JAX keeps traces too, of each jitted helper and loop body, and never notices a changed global. So
+they are traced under a *revision*, which is part of the key of JAX's caches.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.extend
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from jaxrig import _jax_internals
+from jaxrig._config import state as settings
+from jaxrig._hardware import host_arrays
+from jaxrig._jaxpr import callbacks, changes, digest
+from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr.traversal import Array, inline
+
+T = TypeVar("T")
+
+_MOST_TRACES = 256
+_MOST_KEPT_BYTES = 2**28  # that traces have captured, apart from the latest two
+_MOST_STRANDED_BYTES = 2**30  # that JAX's traces of earlier revisions have captured
+_NOTABLE_BYTES = 2**20
+
+_revision = jax.make_user_context(default_value=None)
+
+
+class Traced(NamedTuple):
+    jaxpr: Jaxpr
+    """Its calls are inlined. It takes the captured arrays, and then the function's own inputs."""
+    captured: list[Array]
+    """Later writes to the user's arrays do not reach these."""
+    revision: Hashable
+    is_known: bool
+    """Whether the walk saw all that the function reads."""
+
+
+class _Entry(NamedTuple):
+    value: Any
+    captured_bytes: int
+    identities: list[int] | None
+    """The objects that its callbacks act on, if it has any."""
+    owner: weakref.ref[Any] | None
+    """When the user's function goes, so do the arrays that it captured."""
+
+
+class _Traces:
+    """The latest traces, which JAX clears with its own caches."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def get(self, key: Hashable, walk: Walk) -> Any:
+        if (entry := self._entries.pop(key, None)) is None:
+            return None
+        self._entries[key] = entry
+        return entry.value if entry.identities in (None, walk.identities) else None
+
+    def put(self, key: Hashable, walk: Walk, traced: Traced, value: Any) -> None:
+        identities = walk.identities if callbacks.any_in(traced.jaxpr) else None
+        owner = None
+        if traced.captured:
+            with contextlib.suppress(TypeError):  # there is none, or it has no weak references
+                owner = weakref.ref(walk.owner, lambda _: self._entries.pop(key, None))
+        self._entries[key] = _Entry(
+            value, sum(x.nbytes for x in traced.captured), identities, owner
+        )
+        total = 0
+        for age, (old, entry) in enumerate(reversed(list(self._entries.items()))):
+            total += entry.captured_bytes * (age >= 2)
+            if age >= _MOST_TRACES or (total > _MOST_KEPT_BYTES and entry.captured_bytes):
+                self._entries.pop(old, None)
+
+    def cache_clear(self) -> None:
+        self._entries.clear()
+
+
+_traces = _Traces()
+jax.extend.backend.register_backend_cache(_traces, "jaxrig's traces")
+_captured_by_jax: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def trace(
+    call: Callable[..., Sequence[Array]],
+    types: tuple[Any, ...],
+    reads: Sequence[Any],
+    key: Hashable,
+    build: Callable[[Traced], T],
+    *,
+    refuses_draws: bool = False,
+) -> T:
+    """Return `build` of the trace of `call` on these types, from an earlier call if that holds.
+
+    `reads` is the user's function, and then whatever else `call` reads that can change. `key` holds
+    the rest. With `refuses_draws`, a function that draws random numbers outside JAX is an error.
+    """
+    walk = Walk(*reads)
+    ours = settings.current("compiler_tuning"), settings.current("deterministic")  # nested calls'
+    key = key, types, _jax_internals.trace_context(), ours
+    state = None if _jax_internals.option("jax_disable_jit") else changes.state(walk)
+    if state is not None and (kept := _traces.get((key, state), walk)) is not None:
+        return kept  # type: ignore[no-any-return]
+
+    traced = _trace(call, types, walk)
+    if refuses_draws and walk.may_draw and _digest(traced) != _digest(_trace(call, types, walk)):
+        raise ValueError(
+            "The function draws random numbers from NumPy, SciPy or Python. It is traced only "
+            "once, so every item would get the same draws. Draw with jax.random from a key, as "
+            "jaxrig.replicate gives one, or draw beforehand and pass the numbers in."
+        )
+    value = build(traced)
+    if state is not None and not any(isinstance(x, jax.core.Tracer) for x in traced.captured):
+        walk = Walk(*reads)  # tracing may have filled a cache, or counted a call
+        if (state := changes.state(walk)) is not None:
+            _traces.put((key, state), walk, traced, value)
+    return value
+
+
+def revised(revision: Hashable) -> contextlib.AbstractContextManager[Any]:
+    """Within it, JAX uses only those of its traces that it made under the same revision."""
+    return contextlib.nullcontext() if revision is None else _revision(revision)
+
+
+def _trace(call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: Walk) -> Traced:
+    with revised(revision := changes.revision(walk)):
+        # A new object, of which JAX has no trace.
+        jaxpr, captured = inline(jax.make_jaxpr(functools.partial(call))(*types))
+    if revision is not None:
+        _free_earlier_revisions(captured)
+    return Traced(jaxpr, list(map(host_arrays.snapshot, captured)), revision, walk.is_complete)
+
+
+def _free_earlier_revisions(captured: list[Array]) -> None:
+    """JAX keeps a trace for each revision with the arrays that it captured, and drops only all."""
+    large = {
+        id(x): x
+        for x in captured
+        if not isinstance(x, jax.core.Tracer) and x.nbytes >= _NOTABLE_BYTES
+    }
+    buffers = {_buffer(x): x.nbytes for x in list(_captured_by_jax.values())}
+    stranded = buffers.keys() - set(map(_buffer, large.values()))
+    if sum(buffers[key] for key in stranded) > _MOST_STRANDED_BYTES:
+        _captured_by_jax.clear()
+        jax.clear_caches()
+    _captured_by_jax.update(large)
+
+
+def _buffer(x: Array) -> int:
+    return id(x) if isinstance(x, jax.Array) else int(np.asarray(x).ctypes.data)
+
+
+def _digest(traced: Traced) -> str:
+    places = range(len(traced.jaxpr.invars) - len(traced.captured))
+    inputs = [*map(digest.of_array, traced.captured), *map(str, places)]
+    return digest.of_jaxpr(traced.jaxpr, lambda callback: "", inputs)
