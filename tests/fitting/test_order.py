@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -34,6 +35,7 @@ def reloaded(best, path, **given):
 
 WAYS = {
     "fit": lambda path: fit(),
+    "a jitted model": lambda path: jaxrig.fit(jax.jit(line), X, Y, START, sigma=0.1),
     "fit_many": lambda path: jaxrig.fit_many(line, X, [Y, Y], START, sigma=0.1)[1],
     "own starts": lambda path: jaxrig.fit_many(line, X, [Y, Y], START, sigma=0.1, per_set="p0")[1],
     "minimize": lambda path: jaxrig.minimize(lambda p: 50 * sum((line(p, X) - Y) ** 2), START),
@@ -74,6 +76,17 @@ def test_bootstraps_and_derived_values_follow_too(tmp_path):
     assert spread.apply(lambda p: line(p, 0)).estimate == pytest.approx(7)
     assert [list(part) for part in fit().derive(dict)] == [NAMES] * 2
     assert list(jaxrig.map(lambda x: {"z": x, "a": x}, X)) == ["z", "a"]
+
+
+def test_a_new_x_goes_by_the_names_of_the_fitted_one():
+    columns = {"z": X, "a": X**2}
+    best = jaxrig.fit(
+        lambda p, x: sum(a * b for a, b in zip(p, x.values(), strict=True)), columns, 2 * X, [1, 1]
+    )
+    assert_allclose(best.predict({"a": X**2, "z": X}), 2 * X, atol=1e-6)
+    frame = pd.DataFrame(columns)
+    with pytest.raises(ValueError, match=r"columns \['a', 'z'\]"):
+        jaxrig.fit(lambda p, x: x @ p, frame, 2 * X, [1, 1]).predict(frame[["a", "z"]])
 
 
 def test_nested_dicts_and_a_joint_fit():

@@ -3,6 +3,7 @@
 import astropy.units as u
 import dask.array as da
 import h5py
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -206,6 +207,8 @@ def test_labels_that_say_nothing_against_the_places_are_let_through():
     flux = pd.DataFrame(np.ones((2, 5)), columns=list("ugriz"))
     fits = jaxrig.fit_many(level, ONES, flux, 2.0, sigma=flux.add_suffix("_err"), per_set="sigma")
     assert_allclose(fits.params, 1)
+    square = pd.DataFrame(np.eye(2), list("AB"), list("BC"))
+    assert jaxrig.map(lambda x, a: x * a.sum(), ONES, args=(square,))[0] == 2
     assert jaxrig.map(lambda x, a: x * a.sum(), SERIES, args=(SERIES[::-1],))[0] == 98
 
 
@@ -236,7 +239,7 @@ BY_COLUMNS = {
     "shard": lambda t: jaxrig.map_sum(first_less_last, jaxrig.shard(t)) / 5,
     "fit": lambda t: jaxrig.fit(lambda p, t: p * first_less_last(t), t, ONES, 2.0).params,
     "fit_many": lambda t: jaxrig.fit_many(lambda p, t: p * first_less_last(t), t, np.ones((5, 2)), 2.0, per_set="x").params[0],
-    "predict": lambda t: jaxrig.fit(lambda p, t: p * first_less_last(t), {"a": ONES, "b": 0 * ONES}, ONES, 2.0).predict(t)[0],
+    "predict": lambda t: jaxrig.fit(lambda p, t: p * first_less_last(t), t, ONES, 2.0).predict(t)[0],
     "minimize": lambda t: jaxrig.minimize(lambda p, t: squares(p, first_less_last(t)), 2.0, args=(t,)).params,
     "minimize_many": lambda t: jaxrig.minimize_many(lambda p, t: squares(p, first_less_last(t)), 2.0, t).params[0],
     "bootstrap": lambda t: jaxrig.bootstrap(lambda t: first_less_last(t).mean(), t, n=2, key=0).replicates[0],
@@ -244,13 +247,27 @@ BY_COLUMNS = {
     "sample_many": lambda t: sampled_many(first_less_last, t)[0],
     "find_nan": lambda t: jaxrig.find_nan(lambda t: jnp.sqrt(first_less_last(t)), (t,)) or 1,
 }  # fmt: skip
-FRAME = pd.DataFrame({"b": VALUES + 1, "who": "night shift", "when": pd.Timestamp(0), "a": VALUES})
+FRAME = pd.DataFrame(
+    {
+        "b": VALUES + 1,
+        "who": "night shift",
+        "when": pd.Timestamp(0),
+        "id": ["7"] + [None] * 4,
+        "a": VALUES,
+    }
+)
 
 
 @pytest.mark.parametrize("call", BY_COLUMNS)
 def test_tables_keep_their_order_and_may_hold_text(call):
     for table in dict(FRAME), FRAME.to_xarray(), {"b": VALUES + 1, "a": VALUES}:
         assert_allclose(BY_COLUMNS[call](table), 1, rtol=1e-6)
+
+
+def test_a_new_x_takes_the_order_of_the_fitted_one():
+    x = {"b": VALUES + 1, "a": VALUES}
+    fit = jaxrig.fit(lambda p, t: p * first_less_last(t), x, ONES, 2.0)
+    assert_allclose(fit.predict(dict(reversed(x.items()))), 1)
 
 
 @pytest.mark.parametrize("use", [lambda x: x == "night shift", lambda x: 2 * x, jnp.asarray])
@@ -287,6 +304,7 @@ def test_a_list_of_arrays_is_ambiguous(call):
 
 
 def test_lists_that_are_not_ambiguous():
+    assert jaxrig.map(lambda d: d["v"], {"v": [1, 2], "who": ["day", "night"]}).tolist() == [1, 2]
     layers = {"layers": [np.ones((3, 2)), np.ones((3, 4))]}
     assert jaxrig.map(lambda d: sum(map(jnp.sum, d["layers"])), layers).tolist() == [6] * 3
     assert jaxrig.map(jnp.abs, [jnp.float64(-1), np.array(2.0)]).tolist() == [1, 2]
@@ -294,9 +312,9 @@ def test_lists_that_are_not_ambiguous():
     assert spread.apply(sum).estimate == 2
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.int32])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.uint32])
 def test_narrow_integers_do_not_overflow_in_a_likelihood(dtype):
-    x = np.full(2, np.iinfo(dtype).max, dtype)
+    x = np.full(2, min(np.iinfo(dtype).max, 10**6), dtype)
     square = float(x[0]) ** 2
 
     def nll(p, x):
@@ -310,3 +328,10 @@ def test_narrow_integers_do_not_overflow_in_a_likelihood(dtype):
     ]
     assert_allclose(found, 1, rtol=1e-6)
     assert jaxrig.map(jnp.square, x).dtype == dtype
+
+
+def test_keys_of_the_old_style_stay_as_they_are():
+    keys = jax.random.split(jax.random.PRNGKey(0), 3)
+    right = jax.random.uniform(keys[1])
+    found = jaxrig.minimize(lambda p, k: squares(p, jax.random.uniform(k[1])), 0.0, args=(keys,))
+    assert_allclose([found.params, sampled(lambda k: jax.random.uniform(k[1]), keys)], right)

@@ -286,6 +286,55 @@ def a_global_in_a_module_of_equinox():
     return eqx.filter_jit(Scale()), set_global
 
 
+@change
+def a_method_of_an_equinox_module():
+    class Scale(eqx.Module):
+        gain: jax.Array
+
+        def apply(self, x):
+            return self.gain * x
+
+    held = {}
+    return lambda x: held["fn"](x), lambda gain: held.update(fn=Scale(jnp.array(gain)).apply)
+
+
+@change
+def another_of_two_known_objects():
+    kind = new_class()
+    detectors = {2.0: kind(), 3.0: kind()}
+    for gain, detector in detectors.items():
+        detector.gain = gain
+    held = {"all": [detector.__call__ for detector in detectors.values()]}
+    return lambda x: held["now"](x), lambda gain: held.update(now=detectors[gain])
+
+
+@change
+def an_argument_of_a_jitted_partial():
+    options = {}
+    fn = jax.jit(functools.partial(lambda x, options: options["gain"] * x, options=options))
+    return fn, functools.partial(options.__setitem__, "gain")
+
+
+@change
+def a_global_in_a_setter():
+    class Stage:
+        scale = property(lambda self: self.kept, lambda self, x: setattr(self, "kept", GAIN * x))
+
+    def fn(x):
+        (stage := Stage()).scale = x
+        return stage.scale
+
+    return fn, set_global
+
+
+@change
+def a_file_that_a_library_reads():
+    return (
+        lambda x: pd.read_fwf("gain.txt", header=None)[0][0] * x,
+        lambda gain: np.savetxt("gain.txt", [gain]),
+    )
+
+
 def step(i, x):
     return GAIN * x
 
@@ -335,7 +384,7 @@ def test_a_call_computes_what_the_code_says_now(call, tmp_path, monkeypatch):
             assert_allclose(CALLS[call](fn), gain, rtol=1e-6, err_msg=name)
 
 
-UNFORESEEN = "one_entry_of_a_large_dict", "the_environment", "a_file", "a_global_by_its_name"
+UNFORESEEN = "the_environment", "a_file", "a_file_that_a_library_reads", "a_global_by_its_name"
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -392,6 +441,17 @@ def test_the_right_hand_side_of_an_ode_is_traced_again(model):
     for gain in (2.0, 4.0):
         set_global(gain)
         assert_allclose(jaxrig.map(model, ONES, args=(t,))[0], np.exp(-t / gain), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_function_that_is_traced_at_every_call_is_compiled_once(compilations):
+    def fn(x):
+        return eqx.error_if(x, x < len(globals()) * 0, "negative")
+
+    jaxrig.map(fn, ONES)
+    compilations.clear()
+    assert jaxrig.map(fn, ONES).tolist() == [1, 1]
+    assert not compilations
 
 
 @pytest.mark.slow
@@ -463,7 +523,7 @@ def test_arrays_of_earlier_revisions_are_let_go(monkeypatch):
     assert sum(table() is not None for table in tables) <= 5
 
 
-GENERATOR = np.random.default_rng(0)
+GENERATOR, SERIES = np.random.default_rng(0), pd.Series(np.arange(99.0))
 
 
 @pytest.mark.parametrize(
@@ -475,6 +535,8 @@ GENERATOR = np.random.default_rng(0)
         lambda: np.random.default_rng().normal(),
         lambda: stats.norm.rvs(),
         lambda: random.random(),
+        lambda: np.random.choice([-1.0, 1.0]),
+        lambda series=SERIES: series.sample(3).mean(),
     ],
 )
 def test_draws_from_outside_jax_are_refused(draw):

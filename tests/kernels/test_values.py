@@ -181,7 +181,7 @@ def test_any_counts(mode):
         (lambda: kernels.chi2(np.ones(3), np.ones(3), np.ones((2, 3))), ValueError, "sigma"),
         (lambda: kernels.cstat(np.ones(3), np.ones(4)), ValueError, r"counts \(4,\)"),
         (lambda: kernels.cstat(1j, 1), TypeError, "complex"),
-        (lambda: kernels.cstat(1, ["a"]), TypeError, "counts=.* not an array of numbers"),
+        (lambda: kernels.cstat(1, ["a"]), TypeError, "counts is not an array of numbers"),
         (lambda: kernels.cstat(1, np.ma.masked_equal([0, 1], 0)), ValueError, "masked"),
         (
             lambda: kernels.glm_loglike([1], [[1]], [1], family="Poisson"),

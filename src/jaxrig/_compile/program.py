@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
+from jax.extend.core import Jaxpr, JaxprEqn, no_effects
 
 from jaxrig import _jax_internals
 from jaxrig._jaxpr.cost import CHEAP, Cost, estimate, of_equation, size_in_bytes
 from jaxrig._jaxpr.fingerprint import Fingerprint
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._jaxpr.traversal import Array, prune, variables
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -126,16 +126,16 @@ def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
     item, broadcast = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
     known, invariant, remaining = set(broadcast), [], []
     for eqn in jaxpr.eqns:
-        is_invariant = known.issuperset(_variables(eqn.invars)) and not _is_pinned(eqn)
+        is_invariant = known.issuperset(variables(eqn.invars)) and not _is_pinned(eqn)
         if is_invariant:
             known.update(eqn.outvars)
             invariant.append(eqn)
         if not is_invariant or eqn.primitive.name in CHEAP:
             remaining.append(eqn)
-    body_eqns, needed = _prune(remaining, jaxpr.outvars)
+    body_eqns, needed = prune(remaining, jaxpr.outvars)
     passed = [var for var in broadcast if var in needed]
     computed = [var for var in needed if var in known and var not in passed]
-    prologue_eqns, needed = _prune(invariant, computed)
+    prologue_eqns, needed = prune(invariant, computed)
     inputs = [var for var in broadcast if var in needed]
     return (
         jaxpr.replace(invars=inputs, outvars=computed, eqns=prologue_eqns, effects=no_effects),
@@ -146,19 +146,3 @@ def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
 def _is_pinned(eqn: JaxprEqn) -> bool:
     """Whether it must stay out of the prologue, which runs once and on one device."""
     return bool(eqn.effects or of_equation(eqn).mesh_devices)
-
-
-def _prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], dict[Var, None]]:
-    """The equations that the outputs need, and the variables that those need from outside."""
-    needed, kept = dict.fromkeys(_variables(outputs)), []
-    for eqn in reversed(eqns):
-        if eqn.effects or any(var in needed for var in eqn.outvars):
-            kept.append(eqn)
-            for var in eqn.outvars:
-                needed.pop(var, None)
-            needed.update(dict.fromkeys(_variables(eqn.invars)))
-    return kept[::-1], needed
-
-
-def _variables(atoms: Sequence[Any]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]

@@ -218,7 +218,9 @@ def minimize_many(
         [3.0, 5.0]
     """
     calls.check_options(options)
-    axes = SetAxes.of(data := trees.with_columns(data, "data"), set_axes, dim, "data")
+    axes = SetAxes.of(
+        data := trees.with_columns(data, "data", are_rows=True), set_axes, dim, "data"
+    )
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     sets = posing.minimize_many(nll, axes, options, data=data, args=args, per_set=per_set, **start)
     return _solve_many(sets, axes)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import reprlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -34,6 +34,7 @@ _SETS_FIRST = (
     " The axes that count the sets must come first in ys, so move a cube's spectral or time axis "
     "last with np.moveaxis. If x has a row for each set, name it in per_set."
 )
+_JITTED: type[Any] = type(jax.jit(abs))
 _NAMES_OF_PARAMS = ("p", "pars", "params", "parameters", "theta")
 _UNTRACEABLE = {
     jax.errors.TracerBoolConversionError: (
@@ -61,6 +62,7 @@ class Mean:
     data_layout: DataLayout
     is_many: bool
     x_units: frozenset[str]
+    x_columns: tuple[tuple[Hashable, ...], ...]
 
     def __call__(self, params: PyTree, x: PyTree) -> Array:
         found, data = call_model(self.model, self.layout, params, x), self.data_layout
@@ -176,7 +178,8 @@ def call_model(
 
     Likewise a sparse matrix of SciPy's becomes JAX's, unless the model calls SciPy's methods.
     """
-    params, forms = layout.complete(params), [functools.partial(_converted, integer=float)]
+    model, params = _keeping_order(model, layout), layout.complete(params)
+    forms = [functools.partial(_converted, integer=float)]
     if any(is_numeric(leaf) and _kind(leaf) in "iu" for leaf in _leaves(x)):
         forms.append(functools.partial(_converted, integer=int))
     if any(map(_is_scipy_sparse, _leaves(x))):
@@ -186,6 +189,11 @@ def call_model(
             jax.eval_shape(lambda: model(params, form(x)))  # noqa: B023
             return model(params, form(x))
     return model(params, forms[-1](x))
+
+
+def _keeping_order(fn: Any, layout: ParameterLayout) -> Any:
+    """`jax.jit` would sort the parameters' keys, and adds nothing inside a fit."""
+    return fn.__wrapped__ if layout.order and type(fn) is _JITTED else fn
 
 
 def _converted(x: PyTree, *, integer: type, keeps_scipy: bool = False) -> PyTree:
@@ -216,7 +224,8 @@ def _kind(x: Array) -> str:
 def _scalar(
     nll: Callable[..., Array], layout: ParameterLayout, params: PyTree, *args: PyTree
 ) -> jax.Array:
-    value = _as_result(nll(layout.complete(params), *trees.widened(args)), "nll")
+    at_params = functools.partial(_keeping_order(nll, layout), layout.complete(params))
+    value = _as_result(trees.call_widened(at_params, args), "nll")
     if value.shape:
         raise ValueError(f"nll returned shape {value.shape}. It must return the sum.")
     return value

@@ -29,20 +29,21 @@ Evaluate = Callable[[Frozen], Array]
 
 Checked = TypeVar("Checked", Problem, Sets)
 
-_FILLS = (0.3819660113, 0.6180339887)  # both suit a scale, a rate or a probability
+# Relative to the clamped value. The large shift passes a threshold that hides the small one.
+_SHIFTS = (0.05, 1000.0)
 _SETS_CHECKED = 8  # if all have the same indices
 
 
 def refuse(fn: Frozen, parameters: int, evaluate: Evaluate, name: str) -> None:
     """Raise if a clamped index changes the values of `fn`, whose last inputs are `parameters`."""
-    if (poisoned := _poisoned(fn.computation, parameters)) is None:
-        return
-    if not np.isnan(evaluate(Frozen(fn.captured, poisoned))).any():
+    has_lookups, test = _quick_test(fn.computation, parameters)
+    if not has_lookups or (test and not np.any(evaluate(Frozen(fn.captured, test)))):
         return
 
-    def matter(lookups: Sequence[Any]) -> bool:  # a NaN also passes through a weight of 0
-        first, second = (evaluate(_filled(fn, lookups, fill)) for fill in _FILLS)
-        return not np.array_equal(first, second, equal_nan=True)
+    def matter(lookups: Sequence[Any]) -> bool:
+        plain = np.asarray(evaluate(_shifted(fn, lookups, 0)))
+        others = (np.asarray(evaluate(_shifted(fn, lookups, shift))) for shift in _SHIFTS)
+        return any((np.isfinite(x) & (x != plain)).any() for x in others)
 
     lookups = _lookups(fn.computation, parameters)
     if matter(lookups):
@@ -84,11 +85,10 @@ def _failing_on_overrun(problem: Problem) -> Problem:
     if not (lookups := _lookups(deviance.computation, 1)):
         return problem
     with calls.solving():
-        poisoned, first, second = (
-            _near_the_start(problem, _filled(deviance, lookups, x)) for x in (np.nan, *_FILLS)
+        plain, other = (
+            _near_the_start(problem, _shifted(deviance, lookups, x)) for x in (0, _SHIFTS[0])
         )
-        rounding = jnp.finfo(first.dtype).eps ** 0.5 * jnp.abs(first)
-        overruns = jnp.isnan(poisoned) & (jnp.abs(first - second) > rounding)
+        overruns = jnp.abs(other - plain) > jnp.finfo(plain.dtype).eps ** 0.5 * jnp.abs(plain)
         field = "y" if isinstance(problem, Regression) else "start"
         spoilt = jnp.where(overruns, np.nan, getattr(problem, field))
     return dataclasses.replace(problem, **{field: spoilt})  # type: ignore[arg-type]
@@ -116,13 +116,15 @@ def _lookups(computation: Computation, parameters: int) -> list[Any]:
     return indices.lookups(computation.jaxpr, [i >= count - parameters for i in range(count)])
 
 
-def _filled(fn: Frozen, lookups: Sequence[Any], fill: float) -> Frozen:
-    return fn.rewritten(indices.filled(fn.computation.jaxpr, lookups, fill))
+def _shifted(fn: Frozen, lookups: Sequence[Any], shift: float) -> Frozen:
+    return fn.rewritten(indices.shifted(fn.computation.jaxpr, lookups, shift))
 
 
 @executables.cached
-def _poisoned(computation: Computation, parameters: int) -> Computation | None:
-    """The function with NaN for each index out of range, or `None` if it looks nothing up."""
-    if not (lookups := _lookups(computation, parameters)):
-        return None
-    return _filled(Frozen([], computation), lookups, np.nan).computation
+def _quick_test(computation: Computation, parameters: int) -> tuple[bool, Computation | None]:
+    """Whether it has lookups, and if it can be had, a function that says whether any overruns."""
+    lookups = _lookups(computation, parameters)
+    test = indices.any_overrun(computation.jaxpr, lookups) if lookups else None
+    return bool(lookups), None if test is None else Frozen([], computation).rewritten(
+        test
+    ).computation

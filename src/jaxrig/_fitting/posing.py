@@ -168,7 +168,7 @@ def _regression(
 ) -> tuple[Regression, Fields]:
     """What all sets share, and each set's own fields. A fault in the first is an error."""
     _check_call(model, "model")
-    reader, x_units = data.Reader(y, per_set), units.names(x)
+    reader, about_x = data.Reader(y, per_set), (units.names(x), labels.columns_of(x))
     shared, own_parameters = _parameters(dict.fromkeys(per_set, reader.sets), **given)
     layout = shared["layout"]
     fields, own = reader.read(x, likelihood, sigma, mask, layout)
@@ -182,7 +182,7 @@ def _regression(
     shared["x"], shared["weights"] = trees.copied((shared["x"], shared["weights"]))
 
     x = key_order.map_leaves(_one_row, own["x"]) if "x" in own else shared["x"]
-    mean = functions.Mean(model, layout, reader.layout, bool(per_set), x_units)
+    mean = functions.Mean(model, layout, reader.layout, bool(per_set), *about_x)
     frozen = functions.freeze_model(mean, x)
     x = without_static_leaves(x)
     shared |= {"model": frozen, "linearised": derivatives.of_model(frozen, layout, x)}

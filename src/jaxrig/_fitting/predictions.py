@@ -153,8 +153,11 @@ def of_curve(
         )
     units.warn_if_other(x, problem.model.function.x_units)
     labels.check({}, {"x": x})
+    if not (isinstance(source, Sets) and "x" in source.own):
+        labels.check_columns(x, problem.model.function.x_columns)
     x = trees.map_arrays(functools.partial(arrays.as_numbers, may_be_complex=True), x, "x")
-    quantity = Quantity.of(problem.model.function.model, problem.layout, trees.copied(x), "model")
+    x = key_order.restore(trees.copied(x), key_order.written(problem.model.examples[1]))
+    quantity = Quantity.of(problem.model.function.model, problem.layout, x, "model")
     _refuse_overruns(quantity, estimate)
     return evaluate(what, quantity, estimate, width)
 

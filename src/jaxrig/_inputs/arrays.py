@@ -76,13 +76,15 @@ def with_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
 
 
 def holds_numbers(value: Any) -> bool:
-    """Whether `as_array` could read an array of this type. An array of objects is tried."""
+    """Whether `as_array` could read an array of this type. Text counts if it is all numbers."""
+    if getattr(getattr(value, "dtype", None), "kind", "f") in "biufc":
+        return True
     try:
-        if getattr(getattr(value, "dtype", None), "kind", "f") not in "biufc":
-            _as_numbers(value, np.asarray(value), "")
+        is_missing = np.isnan(_as_numbers(value, objects := np.asarray(value), ""))
     except (TypeError, ValueError):
         return False
-    return True
+    has_text = any(isinstance(x, str) for x in objects.flat)
+    return not (is_missing.any() and (has_text or is_missing.all()))
 
 
 def _as_numbers(value: Any, array: np.ndarray, name: str) -> np.ndarray:
@@ -153,15 +155,17 @@ def in_native_order(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("=")) if is_swapped else array
 
 
-def widened(x: Any) -> Any:
-    """Give a JAX array of narrow integers the default width, so that arithmetic cannot overflow.
+def may_be_keys(x: Any) -> bool:
+    """Whether it has the type of keys from `jax.random.PRNGKey`."""
+    return getattr(x, "dtype", None) == np.uint32 and x.shape[-1:] == (2,)
 
-    Anything else stays as it is, as does a pair of uint32, which may be a `jax.random.PRNGKey`.
-    """
+
+def widened(x: Any) -> Any:
+    """Give a JAX array of narrow integers the default width, so that arithmetic cannot overflow."""
     if not isinstance(x, jax.Array) or not jnp.issubdtype(x.dtype, jnp.integer):
         return x
     wide = np.dtype(jax.dtypes.canonicalize_dtype(int))
-    if x.dtype.itemsize >= wide.itemsize or (x.dtype == np.uint32 and x.shape == (2,)):
+    if x.dtype.itemsize >= wide.itemsize:
         return x
     with jax.named_scope(WIDENED):
         return x.astype(wide)

@@ -1,7 +1,7 @@
 """Finds where a function looks up parameters by an index in the data, as in `level[group]`.
 
 JAX clamps such an index if it runs past the end. To see whether that matters, the function is
-evaluated with some other value in the place of each clamped one.
+evaluated with each clamped value shifted.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxrig._jaxpr import traversal
 from jaxrig._jaxpr.source import frames_of, line_of
@@ -23,6 +23,8 @@ PRIMITIVES = frozenset(("dynamic_slice", "gather"))
 
 def lookups(jaxpr: Jaxpr, varies: Sequence[bool]) -> list[JaxprEqn]:
     """The user's subscripts of an array that varies, by an index that does not.
+
+    If there are any, those of tables of integers count too, since they may give such an index.
 
     `varies` says which inputs are parameters. Random draws count as parameters too.
     """
@@ -41,7 +43,7 @@ def lookups(jaxpr: Jaxpr, varies: Sequence[bool]) -> list[JaxprEqn]:
         name, params = eqn.primitive.name, eqn.params
         if name in PRIMITIVES and _is_plain_subscript(eqn):
             found.pop(id(eqn), None)  # a later pass over a loop knows better
-            if operands[0] and not any(operands[1:]):
+            if (operands[0] or _gives_integers(eqn)) and not any(operands[1:]):
                 found[id(eqn)] = eqn
         if call := CALLS.get(name):
             return follow(params[call.callee], operands)
@@ -55,16 +57,20 @@ def lookups(jaxpr: Jaxpr, varies: Sequence[bool]) -> list[JaxprEqn]:
         return [any(operands) or name.startswith("random_")] * len(eqn.outvars)
 
     follow(jaxpr, varies)
-    return list(found.values())
+    return [] if all(map(_gives_integers, found.values())) else list(found.values())
 
 
 def _is_fixed(*_: Any) -> bool:
     return False
 
 
+def _gives_integers(eqn: JaxprEqn) -> bool:
+    return not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)  # type: ignore[attr-defined]
+
+
 def _is_plain_subscript(eqn: JaxprEqn) -> bool:
-    """Whether the user wrote `x[i]`, or `x.at[i].get()` with no mode, of an array of floats."""
-    if not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact) or not line_of(eqn):  # type: ignore[attr-defined]
+    """Whether the user wrote `x[i]`, or `x.at[i].get()` with no mode, of an array of numbers."""
+    if not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.number) or not line_of(eqn):  # type: ignore[attr-defined]
         return False
     frames = list(frames_of(eqn))
     place = next(i for i, frame in enumerate(frames) if not is_frameworks(frame.file))
@@ -73,31 +79,60 @@ def _is_plain_subscript(eqn: JaxprEqn) -> bool:
     return "_getitem" in names or "__getitem__" in names or ("get" in names and is_unchecked)
 
 
-def filled(jaxpr: Jaxpr, chosen: Collection[JaxprEqn], fill: float) -> Jaxpr:
-    """Return a jaxpr in which the chosen lookups give `fill` for an index that is out of range."""
+def any_overrun(jaxpr: Jaxpr, chosen: Sequence[JaxprEqn]) -> Jaxpr | None:
+    """Return a jaxpr that only says whether any of the lookups is out of range.
+
+    It is `None` if one lies inside a loop or another call.
+    """
+    if not set(map(id, chosen)) <= set(map(id, jaxpr.eqns)):
+        return None
+    operands = [x for eqn in chosen for x in eqn.invars[1:]]
+    eqns, _ = traversal.prune([eqn for eqn in jaxpr.eqns if eqn.outvars], operands)
+
+    def test(*inputs: Array) -> Array:
+        values = iter(jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns, outvars=operands), (), *inputs))
+        found = [_is_outside(eqn, [next(values) for _ in eqn.invars[1:]]) for eqn in chosen]
+        return jnp.array([x.any() for x in found]).any()
+
+    closed = jax.make_jaxpr(test)(*(x.aval for x in jaxpr.invars))
+    return None if closed.consts else closed.jaxpr
+
+
+def shifted(jaxpr: Jaxpr, chosen: Collection[JaxprEqn], shift: float) -> Jaxpr:
+    """Return a jaxpr in which the chosen lookups give another value for an index out of range."""
     places = set(map(id, chosen))
 
+    def replacement(eqn: JaxprEqn) -> Any:
+        with eqn.ctx.manager:
+            checked = jax.jit(functools.partial(_shift_if_outside, eqn, shift))
+            traced = jax.make_jaxpr(checked)(*(x.aval for x in eqn.invars))
+        return traced.eqns[-1].replace(invars=eqn.invars, outvars=eqn.outvars)
+
     def rule(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
-        return [_filling(eqn, fill) if id(eqn) in places else eqn for eqn in eqns]
+        return [replacement(eqn) if id(eqn) in places else eqn for eqn in eqns]
 
     rewritten: Jaxpr = traversal.rewrite(jaxpr, rule, everywhere=True)
     return rewritten
 
 
-def _filling(eqn: JaxprEqn, fill: float) -> JaxprEqn:
+def _shift_if_outside(eqn: JaxprEqn, shift: float, *operands: Array) -> Array:
+    """An integer becomes an index that is out of range too."""
+    (found,) = traversal.bind(eqn, operands)
+    if _gives_integers(eqn):
+        other = jnp.full_like(found, min(jnp.iinfo(found.dtype).max, 2**30))
+    else:
+        other = found + shift * jnp.where(found == 0, 1, jnp.abs(found))
+    return jnp.where(_is_outside(eqn, operands[1:]), other, found)
+
+
+def _is_outside(eqn: JaxprEqn, index: Sequence[Array]) -> Array:
+    """Whether each element that a lookup gives is from out of range."""
+    shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
     if eqn.primitive.name == "gather":
-        mode = lax.GatherScatterMode.FILL_OR_DROP
-        return eqn.replace(params=eqn.params | {"mode": mode, "fill_value": fill})  # type: ignore[no-any-return]
-    checked = jax.jit(functools.partial(_slice_or_fill, eqn.params["slice_sizes"], fill))
-    traced: ClosedJaxpr = jax.make_jaxpr(checked)(*(x.aval for x in eqn.invars))
-    return traced.eqns[-1].replace(invars=eqn.invars, outvars=eqn.outvars)  # type: ignore[no-any-return]
-
-
-def _slice_or_fill(sizes: tuple[int, ...], fill: float, x: Array, *starts: Array) -> Array:
-    found = lax.dynamic_slice(x, starts, sizes)
-    for start, size, length in zip(starts, sizes, x.shape, strict=True):
-        found = jnp.where((start < 0) | (start + size > length), fill, found)
-    return found
+        params = eqn.params | {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": True}
+        return eqn.primitive.bind(jnp.zeros(shape, bool), *index, **params)
+    ends = zip(index, eqn.params["slice_sizes"], shape, strict=True)
+    return jnp.array([(start < 0) | (start + size > length) for start, size, length in ends]).any()
 
 
 def refusal(lookup: JaxprEqn, function: str) -> ValueError:

@@ -4,7 +4,7 @@ The leaves stay in JAX's order, so programs and checkpoints do not depend on how
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrig._types import PyTree
 
-KeyOrder: TypeAlias = tuple[tuple[Hashable, ...], ...]
+KeyOrder: TypeAlias = tuple[tuple[Any, ...], ...]
 """The keys of each dict in a pytree, as they were written. It is empty if all are sorted."""
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 Tree = TypeVar("Tree")
@@ -21,9 +21,14 @@ _LONG = 64  # a longer list of numbers is not searched for dicts
 
 
 def of(tree: PyTree) -> KeyOrder:
-    if isinstance(tree, np.ndarray) or not (found := tuple(map(tuple, _dicts(tree)))):
+    if isinstance(tree, np.ndarray) or not (found := written(tree)):
         return ()
     return found if any(list(keys) != sorted(keys) for keys in found) else ()
+
+
+def written(tree: PyTree) -> KeyOrder:
+    """The keys of each dict, even if all are sorted."""
+    return tuple(map(tuple, _dicts(tree)))
 
 
 def restore(tree: Tree, order: KeyOrder) -> Tree:

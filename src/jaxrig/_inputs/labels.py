@@ -72,6 +72,22 @@ def check_rows(tree: PyTree, name: str, row_dims: Collection[Hashable]) -> None:
             _compare(a, b, are_matched_by_name=bool(row_dims))
 
 
+def columns_of(tree: PyTree) -> tuple[tuple[Hashable, ...], ...]:
+    """The columns of each data frame in a tree."""
+    leaves = jax.tree.leaves(tree, is_list_of_numbers)
+    return tuple(tuple(x.columns) for x in leaves if _is_labelled(x) and hasattr(x, "columns"))
+
+
+def check_columns(x: PyTree, fitted: tuple[tuple[Hashable, ...], ...]) -> None:
+    """Raise if a new `x` has a frame with some of the fitted one's columns in other places."""
+    for now, then in zip(columns_of(x), fitted, strict=False):
+        if now != then and set(now) & set(then):
+            raise ValueError(
+                f"x has the columns {list(now)}, but the fit's had {list(then)}, and they are "
+                "paired by their places. Put them in that order, or pass .to_numpy()."
+            )
+
+
 def _axes(
     tree: PyTree, name: str, is_lined_up: bool, row_dims: Collection[Hashable]
 ) -> Iterator[_Axis]:
@@ -116,7 +132,10 @@ def _compare(a: _Axis, b: _Axis, are_matched_by_name: bool) -> None:
     elif a.index is not None and b.index is not None and not a.index.equals(b.index):
         is_one_dim = bool(a.dims and b.dims) and (a.is_lined_up or b.is_lined_up)
         is_shared = a.index.to_flat_index().isin(b.index.to_flat_index())
-        if not is_one_dim and (_is_default(a.index) or _is_default(b.index)):
+        has_default = _is_default(a.index) or _is_default(b.index)
+        if a.owner == b.owner:  # as the two axes of a covariance
+            conflicts = is_shared.all() and not has_default
+        elif has_default and not is_one_dim:
             conflicts = is_shared.all()
         else:
             conflicts = is_shared.any() or is_one_dim or (a.is_leading and b.is_leading)

@@ -43,7 +43,8 @@ def count_missing(value: Any) -> int:
         return 0
     if hasattr(value, "columns"):
         return sum(count_missing(column) for _, column in value.items())
-    return 0 if value.dtype in (np.float32, np.float64) else int(value.isna().sum())
+    is_plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "fc"
+    return 0 if is_plain else int(value.isna().sum())
 
 
 def refusal(name: str, count: int) -> ValueError:

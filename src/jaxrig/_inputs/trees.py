@@ -44,9 +44,19 @@ def as_args(args: Any) -> tuple[Any, ...]:
     return tuple(args)
 
 
-def with_columns(tree: PyTree, name: str) -> PyTree:
-    """Return `tree` with each xarray `Dataset` as a dict, and each text column as a stand-in."""
-    if all(map(_is_plain, jax.tree.leaves(tree, is_list_of_numbers))):
+def with_columns(tree: PyTree, name: str, *, are_rows: bool = False) -> PyTree:
+    """Return `tree` with each xarray `Dataset` as a dict, and each text column as a stand-in.
+
+    If its arrays `are_rows`, a list of strings is a column too, and not a constant.
+    """
+
+    def is_text_list(node: Any) -> bool:
+        return are_rows and type(node) is list and bool(node) and isinstance(node[0], str)
+
+    def is_leaf(node: Any) -> bool:
+        return is_text_list(node) or is_list_of_numbers(node)
+
+    if all(_is_plain(x) and not is_text_list(x) for x in jax.tree.leaves(tree, is_leaf)):
         return tree
 
     def visit(path: Any, leaf: Any) -> Any:
@@ -54,10 +64,10 @@ def with_columns(tree: PyTree, name: str) -> PyTree:
         if isinstance(leaf, Mapping) and hasattr(leaf, "data_vars"):
             return with_columns(dict(leaf), own)
         is_column = path and isinstance(path[-1], jax.tree_util.DictKey)
-        is_text = is_column and not _is_plain(leaf) and not arrays.holds_numbers(leaf)
-        return TextColumn(own) if is_text else leaf
+        is_text = is_text_list(leaf) or not (_is_plain(leaf) or arrays.holds_numbers(leaf))
+        return TextColumn(own) if is_column and is_text else leaf
 
-    return key_order.map_with_paths(visit, tree, is_list_of_numbers)
+    return key_order.map_with_paths(visit, tree, is_leaf)
 
 
 def refuse_text(tree: PyTree) -> None:
@@ -133,6 +143,25 @@ def copied(tree: PyTree) -> PyTree:
     return key_order.map_leaves(copy, tree)
 
 
-def widened(tree: PyTree) -> PyTree:
+def widened(tree: PyTree, *, spares_keys: bool) -> PyTree:
     """Apply `arrays.widened` to each leaf, except the indices of a sparse matrix."""
-    return key_order.map_leaves(arrays.widened, tree, is_leaf=arrays.is_sparse)
+
+    def widen(x: Any) -> Any:
+        return x if spares_keys and arrays.may_be_keys(x) else arrays.widened(x)
+
+    return key_order.map_leaves(widen, tree, is_leaf=arrays.is_sparse)
+
+
+def may_hold_keys(tree: PyTree) -> bool:
+    return any(map(arrays.may_be_keys, jax.tree.leaves(tree)))
+
+
+def call_widened(fn: Callable[..., PyTree], args: tuple[PyTree, ...]) -> PyTree:
+    """Call a function on `widened` arguments. Pairs of uint32 are keys only if it needs them so."""
+    spares_keys = False
+    if may_hold_keys(args):
+        try:
+            jax.eval_shape(lambda: fn(*widened(args, spares_keys=False)))
+        except TypeError:
+            spares_keys = True
+    return fn(*widened(args, spares_keys=spares_keys))

@@ -1,11 +1,10 @@
 """The names that a piece of Python code reads and writes, from its bytecode."""
 
-import collections
 import dis
 import functools
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
@@ -20,6 +19,7 @@ class Names(NamedTuple):
 
     globals: tuple[str, ...]
     imports: tuple[str, ...]
+    """The modules that it imports, with leading dots if they are relative."""
     words: frozenset[str]
     """Every global and attribute that it reads."""
     strings: frozenset[str]
@@ -27,8 +27,8 @@ class Names(NamedTuple):
     """The variables and attributes that it only appends to."""
     written: frozenset[str]
     """The variables and attributes that it assigns, appends to, or sets an element of."""
-    may_draw: bool
-    """Whether it uses a `random` other than JAX's, as in `np.random.normal`, or SciPy's `rvs`."""
+    attributes: Mapping[str, set[str | None]]
+    """For each variable, the attribute that is taken of it at each use, or `None`."""
 
 
 @functools.lru_cache(4096)
@@ -38,27 +38,32 @@ def names_in(code: types.CodeType) -> Names:
     def operands(*operations: str) -> list[str]:
         return list(dict.fromkeys(step.argval for step in steps if step.opname in operations))
 
-    # For each name, the attribute that is taken of it at each use, or None.
-    uses: dict[str, set[str | None]] = collections.defaultdict(set)
-    has_random = False
+    uses: dict[str, set[str | None]] = {}
     for step, following in itertools.pairwise(steps):
-        attribute = following.argval if following.opname in _ATTRIBUTE_LOADS else None
-        has_random |= attribute == "random" and step.argval != "jax"
         if step.opname in _LOADS:
-            uses[step.argval].add(attribute)
+            attribute = following.argval if following.opname in _ATTRIBUTE_LOADS else None
+            uses.setdefault(step.argval, set()).add(attribute)
+    # The level of an import is loaded two steps before it.
+    imports = (
+        "." * a.argval + b.argval
+        for a, b in zip(steps, steps[2:], strict=False)
+        if b.opname == "IMPORT_NAME"
+    )
     targets = {_start(step) for step in steps if step.opname == "STORE_SUBSCR"}
     indexed = (step.argval for step in steps if step.opname in _LOADS and _start(step) in targets)
     appended = (name for name, attributes in uses.items() if attributes & _APPENDS)
     strings = (x for step in steps if step.opname == "LOAD_CONST" for x in _strings(step.argval))
     words = frozenset(operands(*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS))
+    if operands("MATCH_CLASS"):  # it takes attributes by `__match_args__`
+        words |= {"getattr"}
     return Names(
         globals=tuple(operands(*_GLOBAL_LOADS)),
-        imports=tuple(operands("IMPORT_NAME")),
+        imports=tuple(imports),
         words=words,
         strings=frozenset(strings),
         logs=frozenset(name for name, attributes in uses.items() if attributes <= _APPENDS),
         written=frozenset((*operands(*_STORES), *indexed, *appended)),
-        may_draw=has_random or "rvs" in words,
+        attributes=uses,
     )
 
 

@@ -38,8 +38,12 @@ def of_users(jaxpr: Jaxpr) -> list[Any]:
         callback
         for eqn in equations(jaxpr)
         if eqn.outvars and (callback := getattr(eqn.params.get("callback"), "callback_func", None))
-        if not str(getattr(callback, "__module__", "")).startswith("equinox._errors")
+        if not raises_for_equinox(callback)
     ]
+
+
+def raises_for_equinox(callback: Any) -> bool:
+    return str(getattr(callback, "__module__", "")).startswith("equinox._errors")
 
 
 def identity(callback: Any) -> str:
@@ -97,8 +101,6 @@ def _digests(walk: Walk) -> Iterator[tuple[str, str]]:
                     yield f"{leaf.co_qualname} ({PYTHON})", digest.of_constant(leaf)
                 case ("library", str(function), *_):
                     yield f"{name}.__name__", function
-                case np.ufunc():
-                    yield f"{name}.__name__", leaf.__name__
                 case _ if isinstance(leaf, SCALARS) and leaf is not None:  # None is not loaded yet
                     value = leaf.item() if isinstance(leaf, np.generic) else leaf
                     if not _is_of_this_run(value):

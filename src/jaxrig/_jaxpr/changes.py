@@ -30,7 +30,7 @@ def state(walk: Walk) -> Hashable:
 
 def revision(walk: Walk) -> Hashable:
     """A value that differs if the trace of any inner function could, or `None` if there is none."""
-    if not walk.is_complete:
+    if not walk.is_whole:
         return next(_counter)
     if not walk.inner:
         return None
@@ -46,7 +46,12 @@ def act_alike(first: Any, second: Any) -> bool:
     a, b = (Walk(fn, scope=Scope.BOUND) for fn in (first, second))
     # The same arrays have the same contents, so those need not be read.
     mine, theirs = ([(name, _token(x)) for name, x in w.leaves if not _is_array(x)] for w in (a, b))
-    return a.is_whole and b.is_whole and a.identities == b.identities and mine == theirs
+    return (
+        a.is_within_limits
+        and b.is_within_limits
+        and a.identities == b.identities
+        and mine == theirs
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ Their text would not do: it leaves out the contents of captured arrays, and name
 """
 
 import hashlib
+import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxrig._jaxpr import changes
+from jaxrig._jaxpr import callbacks, changes
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.reachable import Immutable
 from jaxrig._jaxpr.traversal import CALLS, open_inputs, walk
@@ -76,7 +77,10 @@ class _Callback:
 
     def __init__(self, flat: Any) -> None:
         self._form = type(flat), getattr(flat, "in_tree", None)
-        self._fn = flat.callback_func
+        self._fn = fn = flat.callback_func
+        if callbacks.raises_for_equinox(fn):  # each trace gives it a new traceback to show
+            messages = inspect.getclosurevars(fn).nonlocals.get("msgs", ())
+            self._fn = fn.__code__, *messages
 
     def __hash__(self) -> int:
         return hash(self._form)

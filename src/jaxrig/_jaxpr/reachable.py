@@ -5,44 +5,46 @@ and modules. It runs none of the user's code. `changes` uses it to tell whether 
 and `callbacks` to identify a host callback in another process.
 """
 
-import abc
 import contextlib
 import dataclasses
+import datetime
 import enum
 import functools
+import importlib.util
 import itertools
 import logging
+import marshal
 import re
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any, Generic
+from pathlib import PurePath
+from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 from jaxrig._jaxpr import bytecode, ownership
-from jaxrig._jaxpr.ownership import Origin
+from jaxrig._jaxpr.ownership import HIDING_WORDS, OUTSIDE_WORDS, Origin
 
 _MOST_LEAVES = 10_000
 _MOST_ENTRIES = 256  # of a container that is followed one entry at a time
+_MOST_SCALARS = 100_000  # of a longer one that holds nothing else
 
-_OUTSIDE_WORDS = frozenset(
-    """__import__ eval exec fromfile genfromtxt getdata globals import_module input load load_npz
-    loadmat loadtxt memmap now open open_dataarray open_dataset read read_csv read_excel read_hdf
-    read_json read_parquet read_pickle read_table""".split()  # noqa: SIM905
-)
-"""Functions of libraries and built-ins whose results the walk cannot foresee."""
 _REFLECTION = frozenset(("__dict__", "attrgetter", "getattr", "methodcaller", "vars"))
 """With these, code can read an attribute that it does not name."""
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NAMED_BY_LIBRARIES = ("expand", "log_prob", "sample", "support", "tree_flatten", "tree_unflatten")
 _WITHOUT_EFFECT = frozenset(
     """__annotate__ __annotate_func__ __delattr__ __getstate__ __hash__ __replace__ __repr__
-    __setattr__ __setstate__ _abc_impl""".split()  # noqa: SIM905
+    __setstate__ _abc_impl""".split()  # noqa: SIM905
+)
+_METADATA = frozenset(
+    "__annotations__ __doc__ __module__ __name__ __qualname__ __signature__".split()  # noqa: SIM905
 )
 
 
@@ -58,7 +60,8 @@ _EXACT_SCALARS = frozenset((str, bool, int, float, type(None)))
 _CONSTANTS = (
     *(jax.Device, jax.ShapeDtypeStruct, jax.core.AbstractValue, ClosedJaxpr, Jaxpr, Primitive),
     *(jax.sharding.AbstractMesh, jax.sharding.Mesh, jax.sharding.Sharding, jax.P),
-    *(np.dtype, np.ufunc, range, re.Pattern, logging.Logger, type(threading.RLock())),
+    *(np.dtype, range, PurePath, datetime.date, datetime.timedelta, re.Pattern),
+    *(logging.Logger, type(threading.RLock())),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
 )
@@ -93,18 +96,20 @@ class Walk:
         self.owner: Any = None
         """The first function or object of the user's."""
         self.written: set[str] = set()
+        self.is_within_limits = True
         self.is_whole = True
-        """Whether the walk stayed within its limits."""
+        """Whether it has found every function that could be called."""
         self.is_complete = True
         """Whether the leaves are all that the callable's results depend on."""
         self.has_tracers = False
+        self.generators: list[Any] = []
         self.may_draw = False
         """Whether it reaches a generator of random numbers other than JAX's."""
 
         self._scope, self._is_direct = scope, True
         self._package = ownership.installed_package(getattr(fn, "__module__", None))
         self._words: set[str] = set(_NAMED_BY_LIBRARIES)
-        self._seen: dict[int, tuple[str, Any]] = {}  # it keeps each alive, so that no id repeats
+        self._seen: dict[int, tuple[int, Any]] = {}  # it keeps each alive, so that no id repeats
         self._namespaces: list[tuple[str, Mapping[str, Any], set[str]]] = []
         try:
             self._visit("callback", fn)
@@ -113,7 +118,8 @@ class Walk:
                 self._visit("argument", value)
             self._visit_named_attributes()
         except _TooLargeError:
-            self.is_whole = False
+            self.is_within_limits = False
+        self.is_whole &= self.is_within_limits
         self.is_complete &= self.is_whole and not self.may_draw
 
     def _visit(self, name: str, value: Any) -> None:
@@ -129,13 +135,14 @@ class Walk:
             if value is self.owner:
                 self.inner.append(value)
         else:
-            self._seen[id(value)] = name, value
+            self._seen[id(value)] = len(self.leaves), value
             try:
                 _visitor_for(kind)(self, name, value)
             except _TooLargeError:
                 raise
             except Exception:  # an object may answer a look in any way it likes
-                self._unknown(name, value)
+                self._by_identity(name, value)
+                self.is_whole = False
 
     def _each(self, parts: Iterable[tuple[str, Any]]) -> None:
         for name, value in parts:
@@ -143,7 +150,13 @@ class Walk:
 
     def _unknown(self, name: str, value: Any, origin: Origin = Origin.OUTSIDE) -> None:
         self._by_identity(name, value)
-        self.is_complete = False
+        self._note_origin(origin)
+        is_generator = not (callable(value) or isinstance(value, types.ModuleType))
+        if origin is Origin.RANDOM and is_generator:
+            self.generators.append(value)
+
+    def _note_origin(self, origin: Origin) -> None:
+        self.is_complete &= origin not in (Origin.RANDOM, Origin.OUTSIDE)
         self.may_draw |= origin is Origin.RANDOM
 
     def _by_identity(self, name: str, value: Any) -> None:
@@ -172,42 +185,68 @@ class Walk:
 
     def _function(self, name: str, fn: types.FunctionType) -> None:
         module, code = fn.__globals__.get("__name__"), fn.__code__
-        origin, cells = ownership.of_module(module), _cells(fn)
         if not self._is_entered(module):  # it may wrap one of the user's
-            if origin in (Origin.RANDOM, Origin.OUTSIDE) or code.co_name in _OUTSIDE_WORDS:
-                self._unknown(name, fn, origin)
-            self.leaves.append((name, ("library", code.co_name, code)))
+            self._library_function(name, code.co_name, module, code)
             self._is_direct &= str(module).startswith("jaxrig.")
-            return self._each((f"{name}.{key}", value) for key, value in cells.items())
+            return self._each((f"{name}.{key}", value) for key, value in _cells(fn).items())
 
         names = bytecode.names_in(code)
         self._note_users(fn, is_inner=not self._is_direct)
         self._is_direct = False
         self.leaves.append((name, code))
-        self.identities.append(id(fn.__globals__))
         self.written |= names.written
-        self.may_draw |= names.may_draw
-        self.is_complete &= _OUTSIDE_WORDS.isdisjoint(names.words)
+        self.may_draw |= "rvs" in names.words  # SciPy's distributions use NumPy's generator
+        self.is_complete &= OUTSIDE_WORDS.isdisjoint(names.words)
+        self.is_whole &= HIDING_WORDS.isdisjoint(names.words)
         self._words.update(names.words, names.strings)
-        positional = code.co_varnames[: code.co_argcount]
-        variables = dict(zip(positional[::-1], (fn.__defaults__ or ())[::-1], strict=False))
-        variables |= fn.__kwdefaults__ or {}
-        for key, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-            if key in names.written:
-                self.identities.append(id(cell))
-            if key in cells and not (key in names.written and self._scope is Scope.BOUND):
-                variables[key] = cells[key]
+        variables = self._bound_variables(fn, names)
         if self._scope is not Scope.BOUND:
             variables |= {x: fn.__globals__[x] for x in names.globals if x in fn.__globals__}
             for imported in names.imports:
-                self.is_complete &= imported in sys.modules
-                self._visit(imported, sys.modules.get(imported))
+                self._import(imported, fn.__globals__.get("__package__"), names.words)
             if vars(fn):
                 self._namespaces.append((name, vars(fn), set()))
         for key, value in variables.items():
+            self._note_use(value, names.attributes.get(key, ()))
             is_log = key in names.logs and type(value) in (list, set)
             (self._by_identity if is_log else self._visit)(key, value)
         return None
+
+    def _bound_variables(self, fn: types.FunctionType, names: bytecode.Names) -> dict[str, Any]:
+        """A function's defaults and cells. A cell that it assigns to is known by its identity."""
+        code = fn.__code__
+        self.identities.append(id(fn.__globals__))
+        positional = code.co_varnames[: code.co_argcount]
+        found = dict(zip(positional[::-1], (fn.__defaults__ or ())[::-1], strict=False))
+        found |= (fn.__kwdefaults__ or {}) | _cells(fn)
+        for key, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+            if key in names.written:
+                self.identities.append(id(cell))
+                if self._scope is Scope.BOUND:
+                    found.pop(key, None)
+        return found
+
+    def _import(self, name: str, package: str | None, words: Collection[str]) -> None:
+        """An import inside a function, which also gives the packages above the module."""
+        name = importlib.util.resolve_name(name, package)
+        self.is_whole &= name in sys.modules
+        self._note_origin(ownership.of_use(name, words))
+        while name:
+            self._visit(name, sys.modules.get(name))
+            name = name.rpartition(".")[0]
+
+    def _note_use(self, value: Any, attributes: Collection[str | None]) -> None:
+        """Of a module, a function or a class that the user's code names."""
+        if isinstance(value, types.ModuleType):
+            self._note_origin(ownership.of_use(value.__name__, attributes))
+        elif isinstance(value, types.FunctionType | type) and ownership.is_library_function(value):
+            self._note_origin(ownership.of_use(value.__module__, [value.__name__]))
+
+    def _library_function(self, name: str, own_name: str, module: str | None, code: Any) -> None:
+        self.leaves.append((name, ("library", own_name, module, code)))
+        self._note_origin(ownership.of_module(module))
+        self.is_complete &= own_name not in OUTSIDE_WORDS
+        self.is_whole &= own_name not in HIDING_WORDS
 
     def _is_entered(self, module: str | None) -> bool:
         """Whether the code of a module is read. Only `ALL` enters other installed packages."""
@@ -225,20 +264,27 @@ class Walk:
         self._each([("self", method.__self__), (name, method.__func__)])
 
     def _built_in(self, name: str, fn: Any) -> None:
-        self.leaves.append((name, ("library", fn.__name__)))
-        is_extension = ownership.of_module(fn.__module__ or "builtins") is Origin.USER
-        self.is_complete &= not (is_extension or fn.__name__ in _OUTSIDE_WORDS)
+        self._library_function(name, fn.__name__, module := fn.__module__ or "builtins", None)
+        self.is_complete &= ownership.of_module(module) is not Origin.USER  # it is an extension's
         self._visit(f"{name}.__self__", fn.__self__)
 
     def _partial(self, name: str, partial: functools.partial[Any]) -> None:
         self.leaves.append((name, ("partial", type(partial))))
+        if not self._is_direct:
+            self.inner.append(partial)
         self._each([(name, partial.func), (f"{name}.args", partial.args)])
         self._each(partial.keywords.items())
 
     def _descriptor(self, name: str, descriptor: Any) -> None:
         self.leaves.append((name, ("a", type(descriptor))))
-        is_property = isinstance(descriptor, property)
-        self._visit(name, descriptor.fget if is_property else descriptor.__func__)
+        if isinstance(descriptor, property):
+            self._each([(name, descriptor.fget), (name, descriptor.fset)])
+        else:
+            self._visit(name, descriptor.__func__)
+
+    def _ufunc(self, name: str, ufunc: np.ufunc) -> None:
+        self._library_function(name, ufunc.__name__, "numpy", ufunc)
+        self.is_whole &= "vectorized" not in ufunc.__name__  # as from `np.frompyfunc`
 
     def _reference(self, name: str, reference: weakref.ref[Any]) -> None:
         self._visit(name, reference())
@@ -263,9 +309,10 @@ class Walk:
         self.leaves.append((name, ("a", type(items), len(items))))
         if isinstance(items, list | tuple):
             self.leaves.append((f"len({name})", len(items)))
-            if len(items) > _MOST_ENTRIES and set(map(type, items)) in ({float}, {int}):
-                return self._leaf(name, np.array(items))
-        self.is_whole &= len(items) <= _MOST_ENTRIES
+        if _MOST_ENTRIES < len(items) <= _MOST_SCALARS and _holds_only_scalars(items):
+            # Version 2 of marshal does not record which of the values are the same object.
+            return self._leaf(name, xxhash.xxh3_128_hexdigest(marshal.dumps(items, 2)))  # type: ignore[arg-type]
+        self.is_within_limits &= len(items) <= _MOST_ENTRIES
         self._each(itertools.islice(self._entries(name, items), _MOST_ENTRIES))
         if type(items).__module__ != "builtins":
             self._visit(f"{name}.default_factory", getattr(items, "default_factory", None))
@@ -288,9 +335,8 @@ class Walk:
 
     def _module(self, name: str, module: types.ModuleType) -> None:
         self.leaves.append((name, ("module", module.__name__)))
-        if (origin := ownership.of_module(module.__name__)) in (Origin.RANDOM, Origin.OUTSIDE):
-            self._unknown(name, module, origin)
-        elif self._scope is not Scope.BOUND and self._is_entered(module.__name__):
+        self._note_origin(ownership.of_module(module.__name__))
+        if self._scope is not Scope.BOUND and self._is_entered(module.__name__):
             self._namespaces.append((name, vars(module), {"__builtins__"}))
             self._words.add("__getattr__")
             self.inner.append(module)
@@ -300,6 +346,7 @@ class Walk:
         if ownership.of_module(kind.__module__) is Origin.USER:
             self._words.update(_CONSTRUCTORS)
             self.inner.append(kind)
+            self._members(name, type(kind))
         self._members(name, kind)
 
     def _members(self, name: str, kind: type) -> None:
@@ -309,10 +356,10 @@ class Walk:
             return self._unknown(name, kind, origin)
         if origin is not Origin.USER or self._scope is Scope.BOUND:
             return None
-        are_all_read = self._scope is Scope.ALL and _extends_library(kind)
+        are_all_read = self._scope is Scope.ALL and ownership.extends_library(kind)
         for base in kind.__mro__:
             if self._is_entered(base.__module__) and ~id(base) not in self._seen:
-                self._seen[~id(base)] = name, base
+                self._seen[~id(base)] = 0, base
                 self._namespaces.append((base.__qualname__, vars(base), set()))
                 self._words.update(_read_unnamed(vars(base), are_all_read))
         return None
@@ -320,10 +367,8 @@ class Walk:
     def _instance(self, name: str, value: Any) -> None:
         kind: type = type(value)
         origin = ownership.of_module(kind.__module__)
-        if origin is not Origin.USER and _is_library_function(value):
-            self.leaves.append((name, ("library", value.__name__, value.__module__)))
-            self.may_draw |= ownership.of_module(value.__module__) is Origin.RANDOM
-            self.is_complete &= value.__name__ not in _OUTSIDE_WORDS
+        if origin is not Origin.USER and ownership.is_library_function(value):
+            self._library_function(name, value.__name__, value.__module__, None)
         elif origin in (Origin.RANDOM, Origin.OUTSIDE) or isinstance(value, Iterator):
             self._unknown(name, value, origin)
         elif kind.__module__.startswith("jaxrig.") and dataclasses.is_dataclass(value):
@@ -340,18 +385,22 @@ class Walk:
         if self._scope is not Scope.BOUND:
             self._note_users(value, is_inner=True)
             is_node = dataclasses.is_dataclass(kind) or not jax.tree_util.all_leaves([value])
-            self._attributes(name, value, is_node or _extends_library(kind))
+            self._attributes(name, value, is_node or ownership.extends_library(kind))
             if self._scope is Scope.ALL and ownership.has_native_state(kind):
                 self._pickled_state(name, value)
 
     def _library_instance(self, name: str, value: Any) -> None:
         kind: type = type(value)
-        self._is_direct &= not callable(value) or kind.__module__.startswith("jaxrig.")
+        if callable(value) and not kind.__module__.startswith("jaxrig."):
+            self._is_direct = False
+            self.inner.append(value)
         is_native = ownership.has_native_state(kind)
         if callable(value) and is_native and hasattr(value, "__wrapped__"):  # as from `jax.jit`
             memoised = hasattr(value, "cache_info") and value.cache_info().currsize
             self.leaves.append((name, ("wrapper", kind, memoised)))
             self._visit(name, value.__wrapped__)
+            given = {k: x for k, x in getattr(value, "__dict__", {}).items() if k[0] != "_"}
+            self._namespaces.append((name, given, set()))
         elif callable(value) and not is_native:
             self._attributes(name, value, are_all_read=True)
         elif self._scope is Scope.BOUND:
@@ -373,7 +422,7 @@ class Walk:
         attributes, is_users = (own or {}) | slots, self._is_entered(type(value).__module__)
         self._members(name, type(value))
         if are_all_read and (self._scope is Scope.ALL or not is_users):
-            self._each((f"{name}.{k}", x) for k, x in attributes.items() if not _is_special(k))
+            self._each((f"{name}.{k}", x) for k, x in attributes.items() if k not in _METADATA)
         else:
             self._namespaces.append((name, attributes, set()))
 
@@ -386,10 +435,12 @@ class Walk:
             is_reflective = self._scope is Scope.ALL and not _REFLECTION.isdisjoint(self._words)
             for name, namespace, visited in self._namespaces:
                 keys = self._words.intersection(namespace)
+                keys.update(key for key in self.written if type(namespace.get(key)) is property)
                 if is_reflective:
-                    keys.update(key for key in namespace if not _is_special(key))
+                    keys.update(key for key in namespace if not key.startswith("__"))
                 for key in sorted(keys - visited - _WITHOUT_EFFECT):
                     visited.add(key)
+                    self._note_use(namespace[key], self._words)
                     self._visit(f"{name}.{key}", namespace[key])
 
 
@@ -405,6 +456,7 @@ def _visitor_for(kind: type) -> Callable[[Walk, str, Any], None]:
         (types.BuiltinFunctionType, Walk._built_in),
         (functools.partial, Walk._partial),
         ((property, staticmethod, classmethod), Walk._descriptor),
+        (np.ufunc, Walk._ufunc),
         (weakref.ref, Walk._reference),
         (jax.tree_util.PyTreeDef, Walk._structure),
         ((dict, types.MappingProxyType, list, tuple, set, frozenset), Walk._container),
@@ -422,8 +474,9 @@ def _cells(fn: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def _is_special(key: str) -> bool:
-    return key.startswith("__") and key != "__wrapped__"
+def _holds_only_scalars(items: Any) -> bool:
+    values = itertools.chain(items, items.values()) if type(items) is dict else items
+    return type(items) in (dict, list, tuple) and _EXACT_SCALARS.issuperset(map(type, values))
 
 
 def _read_unnamed(members: Mapping[str, Any], are_all_read: bool) -> Iterator[str]:
@@ -434,20 +487,6 @@ def _read_unnamed(members: Mapping[str, Any], are_all_read: bool) -> Iterator[st
                 yield key
         elif callable(member) and (are_all_read or key not in _CONSTRUCTORS):
             yield key
-
-
-def _extends_library(kind: type) -> bool:
-    """Whether a class inherits code that the walk does not read."""
-    bases = (base for base in kind.__mro__ if base not in (object, abc.ABC, Generic))
-    return any(ownership.of_module(base.__module__) is not Origin.USER for base in bases)
-
-
-def _is_library_function(value: Any) -> bool:
-    """Whether it is callable, and is what a library's module holds under its name."""
-    module = getattr(value, "__module__", None) if callable(value) else None
-    if not isinstance(module, str) or ownership.of_module(module) is Origin.USER:
-        return False
-    return getattr(sys.modules.get(module), str(getattr(value, "__name__", "")), None) is value
 
 
 @functools.cache

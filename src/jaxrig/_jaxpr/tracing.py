@@ -6,6 +6,8 @@ they are traced under a *revision*, which is part of the key of JAX's caches.
 
 import contextlib
 import functools
+import pickle
+import random
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -28,6 +30,7 @@ _MOST_TRACES = 256
 _MOST_KEPT_BYTES = 2**28  # that traces have captured, apart from the latest two
 _MOST_STRANDED_BYTES = 2**30  # that JAX's traces of earlier revisions have captured
 _NOTABLE_BYTES = 2**20
+_MOST_REPEATS = 20  # of a trace that draws, since two tosses of a coin may agree
 
 _revision = jax.make_user_context(default_value=None)
 
@@ -108,15 +111,18 @@ def trace(
     if state is not None and (kept := _traces.get((key, state), walk)) is not None:
         return kept  # type: ignore[no-any-return]
 
+    before = _states_of_generators(walk)
     traced = _trace(call, types, walk)
-    if refuses_draws and walk.may_draw and _digest(traced) != _digest(_trace(call, types, walk)):
+    may_draw = walk.may_draw or _states_of_generators(walk) != before
+    if refuses_draws and may_draw and _differs_again(traced, call, types, walk):
         raise ValueError(
             "The function draws random numbers from NumPy, SciPy or Python. It is traced only "
             "once, so every item would get the same draws. Draw with jax.random from a key, as "
             "jaxrig.replicate gives one, or draw beforehand and pass the numbers in."
         )
     value = build(traced)
-    if state is not None and not any(isinstance(x, jax.core.Tracer) for x in traced.captured):
+    has_tracers = any(isinstance(x, jax.core.Tracer) for x in traced.captured)
+    if state is not None and not (may_draw or has_tracers):
         walk = Walk(*reads)  # tracing may have filled a cache, or counted a call
         if (state := changes.state(walk)) is not None:
             _traces.put((key, state), walk, traced, value)
@@ -135,6 +141,25 @@ def _trace(call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: W
     if revision is not None:
         _free_earlier_revisions(captured)
     return Traced(jaxpr, list(map(host_arrays.snapshot, captured)), revision, walk.is_complete)
+
+
+def _states_of_generators(walk: Walk) -> bytes:
+    """Of those that it reaches, and of the global ones, from which any library may draw."""
+    known = [x for x in walk.generators if not isinstance(x, random.SystemRandom)]
+    return pickle.dumps([np.random.get_state(), random.getstate(), known])
+
+
+def _differs_again(
+    first: Traced, call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: Walk
+) -> bool:
+    """Whether a later trace differs from the first. A function may draw once and keep the draws."""
+    for _ in range(_MOST_REPEATS):
+        before = _states_of_generators(walk)
+        if _digest(_trace(call, types, walk)) != _digest(first):
+            return True
+        if _states_of_generators(walk) == before:
+            break
+    return False
 
 
 def _free_earlier_revisions(captured: list[Array]) -> None:

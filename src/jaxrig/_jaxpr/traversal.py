@@ -173,6 +173,22 @@ def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False, everywhere: b
     return visit(holder)
 
 
+def prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], dict[Var, None]]:
+    """The equations that the outputs need, and the variables that those need from outside."""
+    needed, kept = dict.fromkeys(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or any(var in needed for var in eqn.outvars):
+            kept.append(eqn)
+            for var in eqn.outvars:
+                needed.pop(var, None)
+            needed.update(dict.fromkeys(variables(eqn.invars)))
+    return kept[::-1], needed
+
+
+def variables(atoms: Sequence[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
 def optimization_barrier(operand: Var, result: Var) -> JaxprEqn:
     eqn: JaxprEqn = new_jaxpr_eqn(
         [operand], [result], jax.lax.optimization_barrier_p, {}, no_effects

@@ -70,9 +70,11 @@ class Frozen:
         )
 
     def rewritten(self, jaxpr: Jaxpr) -> "Frozen":
-        """The function that another jaxpr computes from the same inputs."""
-        changes = {"jaxpr": jaxpr, "fingerprint": Fingerprint([jaxpr], None), "live": None}
-        return Frozen(self.captured, dataclasses.replace(self.computation, **changes))  # type: ignore[arg-type]
+        """The function of the same inputs that gives the first result of another jaxpr."""
+        jaxpr, leaf = jaxpr.replace(outvars=jaxpr.outvars[:1]), jax.tree.structure(0)
+        return Frozen(
+            self.captured, Computation(jaxpr, Fingerprint([jaxpr], None), leaf, (), None, None)
+        )
 
     def inputs(self, *args: PyTree) -> list[Array]:
         return [*self.captured, *numeric_leaves(args)]

@@ -171,7 +171,7 @@ def checked(xs: PyTree, args: Any, name: str = "xs") -> tuple[PyTree, tuple[Any,
     # A tiny call must stay quick, and an iterator is refused later.
     if all(type(x) in _PLAIN for x in (xs, *args)) or isinstance(xs, Iterator):
         return xs, args
-    xs, args = trees.with_columns(xs, name), trees.with_columns(args, "args")
+    xs, args = trees.with_columns(xs, name, are_rows=True), trees.with_columns(args, "args")
     trees.refuse_lists_of_arrays(xs, name)
     labels.check({name: xs}, {"args": args})
     return xs, args

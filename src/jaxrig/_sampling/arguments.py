@@ -32,6 +32,8 @@ class Call(NamedTuple):
     """For many sets, the first argument, with a row for each."""
     state: Any = None
     """Once it is frozen, a `Static` that stands for all that the model can read."""
+    spares_keys: Any = None
+    """A `Static` if the model needs its pairs of uint32 as they are, for keys."""
 
     @classmethod
     def of(cls, model: Callable[..., Any], args: Any, kwargs: Any, data: PyTree = None) -> Self:
@@ -48,7 +50,8 @@ class Call(NamedTuple):
     def of_set(self, index: Array | None) -> "Call":
         """The call for one set, or for the only one, as the model gets it."""
         row = () if self.data is None else (jax.tree.map(lambda x: x[index], self.data),)
-        return Call(self.model, *trees.widened(((*row, *self.args), self.kwargs)))
+        given = (*row, *self.args), self.kwargs
+        return Call(self.model, *trees.widened(given, spares_keys=self.spares_keys is not None))
 
 
 @jax.tree_util.register_static
@@ -149,7 +152,7 @@ def as_data(data: PyTree, call: Call | None = None, init: Any = None) -> tuple[P
             is_leaf=trees.is_list_of_numbers,
         )
 
-    data = trees.with_columns(_in_order(data), "data")
+    data = trees.with_columns(_in_order(data), "data", are_rows=True)
     labels.check({"data": data}, {"args": call.args, "kwargs": call.kwargs} if call else {})
     if isinstance(init, Mapping):
         labels.check({"data": data}, {"init": dict(init)}, are_rows_apart=False)

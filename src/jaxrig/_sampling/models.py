@@ -14,12 +14,13 @@ from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
 from jaxrig._fitting import calls, functions, overruns
+from jaxrig._inputs import trees
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array
 from jaxrig._sampling import arguments
-from jaxrig._sampling.arguments import Call
+from jaxrig._sampling.arguments import Call, Static
 
 Site = Mapping[str, Any]
 Shape = tuple[int, ...]
@@ -108,6 +109,12 @@ def _survey(call: Call, index: Array) -> tuple[Array, _Survey]:
     )
 
 
+def _surveyed(call: Call) -> Frozen | None:
+    with tolerating_failure():
+        return frozen.freeze(_survey, call, np.uint32(0))
+    return None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
     call: Call
@@ -124,10 +131,10 @@ class Snapshot:
     @classmethod
     def of(cls, call: Call) -> Self:
         """It knows no sites if the model cannot run alone. Its kernel will say why, or mend it."""
-        call, traced, found = arguments.freeze_call(call), None, _Survey()
-        with tolerating_failure():
-            traced = frozen.freeze(_survey, call, np.uint32(0))
-            found = traced.computation.results.unflatten([None])[1]
+        call = arguments.freeze_call(call)
+        if (traced := _surveyed(call)) is None and trees.may_hold_keys(call):
+            traced = _surveyed(call := call._replace(spares_keys=Static(True)))
+        found = traced.computation.results.unflatten([None])[1] if traced else _Survey()
         plates = {name: list(names) for name, names in found.plates}
         return cls(
             call, dict(found.shapes), [*found.observed], dict(found.likelihood), plates, traced
@@ -150,7 +157,7 @@ class Snapshot:
 
 
 def _log_densities(index: Array, survey: Frozen, call: Call) -> Array:
-    return survey(call, index)[0]
+    return survey(call, index)
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def bootstrap(
     functions.check_callable(statistic, "statistic")
     calls.warn_of_float32("Resampling", "rounds the data to 7 digits, which can hide their scatter")
     units.warn_if_mixed(data=data)
-    data, args = trees.with_columns(data, "data"), trees.with_columns(args, "args")
+    data, args = trees.with_columns(data, "data", are_rows=True), trees.with_columns(args, "args")
     labels.check({}, {"args": args})
     named, structure = _samples(data, paired)
     samples = [_read(sample, name) for name, sample in named.items()]
@@ -145,7 +145,8 @@ def _evaluate(
     samples: Samples,
     args: tuple[Any, ...],
 ) -> PyTree:
-    result = statistic(key_order.restore(structure.unflatten(samples), order), *trees.widened(args))
+    data = key_order.restore(structure.unflatten(samples), order)
+    result = trees.call_widened(functools.partial(statistic, data), args)
     if isinstance(result, Fit):
         params = result._about.layout.in_order(result._estimate.params)
         return whole_or_nan(params, jnp.all(result.converged))
