@@ -110,6 +110,8 @@ def pytest_sessionstart(session):
         if programs:
             shared_programs.trim(programs)
     if session.config.getoption("numprocesses", None):
+        # XLA compiles on new threads, and glibc would keep a compilation's memory in 16 arenas.
+        os.environ["MALLOC_ARENA_MAX"] = "2"
         return  # the workers would inherit the settings, and they make their own
     gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
     if programs:

@@ -19,6 +19,7 @@ _SETTINGS = (
     "JAX",
     "_JAXRIG",
     "XLA_",
+    "MALLOC_",
     "TRITON_INTERPRET",
     "PJRT_",
     "NPROC",

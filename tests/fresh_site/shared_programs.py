@@ -51,9 +51,9 @@ def _unoptimised(options):
     from jaxrig._versions import QUICKEST_CPU_COMPILE
 
     options = copy.deepcopy(options)
-    options.env_option_overrides = [
-        *(dict(options.env_option_overrides) | dict(QUICKEST_CPU_COMPILE)).items()
-    ]
+    overrides = dict(options.env_option_overrides) | dict(QUICKEST_CPU_COMPILE)
+    overrides["xla_cpu_parallel_codegen_split_count"] = 1  # the other cores are busy
+    options.env_option_overrides = [*overrides.items()]
     return options
 
 

@@ -490,6 +490,18 @@ def test_a_model_in_an_installed_package(tmp_path, monkeypatch):
         assert jaxrig.map(package.fn, ONES)[0] == package.gain
 
 
+def test_a_function_that_changes_what_it_reads_sees_that_at_the_next_call():
+    queue, total, state = [3, 2, 1], np.zeros(()), {"gain": 0.0}
+
+    def raise_gain():
+        state["gain"] += 1
+        return state["gain"]
+
+    for advance in queue.pop, lambda: float(np.add(total, 1, out=total)), raise_gain:
+        found = [jaxrig.map(lambda x, f=advance: x * f(), ONES)[0] for _ in range(3)]
+        assert found == [1, 2, 3]
+
+
 def test_a_callback_acts_on_the_object_of_this_call():
     @dataclasses.dataclass
     class Count:

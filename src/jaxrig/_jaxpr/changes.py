@@ -16,16 +16,27 @@ from jaxrig._jaxpr.reachable import SCALARS, Immutable, Scope, Walk
 
 _LARGEST_READ_FILE_BYTES = 2**26
 
+State = tuple[tuple[str, Hashable], ...]
+
 _counter = itertools.count()
 _serials: dict[int, int] = {}
 
 
-def state(walk: Walk) -> Hashable:
+def state(walk: Walk) -> State | None:
     """A value that differs if any leaf does, or `None` if the walk cannot tell.
 
     It keeps no array or function of the user's alive.
     """
     return _tokens(walk) if walk.is_complete and not walk.has_tracers else None
+
+
+def has_only_grown(walk: Walk, before: State, after: State) -> bool:
+    """Whether the leaves of a walk have since changed only as counters, logs and caches do."""
+    names, kept = {name for name, _ in after}, set(after)
+    return all(
+        name in names if leaf is None or type(leaf) in (bool, int, tuple) else token in kept
+        for (name, leaf), token in zip(walk.leaves, before, strict=True)
+    )
 
 
 def revision(walk: Walk) -> Hashable:
@@ -46,12 +57,8 @@ def act_alike(first: Any, second: Any) -> bool:
     a, b = (Walk(fn, scope=Scope.BOUND) for fn in (first, second))
     # The same arrays have the same contents, so those need not be read.
     mine, theirs = ([(name, _token(x)) for name, x in w.leaves if not _is_array(x)] for w in (a, b))
-    return (
-        a.is_within_limits
-        and b.is_within_limits
-        and a.identities == b.identities
-        and mine == theirs
-    )
+    are_comparable = a.is_within_limits and b.is_within_limits
+    return are_comparable and a.identities == b.identities and mine == theirs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +74,7 @@ class Pinned(Immutable):
         return cls(next(_counter) if found is None else (found, *walk.identities), revision(walk))
 
 
-def _tokens(walk: Walk) -> tuple[Hashable, ...]:
+def _tokens(walk: Walk) -> State:
     return tuple([(name, _token(leaf)) for name, leaf in walk.leaves])
 
 

@@ -123,9 +123,9 @@ def trace(
     value = build(traced)
     has_tracers = any(isinstance(x, jax.core.Tracer) for x in traced.captured)
     if state is not None and not (may_draw or has_tracers):
-        walk = Walk(*reads)  # tracing may have filled a cache, or counted a call
-        if (state := changes.state(walk)) is not None:
-            _traces.put((key, state), walk, traced, value)
+        after = changes.state(later := Walk(*reads))  # the function may have changed what it reads
+        if after is not None and changes.has_only_grown(walk, state, after):
+            _traces.put((key, after), later, traced, value)
     return value
 
 
