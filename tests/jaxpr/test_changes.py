@@ -502,6 +502,16 @@ def test_a_function_that_changes_what_it_reads_sees_that_at_the_next_call():
         assert found == [1, 2, 3]
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_an_array_that_is_edited_and_then_made_anew(shape):
+    held = {"table": np.ones(shape)}
+    helper = jax.jit(lambda x: (x * held["table"]).max())
+    assert jaxrig.map(helper, ONES)[0] == jaxrig.map(lambda x: helper(x), ONES)[0] == 1
+    held["table"] *= 2
+    held["table"] = np.ones(shape)
+    assert jaxrig.map(lambda x: -helper(x), ONES)[0] == -1
+
+
 def test_a_callback_acts_on_the_object_of_this_call():
     @dataclasses.dataclass
     class Count:
@@ -519,6 +529,15 @@ def test_a_callback_acts_on_the_object_of_this_call():
         jaxrig.map(fn, ONES, args=(count,))
     jax.effects_barrier()
     assert counts == [Count(2)] * 2
+
+
+def test_a_callback_in_a_jitted_helper_acts_on_the_present_object():
+    held, logs = {}, [[], []]
+    helper = jax.jit(lambda x: jax.debug.callback(held["log"].append, x) or x)
+    for held["log"] in logs:
+        jaxrig.map(lambda x: helper(x), ONES)
+        jax.effects_barrier()
+    assert list(map(len, logs)) == [len(ONES)] * 2
 
 
 def test_arrays_of_earlier_revisions_are_let_go(monkeypatch):

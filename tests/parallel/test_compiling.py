@@ -11,6 +11,7 @@ import pytest
 
 import jaxrig
 from jaxrig._compile import lowering
+from jaxrig._hardware import host_arrays
 from jaxrig._parallel.host import workers
 
 XS = np.arange(40.0)
@@ -84,15 +85,28 @@ def test_the_sign_of_a_captured_zero_counts():
         assert found == np.copysign(1, zero)
 
 
-def test_writing_to_a_captured_array_cannot_spoil_another_function():
+@pytest.mark.parametrize("shape", [(), (5000,)])
+@pytest.mark.parametrize("nest", [lambda fn: fn, in_a_loop, jax.checkpoint])
+def test_writing_to_a_captured_array_cannot_spoil_another_function(nest, shape):
     def adding(table):
-        return in_a_loop(jax.jit(lambda x: (x + table).max()))
+        return nest(jax.jit(lambda x: (x + table).max()))
 
-    table = np.ones(5000)
-    jaxrig.map(adding(table), XS)
-    table[:] = 5
-    np.testing.assert_array_equal(jaxrig.map(adding(np.ones(5000)), XS), XS + 1)
-    np.testing.assert_array_equal(jaxrig.map(adding(table), XS), XS + 5)
+    table = host_arrays.aligned(shape, float)  # so that XLA can use it in place
+    table[...] = 1
+    jaxrig.map(first := adding(table), XS)
+    table[...] = 5
+    for xs in XS, XS[:3]:
+        np.testing.assert_array_equal(jaxrig.map(adding(np.ones(shape)), xs), xs + 1)
+    np.testing.assert_array_equal(jaxrig.map(first, XS), XS + 5)
+
+
+@pytest.mark.parametrize("shape", [(), (40,)])
+def test_writing_to_a_captured_array_cannot_change_a_fit(shape):
+    gain = np.ones(shape)
+    model = jax.checkpoint(jax.jit(lambda p, x: (p * x * gain).mean() + 0 * x))
+    fit = jaxrig.fit(model, XS, np.full(40, XS.mean()), 2.0, sigma=1)
+    gain[...] = 5
+    np.testing.assert_allclose(fit.predict(), XS.mean())
 
 
 def test_a_dropped_function_frees_what_it_captured():

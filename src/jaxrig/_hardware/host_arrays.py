@@ -17,11 +17,17 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _ALIGNMENT)
 
 
-def file_of(array: Any) -> "np.memmap[Any, Any] | None":
-    """The memory map that an array is a view of, if any."""
+def owner_of(array: Any) -> Any:
+    """The array that this one is a view of, or else itself."""
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
         array = array.base
-    return array if isinstance(array, np.memmap) and array.base is not None else None
+    return array
+
+
+def file_of(array: Any) -> "np.memmap[Any, Any] | None":
+    """The memory map that an array is a view of, if any."""
+    owner = owner_of(array)
+    return owner if isinstance(owner, np.memmap) and owner.base is not None else None
 
 
 def snapshot(x: Any) -> Any:

@@ -47,7 +47,9 @@ def revision(walk: Walk) -> Hashable:
         return None
     inner = Walk(None, *walk.inner)
     tokens = inner.is_complete and _tokens(inner)
-    return hash(tokens) if tokens else next(_counter)
+    # JAX's traces refer to the objects themselves, so an equal one in another's place is a change.
+    addresses = [x.ctypes.data for _, x in inner.leaves if isinstance(x, np.ndarray)]
+    return hash((tokens, *inner.identities, *addresses)) if tokens else next(_counter)
 
 
 def act_alike(first: Any, second: Any) -> bool:

@@ -97,8 +97,7 @@ def _literal(atom: Any) -> Hashable:
 def _constant(var: Var, value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer):  # lineax leaves spent ones in its parameters
         return object()
-    # A NumPy array can change under a kept executable, so that must serve no other array.
-    return var.aval, _digest(value), isinstance(value, jax.Array) or id(value)
+    return var.aval, _digest(value)
 
 
 def _digest(value: Any) -> bytes:

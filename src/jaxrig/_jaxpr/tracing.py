@@ -20,7 +20,7 @@ from jax.extend.core import Jaxpr
 from jaxrig import _jax_internals
 from jaxrig._config import state as settings
 from jaxrig._hardware import host_arrays
-from jaxrig._jaxpr import callbacks, changes, digest
+from jaxrig._jaxpr import callbacks, changes, constants, digest
 from jaxrig._jaxpr.reachable import Walk
 from jaxrig._jaxpr.traversal import Array, inline
 
@@ -140,6 +140,7 @@ def _trace(call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: W
         jaxpr, captured = inline(jax.make_jaxpr(functools.partial(call))(*types))
     if revision is not None:
         _free_earlier_revisions(captured)
+    jaxpr = constants.copied(jaxpr, (leaf for _, leaf in walk.leaves))
     return Traced(jaxpr, list(map(host_arrays.snapshot, captured)), revision, walk.is_complete)
 
 

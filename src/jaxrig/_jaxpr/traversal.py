@@ -133,20 +133,29 @@ def inline(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
     return flat, [value for _, value in captured.values()]
 
 
-def rewrite(holder: Any, rule: Rule, *, derivatives: bool = False, everywhere: bool = False) -> Any:
+def rewrite(
+    holder: Any,
+    rule: Rule,
+    *,
+    derivatives: bool = False,
+    everywhere: bool = False,
+    finish: Callable[[Any], Any] = lambda jaxpr: jaxpr,
+) -> Any:
     """Apply a rule to the equations of each jaxpr in `holder`, the innermost first.
 
     What the rule leaves alone stays the same object, which JAX lowers only once. With
     `derivatives`, a custom derivative is rewritten too, whenever it is traced, if its function was.
     `everywhere` enters every primitive, and so suits a program that will not be transformed.
+    `finish` may then replace each jaxpr, open or closed, as a whole.
     """
 
     def visit(part: Any) -> Any:
         if isinstance(part, Jaxpr):
             eqns = list(rule(list(map(enter, part.eqns))))
-            return part if eqns == list(part.eqns) else part.replace(eqns=eqns)
+            return finish(part if eqns == list(part.eqns) else part.replace(eqns=eqns))
         if isinstance(part, ClosedJaxpr):
-            return part if (new := visit(part.jaxpr)) is part.jaxpr else part.replace(jaxpr=new)
+            new = visit(part.jaxpr)
+            return finish(part if new is part.jaxpr else part.replace(jaxpr=new))
         if isinstance(part, tuple):
             news = list(map(visit, part))
             is_same = all(new is old for new, old in zip(news, part, strict=True))
