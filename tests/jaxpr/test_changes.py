@@ -464,6 +464,75 @@ def test_a_custom_derivative_is_traced_again():
         assert_allclose(best.derive(fn)[1], gain)
 
 
+def with_derivative(kind, slope):
+    """The identity, with another derivative."""
+    fn = kind(lambda p: p)
+    if kind is jax.custom_jvp:
+        fn.defjvp(lambda p, dp: (p[0], slope(dp[0])))
+    else:
+        fn.defvjp(lambda p: (p, None), lambda _, dp: (slope(dp),))
+    return fn
+
+
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_the_gradient_of_a_sum_follows_its_custom_rule(kind):
+    def total(fn):
+        return lambda p: jaxrig.map_sum(lambda x, p: x * fn(p), ONES[:1], args=(p,))
+
+    fn = with_derivative(kind, jax.jit(times_gain))
+    for gain in (2.0, 3.0):
+        set_global(gain)
+        assert jax.grad(total(fn))(1.0) == gain
+
+    tables = np.ones(3), np.ones(3)
+    old, new = (with_derivative(kind, lambda dp, t=t: dp * t.sum()) for t in tables)
+    total(old)(1.0)
+    tables[0][:] = 10
+    assert jax.grad(total(new))(1.0) == 3
+
+
+def test_constants_with_the_same_hash():
+    laws = {}
+    helper = jax.jit(lambda x: laws["now"](x))
+    for laws["now"], right in (lambda x: x**-1, 1 / 2), (lambda x: x**-2, 1 / 4):
+        assert jaxrig.map(lambda x: helper(x), [2.0])[0] == right
+
+
+def test_functions_that_set_what_a_jitted_helper_reads():
+    settings = {"gain": 1.0}
+    helper = jax.jit(lambda x: settings["gain"] * x)
+
+    def with_gain(x, gain):
+        settings["gain"] = gain
+        return helper(x)
+
+    found = [jaxrig.map(functools.partial(with_gain, gain=g), ONES)[0] for g in (2.0, 2.0, 3.0)]
+    assert found == [2, 2, 3]
+
+
+def test_a_cache_that_is_cleared_and_refilled():
+    cached = functools.cache(lambda: times_gain(1.0))
+    set_global(2.0)
+    assert jaxrig.map(lambda x: x * cached(), ONES)[0] == 2
+    set_global(3.0)
+    for right in 2, 3:
+        assert cached() == jaxrig.map(lambda x: x * cached(), ONES)[0] == right
+        cached.cache_clear()
+
+
+@pytest.mark.slow
+def test_a_fit_whose_callback_has_changed_is_refused():
+    table = np.full(2, 2.0)
+    like = jax.ShapeDtypeStruct(table.shape, float)
+    fit = jaxrig.fit(lambda p, x: p * jax.pure_callback(table.copy, like), None, [5.0, 7.0], 1.0)
+    table *= 1.1
+    for call in fit.predict, fit.band, lambda: fit.profile(0), lambda: fit.bootstrap(2, key=0):
+        with pytest.raises(ValueError, match="callback of this fit no longer gives"):
+            call()
+    table[:] = 2
+    assert_allclose(fit.predict(), 6)
+
+
 @pytest.mark.slow
 def test_nuts_sees_a_change_in_a_jitted_helper():
     def model():

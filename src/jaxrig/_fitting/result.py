@@ -30,6 +30,7 @@ from jaxrig._fitting import (
     profiles,
     reports,
     saved_fits,
+    signatures,
 )
 from jaxrig._fitting.bootstrap import refits
 from jaxrig._fitting.bootstrap.replicates import ONE_SIGMA, Bootstrap
@@ -586,6 +587,8 @@ class Fit(reports.Report):
         _fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
         if self._source is not None:
+            with calls.as_before(self._about.provenance):
+                signatures.refuse_changed_callbacks(self._source, self._estimate)
             return self._source
         if isinstance(self._kept, Pickled):
             raise ValueError(

@@ -13,10 +13,13 @@ from jaxrig._fitting.objective import Objective
 from jaxrig._fitting.problems import Estimate, Problem
 from jaxrig._fitting.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._jaxpr.callbacks import of_users
+from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array
 
 _MOST_POINTS = 64
 _MOST_SETS = 8
+_NOISE = 1e-3  # as a share of the deviance, or of its rise over a standard error
 
 
 def of(source: Source, estimate: Estimate) -> np.ndarray:
@@ -45,10 +48,34 @@ def is_unchanged(source: Source, estimate: Estimate) -> bool:
 def has_deviances(source: Source, estimate: Estimate) -> bool:
     """Whether the fits' deviances are those of this source, where no signature was saved."""
     fresh = of(source, estimate)
-    deviances = np.array([estimate.deviance[index] for index in _some(estimate)], fresh.dtype)
-    saved, scale = fresh.copy(), 0.5 if isinstance(shared_by(source), Objective) else 1
-    saved[:, 0, 0] = np.where(np.isnan(deviances), fresh[:, 0, 0], scale * deviances)
+    saved = fresh.copy()
+    saved[:, 0, 0] = _deviances(source, estimate, fresh)
     return agree(saved, fresh)
+
+
+def refuse_changed_callbacks(source: Source, estimate: Estimate) -> None:
+    """Raise if the deviances have moved, since a host callback cannot be frozen with its model."""
+    nodes = jax.tree.leaves(shared_by(source), lambda node: isinstance(node, Frozen))
+    has_callbacks = any(isinstance(x, Frozen) and of_users(x.computation.jaxpr) for x in nodes)
+    if not (has_callbacks and np.size(estimate.status)):
+        return
+    fresh = of(source, estimate)
+    then, (now, nearby) = _deviances(source, estimate, fresh), fresh[..., 0].T
+    with np.errstate(invalid="ignore"):
+        rise = np.abs(nearby - now)
+        has_moved = np.abs(now - then) > _NOISE * np.clip(np.abs(then), _NOISE**2 * rise, rise)
+    if has_moved.any() and agree(fresh, of(source, estimate)):  # a simulation never repeats itself
+        raise ValueError(
+            "A host callback of this fit no longer gives what it gave then: something that it "
+            "reads has changed. Restore that, or fit again."
+        )
+
+
+def _deviances(source: Source, estimate: Estimate, signature: np.ndarray) -> np.ndarray:
+    """Those that the fits reported, as a signature holds them. A NaN takes the signature's."""
+    reported = np.array([estimate.deviance[index] for index in _some(estimate)], signature.dtype)
+    scale = 0.5 if isinstance(shared_by(source), Objective) else 1
+    return np.where(np.isnan(reported), signature[:, 0, 0], scale * reported)
 
 
 def _some(estimate: Estimate) -> list[tuple[int, ...]]:

@@ -1,7 +1,9 @@
 """Tells whether anything that a function can reach has changed, by the leaves of a `Walk`."""
 
 import dataclasses
+import functools
 import itertools
+import re
 import weakref
 from collections.abc import Hashable
 from pathlib import Path
@@ -46,10 +48,13 @@ def revision(walk: Walk) -> Hashable:
     if not walk.inner:
         return None
     inner = Walk(None, *walk.inner)
-    tokens = inner.is_complete and _tokens(inner)
+    values = " ".join(name for name, leaf in inner.leaves if type(leaf) is not tuple)
+    may_be_set_while_tracing = not walk.written.isdisjoint(re.findall(r"\w+", values))
+    if not inner.is_complete or may_be_set_while_tracing:
+        return next(_counter)
     # JAX's traces refer to the objects themselves, so an equal one in another's place is a change.
     addresses = [x.ctypes.data for _, x in inner.leaves if isinstance(x, np.ndarray)]
-    return hash((tokens, *inner.identities, *addresses)) if tokens else next(_counter)
+    return _number_of((_tokens(inner), *inner.identities, *addresses))
 
 
 def act_alike(first: Any, second: Any) -> bool:
@@ -74,6 +79,12 @@ class Pinned(Immutable):
     def of(cls, walk: Walk) -> "Pinned":
         found = state(walk)
         return cls(next(_counter) if found is None else (found, *walk.identities), revision(walk))
+
+
+@functools.lru_cache(256)
+def _number_of(description: Hashable) -> int:
+    """A hash would not do, since that of -1 is that of -2."""
+    return next(_counter)
 
 
 def _tokens(walk: Walk) -> State:

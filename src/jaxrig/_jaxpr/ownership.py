@@ -91,6 +91,11 @@ def installed_package(module: str | None) -> str | None:
     return str(module).partition(".")[0] if is_installed else None
 
 
+def is_users_own(module: str | None) -> bool:
+    """Whether a module is neither a library's nor installed."""
+    return of_module(module) is Origin.USER and installed_package(module) is None
+
+
 @functools.lru_cache(1024)
 def has_native_state(kind: type) -> bool:
     """Whether instances hold more than their attributes, by the test that `pickle` uses."""

@@ -398,6 +398,8 @@ class Walk:
         if callable(value) and is_native and hasattr(value, "__wrapped__"):  # as from `jax.jit`
             memoised = hasattr(value, "cache_info") and value.cache_info().currsize
             self.leaves.append((name, ("wrapper", kind, memoised)))
+            if memoised and ownership.is_users_own(value.__module__):  # it may have been refilled
+                self.is_complete = False
             self._visit(name, value.__wrapped__)
             given = {k: x for k, x in getattr(value, "__dict__", {}).items() if k[0] != "_"}
             self._namespaces.append((name, given, set()))

@@ -22,7 +22,7 @@ from jaxrig._config import state as settings
 from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import callbacks, changes, constants, digest
 from jaxrig._jaxpr.reachable import Walk
-from jaxrig._jaxpr.traversal import Array, inline
+from jaxrig._jaxpr.traversal import Array, equations, has_rules, inline, with_rules_under
 
 T = TypeVar("T")
 
@@ -40,7 +40,6 @@ class Traced(NamedTuple):
     """Its calls are inlined. It takes the captured arrays, and then the function's own inputs."""
     captured: list[Array]
     """Later writes to the user's arrays do not reach these."""
-    revision: Hashable
     is_known: bool
     """Whether the walk saw all that the function reads."""
 
@@ -49,7 +48,7 @@ class _Entry(NamedTuple):
     value: Any
     captured_bytes: int
     identities: list[int] | None
-    """The objects that its callbacks act on, if it has any."""
+    """The objects that its callbacks and custom derivatives refer to, if it has any."""
     owner: weakref.ref[Any] | None
     """When the user's function goes, so do the arrays that it captured."""
 
@@ -67,7 +66,8 @@ class _Traces:
         return entry.value if entry.identities in (None, walk.identities) else None
 
     def put(self, key: Hashable, walk: Walk, traced: Traced, value: Any) -> None:
-        identities = walk.identities if callbacks.any_in(traced.jaxpr) else None
+        is_live = callbacks.any_in(traced.jaxpr) or any(map(has_rules, equations(traced.jaxpr)))
+        identities = walk.identities if is_live else None
         owner = None
         if traced.captured:
             with contextlib.suppress(TypeError):  # there is none, or it has no weak references
@@ -129,19 +129,16 @@ def trace(
     return value
 
 
-def revised(revision: Hashable) -> contextlib.AbstractContextManager[Any]:
-    """Within it, JAX uses only those of its traces that it made under the same revision."""
-    return contextlib.nullcontext() if revision is None else _revision(revision)
-
-
 def _trace(call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: Walk) -> Traced:
-    with revised(revision := changes.revision(walk)):
+    revision = changes.revision(walk)
+    with contextlib.nullcontext() if revision is None else _revision(revision):
         # A new object, of which JAX has no trace.
         jaxpr, captured = inline(jax.make_jaxpr(functools.partial(call))(*types))
     if revision is not None:
         _free_earlier_revisions(captured)
+        jaxpr = with_rules_under(jaxpr, functools.partial(_revision, revision))
     jaxpr = constants.copied(jaxpr, (leaf for _, leaf in walk.leaves))
-    return Traced(jaxpr, list(map(host_arrays.snapshot, captured)), revision, walk.is_complete)
+    return Traced(jaxpr, list(map(host_arrays.snapshot, captured)), walk.is_complete)
 
 
 def _states_of_generators(walk: Walk) -> bytes:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -180,6 +181,31 @@ def rewrite(
         )
 
     return visit(holder)
+
+
+def has_rules(eqn: JaxprEqn) -> bool:
+    """Whether it has Python functions that JAX calls only when it takes a derivative."""
+    return any(isinstance(x, linear_util.WrappedFun) for x in eqn.params.values())
+
+
+def with_rules_under(holder: Any, context: Callable[[], AbstractContextManager[Any]]) -> Any:
+    """Have each custom derivative in `holder` enter a context, whenever JAX comes to trace it."""
+
+    def wrapped(param: Any) -> Any:
+        def call(*args: Any) -> Any:
+            with context():
+                return with_rules_under(param.call_wrapped(*args), context)
+
+        is_rule = isinstance(param, linear_util.WrappedFun)
+        return linear_util.wrap_init(call, debug_info=param.debug_info) if is_rule else param
+
+    def replacement(eqn: JaxprEqn) -> Any:
+        return eqn.replace(params={name: wrapped(x) for name, x in eqn.params.items()})
+
+    def rule(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
+        return [replacement(eqn) if has_rules(eqn) else eqn for eqn in eqns]
+
+    return rewrite(holder, rule, everywhere=True)
 
 
 def prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], dict[Var, None]]:

@@ -6,7 +6,7 @@ it computes. So `jit` and `map` compile once for all functions that compute the 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,8 +34,6 @@ class Computation:
     order: KeyOrder
     live: Callable[..., PyTree] | None
     """Under the `eager` setting, the function of those leaves, so that a debugger stops in it."""
-    revision: Hashable = dataclasses.field(compare=False)
-    """That under which its custom derivatives are to be traced."""
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -72,9 +70,7 @@ class Frozen:
     def rewritten(self, jaxpr: Jaxpr) -> "Frozen":
         """The function of the same inputs that gives the first result of another jaxpr."""
         jaxpr, leaf = jaxpr.replace(outvars=jaxpr.outvars[:1]), jax.tree.structure(0)
-        return Frozen(
-            self.captured, Computation(jaxpr, Fingerprint([jaxpr], None), leaf, (), None, None)
-        )
+        return Frozen(self.captured, Computation(jaxpr, Fingerprint([jaxpr], None), leaf, (), None))
 
     def inputs(self, *args: PyTree) -> list[Array]:
         return [*self.captured, *numeric_leaves(args)]
@@ -124,19 +120,17 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
     def build(traced: Traced) -> tuple[list[Array], Computation]:
         live = call if _jax_internals.option("jax_disable_jit") else None
         fingerprint = Fingerprint([traced.jaxpr], None)
-        computation = Computation(traced.jaxpr, fingerprint, *results[0], live, traced.revision)
+        computation = Computation(traced.jaxpr, fingerprint, *results[0], live)
         return traced.captured, computation
 
     # Equal computations may have other custom derivatives, which JAX traces only on use.
     inner = [x.computation for x in _with_frozen(args) if _is_frozen(x)]
     rules = tuple(x.fingerprint.rules for x in inner)
-    revision = tuple(x.revision for x in inner if x.fingerprint.rules and x.revision is not None)
-    with tracing.revised(revision or None):
-        reads = fn, structure, *(x for x in static if x is not None)
-        key = (tuple(types), order, rules, traces.nested.value)
-        captured, computation = tracing.trace(
-            flat_call, tuple(types.values()), reads, key, build, refuses_draws=refuses_draws
-        )
+    reads = fn, structure, *(x for x in static if x is not None)
+    key = (tuple(types), order, rules, traces.nested.value)
+    captured, computation = tracing.trace(
+        flat_call, tuple(types.values()), reads, key, build, refuses_draws=refuses_draws
+    )
     examples = key_order.map_leaves(_as_example, args, is_leaf=_is_frozen)
     return Frozen(captured, computation, (fn, examples, _jax_internals.option("jax_enable_x64")))
 
