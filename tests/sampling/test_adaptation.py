@@ -15,6 +15,8 @@ from numpyro.infer import HMC, MCMC, NUTS, init_to_median
 from sampling import narrow_job
 
 import jaxrig
+from jaxrig._inputs import arrays
+from jaxrig._parallel.host.checkpoint import Checkpoint
 from jaxrig._sampling import metric, nuts, splitmix
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
@@ -212,6 +214,22 @@ class TestCheckpoints:
     def test_one_from_before_integers_were_widened_resumes(self, tmp_path):
         folder, draws = self.stored("narrow_format_1", tmp_path)
         np.testing.assert_array_equal(narrow_job.run(folder).samples["level"], draws)
+
+    def test_such_a_one_is_known_without_repeating_a_chain(self, tmp_path, monkeypatch):
+        with arrays.left_narrow(True):
+            draws = narrow_job.run(tmp_path).samples["level"]
+        monkeypatch.delattr(Checkpoint, "_is_same_by_results")  # which a chaotic chain fails
+        np.testing.assert_array_equal(narrow_job.run(tmp_path).samples["level"], draws)
+
+    def test_such_a_one_is_refused_if_its_integers_overflowed(self, tmp_path):
+        def model(channel):
+            numpyro.sample("x", dist.Normal(channel[0] ** 2 / 100))
+
+        run = functools.partial(jaxrig.sample, model, (np.uint8([20]),), key=0, chains=1, warmup=0)
+        with arrays.left_narrow(True):
+            run(draws=32, checkpoint=tmp_path)
+        with pytest.raises(jaxrig.CheckpointError, match="another function"):
+            run(draws=32, checkpoint=tmp_path)
 
     def test_another_adaptation_is_refused(self, tmp_path):
         folder, _ = self.stored("whitened_format_1", tmp_path)

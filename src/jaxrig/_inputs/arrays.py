@@ -17,6 +17,9 @@ from jaxrig._types import PyTree
 WIDENED = "jaxrig_widened"
 """The `jax.named_scope` of the steps that `widened` adds to a trace."""
 
+left_narrow = jax.make_user_context(default_value=False)
+"""Turns `widened` off, to trace a function as version 0.2 did for its checkpoints."""
+
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -165,7 +168,7 @@ def widened(x: Any) -> Any:
     if not isinstance(x, jax.Array) or not jnp.issubdtype(x.dtype, jnp.integer):
         return x
     wide = np.dtype(jax.dtypes.canonicalize_dtype(int))
-    if x.dtype.itemsize >= wide.itemsize:
+    if x.dtype.itemsize >= wide.itemsize or left_narrow.value:
         return x
     with jax.named_scope(WIDENED):
         return x.astype(wide)

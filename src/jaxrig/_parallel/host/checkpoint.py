@@ -183,15 +183,19 @@ class Checkpoint(ChunkFiles):
 
     def _as_it_was_saved(self, saved: dict[str, Any]) -> tuple[str, list[Any], dict[str, str]]:
         """This job's digest, `traced_with` and variables, as the folder's writer had them."""
-        traced_with = self._manifest["traced_with"]
-        if not self._has_callbacks or any("callbacks" in str(x) for x in saved["traced_with"]):
-            return self._manifest["digests"]["fn"], traced_with, self._variables
-        variables = saved.get("variables", {}), self._variables, callbacks.names(self._callbacks)
-        return (
-            _digests(self._trace, self._job, revisions.earlier_callback_digest)["fn"],
-            [x for x in traced_with if x != _CALLBACKS],
-            revisions.earlier_variables(*variables),
-        )
+        trace, variables, then = self._trace, self._variables, saved["traced_with"]
+        traced_with = list(self._manifest["traced_with"])
+        of_callback: digest.OfCallback = callbacks.identity
+        if WIDENED in traced_with and WIDENED not in then:
+            trace = revisions.narrow_trace(self._job) or trace
+        if self._has_callbacks and not any("callbacks" in str(x) for x in then):
+            traced_with.remove(_CALLBACKS)
+            of_callback = revisions.earlier_callback_digest
+            names = callbacks.names(self._callbacks)
+            variables = revisions.earlier_variables(saved.get("variables", {}), variables, names)
+        if trace is self._trace and of_callback is callbacks.identity:  # hashing again is slow
+            return self._manifest["digests"]["fn"], traced_with, variables
+        return _digests(trace, self._job, of_callback)["fn"], traced_with, variables
 
     def _compare_what_no_digest_sees(self, saved: dict[str, Any], now: dict[str, str]) -> None:
         changed = [name for name, x in now.items() if saved.get("variables", {}).get(name, x) != x]

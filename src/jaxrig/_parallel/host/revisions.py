@@ -2,7 +2,7 @@
 
 A revised solver changes the digest of every function that calls it, so the job must be recognised
 by its results. Yet those may be the very ones that the revision has mended. Version 0.2 also
-digested and named what a host callback reads in another way.
+digested and named what a host callback reads in another way, and did not widen narrow integers.
 """
 
 import contextlib
@@ -17,9 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._inputs import arrays
 from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.traversal import equations
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel import traces
+from jaxrig._parallel.inputs import Job, PyTree
 from jaxrig._parallel.traces import Trace
 
 SCOPE = "jaxrig_revision_"
@@ -53,6 +55,15 @@ def scopes(trace: Trace) -> list[str]:
     """The names of jaxrig's own `jax.named_scope`s in a function."""
     stacks = {str(eqn.source_info.name_stack) for eqn in equations(trace.program.source)}
     return sorted(set(re.findall(r"jaxrig_\w+", " ".join(stacks))))
+
+
+def narrow_trace(job: Job) -> Trace | None:
+    """The trace that version 0.2 made of a job with narrow integers, if it could have made one."""
+    try:
+        with arrays.left_narrow(True):
+            return traces.trace(job)
+    except (OverflowError, TypeError, ValueError):
+        return None
 
 
 def earlier_callback_digest(value: Any, depth: int = 0) -> str:
