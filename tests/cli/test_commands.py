@@ -44,6 +44,22 @@ def test_run_keeps_arguments_and_exit_code(fresh):
     assert done.returncode == 7
 
 
+@pytest.mark.parametrize(("flags", "prefix"), [([], ""), (["--processes", "1"], "[0] ")])
+def test_run_takes_a_module(fresh, flags, prefix):
+    fresh.write(
+        "tool/__main__.py",
+        """
+        import sys, jax
+        print(__name__, __package__, sys.argv[1:], jax.config.jax_debug_nans)
+        sys.exit(7)
+    """,
+    )
+    words = ["--platform=cpu", *flags, "--debug-nans", "-m", "tool", "-m", "slow", "--", "-h"]
+    done = fresh.python("-m", "jaxrig", "run", *words)
+    assert done.stdout == prefix + "__main__ tool ['-m', 'slow', '--', '-h'] True\n"
+    assert done.returncode == 7
+
+
 def test_run_lets_a_script_beat_the_defaults(fresh):
     script = fresh.write(
         "own.py",
@@ -72,6 +88,7 @@ def test_run_keeps_signals(fresh):
         (["--cores", "many", "a.py"], "cores='many'"),
         (["b.py"], "no script 'b.py'"),
         ([], "name the script"),
+        (["-m"], "-m module"),
     ],
 )
 def test_run_with_bad_input(fresh, words, message):

@@ -48,10 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "run",
         help="run a script under these settings",
-        usage="jaxrig run [settings] [--processes N] script.py [args]",
+        usage="jaxrig run [settings] [--processes N] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     setting_flags.add_to(command)
+    command.add_argument("-m", dest="is_module", action="store_true", help="run a module instead")
     command.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     command.set_defaults(main=run.main)
 

@@ -32,12 +32,7 @@ _POLL_SECONDS = 0.02
 
 
 def main(arguments: argparse.Namespace) -> int:
-    script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
-    if not script:
-        raise JaxrigError("name the script: jaxrig run [settings] script.py [args]")
-    if not Path(script[0]).exists():
-        raise JaxrigError(f"there is no script {script[0]!r}. Settings go before its name.")
-
+    script = _python_arguments(arguments)
     given = setting_flags.given_in(arguments)
     choices = sources.resolve() | choose_all(given, "argument", Rank.ARGUMENT)
     if arguments.processes is not None:
@@ -56,10 +51,22 @@ def main(arguments: argparse.Namespace) -> int:
         record.publish()
 
     # JAX has not started in the new process, so the script's own set-up still works.
-    command = [sys.executable, "--", *script]
+    command = [sys.executable, *script]
     if sys.platform != "win32":  # there, exec returns to the shell at once
         os.execv(sys.executable, command)
     return subprocess.call(command)
+
+
+def _python_arguments(arguments: argparse.Namespace) -> list[str]:
+    """`["-m", module, *args]` or `["--", script, *args]`, for `python` or for this command."""
+    script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
+    if not script:
+        raise JaxrigError("name the script: jaxrig run [settings] (script.py | -m module) [args]")
+    if arguments.is_module:
+        return ["-m", *script]
+    if not Path(script[0]).exists():
+        raise JaxrigError(f"there is no script {script[0]!r}. Settings go before its name.")
+    return ["--", *script]
 
 
 def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
@@ -69,10 +76,14 @@ def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     from jaxrig._config import api, cluster
 
     api.configure_for_script(given)
-    sys.argv = script
-    sys.path.insert(0, str(Path(script[0]).resolve().parent))
+    kind, name, *rest = script
+    sys.argv = [name, *rest]
+    sys.path.insert(0, str(Path.cwd() if kind == "-m" else Path(name).resolve().parent))
     try:
-        runpy.run_path(script[0], run_name="__main__")
+        if kind == "-m":
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(name, run_name="__main__")
     except SystemExit as ending:
         cluster.exit_code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
         raise
@@ -94,7 +105,7 @@ def _launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
         for rank in range(count):
             share = cpu.share(cores, rank, count)
             own = [f"--process-id={rank}", f"--local-process-id={rank}", f"--cores={share}"]
-            processes.append(process := _start(["run", *flags, *own, "--", *script]))
+            processes.append(process := _start(["run", *flags, *own, *script]))
             relays += [_relay(process.stdout, 1, rank), _relay(process.stderr, 2, rank)]
         return _supervise(processes)
     except KeyboardInterrupt:

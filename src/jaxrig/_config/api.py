@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
 from jaxrig._config import first_import  # noqa: F401
 
 # isort: split
 from jaxrig import _fork, _jax_internals
-from jaxrig._config import applying, flags, logs, platforms, sources, state, values
+from jaxrig._config import applying, flags, platforms, sources, state, values
 from jaxrig._config.cache import root_for
 from jaxrig._config.declarations import (
     DECLARATIONS,
@@ -23,12 +23,10 @@ from jaxrig._config.declarations import (
 )
 from jaxrig._config.keywords import Keywords, ScopedKeywords
 from jaxrig._config.record import record
+from jaxrig._config.scopes import Scope
 from jaxrig._config.startup import Restart
 from jaxrig._config.transaction import transaction
 from jaxrig._errors import ConfigError
-
-Scope: TypeAlias = "contextlib._GeneratorContextManager[None]"
-"""A context manager that is also a decorator."""
 
 
 def configure(*, restart: Restart = "auto", **settings: Unpack[Keywords]) -> Settings:
@@ -158,6 +156,8 @@ def override(**settings: Unpack[ScopedKeywords]) -> Scope:
     """Change settings within a `with` block or a decorated function, for this thread alone.
 
     jaxrig's own workers follow the thread that called them. `log_level` alone reaches all threads.
+    A decorated generator or `async def` has the settings whenever its body runs, and its caller and
+    other tasks never do.
 
     Args:
         **settings: any of `x64`, `debug_nans`, `debug_infs`, `eager`, `matmul_precision`,
@@ -183,14 +183,7 @@ def override(**settings: Unpack[ScopedKeywords]) -> Scope:
                 f"{name} is {kind}, so override cannot scope it. "
                 f"Use jaxrig.configure({name}={chosen[name].value!r})."
             )
-    return _overriding({name: choice.value for name, choice in chosen.items()})
-
-
-@contextlib.contextmanager
-def _overriding(settings: Mapping[str, Any]) -> Iterator[None]:
-    level = settings.get("log_level")
-    with state.scope(settings), logs.at_level(level) if level else contextlib.nullcontext():
-        yield
+    return Scope({name: choice.value for name, choice in chosen.items()})
 
 
 def prefer(**settings: Unpack[Keywords]) -> None:

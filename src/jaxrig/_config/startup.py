@@ -17,7 +17,7 @@ from jaxrig._config.declarations import Change, Choice, Choices, Rank
 from jaxrig._config.record import record
 from jaxrig._config.transaction import set_option
 from jaxrig._errors import ConfigError, warn
-from jaxrig._hardware import blas, cpu, devices
+from jaxrig._hardware import blas, cpu, devices, views
 
 Restart = bool | Literal["auto"]
 
@@ -169,14 +169,18 @@ def _obstacle_to_restart() -> str | None:
         return "one of its devices is set as the default"
     if _count_tied_arrays():
         gc.collect()  # they may be garbage in a cycle
-        if count := _count_tied_arrays():
-            return f"{count} live array{' is' if count == 1 else 's are'} tied to it"
+    if _count_tied_arrays():
+        jax.clear_caches()  # a kept trace holds what its function captured
+        gc.collect()
+    if count := _count_tied_arrays():
+        return f"{count} live array{' is' if count == 1 else 's are'} tied to it"
     return None
 
 
 def _count_tied_arrays() -> int:
     """Other arrays move to the new devices when they are next used."""
-    return sum(x.committed or len(x.devices()) > 1 for x in jax.live_arrays())
+    placed = (x for x in jax.live_arrays() if x.committed or len(x.devices()) > 1)
+    return sum(not views.is_only_memory(x) for x in placed)
 
 
 def float32_warning() -> str | None:

@@ -3,9 +3,10 @@
 import contextlib
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from jaxrig import _jax_internals
 from jaxrig._config import sources
@@ -16,16 +17,30 @@ from jaxrig._hardware import cpu
 P = ParamSpec("P")
 T = TypeVar("T")
 
-overrides: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar(
-    "jaxrig overrides", default=MappingProxyType({})
-)
+ThreadValues: TypeAlias = dict[Any, Any]
+"""What the `with` blocks of a thread have set, by the object that holds each value."""
+
+
+class _Overrides(threading.local):
+    """Kept for each thread, as JAX's scoped options are. A new task would copy a `ContextVar`."""
+
+    _settings: Mapping[str, Any] = MappingProxyType({})
+
+    def get_local(self) -> Mapping[str, Any]:
+        return self._settings
+
+    def set_local(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+
+
+overrides = _Overrides()
 
 _IN_JAX = [setting for setting in DECLARATIONS.values() if setting.scope]
 
 
 def current(name: str) -> Any:
     """The value of a setting that jaxrig itself acts on, with or without `configure`."""
-    scoped = overrides.get()
+    scoped = overrides.get_local()
     return scoped[name] if name in scoped else standing(name).value
 
 
@@ -56,7 +71,22 @@ def scope(settings: Mapping[str, Any]) -> Iterator[None]:
         stack.enter_context(_jax_scope(settings))
         for name in jit_keys().keys() & settings.keys():
             stack.enter_context(jit_keys()[name](_as_key(name, settings[name])))
-        stack.callback(overrides.reset, overrides.set({**overrides.get(), **settings}))
+        stack.enter_context(with_thread_values({overrides: {**overrides.get_local(), **settings}}))
+        yield
+
+
+def thread_values() -> ThreadValues:
+    options = [*(setting.option for setting in _IN_JAX), *jit_keys().values()]
+    holders = [overrides, *map(_jax_internals.holder_of, options)]
+    return {holder: holder.get_local() for holder in holders}
+
+
+@contextlib.contextmanager
+def with_thread_values(values: ThreadValues) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for holder, value in values.items():
+            stack.callback(holder.set_local, holder.get_local())
+            holder.set_local(value)
         yield
 
 
@@ -86,11 +116,11 @@ def _jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:
     """Have `fn` see this thread's overrides, and JAX's scoped settings, in one other thread."""
-    context = contextvars.copy_context()
+    context, scoped = contextvars.copy_context(), overrides.get_local()
     in_jax = {setting.name: _jax_internals.option(str(setting.option)) for setting in _IN_JAX}
 
     def carried(*args: P.args, **kwargs: P.kwargs) -> T:
-        with _jax_scope(in_jax):
+        with _jax_scope(in_jax), with_thread_values({overrides: scoped}):
             return context.run(fn, *args, **kwargs)
 
     return carried
@@ -108,4 +138,6 @@ def kernel_modes() -> dict[str, str]:
 def kernel_mode(name: str) -> str:
     """An `override` comes first, then the kernel's own variable, then the setting."""
     chosen: str = current("kernels")
-    return chosen if "kernels" in overrides.get() else kernel_modes().get(name.lower(), chosen)
+    return (
+        chosen if "kernels" in overrides.get_local() else kernel_modes().get(name.lower(), chosen)
+    )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config import sources, state
+from jaxrig._config import pools, sources, state
 from jaxrig._config.declarations import Rank
 from jaxrig._config.record import record
 
@@ -38,12 +38,14 @@ def transaction() -> Iterator[contextlib.ExitStack]:
         _earlier_options.clear()
         undo.callback(state.unapplied.cache_clear)
         undo.callback(vars(record).update, copy.deepcopy(vars(record)))
-        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(_restore_environment, environment := dict(os.environ))
         undo.callback(_jax_internals.keep_compile_cache())
         undo.callback(_jax_internals.keep_backends(_restore_options))
         yield undo
         record.publish()
         state.unapplied.cache_clear()
+        if environment != os.environ:
+            pools.retire()
         undo.pop_all()
 
 

@@ -16,6 +16,7 @@ from jaxrig._compile.executables import Executable
 from jaxrig._compile.lowering import CompileTarget
 from jaxrig._compile.program import Program
 from jaxrig._hardware import devices as hardware
+from jaxrig._hardware import views
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import debugging, meshes
 from jaxrig._parallel.host import buffers, progress
@@ -44,7 +45,7 @@ def evaluate(task: Task) -> PyTree:
     with debugging.without_jaxs_checks():
         results = executable.call(items, args)
         if not on_accelerator:
-            results = [np.asarray(y)[: job.length] for y in results]
+            results = [views.numpy_view(y)[: job.length] for y in results]
     is_watched = _timeline.is_recording() or progress.is_asked_for(options.progress)
     if is_watched or (on_accelerator and _must_wait(task)):
         with progress.report(job.length, options.progress) as advance:

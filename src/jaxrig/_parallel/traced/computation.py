@@ -15,7 +15,7 @@ from jaxrig._compile import executables, lowering
 from jaxrig._compile.executables import Executable
 from jaxrig._compile.lowering import CompileTarget
 from jaxrig._compile.program import Program
-from jaxrig._hardware import blas
+from jaxrig._hardware import blas, views
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import memory, meshes, traces
@@ -207,7 +207,9 @@ def _run_sum(computation: _Computation, items: list[Array], args: list[Array]) -
         _peers.barrier()  # a process that is late, or has failed, must not be met in a collective
         _, totals = _combiner(options)(totals, ())
     default = hardware.default_devices()[0]
-    return [meshes.uncommitted(y if on_accelerator else np.asarray(y), default) for y in totals]
+    return [
+        meshes.uncommitted(y if on_accelerator else views.numpy_view(y), default) for y in totals
+    ]
 
 
 @executables.cached

@@ -1,0 +1,48 @@
+"""Keeps pools of processes from handing out workers with settings that have since changed.
+
+Children get the settings through the environment. But a fork server gives its children the
+environment that it started with, and joblib and loky use one pool again for every job. None has a
+public way to start afresh without disturbing the work in hand, so this sets their private names.
+"""
+
+import multiprocessing
+import os
+import sys
+import threading
+from typing import Any
+
+# The arguments of the pool that is kept. A pool is replaced when they differ from a job's.
+_KEPT_ARGUMENTS = {
+    "joblib.executor": "_executor_args",
+    "joblib.externals.loky.reusable_executor": "_executor_kwargs",
+    "loky.reusable_executor": "_executor_kwargs",
+}
+
+_retired: list[tuple[int, int]] = []
+"""The process of each earlier fork server, and the descriptor that keeps it alive."""
+
+
+def retire() -> None:
+    """Have the next pool start from the environment as it is now. Running pools go on."""
+    for name, attribute in _KEPT_ARGUMENTS.items():
+        if getattr(sys.modules.get(name), attribute, None):
+            setattr(sys.modules[name], attribute, {})
+    if module := sys.modules.get("multiprocessing.forkserver"):
+        _retire_fork_server(module._forkserver)
+
+
+def _retire_fork_server(server: Any) -> None:
+    with server._lock:
+        if server._forkserver_pid is None:
+            return
+        _retired.append((server._forkserver_pid, server._forkserver_alive_fd))
+        server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
+    # A server reports its children's exit codes, and if it were told to stop it could miss one.
+    while _retired and not multiprocessing.active_children():
+        pid, alive = _retired.pop()
+        os.close(alive)
+        threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_retired.clear)
