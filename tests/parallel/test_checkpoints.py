@@ -3,6 +3,7 @@ import json
 import random
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -143,6 +144,44 @@ def test_a_folder_in_use_is_refused(folder):
         jaxrig.map(model, XS, args=(2.0,), checkpoint=folder)
     del stream
     assert_right(jaxrig.map(model, XS, args=(2.0,), checkpoint=folder))
+
+
+def test_so_is_one_that_is_read_through_a_generator_or_in_another_thread(folder):
+    def stream():
+        yield from jaxrig.imap(model, XS, args=(2.0,), chunk_size=10, checkpoint=folder)
+
+    with ThreadPoolExecutor(1) as other_thread:
+        for is_here in (True, False):
+            running = stream()
+            next(running) if is_here else other_thread.submit(next, running).result()
+            with pytest.raises(jaxrig.CheckpointError, match="in use by another run"):
+                next(stream())
+            assert len(list(running)) == 3
+
+
+@pytest.mark.shares_programs
+def test_a_cell_that_was_interrupted_can_be_run_again(fresh):
+    fresh("""
+        import numpy as np
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance()
+        shell.run_cell('''
+        import jaxrig, numpy as np
+        started = []
+        def sweep(stop):
+            blocks = jaxrig.imap(abs, -np.arange(40.0), chunk_size=10, checkpoint="run")
+            started.append(blocks)
+            for rows, values in blocks:
+                if rows.start == stop:
+                    raise KeyboardInterrupt
+            return values
+        ''')
+        assert isinstance(shell.run_cell("sweep(20)").error_in_exec, KeyboardInterrupt)
+        assert (shell.run_cell("sweep(None)").result == np.arange(30, 40)).all()
+        with raises("taken over", kind=jaxrig.CheckpointError):
+            next(shell.user_ns["started"][0])
+    """)
 
 
 def test_folders_that_are_not_checkpoints(tmp_path, folder):

@@ -9,7 +9,6 @@ import uuid
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import jax
 import numpy as np
 
@@ -23,6 +22,7 @@ from jaxrig._parallel import frozen
 from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.host.chunks import MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
+from jaxrig._parallel.host.locks import FolderLock
 from jaxrig._parallel.host.spot_checks import SpotChecks
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
@@ -50,10 +50,7 @@ _DIFFERENCES = {
 
 
 class Checkpoint(ChunkFiles):
-    """A context manager that checks that the folder is this job's, and holds its lock.
-
-    The system frees the lock of a process that dies.
-    """
+    """A context manager that checks that the folder is this job's, and holds its lock."""
 
     def __init__(self, folder: Path, trace: Trace, job: Job, checks: SpotChecks) -> None:
         super().__init__(folder, uuid.uuid4().hex, trace)
@@ -86,17 +83,16 @@ class Checkpoint(ChunkFiles):
         }
         self._manifest |= {"traced_with": tracer, "digests": _digests(trace, job)}
         self._manifest["variables"] = dict(self._variables)
-        self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
+        self._lock = FolderLock(folder / _LOCK)
 
     def __enter__(self) -> Self:
         own = self._manifest
         with contextlib.ExitStack() as stack, file_errors(self._folder):
             self._survey()  # before the lock too, whose file must not be left in a wrong folder
             self._folder.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(self._lock)
-            except filelock.Timeout:
-                raise self._refusal("is in use by another run", "Wait for it, or") from None
+            if not self._lock.acquire():
+                raise self._refusal("is in use by another run", "Wait for it, or")
+            stack.callback(self._lock.release)
             if not self._survey():
                 self._write_manifest()
             elif self._is_revised(self._manifest):
@@ -106,6 +102,14 @@ class Checkpoint(ChunkFiles):
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+    def restore(self, room: HostResults) -> list[range]:
+        """Each slice of an `imap` begins here."""
+        if not self._lock.is_held:
+            mend = "Repeat the call to go on from what is saved, or"
+            raise self._refusal("has been taken over by a later call", mend)
+        self._lock.note_use()
+        return super().restore(room)
 
     def flush(self, room: HostResults) -> None:
         """A variable that changes as the job runs is a callback's log or cache, and is let go."""

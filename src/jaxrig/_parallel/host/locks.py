@@ -1,0 +1,66 @@
+"""The lock of a checkpoint's folder, which a later call can take from an abandoned `imap`.
+
+A notebook keeps the traceback of Ctrl-C, and with it the iterator of the loop that was stopped.
+"""
+
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import filelock
+
+_held: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
+
+
+class FolderLock:
+    """The system frees the lock of a process that dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        self._lock = filelock.FileLock(path, timeout=0, thread_local=False)
+        self._user: tuple[int, int] | None = None
+        """The ids of the thread and frame that last used it. The frame would keep it alive."""
+
+    @property
+    def is_held(self) -> bool:
+        return self._lock.is_locked
+
+    def acquire(self) -> bool:
+        """Take the lock, unless a job that is still running has it."""
+        for other in list(_held):
+            if other._path == self._path and other._is_abandoned():
+                other.release()
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            return False
+        _held.add(self)
+        return True
+
+    def release(self) -> None:
+        _held.discard(self)
+        self._lock.release()
+
+    def note_use(self) -> None:
+        self._user = threading.get_ident(), id(next(_callers(), None))
+
+    def _is_abandoned(self) -> bool:
+        """Whether it was last used in this thread, by a function that has since ended."""
+        if self._user is None:
+            return False
+        thread, frame = self._user
+        return thread == threading.get_ident() and frame not in map(id, _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames of this thread, except jaxrig's and those of generators, such as tqdm's."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        is_ours = frame.f_globals.get("__name__", "").partition(".")[0] == "jaxrig"
+        if not (is_ours or frame.f_code.co_flags & inspect.CO_GENERATOR):
+            yield frame
+        frame = frame.f_back
