@@ -60,6 +60,8 @@ def map(
     Args:
         fn: a function written with `jax.numpy`. It sees its globals and attributes as they are now.
         xs: an array, or a dict or tuple of arrays of one length. Items lie along the leading axis.
+            A list of dicts or tuples of numbers, an `itertools.product` and a record array have
+            one item in each entry.
         args: further arguments, shared by all items. Their numbers and arrays are traced.
         backend: how the work is spread over the devices: "queue", "shard_map" or "pmap". "auto"
             chooses from the traced function.

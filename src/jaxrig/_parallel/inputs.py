@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
-from jaxrig._inputs import arrays, key_order, labels, lazy, trees
+from jaxrig._inputs import arrays, key_order, labels, lazy, records, trees
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
 from jaxrig._jaxpr.traversal import Array as Array
@@ -167,7 +167,7 @@ def _array_type(shape: tuple[int, ...], dtype: Any, is_weak: bool) -> Any:
 
 def checked(xs: PyTree, args: Any, name: str = "xs") -> tuple[PyTree, tuple[Any, ...]]:
     """A user's items and `args` with their tables as columns, if nothing in them is ambiguous."""
-    args = trees.as_args(args)
+    args, xs = trees.as_args(args), records.as_columns(xs, name)
     # A tiny call must stay quick, and an iterator is refused later.
     if all(type(x) in _PLAIN for x in (xs, *args)) or isinstance(xs, Iterator):
         return xs, args

@@ -1,0 +1,116 @@
+"""Turns items that are written one by one, as in a list of dicts, into a pytree of columns."""
+
+import itertools
+import reprlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrig._inputs import arrays, key_order, trees
+from jaxrig._types import PyTree
+
+_SWEEPS = (
+    itertools.product,
+    itertools.combinations,
+    itertools.combinations_with_replacement,
+    itertools.permutations,
+    zip,
+)
+_MOST_SWEPT = 1_000_000  # each is a Python tuple, and an iterator does not say how many it has
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Record:
+    """A row of a record array. Its fields are read by name, attribute or place, as in NumPy."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+
+    def __getitem__(self, field: str | int) -> Any:
+        return self._fields[field] if isinstance(field, str) else tuple(self)[field]
+
+    def __getattr__(self, name: str) -> Any:
+        fields = vars(self).get("_fields", {})  # pickle asks before there are any
+        if name not in fields:
+            raise AttributeError(f"The record has no field {name!r}. It has {', '.join(fields)}.")
+        return fields[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._fields.values())
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Record({self._fields})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        keyed = [(jax.tree_util.DictKey(name), x) for name, x in self._fields.items()]
+        return keyed, tuple(self._fields)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> Self:
+        return cls(dict(zip(names, values, strict=True)))
+
+
+def as_columns(xs: Any, name: str) -> PyTree:
+    """Transpose a record array, a sweep from `itertools`, or a list of dicts or tuples of numbers.
+
+    Anything else is returned as it is.
+    """
+    if isinstance(xs, np.ndarray) and xs.dtype.names:
+        return Record({field: as_columns(xs[field], name) for field in xs.dtype.names})
+    if isinstance(xs, _SWEEPS):
+        return _transposed(_entries(xs, name), name)
+    return _transposed(xs, name) if type(xs) is list and xs and _is_record(xs[0]) else xs
+
+
+def _is_record(entry: Any) -> bool:
+    """Whether it is a container with a number in it, which has no axis to map over."""
+    leaves = jax.tree.leaves(entry, trees.is_list_of_numbers)
+    return any(x is not entry and arrays.is_scalar(x) for x in leaves)
+
+
+def _entries(sweep: Iterator[Any], name: str) -> list[Any]:
+    entries = list(itertools.islice(sweep, _MOST_SWEPT + 1))
+    if len(entries) > _MOST_SWEPT:
+        raise ValueError(
+            f"{name} is an iterator of over {_MOST_SWEPT:,} items. Pass a tuple of arrays, such as "
+            "tuple(x.ravel() for x in np.meshgrid(a, b, indexing='ij'))."
+        )
+    if not entries:
+        raise ValueError(
+            f"{name} is an iterator that is empty, or that an earlier call has used up. To use "
+            "one twice, make it a list first."
+        )
+    return entries
+
+
+def _transposed(entries: list[Any], name: str) -> PyTree:
+    first = entries[0]
+    structure: Any
+    leaves, structure = jax.tree.flatten_with_path(first, trees.is_list_of_numbers)
+    rows = []
+    for index, entry in enumerate(entries):
+        try:
+            rows.append(structure.flatten_up_to(entry))
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name}[{index}]={reprlib.repr(entry)} is not laid out as {name}[0]="
+                f"{reprlib.repr(first)} is. Give every item the same keys, or the same length."
+            ) from None
+    columns = (
+        _column(list(values), f"{name}[:]{jax.tree_util.keystr(path)}")
+        for (path, _), values in zip(leaves, zip(*rows, strict=True), strict=True)
+    )
+    return key_order.restore(structure.unflatten(columns), key_order.of(first))
+
+
+def _column(values: list[Any], name: str) -> Any:
+    if any(isinstance(x, str) for x in values):  # a label, which is an error only if it is read
+        return trees.TextColumn(name)
+    if any(x is None for x in values):
+        raise ValueError(f"{name} is None in some items. Give it a number, such as NaN, in all.")
+    return arrays.as_array(values, name)
