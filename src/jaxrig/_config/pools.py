@@ -5,7 +5,6 @@ environment that it started with, and joblib and loky use one pool again for eve
 public way to start afresh without disturbing the work in hand, so this sets their private names.
 """
 
-import multiprocessing
 import os
 import sys
 import threading
@@ -32,6 +31,8 @@ def retire() -> None:
 
 
 def _retire_fork_server(server: Any) -> None:
+    import multiprocessing  # only here, since it would slow every start
+
     with server._lock:
         if server._forkserver_pid is None:
             return
