@@ -135,13 +135,6 @@ def swap_global(user_context: Any, value: Any) -> Any:
     return before
 
 
-def holder_of(option: Any) -> Any:
-    """The object with `get_local` and `set_local` behind an option's name or a user context."""
-    if isinstance(option, str):
-        return _required("config:config._value_holders")[option]
-    return option._obj
-
-
 def uncommitted(array: Any, aval: Any, here: Any, device: Any) -> Any:
     """`jax.device_put` to the default `device`, whose sharding is `here`, at a sixth of the cost.
 

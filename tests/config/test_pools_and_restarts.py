@@ -58,6 +58,26 @@ def test_a_kept_pool_is_replaced_only_after_a_change(fresh, call):
     """)
 
 
+def test_a_job_of_joblibs_that_is_running_goes_on(fresh):
+    pytest.importorskip("joblib")
+    fresh("""
+        import joblib, time
+
+        def read(_):
+            time.sleep(0.05)
+            return os.environ.get("JAX_ENABLE_X64")
+
+        def job(count, **options):
+            return joblib.Parallel(2, **options)(map(joblib.delayed(read), range(count)))
+
+        running = job(20, return_as="generator")
+        next(running)
+        jaxrig.prefer(x64=True)
+        assert job(2) == ["1", "1"]
+        assert list(running) == [None] * 19
+    """)
+
+
 @pytest.mark.shares_programs
 def test_results_and_caches_allow_a_restart_and_outlive_it(fresh):
     fresh("""

@@ -65,7 +65,7 @@ def test_a_block_that_stays_open_across_a_yield_is_the_bodys_alone():
 
     @changed
     def body():
-        with jaxrig.override(x64=True, kernels="xla"), jax.debug_nans(True):
+        with jaxrig.override(debug_nans=True, kernels="xla"), jax.enable_x64(True):
             yield read()
             yield read()
         yield read()
@@ -73,6 +73,58 @@ def test_a_block_that_stays_open_across_a_yield_is_the_bodys_alone():
     steps = [(inside, read()) for inside in body()]
     assert [inside for inside, _ in steps] == [(True, True, "xla")] * 2 + [(False, False, "auto")]
     assert {outside for _, outside in steps} == {(True, False, "auto")}
+
+
+def test_such_a_block_holds_whatever_the_caller_does_between_steps():
+    @jaxrig.override(progress=False)
+    def body():
+        with jaxrig.override(x64=True):
+            yield now()
+            yield now()
+        yield now()
+        yield now()
+
+    steps, seen = body(), []
+    for x64, deterministic in [(True, True), (False, False), (False, False), (True, False)]:
+        with jaxrig.override(x64=x64, deterministic=deterministic):
+            seen.append(next(steps))
+    assert seen == [("float64", True), OUTSIDE, ("float32", False), OUTSIDE]
+
+
+def test_a_generator_that_was_started_before_it_was_returned():
+    def echo():
+        sent = yield
+        yield sent, now()
+
+    @changed
+    def started():
+        next(steps := echo())
+        return steps
+
+    assert started().send(2) == (2, INSIDE)
+
+
+def test_blocks_of_tasks_that_are_not_decorated_end_cleanly():
+    async def task():
+        with jaxrig.override(deterministic=True):
+            await asyncio.sleep(0)
+            return await asyncio.to_thread(now)
+
+    async def main():
+        return await asyncio.gather(task(), task())
+
+    with ThreadPoolExecutor(1) as own_thread:
+        assert own_thread.submit(asyncio.run, main()).result() == [("float64", True)] * 2
+        assert own_thread.submit(now).result() == OUTSIDE
+
+
+def test_the_workers_and_slices_of_a_body_have_its_settings():
+    @changed
+    def body():
+        yield jaxrig.imap(lambda x: x + jaxrig.settings().deterministic, [1.0], backend="queue")
+
+    ((_, found),) = next(body())
+    assert (found.dtype, found[0]) == ("float32", 2)
 
 
 def test_other_settings_follow_the_caller():
@@ -156,6 +208,13 @@ def test_a_function_keeps_its_kind():
     assert inspect.isgeneratorfunction(changed(generator))
     assert inspect.iscoroutinefunction(changed(coroutine))
     assert inspect.isasyncgenfunction(changed(both))
+
+
+def test_one_override_serves_one_block():
+    scope = jaxrig.override(x64=False)
+    with scope, pytest.raises(jaxrig.ConfigError, match="for each block"), scope:
+        pass
+    assert now() == OUTSIDE
 
 
 def test_without_configure(fresh):

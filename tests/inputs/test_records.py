@@ -1,9 +1,11 @@
 """Sweeps that are written item by item give what a plain loop over them does."""
 
 import collections
+import datetime
 import itertools
 import pickle
 
+import astropy.units
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +37,12 @@ def unpacked(pair):
         (lambda: itertools.product(np.eye(2), jnp.arange(3.0)), unpacked),
         (lambda: itertools.combinations([1.0, 2.0, 4.0], 2), unpacked),
         (lambda: zip([1, 2], [3, 4], strict=True), unpacked),
+        (lambda: [(datetime.date.min, b"id", 2.0)], lambda row: row[2]),
+        (lambda: [{"layers": [{"w": w}, {"w": 2}]} for w in (1, 3)], lambda d: d["layers"][0]["w"]),
+        (
+            lambda: zip(jax.random.split(jax.random.key(0)), [1.0, 2.0], strict=True),
+            lambda pair: pair[1] * jax.random.normal(pair[0]),
+        ),
         (lambda: TABLE, lambda row: 10 * row["b"] + row[1]),
         (lambda: TABLE[["b", "a"]], unpacked),
         (lambda: TABLE.view(np.recarray), lambda row: 10 * row.b + row.a),
@@ -76,12 +84,21 @@ def used_up():
         (lambda: np.ma.array(TABLE[["b", "a"]], mask=[(0, 1), (0, 0), (0, 0)]), "masked"),
         (lambda: [(1, "low"), (2, "high")], r"xs\[:\]\[1\] holds text"),
         (lambda: itertools.product(range(1000), repeat=4), "meshgrid"),
+        (lambda: [(1, "l2"), (1, None)], "is None"),
+        (lambda: [(1, 2.0), (1, "auto")], "a number in some items, and 'auto'"),
+        (lambda: [(1, [1, 2] * unit) for unit in (astropy.units.km, astropy.units.m)], "units"),
+        (lambda: TABLE[None], "2 axes"),
         (used_up, "used up"),
     ],
 )
 def test_what_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxrig.map(unpacked, make())
+
+
+def test_a_label_cannot_be_formatted():
+    with pytest.raises(TypeError, match="holds text"):
+        jaxrig.map(lambda row: row[0] * (f"{row[1]}" == "low"), [(1, "low")])
 
 
 def test_in_a_fresh_process(fresh):

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import random
@@ -157,6 +158,19 @@ def test_so_is_one_that_is_read_through_a_generator_or_in_another_thread(folder)
             with pytest.raises(jaxrig.CheckpointError, match="in use by another run"):
                 next(stream())
             assert len(list(running)) == 3
+
+
+def test_so_is_one_whose_task_is_waiting(folder):
+    async def count():
+        stream = jaxrig.imap(model, XS, args=(2.0,), chunk_size=10, checkpoint=folder)
+        return len([await asyncio.sleep(0) for _ in stream])
+
+    async def both():
+        return await asyncio.gather(count(), count(), return_exceptions=True)
+
+    first, second = asyncio.run(both())
+    assert first == 4
+    assert "in use by another run" in str(second)
 
 
 @pytest.mark.shares_programs

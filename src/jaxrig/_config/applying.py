@@ -78,7 +78,7 @@ def _verify(choices: Choices) -> None:
         found = _read(name)
         if name == "xla_flags":
             found = {flag: found.get(flag) for flag in choice.value}
-        if found != choice.value and name not in state.overrides.get_local():
+        if found != choice.value and name not in state.overrides():
             raise ConfigError(
                 f"{name}={choice.value!r} (from {choice.source}) did not take effect: JAX has "
                 f"{found!r}. If this call is inside one of JAX's own `with` blocks, move it out."
@@ -86,7 +86,7 @@ def _verify(choices: Choices) -> None:
 
 
 def _source(name: str, value: Any) -> str:
-    if name in state.overrides.get_local() and value == state.overrides.get_local()[name]:
+    if name in state.overrides() and value == state.overrides()[name]:
         return "override"
     choice = state.standing(name)
     is_applied = name in record.applied or not (

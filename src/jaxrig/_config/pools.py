@@ -10,12 +10,7 @@ import sys
 import threading
 from typing import Any
 
-# The arguments of the pool that is kept. A pool is replaced when they differ from a job's.
-_KEPT_ARGUMENTS = {
-    "joblib.executor": "_executor_args",
-    "joblib.externals.loky.reusable_executor": "_executor_kwargs",
-    "loky.reusable_executor": "_executor_kwargs",
-}
+_LOKY = "joblib.externals.loky.reusable_executor", "loky.reusable_executor"
 
 _retired: list[tuple[int, int]] = []
 """The process of each earlier fork server, and the descriptor that keeps it alive."""
@@ -23,9 +18,9 @@ _retired: list[tuple[int, int]] = []
 
 def retire() -> None:
     """Have the next pool start from the environment as it is now. Running pools go on."""
-    for name, attribute in _KEPT_ARGUMENTS.items():
-        if getattr(sys.modules.get(name), attribute, None):
-            setattr(sys.modules[name], attribute, {})
+    for loky in filter(None, map(sys.modules.get, _LOKY)):
+        # To shut its pool down could deadlock a job. It ends by itself once nobody holds it.
+        vars(loky)["_executor"] = None
     if module := sys.modules.get("multiprocessing.forkserver"):
         _retire_fork_server(module._forkserver)
 

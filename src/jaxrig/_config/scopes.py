@@ -8,13 +8,23 @@ import contextlib
 import functools
 import inspect
 import sys
-import types
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from jaxrig._config import logs, state
+from jaxrig._errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
+Steps: TypeAlias = Generator[Any, Any, Any]
+
+
+class _Running(threading.local):
+    body: "_Body | None" = None
+    """The decorated generator or coroutine that this thread is taking a step of."""
+
+
+_running = _Running()
 
 
 class Scope:
@@ -22,13 +32,18 @@ class Scope:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
-        self._block = _overriding(settings)
+        self._block: contextlib.AbstractContextManager[None] | None = None
 
     def __enter__(self) -> None:
+        if self._block:
+            raise ConfigError("This override has been used. Call jaxrig.override for each block.")
+        body = _running.body
+        self._block = (body.overriding if body else _overriding)(self._settings)
         self._block.__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self._block.__exit__(*error)
+        if self._block:
+            self._block.__exit__(*error)
 
     def __call__(self, fn: F) -> F:
         settings = self._settings
@@ -56,10 +71,29 @@ class Scope:
 
 
 @contextlib.contextmanager
-def _overriding(settings: Mapping[str, Any]) -> Iterator[None]:
+def _overriding(settings: Mapping[str, Any], is_inherited: bool = True) -> Iterator[None]:
     level = settings.get("log_level")
-    with state.scope(settings), logs.at_level(level) if level else contextlib.nullcontext():
+    at_level = logs.at_level(level) if level else contextlib.nullcontext()
+    with state.scope(settings, is_inherited=is_inherited), at_level:
         yield
+
+
+class _Layer:
+    """Settings that are lifted while a body is suspended, and put back when it goes on."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        self._in_jax: dict[str, Any] = {}
+        """As they were last lifted. One of JAX's own `with` blocks may have changed them."""
+        self.exits = contextlib.ExitStack()
+
+    def apply(self) -> None:
+        self.exits.enter_context(_overriding(self._settings, is_inherited=False))
+        self.exits.enter_context(state.jax_scope(self._in_jax))
+
+    def lift(self) -> None:
+        self._in_jax = {name: x for name, x in state.in_jax().items() if name in self._settings}
+        self.exits.close()
 
 
 class _Body:
@@ -67,13 +101,29 @@ class _Body:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
-        self._open_blocks: state.ThreadValues = {}
-        """What the body's own `with` blocks had set when it was last suspended."""
+        self._layers = [_Layer(settings)]
+        """The decorator's settings, and then those of each `with override` that is open."""
+
+    @contextlib.contextmanager
+    def overriding(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """A `with override` in the body, which may stay open while that is suspended."""
+        layer = _Layer(settings)
+        layer.apply()
+        self._layers.append(layer)
+        try:
+            yield
+        finally:
+            self._layers.remove(layer)
+            layer.exits.close()
 
     def wrap(self, result: Any) -> Any:
         """A result whose code has yet to run will run under the settings. Others stay as is."""
         if inspect.isgenerator(result):
-            return self._drive(result)
+            has_started = inspect.getgeneratorstate(result) == inspect.GEN_SUSPENDED
+            driven = self._drive(result, has_started)
+            if has_started:  # so that `send` works at once
+                next(driven)
+            return driven
         if inspect.iscoroutine(result):
             return self.wait_for(result)
         if inspect.isasyncgen(result):
@@ -81,32 +131,42 @@ class _Body:
         return result
 
     async def wait_for(self, awaitable: Any) -> Any:
-        return await self._drive(awaitable.__await__())
+        return await _Awaitable(self._drive(awaitable.__await__(), has_started=False))
 
-    @types.coroutine
-    def _drive(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    def _drive(self, steps: Steps, has_started: bool) -> Steps:
         """`yield from steps`, with the settings in effect only while `steps` runs."""
-        resume: Callable[[Any], Any] = steps.send
-        value: Any = None
-        while True:
-            try:
+        try:
+            yielded = None if has_started else self._step(steps.send, None)
+            while True:
+                resume: Callable[[Any], Any]
+                try:
+                    resume, value = steps.send, (yield yielded)
+                except BaseException as error:  # GeneratorExit too, for the sake of clean-up
+                    resume, value = steps.throw, error
                 yielded = self._step(resume, value)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                resume, value = steps.send, (yield yielded)
-            except BaseException as error:  # GeneratorExit too, so that clean-up has the settings
-                resume, value = steps.throw, error
+        except StopIteration as stop:
+            return stop.value
 
     def _step(self, resume: Callable[[Any], Any], value: Any) -> Any:
-        with _overriding(self._settings):
-            given = state.thread_values()
-            with state.with_thread_values(given | self._open_blocks):
-                try:
-                    return resume(value)
-                finally:
-                    now = state.thread_values()
-                    self._open_blocks = {key: x for key, x in now.items() if x != given[key]}
+        if sys.is_finalizing():  # a generator is being closed, and JAX may be gone
+            return resume(value)
+        outer, _running.body = _running.body, self
+        for layer in self._layers:
+            layer.apply()
+        try:
+            return resume(value)
+        finally:
+            for layer in reversed(self._layers):
+                layer.lift()
+            _running.body = outer
+
+
+class _Awaitable:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+
+    def __await__(self) -> Steps:
+        return self._steps
 
 
 def _async_generator_function(

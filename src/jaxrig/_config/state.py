@@ -2,11 +2,11 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from jaxrig import _jax_internals
 from jaxrig._config import sources
@@ -17,30 +17,34 @@ from jaxrig._hardware import cpu
 P = ParamSpec("P")
 T = TypeVar("T")
 
-ThreadValues: TypeAlias = dict[Any, Any]
-"""What the `with` blocks of a thread have set, by the object that holds each value."""
+_NO_THREAD = -1
 
 
-class _Overrides(threading.local):
-    """Kept for each thread, as JAX's scoped options are. A new task would copy a `ContextVar`."""
-
-    _settings: Mapping[str, Any] = MappingProxyType({})
-
-    def get_local(self) -> Mapping[str, Any]:
-        return self._settings
-
-    def set_local(self, settings: Mapping[str, Any]) -> None:
-        self._settings = settings
+@dataclasses.dataclass
+class _Block:
+    settings: Mapping[str, Any]
+    """Its own overrides, and those of the blocks around it."""
+    outer: "_Block | None"
+    thread: int | None = None
+    """If set, no other thread sees the block. A new task or `to_thread` copies a `ContextVar`."""
 
 
-overrides = _Overrides()
+_innermost: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
 
 _IN_JAX = [setting for setting in DECLARATIONS.values() if setting.scope]
 
 
+def overrides() -> Mapping[str, Any]:
+    """The settings that `override` has put into effect here."""
+    block = _innermost.get()
+    while block and block.thread not in (None, threading.get_ident()):
+        block = block.outer
+    return block.settings if block else {}
+
+
 def current(name: str) -> Any:
     """The value of a setting that jaxrig itself acts on, with or without `configure`."""
-    scoped = overrides.get_local()
+    scoped = overrides()
     return scoped[name] if name in scoped else standing(name).value
 
 
@@ -65,28 +69,17 @@ def with_core_count(
 
 
 @contextlib.contextmanager
-def scope(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Put settings into effect for this thread."""
+def scope(settings: Mapping[str, Any], *, is_inherited: bool = True) -> Iterator[None]:
+    """Put settings into effect for this thread, and if they are inherited, for tasks it starts."""
+    block = _Block({**overrides(), **settings}, _innermost.get())
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_jax_scope(settings))
+        stack.enter_context(jax_scope(settings))
         for name in jit_keys().keys() & settings.keys():
             stack.enter_context(jit_keys()[name](_as_key(name, settings[name])))
-        stack.enter_context(with_thread_values({overrides: {**overrides.get_local(), **settings}}))
-        yield
-
-
-def thread_values() -> ThreadValues:
-    options = [*(setting.option for setting in _IN_JAX), *jit_keys().values()]
-    holders = [overrides, *map(_jax_internals.holder_of, options)]
-    return {holder: holder.get_local() for holder in holders}
-
-
-@contextlib.contextmanager
-def with_thread_values(values: ThreadValues) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for holder, value in values.items():
-            stack.callback(holder.set_local, holder.get_local())
-            holder.set_local(value)
+        if not is_inherited:
+            block.thread = threading.get_ident()
+            stack.callback(setattr, block, "thread", _NO_THREAD)
+        stack.callback(_innermost.reset, _innermost.set(block))
         yield
 
 
@@ -104,7 +97,8 @@ def _as_key(name: str, value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
+def jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Enter JAX's own `with` block for each of these settings that has one."""
     import jax
 
     with contextlib.ExitStack() as stack:
@@ -114,13 +108,18 @@ def _jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
+def in_jax() -> dict[str, Any]:
+    """The values in this thread of the settings that JAX can scope."""
+    return {setting.name: _jax_internals.option(str(setting.option)) for setting in _IN_JAX}
+
+
 def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:
     """Have `fn` see this thread's overrides, and JAX's scoped settings, in one other thread."""
-    context, scoped = contextvars.copy_context(), overrides.get_local()
-    in_jax = {setting.name: _jax_internals.option(str(setting.option)) for setting in _IN_JAX}
+    context, jax_values = contextvars.copy_context(), in_jax()
+    context.run(_innermost.set, _Block(overrides(), None))
 
     def carried(*args: P.args, **kwargs: P.kwargs) -> T:
-        with _jax_scope(in_jax), with_thread_values({overrides: scoped}):
+        with jax_scope(jax_values):
             return context.run(fn, *args, **kwargs)
 
     return carried
@@ -138,6 +137,4 @@ def kernel_modes() -> dict[str, str]:
 def kernel_mode(name: str) -> str:
     """An `override` comes first, then the kernel's own variable, then the setting."""
     chosen: str = current("kernels")
-    return (
-        chosen if "kernels" in overrides.get_local() else kernel_modes().get(name.lower(), chosen)
-    )
+    return chosen if "kernels" in overrides() else kernel_modes().get(name.lower(), chosen)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._inputs import arrays, key_order, trees
+from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._types import PyTree
 
 _SWEEPS = (
@@ -18,6 +20,7 @@ _SWEEPS = (
     itertools.permutations,
     zip,
 )
+_PLAIN = (int, float, complex, list, np.generic, np.ma.MaskedArray, jax.Array)
 _MOST_SWEPT = 1_000_000  # each is a Python tuple, and an iterator does not say how many it has
 
 
@@ -61,7 +64,12 @@ def as_columns(xs: Any, name: str) -> PyTree:
     Anything else is returned as it is.
     """
     if isinstance(xs, np.ndarray) and xs.dtype.names:
-        return Record({field: as_columns(xs[field], name) for field in xs.dtype.names})
+        if xs.ndim != 1:
+            raise ValueError(
+                f"{name} is a record array with {xs.ndim} axes. Give it one, with {name}.ravel(), "
+                "or pass a dict of its fields."
+            )
+        return Record({key: as_columns(xs[key], f"{name}[{key!r}]") for key in xs.dtype.names})
     if isinstance(xs, _SWEEPS):
         return _transposed(_entries(xs, name), name)
     return _transposed(xs, name) if type(xs) is list and xs and _is_record(xs[0]) else xs
@@ -109,8 +117,22 @@ def _transposed(entries: list[Any], name: str) -> PyTree:
 
 
 def _column(values: list[Any], name: str) -> Any:
-    if any(isinstance(x, str) for x in values):  # a label, which is an error only if it is read
-        return trees.TextColumn(name)
-    if any(x is None for x in values):
+    samples = {type(x): x for x in values}.values()
+    others = [x for x in samples if not (arrays.is_numeric(x) or type(x) is list)]
+    if any(x is None for x in samples):
         raise ValueError(f"{name} is None in some items. Give it a number, such as NaN, in all.")
+    if len(others) == len(samples):  # a label, which is an error only if it is read
+        return trees.TextColumn(name)
+    if others:
+        raise TypeError(
+            f"{name} is a number in some items, and {others[0]!r} in another. Map over each kind "
+            "in a call of its own."
+        )
+    if rich := [x for x in samples if not (isinstance(x, _PLAIN) or type(x) is np.ndarray)]:
+        raise TypeError(
+            f"{name} holds a {type(rich[0]).__name__}, whose units or labels could differ from "
+            "item to item. Convert each to a plain array or number."
+        )
+    if is_key_array(values[0]):
+        return jnp.stack(values)
     return arrays.as_array(values, name)

@@ -24,7 +24,7 @@ class TextColumn:
             "numbers first, as with pandas.factorize or a comparison."
         )
 
-    __array__ = __jax_array__ = __bool__ = __getitem__ = __iter__ = refuse
+    __array__ = __jax_array__ = __bool__ = __getitem__ = __iter__ = __str__ = refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
     __truediv__ = __rtruediv__ = refuse

@@ -167,12 +167,14 @@ def _array_type(shape: tuple[int, ...], dtype: Any, is_weak: bool) -> Any:
 
 def checked(xs: PyTree, args: Any, name: str = "xs") -> tuple[PyTree, tuple[Any, ...]]:
     """A user's items and `args` with their tables as columns, if nothing in them is ambiguous."""
-    args, xs = trees.as_args(args), records.as_columns(xs, name)
+    given, args, xs = xs, trees.as_args(args), records.as_columns(xs, name)
+    is_transposed = xs is not given
     # A tiny call must stay quick, and an iterator is refused later.
     if all(type(x) in _PLAIN for x in (xs, *args)) or isinstance(xs, Iterator):
         return xs, args
     xs, args = trees.with_columns(xs, name, are_rows=True), trees.with_columns(args, "args")
-    trees.refuse_lists_of_arrays(xs, name)
+    if not is_transposed:
+        trees.refuse_lists_of_arrays(xs, name)
     labels.check({name: xs}, {"args": args})
     return xs, args
 

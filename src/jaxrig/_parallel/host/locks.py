@@ -3,13 +3,15 @@
 A notebook keeps the traceback of Ctrl-C, and with it the iterator of the loop that was stopped.
 """
 
+import contextlib
 import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import filelock
 
@@ -22,8 +24,8 @@ class FolderLock:
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         self._lock = filelock.FileLock(path, timeout=0, thread_local=False)
-        self._user: tuple[int, int] | None = None
-        """The ids of the thread and frame that last used it. The frame would keep it alive."""
+        self._user: tuple[int, Callable[[], Any], int] | None = None
+        """The thread, task and frame that last used it, in forms that do not keep them alive."""
 
     @property
     def is_held(self) -> bool:
@@ -46,14 +48,24 @@ class FolderLock:
         self._lock.release()
 
     def note_use(self) -> None:
-        self._user = threading.get_ident(), id(next(_callers(), None))
+        task = weakref.ref(now) if (now := _current_task()) else lambda: None
+        self._user = threading.get_ident(), task, id(next(_callers(), None))
 
     def _is_abandoned(self) -> bool:
         """Whether it was last used in this thread, by a function that has since ended."""
         if self._user is None:
             return False
-        thread, frame = self._user
-        return thread == threading.get_ident() and frame not in map(id, _callers())
+        thread, task, frame = self._user
+        is_waiting = task() not in (None, _current_task()) and not task().done()
+        is_running = is_waiting or frame in map(id, _callers())
+        return thread == threading.get_ident() and not is_running
+
+
+def _current_task() -> Any:
+    if asyncio := sys.modules.get("asyncio"):
+        with contextlib.suppress(RuntimeError):  # no loop is running
+            return asyncio.current_task()
+    return None
 
 
 def _callers() -> Iterator[FrameType]:
