@@ -1,5 +1,6 @@
 """jaxrig's warm-up of NUTS: its estimate, its draws, whom it applies to, and its checkpoints."""
 
+import contextlib
 import functools
 import shutil
 from pathlib import Path
@@ -212,8 +213,17 @@ class TestCheckpoints:
         np.testing.assert_allclose(longer[:, :12], draws, rtol=1e-6)
 
     def test_one_from_before_integers_were_widened_resumes(self, tmp_path):
+        folder, draws = self.stored("narrow_stable_format_1", tmp_path)
+        found = narrow_job.run(folder, narrow_job.stable_model)
+        np.testing.assert_array_equal(found.samples["level"], draws)
+
+    def test_a_chaotic_one_resumes_on_its_own_jax_and_is_kept_on_any(self, tmp_path):
         folder, draws = self.stored("narrow_format_1", tmp_path)
-        np.testing.assert_array_equal(narrow_job.run(folder).samples["level"], draws)
+        files = {path: path.read_bytes() for path in folder.rglob("*.*")}
+        allowed = () if jax.__version__ == "0.12.2" else (jaxrig.CheckpointError,)
+        with contextlib.suppress(*allowed):  # as the release refuses it there too
+            np.testing.assert_array_equal(narrow_job.run(folder).samples["level"], draws)
+        assert {path: path.read_bytes() for path in files} == files
 
     def test_such_a_one_is_known_without_repeating_a_chain(self, tmp_path, monkeypatch):
         with arrays.left_narrow(True):
