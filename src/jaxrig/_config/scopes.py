@@ -84,7 +84,7 @@ class _Layer:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._in_jax: dict[str, Any] = {}
-        """As they were last lifted. One of JAX's own `with` blocks may have changed them."""
+        """JAX's values when the body was last suspended, which its own blocks may have set."""
         self.exits = contextlib.ExitStack()
 
     def apply(self) -> None:

@@ -104,7 +104,7 @@ class Checkpoint(ChunkFiles):
         self._lock.release()
 
     def restore(self, room: HostResults) -> list[range]:
-        """Each slice of an `imap` begins here."""
+        """Fill in the saved results, unless a later call has taken the folder's lock."""
         if not self._lock.is_held:
             mend = "Repeat the call to go on from what is saved, or"
             raise self._refusal("has been taken over by a later call", mend)

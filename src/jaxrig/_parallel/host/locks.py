@@ -19,7 +19,7 @@ _held: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
 
 
 class FolderLock:
-    """The system frees the lock of a process that dies."""
+    """A file lock on a checkpoint's folder. The system frees it if the process dies."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
