@@ -12,6 +12,7 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _LOADS = (*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS, "LOAD_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _APPENDS = frozenset(("add", "append", "extend"))
+_TYPES_BY_NAME = {"True": bool, "False": bool, "bool": bool, "int": int, "Integral": int}
 
 
 class Names(NamedTuple):
@@ -29,6 +30,8 @@ class Names(NamedTuple):
     """The variables and attributes that it assigns, appends to, or sets an element of."""
     attributes: Mapping[str, set[str | None]]
     """For each variable, the attribute that is taken of it at each use, or `None`."""
+    tested_types: frozenset[type]
+    """`int` and `bool`, if it tests for them in a way that is silently false of a tracer."""
 
 
 @functools.lru_cache(4096)
@@ -64,7 +67,27 @@ def names_in(code: types.CodeType) -> Names:
         logs=frozenset(name for name, attributes in uses.items() if attributes <= _APPENDS),
         written=frozenset((*operands(*_STORES), *indexed, *appended)),
         attributes=uses,
+        tested_types=frozenset(filter(None, map(_type_named_by, _operands_of_tests(steps)))),
     )
+
+
+def _operands_of_tests(steps: list[dis.Instruction]) -> Iterator[dis.Instruction]:
+    """The loads in `x is True`, `type(x) is int`, `isinstance(x, int)` and `case int()`."""
+    for i, step in enumerate(steps):
+        if step.opname == "IS_OP":
+            yield steps[i - 1]
+        elif step.opname == "MATCH_CLASS":
+            yield steps[i - 2]
+        elif step.opname in _GLOBAL_LOADS and step.argval == "isinstance":
+            for later in steps[i:]:
+                if later.opname == "CALL" and _start(later) == _start(step):
+                    break
+                if later.opname in _LOADS:
+                    yield later
+
+
+def _type_named_by(step: dis.Instruction) -> type | None:
+    return _TYPES_BY_NAME.get(str(step.argval))
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

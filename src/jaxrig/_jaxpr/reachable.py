@@ -96,12 +96,16 @@ class Walk:
         self.owner: Any = None
         """The first function or object of the user's."""
         self.written: set[str] = set()
+        self.tested_types: set[type] = set()
+        """Those that the user's own code tests for; see `bytecode.Names`."""
         self.is_within_limits = True
         self.is_whole = True
         """Whether it has found every function that could be called."""
         self.is_complete = True
         """Whether the leaves are all that the callable's results depend on."""
         self.has_tracers = False
+        self.has_logs = False
+        """Whether it appends to a list or a set that it never reads. Those are not entered."""
         self.generators: list[Any] = []
         self.may_draw = False
         """Whether it reaches a generator of random numbers other than JAX's."""
@@ -195,6 +199,8 @@ class Walk:
         self._is_direct = False
         self.leaves.append((name, code))
         self.written |= names.written
+        if names.tested_types and ownership.installed_package(module) in (None, self._package):
+            self.tested_types |= names.tested_types
         self.may_draw |= "rvs" in names.words  # SciPy's distributions use NumPy's generator
         self.is_complete &= OUTSIDE_WORDS.isdisjoint(names.words)
         self.is_whole &= HIDING_WORDS.isdisjoint(names.words)
@@ -209,6 +215,7 @@ class Walk:
         for key, value in variables.items():
             self._note_use(value, names.attributes.get(key, ()))
             is_log = key in names.logs and type(value) in (list, set)
+            self.has_logs |= is_log
             (self._by_identity if is_log else self._visit)(key, value)
         return None
 

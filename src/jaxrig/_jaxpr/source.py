@@ -1,6 +1,7 @@
 """The user's line that an equation came from."""
 
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -31,14 +32,20 @@ def line_of(eqn: JaxprEqn) -> Line | None:
 
 def frames_of(eqn: JaxprEqn) -> Iterator[Line]:
     """The calls that led to an equation, the innermost first."""
-    traceback = eqn.source_info.traceback
-    frames: list[Any] = traceback.frames if traceback else []
+    stack = eqn.source_info.traceback
+    frames: list[Any] = stack.frames if stack else []
     return (Line(f.file_name, f.line_num, f.function_name) for f in frames)
 
 
+def frames_here() -> Iterator[Line]:
+    """The calls that are running now, the innermost first."""
+    frames = traceback.walk_stack(sys._getframe())
+    return (Line(f.f_code.co_filename, number, f.f_code.co_name) for f, number in frames)
+
+
 def with_traceback_of(caller: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
-    traceback = caller.source_info.traceback
-    moved: JaxprEqn = eqn.replace(source_info=eqn.source_info.replace(traceback=traceback))
+    stack = caller.source_info.traceback
+    moved: JaxprEqn = eqn.replace(source_info=eqn.source_info.replace(traceback=stack))
     return moved
 
 

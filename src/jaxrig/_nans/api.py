@@ -16,8 +16,11 @@ import numpy as np
 from jaxrig import _jax_internals
 from jaxrig._errors import NanError
 from jaxrig._inputs import arrays, key_order, labels, trees
-from jaxrig._nans import diagnosis, flattening, hints, origins, reach, sites
+from jaxrig._jaxpr import changes
+from jaxrig._jaxpr.reachable import Walk
+from jaxrig._nans import diagnosis, flattening, hints, origins, reach, recording, sites
 from jaxrig._nans.reach import Index, Test
+from jaxrig._nans.recording import Recording
 from jaxrig._nans.replay import Frame, Place
 from jaxrig._nans.report import NanReport, subscript
 from jaxrig._types import PyTree
@@ -49,8 +52,9 @@ def find_nan(
     A NaN that never reaches the result, such as one that `where` masks, is not blamed.
 
     Args:
-        fn: a function that JAX can trace. For a gradient, pass `jax.grad(f)`.
-        args: its arguments. Arrays and floats are traced; ints, bools and strings are not.
+        fn: a function written with `jax.numpy`, jitted or not. It may branch on values, mask
+            arrays and call `float`. For a gradient, pass `jax.grad(f)`.
+        args: its arguments. Arrays and floats become JAX's arrays; ints, bools and strings do not.
         kwargs: its keyword arguments, likewise.
         infs: whether to follow an infinity, if the result holds one and no NaN.
 
@@ -75,6 +79,7 @@ def find_nan(
             "find_nan cannot run under jit, grad or vmap, because it needs concrete values. "
             "Move it outside, and give it the transformed function."
         )
+    before = changes.state(walk := Walk(fn))
     with unchecked():
         call, inputs, names = _over_arrays(fn, given)
         try:
@@ -82,7 +87,11 @@ def find_nan(
         except ValueError:  # NumPyro refuses a bad concrete value that it takes when compiled
             result = jax.jit(call)(*inputs)
     fault = first_fault(result, [reach.is_nan, reach.is_inf] if infs else [reach.is_nan])
-    return fault and explain(call, inputs, names, fault)
+    if fault is None:
+        return None
+    # A function that keeps what it computes, as in a list of losses, must not be left with tracers.
+    has_changed = bool(walk.written) if before is None else changes.state(Walk(fn)) != before
+    return explain(call, inputs, names, fault, is_recorded_first=has_changed or walk.has_logs)
 
 
 def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:
@@ -96,24 +105,40 @@ def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:
 
 
 def explain(
-    call: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], fault: Fault
+    call: Callable[..., Any],
+    inputs: Sequence[Any],
+    names: Sequence[str],
+    fault: Fault,
+    *,
+    is_recorded_first: bool = False,
 ) -> NanReport:
     """Replay `call(*inputs)`, whose result is known to have this fault."""
 
     def faulty_leaf(*inputs: Any) -> Any:
         return jax.tree.leaves(call(*inputs))[fault.leaf]
 
-    with unchecked(), jax.disable_jit(False):
+    def program(is_recorded: bool) -> tuple[Recording, list[sites.Site]]:
         with origins.replaying(next(_replays)), sites.labelled() as known:
-            closed = jax.make_jaxpr(faulty_leaf)(*inputs)
+            if is_recorded:
+                return recording.record(faulty_leaf, inputs), known
+            return Recording(jax.make_jaxpr(faulty_leaf)(*inputs), []), known
+
+    with unchecked(), jax.disable_jit(False):
+        is_recorded = is_recorded_first
+        try:
+            found, known = program(is_recorded)
+        except Exception:  # each use of a value that a trace lacks fails in its own way
+            found, known = program(is_recorded := not is_recorded)
         with jax.set_mesh(None):
             inputs = list(map(flattening.gathered, inputs))
-            flat = flattening.flatten(closed, inputs, [site.line for site in known])
+            flat = flattening.flatten(found.closed, inputs, [site.line for site in known])
             # Rounding differs between the two, and either may be how the result was computed.
-            for is_compiled in (True, False):
+            for is_compiled in (False,) if is_recorded else (True, False):
                 frame = Frame(flat, is_compiled, flat.closed, inputs)
                 start = Place(frame, flat.closed.jaxpr.outvars[0], fault.element)
+                start = recording.last_in_jax(start, fault.test) if is_recorded else start
                 if report := diagnosis.diagnose(start, fault.test, names, known):
+                    report = found.with_outside_cause(report) if is_recorded else report
                     return dataclasses.replace(report, kind=fault.report().kind, result=fault.name)
     return fault.report(reproduced=False, hint=hints.NOT_REPRODUCED)
 

@@ -10,11 +10,14 @@ import numpy as np
 from jax.extend.core import Var
 
 from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._jaxpr.source import Line
 from jaxrig._nans import hints, reach, replay, sites, stopped_loops
 from jaxrig._nans.reach import Index, Test
 from jaxrig._nans.replay import Frame, Place, Step, Trail
 from jaxrig._nans.report import NanReport
 from jaxrig._nans.sites import Site
+
+CAPTURED = "<a captured array>"
 
 # In a loop, each could lead back by just one step.
 _MOST_DETOURS = 8
@@ -115,7 +118,7 @@ def _read(trail: Trail, arguments: Sequence[str]) -> NanReport:
         return dataclasses.replace(
             report, hint=hints.CONSTANT, **(_where(located[-1]) if users else {})
         )
-    name = arguments[invars.index(end.atom)] if end.atom in invars else "<a captured array>"
+    name = arguments[invars.index(end.atom)] if end.atom in invars else CAPTURED
     used = _where(users[-1]) if users else {}
     return dataclasses.replace(report, argument=name, hint=hints.INPUT, **used)
 
@@ -132,10 +135,13 @@ def _where(step: Step) -> dict[str, Any]:
     over_items = next((i for i, (origin, _) in enumerate(loops) if origin.is_over_items), None)
     item = None if over_items is None else loops.pop(over_items)[1]
     found: dict[str, Any] = {"item": item, "iteration": tuple(number for _, number in loops)}
-    if line := step.origin.line:
-        code = linecache.getline(line.file, line.number).strip() or None
-        found |= {"file": line.file, "line": line.number, "function": line.function, "code": code}
-    return found
+    return found | (about(step.origin.line) if step.origin.line else {})
+
+
+def about(line: Line) -> dict[str, Any]:
+    """The fields of a report that name a line."""
+    code = linecache.getline(line.file, line.number).strip() or None
+    return {"file": line.file, "line": line.number, "function": line.function, "code": code}
 
 
 def _earlier_infinity(trail: Trail) -> Trail | None:

@@ -26,7 +26,8 @@ class NanReport:
         kind: "nan" or "inf": what the result holds.
         result: the element of the result that was followed, such as `result['flux'][3]`.
         reproduced: whether the replay gave it too. If not, nothing is blamed.
-        primitive: the name of JAX's operation that made it; `None` if it came in with the input.
+        primitive: the name of JAX's operation that made it, or "numpy"; `None` if it came in
+            with the input.
         operands: what that was given: numbers if it works element by element, and arrays if not.
         index: the element of that operation's result, or of the argument.
         argument: the path of the argument that brought it in, such as `args[0]['y']`.
@@ -101,6 +102,8 @@ class NanReport:
         if self.argument:
             story = f"came in with {self.argument}{subscript(self.index)}"
             story += ", and was used" * bool(self.file)
+        elif self.primitive == "numpy":
+            story = "was made by NumPy"
         elif self.primitive:
             story = f"was made by {self.primitive}({', '.join(map(_show, self.operands))})"
             story += f", at element {subscript(self.index)}" * bool(self.index)

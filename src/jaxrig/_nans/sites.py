@@ -8,7 +8,6 @@ import contextlib
 import copy
 import dataclasses
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var
 
-from jaxrig._jaxpr.source import Line, users_line
+from jaxrig._jaxpr.source import Line, frames_here, users_line
 from jaxrig._nans import hints, origins, reach
 from jaxrig._nans.replay import Frame, Step, Trail
 from jaxrig._nans.report import NanReport
@@ -45,10 +44,8 @@ def labelled() -> Iterator[list[Site]]:
     class Labeller(Messenger):  # type: ignore[misc]
         def postprocess_message(self, msg: dict[str, Any]) -> None:
             if msg["type"] == "sample":
-                frames = traceback.walk_stack(sys._getframe())
-                stack = (Line(f.f_code.co_filename, n, f.f_code.co_name) for f, n in frames)
                 msg["fn"] = _with_label(msg["fn"], len(sites))
-                sites.append(Site(msg["name"], users_line(stack), msg["is_observed"]))
+                sites.append(Site(msg["name"], users_line(frames_here()), msg["is_observed"]))
 
     with Labeller():
         yield sites
