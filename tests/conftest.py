@@ -62,6 +62,8 @@ UNOPTIMISED = (
     "inputs/",
     "jaxpr/",
     "nans/",
+    "parallel/test_placements.py",
+    "parallel/test_plain_args.py",
     "test_docstrings.py",
     "test_forks.py",
 )

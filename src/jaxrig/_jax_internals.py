@@ -25,6 +25,9 @@ _PLACING = "the quick placing of small results"
 _DEFINITIONS = "fusing the operations that JAX defines in Python"
 _SAFE_COMPILING = "the guard against a crash at exit after Ctrl-C in a compilation"
 _SAFE_DISPATCH = "the guard against a crash at exit after Ctrl-C in a program with callbacks"
+_DEFAULT_MESH = "the spreading of map and map_sum under jit, for arrays that are on no mesh"
+_VMAP_AXES = "the spreading of map and map_sum under jit, for arrays replicated on explicit axes"
+_CHECKIFY = "checkify of a function that calls jaxrig"
 _ROLLBACK = "keeping the running backends when configure fails"
 
 _OPTIONAL = {
@@ -39,6 +42,9 @@ _OPTIONAL = {
     _DEFINITIONS: ["interpreters.mlir:_lowerings"],
     _SAFE_COMPILING: ["compiler:backend_compile_and_load"],
     _SAFE_DISPATCH: ["interpreters.pxla:ExecuteReplicated.__call__"],
+    _DEFAULT_MESH: ["interpreters.pxla:lower_sharding_computation"],
+    _VMAP_AXES: ["core:trace_ctx.axis_env.explicit_mesh_axis_names"],
+    _CHECKIFY: ["checkify:error_checks", "checkify:checkify_jaxpr"],
     _ROLLBACK: ["xla_bridge:_backends", "xla_bridge:_default_backend"],
 }
 """Each feature that jaxrig can do without, and the names under `jax._src` that it needs."""
@@ -300,6 +306,54 @@ def around_dispatching_callbacks(run: Callable[[Callable[[], Any]], Any]) -> Non
         return run(functools.partial(original, self, *args))
 
     executor.__call__ = call
+
+
+def default_mesh_of_programs(prefer: Callable[[Any], Any]) -> None:
+    """Have JAX try each program on the mesh that `prefer` gives for its jaxpr, if it gives one."""
+    if not has(_DEFAULT_MESH):
+        return
+    from jax._src.interpreters import pxla
+
+    original: Any = pxla.lower_sharding_computation
+
+    def lower(program: Any, *args: Any, **options: Any) -> Any:
+        given = options.get("context_mesh")
+        is_exported = getattr(options.get("lowering_parameters"), "for_export", True)
+        if given is not None and given.empty and not is_exported and (mesh := prefer(program)):
+            # JAX refuses if an array lies elsewhere, or if an ordered effect needs one device.
+            with contextlib.suppress(Exception):
+                return original(program, *args, **options | {"context_mesh": mesh})
+        return original(program, *args, **options)
+
+    pxla.lower_sharding_computation = lower
+
+
+def mesh_axes_under_vmap() -> set[Hashable] | None:
+    """The explicit axes along which the enclosing `vmap`s lie, or `None` if that is unknown."""
+    return set(_find(_OPTIONAL[_VMAP_AXES][0])) if has(_VMAP_AXES) else None
+
+
+def checkify_as(primitive: Any, equivalent: Callable[..., Any]) -> None:
+    """Have `checkify` check `equivalent(*operands, **params)` in the place of a primitive."""
+    import inspect
+
+    import jax
+
+    if not has(_CHECKIFY):
+        return
+    from jax._src import checkify
+
+    start = list(inspect.signature(checkify.checkify_jaxpr).parameters).index("jaxpr")
+
+    def rule(*args: Any, **params: Any) -> Any:
+        context, (error, enabled, *operands) = args[:start], args[start:]
+        traced = jax.make_jaxpr(functools.partial(equivalent, **params))(*operands)
+        if enabled <= checkify.user_checks and not traced.effects:  # there is nothing to check
+            return error, primitive.bind(*operands, **params)
+        error, results = checkify.checkify_jaxpr(*context, traced, enabled, error, *operands)
+        return error, results if primitive.multiple_results else results[0]
+
+    checkify.error_checks[primitive] = rule
 
 
 def is_in_callback(frame: FrameType | None) -> bool:

@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from jaxrig import _versions
+from jaxrig import _jax_internals, _versions
 from jaxrig._jaxpr.traversal import optimization_barrier, rewrite
 
 _LEAST_STORED_ELEMENTS = 256
@@ -156,6 +156,7 @@ def _stand_in(original: Primitive, formula: Callable[[jax.Array], jax.Array]) ->
     ad.primitive_jvps[primitive] = lambda x, tangent: jax.jvp(exact, tuple(x), tuple(tangent))
     mlir.register_lowering(primitive, mlir.lower_fun(exact, multiple_results=False))
     mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, False), platform="cpu")
+    _jax_internals.checkify_as(primitive, exact)
     return primitive
 
 

@@ -116,6 +116,7 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
     if name == "jaxrig_loop":  # its loops have run-time bounds, but the same for every item
         was_uneven, spec = cost.is_uneven, eqn.params["spec"]
         work = _walk(eqn.params["call_jaxpr"].jaxpr, cost, repeats) / _GUESSED_ITERATIONS
+        cost.mesh_devices = spec.devices or cost.mesh_devices
         cost.is_uneven = was_uneven or spec.options.batch_size == 1
         return work * float(max(1, spec.options.layout.length / spec.options.batch_size))
     if name in _LAUNCHES_PER_STEP:

@@ -23,7 +23,7 @@ from jaxrig._parallel.host import buffers, direct, workers
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.plan import Plan, Route, Task
-from jaxrig._parallel.traced import computation
+from jaxrig._parallel.traced import computation, plain
 from jaxrig._parallel.traces import Trace
 from jaxrig._triton.gpus import describe_error
 
@@ -246,7 +246,12 @@ class _Planner:
 
 def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
     """For a sum, or a map under a transformation. Each derivative narrows its batches to fit."""
+    program, division = trace.program, None
     devices = computation.cluster_devices(job, options, trace)
+    is_pinned = bool(devices or job.layout or options.devices or options.backend == "pmap")
+    is_worth_spreading = _is_worth_spreading(job, options, program)
+    if _jax_internals.is_transforming() and plain.is_needed(program):
+        division = plain.Division.of(job, program, is_worth_spreading=is_worth_spreading)
     if job.layout:
         devices = job.layout.devices
         if options.devices not in (None, meshes.local(devices)):
@@ -256,21 +261,33 @@ def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
             )
     elif not devices:
         devices = options.devices or hardware.default_devices()
-        # All or one: JAX refuses a program that holds meshes over different devices.
-        devices = devices if _is_spread(job, options, trace.program, len(devices)) else devices[:1]
+        if division or not is_worth_spreading or _copies_too_much(job, options, program, devices):
+            devices = devices[:1]
     name, why = lowerings.choose(job, options, trace, meshes.local(devices)[0])
     on_accelerator = hardware.is_accelerator(devices[0])
-    batch, reason = sizes.batch_size(trace.program, options._replace(lowering=name), on_accelerator)
+    batch, reason = sizes.batch_size(program, options._replace(lowering=name), on_accelerator)
+    if division and division.axes and program.cost.is_uneven and not options.batch_size:
+        batch = max(batch, sizes.in_step(program))
     backend = "pmap" if options.backend == "pmap" else "shard_map"
-    return Plan(backend, devices, len(devices), batch, batch, (reason, why), 0, "traced", name)
+    fields = backend, devices, len(devices), batch, batch, (reason, why), 0, "traced", name
+    return Plan(*fields, _is_pinned=is_pinned, _division=division)  # type: ignore[arg-type]
 
 
-def _is_spread(job: Job, options: Options, program: Program, num_devices: int) -> bool:
-    cost = program.cost
-    if traces.nested.value or cost.mesh_devices or not jax.sharding.get_abstract_mesh().empty:
+def _is_worth_spreading(job: Job, options: Options, program: Program) -> bool:
+    if traces.nested.value or program.cost.mesh_devices:
         return False
-    if options.backend or options.devices:
+    if options.backend or options.devices or options.reduce not in (None, "auto"):
         return True
-    is_tiny = options.reduce in (None, "auto") and sizes.is_below(sizes.TINY_WORK, cost, job.length)
-    copied = job.has_traced_items * job.length * program.item_bytes * num_devices
-    return not is_tiny and copied <= (options.max_memory or _MOST_COPIED_BYTES)
+    return not sizes.is_below(sizes.TINY_WORK, program.cost, job.length)
+
+
+def _copies_too_much(
+    job: Job, options: Options, program: Program, devices: tuple[Device, ...]
+) -> bool:
+    """Whether traced items, which XLA may copy to every device, should stay on their one."""
+    if options.backend or options.devices or not job.has_traced_items:
+        return False
+    if any(meshes.is_users(jax.typeof(x).sharding) for x in job.items if isinstance(x, jax.Array)):
+        return False
+    copied = job.length * program.item_bytes * len(devices)
+    return copied > (options.max_memory or _MOST_COPIED_BYTES)

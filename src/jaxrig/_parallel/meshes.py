@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxrig import _jax_internals, _versions
 from jaxrig._compile.executables import cached
@@ -21,22 +21,27 @@ AXIS = "jaxrig"
 _SMALL_BYTES = 2**14
 
 
-def _mesh(devices: tuple[Device, ...]) -> Mesh:
+def mesh(devices: tuple[Device, ...]) -> Mesh:
     # Not `jax.make_mesh`: the results of its Explicit axes refuse even to be sliced.
-    return Mesh(np.array(devices), (AXIS,))
+    return Mesh(np.array(devices), (AXIS,), (AxisType.Auto,))
 
 
 @cached
 def by_row(devices: tuple[Device, ...]) -> Sharding:
-    return NamedSharding(_mesh(devices), PartitionSpec(AXIS))
+    return NamedSharding(mesh(devices), PartitionSpec(AXIS))
 
 
 @cached
 def on_all(devices: tuple[Device, ...]) -> Sharding:
     if len(devices) > 1:
-        return NamedSharding(_mesh(devices), PartitionSpec())
+        return NamedSharding(mesh(devices), PartitionSpec())
     alone: Sharding = jax.sharding.make_single_device_sharding(devices[0])
     return alone
+
+
+def is_users(sharding: Sharding) -> bool:
+    """Whether it is over a mesh of the user's."""
+    return isinstance(sharding, NamedSharding) and sharding.mesh.axis_names not in ((), (AXIS,))
 
 
 def place(x: Any, sharding: Sharding) -> Any:
@@ -89,8 +94,11 @@ def _itself(x: jax.Array) -> jax.Array:
     return x
 
 
-def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> DeviceFunction:
-    """Give the function's own inputs and own results a leading axis, with a row for each device."""
+def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...] | int) -> DeviceFunction:
+    """Give the function's own inputs and own results a leading axis, with a row for each device.
+
+    A count stands for the devices of the program that it becomes part of.
+    """
     if not _versions.EMPTY_SHARDS_CRASH:
         return _spread(fn, backend, devices)
 
@@ -108,9 +116,14 @@ def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> Dev
     return without_empty_inputs
 
 
-def _spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> DeviceFunction:
-    if backend == "pmap" and jax.process_count() == 1:  # otherwise it insists on every process
+def _spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...] | int) -> DeviceFunction:
+    over: Mesh | AbstractMesh
+    if isinstance(devices, int):
+        over = AbstractMesh((devices,), (AXIS,), (AxisType.Auto,))
+    elif backend == "pmap" and jax.process_count() == 1:  # otherwise it insists on every process
         return functools.partial(_through_pmap, fn, devices)
+    else:
+        over = mesh(devices)
 
     def on_row(own: Any, common: Any) -> tuple[Any, Any]:
         own_results, common_results = fn(jax.tree.map(lambda x: x[0], own), common)
@@ -118,9 +131,7 @@ def _spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...]) -> De
 
     specs = (PartitionSpec(AXIS), PartitionSpec())
     # `check_vma` would refuse any loop whose carry starts as a constant.
-    return jax.shard_map(
-        on_row, mesh=_mesh(devices), in_specs=specs, out_specs=specs, check_vma=False
-    )
+    return jax.shard_map(on_row, mesh=over, in_specs=specs, out_specs=specs, check_vma=False)
 
 
 def _through_pmap(fn: DeviceFunction, devices: tuple[Device, ...], own: Any, common: Any) -> Any:

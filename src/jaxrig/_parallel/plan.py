@@ -12,6 +12,7 @@ from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
+from jaxrig._parallel.traced.plain import Division
 from jaxrig._parallel.traces import Trace
 
 Route = Literal["direct", "chunks", "traced", "eager", "replay"]
@@ -46,6 +47,10 @@ class Plan:
     route: Route = "chunks"
     lowering: str = "vmap"
     _program: Program | None = dataclasses.field(default=None, compare=False)
+    _is_pinned: bool = False
+    """Whether a traced job must have these devices, and not whichever its caller's program has."""
+    _division: Division | None = None
+    """Of a traced job that must be plain JAX."""
 
     @property
     def source(self) -> str | None:

@@ -73,6 +73,11 @@ def batch_size(program: Program, options: Options, on_accelerator: bool) -> tupl
     return round_down(min(batch, _LARGEST_CPU_BATCH)), reason
 
 
+def in_step(program: Program) -> int:
+    """The batch for uneven loops on devices that must agree at each step whether to go on."""
+    return round_down(_MESH_CHUNK_BYTES / program.cost.largest_intermediate)
+
+
 def _lanes(program: Program) -> int:
     """With fewer than four of the CPU's vectors of float64, a loop may not be vectorised."""
     flat = fusing.fused(program, "lanes").flat

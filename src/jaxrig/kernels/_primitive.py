@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jaxrig import _jax_internals
 from jaxrig._jaxpr.traversal import equations
 from jaxrig._triton import launches
 from jaxrig._triton.launches import GpuType
@@ -94,10 +95,14 @@ def _lower(
     is_empty = any(x.size == 0 for x in instance.types)
     chosen = None if is_empty else _choice.choose(instance, request, platform, _is_split(context))
     if chosen is None:
-        return mlir.lower_fun(jax.extend.core.jaxpr_as_fun(call_jaxpr))(context, *values)
+        return mlir.lower_fun(_reference)(context, *values, call_jaxpr=call_jaxpr)
     # A launch knows nothing of meshes, which are part of these types.
     plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in instance.types]
     return mlir.lower_fun(chosen)(context.replace(avals_in=plain), *values)
+
+
+def _reference(*arrays: jax.Array, call_jaxpr: ClosedJaxpr, **_: Any) -> Any:
+    return jax.extend.core.jaxpr_as_fun(call_jaxpr)(*arrays)
 
 
 def _is_split(context: Any) -> bool:
@@ -112,5 +117,6 @@ _kernel_p.def_impl(functools.partial(xla.apply_primitive, _kernel_p))
 _kernel_p.def_abstract_eval(lambda *_, call_jaxpr, **__: call_jaxpr.out_avals)
 ad.primitive_jvps[_kernel_p] = _jvp
 batching.primitive_batchers[_kernel_p] = _batch
+_jax_internals.checkify_as(_kernel_p, _reference)
 for _platform in (None, "cpu", "cuda", "rocm"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)

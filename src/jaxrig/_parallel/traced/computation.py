@@ -23,7 +23,7 @@ from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.plan import Task
-from jaxrig._parallel.traced import loop, primitive
+from jaxrig._parallel.traced import loop, placement, plain, primitive
 from jaxrig._parallel.traced.layout import Layout, lay_out
 from jaxrig._parallel.traced.loop import LoopOptions, Results
 from jaxrig._parallel.traces import Trace
@@ -65,22 +65,13 @@ class _Computation(NamedTuple):
         typed = zip(summed, program.result_types, strict=True)
         return [y.astype(t.dtype) if jnp.issubdtype(t.dtype, jnp.floating) else y for y, t in typed]
 
-    def under_users_mesh(self, items: list[Array], args: list[Array]) -> list[Array]:
-        """In plain JAX, whose types follow how each value lies over that mesh."""
+    def in_plain_jax(
+        self, division: plain.Division, items: list[Array], args: list[Array]
+    ) -> list[Array]:
         items = list(map(self.options.layout.join, items)) if self.is_split else items
         on_batch = lowering.lower(self.program, self.target, may_be_transformed=True)
-        consts = self.program.body_consts(args)
-
-        def on_item(item: list[Array]) -> list[Array]:
-            return [y[0] for y in on_batch([x[None] for x in item], consts)]
-
-        if any(jax.typeof(x).sharding.spec[0] for x in items):  # no loop can run along such an axis
-            results = on_batch(items, consts)
-        else:
-            batch = self.options.batch_size if self.options.batch_size > 1 else None
-            step = jax.checkpoint(on_item) if self.is_sum else on_item
-            results = jax.lax.map(step, items, batch_size=batch)
-        return [y.sum(0) if self.is_sum else y for y in results]
+        consts, batch_size = self.program.body_consts(args), self.options.batch_size
+        return plain.evaluate(on_batch, division, batch_size, self.is_sum, items, consts)
 
 
 def evaluate(task: Task) -> PyTree:
@@ -101,15 +92,19 @@ def evaluate(task: Task) -> PyTree:
         reduce=options.reduce or "auto",
         is_deterministic=target.is_deterministic,
         max_memory=_left_by_prologue(program, layout, options.max_memory),
+        is_pinned=plan._is_pinned,
     )
-    items, is_split = _items(program, job, layout)
+    items, is_split = _items(program, job, loop_options, args)
     computation = _Computation(program, target, loop_options, is_split, bool(options.reduce))
-    if not jax.sharding.get_abstract_mesh().empty:
-        return trace.rebuild(computation.under_users_mesh(items, args))
     if _jax_internals.is_transforming() or program.cost.mesh_devices:
-        if len(plan.devices) > 1:
-            items, args = ([_release(x, plan.devices) for x in xs] for xs in (items, args))
-        return trace.rebuild(_jitted(computation, program.fingerprint.rules)(items, args))
+        jitted = _jitted(computation, plan._division, program.fingerprint.rules)
+        if len(plan.devices) == 1 or placement.is_staging():
+            return trace.rebuild(jitted(items, args))
+        if plan._is_pinned:
+            move = functools.partial(placement.move_if_elsewhere, devices=plan.devices)
+            return trace.rebuild(jitted(list(map(move, items)), list(map(move, args))))
+        items = items if is_split else placement.uncommitted(items)
+        return trace.rebuild(placement.uncommitted(jitted(items, placement.uncommitted(args))))
     return trace.rebuild(_run_sum(computation, items, trace.concrete_args(job)))
 
 
@@ -144,25 +139,25 @@ def _left_by_prologue(program: Program, layout: Layout, max_memory: int | None) 
     return max_memory and max_memory - max(need, 0)
 
 
-def _release(x: Array, devices: tuple[Device, ...]) -> Array:
-    """Move an array that is known to be committed elsewhere. Under `jit`, nothing is known."""
-    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
-    is_elsewhere = (
-        isinstance(value, jax.Array) and value.committed and value.devices() != set(devices)
-    )
-    return jax.device_put(x, meshes.on_all(devices)) if is_elsewhere else x
-
-
-def _items(program: Program, job: Job, layout: Layout) -> tuple[list[Array], bool]:
+def _items(
+    program: Program, job: Job, options: LoopOptions, args: list[Array]
+) -> tuple[list[Array], bool]:
     """The items, and whether they are in shards already."""
+    layout = options.layout
     if job.layout:
         return job.items, True
     is_small = len(layout.devices) == 1 or job.length * program.item_bytes <= _SMALL_BYTES
+    is_transforming = _jax_internals.is_transforming()
     # JAX refuses a constant that lies in other processes.
-    is_constant = _jax_internals.is_transforming() and meshes.spans_processes(layout.devices)
+    is_constant = is_transforming and meshes.spans_processes(layout.devices)
     if job.has_traced_items or is_small or is_constant:
         return job.whole_items(), False
-    return [layout.place(x, t.dtype) for x, t in zip(job.items, job.item_types, strict=True)], True
+    shards = [layout.place(x, t.dtype) for x, t in zip(job.items, job.item_types, strict=True)]
+    if is_transforming and not options.is_pinned:
+        is_beside_others = any(meshes.is_users(jax.typeof(x).sharding) for x in args)
+        if is_beside_others or placement.is_staging():  # the program may run on other devices
+            return list(map(np.asarray, shards)), True
+    return shards, True
 
 
 def _widen(y: Array) -> Array:
@@ -171,8 +166,10 @@ def _widen(y: Array) -> Array:
 
 
 @executables.cached
-def _jitted(computation: _Computation, rules: Hashable) -> Any:
+def _jitted(computation: _Computation, division: plain.Division | None, rules: Hashable) -> Any:
     """`rules` is in the key because equal programs can have different custom derivatives."""
+    if division:
+        return jax.jit(functools.partial(_Computation.in_plain_jax, computation, division))
     return jax.jit(functools.partial(_Computation.in_loop, computation))
 
 

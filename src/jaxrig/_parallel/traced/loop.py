@@ -13,9 +13,11 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from jaxrig._compile import executables
+from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import cost
 from jaxrig._parallel import memory, meshes, sizes, traces
 from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.meshes import DeviceFunction
 from jaxrig._parallel.traced import sums
 from jaxrig._parallel.traced.layout import Layout
 
@@ -36,21 +38,68 @@ class LoopOptions:
     reduce: str
     is_deterministic: bool
     max_memory: int | None
+    is_pinned: bool
+    """Whether it must run on the layout's devices, and not on whichever its program has."""
     stops_short: bool = False
     """Whether to return each device's partial sums, for `combine` to add up later."""
 
 
-def trace(
-    body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[Any]
-) -> tuple[ClosedJaxpr, int]:
-    """The loop, given the types of its inputs, and how many of its results are stacked."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """A traced body, and the loop over it."""
+
+    on_batch: ClosedJaxpr
+    result_types: Results
+    options: LoopOptions
+
+    @functools.cached_property
+    def devices(self) -> tuple[Device, ...]:
+        """Those that it would be spread over, if it can be."""
+        devices = self.options.layout.devices
+        is_on_own_cpus = devices[0].platform == "cpu" and not meshes.spans_processes(devices)
+        if len(devices) == 1 or (
+            is_on_own_cpus and sizes.would_deadlock(cost.estimate(self.on_batch.jaxpr))
+        ):
+            return ()
+        return devices
+
+    def run(self, num_devices: int, shards: list[Array], consts: list[Array]) -> Results:
+        """As part of a program that has this many devices."""
+        options, layout = self.options, self.options.layout
+        (batch,) = self.on_batch.in_avals[0].shape
+        has_sums = any(map(cost.size_in_bytes, self.result_types[1]))
+        keeps_order = options.is_deterministic and has_sums
+        # Adding group by group also keeps rounding small in a long sum.
+        is_long = layout.length >= 8 * batch * layout.num_groups
+        with jax.ensure_compile_time_eval():
+            own = jnp.asarray(layout.bounds(keeps_order or (has_sums and is_long))), shards
+        on_shard = functools.partial(
+            _on_shard, self.on_batch, self.result_types, options.is_deterministic
+        )
+
+        def on_mesh(own: Any, consts: list[Array]) -> Results:
+            stacked, partials = on_shard(own, consts)
+            if options.stops_short:
+                return partials, []
+            return stacked, [combine(y, options, keeps_order) for y in partials]
+
+        if num_devices == len(self.devices):
+            where = self.devices if options.is_pinned else num_devices
+            return meshes.spread(on_mesh, options.backend, where)(own, consts)
+        stacked, partials = _in_turns(on_shard, num_devices if self.devices else 1, own, consts)
+        if keeps_order:
+            return stacked, [sums.in_fixed_order(y, layout) for y in partials]
+        return stacked, [y.sum((0, 1), dtype=y.dtype) for y in partials]
+
+
+def trace(body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[Any]) -> Loop:
+    """The loop, given the types of its inputs."""
     # Outside the mesh, since solvers such as optimistix's cannot be traced inside one.
     with traces.nested(True):
         on_batch, result_types = _trace_within_memory(body, options, shards, consts)
     if options.is_deterministic and result_types[1]:
         on_batch = sums.fence(on_batch)
-    loop = functools.partial(_on_all_devices, on_batch, result_types, options)
-    return jax.make_jaxpr(loop)(shards, consts), len(result_types[0])
+    return Loop(on_batch, result_types, options)
 
 
 def _trace_within_memory(
@@ -97,47 +146,28 @@ def _analyse(on_batch: ClosedJaxpr, device: Any) -> int:
     return executable.working_bytes + 2 * sum(map(cost.size_in_bytes, on_batch.out_avals))
 
 
-def _on_all_devices(
-    on_batch: ClosedJaxpr,
-    result_types: Results,
-    options: LoopOptions,
-    shards: list[Array],
-    consts: list[Array],
-) -> Results:
-    layout, num_devices = options.layout, len(options.layout.devices)
-    (batch,) = on_batch.in_avals[0].shape
-    sum_bytes = sum(map(cost.size_in_bytes, result_types[1]))
-    # Adding group by group also keeps rounding small in a long sum.
-    is_long = layout.length >= 8 * batch * layout.num_groups
-    with jax.ensure_compile_time_eval():
-        bounds = jnp.asarray(
-            layout.bounds(bool(sum_bytes) and (options.is_deterministic or is_long))
-        )
-    on_device = functools.partial(_on_device, on_batch, result_types, options.is_deterministic)
-    keeps_order = options.is_deterministic and bool(sum_bytes)
+def _in_turns(on_shard: DeviceFunction, num_devices: int, own: Any, consts: list[Array]) -> Any:
+    """Each shard's results, from devices that take one shard after another."""
+    count = len(own[0])
 
-    def on_mesh(own: Any, consts: list[Array]) -> Results:
-        stacked, partials = on_device(own, consts)
-        if options.stops_short:
-            return partials, []
-        return stacked, [combine(y, options, keeps_order) for y in partials]
+    def on_device(own: Any, consts: list[Array]) -> Any:
+        return lax.map(lambda shard: on_shard(shard, consts), own), ()
 
-    own = meshes.local(layout.devices)
-    is_all_here = len(own) == num_devices
-    if num_devices == 1:
-        results = on_device((bounds[0], [x[0] for x in shards]), consts)
-        stacked, partials = jax.tree.map(lambda y: y[None], results)
-    elif (
-        is_all_here
-        and own[0].platform == "cpu"
-        and sizes.would_deadlock(cost.estimate(on_batch.jaxpr))
-    ):
-        stacked, partials = lax.map(lambda own: on_device(own, consts), (bounds, shards))
+    def by_device(x: Array) -> Array:
+        # The bounds of an added shard are zeros, so it has no items.
+        padded = jnp.pad(x, [(0, -count % num_devices)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(num_devices, len(padded) // num_devices, *x.shape[1:])
+
+    if count == 1:
+        results = on_shard(jax.tree.map(lambda x: x[0], own), consts)
+        results = jax.tree.map(lambda y: y[None], results)
+    elif num_devices == 1:
+        results, _ = on_device(own, consts)
     else:
-        return meshes.spread(on_mesh, options.backend, layout.devices)((bounds, shards), consts)
-    if keeps_order:
-        return stacked, [sums.in_fixed_order(y, layout) for y in partials]
-    return stacked, [y.sum((0, 1), dtype=y.dtype) for y in partials]
+        spread = meshes.spread(on_device, "shard_map", num_devices)
+        results, _ = spread(jax.tree.map(by_device, own), consts)
+        results = jax.tree.map(lambda y: lax.collapse(y, 0, 2)[:count], results)
+    return results
 
 
 def combine(partials: Array, options: LoopOptions, keeps_order: bool) -> Array:
@@ -148,7 +178,7 @@ def combine(partials: Array, options: LoopOptions, keeps_order: bool) -> Array:
     return sums.across_devices(own, options.reduce, len(options.layout.devices))
 
 
-def _on_device(
+def _on_shard(
     on_batch: ClosedJaxpr, result_types: Results, keeps_groups: bool, own: Any, consts: list[Array]
 ) -> Results:
     """Returns the shard's stacked results, and sums with a row for each group or one for all."""

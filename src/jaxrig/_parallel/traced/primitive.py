@@ -17,10 +17,12 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxrig import _jax_internals
+from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import cost
 from jaxrig._parallel import sizes
 from jaxrig._parallel.inputs import Array
-from jaxrig._parallel.traced import loop
+from jaxrig._parallel.traced import loop, placement
 from jaxrig._parallel.traced.loop import LoopBody, LoopOptions, Results
 
 T = TypeVar("T")
@@ -31,11 +33,22 @@ _NO_REVERSE_MODE = (ValueError, NotImplementedError)  # as JAX says of a `while_
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Loop:
     body: LoopBody
-    options: LoopOptions
+    traced: loop.Loop
     num_shards: int
-    num_stacked: int
     to_transpose: LoopBody | None = None
     """What stands for the body in reverse mode, where that is not the transpose of forward mode."""
+
+    @property
+    def options(self) -> LoopOptions:
+        return self.traced.options
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.traced.devices
+
+    @property
+    def num_stacked(self) -> int:
+        return len(self.traced.result_types[0])
 
 
 loop_p = Primitive("jaxrig_loop")
@@ -50,13 +63,17 @@ def bind(
     to_transpose: LoopBody | None = None,
 ) -> Results:
     """The shards and the stacked results have the shape (devices, rows, ...)."""
-    types = (
+    types = [
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, xs)]
         for xs in (shards, consts)
-    )
-    call_jaxpr, num_stacked = loop.trace(body, options, *types)
-    spec = _Loop(body, options, len(shards), num_stacked, to_transpose)
-    return _split(loop_p.bind(*shards, *consts, call_jaxpr=call_jaxpr, spec=spec), num_stacked)
+    ]
+    spec = _Loop(body, loop.trace(body, options, *types), len(shards), to_transpose)
+    # JAX takes a program's devices from the meshes in its jaxpr, so only a pinned loop shows one.
+    num_devices = len(options.layout.devices) if options.is_pinned else 1
+    call_jaxpr = jax.make_jaxpr(functools.partial(spec.traced.run, num_devices))(*types)
+    if spec.devices and not options.is_pinned:
+        placement.offer_devices_to_programs()
+    return _split(loop_p.bind(*shards, *consts, call_jaxpr=call_jaxpr, spec=spec), spec.num_stacked)
 
 
 def _split(xs: Sequence[T], count: int) -> tuple[list[T], list[T]]:
@@ -79,6 +96,19 @@ def _not(flags: Sequence[bool]) -> list[bool]:
 def _call(*operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop) -> list[Array]:
     results: list[Array] = jax.extend.core.jaxpr_as_fun(call_jaxpr)(*operands)
     return results
+
+
+def _on_devices(num_devices: int, *operands: Array, spec: _Loop, **_: Any) -> list[Array]:
+    stacked, summed = spec.traced.run(num_devices, *_split(operands, spec.num_shards))
+    return stacked + summed
+
+
+def _lower(context: Any, *values: Any, **params: Any) -> Any:
+    # Inside a `shard_map`, the context has no count.
+    num_devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    is_as_traced = params["spec"].options.is_pinned or num_devices == 1
+    function = _call if is_as_traced else functools.partial(_on_devices, num_devices)
+    return mlir.lower_fun(function)(context, *values, **params)
 
 
 def _as_function_of(
@@ -219,7 +249,8 @@ loop_p.def_impl(_call)
 loop_p.def_effectful_abstract_eval(
     lambda *_, call_jaxpr, spec: (call_jaxpr.out_avals, call_jaxpr.effects)
 )
-mlir.register_lowering(loop_p, mlir.lower_fun(_call))
+mlir.register_lowering(loop_p, _lower)
+_jax_internals.checkify_as(loop_p, functools.partial(_on_devices, 1))
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.primitive_batchers[loop_p] = _batch

@@ -1,0 +1,77 @@
+"""Lets a loop take every device without choosing the devices of its caller's program.
+
+JAX runs a program on one list of devices, and refuses a mesh over any other. Under `jit` a trace
+does not show where the arguments lie. So a loop names no device, and is spread only as it is
+lowered, over those that the program has. If nothing else has chosen them, it gets the loop's own.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir
+
+from jaxrig import _jax_internals
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware.devices import Device
+from jaxrig._jaxpr.traversal import Array
+from jaxrig._parallel import meshes
+
+
+@functools.cache
+def offer_devices_to_programs() -> None:
+    """From now on, a program that holds a loop and has no devices gets those of the loop."""
+    _jax_internals.default_mesh_of_programs(_preferred_mesh)
+
+
+def _preferred_mesh(program: Jaxpr) -> Any:
+    pending, seen = [program], {id(program)}
+    while pending:
+        for eqn in pending.pop().eqns:
+            if eqn.primitive.name == "jaxrig_loop" and eqn.params["spec"].devices:
+                return meshes.mesh(eqn.params["spec"].devices)
+            inner = [jaxpr for jaxpr in jaxprs_in_params(eqn.params) if id(jaxpr) not in seen]
+            seen.update(map(id, inner))
+            pending += inner
+    return None
+
+
+def is_staging() -> bool:
+    """Whether operations go into a program, as under `jit`, or run at once, as under `grad`."""
+    return isinstance(_uncommit_p.bind(np.False_), jax.core.Tracer)
+
+
+def uncommitted(arrays: Sequence[Array]) -> list[Array]:
+    """Free arrays and their derivatives from one device, or from jaxrig's mesh.
+
+    They then go wherever the arrays that they are combined with lie.
+    """
+    return [_uncommit_p.bind(x) if isinstance(x, jax.Array) else x for x in arrays]
+
+
+def _uncommit(x: Array) -> Array:
+    if not (isinstance(x, jax.Array) and x.committed and x.is_fully_addressable):
+        return x
+    if not meshes.is_users(x.sharding):
+        return meshes.uncommitted(x, hardware.default_devices()[0])
+    return x
+
+
+_uncommit_p = Primitive("jaxrig_uncommit")
+_uncommit_p.def_impl(_uncommit)
+_uncommit_p.def_abstract_eval(lambda x: x)
+ad.deflinear2(_uncommit_p, lambda cotangent, _: [_uncommit_p.bind(cotangent)])
+batching.defvectorized(_uncommit_p)
+mlir.register_lowering(_uncommit_p, lambda _, x: [x])
+
+
+def move_if_elsewhere(x: Array, devices: tuple[Device, ...]) -> Array:
+    """Move an array that is known to be committed to other devices."""
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    is_elsewhere = (
+        isinstance(value, jax.Array) and value.committed and value.devices() != set(devices)
+    )
+    return jax.device_put(x, meshes.on_all(devices)) if is_elsewhere else x
