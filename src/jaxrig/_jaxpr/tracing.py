@@ -6,6 +6,7 @@ they are traced under a *revision*, which is part of the key of JAX's caches.
 
 import contextlib
 import functools
+import inspect
 import pickle
 import random
 import weakref
@@ -42,6 +43,8 @@ class Traced(NamedTuple):
     """Later writes to the user's arrays do not reach these."""
     is_known: bool
     """Whether the walk saw all that the function reads."""
+    tested_types: tuple[type, ...]
+    """`int` and `bool`, if the function tests for them in a way that a tracer fails."""
 
 
 class _Entry(NamedTuple):
@@ -129,16 +132,33 @@ def trace(
     return value
 
 
+def attempt(call: Callable[..., Any], types: tuple[Any, ...], fn: Any) -> None:
+    """Raise whatever tracing `call` would. `fn` is the user's function that it calls."""
+    _trace(call, types, Walk(fn))
+
+
 def _trace(call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: Walk) -> Traced:
     revision = changes.revision(walk)
     with contextlib.nullcontext() if revision is None else _revision(revision):
-        # A new object, of which JAX has no trace.
-        jaxpr, captured = inline(jax.make_jaxpr(functools.partial(call))(*types))
+        jaxpr, captured = inline(jax.make_jaxpr(_named_after(walk.owner, call))(*types))
     if revision is not None:
         _free_earlier_revisions(captured)
         jaxpr = with_rules_under(jaxpr, functools.partial(_revision, revision))
     jaxpr = constants.copied(jaxpr, (leaf for _, leaf in walk.leaves))
-    return Traced(jaxpr, list(map(host_arrays.snapshot, captured)), walk.is_complete)
+    snapshots = list(map(host_arrays.snapshot, captured))
+    return Traced(jaxpr, snapshots, walk.is_complete, tuple(walk.tested_types))
+
+
+def _named_after(fn: Any, call: Callable[..., T]) -> Callable[..., T]:
+    """A new function, of which JAX has no trace, and which its errors name as they would `fn`."""
+
+    def named(*inputs: Any) -> T:
+        return call(*inputs)
+
+    vars(named).update(
+        __signature__=inspect.signature(call), __wrapped__=call if fn is None else fn
+    )
+    return named
 
 
 def _states_of_generators(walk: Walk) -> bytes:

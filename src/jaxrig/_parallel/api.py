@@ -16,7 +16,7 @@ from jaxrig._config import state
 from jaxrig._errors import NanError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
-from jaxrig._inputs import arrays, edits, key_order
+from jaxrig._inputs import arrays, edits, key_order, modules
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
 from jaxrig._parallel import debugging, dispatch, inputs, options, sizes, traces
@@ -60,9 +60,10 @@ def map(
     Args:
         fn: a function written with `jax.numpy`. It sees its globals and attributes as they are now.
         xs: an array, or a dict or tuple of arrays of one length. Items lie along the leading axis.
-            A list of dicts or tuples of numbers, an `itertools.product` and a record array have
-            one item in each entry.
-        args: further arguments, shared by all items. Their numbers and arrays are traced.
+            A list of dicts or tuples of numbers, an `itertools.product`, a record array and a
+            stacked Equinox module have one item in each entry.
+        args: further arguments, shared by all items. Their arrays are traced, and so are their
+            numbers, unless `fn` needs one as a plain value, such as a length or a flag.
         backend: how the work is spread over the devices: "queue", "shard_map" or "pmap". "auto"
             chooses from the traced function.
         lowering: how a device computes a batch: as `jax.vmap(fn)` for "vmap", with small axes
@@ -326,7 +327,9 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
             )
         typed = zip(job.items, job.item_types, strict=True)
         shards = [layout.place(x, t.dtype) for x, t in typed]
-        return Sharded(job.item_packing.unpack(shards), layout, job.item_packing.order)
+        return Sharded(
+            modules.hide_in_items(job.item_packing.unpack(shards)), layout, job.item_packing.order
+        )
 
 
 def explain(

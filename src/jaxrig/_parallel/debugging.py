@@ -14,7 +14,8 @@ from jaxrig import _jax_internals
 from jaxrig._compile import lowering
 from jaxrig._compile.lowering import CompileTarget
 from jaxrig._hardware import devices as hardware
-from jaxrig._inputs import key_order
+from jaxrig._inputs import key_order, modules
+from jaxrig._jaxpr.reachable import Walk
 from jaxrig._nans import api as nans
 from jaxrig._nans import origins, reach
 from jaxrig._nans.report import NanReport
@@ -40,8 +41,18 @@ def loop(job: Job, span: range) -> PyTree:
         return trace.rebuild(
             [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
         )
-    results = (job.call(_item(job, i), list(map(jnp.asarray, job.broadcast_args))) for i in span)
-    return key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results)
+    args = list(map(jnp.asarray, job.broadcast_args))
+    job = job.with_plain(traces.tested_numbers(job, tuple(Walk(job.fn).tested_types)))
+    results = []
+    for i in span:
+        try:
+            results.append(job.call(_item(job, i), args))
+        except TypeError:  # an array will not serve as a key, or as a static argument of `jit`
+            if not (numbers := traces.traced_numbers(job)):
+                raise
+            job = job.with_plain(numbers)
+            results.append(job.call(_item(job, i), args))
+    return modules.reveal(key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results))
 
 
 def is_replaying() -> bool:
@@ -51,9 +62,8 @@ def is_replaying() -> bool:
 def plain_map(job: Job) -> PyTree:
     """For `find_nan`, which should see the user's function and none of the machinery."""
     with jax.named_scope(origins.ITEMS_SCOPE):
-        return jax.lax.map(
-            functools.partial(job.call, broadcast_args=job.broadcast_args), job.whole_items()
-        )
+        on_item = functools.partial(job.call, broadcast_args=job.broadcast_args)
+        return modules.reveal(jax.lax.map(on_item, job.whole_items()))
 
 
 def check(job: Job, span: range, results: Sequence[Array], batch_size: int) -> None:
@@ -69,10 +79,13 @@ def check(job: Job, span: range, results: Sequence[Array], batch_size: int) -> N
     ]
     if rows:
         with without_jaxs_checks():
-            result = traces.trace(job).rebuild([y[min(rows)] for y in results])
-        fault = nans.first_fault(result, tests)
+            trace = traces.trace(job)
+            result = trace.rebuild([y[min(rows)] for y in results])
+        fault = nans.first_fault(modules.hide_in_results(result), tests)
         assert fault is not None
-        raise nans.as_error(_explain(job, span[min(rows)], fault, batch_size))
+        raise nans.as_error(
+            _explain(job.with_plain(trace.plain), span[min(rows)], fault, batch_size)
+        )
 
 
 def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanReport:
@@ -87,7 +100,7 @@ def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanRep
         target = CompileTarget.of(hardware.default_devices()[0])._replace(is_tuned=False)
         on_batch = lowering.lower(trace.program.unhoisted(), target)
         results = on_batch(copies, [*trace.captured, *inputs[len(job.items) :]])
-        return trace.rebuild([y[0] for y in results])
+        return modules.hide_in_results(trace.rebuild([y[0] for y in results]))
 
     with without_jaxs_checks():
         item = _item(job, index)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _jax_internals
-from jaxrig._inputs import arrays, key_order, labels, lazy, records, trees
+from jaxrig._inputs import arrays, key_order, labels, lazy, modules, records, trees
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
 from jaxrig._jaxpr.traversal import Array as Array
@@ -33,19 +33,23 @@ class Packing:
     structure: PyTreeDef
     order: KeyOrder
     key_types: tuple[Any, ...]
+    has_hidden_leaves: bool
 
     @classmethod
     def pack(cls, tree: PyTree) -> tuple[list[Array], "Packing"]:
         leaves, structure = jax.tree.flatten(tree)
         key_types = tuple(jax.random.key_impl(x) if is_key_array(x) else None for x in leaves)
-        return list(map(key_bits, leaves)), cls(structure, key_order.of(tree), key_types)
+        return list(map(key_bits, leaves)), cls(
+            structure, key_order.of(tree), key_types, modules.are_hidden_in(tree)
+        )
 
     def unpack(self, arrays: Sequence[Array]) -> PyTree:
         tree = self.structure.unflatten(
             x if impl is None else jax.random.wrap_key_data(x, impl=impl)
             for x, impl in zip(arrays, self.key_types, strict=True)
         )
-        return key_order.restore(tree, self.order)
+        tree = key_order.restore(tree, self.order)
+        return modules.reveal(tree) if self.has_hidden_leaves else tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Job:
     """Every leaf of `args`, with `None` for those in `broadcast_args`."""
     args_structure: PyTreeDef
     args_order: KeyOrder
+    plain: tuple[int, ...] = ()
+    """The places in `broadcast_args` of the numbers that `fn` gets as they are, and not traced."""
 
     @property
     def is_replicate(self) -> bool:
@@ -104,6 +110,13 @@ class Job:
     @property
     def has_traced_items(self) -> bool:
         return any(isinstance(x, jax.core.Tracer) for x in self.items)
+
+    @property
+    def plain_values(self) -> dict[int, Any]:
+        return {place: _as_plain(self.broadcast_args[place]) for place in self.plain}
+
+    def with_plain(self, places: Iterable[int]) -> "Job":
+        return dataclasses.replace(self, plain=tuple(sorted({*self.plain, *places})))
 
     def whole_items(self) -> list[Array]:
         typed = zip(self.items, self.item_types, strict=True)
@@ -115,7 +128,9 @@ class Job:
         return key_order.restore(args, self.args_order)
 
     def call(self, item: Sequence[Array], broadcast_args: Sequence[Array]) -> PyTree:
-        return self.adapter(self.fn, self.item_packing.unpack(item), *self.args(broadcast_args))
+        plain = self.plain_values
+        args = self.args([plain.get(place, x) for place, x in enumerate(broadcast_args)])
+        return modules.hide_in_results(self.adapter(self.fn, self.item_packing.unpack(item), *args))
 
 
 def make_job(
@@ -152,7 +167,8 @@ def type_of(x: Array, without_axes: int = 0) -> Any:
         dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
         return _array_type(x.shape[without_axes:], dtype, False)
     aval = jax.typeof(x)
-    if jax.sharding.get_abstract_mesh().empty or not _jax_internals.is_transforming():
+    is_under_mesh = aval.sharding.mesh.explicit_axes or not jax.sharding.get_abstract_mesh().empty
+    if not (is_under_mesh and _jax_internals.is_transforming()):
         return _array_type(aval.shape[without_axes:], aval.dtype, aval.weak_type)
     # Under the caller's mesh, how a value lies over it is part of its type.
     for _ in range(without_axes):
@@ -172,6 +188,7 @@ def checked(xs: PyTree, args: Any, name: str = "xs") -> tuple[PyTree, tuple[Any,
     # A tiny call must stay quick, and an iterator is refused later.
     if all(type(x) in _PLAIN for x in (xs, *args)) or isinstance(xs, Iterator):
         return xs, args
+    xs = modules.hide_in_items(xs)
     xs, args = trees.with_columns(xs, name, are_rows=True), trees.with_columns(args, "args")
     if not is_transposed:
         trees.refuse_lists_of_arrays(xs, name)
@@ -198,7 +215,7 @@ def _read_items(xs: PyTree, keep_layout: bool, name: str) -> tuple[PyTree, Layou
         if keep_layout and len(layouts) == 1:
             return rebuilt(x._in_order(x._shards) for _, x in leaves), layouts.pop()
         gathered = rebuilt(x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
-        return _read_items(gathered, keep_layout, name)
+        return _read_items(modules.hide_in_items(gathered), keep_layout, name)
     if not leaves:
         raise ValueError(f"{name}={xs!r} holds no array. Pass an array, or a pytree of arrays.")
     rows = [_as_rows(x, _name(name, path)) for path, x in leaves]
@@ -233,6 +250,11 @@ def _as_broadcast(x: Any, path: Any) -> Array:
     if isinstance(x, numbers.Number) and not isinstance(x, np.generic):
         return x
     return arrays.in_native_order(arrays.as_array(x, _name("args", path)))
+
+
+def _as_plain(x: Array) -> Any:
+    """JAX would trace whatever is computed from an array of its own."""
+    return np.asarray(x)[()] if isinstance(x, jax.Array | np.ndarray) else x
 
 
 def _name(argument: str, path: Any) -> str:

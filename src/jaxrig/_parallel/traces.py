@@ -4,6 +4,7 @@ Tracing happens outside any mesh of jaxrig's, because solvers such as optimistix
 inside one, although their jaxprs run there.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +14,15 @@ import numpy as np
 
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr import callbacks, tracing
+from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.inputs import Array, Job, Packing, PyTree, type_of
 
 # Part of jit's cache key, so that a jitted caller of `map` has one trace for each case.
 nested = jax.make_user_context(default_value=False)
+
+_MOST_NUMBERS_TRIED = 12  # one by one, since each takes a trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Trace:
     captured: list[Array]
     """The arrays that the function closes over. The program takes them before `args`."""
     rebuild: Callable[[list[Array]], PyTree]
+    plain: tuple[int, ...]
+    """The places of the numbers in `args` that are built into the program, which ignores them."""
 
     def concrete_args(self, job: Job) -> list[Array]:
         """The captured arrays and `args`, each as an array of the type that it was traced with."""
@@ -46,14 +52,33 @@ class Trace:
 
 
 def trace(job: Job) -> Trace:
+    """Numbers in `args` are traced, so that new ones need no compiling, unless `fn` then fails."""
+    while not isinstance(found := _attempt(job), Trace):
+        job = job.with_plain(found)
+    return found
+
+
+def _attempt(job: Job) -> Trace | tuple[int, ...]:
+    """The trace, or else the places of further numbers that must be plain. Either is remembered."""
     packings = []
 
-    def call(item: list[Array], broadcast_args: list[Array]) -> list[Array]:
-        outputs, packing = Packing.pack(job.call(item, broadcast_args))
+    def call(item: list[Array], args: list[Array]) -> list[Array]:
+        try:
+            outputs, packing = Packing.pack(job.call(item, args))
+        except Exception:  # a length, a key, an index and a flag each fail in their own way
+            if traced_numbers(job):
+                return []
+            raise
         packings.append(packing)
         return outputs
 
-    def build(traced: Traced) -> Trace:
+    def build(traced: Traced) -> Trace | tuple[int, ...]:
+        if not packings:
+            return _needed_plain(job, types)
+        if tested := tested_numbers(job, traced.tested_types):
+            with contextlib.suppress(Exception):  # it may use an array's methods on one
+                tracing.attempt(job.with_plain(tested).call, types, job.fn)
+                return tuple(tested)
         program = Program.from_jaxpr(traced.jaxpr, len(traced.captured), len(job.items))
         if job.is_replicate and not traced.is_known and _ignores_its_item(program):
             raise ValueError(
@@ -64,15 +89,50 @@ def trace(job: Job) -> Trace:
             captured = [
                 x if isinstance(x, jax.Array) else jax.device_put(x) for x in traced.captured
             ]
-        return Trace(program, captured, packings[0].unpack)
+        return Trace(program, captured, packings[0].unpack, job.plain)
 
     types = job.item_types, tuple(map(type_of, job.broadcast_args))
     packing = job.item_packing
     static = {i: x for i, x in enumerate(job.static) if x is not None}
     reads = job.fn, job.args_structure, packing.structure, *static.values()
     key = job.adapter, tuple(static), job.args_order, packing.order, packing.key_types
+    plain = repr(job.plain_values) if job.plain else ""  # 1, 1.0 and True are equal
     with nested(True):
-        return tracing.trace(call, types, reads, key, build, refuses_draws=True)
+        return tracing.trace(call, types, reads, (key, plain), build, refuses_draws=True)
+
+
+def traced_numbers(job: Job) -> list[int]:
+    """The places of the numbers in `args` that could be plain and are not."""
+
+    def is_number(x: Array) -> bool:
+        return not (np.ndim(x) or isinstance(x, jax.core.Tracer) or is_key_array(x))
+
+    return [i for i, x in enumerate(job.broadcast_args) if is_number(x) and i not in job.plain]
+
+
+def tested_numbers(job: Job, kinds: tuple[type, ...]) -> list[int]:
+    """The places of the traced numbers in `args` that are of these types."""
+    return [i for i in traced_numbers(job) if isinstance(job.broadcast_args[i], kinds)]
+
+
+def _needed_plain(job: Job, types: tuple[Any, ...]) -> tuple[int, ...]:
+    """The fewest numbers that let `fn` be traced. If all are not enough, its error is raised."""
+
+    def attempt(places: set[int]) -> None:
+        tracing.attempt(job.with_plain(places).call, types, job.fn)
+
+    places = traced_numbers(job)
+    attempt(needed := set(places))
+    groups = [{place} for place in places]
+    if len(groups) > _MOST_NUMBERS_TRIED:
+        floats = {i for i in places if np.result_type(job.broadcast_args[i]).kind in "fc"}
+        groups = [floats, needed - floats]
+    for group in groups:
+        if group < needed:
+            with contextlib.suppress(Exception):
+                attempt(needed - group)
+                needed -= group
+    return tuple(needed)
 
 
 def _ignores_its_item(program: Program) -> bool:

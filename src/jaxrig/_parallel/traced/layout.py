@@ -22,7 +22,7 @@ from jaxrig._compile.executables import cached
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
 from jaxrig._hardware.devices import Device
-from jaxrig._inputs import key_order, lazy
+from jaxrig._inputs import key_order, lazy, modules
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import agreement
@@ -186,7 +186,8 @@ class Sharded:
         _fork.refuse_if_forked()
         if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
             agreement.agree("gather", None)
-        return self._in_order(jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards))
+        whole = jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards)
+        return modules.reveal(self._in_order(whole))
 
     def _in_order(self, tree: PyTree) -> PyTree:
         return key_order.restore(tree, self._order)

@@ -1,0 +1,142 @@
+"""Numbers in `args` that `fn` needs as plain values, and Equinox modules as items."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrig
+
+XS = np.arange(1.0, 6.0)
+
+
+def ramp(x, length, is_rising, slope, offset):
+    y = slope * x * jnp.arange(length) + offset
+    return y if is_rising else y[::-1]
+
+
+def by_loop(fn, *args):
+    return np.stack([fn(x, *args) for x in XS])
+
+
+def by_case(x, n):
+    match n:
+        case int():
+            return x + n
+    return x
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (lambda x, flag: -x if flag is True else x, (True,)),
+        (lambda x, n: x * n if isinstance(n, (tuple, int)) else x, (3,)),
+        (by_case, (3,)),
+        (ramp, (3, False, 2.0, 1)),
+        (ramp, (np.int64(2), np.True_, 2.0, 1)),
+        (lambda x, n: sum(x**k for k in range(n)), (4,)),
+        (lambda x, n: {1: jnp.sin, 2: jnp.cos}[n](x), (2,)),
+        (
+            lambda x, o: jnp.sum(x * jnp.ones(o["shape"]), o["axis"]),
+            ({"shape": (2, 3), "axis": 1},),
+        ),
+        (lambda x, n: jax.lax.scan(lambda y, _: (y * x, y), 1.0, length=n)[1], (3,)),
+        (lambda x, a: x * math.exp(a), (0.5,)),
+        (lambda x, n, weights: jnp.array(weights)[:n] * x, (2, [0.5 * i for i in range(20)])),
+    ],
+)
+def test_as_in_a_loop(fn, args, eager):
+    with jaxrig.override(eager=eager):
+        np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
+
+
+def test_each_value_has_its_own_program_and_other_numbers_stay_traced(compilations):
+    cases = [(3, True, 2.0, 1), (4, True, 2.0, 1), (3, False, 2.0, 1), (3, True, 0.5, 7)]
+    found = [jaxrig.map(ramp, XS, args=args) for args in cases[:-1]]
+    compilations.clear()
+    found.append(jaxrig.map(ramp, XS, args=cases[-1]))
+    assert not compilations
+    for y, args in zip(found, cases, strict=True):
+        np.testing.assert_allclose(y, by_loop(ramp, *args))
+
+
+def test_a_flag_may_decide_whether_another_number_is_needed():
+    def fn(x, is_long, n):
+        return x * jnp.ones(n).sum() if is_long else x + n
+
+    for args in (False, 2), (True, 2), (True, 3), (False, 3):
+        np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
+
+
+def test_in_the_other_calls():
+    def slope(a):
+        return jaxrig.map_sum(ramp, XS, args=(3, True, a, 0)).sum()
+
+    assert jax.jit(jax.grad(slope))(2.0) == 3 * XS.sum()
+    draws = jaxrig.replicate(lambda key, n: jax.random.normal(key, (n,)), 4, key=0, args=(2,))
+    np.testing.assert_allclose(
+        draws[3], jax.random.normal(jax.random.fold_in(jax.random.key(0), 3), (2,))
+    )
+    with jaxrig.override(debug_nans=True), pytest.raises(jaxrig.NanError) as caught:
+        jaxrig.map(lambda x, n: {2: jnp.log}[n](3.5 - x), XS, args=(2,))
+    assert (caught.value.report.item, caught.value.report.primitive) == (3, "log")
+
+
+def test_an_error_names_the_users_function_and_the_real_cause():
+    def stepped(x, n):
+        return jnp.ones(n) if x > 2 else jnp.zeros(n)
+
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"stepped at .*test_plain_args"):
+        jaxrig.map(stepped, XS, args=(2,))
+
+
+@pytest.fixture(scope="module")
+def ensemble():
+    def make(key):
+        return eqx.nn.MLP(2, 1, 3, 1, key=key), eqx.nn.Dropout(0.5, inference=True)
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    return eqx.filter_vmap(make)(keys), list(map(make, keys))
+
+
+def predict(layers, x):
+    return layers[1](layers[0](x))
+
+
+def test_a_stacked_module_has_one_model_in_each_item(ensemble):
+    (stacked, models), x = ensemble, np.array([1.0, -2.0])
+    expected = np.stack([predict(model, x) for model in models])
+    np.testing.assert_allclose(jaxrig.map(predict, stacked, args=(x,)), expected)
+    sharded = jaxrig.shard(stacked)
+    np.testing.assert_allclose(jaxrig.map_sum(predict, sharded, args=(x,)), expected.sum(0))
+    assert eqx.tree_equal(sharded.gather(), stacked)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_module_may_be_returned(ensemble, eager):
+    (networks, _), _ = ensemble
+    with jaxrig.override(eager=eager):
+        assert eqx.tree_equal(jaxrig.map(lambda network: network, networks), networks)
+
+
+def test_another_activation_is_another_function(ensemble):
+    (networks, _), _ = ensemble
+    x = np.array([1.0, -2.0])
+    for activation in jnp.tanh, jnp.abs:
+        changed = eqx.tree_at(lambda network: network.activation, networks, activation)
+        expected = eqx.filter_vmap(lambda network: network(x))(changed)
+        np.testing.assert_allclose(jaxrig.map(lambda network: network(x), changed), expected)
+
+
+def test_in_a_fresh_process(fresh):
+    fresh("""
+        import equinox as eqx, jax, jax.numpy as jnp, numpy as np
+        keys = jax.random.split(jax.random.key(0), 3)
+        networks = eqx.filter_vmap(lambda key: eqx.nn.MLP(2, 1, 3, 1, key=key))(keys)
+        found = jaxrig.map(lambda network, n: network(jnp.ones(n)), networks, args=(2,))
+        assert np.allclose(found, eqx.filter_vmap(lambda network: network(jnp.ones(2)))(networks))
+    """)
