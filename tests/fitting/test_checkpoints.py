@@ -121,6 +121,35 @@ def test_wrong_results_do_not_let_another_job_in(stored, job, changes):
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def more_sets(count, folder):
+    return stored_jobs.fit_many(folder, counts=np.resize(COUNTS, (count, COUNTS.shape[1])))["life"]
+
+
+def more_refits(count, folder):
+    best = stored_jobs.fit(COUNTS[0], decay)
+    return best.bootstrap(count, key=1, method="pairs", checkpoint=folder).replicates["life"]
+
+
+def more_resamples(count, folder):
+    return jaxrig.bootstrap(np.mean, COUNTS[0], n=count, key=1, checkpoint=folder).replicates
+
+
+@pytest.mark.parametrize("job", [more_sets, more_refits, more_resamples])
+def test_a_longer_job_keeps_what_is_done(tmp_path, job):
+    """Without a checkpoint, these two counts would have different solvers."""
+    first, found = job(100, tmp_path), job(300, tmp_path)
+    assert sum(stop - start for start, stop in spans(tmp_path)) == 300
+    assert_array_equal(found[:100], first)
+    assert_allclose(found, job(300, None), rtol=1e-6)
+
+
+def test_a_folder_of_the_release_takes_more_sets(stored):
+    found = more_sets(2 * COUNT, folder := stored(stored_jobs.fit_many))
+    assert sum(stop - start for start, stop in spans(folder)) == 2 * COUNT
+    assert spans(folder)[0] == (0, SAVED)
+    assert_allclose(found[:COUNT], found[COUNT:], rtol=1e-6)
+
+
 def test_an_array_that_the_model_captures_is_part_of_the_function(tmp_path, monkeypatch):
     stored_jobs.fit_many(tmp_path)
     monkeypatch.setattr(stored_jobs, "EFFICIENCY", stored_jobs.EFFICIENCY + 1e-12)

@@ -138,6 +138,100 @@ def test_captured_values_callbacks_and_keys_count(tmp_path):
             call(2, checkpoint=tmp_path / str(i))
 
 
+def doubled(xs, folder):
+    found = jaxrig.map(lambda x: 2 * x, xs, checkpoint=folder)
+    np.testing.assert_array_equal(found, 2 * np.asarray(xs))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray, list])
+def test_added_items_keep_what_is_done(tmp_path, computed, kind):
+    for length in 10, 25, 10, 40, 25, 40:
+        doubled(kind(XS[:length]), tmp_path)
+    assert computed == list(range(40))
+
+
+def test_so_do_added_replicates(tmp_path, computed):
+    for n in 100, 200, 100:
+        found = jaxrig.replicate(jax.random.normal, n, key=3, checkpoint=tmp_path)
+        assert found[-1] == jax.random.normal(jax.random.fold_in(jax.random.key(3), n - 1))
+    assert computed == list(range(200))
+
+
+def test_a_folder_of_the_release_grows(tmp_path, computed):
+    shutil.copytree(Path(__file__).with_name("checkpoint_format_1"), tmp_path / "run")
+    found = jaxrig.map(model, np.arange(50.0), args=(2.0,), checkpoint=tmp_path / "run")
+    assert_right(jax.tree.map(lambda y: y[:40], found))
+    assert computed == list(range(30, 50))
+
+
+def test_other_changes_to_the_items_are_refused(tmp_path):
+    doubled(XS[:10], tmp_path)
+    doubled(XS[:20], tmp_path)
+    before = contents(tmp_path)
+    for xs in XS[:5], XS[:15], XS[1:], np.where(XS == 3, 0, XS), np.where(XS == 13, 0, XS):
+        with pytest.raises(jaxrig.CheckpointError, match=r"other items.*add items after its 20"):
+            doubled(xs, tmp_path)
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        jaxrig.map(lambda x: 3 * x, XS, checkpoint=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_wrong_items_that_were_added_and_never_computed_can_be_replaced(tmp_path, computed):
+    doubled(XS[:10], tmp_path)
+    wrong = np.where(XS < 10, XS, -1)
+    stream = jaxrig.imap(lambda x: 2 * x, wrong, chunk_size=10, checkpoint=tmp_path)
+    next(stream)
+    stream.close()
+    doubled(XS, tmp_path)
+    assert computed == list(range(40))
+    with pytest.raises(jaxrig.CheckpointError, match="other items"):
+        doubled(wrong, tmp_path)
+
+
+@pytest.mark.parametrize("two", [np.float64(2), np.array(2.0), np.float32(2), 2, np.int32(2)])
+def test_a_number_of_another_type_is_the_same_job(folder, computed, two):
+    assert_right(jaxrig.map(model, XS, args=(two,), checkpoint=folder))
+    assert computed == list(range(30, 40))
+
+
+def test_also_in_a_loop_or_a_closure(tmp_path, computed):
+    def grown(rate):
+        def fn(x, start):
+            return jax.lax.fori_loop(0, 3, lambda _, y: rate * y + x, start)
+
+        return jaxrig.map(fn, XS, args=(rate,), checkpoint=tmp_path)
+
+    for rate in np.float64(2), 2.0:
+        np.testing.assert_array_equal(grown(rate), 16 + 7 * XS)
+    assert computed == list(range(40))
+
+
+def test_but_not_if_its_type_changes_the_arithmetic(tmp_path):
+    def run(third):
+        def fn(x, a):
+            return (a * x).astype(float)
+
+        return jaxrig.map(fn, XS.astype(np.float32), args=(third,), checkpoint=tmp_path)
+
+    run(1 / 3)
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        run(np.float64(1 / 3))
+
+
+def test_growing_from_one_process_to_the_next(fresh):
+    code = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jaxrig._parallel.host.stream import Stream
+        jaxrig.configure(cache_dir="off")
+        save = Stream._compute_and_save
+        Stream._compute_and_save = lambda *args: (print(args[2]), save(*args))
+        draw = lambda key, scale, length: scale * jax.random.normal(key, (length,))
+        jaxrig.replicate(draw, {n}, key=0, args=({scale}, 3), checkpoint="run")
+    """
+    assert fresh(code.format(n=100, scale="2.0")) == "[range(0, 100)]\n"
+    assert fresh(code.format(n=200, scale="np.float64(2)")) == "[range(100, 200)]\n"
+
+
 def test_a_folder_in_use_is_refused(folder):
     stream = jaxrig.imap(model, XS, args=(2.0,), chunk_size=10, checkpoint=folder)
     next(stream)

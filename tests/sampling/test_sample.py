@@ -305,7 +305,9 @@ class TestCheckpoints:
         np.testing.assert_array_equal(found["x"][0], np.arange(3, 33))
         assert len(list(folder.rglob("*.npz"))) == 2
 
-    @pytest.mark.parametrize("change", [{"key": 1}, {"chains": 2}, {"kwargs": {"size": 2}}])
+    @pytest.mark.parametrize(
+        "change", [{"key": 1}, {"chains": 2}, {"chains": 5}, {"kwargs": {"size": 2}}]
+    )
     def test_another_runs_folder_is_refused_and_kept(self, tmp_path, change):
         count(from_zero, checkpoint=tmp_path)
         before = set(tmp_path.rglob("*.*"))

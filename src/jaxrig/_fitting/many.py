@@ -149,12 +149,12 @@ def fit_each(
     is_concrete = not (_jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"))
     # A model with a callback or a loop of its own costs far more than either solver.
     is_costly = like.cost.is_foreign or like.cost.is_uneven
-    is_lean = len(leaves[0]) >= LEAST_LEAN_FITS and like.can_be_lean and not is_costly
+    can_be_lean = like.can_be_lean and not is_costly
     if not is_concrete:
         return run(_by_whole_solver, xs)
-    if options.get("checkpoint") is not None:  # it saves only what is final
-        return run(_by_both if is_lean else _by_whole_solver, xs)
-    if is_lean:
+    if options.get("checkpoint") is not None:  # it saves only what is final, and may later grow
+        return run(_by_both if can_be_lean else _by_whole_solver, xs)
+    if can_be_lean and len(leaves[0]) >= LEAST_LEAN_FITS:
         results, is_settled = run(_by_normal_equations, xs, _with_step_limit(like))
     else:
         results, is_settled = run(_by_one_descent, xs)

@@ -4,6 +4,7 @@ A value's digest is that of the operation that makes it and of that operation's 
 line numbers, dead code, the order of independent steps and `jit` boundaries do not count.
 """
 
+import functools
 import hashlib
 import re
 import types
@@ -33,18 +34,47 @@ def of_type(aval: Any) -> str:
     return f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
 
 
-def of_array(x: Array, dtype: Any = None) -> str:
-    """Read in blocks, since it may be a memory map."""
+def of_array(x: Array, dtype: Any = None, length: int | None = None) -> str:
+    """The digest of an array, or of its first `length` rows. It may be a memory map."""
     if isinstance(x, jax.core.Tracer):  # lineax leaves spent ones in its parameters
         return "tracer"
     x = key_bits(x)
     if dtype is None or isinstance(x, jax.Array):
         x = np.atleast_1d(np.asarray(x))
-    digest = hashlib.sha256(f"{dtype or x.dtype}{x.shape}".encode())
+    length = len(x) if length is None else length
+    digest = hashlib.sha256(f"{dtype or x.dtype}{(length, *x.shape[1:])}".encode())
     rows = max(1, BLOCK_BYTES // max(1, x[:1].nbytes))
-    for start in range(0, len(x), rows):
-        digest.update(np.asarray(x[start : start + rows], dtype).tobytes())
+    for start in range(0, length, rows):
+        digest.update(np.asarray(x[start : min(start + rows, length)], dtype).tobytes())
     return digest.hexdigest()
+
+
+class Number(str):
+    """The digest of one number, which still knows that number."""
+
+    value: np.ndarray
+
+    @classmethod
+    def or_else(cls, x: Array, otherwise: str) -> str:
+        """The digest `otherwise` of an array, as a `Number` if it is a bool, an int or a float."""
+        if x.shape or getattr(x.dtype, "kind", None) not in ("b", "i", "u", "f"):
+            return otherwise
+        number = cls(otherwise)
+        number.value = np.asarray(x)
+        return number
+
+    @property
+    def whatever_type(self) -> str:
+        """The same for equal numbers of any type."""
+        value = self.value.item()
+        return str(int(value) if float(value).is_integer() else value)
+
+    def converted(self, dtype: Any) -> str | None:
+        """The digest of the number in another type, if that is exact or a rounding."""
+        with np.errstate(all="ignore"):
+            new = self.value.astype(dtype)
+        is_plain = new.dtype.kind == "f" or new == self.value
+        return Number.or_else(new, of_array(new)) if is_plain else None
 
 
 def checksum(x: np.ndarray) -> int:
@@ -75,8 +105,22 @@ def of_constant(value: Any, depth: int = 0) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
-def of_jaxpr(callee: Any, of_callback: OfCallback, inputs: Sequence[str] | None = None) -> str:
-    """The digest of what a jaxpr computes. By default its inputs are known by their places."""
+def of_jaxpr(
+    callee: Any,
+    of_callback: OfCallback,
+    inputs: Sequence[str] | None = None,
+    *,
+    folds_conversions: bool = False,
+) -> str:
+    """The digest of what a jaxpr computes. By default its inputs are known by their places.
+
+    With `folds_conversions`, weak types do not count, nor does the type that a `Number` had before
+    it was converted.
+    """
+    of_inner = functools.partial(
+        of_jaxpr, of_callback=of_callback, folds_conversions=folds_conversions
+    )
+    ignored = ("name", "weak_type") if folds_conversions else ("name",)
 
     def outputs(callee: Any, inputs: Sequence[str]) -> list[str]:
         return walk(
@@ -91,12 +135,14 @@ def of_jaxpr(callee: Any, of_callback: OfCallback, inputs: Sequence[str] | None 
         name = eqn.primitive.name
         if (call := CALLS.get(name)) and call.is_digested_inline:
             return outputs(eqn.params[call.callee], operands)
+        if folds_conversions and (folded := _folded_conversion(eqn, operands)):
+            return [folded]
         if name in ("add", "mul"):
             operands = sorted(operands)
         params = [
-            f"{key}={_of_param(value, of_callback)}"
+            f"{key}={_of_param(value, of_inner, of_callback)}"
             for key, value in sorted(eqn.params.items())
-            if key != "name"
+            if key not in ignored
         ]
         step = join([name, *params, *operands])
         return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
@@ -104,11 +150,21 @@ def of_jaxpr(callee: Any, of_callback: OfCallback, inputs: Sequence[str] | None 
     return join(outputs(callee, inputs or list(map(str, range(len(open_inputs(callee)))))))
 
 
-def _of_param(value: Any, of_callback: OfCallback) -> str:
+def _folded_conversion(eqn: JaxprEqn, operands: list[str]) -> str | None:
+    """The digest of a conversion that changes nothing, or that of a known number."""
+    if eqn.primitive is not jax.lax.convert_element_type_p:
+        return None
+    (operand,), old, new = operands, eqn.invars[0].aval, eqn.outvars[0].aval
+    if of_type(old) == of_type(new):
+        return operand
+    return operand.converted(eqn.params["new_dtype"]) if isinstance(operand, Number) else None
+
+
+def _of_param(value: Any, of_inner: Callable[[Any], str], of_callback: OfCallback) -> str:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        return of_jaxpr(value, of_callback)
+        return of_inner(value)
     if isinstance(value, tuple | list | set | frozenset):
-        parts = [_of_param(part, of_callback) for part in value]
+        parts = [_of_param(part, of_inner, of_callback) for part in value]
         return join(parts if isinstance(value, tuple | list) else sorted(parts))
     if hasattr(value, "callback_func"):
         return of_callback(value.callback_func)

@@ -40,6 +40,8 @@ class Options(NamedTuple):
     """How the results are summed, in `map_sum`."""
     slice_size: int | Literal["auto"] | None = None
     """How many items' results are wanted at a time, in `imap`."""
+    may_grow: bool = True
+    """Whether a checkpoint may be that of the same job with fewer or more items."""
 
 
 def parse(
@@ -52,6 +54,7 @@ def parse(
     checkpoint: Any = None,
     *,
     is_sum: bool = False,
+    may_grow: bool = True,
 ) -> Options:
     _fork.refuse_if_forked()
     check_choice("backend", backend, BackendName)
@@ -71,6 +74,7 @@ def parse(
         progress=progress,
         checkpoint=None if checkpoint is None else Path(checkpoint).expanduser().absolute(),
         spans_cluster=spans_cluster(devices, is_sum),
+        may_grow=may_grow,
     )
 
 

@@ -127,9 +127,9 @@ class Run:
     def _map(self, name: str | None, fn: Callable[..., PyTree], items: PyTree, *args: Any) -> Any:
         folder = self._folder / name if self._folder and name else None
         try:
-            return parallel.map(
-                fn, items, args=args, devices=self._devices, progress=False, checkpoint=folder
-            )
+            # The warm-up pools the chains, so a further one would change the others.
+            options = {"devices": self._devices, "progress": False, "may_grow": False}
+            return parallel.map_pytree(fn, items, args, checkpoint=folder, **options)
         except CheckpointError as error:
             error.add_note(
                 f"It is a part of checkpoint={str(self._folder)!r}, which serves one model, "

@@ -19,7 +19,7 @@ from jaxrig._errors import warn
 from jaxrig._inputs.arrays import WIDENED
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._parallel import frozen
-from jaxrig._parallel.host import revisions, spot_checks
+from jaxrig._parallel.host import identity, revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.host.chunks import MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
 from jaxrig._parallel.host.locks import FolderLock
@@ -43,7 +43,6 @@ _LEAST_SHARE_THAT_AGREES = 0.75  # where a method fails, rounding moves the poin
 _LEAST_SHARE_AFTER_REVISION = 0.25  # the rest may be what it has mended
 _SECONDS_AFTER_REVISION = 60
 _DIFFERENCES = {
-    "xs": "other items (xs, or n)",
     "args": "other args or another key",
     "results": "results of another shape or precision",
 }
@@ -52,9 +51,12 @@ _DIFFERENCES = {
 class Checkpoint(ChunkFiles):
     """A context manager that checks that the folder is this job's, and holds its lock."""
 
-    def __init__(self, folder: Path, trace: Trace, job: Job, checks: SpotChecks) -> None:
-        super().__init__(folder, uuid.uuid4().hex, trace)
-        self._checks, self._trace, self._job = checks, trace, job
+    def __init__(
+        self, folder: Path, trace: Trace, job: Job, checks: SpotChecks, may_grow: bool
+    ) -> None:
+        super().__init__(folder, uuid.uuid4().hex, trace, job.length)
+        self._checks, self._trace, self._job, self._may_grow = checks, trace, job, may_grow
+        self._identity = identity.Identity(job, trace)
         cost = trace.program.cost_with_prologue
         self._callbacks = callbacks.of_users(trace.program.source)
         self._has_callbacks = callbacks.any_in(trace.program.source)
@@ -76,12 +78,15 @@ class Checkpoint(ChunkFiles):
         tracer += self._revisions + [WIDENED] * (WIDENED in scopes)
         if self._has_callbacks:
             tracer.append(_CALLBACKS)
+        if trace.plain:
+            tracer.append(f"plain args {trace.plain}")
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
             "run": self.run,
             "items": job.length,
         }
-        self._manifest |= {"traced_with": tracer, "digests": _digests(trace, job)}
+        self._manifest |= {"traced_with": tracer, "digests": self._identity.of_parts()}
+        self._manifest["by_value"] = self._identity.by_value()
         self._manifest["variables"] = dict(self._variables)
         self._lock = FolderLock(folder / _LOCK)
 
@@ -97,6 +102,9 @@ class Checkpoint(ChunkFiles):
                 self._write_manifest()
             elif self._is_revised(self._manifest):
                 self._take_over(own)
+            elif self._job.length not in self._matches(self._manifest):
+                self._manifest |= self._grown(self._manifest)
+                self._write_manifest()
             stack.pop_all()
         return self
 
@@ -137,6 +145,7 @@ class Checkpoint(ChunkFiles):
         if MANIFEST not in names and not self._chunks:
             return False
         saved = self._read_manifest()
+        self._compare_items(saved)
         if saved["run"] != self.run:
             self.run = saved["run"]
             self._compare(saved)
@@ -153,19 +162,60 @@ class Checkpoint(ChunkFiles):
         match saved:
             case {"format": int(number)} if number > FORMAT:
                 raise self._refusal(f"has format {number}, of a later jaxrig", "Upgrade, or")
-            case {"run": str(), "traced_with": [str(), *_], "digests": dict(digests)} if (
+            case {
+                "run": str(),
+                "items": int(),
+                "traced_with": [str(), *_],
+                "digests": dict(digests),
+            } if (
                 digests.keys() >= self._manifest["digests"].keys()
                 and isinstance(saved.get("variables", {}), dict)
+                and isinstance(earlier := saved.get("earlier", {}), dict)
+                and all(map(str.isdecimal, earlier))
             ):
                 return dict(saved)
         raise damaged
 
+    def _matches(self, saved: dict[str, Any]) -> dict[int, str]:
+        """The longest of the folder's jobs whose items begin this one, and the shorter ones."""
+        jobs = {int(n): x for n, x in saved.get("earlier", {}).items()}
+        jobs[saved["items"]] = saved["digests"]["xs"]
+        for length in sorted(jobs, reverse=True):
+            if length <= self._job.length and self._identity.of_items(length) == jobs[length]:
+                return {n: x for n, x in jobs.items() if n <= length}
+        return {}
+
+    def _compare_items(self, saved: dict[str, Any]) -> None:
+        """Raise unless this job begins with every item of which the folder holds a result."""
+        length, known = self._job.length, max(self._matches(saved), default=None)
+        if known == length == saved["items"]:
+            return
+        if known is not None and self._may_grow:
+            is_repeated = known == length and not self._is_revised(saved)
+            if is_repeated or all(extent.stop <= known for extent in self._chunks.values()):
+                return
+        mend = "Delete it to start again, or"
+        if self._may_grow and length != saved["items"]:
+            mend = f"A job may only add items after its {saved['items']:,}. {mend}"
+        raise self._refusal("is from a run with other items (xs, or n)", mend)
+
+    def _grown(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The entries of a manifest that change as it takes this job's items."""
+        length = self._job.length
+        return {
+            "items": length,
+            "digests": saved["digests"] | {"xs": self._identity.of_items(length)},
+            "earlier": {str(n): x for n, x in self._matches(saved).items() if n < length},
+        }
+
     def _compare(self, saved: dict[str, Any]) -> None:
         theirs, ours = saved["digests"], self._manifest["digests"]
+        if saved.get("by_value") == self._manifest["by_value"]:
+            theirs = theirs | {"args": ours["args"], "fn": ours["fn"]}
         differences = [part for part in _DIFFERENCES if theirs[part] != ours[part]]
         if is_revised := self._is_revised(saved):
             earlier_types = self._layout.without_roots(self._layout.types)
-            if theirs["results"] == _digest_of_types(earlier_types):
+            if theirs["results"] == identity.of_types(earlier_types):
                 differences = [part for part in differences if part != "results"]
             # The revised method may have made args too, as a fit makes the start of its bootstrap.
             if set(differences) <= {"args"} and self._is_recognised(bool(differences)):
@@ -199,7 +249,11 @@ class Checkpoint(ChunkFiles):
             variables = revisions.earlier_variables(saved.get("variables", {}), variables, names)
         if trace is self._trace and of_callback is callbacks.identity:  # hashing again is slow
             return self._manifest["digests"]["fn"], traced_with, variables
-        return _digests(trace, self._job, of_callback)["fn"], traced_with, variables
+        return (
+            identity.Identity(self._job, trace).of_parts(of_callback)["fn"],
+            traced_with,
+            variables,
+        )
 
     def _compare_what_no_digest_sees(self, saved: dict[str, Any], now: dict[str, str]) -> None:
         changed = [name for name, x in now.items() if saved.get("variables", {}).get(name, x) != x]
@@ -280,31 +334,3 @@ class Checkpoint(ChunkFiles):
                 return False
             checked += len(items)
         return True
-
-
-def _digest_of_types(types: list[Any]) -> str:
-    return digest.join(map(digest.of_type, types))
-
-
-def _digests(
-    trace: Trace, job: Job, of_callback: digest.OfCallback = callbacks.identity
-) -> dict[str, str]:
-    """Of the parts of a job, in a form that holds from process to process.
-
-    What a frozen function has captured is part of `fn`, as it would be if it were not frozen.
-    """
-    inputs = [f"item {i}" for i in range(len(job.items))]
-    args: list[str] = []
-    is_captured = [True] * len(trace.captured) + frozen.captured_flags(job.args(job.broadcast_args))
-    for value, is_of_fn in zip(
-        map(digest.of_array, trace.concrete_args(job)), is_captured, strict=True
-    ):
-        inputs.append(value if is_of_fn else f"arg {len(args)}")
-        args += [] if is_of_fn else [value]
-    dtypes = [aval.dtype for aval in job.item_types]
-    return {
-        "xs": digest.join(map(digest.of_array, job.items, dtypes)),
-        "args": digest.join(args),
-        "results": _digest_of_types(list(trace.program.result_types)),
-        "fn": digest.of_jaxpr(trace.program.source, of_callback, inputs),
-    }

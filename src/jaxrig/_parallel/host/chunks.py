@@ -33,8 +33,9 @@ _MOST_ITEMS_AT_ONCE = 4096
 class ChunkFiles:
     """The saved results of one run, which every process of a cluster reads and adds to."""
 
-    def __init__(self, folder: Path, run: str, trace: Trace) -> None:
+    def __init__(self, folder: Path, run: str, trace: Trace, length: int) -> None:
         self.run, self._folder, self._layout = run, folder, revisions.ResultLayout(trace)
+        self._items = range(length)  # the folder may hold more, of a longer job
         self._chunks: dict[Path, range] = {}
         self._unsaved: list[range] = []
         self._flushed = time.monotonic()
@@ -95,7 +96,11 @@ class ChunkFiles:
                 if str(archive["run"]) != self.run:
                     return []
                 spans = (range(*pair) for pair in archive["spans"])
-                return [(span, self._leaves(archive, s, len(span))) for s, span in enumerate(spans)]
+                return [
+                    (part, [y[: len(part)] for y in self._leaves(archive, s, len(span))])
+                    for s, span in enumerate(spans)
+                    if (part := _overlap(span, self._items))
+                ]
         except Exception:  # damage can make the readers of zip and npy raise almost anything
             return []
 
@@ -121,7 +126,8 @@ class ChunkFiles:
 
     def _spread(self, count: int) -> Saved:
         """Up to that many saved items, in an order in which the first few lie far apart too."""
-        paths = sorted(self._chunks, key=lambda path: self._chunks[path].start)
+        paths = [path for path, extent in self._chunks.items() if _overlap(extent, self._items)]
+        paths.sort(key=lambda path: self._chunks[path].start)
         places = _scattered(len(paths), _CHUNKS_CHECKED)
         each = [self._some_of(paths[place], -(-count // len(places))) for place in places]
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*each))

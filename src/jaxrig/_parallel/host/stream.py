@@ -61,9 +61,10 @@ class Stream:
         if (folder := self._options.checkpoint) is None:
             return None
         if self._is_divided and _peers.rank:
-            return ChunkFiles(folder, _peers.barrier(), self._trace).follow()
+            return ChunkFiles(folder, _peers.barrier(), self._trace, self._job.length).follow()
         checks = SpotChecks(self._trace, self._job, self._recompute, self._plan.workers)
-        saved = stack.enter_context(Checkpoint(folder, self._trace, self._job, checks))
+        checkpoint = Checkpoint(folder, self._trace, self._job, checks, self._options.may_grow)
+        saved = stack.enter_context(checkpoint)
         if self._is_divided:
             _peers.barrier(decide=lambda _: saved.run)
         return saved
