@@ -198,8 +198,8 @@ def test_work_on_args_alone_counts_too(call):
 @pytest.mark.cpu
 def test_traced_items_are_not_copied_past_the_bound():
     def uses_mesh(rows, **options):
-        total = jax.make_jaxpr(lambda xs: jaxrig.map_sum(jnp.exp, xs, **options))
-        return "shard_map" in str(total(jax.ShapeDtypeStruct((rows,), float)))
+        total = jax.jit(lambda xs: jaxrig.map_sum(jnp.exp, xs, **options))
+        return "num_partitions = 4" in total.lower(jax.ShapeDtypeStruct((rows,), float)).as_text()
 
     assert uses_mesh(10**6)
     assert not uses_mesh(10**6, max_memory="10MB")

@@ -187,13 +187,13 @@ def test_no_step_is_lost_or_repeated(size, tmp_path):
 
 def test_slow_steps_make_short_segments(monkeypatch):
     """On a clock that each step moves by a tenth of a second."""
-    lengths, real = [], segments.parallel.map
+    lengths, real = [], segments.parallel.map_pytree
 
-    def slow_map(*given, args, **options):
+    def slow_map(fn, items, args, **options):
         lengths.extend(args[1:])
-        return real(*given, args=args, **options)
+        return real(fn, items, args, **options)
 
-    monkeypatch.setattr(segments.parallel, "map", slow_map)
+    monkeypatch.setattr(segments.parallel, "map_pytree", slow_map)
     clock = types.SimpleNamespace(monotonic=lambda: sum(lengths) / 10)
     monkeypatch.setattr(segments, "time", clock)
     count(from_zero, draws=100)
