@@ -34,7 +34,7 @@ def test_functions_of_one_float(agrees, dtype):
         names = """abs negative sign floor ceil rint trunc round sqrt cbrt square reciprocal exp exp2
             expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh
             arccosh arctanh sinc isnan isinf isfinite signbit nan_to_num frexp"""
-        powers = [x**n for n in (0, 3, -2, 7, 0.0, 2.0, -3.0, 0.5, -1.5, 0.3)]
+        powers = [x**n for n in (0, 3, -2, 7, 0.0, 2.0, -3.0, 0.5, -1.5, 0.3, -0.2)]
         more = [lax.rsqrt(x), lax.round(x), jax.nn.sigmoid(x), jax.nn.softplus(x), 0 * x, x - x]
         return each_of(jnp, names, x), powers, more, 1 / -x
 
@@ -89,7 +89,12 @@ def test_special_functions(agrees, lowering, names):
     if (names, lowering) == ("i1e", "triton") and jax.__version_info__ < (0, 12, 2):
         pytest.skip("this JAX may leave it to XLA, with no definition to unroll")
     values = [0.0, 1e-3, 0.3, 0.9, 1, 1.4616, 2, 7.7, 30, -0.25, -1, -2.5, np.nan]
+    values += [np.inf, -np.inf] * ("gammaln" in names)
     agrees(functools.partial(each_of, special, names), np.array(values), rtol=1e-10)
+
+
+def test_zeta_at_the_edges(agrees):
+    agrees(lambda sq: special.zeta(*sq), pairs([0.5, 1, 2, 2.5, -1.5, np.inf, -np.inf], float))
 
 
 def test_special_functions_of_several_arguments(agrees):

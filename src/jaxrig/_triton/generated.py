@@ -14,8 +14,11 @@ from triton.runtime.interpreter import TensorHandle
 
 from jaxrig._triton.launches import TRITON_LOCK
 
-_IN_SCIPY = {"lgamma": "gammaln", "erf": "erf", "erfc": "erfc", "erfinv": "erfinv"}
-_COMPOSED = {"rsqrt": lambda x: 1 / np.sqrt(x), "fma": lambda x, y, z: x * y + z}
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "fma": lambda x, y, z: x * y + z,
+    "lgamma": lambda x: np.where(np.isinf(x), np.inf, scipy.special.gammaln(x)),  # as C's is
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
 
 
 @functools.lru_cache(128)
@@ -37,10 +40,7 @@ class _InterpretedLibdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in _IN_SCIPY:
-            fn = getattr(scipy.special, _IN_SCIPY[name])
-        else:
-            fn = _COMPOSED.get(name) or getattr(np, name)
+        fn = _COMPOSED.get(name) or getattr(scipy.special if name.startswith("erf") else np, name)
 
         def on_tensors(*tensors: Any) -> Any:
             result, element = fn(*(x.handle.data for x in tensors)), tensors[0].dtype

@@ -39,6 +39,8 @@ def _pow(x: Node, y: Node) -> Node:
     if y.known is None or not abs(y.known) <= _LARGEST_PLAIN_POWER:
         return x.then("pow", y.astype(x.dtype))
     whole, fraction = divmod(abs(float(y.known)), 1)
+    if y.known < 0 and not whole and fraction != 0.5:  # this spares a division
+        return x.equals(-math.inf).select(0, _root(x, -fraction))
     power = _integer_pow(x, y=int(whole))
     if fraction:
         root = x.then("sqrt") if fraction == 0.5 else _root(x, fraction)
@@ -47,7 +49,7 @@ def _pow(x: Node, y: Node) -> Node:
 
 
 def _root(x: Node, y: float) -> Node:
-    """`exp(y * log(x))` for 0 < y < 1, with the exponent of `x` kept apart to lose no digits."""
+    """`exp(y * log(x))` for -1 < y < 1, with the exponent of `x` kept apart to lose no digits."""
     info, bits = np.finfo(x.dtype), x.view(f"i{x.dtype.itemsize}")
     bias, is_normal = info.maxexp - 1, (x >= info.tiny) & (x < math.inf)
     exponent = is_normal.select((bits >> info.nmant) - bias, 0)
@@ -141,7 +143,7 @@ def _zeta(s: Node, q: Node) -> Node:
     is_whole, is_even = s.equals(s.then("floor")), (s * 0.5).equals((s * 0.5).then("floor"))
     value = ((s < 1) | ((q <= 0) & ~is_whole)).select(math.nan, value)
     value = _is_pole(q).select(is_even.select(math.inf, value * math.nan), value)
-    return s.equals(1).select(math.inf, value)
+    return s.equals(1).select(math.inf, abs(s).equals(math.inf).select(math.nan, value))
 
 
 def _polygamma(order: Node, x: Node) -> Node:

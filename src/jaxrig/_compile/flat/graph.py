@@ -23,6 +23,7 @@ _MOST_NODES = 100_000
 _COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
+_NEUTRAL_BOUNDS = {"min": np.inf, "max": -np.inf}
 
 # Where NumPy's result is XLA's. That is enough to resolve every static index.
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -261,6 +262,8 @@ class Graph:
                 return self.apply("key", *(first.select(*pair) for pair in words))
         elif last.known is not None and last.known == _NEUTRAL.get(op):
             return first
+        elif op in _NEUTRAL_BOUNDS and first.known == _NEUTRAL_BOUNDS[op]:
+            return last
         elif op in ("and", "or") and dtype.kind == "b" and last.known is not None:
             return first if last.known == (op == "and") else last
         elif op == "mul" and dtype.kind in "iu" and last.known == 0:

@@ -55,6 +55,8 @@ class Reducer:
         totals = np.empty(kept, object)
         for place in np.ndindex(totals.shape):
             terms = list(rows[(*place, ...)].flat) or [_identity(self.graph, op, dtype)]
+            if op == "add":  # so that a loop does not add up the terms that it never changes
+                terms.sort(key=lambda term: term.scope.depth)
             total = functools.reduce(functools.partial(_combine, op), terms)
             is_long = long_axis(x.shape) in axes
             totals[place] = self.reduce(op, total, x.length) if is_long else total

@@ -16,8 +16,10 @@ from jaxrig._triton import launches
 from jaxrig._triton.gpus import Gpu
 
 WIDEST_TILE = 4096
-# A tile that is laid out for vectors repeats its scalar work in many threads.
+# A tile that is laid out for vectors repeats its scalar work in many threads. Short of these,
+# an item gets one thread, which goes along its vectors.
 _LEAST_VECTOR_SHARE = 8 / 9
+_NARROWEST_TILE = 128
 
 
 class FusedKernel:
@@ -28,9 +30,12 @@ class FusedKernel:
         self.flat = build(is_serial=False)
         self.source = source.write(self.flat)
         self.has_long_vectors = self.source.widest > WIDEST_TILE // 2
-        if self.source.widest > 1 and _suits_a_thread_per_item(self.flat, self.source.widest):
-            self.flat = build(is_serial=True)
-            self.source = source.write(self.flat)
+        if self.source.widest > 1 and not self.flat.has_vector_state:
+            is_better = self.has_long_vectors or _is_mostly_scalar(self.flat)
+            if is_better or self.source.widest < _NARROWEST_TILE:
+                serial = source.write(flat := build(is_serial=True))
+                if is_better or serial.widest == 1:  # otherwise its results are vectors
+                    self.flat, self.source = flat, serial
         if self.source.widest > WIDEST_TILE:
             raise Unsupported(f"a loop whose state has an axis over {WIDEST_TILE:,} long")
 
@@ -71,8 +76,6 @@ def _options(kernel: source.KernelSource, gpu: Gpu) -> dict[str, int]:
     return {"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": may_fuse}
 
 
-def _suits_a_thread_per_item(flat: FlatProgram, widest: int) -> bool:
-    if flat.has_vector_state:
-        return False
+def _is_mostly_scalar(flat: FlatProgram) -> bool:
     on_vectors = flat.work(x for x in flat.nodes if width(x) > 1)
-    return widest > WIDEST_TILE // 2 or on_vectors < _LEAST_VECTOR_SHARE * flat.likely_work
+    return on_vectors < _LEAST_VECTOR_SHARE * flat.likely_work

@@ -19,6 +19,9 @@ from jaxrig._compile.flat.program import FlatProgram
 from jaxrig._compile.triton import operations
 from jaxrig._compile.triton.operations import type_name
 
+_STATE_BYTES_PER_WARP = 32 * 192  # a step needs several times its state, and a thread has 1 KB
+_MOST_WARPS = 8  # with more, a thread may not have all 255 registers
+
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -58,13 +61,14 @@ def in_memory(dtype: Any) -> np.dtype[Any]:
     return np.dtype(dtype if dtype.kind == "f" else f"i{dtype.itemsize}")
 
 
-def _tile(widest: int, is_uneven: bool) -> tuple[int, int]:
-    """The items and warps that were fastest on an H100. A tile waits for its slowest item."""
+def _tile(flat: FlatProgram, widest: int) -> tuple[int, int]:
+    """The items and the warps of a tile, which waits for its slowest item."""
     if widest == 1:
-        return (32, 1) if is_uneven else (128, 4)
-    if widest < 128:
-        return 256 // widest, 1
-    return 1, 1 if widest < 512 else 4
+        return (32, 1) if any(loop.steps is None for loop in flat.loops) else (128, 4)
+    # Triton spreads a vector over all threads, so each would hold the scalars of every item.
+    state_bytes = sum(_width(x.length) * x.dtype.itemsize for x in flat.nexts if x.length)
+    for_state = min(_width(-(-state_bytes // _STATE_BYTES_PER_WARP)), widest // 32, _MOST_WARPS)
+    return 1, max(1 if widest < 512 else 4, for_state)
 
 
 def _width(length: int) -> int:
@@ -93,7 +97,7 @@ class _Printer:
         lengths = {x.length for x in self._in_registers} | {length for _, length in stored}
         lengths |= {x.detail[1] for x in flat.nodes if x.op == "reduce"}
         widest = _width(max(lengths, default=0))
-        self._items, warps = _tile(widest, any(loop.steps is None for loop in flat.loops))
+        self._items, warps = _tile(flat, widest)
         self._stride = "" if widest > 1 else " * rows"
 
         self._block(flat.root)
