@@ -1,5 +1,6 @@
 """Generated kernels, short of a GPU: they compile, lower, are kept, and are checked before use."""
 
+import contextlib
 import re
 import warnings
 
@@ -11,11 +12,12 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import jaxrig
-from jaxrig import kernels
+from jaxrig import _store, kernels
 from jaxrig._compile import guards
 from jaxrig._compile.triton import check, operations
 from jaxrig._hardware import devices as hardware
-from jaxrig._triton import gpus
+from jaxrig._triton import first_use, gpus
+from jaxrig.kernels import _choice
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_triton")]
 
@@ -184,7 +186,7 @@ def test_a_second_run_compiles_nothing(with_plugin, fresh):
 
 
 @pytest.fixture
-def gpu(request, monkeypatch):
+def gpu(request, monkeypatch, tmp_path):
     """The interpreter stands in for an attached GPU. Set `fault` to change what a launch gives."""
     if request.config.getoption("gpu"):
         pytest.skip("it has a stand-in of its own")
@@ -199,6 +201,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(hardware, "is_accelerator", lambda device: device == devices[0])
     monkeypatch.setattr(hardware, "default_devices", lambda: devices[:1])
     monkeypatch.setattr(gpus, "attached", lambda: gpus.Gpu("cpu", request.node.name, run))
+    monkeypatch.setattr(first_use, "open_store", lambda: _store.Store(tmp_path / "tuning"))
     return StandIn
 
 
@@ -211,9 +214,7 @@ def test_a_sound_kernel_is_one_dispatch(gpu):
 
 
 def test_a_verdict_serves_the_next_run(gpu, monkeypatch):
-    entries, tries = {}, []
-    monkeypatch.setattr(check.cache, "read_entry", lambda key: entries.get(tuple(key)))
-    monkeypatch.setattr(check.cache, "write_entry", lambda key, x: entries.update({tuple(key): x}))
+    tries = []
     monkeypatch.setattr(check, "_try", lambda *given: tries.append(given))
     for attached in (gpus.interpreter(), gpus.interpreter()):  # each has a runner of its own
         monkeypatch.setattr(gpus, "attached", lambda attached=attached: attached)
@@ -265,12 +266,57 @@ def test_rounding_may_tip_a_few_unsteady_items_into_nan(gpu, rows, lowering):
 
 
 def test_the_host_decides_if_xla_is_wrong_on_the_gpu(gpu, monkeypatch):
-    def evaluator(program, target, host=None, sound=check._evaluator):
+    def evaluate(program, target, sample, host, sound=check._evaluate):
         error = 1e-3 * (target.lowering == "vmap" and host is None)
-        return lambda *given: [y + error for y in sound(program, target, host)(*given)]
+        return [y + error for y in sound(program, target, sample, host)]
 
-    monkeypatch.setattr(check, "_evaluator", evaluator)
+    monkeypatch.setattr(check, "_evaluate", evaluate)
     assert jaxrig.explain(vector_state, XS).lowering == "triton"
+
+
+@pytest.mark.parametrize("status", ["RESOURCE_EXHAUSTED", "INTERNAL"])
+@pytest.mark.parametrize("on_host_too", [False, True])
+def test_xla_may_fail_in_the_check(gpu, monkeypatch, status, on_host_too):
+    def evaluate(program, target, sample, host, sound=check._evaluate):
+        if target.lowering == "vmap" and (host is None or on_host_too):
+            raise jax.errors.JaxRuntimeError(status)
+        return sound(program, target, sample, host)
+
+    monkeypatch.setattr(check, "_evaluate", evaluate)
+    with pytest.warns(match=status) if on_host_too else contextlib.nullcontext():
+        plan = jaxrig.explain(lambda p: lax.fori_loop(0, 99, lambda _, y: y * p, p), XS)
+    assert plan.lowering == ("vmap" if on_host_too else "triton")
+
+
+def test_the_check_keeps_to_max_memory(gpu, monkeypatch):
+    """XLA stores 8 kB for each item. It stands in for the kernel too, to spare the interpreter."""
+    series, sizes, sound = np.linspace(0, 1, 1000), [], jax.device_get
+
+    def misfit(p):
+        path = lax.scan(lambda y, t: (y * p[0] + t, y), p[1], series[:20])[1]
+        return jnp.var(jnp.sin(path[-1] * series))
+
+    monkeypatch.setattr(jax, "device_get", lambda ys: (sizes.append(len(ys[0])), sound(ys))[1])
+    monkeypatch.setattr(check, "_evaluate", in_xla_only(check._evaluate))
+    jaxrig.explain(misfit, XS, lowering="triton", max_memory="100kB")
+    assert 8000 * max(sizes) <= 100_000
+    assert sum(sizes) == 2 * check.ITEMS
+
+
+def in_xla_only(evaluate):
+    return lambda program, target, *rest: evaluate(
+        program, target._replace(lowering="vmap", gpu=None), *rest
+    )
+
+
+def test_gpus_of_another_architecture_get_no_kernel(gpu, monkeypatch):
+    monkeypatch.setattr(gpus, "_architecture", lambda device: "8.6" if device.id == 1 else "9.0")
+    monkeypatch.setattr(check, "fault", lambda *_: None)
+    assert jaxrig.explain(vector_state, XS).lowering == "triton"
+    plan = jaxrig.explain(vector_state, XS, devices=jax.devices()[:2])
+    assert plan.lowering == "vmap"
+    assert "CUDA_VISIBLE_DEVICES" in plan.reasons[-1]
+    assert "first GPU" in _choice.obstacle("auto")
 
 
 @pytest.mark.gpu

@@ -54,8 +54,9 @@ def test_tritons_own_variable(with_triton, fresh):
 
 def test_doctor_and_cache_show_the_kernels(fresh):
     fresh("""
+        from jaxrig._triton import first_use
         from jaxrig.kernels import _trials
-        with _trials.open_store().record({"kernel": "chi2", "gpu": "G"}) as record:
+        with first_use.open_store().record({"kernel": "chi2", "gpu": "G"}) as record:
             record.write(_trials.Result({"BLOCK": 8}, 1.0, 3.0)._asdict())
     """)
     done = fresh.python(

@@ -1,5 +1,6 @@
 """Chooses how one device computes a batch: by "vmap", as "lanes", or as a "triton" kernel."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxrig._config import state
 from jaxrig._errors import ConfigError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import debugging, meshes, sizes, traces
+from jaxrig._parallel import debugging, memory, meshes, sizes, traces
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.traces import Trace
@@ -47,7 +48,7 @@ def choose(job: Job, options: Options, trace: Trace, device: Device) -> Choice:
     name = "triton" if is_aimed or hardware.is_accelerator(device) else "lanes"
     reason = _against(name, job, options, trace, device) or fusing.objection(trace.program, name)
     reason = reason or _too_short(name, job, trace)
-    if not reason and name == "triton" and (reason := _fault(job, trace, device)):
+    if not reason and name == "triton" and (reason := _fault(job, options, trace, device)):
         warn(f"The Triton kernel that was generated for fn is not used: {reason}.")
     return rejected(name, reason) if reason else Choice(name, _REASONS[name])
 
@@ -60,7 +61,7 @@ def _require(name: str, job: Job, options: Options, trace: Trace, device: Device
     if name == "vmap":
         return
     refusal, mend = f"lowering={name!r} cannot be met", "Pass lowering='auto' to fall back on vmap."
-    if name == "triton" and (reason := _without_triton(device)):
+    if name == "triton" and (reason := _without_triton(job, options, device)):
         raise ConfigError(f"{refusal}: {reason}. {mend}")
     if not jax.sharding.get_abstract_mesh().empty or trace.program.cost.mesh_devices:
         raise ValueError(f"{refusal} under a mesh, or with sharded data in args. {mend}")
@@ -68,7 +69,7 @@ def _require(name: str, job: Job, options: Options, trace: Trace, device: Device
     program = trace.program.unhoisted() if keeps_order else trace.program
     if isinstance(found := fusing.attempt(program, name), str):
         raise ValueError(f"{refusal}: it cannot express {found}. {mend}")
-    if name == "triton" and (reason := _fault(job, trace, device)):
+    if name == "triton" and (reason := _fault(job, options, trace, device)):
         raise ValueError(f"{refusal}: {reason}. {mend}")
 
 
@@ -90,7 +91,7 @@ def _against(name: str, job: Job, options: Options, trace: Trace, device: Device
     if name == "triton":
         if (is_traced or job.layout) and not gpus.target.get():
             return "there are no concrete items to check it on"
-        return _without_triton(device)
+        return _without_triton(job, options, device)
     if not state.current("compiler_tuning"):
         return "compiler_tuning is off"
     if is_traced:
@@ -112,25 +113,30 @@ def _too_short(name: str, job: Job, trace: Trace) -> str | None:
     return None
 
 
-def _without_triton(device: Device) -> str | None:
+def _without_triton(job: Job, options: Options, device: Device) -> str | None:
     if state.current("kernels") == "xla":
         return "the kernels setting is 'xla'"
     if (gpu := lowering.kernels_gpu(device)) is None:
         return f"it needs a GPU, or kernels='interpret', and the device is a {device.platform}"
+    if gpu == gpus.attached():
+        devices = job.layout.devices if job.layout else options.devices
+        if reason := gpus.mismatch(devices or hardware.default_devices()):
+            return reason
     return gpus.missing(to_compile=gpu.platform != "cpu")
 
 
-def _fault(job: Job, trace: Trace, device: Device) -> str | None:
+def _fault(job: Job, options: Options, trace: Trace, device: Device) -> str | None:
     """`check.fault`, where the kernel will run on a GPU and there are items to try it on."""
     is_interpreted = state.current("kernels") == "interpret" or not hardware.is_accelerator(device)
     if is_interpreted or _jax_internals.is_transforming() or job.layout or not job.length:
         return None
     target, here = CompileTarget.of(device, "triton"), meshes.on_all((device,))
 
-    def first_items() -> tuple[list[jax.Array], list[jax.Array]]:
+    def first_items() -> check.Sample:
         typed = zip(job.items, job.item_types, strict=True)
         items = [meshes.place(x[: check.ITEMS].astype(t.dtype), here) for x, t in typed]
-        return items, [meshes.place(x, here) for x in trace.concrete_args(job)]
+        args = [meshes.place(x, here) for x in trace.concrete_args(job)]
+        return check.Sample(items, args, memory.limit(options.max_memory, device, math.inf))
 
     with debugging.without_jaxs_checks():
         return check.fault(trace.program, target, first_items)

@@ -21,6 +21,11 @@ import jax_triton  # noqa: E402
 
 _CLOCKS = {"cuda": frame.cuda_clock, "rocm": frame.rocm_clock}
 
+# jaxlib assembles a kernel with its own ptxas, which refuses a later version of PTX than it knows.
+# 8.5 is that of CUDA 12.6. Each newer GPU gets the version of the first CUDA that supported it.
+_PTX_VERSIONS = {100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
+_PTX_VERSION_UP_TO_HOPPER = 85
+
 
 def _amd_rint(x: Any, _semantic: Any = None) -> Any:
     """Rounds to the nearest whole number. Triton 3.6 leaves this out of AMD's library."""
@@ -85,10 +90,16 @@ def _constants(target: GpuType, launch: Launch) -> dict[str, Any]:
 
 
 def _options(target: GpuType, launch: Launch) -> dict[str, Any]:
-    # NVIDIA's functions would take a subnormal float32 for zero, where XLA's do not.
-    subnormals = {"enable_reflect_ftz": False} if target.platform == "cuda" else {}
     # Triton 3.9 warns that its default for fused multiply-adds will change.
-    return {"enable_fp_fusion": True, **subnormals, **dict(launch.options)}
+    options: dict[str, Any] = {"enable_fp_fusion": True}
+    if isinstance(capability := target.architecture, int):
+        # NVIDIA's functions would take a subnormal float32 for zero, where XLA's do not.
+        options["enable_reflect_ftz"] = False
+        is_older = capability < min(_PTX_VERSIONS)
+        options["ptx_version"] = (
+            _PTX_VERSION_UP_TO_HOPPER if is_older else _PTX_VERSIONS.get(capability)
+        )
+    return options | dict(launch.options)
 
 
 def _pointer(x: jax.ShapeDtypeStruct) -> Any:

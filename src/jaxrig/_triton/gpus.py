@@ -4,12 +4,14 @@ import contextvars
 import dataclasses
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.extend
 
 from jaxrig._hardware import devices, vendors
+from jaxrig._hardware.devices import Device
 from jaxrig._triton.launches import GpuType, Runner
 
 _LONGEST_FAULT = 400
@@ -31,10 +33,27 @@ def attached() -> Gpu | None:
     device = jax.local_devices()[0]
     if (platform := devices.platform_name(device)) not in vendors.GPU_PLATFORMS:
         return None
-    return Gpu(platform, device.device_kind, runner_for(GpuType(platform, None)))
+    capability = int(device.compute_capability.replace(".", "")) if platform == "cuda" else None
+    return Gpu(platform, device.device_kind, runner_for(GpuType(platform, capability)))
 
 
 jax.extend.backend.register_backend_cache(attached, "jaxrig's attached GPU")
+
+
+def mismatch(chosen: Sequence[Device]) -> str | None:
+    """Why a kernel, which is compiled for the first GPU, could not run on all of these."""
+    first = jax.local_devices()[0]
+    if other := next((d for d in chosen if _architecture(d) != _architecture(first)), None):
+        return (
+            f"it would be compiled for the first GPU, {first.device_kind}, and could not run on "
+            f"{other.device_kind}. Leave GPUs of one kind in CUDA_VISIBLE_DEVICES or "
+            "ROCR_VISIBLE_DEVICES"
+        )
+    return None
+
+
+def _architecture(device: Device) -> str | None:
+    return getattr(device, "compute_capability", None)
 
 
 def interpreter() -> Gpu:

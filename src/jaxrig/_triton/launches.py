@@ -37,7 +37,7 @@ Types = tuple[jax.ShapeDtypeStruct, ...]
 class GpuType:
     platform: str
     architecture: int | str | None
-    """`None` has jax-triton ask the device."""
+    """NVIDIA's compute capability, or AMD's name. For AMD, `None` has jax-triton ask the device."""
 
 
 @dataclasses.dataclass(frozen=True)

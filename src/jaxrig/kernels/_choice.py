@@ -44,7 +44,10 @@ def obstacle(mode: str) -> str | None:
         return gpus.missing(to_compile=mode != "interpret")
     if gpus.attached() is None:
         return f"JAX runs on {jax.default_backend()} here, and Triton needs a GPU"
-    return (_no_tuning() if mode == "auto" else None) or gpus.missing(to_compile=True)
+    # As it is lowered, a kernel cannot tell which of the GPUs will run it.
+    if mode == "auto" and (reason := _no_tuning() or gpus.mismatch(jax.local_devices())):
+        return reason
+    return gpus.missing(to_compile=True)
 
 
 def _no_tuning() -> str | None:

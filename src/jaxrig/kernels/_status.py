@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxrig._config import state
+from jaxrig._triton import first_use
 from jaxrig.kernels import _choice, _define, _trials
 
 _UNHINDERED = {
@@ -33,7 +34,7 @@ def of_kernels() -> tuple[list[dict[str, str]], list[str]]:
 def of_tuning() -> list[dict[str, Any]]:
     """What earlier first uses found."""
     rows = []
-    for key, value in _trials.open_store().items():
+    for key, value in first_use.open_store().items():
         if result := _trials.as_result(value):
             verdict = result.verdict()
             uses = "XLA" if verdict.candidate is None else "Triton"

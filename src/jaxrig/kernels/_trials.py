@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig import _jax_internals, _store
-from jaxrig._config import cache, state, values
 from jaxrig._config.logs import logger
+from jaxrig._triton import first_use
 from jaxrig._triton.gpus import Gpu, describe_error
 from jaxrig._triton.launches import Runner
 from jaxrig.kernels import _tuning
@@ -141,7 +141,7 @@ class Result(NamedTuple):
 
 
 def reach(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Verdict:
-    x64, store = _jax_internals.option("jax_enable_x64"), open_store()
+    x64, store = _jax_internals.option("jax_enable_x64"), first_use.open_store()
 
     def apart() -> Verdict:
         with (
@@ -157,7 +157,7 @@ def reach(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Ve
         try:
             return thread.submit(apart).result()
         except jax.errors.JaxRuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not first_use.is_out_of_memory(error):
                 raise
     reason = "the GPU has no room for a trial beside the data"
     if is_required:
@@ -165,27 +165,15 @@ def reach(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Ve
     return Verdict(_tuning.default(instance.kernel.space) if is_required else None, reason)
 
 
-def open_store() -> _store.Store:
-    root = cache.root_for(state.current("cache_dir"))
-    if root != "off" and not values.is_url(root):
-        try:
-            return _store.Store(cache.prepare_folder(root) / _store.FOLDER)
-        except OSError as error:
-            logger.warning("Tuning results cannot be kept in %s: %s.", root, error)
-    return _store.Store(None)
-
-
 @functools.lru_cache(1024)
 def _reach(
     instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool, store: _store.Store
 ) -> Verdict:
-    from jaxrig._triton import compiler
-
     try:
         launches = instance.launches()
     except NotImplementedError as error:
         return Verdict(None, str(error))
-    except Exception as error:  # as in `_attempt`
+    except Exception as error:  # the user's `launch` may raise anything
         return Result(None, fault=describe_error(error)).verdict()
     trial = functools.cache(lambda: Trial(instance, gpu.runner))
     if not may_tune:
@@ -195,8 +183,8 @@ def _reach(
         return Verdict(default, "its first candidate agrees with the reference")
 
     candidates = _tuning.candidates(instance.kernel.name, instance.kernel.space)
-    key = {"kernel": instance.kernel.name, "problem": instance.bucket(), "gpu": gpu.model}
-    with store.record(key | compiler.identity(launches) | {"candidates": candidates}) as record:
+    key = {"kernel": instance.kernel.name, "problem": instance.bucket(), "candidates": candidates}
+    with first_use.record(store, gpu, launches, **key) as record:
         if (stored := as_result(record.read())) and stored.winner in candidates:
             # It may have been tuned on a near shape, which was compiled separately.
             verdict = stored.verdict(is_required)
@@ -226,15 +214,6 @@ def _tune(trial: Callable[[], Trial], candidates: list[Candidate]) -> Result:
 
 def _attempt(trial: Callable[[], Trial], candidate: Candidate) -> Implementation | str:
     """The implementation if it compiles, runs and agrees, and otherwise what went wrong."""
-    try:
-        return trial().checked(candidate)
-    except Exception as error:  # Triton, its assembler and the driver each have their own
-        if _is_out_of_memory(error):  # no fault of the candidate's, and not to be stored
-            raise
-        logger.info("The candidate %s fails: %s", candidate, describe_error(error))
-        return describe_error(error)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """And not out of shared memory, which XLA reports with the same status."""
-    return "RESOURCE_EXHAUSTED" in str(error) and "shared memory" not in str(error).lower()
+    if isinstance(found := first_use.attempt(lambda: trial().checked(candidate)), str):
+        logger.info("The candidate %s fails: %s", candidate, found)
+    return found

@@ -1,6 +1,9 @@
-"""Tries a new kernel on a job's first items, since Triton's compiler can be wrong too."""
+"""Tries a new kernel on a job's first items, beside XLA."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,18 +11,29 @@ import numpy as np
 from jaxrig._compile import executables, fusing, lowering
 from jaxrig._compile.lowering import CompileTarget
 from jaxrig._compile.program import Program
-from jaxrig._config import cache
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
+from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.traversal import Array
+from jaxrig._triton import first_use
 from jaxrig._triton.gpus import describe_error
 
 ITEMS = 64
+_PASSED = "passed"
 
 # A result may differ by `_MARGIN` times what a few rounding errors in the inputs do to XLA's own.
 _NUDGE = 16  # in units in the last place; a single one is often rounded away
 _MARGIN = 1000
 _MOST_TIPPED_SHARE = 1 / 16
+
+
+class Sample(NamedTuple):
+    """What a kernel is tried on."""
+
+    items: list[Array]
+    args: list[Array]
+    most_bytes: float
+    """Of working memory."""
 
 
 @executables.cached
@@ -28,50 +42,59 @@ def _verdicts(program: Program, target: CompileTarget) -> list[str | None]:
     return []
 
 
-def fault(
-    program: Program, target: CompileTarget, inputs: Callable[[], tuple[list[Array], list[Array]]]
-) -> str | None:
-    """What is wrong with the kernel, as a phrase. One that passes is never tried again.
-
-    `inputs` gives the first items and the broadcast arguments, if they are needed.
-    """
-    from jaxrig._triton import compiler
-
+def fault(program: Program, target: CompileTarget, sample: Callable[[], Sample]) -> str | None:
+    """What is wrong with the kernel, as a phrase. One that passes is never tried again."""
     if not (verdicts := _verdicts(program, target)):
-        source = fusing.fused(program, "triton").source
-        key = ["verdict", source, repr(target), jax.__version__, str(compiler.identity([]))]
-        verdicts.append(None if cache.read_entry(key) else _try(program, target, *inputs()))
-        if verdicts[0] is None:
-            cache.write_entry(key, b"passed")
+        assert target.gpu is not None
+        source = digest.join([fusing.fused(program, "triton").source, repr(target)])
+        key = {"kernel": "generated", "program": source, "jax": jax.__version__}
+        try:
+            with first_use.record(first_use.open_store(), target.gpu, [], **key) as record:
+                has_passed = record.read() == _PASSED
+                verdicts.append(None if has_passed else _try(program, target, sample()))
+                if verdicts[0] is None and not has_passed:
+                    record.write(_PASSED)
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            return f"there is no room to check it ({describe_error(error)})"
     return verdicts[0]
 
 
-def _try(
-    program: Program, target: CompileTarget, items: Sequence[Array], args: Sequence[Array]
-) -> str | None:
-    try:
-        found = _evaluator(program, target)(items, args)
-    except Exception as error:  # Triton, its assembler and the driver each have their own
-        return f"it fails with {describe_error(error)}"
+def _try(program: Program, target: CompileTarget, sample: Sample) -> str | None:
+    found = first_use.attempt(functools.partial(_evaluate, program, target, sample, None))
+    if isinstance(found, str):
+        return f"it fails with {found}"
+    in_xla = functools.partial(_evaluate, program, target._replace(lowering="vmap", gpu=None))
+    nudged = Sample(
+        list(map(_nudge, sample.items)), list(map(_nudge, sample.args)), sample.most_bytes
+    )
+
+    def agrees(host: Device) -> bool:
+        expected = in_xla(sample, host)
+        return _agree(found, expected, expected) or _agree(found, expected, in_xla(nudged, host))
+
     # The host has the last word, since a GPU's matrix routines overflow sooner than LAPACK does,
     # and keep ten bits of a float32.
-    for host in (None, *hardware.host_devices()[:1]):
-        in_xla = _evaluator(program, target._replace(lowering="vmap", gpu=None), host)
-        expected = in_xla(items, args)
-        if _agree(found, expected, expected):
+    *earlier, last = None, *hardware.host_devices()[:1]
+    with contextlib.suppress(MemoryError, jax.errors.JaxRuntimeError):
+        if any(map(agrees, earlier)):
             return None
-        if _agree(found, expected, in_xla(*([_nudge(x) for x in xs] for xs in (items, args)))):
-            return None
-    return "its results for the first items differ from XLA's"
+    if isinstance(outcome := first_use.attempt(functools.partial(agrees, last)), str):
+        return f"XLA, against which it is checked, fails with {outcome}"
+    return None if outcome else "its results for the first items differ from XLA's"
 
 
-def _evaluator(
-    program: Program, target: CompileTarget, host: Device = None
-) -> Callable[..., list[Array]]:
-    """A function from items and arguments to NumPy results. It runs on `host`, if that is given."""
+def _evaluate(program: Program, target: CompileTarget, sample: Sample, host: Device) -> list[Array]:
+    """The results as NumPy's, in batches that fit. It runs on `host`, if that is given."""
     on_batch = lowering.lower(program, target._replace(platform="cpu") if host else target)
     jitted = jax.jit(lambda items, args: on_batch(items, program.body_consts(args)))
-    return lambda *given: jax.device_get(jitted(*jax.device_put(given, host)))
+    items, args = jax.device_put(sample[:2], host)
+    count, need = len(items[0]), executables.build(jitted, (items, args), {}).working_bytes
+    size = count if need <= sample.most_bytes else int(count * sample.most_bytes / need)
+    if not size:
+        raise MemoryError("one item needs more than max_memory")
+    batches = ([x[start : start + size] for x in items] for start in range(0, count, size))
+    parts = [jax.device_get(jitted(batch, args)) for batch in batches]
+    return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _nudge(x: Array) -> Array:
