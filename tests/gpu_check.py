@@ -1,7 +1,7 @@
 """Checks jaxrig on a GPU, with no network and nothing installed: `python3 tests/gpu_check.py`.
 
 Packages that the machine lacks may be on PYTHONPATH. Each step writes a report, such as
-gpu-calls.xml or gpu-speed.json, in the folder that $OUT names or else in the working folder.
+gpu-fits.xml or gpu-speed.json, in the folder that $OUT names or else in the working folder.
 """
 
 import argparse
@@ -21,6 +21,13 @@ ROOT = Path(__file__).resolve().parents[1]
 NOISE = 0.05
 H100_SPEED_UP, H100_SHARE_OF_COPY = 1.6, 0.8
 SECONDS_TO_REPORT = 20
+FOLDERS = {
+    "fusing": ["compile"],
+    "maps": ["inputs", "jaxpr", "parallel", "nans"],
+    "fits": ["fitting"],
+    "chains": ["sampling"],
+}
+"""Of tests, in steps that each take a few minutes on 16 cores."""
 
 
 def python_that_finds_jaxrig(folder):
@@ -87,11 +94,12 @@ def gpu(python):
     return python.pytest_passes("gpu", "--gpu", "-k", "kernels or gpu")
 
 
-def calls(python):
-    """The tests of `map`, fits, chains and NaNs on one GPU."""
-    names = "compile", "inputs", "jaxpr", "parallel", "fitting", "sampling", "nans"
-    folders = (f"tests/{name}" for name in names)
-    return python.pytest_passes("calls", "--gpu", "-m", "not fresh", *folders, **one_gpu())
+def tests_on_one_gpu(step, *names):
+    def run(python):
+        folders = (f"tests/{name}" for name in names)
+        return python.pytest_passes(step, "--gpu", "-m", "not fresh", *folders, **one_gpu())
+
+    return run
 
 
 def speed(python):
@@ -131,11 +139,12 @@ def misses(report):
 
 
 def main():
-    steps = {step.__name__: step for step in (gpu, calls, bench, speed, suite)}
+    steps = {"gpu": gpu} | {step: tests_on_one_gpu(step, *x) for step, x in FOLDERS.items()}
+    steps |= {"bench": bench, "speed": speed, "suite": suite}  # the answers come first
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"any of {', '.join(steps)}; by default all")
-    parser.add_argument("--seconds", type=float, default=3600, help="the limit for each step")
-    parser.add_argument("--workers", type=int, default=4, help="the most processes in a step")
+    parser.add_argument("--seconds", type=float, default=540, help="the limit for each step")
+    parser.add_argument("--workers", type=int, default=16, help="the most processes in a step")
     arguments = parser.parse_args()
     names = arguments.steps or list(steps)
     if unknown := set(names) - set(steps):
