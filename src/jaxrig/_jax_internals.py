@@ -43,7 +43,7 @@ _OPTIONAL = {
     _SAFE_COMPILING: ["compiler:backend_compile_and_load"],
     _SAFE_DISPATCH: ["interpreters.pxla:ExecuteReplicated.__call__"],
     _DEFAULT_MESH: ["interpreters.pxla:lower_sharding_computation"],
-    _VMAP_AXES: ["core:trace_ctx.axis_env.explicit_mesh_axis_names"],
+    _VMAP_AXES: [f"core:trace_ctx.axis_env.{x}_axis_names" for x in ("explicit_mesh", "spmd")],
     _CHECKIFY: ["checkify:error_checks", "checkify:checkify_jaxpr"],
     _ROLLBACK: ["xla_bridge:_backends", "xla_bridge:_default_backend"],
 }
@@ -329,8 +329,13 @@ def default_mesh_of_programs(prefer: Callable[[Any], Any]) -> None:
 
 
 def mesh_axes_under_vmap() -> set[Hashable] | None:
-    """The explicit axes along which the enclosing `vmap`s lie, or `None` if that is unknown."""
-    return set(_find(_OPTIONAL[_VMAP_AXES][0])) if has(_VMAP_AXES) else None
+    """The mesh's axes along which the enclosing `vmap`s lie, or `None` if that is unknown."""
+    return set().union(*map(_find, _OPTIONAL[_VMAP_AXES])) if has(_VMAP_AXES) else None
+
+
+def expand_when_lowered(primitive: Any) -> None:
+    """Leave "high" operations in a primitive's jaxpr, such as `searchsorted`, to `lower_fun`."""
+    primitive.is_high = lambda *avals, **params: False
 
 
 def checkify_as(primitive: Any, equivalent: Callable[..., Any]) -> None:

@@ -148,6 +148,7 @@ def test_a_folder_of_the_release_takes_more_sets(stored):
     assert sum(stop - start for start, stop in spans(folder)) == 2 * COUNT
     assert spans(folder)[0] == (0, SAVED)
     assert_allclose(found[:COUNT], found[COUNT:], rtol=1e-6)
+    assert_array_equal(more_sets(COUNT, folder), found[:COUNT])
 
 
 def test_an_array_that_the_model_captures_is_part_of_the_function(tmp_path, monkeypatch):

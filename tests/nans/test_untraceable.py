@@ -1,6 +1,7 @@
 """`find_nan` on code that runs in plain JAX, and could not be jitted."""
 
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,28 @@ def test_a_nan_from_outside_jax_is_not_blamed_on_a_masked_one():
     report = jaxrig.find_nan(by_python, (X,))
     assert (report.primitive, report.line) == (None, None)
     assert "outside JAX" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_numpy_is_not_blamed_for_a_nan_in_a_table():
+    table = np.array([1, np.nan, 3, 4])
+
+    def fn(x):
+        harmless = np.nan_to_num(np.log(np.asarray(x)))
+        return x * table + harmless
+
+    assert jaxrig.find_nan(fn, (X,)).argument == "<a captured array>"
+
+
+def test_a_log_among_the_arguments_keeps_real_arrays():
+    trainer = types.SimpleNamespace(losses=[])
+
+    def step(x, trainer):
+        trainer.losses.append(loss := jnp.log(x).sum())
+        return loss
+
+    assert jaxrig.find_nan(step, (X, trainer)).primitive == "log"
+    assert np.isnan(trainer.losses).all()
 
 
 def test_a_training_loop_keeps_real_arrays_in_its_log():

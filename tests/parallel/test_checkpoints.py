@@ -206,6 +206,37 @@ def test_also_in_a_loop_or_a_closure(tmp_path, computed):
     assert computed == list(range(40))
 
 
+def test_also_in_a_branch_that_then_takes_its_constants_in_another_order(tmp_path, computed):
+    def fn(x, a, b):
+        return jax.lax.cond(x > 3, lambda: x * a - b, lambda: x)
+
+    for two in 2.0, np.float64(2):
+        jaxrig.map(fn, XS, args=(two, 1.0), checkpoint=tmp_path)
+    assert computed == list(range(40))
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        jaxrig.map(lambda x, a, b: fn(x, b, a), XS, args=(2.0, 1.0), checkpoint=tmp_path)
+
+
+def test_an_edit_that_makes_a_number_plain_is_noticed(tmp_path):
+    def edited(x, clips):
+        return jnp.where(x == 5001, 0, x) if clips else x
+
+    xs = np.arange(10_000.0)
+    jaxrig.map(lambda x, clips: x, xs, args=(True,), checkpoint=tmp_path)
+    with pytest.raises(jaxrig.CheckpointError, match="another function"):
+        jaxrig.map(edited, xs, args=(True,), checkpoint=tmp_path)
+
+
+def test_a_folder_of_the_release_resumes_though_a_number_is_now_plain(tmp_path, computed):
+    def checked(x, scale):
+        assert isinstance(scale, float | jax.Array)
+        return model(x, scale)
+
+    shutil.copytree(Path(__file__).with_name("checkpoint_format_1"), tmp_path / "run")
+    assert_right(jaxrig.map(checked, XS, args=(2.0,), checkpoint=tmp_path / "run"))
+    assert computed == list(range(30, 40))
+
+
 def test_but_not_if_its_type_changes_the_arithmetic(tmp_path):
     def run(third):
         def fn(x, a):

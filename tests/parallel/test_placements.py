@@ -129,6 +129,27 @@ def test_results_have_the_types_that_vmap_gives(placement):
     np.testing.assert_allclose(found, np.sqrt(np.asarray(xs)))
 
 
+@pytest.mark.parametrize("placement", ["none", "replicated explicit", "set auto"])
+def test_a_look_up_in_a_table(placement):
+    """JAX expands `searchsorted` only as it lowers, and cannot type a gather on explicit axes."""
+    grid = np.linspace(1, 2, 5)
+    with placed(placement) as (_, xs):
+        found = jax.jit(lambda xs: jaxrig.map(lambda x: jnp.interp(x, grid, grid**2), xs))(xs)
+    np.testing.assert_allclose(found, np.interp(XS, grid, grid**2))
+
+
+def test_under_a_vmap_that_is_laid_over_the_mesh():
+    groups = jax.vmap(lambda xs: jaxrig.map_sum(jnp.sin, xs), spmd_axis_name="b")
+    with placed("set auto", np.stack([XS, 2 * XS])) as (_, xs):
+        np.testing.assert_allclose(jax.jit(groups)(xs), np.sin([XS, 2 * XS]).sum(1))
+
+
+def test_a_gradient_with_jit_disabled():
+    with jax.disable_jit():
+        found = jax.grad(lambda xs: jaxrig.map(jnp.sin, xs).sum())(XS[:3])
+    np.testing.assert_allclose(found, np.cos(XS[:3]))
+
+
 def test_a_gradient_outside_jit_leaves_arrays_free_to_meet_committed_ones():
     weight = jax.device_put(2.0, jax.devices()[1])
     slope = jax.grad(lambda a: weight * jaxrig.map_sum(lambda x: jnp.sin(a * x).sum(), XS))(1.5)

@@ -36,6 +36,9 @@ def by_case(x, n):
         (lambda x, flag: -x if flag is True else x, (True,)),
         (lambda x, n: x * n if isinstance(n, (tuple, int)) else x, (3,)),
         (by_case, (3,)),
+        (lambda x, n: x * n if type(n) in (int, bool) else x, (3,)),
+        (lambda x, n: x * n if isinstance(n, int | np.integer) else x, (np.int64(3),)),
+        (lambda x, a: x * a if np.isscalar(a) else x, (2.5,)),
         (ramp, (3, False, 2.0, 1)),
         (ramp, (np.int64(2), np.True_, 2.0, 1)),
         (lambda x, n: sum(x**k for k in range(n)), (4,)),
@@ -52,6 +55,54 @@ def by_case(x, n):
 def test_as_in_a_loop(fn, args, eager):
     with jaxrig.override(eager=eager):
         np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (lambda x, n: x * 10**-n, (3,)),
+        (lambda x, n: x * (1 / 2**n), (64,)),
+        (lambda x, n, m: x / (1.0 * (n * m)), (2**40, 2**30)),
+    ],
+)
+@pytest.mark.parametrize("eager", [False, True])
+def test_integer_arithmetic_is_pythons(fn, args, eager):
+    with jaxrig.override(eager=eager):
+        np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
+
+
+def test_flags_add_up():
+    np.testing.assert_allclose(
+        jaxrig.map(lambda x, a, b: x * (a + b), XS, args=(True, True)), 2 * XS
+    )
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_number_may_still_be_used_as_an_array(eager):
+    def fn(x, n, flag):
+        return jnp.where(~flag, 0, x * n.astype(float))
+
+    with jaxrig.override(eager=eager):
+        np.testing.assert_allclose(jaxrig.map(fn, XS, args=(2, True)), 2 * XS)
+
+
+def test_a_seed_or_an_offset_stays_traced(compilations):
+    def fn(x, seed, offset):
+        return x * (2 * offset + 1) + jax.random.normal(jax.random.key(seed))
+
+    jaxrig.map(fn, XS, args=(1, 2))
+    compilations.clear()
+    found = jaxrig.map(fn, XS, args=(3, 4))
+    assert not compilations
+    np.testing.assert_allclose(found, by_loop(fn, 3, 4))
+
+
+def test_a_count_of_steps_allows_a_gradient():
+    def power(x, n):
+        return jax.lax.fori_loop(0, n, lambda _, y: y * x, 1.0)
+
+    slopes = jax.grad(lambda xs: jaxrig.map_sum(power, xs, args=(3,)))(XS)
+    np.testing.assert_allclose(slopes, 3 * XS**2)
 
 
 def test_each_value_has_its_own_program_and_other_numbers_stay_traced(compilations):
@@ -121,6 +172,22 @@ def test_a_module_may_be_returned(ensemble, eager):
     (networks, _), _ = ensemble
     with jaxrig.override(eager=eager):
         assert eqx.tree_equal(jaxrig.map(lambda network: network, networks), networks)
+
+
+class Layer(eqx.Module):
+    weight: jax.Array
+    sizes: list
+
+
+def test_a_list_of_numbers_in_a_module_is_shared_unless_it_could_be_items():
+    def fn(layer):
+        return layer.weight * sum(layer.sizes)
+
+    np.testing.assert_allclose(jaxrig.map(fn, Layer(XS, [2, 3, 4])), 9 * XS)
+    with pytest.raises(ValueError, match=r"Layer.sizes is a list.*array.*tuple"):
+        jaxrig.map(fn, Layer(XS[:3], [2, 3, 4]))
+    found = jaxrig.map(lambda layer: layer.weight * layer.sizes, Layer([1.0, 2.0], [3, 4]))
+    np.testing.assert_allclose(found, [3, 8])
 
 
 def test_another_activation_is_another_function(ensemble):

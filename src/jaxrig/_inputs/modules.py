@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._types import PyTree
@@ -24,18 +25,13 @@ class _Hidden:
 
 
 def hide_in_items(xs: PyTree) -> PyTree:
-    """A list of numbers is an array there, as it is outside a module."""
-
-    def is_array(leaf: Any) -> bool:
-        is_number = isinstance(leaf, int | float | complex)
-        return type(leaf) is list or (arrays.is_numeric(leaf) and not is_number)
-
-    return _hide(xs, is_array, trees.is_list_of_numbers)
+    """Hide all but the arrays in each module. In one that has none, lists of numbers are arrays."""
+    return _in_each_module(_hide_all_but_arrays, xs)
 
 
 def hide_in_results(results: PyTree) -> PyTree:
-    """Python's numbers are stacked there, as they are outside a module."""
-    return _hide(results, arrays.is_numeric)
+    """Hide all but the arrays and numbers in each module, which are stacked as anywhere else."""
+    return _in_each_module(lambda module: _hide(module, arrays.is_numeric), results)
 
 
 def are_hidden_in(tree: PyTree) -> bool:
@@ -48,23 +44,40 @@ def reveal(tree: PyTree) -> PyTree:
     return key_order.map_leaves(lambda x: x.value if _is_hidden(x) else x, tree, is_leaf=_is_hidden)
 
 
-def _hide(tree: PyTree, stays: Callable[[Any], bool], is_leaf: key_order.IsLeaf = None) -> PyTree:
-    if (module := getattr(sys.modules.get("equinox"), "Module", None)) is None:
+def _hide_all_but_arrays(module: Any) -> Any:
+    lengths = {np.shape(x)[:1] for x in jax.tree.leaves(module) if _is_array(x)}
+    if not lengths:
+        return _hide(module, lambda x: type(x) is list, trees.is_list_of_numbers)
+    for path, x in jax.tree.leaves_with_path(module, trees.is_list_of_numbers):
+        if type(x) is list and x and (len(x),) in lengths and not any(map(_is_array, x)):
+            raise ValueError(
+                f"{type(module).__name__}{jax.tree_util.keystr(path)} is a list with as many "
+                "numbers as there are items. Make it an array if each item has one of them, or a "
+                "tuple if they share it."
+            )
+    return _hide(module, _is_array)
+
+
+def _is_array(leaf: Any) -> bool:
+    return arrays.is_numeric(leaf) and not isinstance(leaf, int | float | complex | np.generic)
+
+
+def _hide(module: Any, stays: Callable[[Any], bool], is_leaf: key_order.IsLeaf = None) -> Any:
+    return key_order.map_leaves(
+        lambda x: x if stays(x) else _Hidden(x, type(x)), module, is_leaf=is_leaf
+    )
+
+
+def _in_each_module(change: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    if (base := getattr(sys.modules.get("equinox"), "Module", None)) is None:
         return tree
 
     def is_module(node: Any) -> bool:
-        return isinstance(node, module)
-
-    def visit(node: Any) -> Any:
-        if not is_module(node):
-            return node
-        return key_order.map_leaves(
-            lambda x: x if stays(x) else _Hidden(x, type(x)), node, is_leaf=is_leaf
-        )
+        return isinstance(node, base)
 
     if not any(map(is_module, jax.tree.leaves(tree, is_module))):
         return tree
-    return key_order.map_leaves(visit, tree, is_leaf=is_module)
+    return key_order.map_leaves(lambda x: change(x) if is_module(x) else x, tree, is_leaf=is_module)
 
 
 def _is_hidden(node: Any) -> bool:

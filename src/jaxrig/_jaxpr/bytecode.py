@@ -12,7 +12,13 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _LOADS = (*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS, "LOAD_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _APPENDS = frozenset(("add", "append", "extend"))
-_TYPES_BY_NAME = {"True": bool, "False": bool, "bool": bool, "int": int, "Integral": int}
+_TYPE_TESTS = ("isinstance", "isscalar", "type")
+_KINDS_BY_NAME = {
+    **dict.fromkeys(("bool", "bool_"), "b"),
+    **dict.fromkeys(("int", "integer", "Integral"), "biu"),
+    **dict.fromkeys(("float", "floating"), "f"),
+    **dict.fromkeys(("isscalar", "number", "Number", "Real"), "biuf"),
+}
 
 
 class Names(NamedTuple):
@@ -30,8 +36,8 @@ class Names(NamedTuple):
     """The variables and attributes that it assigns, appends to, or sets an element of."""
     attributes: Mapping[str, set[str | None]]
     """For each variable, the attribute that is taken of it at each use, or `None`."""
-    tested_types: frozenset[type]
-    """`int` and `bool`, if it tests for them in a way that is silently false of a tracer."""
+    tested_kinds: frozenset[str]
+    """Each `dtype.kind` that it tests for in a way that is silently false of a tracer."""
 
 
 @functools.lru_cache(4096)
@@ -67,27 +73,26 @@ def names_in(code: types.CodeType) -> Names:
         logs=frozenset(name for name, attributes in uses.items() if attributes <= _APPENDS),
         written=frozenset((*operands(*_STORES), *indexed, *appended)),
         attributes=uses,
-        tested_types=frozenset(filter(None, map(_type_named_by, _operands_of_tests(steps)))),
+        tested_kinds=frozenset("".join(_tested_kinds(steps))),
     )
 
 
-def _operands_of_tests(steps: list[dis.Instruction]) -> Iterator[dis.Instruction]:
-    """The loads in `x is True`, `type(x) is int`, `isinstance(x, int)` and `case int()`."""
-    for i, step in enumerate(steps):
-        if step.opname == "IS_OP":
-            yield steps[i - 1]
-        elif step.opname == "MATCH_CLASS":
-            yield steps[i - 2]
-        elif step.opname in _GLOBAL_LOADS and step.argval == "isinstance":
-            for later in steps[i:]:
-                if later.opname == "CALL" and _start(later) == _start(step):
-                    break
-                if later.opname in _LOADS:
-                    yield later
+def _tested_kinds(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Those named on the lines of `x is True`, `isinstance(x, int)`, `type(x)` or `case int()`."""
+    tests = {_start(x) for x in steps if x.opname in _LOADS and x.argval in _TYPE_TESTS}
+    typed = [x for x in steps if x.opname == "MATCH_CLASS" or (tests and _start(x) in tests)]
+    typed_lines = {line for step in typed for line in _lines(step)}
+    identity_lines = {line for step in steps if step.opname == "IS_OP" for line in _lines(step)}
+    for step in steps if typed_lines or identity_lines else ():
+        if step.opname in _LOADS and typed_lines.intersection(_lines(step)):
+            yield _KINDS_BY_NAME.get(step.argval, "")
+        elif type(step.argval) is bool and step.opname == "LOAD_CONST":
+            yield "b" if identity_lines.intersection(_lines(step)) else ""
 
 
-def _type_named_by(step: dis.Instruction) -> type | None:
-    return _TYPES_BY_NAME.get(str(step.argval))
+def _lines(step: dis.Instruction) -> range:
+    first, last, *_ = step.positions or (None, None)
+    return range(first, last + 1) if first and last else range(0)
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -17,7 +17,14 @@ import xxhash
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxrig._jaxpr.key_arrays import key_bits
-from jaxrig._jaxpr.traversal import CALLS, Array, open_inputs, walk
+from jaxrig._jaxpr.traversal import (
+    CALLS,
+    Array,
+    open_inputs,
+    split_loop_operands,
+    split_scan_operands,
+    walk,
+)
 
 BLOCK_BYTES = 2**22
 DEEPEST_CODE = 6
@@ -55,7 +62,7 @@ class Number(str):
     value: np.ndarray
 
     @classmethod
-    def or_else(cls, x: Array, otherwise: str) -> str:
+    def digest_of(cls, x: Array, otherwise: str) -> str:
         """The digest `otherwise` of an array, as a `Number` if it is a bool, an int or a float."""
         if x.shape or getattr(x.dtype, "kind", None) not in ("b", "i", "u", "f"):
             return otherwise
@@ -64,7 +71,7 @@ class Number(str):
         return number
 
     @property
-    def whatever_type(self) -> str:
+    def untyped_digest(self) -> str:
         """The same for equal numbers of any type."""
         value = self.value.item()
         return str(int(value) if float(value).is_integer() else value)
@@ -73,8 +80,8 @@ class Number(str):
         """The digest of the number in another type, if that is exact or a rounding."""
         with np.errstate(all="ignore"):
             new = self.value.astype(dtype)
-        is_plain = new.dtype.kind == "f" or new == self.value
-        return Number.or_else(new, of_array(new)) if is_plain else None
+        keeps_value = new.dtype.kind == "f" or new == self.value
+        return Number.digest_of(new, of_array(new)) if keeps_value else None
 
 
 def checksum(x: np.ndarray) -> int:
@@ -137,6 +144,9 @@ def of_jaxpr(
             return outputs(eqn.params[call.callee], operands)
         if folds_conversions and (folded := _folded_conversion(eqn, operands)):
             return [folded]
+        if folds_conversions and name in ("cond", "scan", "while"):
+            step = join([name, *_control_flow_parts(eqn, operands, outputs)])
+            return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
         if name in ("add", "mul"):
             operands = sorted(operands)
         params = [
@@ -148,6 +158,25 @@ def of_jaxpr(
         return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
 
     return join(outputs(callee, inputs or list(map(str, range(len(open_inputs(callee)))))))
+
+
+def _control_flow_parts(
+    eqn: JaxprEqn, operands: list[str], outputs: Callable[[Any, Sequence[str]], list[str]]
+) -> list[object]:
+    """What decides a branch or a loop, but not the order of its constants, which types change."""
+    params = eqn.params
+    if eqn.primitive is jax.lax.cond_p:
+        return [operands[0], *(outputs(branch, operands[1:]) for branch in params["branches"])]
+    # The state's names hold the digests of all operands, so they differ from an outer loop's.
+    names = [join([i, *sorted(operands)]) for i in range(len(operands))]
+    if eqn.primitive is jax.lax.while_p:
+        of_test, of_body, start = split_loop_operands(eqn, operands)
+        state = names[: len(start)]
+        test = outputs(params["cond_jaxpr"], [*of_test, *state])
+        return [start, test, outputs(params["body_jaxpr"], [*of_body, *state])]
+    consts, start, xs = split_scan_operands(eqn, operands)
+    step = outputs(params["jaxpr"], [*consts, *names[: len(start) + len(xs)]])
+    return [start, xs, step, params["length"], params["reverse"]]
 
 
 def _folded_conversion(eqn: JaxprEqn, operands: list[str]) -> str | None:

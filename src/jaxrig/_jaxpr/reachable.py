@@ -96,8 +96,8 @@ class Walk:
         self.owner: Any = None
         """The first function or object of the user's."""
         self.written: set[str] = set()
-        self.tested_types: set[type] = set()
-        """Those that the user's own code tests for; see `bytecode.Names`."""
+        self.tested_kinds: set[str] = set()
+        """The kinds of number that the user's own code tests for; see `bytecode.Names`."""
         self.is_within_limits = True
         self.is_whole = True
         """Whether it has found every function that could be called."""
@@ -199,8 +199,8 @@ class Walk:
         self._is_direct = False
         self.leaves.append((name, code))
         self.written |= names.written
-        if names.tested_types and ownership.installed_package(module) in (None, self._package):
-            self.tested_types |= names.tested_types
+        if names.tested_kinds and ownership.installed_package(module) in (None, self._package):
+            self.tested_kinds |= names.tested_kinds
         self.may_draw |= "rvs" in names.words  # SciPy's distributions use NumPy's generator
         self.is_complete &= OUTSIDE_WORDS.isdisjoint(names.words)
         self.is_whole &= HIDING_WORDS.isdisjoint(names.words)

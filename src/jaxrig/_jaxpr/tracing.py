@@ -43,8 +43,8 @@ class Traced(NamedTuple):
     """Later writes to the user's arrays do not reach these."""
     is_known: bool
     """Whether the walk saw all that the function reads."""
-    tested_types: tuple[type, ...]
-    """`int` and `bool`, if the function tests for them in a way that a tracer fails."""
+    tested_kinds: set[str] | None
+    """The kinds of number that the user's code tests for, or `None` if it ran no such code."""
 
 
 class _Entry(NamedTuple):
@@ -146,7 +146,8 @@ def _trace(call: Callable[..., Sequence[Array]], types: tuple[Any, ...], walk: W
         jaxpr = with_rules_under(jaxpr, functools.partial(_revision, revision))
     jaxpr = constants.copied(jaxpr, (leaf for _, leaf in walk.leaves))
     snapshots = list(map(host_arrays.snapshot, captured))
-    return Traced(jaxpr, snapshots, walk.is_complete, tuple(walk.tested_types))
+    tested = None if walk.owner is None else walk.tested_kinds
+    return Traced(jaxpr, snapshots, walk.is_complete, tested)
 
 
 def _named_after(fn: Any, call: Callable[..., T]) -> Callable[..., T]:

@@ -79,7 +79,7 @@ def find_nan(
             "find_nan cannot run under jit, grad or vmap, because it needs concrete values. "
             "Move it outside, and give it the transformed function."
         )
-    before = changes.state(walk := Walk(fn))
+    before = changes.state(walk := Walk(fn, given))
     with unchecked():
         call, inputs, names = _over_arrays(fn, given)
         try:
@@ -90,7 +90,7 @@ def find_nan(
     if fault is None:
         return None
     # A function that keeps what it computes, as in a list of losses, must not be left with tracers.
-    has_changed = bool(walk.written) if before is None else changes.state(Walk(fn)) != before
+    has_changed = bool(walk.written) if before is None else changes.state(Walk(fn, given)) != before
     return explain(call, inputs, names, fault, is_recorded_first=has_changed or walk.has_logs)
 
 

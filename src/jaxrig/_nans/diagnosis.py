@@ -135,10 +135,10 @@ def _where(step: Step) -> dict[str, Any]:
     over_items = next((i for i, (origin, _) in enumerate(loops) if origin.is_over_items), None)
     item = None if over_items is None else loops.pop(over_items)[1]
     found: dict[str, Any] = {"item": item, "iteration": tuple(number for _, number in loops)}
-    return found | (about(step.origin.line) if step.origin.line else {})
+    return found | (fields_of_line(step.origin.line) if step.origin.line else {})
 
 
-def about(line: Line) -> dict[str, Any]:
+def fields_of_line(line: Line) -> dict[str, Any]:
     """The fields of a report that name a line."""
     code = linecache.getline(line.file, line.number).strip() or None
     return {"file": line.file, "line": line.number, "function": line.function, "code": code}

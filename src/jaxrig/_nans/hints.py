@@ -31,7 +31,10 @@ OUTSIDE = (
     "It came from outside JAX: from NumPy or Python, or as a constant. To follow such a step, "
     "write it with jax.numpy."
 )
-NUMPY = "NumPy met an invalid value on this line, as it does in log(-1), 0 / 0 or inf - inf."
+NUMPY = (
+    "It came from outside JAX, and this is the one line at which NumPy met an invalid value, as it "
+    "does in log(-1), 0 / 0 or inf - inf."
+)
 SUPPORT = "The value lies outside the support of the site's distribution."
 SUM = "The sum holds it, though no item's result does: it overflows, or adds inf to -inf."
 NOT_REPRODUCED = (

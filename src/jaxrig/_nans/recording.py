@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive
 
 from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._jaxpr.reachable import Walk
 from jaxrig._jaxpr.source import Line, frames_here, users_line
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._nans import diagnosis, hints, reach, replay
@@ -33,14 +34,17 @@ class Recording(NamedTuple):
     closed: ClosedJaxpr
     """It gives the chosen leaf of the result, and then each array that was not finite, by tag."""
     numpy_lines: list[Line]
-    """The user's lines at which NumPy made a NaN."""
+    """The user's lines at which NumPy made a NaN, unless the function could reach one already."""
 
     def with_outside_cause(self, report: NanReport) -> NanReport:
         """If no recorded operation made it, blame NumPy's line, provided that there is just one."""
         if report.primitive or report.argument not in (None, diagnosis.CAPTURED):
             return report
         if len(self.numpy_lines) == 1 and report.kind == "nan":
-            made: dict[str, Any] = {"primitive": "numpy", **diagnosis.about(self.numpy_lines[0])}
+            made: dict[str, Any] = {
+                "primitive": "numpy",
+                **diagnosis.fields_of_line(self.numpy_lines[0]),
+            }
             return NanReport("nan", **made, hint=hints.NUMPY)
         return report if report.file else dataclasses.replace(report, hint=hints.OUTSIDE)
 
@@ -106,7 +110,14 @@ def record(fn: Callable[..., Array], inputs: Sequence[Array]) -> Recording:
         result = result if isinstance(result, jax.Array) else np.asarray(result)
         return [recorder.twin(result), *recorder.suspects]
 
-    return Recording(jax.make_jaxpr(staged)(*inputs), list(filter(None, lines)))
+    had_nan = any(_holds_nan(leaf) for _, leaf in Walk(fn).leaves)
+    closed = jax.make_jaxpr(staged)(*inputs)
+    return Recording(closed, [] if had_nan else list(filter(None, lines)))
+
+
+def _holds_nan(leaf: Any) -> bool:
+    is_array = isinstance(leaf, np.ndarray | jax.Array) and reach.is_float(leaf)
+    return (is_array or isinstance(leaf, float)) and bool(np.isnan(leaf).any())
 
 
 def last_in_jax(start: Place, test: Test) -> Place:

@@ -103,7 +103,7 @@ class NanReport:
             story = f"came in with {self.argument}{subscript(self.index)}"
             story += ", and was used" * bool(self.file)
         elif self.primitive == "numpy":
-            story = "was made by NumPy"
+            story = "was probably made by NumPy"
         elif self.primitive:
             story = f"was made by {self.primitive}({', '.join(map(_show, self.operands))})"
             story += f", at element {subscript(self.index)}" * bool(self.index)

@@ -15,11 +15,10 @@ from jaxrig._compile import lowering
 from jaxrig._compile.lowering import CompileTarget
 from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import key_order, modules
-from jaxrig._jaxpr.reachable import Walk
 from jaxrig._nans import api as nans
 from jaxrig._nans import origins, reach
 from jaxrig._nans.report import NanReport
-from jaxrig._parallel import traces
+from jaxrig._parallel import plain_numbers, traces
 from jaxrig._parallel.inputs import Array, Job, PyTree
 
 _TESTS = {"jax_debug_nans": reach.is_nan, "jax_debug_infs": reach.is_inf}
@@ -41,17 +40,16 @@ def loop(job: Job, span: range) -> PyTree:
         return trace.rebuild(
             [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
         )
-    args = list(map(jnp.asarray, job.broadcast_args))
-    job = job.with_plain(traces.tested_numbers(job, tuple(Walk(job.fn).tested_types)))
-    results = []
-    for i in span:
-        try:
-            results.append(job.call(_item(job, i), args))
-        except TypeError:  # an array will not serve as a key, or as a static argument of `jit`
-            if not (numbers := traces.traced_numbers(job)):
-                raise
-            job = job.with_plain(numbers)
-            results.append(job.call(_item(job, i), args))
+    args, forms = list(map(jnp.asarray, job.broadcast_args)), plain_numbers.eager_forms(job)
+
+    def call(index: int) -> PyTree:
+        while len(forms) > 1:  # an array is no key of a dict, and a number has no `astype`
+            with contextlib.suppress(AttributeError, TypeError):
+                return forms[0].call(_item(job, index), args)
+            del forms[0]
+        return forms[0].call(_item(job, index), args)
+
+    results = map(call, span)
     return modules.reveal(key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results))
 
 
@@ -118,7 +116,12 @@ def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanRep
 
 def _item(job: Job, index: int) -> list[Array]:
     typed = zip(job.items, job.item_types, strict=True)
-    return [jnp.asarray(np.asarray(x[index : index + 1], t.dtype)[0]) for x, t in typed]
+    return [
+        x[index]
+        if isinstance(x, jax.core.Tracer)
+        else jnp.asarray(np.asarray(x[index : index + 1], t.dtype)[0])
+        for x, t in typed
+    ]
 
 
 def _names(job: Job, index: int) -> Iterator[str]:

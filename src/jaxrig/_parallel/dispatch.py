@@ -23,7 +23,7 @@ from jaxrig._parallel.host import buffers, direct, workers
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.plan import Plan, Route, Task
-from jaxrig._parallel.traced import computation, plain
+from jaxrig._parallel.traced import callers_mesh, computation
 from jaxrig._parallel.traces import Trace
 from jaxrig._triton.gpus import describe_error
 
@@ -246,12 +246,13 @@ class _Planner:
 
 def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
     """For a sum, or a map under a transformation. Each derivative narrows its batches to fit."""
-    program, division = trace.program, None
+    program, partition = trace.program, None
     devices = computation.cluster_devices(job, options, trace)
     is_pinned = bool(devices or job.layout or options.devices or options.backend == "pmap")
     is_worth_spreading = _is_worth_spreading(job, options, program)
-    if _jax_internals.is_transforming() and plain.is_needed(program):
-        division = plain.Division.of(job, program, is_worth_spreading=is_worth_spreading)
+    if _jax_internals.is_transforming() and callers_mesh.is_needed(program):
+        may_widen = is_worth_spreading and not (options.devices and len(options.devices) == 1)
+        partition = callers_mesh.Partition.of(job, program, is_worth_spreading=may_widen)
     if job.layout:
         devices = job.layout.devices
         if options.devices not in (None, meshes.local(devices)):
@@ -261,16 +262,16 @@ def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
             )
     elif not devices:
         devices = options.devices or hardware.default_devices()
-        if division or not is_worth_spreading or _copies_too_much(job, options, program, devices):
+        if partition or not is_worth_spreading or _copies_too_much(job, options, program, devices):
             devices = devices[:1]
     name, why = lowerings.choose(job, options, trace, meshes.local(devices)[0])
     on_accelerator = hardware.is_accelerator(devices[0])
     batch, reason = sizes.batch_size(program, options._replace(lowering=name), on_accelerator)
-    if division and division.axes and program.cost.is_uneven and not options.batch_size:
-        batch = max(batch, sizes.in_step(program))
+    if partition and partition.axes and program.cost.is_uneven and not options.batch_size:
+        batch = max(batch, sizes.batch_size_in_step(program))
     backend = "pmap" if options.backend == "pmap" else "shard_map"
     fields = backend, devices, len(devices), batch, batch, (reason, why), 0, "traced", name
-    return Plan(*fields, _is_pinned=is_pinned, _division=division)  # type: ignore[arg-type]
+    return Plan(*fields, _is_pinned=is_pinned, _partition=partition)  # type: ignore[arg-type]
 
 
 def _is_worth_spreading(job: Job, options: Options, program: Program) -> bool:

@@ -12,7 +12,7 @@ from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
-from jaxrig._parallel.traced.plain import Division
+from jaxrig._parallel.traced.callers_mesh import Partition
 from jaxrig._parallel.traces import Trace
 
 Route = Literal["direct", "chunks", "traced", "eager", "replay"]
@@ -49,8 +49,8 @@ class Plan:
     _program: Program | None = dataclasses.field(default=None, compare=False)
     _is_pinned: bool = False
     """Whether a traced job must have these devices, and not whichever its caller's program has."""
-    _division: Division | None = None
-    """Of a traced job that must be plain JAX."""
+    _partition: Partition | None = None
+    """How a traced job's items lie over its caller's mesh, if it must keep to that mesh."""
 
     @property
     def source(self) -> str | None:

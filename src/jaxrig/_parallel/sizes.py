@@ -73,7 +73,7 @@ def batch_size(program: Program, options: Options, on_accelerator: bool) -> tupl
     return round_down(min(batch, _LARGEST_CPU_BATCH)), reason
 
 
-def in_step(program: Program) -> int:
+def batch_size_in_step(program: Program) -> int:
     """The batch for uneven loops on devices that must agree at each step whether to go on."""
     return round_down(_MESH_CHUNK_BYTES / program.cost.largest_intermediate)
 

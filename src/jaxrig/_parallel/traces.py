@@ -4,7 +4,6 @@ Tracing happens outside any mesh of jaxrig's, because solvers such as optimistix
 inside one, although their jaxprs run there.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrig import _jax_internals
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr import callbacks, tracing
-from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.tracing import Traced
+from jaxrig._parallel import plain_numbers
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.inputs import Array, Job, Packing, PyTree, type_of
 
 # Part of jit's cache key, so that a jitted caller of `map` has one trace for each case.
 nested = jax.make_user_context(default_value=False)
-
-_MOST_NUMBERS_TRIED = 12  # one by one, since each takes a trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +49,14 @@ class Trace:
         }
 
 
-def trace(job: Job) -> Trace:
-    """Numbers in `args` are traced, so that new ones need no compiling, unless `fn` then fails."""
-    while not isinstance(found := _attempt(job), Trace):
+def trace(job: Job, *, follows_python: bool = True) -> Trace:
+    """Without `follows_python`, a number in `args` is plain only if `fn` would otherwise fail."""
+    while not isinstance(found := _attempt(job, follows_python), Trace):
         job = job.with_plain(found)
     return found
 
 
-def _attempt(job: Job) -> Trace | tuple[int, ...]:
+def _attempt(job: Job, follows_python: bool) -> Trace | tuple[int, ...]:
     """The trace, or else the places of further numbers that must be plain. Either is remembered."""
     packings = []
 
@@ -66,7 +64,7 @@ def _attempt(job: Job) -> Trace | tuple[int, ...]:
         try:
             outputs, packing = Packing.pack(job.call(item, args))
         except Exception:  # a length, a key, an index and a flag each fail in their own way
-            if traced_numbers(job):
+            if plain_numbers.candidates(job):
                 return []
             raise
         packings.append(packing)
@@ -74,11 +72,9 @@ def _attempt(job: Job) -> Trace | tuple[int, ...]:
 
     def build(traced: Traced) -> Trace | tuple[int, ...]:
         if not packings:
-            return _needed_plain(job, types)
-        if tested := tested_numbers(job, traced.tested_types):
-            with contextlib.suppress(Exception):  # it may use an array's methods on one
-                tracing.attempt(job.with_plain(tested).call, types, job.fn)
-                return tuple(tested)
+            return plain_numbers.needed_to_trace(job, types)
+        if follows_python and (places := plain_numbers.needed_to_agree(job, types, traced)):
+            return places
         program = Program.from_jaxpr(traced.jaxpr, len(traced.captured), len(job.items))
         if job.is_replicate and not traced.is_known and _ignores_its_item(program):
             raise ValueError(
@@ -97,42 +93,9 @@ def _attempt(job: Job) -> Trace | tuple[int, ...]:
     reads = job.fn, job.args_structure, packing.structure, *static.values()
     key = job.adapter, tuple(static), job.args_order, packing.order, packing.key_types
     plain = repr(job.plain_values) if job.plain else ""  # 1, 1.0 and True are equal
+    numbers = plain, follows_python, _jax_internals.is_transforming()
     with nested(True):
-        return tracing.trace(call, types, reads, (key, plain), build, refuses_draws=True)
-
-
-def traced_numbers(job: Job) -> list[int]:
-    """The places of the numbers in `args` that could be plain and are not."""
-
-    def is_number(x: Array) -> bool:
-        return not (np.ndim(x) or isinstance(x, jax.core.Tracer) or is_key_array(x))
-
-    return [i for i, x in enumerate(job.broadcast_args) if is_number(x) and i not in job.plain]
-
-
-def tested_numbers(job: Job, kinds: tuple[type, ...]) -> list[int]:
-    """The places of the traced numbers in `args` that are of these types."""
-    return [i for i in traced_numbers(job) if isinstance(job.broadcast_args[i], kinds)]
-
-
-def _needed_plain(job: Job, types: tuple[Any, ...]) -> tuple[int, ...]:
-    """The fewest numbers that let `fn` be traced. If all are not enough, its error is raised."""
-
-    def attempt(places: set[int]) -> None:
-        tracing.attempt(job.with_plain(places).call, types, job.fn)
-
-    places = traced_numbers(job)
-    attempt(needed := set(places))
-    groups = [{place} for place in places]
-    if len(groups) > _MOST_NUMBERS_TRIED:
-        floats = {i for i in places if np.result_type(job.broadcast_args[i]).kind in "fc"}
-        groups = [floats, needed - floats]
-    for group in groups:
-        if group < needed:
-            with contextlib.suppress(Exception):
-                attempt(needed - group)
-                needed -= group
-    return tuple(needed)
+        return tracing.trace(call, types, reads, (key, numbers), build, refuses_draws=True)
 
 
 def _ignores_its_item(program: Program) -> bool:

@@ -117,6 +117,7 @@ _kernel_p.def_impl(functools.partial(xla.apply_primitive, _kernel_p))
 _kernel_p.def_abstract_eval(lambda *_, call_jaxpr, **__: call_jaxpr.out_avals)
 ad.primitive_jvps[_kernel_p] = _jvp
 batching.primitive_batchers[_kernel_p] = _batch
+_jax_internals.expand_when_lowered(_kernel_p)
 _jax_internals.checkify_as(_kernel_p, _reference)
 for _platform in (None, "cpu", "cuda", "rocm"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)

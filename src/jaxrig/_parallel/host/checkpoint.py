@@ -18,7 +18,7 @@ from jaxrig._config import state
 from jaxrig._errors import warn
 from jaxrig._inputs.arrays import WIDENED
 from jaxrig._jaxpr import callbacks, digest
-from jaxrig._parallel import frozen
+from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.host import identity, revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.host.chunks import MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
@@ -78,8 +78,6 @@ class Checkpoint(ChunkFiles):
         tracer += self._revisions + [WIDENED] * (WIDENED in scopes)
         if self._has_callbacks:
             tracer.append(_CALLBACKS)
-        if trace.plain:
-            tracer.append(f"plain args {trace.plain}")
         self._manifest: dict[str, Any] = {
             "format": FORMAT,
             "run": self.run,
@@ -177,7 +175,7 @@ class Checkpoint(ChunkFiles):
         raise damaged
 
     def _matches(self, saved: dict[str, Any]) -> dict[int, str]:
-        """The longest of the folder's jobs whose items begin this one, and the shorter ones."""
+        """For each length that the folder has had and that begins this job, its items' digest."""
         jobs = {int(n): x for n, x in saved.get("earlier", {}).items()}
         jobs[saved["items"]] = saved["digests"]["xs"]
         for length in sorted(jobs, reverse=True):
@@ -240,6 +238,8 @@ class Checkpoint(ChunkFiles):
         trace, variables, then = self._trace, self._variables, saved["traced_with"]
         traced_with = list(self._manifest["traced_with"])
         of_callback: digest.OfCallback = callbacks.identity
+        if trace.plain and "by_value" not in saved:  # version 0.2 traced every number
+            trace = traces.trace(self._job, follows_python=False)
         if WIDENED in traced_with and WIDENED not in then:
             trace = revisions.narrow_trace(self._job) or trace
         if self._has_callbacks and not any("callbacks" in str(x) for x in then):
@@ -316,7 +316,8 @@ class Checkpoint(ChunkFiles):
             for path in self._chunks:
                 path.replace(aside / path.name)
             self._chunks = {}
-        self._manifest = own | {"run": self.run, "inherits": bool(self._chunks)}
+        earlier = self._grown(self._manifest)["earlier"]
+        self._manifest = own | {"run": self.run, "inherits": bool(self._chunks), "earlier": earlier}
         self._write_manifest()
 
     def _still_holds(self) -> bool:

@@ -43,8 +43,8 @@ class Identity:
 
     def by_value(self) -> str:
         """Of `fn` with its `args`. It is one for 2, 2.0 and `np.float64(2)` if they act alike."""
-        trace, inputs = self._trace, list(map(digest.Number.or_else, self._args, self._of_args))
-        values = [x.whatever_type if isinstance(x, digest.Number) else x for x in inputs]
+        trace, inputs = self._trace, list(map(digest.Number.digest_of, self._args, self._of_args))
+        values = [x.untyped_digest if isinstance(x, digest.Number) else x for x in inputs]
         source, inputs = trace.program.source, self._item_names() + inputs
         computation = digest.of_jaxpr(source, callbacks.identity, inputs, folds_conversions=True)
         return digest.join([computation, *values[len(trace.captured) :]])

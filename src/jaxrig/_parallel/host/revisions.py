@@ -61,7 +61,7 @@ def narrow_trace(job: Job) -> Trace | None:
     """The trace that version 0.2 made of a job with narrow integers, if it could have made one."""
     try:
         with arrays.left_narrow(True):
-            return traces.trace(job)
+            return traces.trace(job, follows_python=False)
     except (OverflowError, TypeError, ValueError):
         return None
 

@@ -23,7 +23,7 @@ from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.plan import Task
-from jaxrig._parallel.traced import loop, placement, plain, primitive
+from jaxrig._parallel.traced import callers_mesh, loop, placement, primitive
 from jaxrig._parallel.traced.layout import Layout, lay_out
 from jaxrig._parallel.traced.loop import LoopOptions, Results
 from jaxrig._parallel.traces import Trace
@@ -65,13 +65,13 @@ class _Computation(NamedTuple):
         typed = zip(summed, program.result_types, strict=True)
         return [y.astype(t.dtype) if jnp.issubdtype(t.dtype, jnp.floating) else y for y, t in typed]
 
-    def in_plain_jax(
-        self, division: plain.Division, items: list[Array], args: list[Array]
+    def on_callers_mesh(
+        self, partition: callers_mesh.Partition, items: list[Array], args: list[Array]
     ) -> list[Array]:
         items = list(map(self.options.layout.join, items)) if self.is_split else items
         on_batch = lowering.lower(self.program, self.target, may_be_transformed=True)
         consts, batch_size = self.program.body_consts(args), self.options.batch_size
-        return plain.evaluate(on_batch, division, batch_size, self.is_sum, items, consts)
+        return callers_mesh.evaluate(on_batch, partition, batch_size, self.is_sum, items, consts)
 
 
 def evaluate(task: Task) -> PyTree:
@@ -97,7 +97,7 @@ def evaluate(task: Task) -> PyTree:
     items, is_split = _items(program, job, loop_options, args)
     computation = _Computation(program, target, loop_options, is_split, bool(options.reduce))
     if _jax_internals.is_transforming() or program.cost.mesh_devices:
-        jitted = _jitted(computation, plan._division, program.fingerprint.rules)
+        jitted = _jitted(computation, plan._partition, program.fingerprint.rules)
         if len(plan.devices) == 1 or placement.is_staging():
             return trace.rebuild(jitted(items, args))
         if plan._is_pinned:
@@ -166,10 +166,12 @@ def _widen(y: Array) -> Array:
 
 
 @executables.cached
-def _jitted(computation: _Computation, division: plain.Division | None, rules: Hashable) -> Any:
+def _jitted(
+    computation: _Computation, partition: callers_mesh.Partition | None, rules: Hashable
+) -> Any:
     """`rules` is in the key because equal programs can have different custom derivatives."""
-    if division:
-        return jax.jit(functools.partial(_Computation.in_plain_jax, computation, division))
+    if partition:
+        return jax.jit(functools.partial(_Computation.on_callers_mesh, computation, partition))
     return jax.jit(functools.partial(_Computation.in_loop, computation))
 
 

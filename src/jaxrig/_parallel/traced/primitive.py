@@ -246,6 +246,7 @@ def _batch(
 
 
 loop_p.def_impl(_call)
+_jax_internals.expand_when_lowered(loop_p)
 loop_p.def_effectful_abstract_eval(
     lambda *_, call_jaxpr, spec: (call_jaxpr.out_avals, call_jaxpr.effects)
 )

@@ -23,7 +23,7 @@ Axes = tuple[Hashable, ...]
 RowFunction = Callable[[list[Array]], list[Array]]
 
 
-class Division(NamedTuple):
+class Partition(NamedTuple):
     """How the items are divided over the caller's mesh."""
 
     mesh: Any
@@ -66,7 +66,7 @@ def is_needed(program: Program) -> bool:
 
 def evaluate(
     on_batch: BatchFunction,
-    division: Division,
+    partition: Partition,
     batch_size: int,
     is_sum: bool,
     items: list[Array],
@@ -85,17 +85,24 @@ def evaluate(
         return list(map(jnp.concatenate, parts))
 
     def on_devices(shards: list[Array]) -> list[Array]:
-        return jax.vmap(in_batches)([division.along(division.axes, x) for x in shards])
+        return jax.vmap(in_batches)([partition.along(partition.axes, x) for x in shards])
 
-    if division.axes:
-        size = len(items[0]) // division.size
-        parts = _in_blocks(on_devices, in_batches, division.size, size, items)
+    given = _leading_axes(items)
+    if partition.axes:
+        size = len(items[0]) // partition.size
+        try:
+            parts = _in_blocks(on_devices, in_batches, partition.size, size, items)
+        except Exception:  # JAX cannot type some operations, such as a gather, on further axes
+            if partition.axes == given:
+                raise
+            return evaluate(
+                on_batch, partition._replace(axes=given), batch_size, is_sum, items, consts
+            )
     else:
-        parts = [(y,) for y in in_batches([division.along((), x) for x in items])]
+        parts = [(y,) for y in in_batches([partition.along((), x) for x in items])]
     if is_sum:
         return [functools.reduce(jnp.add, (y.sum(0) for y in leaf)) for leaf in parts]
-    given = _leading_axes(items)
-    return [jnp.concatenate([division.along(given, y) for y in leaf]) for leaf in parts]
+    return [jnp.concatenate([partition.along(given, y) for y in leaf]) for leaf in parts]
 
 
 def _in_blocks(
