@@ -71,6 +71,16 @@ def test_integer_arithmetic_is_pythons(fn, args, eager):
         np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
 
 
+def test_an_integer_too_large_for_jax_is_an_error():
+    with pytest.raises(OverflowError):
+        jaxrig.map(lambda x, n: jnp.int64(1) * 2**n, XS, args=(64,))
+
+
+def test_an_inverted_flag_stays_a_bool():
+    found = jaxrig.map(lambda x, a, b: jnp.where(~a | b, 0, x), XS, args=(True, False))
+    np.testing.assert_array_equal(found, XS)
+
+
 def test_flags_add_up():
     np.testing.assert_allclose(
         jaxrig.map(lambda x, a, b: x * (a + b), XS, args=(True, True)), 2 * XS

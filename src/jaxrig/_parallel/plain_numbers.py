@@ -54,10 +54,13 @@ def needed_to_agree(job: Job, types: tuple[Any, ...], traced: Traced) -> tuple[i
     if traced.tested_kinds is None or not candidates(job):
         return ()
     if places := {*_of_kinds(job, traced.tested_kinds), *_in_integer_arithmetic(job, traced)}:
-        with contextlib.suppress(Exception):  # `fn` may use an array's methods on one
+        try:
             _attempt(job, types, places)
-            return tuple(places)
-    return ()
+        except OverflowError:  # traced, the integer would wrap around in silence
+            raise
+        except Exception:  # `fn` may use an array's methods on one
+            return ()
+    return tuple(places)
 
 
 def eager_forms(job: Job) -> list[Job]:
@@ -87,7 +90,7 @@ def _in_integer_arithmetic(job: Job, traced: Traced) -> set[int]:
     sources: dict[Any, set[int]] = {
         inputs[i]: {i} for i in candidates(job) if isinstance(job.broadcast_args[i], int)
     }
-    found: set[int] = set()
+    found, inverted = set[int](), set[int]()
     for eqn in traced.jaxpr.eqns if sources else ():
         operands = [x for x in eqn.invars if not isinstance(x, Literal)]
         places: set[int] = set().union(*(sources.get(x, ()) for x in operands))
@@ -97,7 +100,8 @@ def _in_integer_arithmetic(job: Job, traced: Traced) -> set[int]:
             sources |= dict.fromkeys(eqn.outvars, places)
             is_scaling = eqn.primitive is jax.lax.mul_p and len(operands) == 1
             found |= places if eqn.primitive.name in _UNLIKE_PYTHON and not is_scaling else set()
-    return found
+            inverted |= places if eqn.primitive is jax.lax.not_p else set()
+    return found - inverted  # `~True` is -2 in Python, which nobody means
 
 
 def _gives_integers(eqn: JaxprEqn) -> bool:

@@ -156,7 +156,7 @@ def reach(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Ve
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(apart).result()
-        except jax.errors.JaxRuntimeError as error:
+        except Exception as error:
             if not first_use.is_out_of_memory(error):
                 raise
     reason = "the GPU has no room for a trial beside the data"

@@ -54,7 +54,9 @@ def fault(program: Program, target: CompileTarget, sample: Callable[[], Sample])
                 verdicts.append(None if has_passed else _try(program, target, sample()))
                 if verdicts[0] is None and not has_passed:
                     record.write(_PASSED)
-        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        except Exception as error:
+            if not first_use.is_out_of_memory(error):
+                raise
             return f"there is no room to check it ({describe_error(error)})"
     return verdicts[0]
 
@@ -75,7 +77,7 @@ def _try(program: Program, target: CompileTarget, sample: Sample) -> str | None:
     # The host has the last word, since a GPU's matrix routines overflow sooner than LAPACK does,
     # and keep ten bits of a float32.
     *earlier, last = None, *hardware.host_devices()[:1]
-    with contextlib.suppress(MemoryError, jax.errors.JaxRuntimeError):
+    with contextlib.suppress(Exception):
         if any(map(agrees, earlier)):
             return None
     if isinstance(outcome := first_use.attempt(functools.partial(agrees, last)), str):
