@@ -46,7 +46,7 @@ def test_under_wsl_the_makers_libraries_are_the_sign(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("name", "found"), [("cuda", "cuda"), ("rocm", "rocm"), ("oneapi", None)])
 def test_triton_takes_no_other_gpu_for_cuda(monkeypatch, name, found):
-    device = SimpleNamespace(platform="gpu", device_kind="a GPU")
+    device = SimpleNamespace(platform="gpu", device_kind="a GPU", compute_capability="9.0")
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     monkeypatch.setattr(devices, "platform_name", lambda device: name)
     assert getattr(gpus.attached.__wrapped__(), "platform", None) == found
