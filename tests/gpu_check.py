@@ -27,7 +27,7 @@ FOLDERS = {
     "fits": ["fitting"],
     "chains": ["sampling"],
 }
-"""Of tests, in steps that each take a few minutes on 16 cores."""
+"""The folders of tests that each step runs on one GPU."""
 
 
 def python_that_finds_jaxrig(folder):

@@ -84,6 +84,13 @@ def test_one_program_holds_maps_of_any_lengths():
     np.testing.assert_allclose(chain(XS), XS[:2, None] ** 2 + XS[::2] ** 2)
 
 
+@pytest.mark.cpu
+def test_a_large_job_under_jit_uses_every_device():
+    lowered = jax.jit(lambda xs: jaxrig.map(jnp.exp, xs)).lower(np.ones((10_000, 100))).as_text()
+    assert "manual_computation" in lowered  # a `shard_map`
+    assert '"jaxrig"=4' in lowered
+
+
 def test_queue_is_refused_under_jit():
     with pytest.raises(ValueError, match=r"backend='queue' cannot run under jit.*'shard_map'"):
         jax.jit(lambda: jaxrig.map(jnp.sin, XS, backend="queue"))()

@@ -18,7 +18,7 @@ from jaxrig._types import PyTree
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Hidden:
-    """A pytree with no leaves, which stands for one."""
+    """Holds a leaf as static data, so that JAX neither traces nor maps over it."""
 
     value: Any
     kind: type  # since 1, 1.0 and True are equal

@@ -78,7 +78,7 @@ def names_in(code: types.CodeType) -> Names:
 
 
 def _tested_kinds(steps: list[dis.Instruction]) -> Iterator[str]:
-    """Those named on the lines of `x is True`, `isinstance(x, int)`, `type(x)` or `case int()`."""
+    """The kinds of number named on a line that tests a type, as `isinstance` or `is True` does."""
     tests = {_start(x) for x in steps if x.opname in _LOADS and x.argval in _TYPE_TESTS}
     typed = [x for x in steps if x.opname == "MATCH_CLASS" or (tests and _start(x) in tests)]
     typed_lines = {line for step in typed for line in _lines(step)}

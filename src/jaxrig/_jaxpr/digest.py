@@ -63,7 +63,7 @@ class Number(str):
 
     @classmethod
     def digest_of(cls, x: Array, otherwise: str) -> str:
-        """The digest `otherwise` of an array, as a `Number` if it is a bool, an int or a float."""
+        """Return an array's digest `otherwise`, as a `Number` if the array is one real number."""
         if x.shape or getattr(x.dtype, "kind", None) not in ("b", "i", "u", "f"):
             return otherwise
         number = cls(otherwise)
@@ -72,7 +72,7 @@ class Number(str):
 
     @property
     def untyped_digest(self) -> str:
-        """The same for equal numbers of any type."""
+        """A digest that is the same for equal numbers of any type."""
         value = self.value.item()
         return str(int(value) if float(value).is_integer() else value)
 
@@ -146,15 +146,15 @@ def of_jaxpr(
             return [folded]
         if folds_conversions and name in ("cond", "scan", "while"):
             step = join([name, *_control_flow_parts(eqn, operands, outputs)])
-            return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
-        if name in ("add", "mul"):
-            operands = sorted(operands)
-        params = [
-            f"{key}={_of_param(value, of_inner, of_callback)}"
-            for key, value in sorted(eqn.params.items())
-            if key not in ignored
-        ]
-        step = join([name, *params, *operands])
+        else:
+            params = [
+                f"{key}={_of_param(value, of_inner, of_callback)}"
+                for key, value in sorted(eqn.params.items())
+                if key not in ignored
+            ]
+            step = join(
+                [name, *params, *(sorted(operands) if name in ("add", "mul") else operands)]
+            )
         return [join([step, i, of_type(var.aval)]) for i, var in enumerate(eqn.outvars)]
 
     return join(outputs(callee, inputs or list(map(str, range(len(open_inputs(callee)))))))
@@ -163,7 +163,7 @@ def of_jaxpr(
 def _control_flow_parts(
     eqn: JaxprEqn, operands: list[str], outputs: Callable[[Any, Sequence[str]], list[str]]
 ) -> list[object]:
-    """What decides a branch or a loop, but not the order of its constants, which types change."""
+    """The parts of a branch's or loop's digest, whatever the order of its constant operands."""
     params = eqn.params
     if eqn.primitive is jax.lax.cond_p:
         return [operands[0], *(outputs(branch, operands[1:]) for branch in params["branches"])]

@@ -37,7 +37,7 @@ class Recording(NamedTuple):
     """The user's lines at which NumPy made a NaN, unless the function could reach one already."""
 
     def with_outside_cause(self, report: NanReport) -> NanReport:
-        """If no recorded operation made it, blame NumPy's line, provided that there is just one."""
+        """If no recorded operation made the NaN, blame NumPy's line, where there is just one."""
         if report.primitive or report.argument not in (None, diagnosis.CAPTURED):
             return report
         if len(self.numpy_lines) == 1 and report.kind == "nan":

@@ -40,7 +40,7 @@ def on_all(devices: tuple[Device, ...]) -> Sharding:
 
 
 def is_users(sharding: Sharding) -> bool:
-    """Whether it is over a mesh of the user's."""
+    """Whether a sharding lies over a mesh that the user made."""
     return isinstance(sharding, NamedSharding) and sharding.mesh.axis_names not in ((), (AXIS,))
 
 

@@ -84,7 +84,7 @@ def _attempt(job: Job, types: tuple[Any, ...], places: Collection[int]) -> None:
 
 
 def _in_integer_arithmetic(job: Job, traced: Traced) -> set[int]:
-    """Python's ints and bools that meet in such an operation, or count the steps of a loop."""
+    """The places of the ints and bools that meet in `_UNLIKE_PYTHON`, or count a loop's steps."""
     inputs = traced.jaxpr.invars[len(traced.captured) + len(job.items) :]
     # For each integer that follows from Python's numbers alone, the places of those.
     sources: dict[Any, set[int]] = {

@@ -50,7 +50,10 @@ class Trace:
 
 
 def trace(job: Job, *, follows_python: bool = True) -> Trace:
-    """Without `follows_python`, a number in `args` is plain only if `fn` would otherwise fail."""
+    """Trace one item, with those numbers in `args` that `fn` needs as plain values.
+
+    Without `follows_python`, a number is plain only if `fn` would otherwise fail.
+    """
     while not isinstance(found := _attempt(job, follows_python), Trace):
         job = job.with_plain(found)
     return found
@@ -93,7 +96,9 @@ def _attempt(job: Job, follows_python: bool) -> Trace | tuple[int, ...]:
     reads = job.fn, job.args_structure, packing.structure, *static.values()
     key = job.adapter, tuple(static), job.args_order, packing.order, packing.key_types
     plain = repr(job.plain_values) if job.plain else ""  # 1, 1.0 and True are equal
-    numbers = plain, follows_python, _jax_internals.is_transforming()
+    # An int that counts a loop's steps is plain only under a transformation.
+    has_ints = any(isinstance(x, int) for x in job.broadcast_args)
+    numbers = plain, follows_python, has_ints and _jax_internals.is_transforming()
     with nested(True):
         return tracing.trace(call, types, reads, (key, numbers), build, refuses_draws=True)
 

@@ -33,7 +33,7 @@ class Sample(NamedTuple):
     items: list[Array]
     args: list[Array]
     most_bytes: float
-    """Of working memory."""
+    """The working memory that the trial may use."""
 
 
 @executables.cached
@@ -66,13 +66,13 @@ def _try(program: Program, target: CompileTarget, sample: Sample) -> str | None:
     if isinstance(found, str):
         return f"it fails with {found}"
     in_xla = functools.partial(_evaluate, program, target._replace(lowering="vmap", gpu=None))
-    nudged = Sample(
-        list(map(_nudge, sample.items)), list(map(_nudge, sample.args)), sample.most_bytes
-    )
 
     def agrees(host: Device) -> bool:
         expected = in_xla(sample, host)
-        return _agree(found, expected, expected) or _agree(found, expected, in_xla(nudged, host))
+        if _agree(found, expected, expected):
+            return True
+        items, args = (list(map(_nudge, xs)) for xs in (sample.items, sample.args))
+        return _agree(found, expected, in_xla(sample._replace(items=items, args=args), host))
 
     # The host has the last word, since a GPU's matrix routines overflow sooner than LAPACK does,
     # and keep ten bits of a float32.
@@ -86,10 +86,9 @@ def _try(program: Program, target: CompileTarget, sample: Sample) -> str | None:
 
 
 def _evaluate(program: Program, target: CompileTarget, sample: Sample, host: Device) -> list[Array]:
-    """The results as NumPy's, in batches that fit. It runs on `host`, if that is given."""
-    on_batch = lowering.lower(program, target._replace(platform="cpu") if host else target)
-    jitted = jax.jit(lambda items, args: on_batch(items, program.body_consts(args)))
-    items, args = jax.device_put(sample[:2], host)
+    """Compute the sample's results in batches that fit its memory, on `host` if that is given."""
+    jitted = _jitted(program, target._replace(platform="cpu") if host else target)
+    items, args = jax.device_put((sample.items, sample.args), host)
     count, need = len(items[0]), executables.build(jitted, (items, args), {}).working_bytes
     size = count if need <= sample.most_bytes else int(count * sample.most_bytes / need)
     if not size:
@@ -97,6 +96,12 @@ def _evaluate(program: Program, target: CompileTarget, sample: Sample, host: Dev
     batches = ([x[start : start + size] for x in items] for start in range(0, count, size))
     parts = [jax.device_get(jitted(batch, args)) for batch in batches]
     return list(map(np.concatenate, zip(*parts, strict=True)))
+
+
+@executables.cached
+def _jitted(program: Program, target: CompileTarget) -> Callable[..., list[Array]]:
+    on_batch = lowering.lower(program, target)
+    return jax.jit(lambda items, args: on_batch(items, program.body_consts(args)))
 
 
 def _nudge(x: Array) -> Array:

@@ -26,7 +26,10 @@ class Identity:
         return self._of_items[length]
 
     def of_parts(self, of_callback: digest.OfCallback = callbacks.identity) -> dict[str, str]:
-        """What a frozen function has captured is part of `fn`, as it would be if not frozen."""
+        """The digests of `xs`, `args`, the results' types and `fn`, by those names.
+
+        What a frozen function has captured is part of `fn`, as it would be if it were not frozen.
+        """
         job, trace, inputs = self._job, self._trace, self._item_names()
         args: list[str] = []
         is_captured = [True] * len(trace.captured)
@@ -42,7 +45,7 @@ class Identity:
         }
 
     def by_value(self) -> str:
-        """Of `fn` with its `args`. It is one for 2, 2.0 and `np.float64(2)` if they act alike."""
+        """One digest of `fn` and `args`, the same for 2.0 and `np.float64(2)` if they act alike."""
         trace, inputs = self._trace, list(map(digest.Number.digest_of, self._args, self._of_args))
         values = [x.untyped_digest if isinstance(x, digest.Number) else x for x in inputs]
         source, inputs = trace.program.source, self._item_names() + inputs

@@ -31,7 +31,7 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, program: Program, *, is_worth_spreading: bool) -> Self:
-        """Over the axes along which the items lie already, and then over any that are idle."""
+        """Divide the items over the axes along which they lie, and then over any idle ones."""
         mesh, cost = _callers_mesh(program), program.cost
         if mesh.empty or cost.must_go_singly or cost.is_foreign or cost.mesh_devices:
             return cls(mesh, ())
@@ -127,7 +127,7 @@ def _callers_mesh(program: Program) -> Any:
 
 
 def _idle_axes(mesh: Any, program: Program) -> list[Hashable]:
-    """Those along which neither a value in `fn` nor the caller's `vmap` lies."""
+    """The mesh's axes along which neither a value in `fn` nor the caller's `vmap` lies."""
     taken = _jax_internals.mesh_axes_under_vmap()
     if taken is None or "shard_map" in program.cost_with_prologue.primitives:
         return []

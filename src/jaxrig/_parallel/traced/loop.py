@@ -54,7 +54,7 @@ class Loop:
 
     @functools.cached_property
     def devices(self) -> tuple[Device, ...]:
-        """Those that it would be spread over, if it can be."""
+        """The devices that the loop would be spread over, or none if it must not be spread."""
         devices = self.options.layout.devices
         is_on_own_cpus = devices[0].platform == "cpu" and not meshes.spans_processes(devices)
         if len(devices) == 1 or (
@@ -64,7 +64,7 @@ class Loop:
         return devices
 
     def run(self, num_devices: int, shards: list[Array], consts: list[Array]) -> Results:
-        """As part of a program that has this many devices."""
+        """Compute the stacked results and the sums, in a program that has this many devices."""
         options, layout = self.options, self.options.layout
         (batch,) = self.on_batch.in_avals[0].shape
         has_sums = any(map(cost.size_in_bytes, self.result_types[1]))

@@ -53,9 +53,8 @@ def uncommitted(arrays: Sequence[Array]) -> list[Array]:
 
 
 def _uncommit(x: Array) -> Array:
-    if not (isinstance(x, jax.Array) and x.committed and x.is_fully_addressable):
-        return x
-    if not meshes.is_users(x.sharding):
+    is_committed_here = isinstance(x, jax.Array) and x.committed and x.is_fully_addressable
+    if is_committed_here and not meshes.is_users(x.sharding):
         return meshes.uncommitted(x, hardware.default_devices()[0])
     return x
 
