@@ -12,7 +12,7 @@ from jax import lax
 import jaxrig
 from jaxrig import _versions
 from jaxrig._compile import executables
-from jaxrig._compile.flat import formulas
+from jaxrig._compile.kernel import formulas
 from jaxrig._compile.lanes import evaluate
 from jaxrig._hardware import cpu
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxrig._compile.flat import formulas
+from jaxrig._compile.kernel import formulas
 from jaxrig._compile.lanes.evaluate import OPERATIONS
 from jaxrig._jaxpr.traversal import CALLS, Array, bind, walk
 

@@ -6,11 +6,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxrig._compile import executables
-from jaxrig._compile.flat.arrays import LONGEST_UNROLLED
-from jaxrig._compile.flat.graph import Unsupported
-from jaxrig._compile.flat.indexing import is_long_scatter
-from jaxrig._compile.flat.program import FlatProgram
-from jaxrig._compile.flat.unroll import unroll
+from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
+from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.kernel.indexing import is_long_scatter
+from jaxrig._compile.kernel.program import KernelProgram
+from jaxrig._compile.kernel.unroll import unroll
 from jaxrig._compile.lanes.evaluate import OPERATIONS
 from jaxrig._compile.program import Program
 from jaxrig._compile.triton.launch import FusedKernel
@@ -27,7 +27,7 @@ _THREAD_WORK_PER_LAUNCH = 1000
 
 
 class Fused(NamedTuple):
-    flat: FlatProgram
+    flat: KernelProgram
     kernel: FusedKernel | None
 
     @property
@@ -100,7 +100,7 @@ def _has_long_state(eqn: JaxprEqn) -> bool:
     return any(max(getattr(x.aval, "shape", ()), default=0) > LONGEST_UNROLLED for x in state)
 
 
-def _count_shared_scalars(flat: FlatProgram) -> int:
+def _count_shared_scalars(flat: KernelProgram) -> int:
     return sum(
         x.op == "take" and x not in flat.varying and x.scope is flat.root for x in flat.nodes
     )

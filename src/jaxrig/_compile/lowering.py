@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 from jaxrig import _jax_internals, _versions
 from jaxrig._compile import cpu_rewrites, executables, fusing, guards, native
 from jaxrig._compile.executables import CompilerOptions, Executable
-from jaxrig._compile.flat.keys import is_key
+from jaxrig._compile.kernel.keys import is_key
 from jaxrig._compile.lanes.evaluate import evaluate
 from jaxrig._compile.program import Program
 from jaxrig._config import state

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrig import _versions
-from jaxrig._compile.flat.keys import is_key
+from jaxrig._compile.kernel.keys import is_key
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr.traversal import Array, equations
 

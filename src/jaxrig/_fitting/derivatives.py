@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
-from jaxrig._compile.flat.indexing import MOVES
+from jaxrig._compile.kernel.indexing import MOVES
 from jaxrig._fitting import calls
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.solver.search import Bounds

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig._compile.flat.arrays import LONGEST_UNROLLED
+from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._errors import did_you_mean
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._inputs.arrays import is_numeric

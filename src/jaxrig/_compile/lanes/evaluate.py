@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxrig._compile import cpu_rewrites
-from jaxrig._compile.flat.graph import Loop, Node, as_line
-from jaxrig._compile.flat.program import FlatProgram
+from jaxrig._compile.kernel.graph import Loop, Node, as_line
+from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.lanes import fusions
 from jaxrig._jaxpr.traversal import Array
 
@@ -41,7 +41,7 @@ _MOST_COMPILED_TWICE = 120  # operations
 
 
 def evaluate(
-    flat: FlatProgram, inputs: Sequence[Array], *, has_stand_ins: bool, ties: bool
+    flat: KernelProgram, inputs: Sequence[Array], *, has_stand_ins: bool, ties: bool
 ) -> list[Array]:
     """The program's `outputs`, each of the shape (its length or 1, items).
 
@@ -58,7 +58,7 @@ def evaluate(
 
 class _Evaluator:
     def __init__(
-        self, flat: FlatProgram, inputs: Sequence[Array], has_stand_ins: bool, ties: bool
+        self, flat: KernelProgram, inputs: Sequence[Array], has_stand_ins: bool, ties: bool
     ) -> None:
         self._flat, self._inputs, self._lanes = flat, inputs, len(inputs[0])
         self._has_stand_ins, self._ties = has_stand_ins, ties

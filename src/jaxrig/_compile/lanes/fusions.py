@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from jaxrig._compile.flat.graph import Loop, Node
-from jaxrig._compile.flat.program import FlatProgram
+from jaxrig._compile.kernel.graph import Loop, Node
+from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._jaxpr.traversal import Array
 
 # Each of these would keep the whole loop that holds it from being vectorised.
@@ -40,7 +40,7 @@ class Fusion(NamedTuple):
 
 
 class Partition:
-    def __init__(self, flat: FlatProgram) -> None:
+    def __init__(self, flat: KernelProgram) -> None:
         self._varying = flat.varying
         self._outlive_stage = {node for node, _ in flat.outputs}
         self._outlive_stage.update(flat.nexts.values(), (x.scope.starts[x] for x in flat.nexts))
@@ -104,7 +104,7 @@ def _depth_first(nodes: list[Node]) -> Iterator[Node]:
             yield node
 
 
-def steps_at_once(flat: FlatProgram, loop: Loop) -> int:
+def steps_at_once(flat: KernelProgram, loop: Loop) -> int:
     nodes = [node for nodes, _ in flat.stages[loop] for node in nodes]
     is_plain = not (
         any(inner for _, inner in flat.stages[loop])

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrig._compile.flat.graph import Unsupported
-from jaxrig._compile.flat.program import FlatProgram, width
-from jaxrig._compile.flat.unroll import unroll
+from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.kernel.program import KernelProgram, width
+from jaxrig._compile.kernel.unroll import unroll
 from jaxrig._compile.triton import operations, source
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._triton import launches
@@ -76,6 +76,6 @@ def _options(kernel: source.KernelSource, gpu: Gpu) -> dict[str, int]:
     return {"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": may_fuse}
 
 
-def _is_mostly_scalar(flat: FlatProgram) -> bool:
+def _is_mostly_scalar(flat: KernelProgram) -> bool:
     on_vectors = flat.work(x for x in flat.nodes if width(x) > 1)
     return on_vectors < _LEAST_VECTOR_SHARE * flat.likely_work

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._compile.flat.graph import Node
+from jaxrig._compile.kernel.graph import Node
 
 LIBDEVICE = {
     **{

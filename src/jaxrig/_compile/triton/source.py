@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._compile.flat.graph import Loop, Node, as_line
-from jaxrig._compile.flat.program import FlatProgram
+from jaxrig._compile.kernel.graph import Loop, Node, as_line
+from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.triton import operations
 from jaxrig._compile.triton.operations import type_name
 
@@ -52,7 +52,7 @@ class KernelSource:
     """The least width of a sum of floats; infinite if there is none."""
 
 
-def write(flat: FlatProgram) -> KernelSource:
+def write(flat: KernelProgram) -> KernelSource:
     return _Printer(flat).source
 
 
@@ -61,7 +61,7 @@ def in_memory(dtype: Any) -> np.dtype[Any]:
     return np.dtype(dtype if dtype.kind == "f" else f"i{dtype.itemsize}")
 
 
-def _tile(flat: FlatProgram, widest: int) -> tuple[int, int]:
+def _tile(flat: KernelProgram, widest: int) -> tuple[int, int]:
     """The items and the warps of a tile, which waits for its slowest item."""
     if widest == 1:
         return (32, 1) if any(loop.steps is None for loop in flat.loops) else (128, 4)
@@ -76,7 +76,7 @@ def _width(length: int) -> int:
 
 
 class _Printer:
-    def __init__(self, flat: FlatProgram) -> None:
+    def __init__(self, flat: KernelProgram) -> None:
         self._flat, self._lines, self._depth = flat, list[str](), 1
         self._tables: list[Node] = []
         self._buffers: dict[np.dtype[Any], int] = collections.Counter()

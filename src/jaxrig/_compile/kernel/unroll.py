@@ -10,11 +10,11 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxrig import _jax_internals
-from jaxrig._compile.flat import formulas, indexing, keys, linalg, qr, reductions
-from jaxrig._compile.flat.arrays import LONGEST_VECTOR, Unrolled, each
-from jaxrig._compile.flat.control import ControlFlow
-from jaxrig._compile.flat.graph import Graph, Node, Unsupported
-from jaxrig._compile.flat.program import FlatProgram
+from jaxrig._compile.kernel import formulas, indexing, keys, linalg, qr, reductions
+from jaxrig._compile.kernel.arrays import LONGEST_VECTOR, Unrolled, each
+from jaxrig._compile.kernel.control import ControlFlow
+from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._jaxpr import source
 from jaxrig._jaxpr.traversal import CALLS, walk
 
@@ -29,7 +29,7 @@ _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  #
 
 def unroll(
     jaxpr: Jaxpr, num_item_leaves: int, native: Collection[str], *, is_serial: bool
-) -> FlatProgram:
+) -> KernelProgram:
     """The flat program of a jaxpr that takes an item's leaves first.
 
     Args:
@@ -47,7 +47,7 @@ def unroll(
     if is_serial:
         results = list(map(unroller.stored, results))
     types: list[Any] = [var.aval for var in jaxpr.outvars]
-    return FlatProgram(unroller.graph, num_item_leaves, results, types)
+    return KernelProgram(unroller.graph, num_item_leaves, results, types)
 
 
 class _Obstacle(Unsupported):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.flat import formulas
-from jaxrig._compile.flat.arrays import (
+from jaxrig._compile.kernel import formulas
+from jaxrig._compile.kernel.arrays import (
     LONGEST_UNROLLED,
     LONGEST_VECTOR,
     Unrolled,
@@ -18,9 +18,9 @@ from jaxrig._compile.flat.arrays import (
     short,
     tabulate,
 )
-from jaxrig._compile.flat.graph import Loop, Node, Unsupported
-from jaxrig._compile.flat.program import count_steps
-from jaxrig._compile.flat.reductions import Reducer
+from jaxrig._compile.kernel.graph import Loop, Node, Unsupported
+from jaxrig._compile.kernel.program import count_steps
+from jaxrig._compile.kernel.reductions import Reducer
 from jaxrig._jaxpr.traversal import equations, split_loop_operands, split_scan_operands
 
 # A short loop is unrolled up to this many equations in all its steps. Far more are allowed if it

@@ -11,8 +11,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode
 
-from jaxrig._compile.flat.arrays import LONGEST_UNROLLED, Shape, Unrolled, move, tabulate
-from jaxrig._compile.flat.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED, Shape, Unrolled, move, tabulate
+from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 
 Combine = Callable[[Node, Node], Node]
 

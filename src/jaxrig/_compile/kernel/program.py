@@ -1,4 +1,4 @@
-"""`FlatProgram`: the part of a graph that the results need, in an order in which it can run."""
+"""`KernelProgram`: the part of a graph that the results need, in an order in which it can run."""
 
 import collections
 import functools
@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrig._compile.flat.arrays import Unrolled, long_axis
-from jaxrig._compile.flat.graph import Graph, Loop, Node
+from jaxrig._compile.kernel.arrays import Unrolled, long_axis
+from jaxrig._compile.kernel.graph import Graph, Loop, Node
 from jaxrig._jaxpr.traversal import Array
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ T = TypeVar("T")
 _GUESSED_STEPS, _MANY_STEPS = 32, 1024  # of a while loop, of which nothing is known
 
 
-class FlatProgram:
+class KernelProgram:
     """What the back ends read.
 
     Attributes:

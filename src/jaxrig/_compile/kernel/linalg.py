@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.flat.arrays import LONGEST_UNROLLED, Cells, Unrolled, cellwise, short
-from jaxrig._compile.flat.graph import Graph, Unsupported
+from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED, Cells, Unrolled, cellwise, short
+from jaxrig._compile.kernel.graph import Graph, Unsupported
 
 
 def _cholesky(graph: Graph, a: Cells) -> list[Cells]:

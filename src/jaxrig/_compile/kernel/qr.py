@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.flat.arrays import LONGEST_UNROLLED, Cells, Unrolled, cellwise, tabulate
-from jaxrig._compile.flat.formulas import total_order
-from jaxrig._compile.flat.graph import Graph, Node, Unsupported
-from jaxrig._compile.flat.reductions import Reducer
+from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED, Cells, Unrolled, cellwise, tabulate
+from jaxrig._compile.kernel.formulas import total_order
+from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.reductions import Reducer
 
 
 def _rows(graph: Graph, x: Unrolled) -> Cells:

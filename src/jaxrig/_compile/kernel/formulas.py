@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.lax import RoundingMethod
 
-from jaxrig._compile.flat.graph import Node, Unsupported
+from jaxrig._compile.kernel.graph import Node, Unsupported
 
 # B(2), B(4), ...
 _BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]

@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.flat.arrays import Cells, Unrolled, cellwise, each, long_axis, short, tabulate
-from jaxrig._compile.flat.formulas import total_order
-from jaxrig._compile.flat.graph import Graph, Loop, Node, Unsupported
+from jaxrig._compile.kernel.arrays import (
+    Cells,
+    Unrolled,
+    cellwise,
+    each,
+    long_axis,
+    short,
+    tabulate,
+)
+from jaxrig._compile.kernel.formulas import total_order
+from jaxrig._compile.kernel.graph import Graph, Loop, Node, Unsupported
 
 _IN_PARALLEL = ("add", "max", "min")
 _MOST_PLAIN_TERMS = {"float32": 128, "float64": 2**14}

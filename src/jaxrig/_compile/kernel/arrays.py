@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from jaxrig._compile.flat.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 
 Cells: TypeAlias = np.ndarray[Any, Any]
 """An array of nodes, in which the long axis has length 1."""

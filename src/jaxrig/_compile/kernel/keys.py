@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl as threefry
 
-from jaxrig._compile.flat.arrays import Unrolled, cellwise, each, short
-from jaxrig._compile.flat.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.arrays import Unrolled, cellwise, each, short
+from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
