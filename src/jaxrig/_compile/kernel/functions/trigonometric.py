@@ -1,0 +1,122 @@
+"""Trigonometric functions and their inverses.
+
+An angle is written as k pi / 2 + r, with an integer k and |r| <= pi / 4, by subtracting the parts
+of pi / 2 in turn (Cody and Waite's reduction). Huge angles are left to the C library.
+"""
+
+import math
+from collections.abc import Sequence
+
+from jaxrig._compile.kernel.functions import coefficients
+from jaxrig._compile.kernel.functions.arithmetic import (
+    constant,
+    entry,
+    fma,
+    polynomial,
+    rounder,
+    times_sign,
+    to_bits,
+)
+from jaxrig._compile.kernel.graph import Node
+
+# Beyond these, the rounding of x * (2 / pi) could put r outside the range of the polynomials.
+_LARGEST_ANGLE = {4: 2.0**16, 8: 2.0**44}
+
+
+def _quarter_turns(size: Node) -> Node:
+    return (size * (2 / math.pi)).then("rint")  # XLA would cancel a `rounder` added and subtracted
+
+
+def _bit_as_sign(whole: Node, place: int, offset: int = 0) -> Node:
+    """An integer whose sign bit is the bit at this place in `whole + offset`."""
+    return to_bits(whole + (rounder(whole) + offset)) << (8 * whole.dtype.itemsize - 1 - place)
+
+
+def _or_library(name: str, value: Node, x: Node) -> Node:
+    return (abs(x) > _LARGEST_ANGLE[x.dtype.itemsize]).then(f"library_{name}", value, x)
+
+
+def sinusoid(x: Node, half_pi: Sequence[float], *, is_cosine: bool) -> Node:
+    """The sine or cosine of an angle that is not huge. `half_pi` holds the parts of pi / 2."""
+    r = abs(x)
+    k = _quarter_turns(r)
+    for part in half_pi:
+        r = fma(k, -part, r)
+    z = r * r
+    sine = fma(r * z, polynomial(z, coefficients.SIN), r)
+    cosine = fma(z, polynomial(z, coefficients.COS), 1)
+    value = (_bit_as_sign(k, 0, is_cosine) < 0).select(cosine, sine)
+    sign = _bit_as_sign(k, 1, is_cosine)
+    return times_sign(value, sign if is_cosine else sign ^ to_bits(x))
+
+
+def sin(x: Node) -> Node:
+    return _or_library("sin", sinusoid(x, entry(coefficients.HALF_PI, x), is_cosine=False), x)
+
+
+def cos(x: Node) -> Node:
+    return _or_library("cos", sinusoid(x, entry(coefficients.HALF_PI, x), is_cosine=True), x)
+
+
+def tan(x: Node) -> Node:
+    """tan(r) or -1 / tan(r). Both would magnify rounding errors, so each `_tail` keeps one."""
+    high, middle, low = entry(coefficients.HALF_PI, x)
+    k = _quarter_turns(abs(x))
+    exact = fma(k, -high, abs(x))
+    r = fma(k, -middle, exact)
+    r_tail = fma(k, -low, fma(k, -middle, exact - r))
+    z = r * r
+    rest = fma(r * z, polynomial(z, coefficients.TAN), fma(r_tail, z, r_tail))
+    tangent = r + rest
+    tangent_tail = (r - tangent) + rest
+    inverse = -1 / tangent
+    inverse = fma(inverse, fma(inverse, tangent_tail, fma(inverse, tangent, 1)), inverse)
+    value = (_bit_as_sign(k, 0) < 0).select(inverse, tangent)
+    return _or_library("tan", times_sign(value, x), x)
+
+
+def _arcsine_parts(x: Node) -> tuple[Node, Node, Node]:
+    """Whether |x| > 1/2, and s and asin(s) - s.
+
+    s is |x|, or else sqrt((1 - |x|) / 2), for which asin |x| = pi / 2 - 2 asin(s).
+    """
+    is_far = abs(x) > 0.5
+    z = is_far.select(fma(abs(x), -0.5, 0.5), x * x)
+    s = is_far.select(z.then("sqrt"), abs(x))
+    return is_far, s, s * z * polynomial(z, coefficients.ASIN)
+
+
+def asin(x: Node) -> Node:
+    high, low, _ = entry(coefficients.HALF_PI, x)
+    is_far, s, rest = _arcsine_parts(x)
+    return times_sign(is_far.select(fma(s, -2, high) + fma(rest, -2, low), s + rest), x)
+
+
+def acos(x: Node) -> Node:
+    high, low, _ = entry(coefficients.HALF_PI, x)
+    is_far, s, rest = _arcsine_parts(x)
+    factor = times_sign(is_far.select(2, constant(-1, x)), x)
+    turns = is_far.select((x < 0).select(2, constant(0, x)), 1)
+    return fma(turns, high, fma(factor, s, fma(factor, rest, turns * low)))
+
+
+def _turned_arctangent(turns: Node, t: Node) -> Node:
+    """turns * pi / 2 + atan(t), for |t| <= 1."""
+    high, low, _ = entry(coefficients.HALF_PI, t)
+    z = t * t
+    return fma(turns, high, t + fma(t * z, polynomial(z, coefficients.ATAN), turns * low))
+
+
+def atan(x: Node) -> Node:
+    is_steep = abs(x) > 1
+    turns = is_steep.select(1, constant(0, x))
+    return times_sign(_turned_arctangent(turns, is_steep.select(-1 / abs(x), abs(x))), x)
+
+
+def atan2(y: Node, x: Node) -> Node:
+    rise, run = abs(y), abs(x)
+    is_steep = rise > run
+    t = is_steep.select(-run, rise) / is_steep.select(rise, run)
+    t = rise.equals(run).select(run.equals(0).select(0, constant(1, x)), t)  # 0 / 0 and inf / inf
+    turns = is_steep.select(1, (to_bits(x) < 0).select(2, constant(0, x)))
+    return times_sign(_turned_arctangent(turns, times_sign(t, x)), y)
