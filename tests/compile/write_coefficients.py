@@ -30,6 +30,7 @@ class Fit:
     weight: Callable
     tolerance: float = 0.15  # in units of half the machine epsilon
     is_rational: bool = False
+    spread: Callable = mp.mpf  # maps a node between `low` and `high` to the argument
 
 
 def rounded(x, precision):
@@ -78,7 +79,7 @@ def approximate(fit, precision):
     """Returns the numerator's coefficients and the denominator's."""
     middle, radius = (mp.mpf(fit.high) + fit.low) / 2, (mp.mpf(fit.high) - fit.low) / 2
     nodes = [middle + radius * mp.cospi(mp.mpf(n + 0.5) / NUM_NODES) for n in range(NUM_NODES)]
-    points = [(x, fit.function(x), abs(fit.weight(x))) for x in nodes]
+    points = [(x, fit.function(x), abs(fit.weight(x))) for x in map(fit.spread, nodes)]
     for count in range(2, 60):
         num_below = count // 2 if fit.is_rational else 0
         above, below = fit_terms(points, count - num_below, num_below, precision)
@@ -108,15 +109,18 @@ def odd_series(name, function, largest, **options):
     )
 
 
-def on_half_line(doc, function, weight, centre, largest=mp.inf, **options):
-    """In u = (x - centre) / (x + centre), which maps x >= 0 to [-1, 1)."""
-
-    def in_u(f):
-        return lambda u: f(centre * (1 + u) / (1 - u))
-
-    high = 1 - 2 * centre / mp.mpf(largest + centre)
-    doc = f"{doc}, in (x - {centre}) / (x + {centre})."
-    return Fit(doc, in_u(function), -1, high, in_u(weight), **options)
+def bessel_series(name, function, offset):
+    """For a function that falls as 1 / sqrt(x)."""
+    return Fit(
+        f"g(x) - 3/8 for x >= 0, where {name} = 1 / sqrt({offset} + x + x g(x)) / 2.",
+        lambda x: ((2 * function(x)) ** -2 - offset) / x - 11 / 8,
+        0,
+        1,
+        lambda x: 2 * x * function(x) ** 2,
+        tolerance=0.3,
+        is_rational=True,
+        spread=lambda u: 5 * u / (1 - u),
+    )
 
 
 def log_ratio(z):
@@ -133,8 +137,9 @@ def erf_inv_ratio(w):
     return mp.erfinv(x) / x
 
 
-def erfcx(x):
-    return mp.erfc(x) * mp.exp(x * x)
+def erfc_series(u):
+    x = 3 * (1 + u) / (1 - u)
+    return (mp.exp(-x * x) / mp.erfc(x) - 1) / x
 
 
 def i0e(x):
@@ -142,7 +147,7 @@ def i0e(x):
 
 
 def i1e_ratio(x):
-    return mp.besseli(1, x) * mp.exp(-x) * (x + 2) / x
+    return mp.besseli(1, x) * mp.exp(-x) * (x + 1) / x
 
 
 def lgamma_ratio(x):
@@ -218,17 +223,17 @@ def fits(precision):
             lambda x: mp.erfc(1 + x) + mp.mpf(2) ** (4 - precision),
             tolerance=0.3,
         ),
-        "ERFC": on_half_line(
-            "(exp(-x**2) / erfc(x) - 1) / x",
-            lambda x: (1 / erfcx(x) - 1) / x,
-            lambda x: x * erfcx(x),
-            3,
-            erfc_is_zero,
+        "ERFC": Fit(
+            "(exp(-x**2) / erfc(x) - 1) / x in (x - 3) / (x + 3), from 0 to where erfc underflows.",
+            erfc_series,
+            -1,
+            (erfc_is_zero - 3) / (erfc_is_zero + 3),
+            lambda u: 1 / (erfc_series(u) + (1 - u) / (1 + u) / 3),
             tolerance=0.3,
         ),
         "ERF_INV": Fit(
-            "(erf_inv(x) / x - sqrt(pi) / 2) / w in w = -log(1 - x**2), for |x| < 1.",
-            lambda w: (erf_inv_ratio(w) - mp.sqrt(mp.pi) / 2) / w,
+            "(erf_inv(x) / x - sqrt(pi) / 2) / w - 3/16, in w = -log(1 - x**2).",
+            lambda w: (erf_inv_ratio(w) - mp.sqrt(mp.pi) / 2) / w - 3 / 16,
             0,
             (precision - 1) * mp.ln2,
             lambda w: w / erf_inv_ratio(w),
@@ -236,35 +241,22 @@ def fits(precision):
             is_rational=True,
         ),
         "LGAMMA": Fit(
-            "(lgamma(1 + x) / (x (x - 1)) - euler) / x, for 0 <= x <= 7.",
-            lambda x: (lgamma_ratio(x) - rounded(mp.euler, precision)) / x,
+            "(lgamma(1 + x) / (x (x - 1)) - (1 - euler)) / (x - 1), for 0 <= x <= 3.",
+            lambda x: (lgamma_ratio(x) - (1 - mp.euler)) / (x - 1),
             0,
-            7,
-            lambda x: x / lgamma_ratio(x),
-            tolerance=0.6,
+            3,
+            lambda x: (x - 1) / lgamma_ratio(x),
             is_rational=True,
         ),
         "STIRLING": Fit(
-            "x times the error of Stirling's formula for lgamma(x), in 1 / x**2, for x >= 8.",
+            "x times the error of Stirling's formula for lgamma(x), in 1 / x**2, for x >= 4.",
             stirling,
             0,
-            1 / 64,
+            1 / 16,
             lambda z: mp.sqrt(z) / mp.loggamma(1 / mp.sqrt(z)),
         ),
-        "I0E": on_half_line(
-            "(i0e(x)**-2 - 1) / (16 x)",
-            lambda x: (i0e(x) ** -2 - 1) / (16 * x),
-            lambda x: 8 * x * i0e(x) ** 2,
-            5,
-            tolerance=0.4,
-        ),
-        "I1E": on_half_line(
-            "((i1e(x) (x + 2) / x)**-2 - 1) / (16 x)",
-            lambda x: (i1e_ratio(x) ** -2 - 1) / (16 * x),
-            lambda x: 8 * x * i1e_ratio(x) ** 2,
-            5,
-            tolerance=0.4,
-        ),
+        "I0E": bessel_series("i0e(x)", i0e, 0.25),
+        "I1E": bessel_series("i1e(x) (x + 1) / x", i1e_ratio, 1),
     }
 
 
@@ -273,7 +265,9 @@ def constants(precision):
         "LOG_2": ("log(2)", mp.ln2, [precision] * 2),
         "LOG2_E": ("1 / log(2)", 1 / mp.ln2, [precision] * 2),
         "TWELFTH": ("1 / 12", 1 / mp.mpf(12), [precision] * 2),
-        "HALF_ROOT_PI": ("sqrt(pi) / 2", mp.sqrt(mp.pi) / 2, [precision] * 2),
+        "ERF_INV_AT_ZERO": ("sqrt(pi) / 2 - 1", mp.sqrt(mp.pi) / 2 - 1, [precision]),
+        "ONE_LESS_EULER": ("1 less Euler's constant", 1 - mp.euler, [precision] * 2),
+        "STIRLING_CONSTANT": ("log(2 pi / e) / 2", (mp.log(2 * mp.pi) - 1) / 2, [precision]),
         "HALF_PI": ("pi / 2", mp.pi / 2, [precision] * 3),
     }
 
@@ -282,10 +276,18 @@ def tables():
     """Yields each table's name, docstring, width of float and numbers."""
     for bits, precision in PRECISIONS.items():
         for name, (doc, number, widths) in constants(precision).items():
-            yield name, f"{doc}, as a sum.", bits, split(number, widths)
+            yield (
+                name,
+                f"{doc}, as a sum." if widths[1:] else f"{doc}.",
+                bits,
+                split(number, widths),
+            )
         for name, fit in fits(precision).items():
             above, below = approximate(fit, precision)
             if fit.is_rational:
+                # This leaves the ratio alone, and keeps both from overflowing at a large argument.
+                scale = 2.0**-64 if fit.spread is not mp.mpf else 1
+                above, below = ([c * scale for c in side] for side in (above, below))
                 yield f"{name}_NUMERATOR", fit.doc, bits, above
                 yield f"{name}_DENOMINATOR", None, bits, below
             else:
@@ -305,14 +307,18 @@ def main():
         "",
         "# fmt: off",
     ]
-    for (name, doc), rows in itertools.groupby(sorted(tables()), lambda row: row[:2]):
+    for (name, doc), rows in itertools.groupby(
+        sorted(tables(), key=lambda row: row[0]), lambda row: row[:2]
+    ):
         lines.append(f"{name}: Table = {{")
         for _, _, bits, numbers in rows:
             text = ", ".join(f"{float(x):.9g}" if bits == 32 else repr(float(x)) for x in numbers)
             lines += textwrap.wrap(
-                f"    {bits}: ({text}),", 100, subsequent_indent=" " * 9, break_on_hyphens=False
+                f"    {bits}: ({text}{'' if numbers[1:] else ','}),",
+                100,
+                subsequent_indent=" " * 9,
+                break_on_hyphens=False,
             )
-            print(name, bits, len(numbers))
         lines += ["}", *([f'"""{doc}"""'] if doc else []), ""]
     TARGET.write_text("\n".join(lines))
 

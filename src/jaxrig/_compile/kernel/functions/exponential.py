@@ -28,6 +28,8 @@ from jaxrig._compile.kernel.graph import Node
 
 _LOG_2 = math.log(2)
 _TANH_SERIES_END = 0.625
+# The first and last floats whose exponentials are normal numbers, by size in bytes.
+_EXP_RANGE = {4: (-87.33654, 88.72283), 8: (-708.3964185322641, 709.782712893384)}
 
 
 class _Reduced(NamedTuple):
@@ -55,15 +57,8 @@ def _scaled(value: Node, bits: Node) -> Node:
     return from_bits(to_bits(value) + to_exponent(bits))
 
 
-def _saturated(value: Node, x: Node, log_of_two: float) -> Node:
-    """Puts in zero, infinity and NaN. `log_of_two` is to the base of the exponential."""
-    info = np.finfo(x.dtype)
-    # The floats just inside the range. Long doubles would not be portable.
-    low, high = (x.dtype.type(n * log_of_two) for n in (info.minexp, info.maxexp))
-    if float(low) < info.minexp * log_of_two:
-        low = np.nextafter(low, info.max)
-    if float(high) > info.maxexp * log_of_two or log_of_two == 1:
-        high = np.nextafter(high, info.min)
+def _saturated(value: Node, x: Node, low: float, high: float) -> Node:
+    """Zero below `low`, infinity above `high`, and NaN for NaN."""
     return (x < low).select(0, (x <= high).select(value, x + math.inf))
 
 
@@ -74,14 +69,15 @@ def exp_in_range(x: Node) -> Node:
 
 
 def exp(x: Node) -> Node:
-    return _saturated(exp_in_range(x), x, _LOG_2)
+    return _saturated(exp_in_range(x), x, *_EXP_RANGE[x.dtype.itemsize])
 
 
 def exp2(x: Node) -> Node:
     shifted = x + rounder(x)
     r = x - (shifted - rounder(x))
     value = horner(r, (1, *entry(coefficients.EXP2, x)))
-    return _saturated(_scaled(value, to_bits(shifted)), x, 1)
+    info = np.finfo(x.dtype)
+    return _saturated(_scaled(value, to_bits(shifted)), x, info.minexp, info.maxexp)
 
 
 def exp_of_sum(x: Node, x_tail: Node) -> Node:
@@ -97,7 +93,7 @@ def exp_of_sum(x: Node, x_tail: Node) -> Node:
 
 def _unless_tiny(value: Node, x: Node) -> Node:
     """For a function that begins as x, which keeps -0.0 and what halving would flush to zero."""
-    return (abs(x) < np.finfo(x.dtype).eps ** 2).select(x, value)
+    return (abs(x) < float(np.finfo(x.dtype).eps) ** 2).select(x, value)
 
 
 def expm1(x: Node) -> Node:
@@ -119,7 +115,7 @@ def _hyperbolic(size: Node, sign: int) -> Node:
     series, z = entry(coefficients.EXP, size), r * r
     even, odd = z * horner(z, series[::2]), fma(r * z, horner(z, series[1::2]), tail)
     if sign > 0:
-        return 2 * (value + fma(slope, head, fma(value, even, slope * odd)))
+        return 2 * (rising + fma(slope, head, fma(value, even, fma(slope, odd, falling))))
     return 2 * (fma(slope, head, value) + fma(value, even, slope * odd))
 
 

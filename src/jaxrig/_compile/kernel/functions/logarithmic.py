@@ -74,6 +74,14 @@ def log_in_range(x: Node) -> Node:
     return _combine(*_reduce(x))
 
 
+def split_log(x: Node) -> tuple[Node, Node]:
+    """`log_in_range` as a sum, whose second term is below 0.08 and holds all the error."""
+    k, f = _reduce(x)
+    high, low = entry(coefficients.LOG_2, x)
+    head = fma(k, high, f)
+    return head, fma(*_shortfall(f), fma(k, low, fma(k, high, -head) + f))
+
+
 def log(x: Node) -> Node:
     return _with_limits(log_in_range(x), x)
 
@@ -90,7 +98,7 @@ def log1p(x: Node) -> Node:
 
 
 def _long_log(x: Node) -> tuple[Node, Node]:
-    """`log_in_range` as a sum of two floats, with about ten more bits than one has.
+    """`log_in_range` as a sum of two floats, with about ten more bits than one float has.
 
     With t = 2 s, the series is t + t**3 (1/12 + ...). Each `_tail` is a rounding error.
     """

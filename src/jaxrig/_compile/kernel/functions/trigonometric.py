@@ -16,6 +16,7 @@ from jaxrig._compile.kernel.functions.arithmetic import (
     rounder,
     times_sign,
     to_bits,
+    two_product,
 )
 from jaxrig._compile.kernel.graph import Node
 
@@ -63,8 +64,9 @@ def tan(x: Node) -> Node:
     high, middle, low = entry(coefficients.HALF_PI, x)
     k = _quarter_turns(abs(x))
     exact = fma(k, -high, abs(x))
-    r = fma(k, -middle, exact)
-    r_tail = fma(k, -low, fma(k, -middle, exact - r))
+    step, step_tail = two_product(k, constant(-middle, x))
+    r = exact + step
+    r_tail = (exact - r) + step + fma(k, -low, step_tail)
     z = r * r
     rest = fma(r * z, polynomial(z, coefficients.TAN), fma(r_tail, z, r_tail))
     tangent = r + rest
@@ -89,7 +91,9 @@ def _arcsine_parts(x: Node) -> tuple[Node, Node, Node]:
 def asin(x: Node) -> Node:
     high, low, _ = entry(coefficients.HALF_PI, x)
     is_far, s, rest = _arcsine_parts(x)
-    return times_sign(is_far.select(fma(s, -2, high) + fma(rest, -2, low), s + rest), x)
+    head = fma(s, -2, high)
+    far = head + fma(rest, -2, fma(s, -2, high - head) + low)
+    return times_sign(is_far.select(far, s + rest), x)
 
 
 def acos(x: Node) -> Node:
