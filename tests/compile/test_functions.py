@@ -110,6 +110,7 @@ def edges(dtype):
     return np.concatenate([sizes, -sizes])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older JAX is inexact at some edges")
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if hasattr(jax.lax, name)])
 def test_edge_values_are_those_of_lax(name, dtype):
     arrays = np.array([*itertools.product(edges(dtype), repeat=1 + (name in BINARY))]).T
