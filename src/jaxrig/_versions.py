@@ -17,9 +17,6 @@ DROPS_BARRIERS_EARLY = _JAXLIB < (0, 11)
 EMPTY_SHARDS_CRASH = _JAXLIB < (0, 12, 1)
 """The compiler of 0.11.2 dies of SIGSEGV if `shard_map` is given an array with no elements."""
 
-HAS_SCALAR_LOG = _JAXLIB < (0, 12)
-"""XLA calls the C library for a float64 `log`, an element at a time."""
-
 CAN_TIE_RESULTS = _JAXLIB >= (0, 12)
 """Before, XLA does not vectorise a reduction with several results that holds a division."""
 
@@ -34,12 +31,8 @@ QUICKEST_CPU_COMPILE: Mapping[str, Any] = {"xla_backend_optimization_level": 0} 
 )
 """XLA's options for code that hardly runs. Its older emitters start faster, where it has them."""
 
-LIBRARY_FUSIONS_LACK = {
-    "sin": _JAXLIB < (0, 11),
-    "cos": _JAXLIB < (0, 11),
-    "log": _JAXLIB < (0, 10, 1),
-}
-"""Whether XLA cannot yet hand a large sum over this function to a vectorised library."""
+HAS_LIBRARY_SINES = _JAXLIB >= (0, 11)
+"""XLA can hand a large sum over `sin` or `cos` to a vectorised library."""
 
 
 def manual_axes(shard_map_params: Mapping[str, Any]) -> Any:

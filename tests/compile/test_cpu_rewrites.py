@@ -20,24 +20,15 @@ ANGLES = np.concatenate(
         np.arange(1, 49) * (np.pi / 4),
     ]
 )
-POSITIVE = np.concatenate(
-    [
-        RANDOM.uniform(0.5, 2, 6000),
-        2.0 ** RANDOM.uniform(-1021, 1023, 2000),
-        1 + RANDOM.normal(size=2048) * 1e-9,
-    ]
-)
 SPECIAL = np.resize([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, np.finfo(float).tiny], 64)
 
 
 def tuned(name, xs):
-    if name == "log":  # which stands in only on some jaxlibs
-        return np.asarray(jax.jit(cpu_rewrites._log)(xs))
     return np.asarray(jaxrig.map(getattr(jnp, name), xs.reshape(-1, 64), batch_size=2)).ravel()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "xs"), [("sin", ANGLES), ("cos", ANGLES), ("log", POSITIVE)])
+@pytest.mark.parametrize(("name", "xs"), [("sin", ANGLES), ("cos", ANGLES)])
 def test_within_two_units_in_the_last_place(name, xs):
     with mpmath.workdps(40):
         errors = [
@@ -47,7 +38,7 @@ def test_within_two_units_in_the_last_place(name, xs):
     assert max(errors) < 2
 
 
-@pytest.mark.parametrize("name", ["sin", "cos", "log"])
+@pytest.mark.parametrize("name", ["sin", "cos"])
 def test_special_values(name):
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(SPECIAL)
@@ -99,7 +90,3 @@ def test_products_lose_the_request_for_precision_and_keep_the_precision(dtype, s
         assert "HIGHEST" not in str(cpu_rewrites.apply(jax.make_jaxpr(jnp.dot)(a, b).jaxpr))
         found = jaxrig.map(jnp.dot, a, args=(b,))
     np.testing.assert_allclose(found, a.astype(np.longdouble) @ b, rtol=30 * np.finfo(dtype).eps)
-
-
-def test_subnormals_count_as_zero_as_in_xla():
-    np.testing.assert_array_equal(tuned("log", np.array([1e-310, 5e-324] * 32)), [-np.inf] * 64)
