@@ -1,6 +1,5 @@
 """Every workaround for a version of JAX, each with the version that ends it."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,17 +10,8 @@ _JAXLIB = jaxlib.version.__version_info__
 LAPACK_BATCHES_BLOCK = _JAXLIB < (0, 11, 2)
 """A large LAPACK batch waits on XLA's thread pool, which deadlocks if every thread runs one."""
 
-DROPS_BARRIERS_EARLY = _JAXLIB < (0, 11)
-"""XLA removes `optimization_barrier` before it fuses, unless that pass is turned off."""
-
 EMPTY_SHARDS_CRASH = _JAXLIB < (0, 12, 1)
 """The compiler of 0.11.2 dies of SIGSEGV if `shard_map` is given an array with no elements."""
-
-CAN_TIE_RESULTS = _JAXLIB >= (0, 12)
-"""Before, XLA does not vectorise a reduction with several results that holds a division."""
-
-RUNS_LOOPS_AS_THUNKS = _JAXLIB < (0, 12)
-"""Unless it is asked for one native function, XLA starts every fusion of a loop separately."""
 
 CACHE_HITS_WARN_OF_SIGILL = _JAXLIB < (0, 12)
 """XLA takes its own tuning hints for features that the processor lacks, and logs an error."""
@@ -38,9 +28,3 @@ HAS_LIBRARY_SINES = _JAXLIB >= (0, 11)
 def manual_axes(shard_map_params: Mapping[str, Any]) -> Any:
     """The axes of the mesh that a `shard_map` equation maps over. 0.10.2 renamed the parameter."""
     return shard_map_params.get("newly_manual_axes") or shard_map_params["manual_axes"]
-
-
-def xla_metadata_call() -> Any:
-    """0.11 gave it a new home."""
-    home = "scheduling_groups" if _JAXLIB < (0, 11) else "xla_metadata"
-    return importlib.import_module(f"jax.experimental.{home}").xla_metadata_call

@@ -22,7 +22,7 @@ from fit_workloads import problems
 
 import jaxrig
 from jaxrig import kernels
-from jaxrig._compile import fusing
+from jaxrig._compile import backends
 from jaxrig._parallel import dispatch, traces
 from jaxrig._triton import gpus, launches
 
@@ -112,7 +112,7 @@ def program_of(name):
 
 def generated(name):
     program = program_of(name)
-    kernel = fusing.fused(program, "triton").kernel
+    kernel = backends.of(program, "triton").kernel
     types = [jax.ShapeDtypeStruct((ITEMS, *x.shape), x.dtype) for x in program.item_types]
     types += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.const_types]
     gpu = gpus.Gpu("cuda", "", None)

@@ -3,18 +3,18 @@
 import itertools
 
 import jax
-import mini_printer
 import numpy as np
 import pytest
 from mpmath import mp
 
+import jaxrig
 from jaxrig._compile.kernel.functions import FUNCTIONS
 
 pytestmark = [pytest.mark.cpu, pytest.mark.parametrize("dtype", [np.float32, np.float64])]
 
 
 def evaluate(name, *arrays):
-    return mini_printer.evaluate(name, *arrays)
+    return np.asarray(jaxrig.map(lambda xs: getattr(jax.lax, name)(*xs), arrays, lowering="lanes"))
 
 
 NUM_DRAWS = 150

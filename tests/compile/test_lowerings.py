@@ -1,6 +1,5 @@
 """The `lowering` option: what `auto` chooses, what a name demands, and that all else still works."""
 
-import functools
 import inspect
 
 import jax
@@ -10,11 +9,7 @@ import pytest
 from jax import lax
 
 import jaxrig
-from jaxrig import _versions
-from jaxrig._compile import executables
 from jaxrig._compile.kernel import formulas
-from jaxrig._compile.lanes import evaluate
-from jaxrig._hardware import cpu
 
 MANY = np.linspace(0.1, 0.9, 2**14)
 
@@ -86,21 +81,6 @@ def test_auto_keeps_to_vmap_where_the_call_asks_for_it():
     for setting in ({"deterministic": True}, {"compiler_tuning": False}):
         with jaxrig.override(**setting):
             assert jaxrig.explain(decay, MANY).lowering == "vmap"
-
-
-@pytest.mark.slow
-@pytest.mark.cpu
-def test_a_bulky_state_takes_fewer_lanes_but_enough_for_simd_sines(monkeypatch):
-    def lanes(step):
-        def fn(x):
-            return jax.lax.fori_loop(
-                0, 99, lambda _, xs: [*map(step, xs)], [x + i for i in range(50)]
-            )
-
-        return jaxrig.explain(fn, MANY, lowering="lanes").batch_size
-
-    monkeypatch.setattr(cpu, "features", frozenset)
-    assert (lanes(jnp.square), lanes(jnp.sin)) == (16, 32)
 
 
 @pytest.mark.cpu
@@ -217,62 +197,6 @@ def test_a_nan_is_traced_to_its_item(lowering):
     assert caught.value.report.item == 2
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """The optimised HLO of each executable that jaxrig builds."""
-    texts, build = [], executables.build
-
-    def watched(*args):
-        executable = build(*args)
-        texts.append(executable.call.as_text())
-        return executable
-
-    monkeypatch.setattr(executables, "build", watched)
-    return texts
-
-
-@pytest.mark.cpu
-@pytest.mark.skipif(not _versions.CAN_TIE_RESULTS, reason="needs JAX 0.12")
-def test_xla_computes_a_step_once_for_all_of_its_results(compiled):
-    def fn(x):
-        def step(_, state):
-            shared = (state[0] * state[1] + 0.123) * state[2]
-            return shared + state[1], shared - state[2], shared * x
-
-        return lax.fori_loop(0, 99, step, (x, x, x))
-
-    jaxrig.map(fn, MANY, lowering="lanes")
-    assert "".join(compiled).count("constant(0.123)") == 1
-
-
-@pytest.mark.cpu
-@pytest.mark.skipif(not _versions.RUNS_LOOPS_AS_THUNKS, reason="JAX 0.12 does it unasked")
-@pytest.mark.parametrize(
-    ("step", "size", "is_native"),
-    [
-        (jnp.sin, 40, True),
-        (lambda y: y.at[y.argmax()].set(y @ y / 99), 40, True),
-        (jnp.sin, 10_000, False),
-        (jnp.sort, 40, False),
-        (lambda y: y.at[(y * 9).astype(int)].set(0.5), 40, False),
-        (lambda y: jnp.linalg.solve(spread(y[0], 40), y), 40, False),
-        (lambda y: jax.pure_callback(np.flip, y, y), 40, False),
-    ],
-)
-@pytest.mark.slow
-def test_one_native_function_is_asked_for_where_it_can_be_had(
-    compiled, capfd, step, size, is_native
-):
-    def fn(x, unread):
-        steps = 3 + unread - unread  # XLA finds late that this is not needed
-        return lax.fori_loop(0, steps, lambda _, y: step(y), x * jnp.linspace(1, 0, size))
-
-    found = jaxrig.map(fn, MANY[:4], args=(5,), batch_size=1)
-    np.testing.assert_allclose(found, [fn(x, 5) for x in MANY[:4]], rtol=1e-5)
-    assert any('inlineable="false"' in text for text in compiled) == is_native
-    assert not capfd.readouterr().err
-
-
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_a_long_float32_sum_keeps_its_digits():
@@ -287,12 +211,13 @@ def test_a_long_float32_sum_keeps_its_digits():
 
 @pytest.mark.cpu
 @pytest.mark.slow
-def test_auto_falls_back_if_a_rule_or_xla_fails(monkeypatch):
+def test_auto_falls_back_if_a_rule_fails(monkeypatch):
     def fail(*_, **__):
-        raise jax.errors.JaxRuntimeError("no such thing")
+        raise TypeError("no such thing")
 
-    for table, name in ((formulas.FORMULAS, "square"), (evaluate.OPERATIONS, "tan")):
-        monkeypatch.setitem(table, name, fail)
-        fn = functools.partial(lambda name, x: getattr(jnp, name)(decay(x)), name)
-        assert "no such thing" in jaxrig.explain(fn, MANY).reasons[-1]
-        np.testing.assert_allclose(jaxrig.map(fn, MANY), getattr(np, name)(plain_decay(MANY)))
+    def fn(x):
+        return jnp.square(decay(x))
+
+    monkeypatch.setitem(formulas.FORMULAS, "square", fail)
+    assert "no such thing" in jaxrig.explain(fn, MANY).reasons[-1]
+    np.testing.assert_allclose(jaxrig.map(fn, MANY), np.square(plain_decay(MANY)))

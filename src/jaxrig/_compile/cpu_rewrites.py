@@ -52,12 +52,6 @@ def apply(jaxpr: Jaxpr) -> Jaxpr:
     return rewritten
 
 
-def stand_in(name: str, dtype: Any) -> Callable[[jax.Array], jax.Array] | None:
-    """For the elementwise primitive of this name, if it has one."""
-    found = {original.name: primitive for original, primitive in _STAND_INS.items()}.get(name)
-    return found.bind if found and dtype == np.float64 else None
-
-
 def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
     """`cholesky` and `eigh` begin with `x + x.T`.
 

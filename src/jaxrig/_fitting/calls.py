@@ -9,6 +9,7 @@ import jax
 
 from jaxrig import _fork, _interrupts, _jax_internals, _versions
 from jaxrig._compile import executables, lowering
+from jaxrig._compile.target import hurried
 from jaxrig._config import state
 from jaxrig._config.api import override
 from jaxrig._errors import did_you_mean, warn
@@ -85,11 +86,11 @@ def once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 def once_only(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`once` for a program that hardly runs, and so is not worth optimising."""
-    token = lowering.hurried.set(True)
+    token = hurried.set(True)
     try:
         return once(fn, *args)
     finally:
-        lowering.hurried.reset(token)
+        hurried.reset(token)
 
 
 def _compiler_options(args: PyTree) -> tuple[tuple[str, Any], ...]:
@@ -100,7 +101,7 @@ def _compiler_options(args: PyTree) -> tuple[tuple[str, Any], ...]:
     functions = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Frozen))
     costs = [node.computation.cost for node in functions if isinstance(node, Frozen)]
     options = lowering.safe_options(platform, (name for x in costs for name in x.primitives))
-    is_hurried = lowering.hurried.get()
+    is_hurried = hurried.get()
     if platform == "cpu" and state.current("compiler_tuning") and (is_hurried or _is_small(args)):
         options |= _versions.QUICKEST_CPU_COMPILE
     return tuple(lowering.without_users_flags(options).items())

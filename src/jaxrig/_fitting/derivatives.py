@@ -11,7 +11,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
-from jaxrig._compile.kernel.indexing import MOVES
+from jaxrig._compile.kernel import moves
+from jaxrig._compile.kernel.arrays import Unrolled
+from jaxrig._compile.kernel.graph import Graph
+from jaxrig._compile.kernel.nests import Nests
 from jaxrig._fitting import calls
 from jaxrig._fitting.parameters import ParameterLayout
 from jaxrig._fitting.solver.search import Bounds
@@ -127,18 +130,20 @@ def _singly(model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayout
 def _with_scalar_parameters(model: Frozen, layout: ParameterLayout) -> tuple[Jaxpr, list[int]]:
     """Its jaxpr with a further input for each `p[i]` that it reads, and their places."""
     jaxpr = model.computation.jaxpr
-    leaves = jax.tree.leaves(layout.numbered)
+    nests = Nests(Graph(), is_serial=False, has_buffers=False)
+    leaves = [
+        Unrolled.of_constant(nests.graph, np.asarray(x)) for x in jax.tree.leaves(layout.numbered)
+    ]
     known: dict[Any, Any] = dict(zip(jaxpr.invars[len(model.captured) :], leaves, strict=False))
     picked: dict[Var, int] = {}
     eqns = []
     for eqn in jaxpr.eqns:
-        move = MOVES.get(eqn.primitive.name)
+        move = moves.RULES.get(eqn.primitive.name) if eqn.invars else None
         if move and all(isinstance(x, Var) and x in known for x in eqn.invars):
-            moved = move(*(known[x] for x in eqn.invars), **eqn.params)
-            results = list(map(np.asarray, moved if eqn.primitive.multiple_results else [moved]))
+            results = move(nests, eqn, *(known[x] for x in eqn.invars))
             known.update(zip(eqn.outvars, results, strict=True))
-            if not any(y.ndim for y in results):
-                picked.update(zip(eqn.outvars, map(int, results), strict=True))
+            if not any(y.shape for y in results):
+                picked.update(zip(eqn.outvars, (int(y.scalar.known) for y in results), strict=True))
                 continue
         eqns.append(eqn)
     return jaxpr.replace(invars=[*jaxpr.invars, *picked], eqns=eqns), list(picked.values())

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._compile import lowering
-from jaxrig._compile.lowering import CompileTarget
+from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import key_order, modules
 from jaxrig._nans import api as nans

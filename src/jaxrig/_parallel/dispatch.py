@@ -19,13 +19,12 @@ from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import debugging, lowerings, memory, meshes, sizes, traces
 from jaxrig._parallel.cluster import division
-from jaxrig._parallel.host import buffers, direct, workers
+from jaxrig._parallel.host import buffers, direct, native, workers
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.plan import Plan, Route, Task
 from jaxrig._parallel.traced import callers_mesh, computation
 from jaxrig._parallel.traces import Trace
-from jaxrig._triton.gpus import describe_error
 
 # As the work that one core does meanwhile: an H100 takes about 2.4 us to launch a kernel in a loop,
 # and 0.8 ns to give a byte to the host.
@@ -112,23 +111,13 @@ class _Planner:
     ) -> None:
         self._job, self._trace, self._at_once, self._devices = job, trace, at_once, devices
         self._program, self._cost = trace.program, trace.program.cost
-        self._options, self._is_lowering_given = options, options.lowering is not None
-        self._use(lowerings.choose(job, options, trace, devices[0]))
+        self.lowering, self._why_lowered = lowerings.choose(job, options, trace, devices[0])
+        self._options = options._replace(lowering=self.lowering)
 
     def plan(self) -> Plan:
         through_host = buffers.pass_through_host(self._cost, self._options, self._devices[0])
         memory.check_results(self._at_once, self._program.result_bytes, through_host)
-        try:
-            return self._direct() or self._fit_in_memory(self._in_chunks())
-        except jax.errors.JaxRuntimeError as error:
-            if self.lowering != "lanes" or self._is_lowering_given:
-                raise
-            self._use(lowerings.rejected("lanes", f"XLA fails with {describe_error(error)}"))
-            return self.plan()
-
-    def _use(self, choice: lowerings.Choice) -> None:
-        self.lowering, self._why_lowered = choice
-        self._options = self._options._replace(lowering=choice.lowering)
+        return self._direct() or self._fit_in_memory(self._in_chunks())
 
     def _new_plan(self, *fields: Any, reasons: Sequence[str], **more: Any) -> Plan:
         more |= {"lowering": self.lowering, "_program": self._program}
@@ -149,11 +138,11 @@ class _Planner:
         rows = is_allowed and sizes.one_batch(self._program, options, job.length, on_accelerator)
         if not rows:
             return None
-        need = direct.working_memory(self._program, job, self.lowering, rows, device)
+        plan = self._new_plan("queue", (device,), 1, rows, rows, reasons=[reason], route="direct")
+        need = direct.working_memory(self._program, job, plan)
         if need > memory.limit(options.max_memory, device, need):
             return None
-        sized = ("queue", (device,), 1, rows, rows)
-        return self._new_plan(*sized, reasons=[reason], working_memory=need, route="direct")
+        return dataclasses.replace(plan, working_memory=need)
 
     def _suits_one_accelerator(self) -> bool:
         job, options, cost, devices = self._job, self._options, self._cost, self._devices
@@ -227,7 +216,10 @@ class _Planner:
         device = meshes.local(plan.devices)[0]
         results = self._at_once * self._program.result_bytes * hardware.is_accelerator(device)
         while True:
-            need = workers.working_memory(self._program, plan, args)
+            if native.is_used(plan):
+                need = native.working_memory(self._program, plan)
+            else:
+                need = workers.working_memory(self._program, plan, args)
             bound = memory.limit(options.max_memory, device, need, reserved=results)
             if need <= bound:
                 return dataclasses.replace(plan, working_memory=need)

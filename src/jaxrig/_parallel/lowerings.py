@@ -6,25 +6,30 @@ from typing import NamedTuple
 import jax
 
 from jaxrig import _jax_internals
-from jaxrig._compile import fusing, lowering
-from jaxrig._compile.lowering import CompileTarget
+from jaxrig._compile import backends
+from jaxrig._compile.program import Program
+from jaxrig._compile.target import CompileTarget, kernels_gpu
 from jaxrig._compile.triton import check
 from jaxrig._config import state
 from jaxrig._errors import ConfigError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import debugging, memory, meshes, sizes, traces
+from jaxrig._parallel import debugging, memory, meshes, traces
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.traces import Trace
 from jaxrig._triton import gpus
 
-_LEAST_ITEMS_PER_CORE = 16  # with fewer, the cores do better to take the items singly
+_LEAST_BATCH_SIZE = 16  # whoever asks for less wants vmap's batches
+_HIDDEN_LOOPS = frozenset(("random_gamma", "random_poisson"))
+_CALLS = 10  # that a job is taken to be repeated, when its running is weighed against compiling
 
+_LARGEST_FOR_TRITON = 3300  # operations
 _SIZE_THAT_ONE_RUN_REPAYS = 10
+_THREAD_WORK_PER_LAUNCH = 1000
 
 _REASONS = {
-    "lanes": "fn's small axes are unrolled, so that each step is a vector over the items.",
+    "lanes": "fn is one native kernel, loops included, which is quick to compile.",
     "triton": "fn is one generated Triton kernel, loops included.",
 }
 
@@ -42,19 +47,24 @@ def choose(job: Job, options: Options, trace: Trace, device: Device) -> Choice:
     if options.lowering:
         _require(options.lowering, job, options, trace, device)
         return Choice(options.lowering, "lowering was given.")
-    if not fusing.has_steps(trace.program):
-        return _STRAIGHT
     is_aimed = gpus.target.get() and _jax_internals.is_transforming()
     name = "triton" if is_aimed or hardware.is_accelerator(device) else "lanes"
-    reason = _against(name, job, options, trace, device) or fusing.objection(trace.program, name)
-    reason = reason or _too_short(name, job, trace)
+    if not _has_steps(trace.program):
+        return _STRAIGHT
+    reason = _against(name, job, options, trace, device)
+    if not reason and (obstacle := backends.obstacle(trace.program, name)):
+        reason = f"it cannot express {obstacle}"
+    reason = reason or (_slower_on_gpu if name == "triton" else _slower_on_cpu)(job, trace.program)
     if not reason and name == "triton" and (reason := _fault(job, options, trace, device)):
         warn(f"The Triton kernel that was generated for fn is not used: {reason}.")
-    return rejected(name, reason) if reason else Choice(name, _REASONS[name])
+    if reason:
+        return Choice("vmap", f"lowering={name!r} is not used: {reason}.")
+    return Choice(name, _REASONS[name])
 
 
-def rejected(name: str, reason: str) -> Choice:
-    return Choice("vmap", f"lowering={name!r} is not used: {reason}.")
+def _has_steps(program: Program) -> bool:
+    cost = program.cost
+    return bool(cost.launches or cost.lapack_work or cost.primitives & _HIDDEN_LOOPS)
 
 
 def _require(name: str, job: Job, options: Options, trace: Trace, device: Device) -> None:
@@ -67,7 +77,7 @@ def _require(name: str, job: Job, options: Options, trace: Trace, device: Device
         raise ValueError(f"{refusal} under a mesh, or with sharded data in args. {mend}")
     keeps_order = options.reduce and state.current("deterministic")  # as in `traced.computation`
     program = trace.program.unhoisted() if keeps_order else trace.program
-    if isinstance(found := fusing.attempt(program, name), str):
+    if found := backends.obstacle(program, name):
         raise ValueError(f"{refusal}: it cannot express {found}. {mend}")
     if name == "triton" and (reason := _fault(job, options, trace, device)):
         raise ValueError(f"{refusal}: {reason}. {mend}")
@@ -84,7 +94,7 @@ def _against(name: str, job: Job, options: Options, trace: Trace, device: Device
         or not jax.sharding.get_abstract_mesh().empty
     ):
         return "the call is part of another parallel computation"
-    if options.batch_size and options.batch_size < _LEAST_ITEMS_PER_CORE:
+    if options.batch_size and options.batch_size < _LEAST_BATCH_SIZE:
         return "batch_size is too small for it"
     if "jaxrig_kernel" in program.cost.primitives and state.current("kernels") != "auto":
         return "fn calls a kernel that the kernels setting requires"
@@ -94,29 +104,40 @@ def _against(name: str, job: Job, options: Options, trace: Trace, device: Device
         return _without_triton(job, options, device)
     if not state.current("compiler_tuning"):
         return "compiler_tuning is off"
-    if is_traced:
-        return "under a transformation, XLA cannot be given the options that it needs"
-    if options.backend in ("shard_map", "pmap") and not options.reduce:
-        return "with the options that it needs, only the queue backend can be interrupted"
-    if job.length < _LEAST_ITEMS_PER_CORE * max(2, state.current("cores")):
-        return "there are too few items to fill the lanes"
-    if lowering.hurried.get() or sizes.is_below(sizes.TINY_WORK, program.cost, job.length):
-        return "the job is too small to repay it"
     return None
 
 
-def _too_short(name: str, job: Job, trace: Trace) -> str | None:
-    """The more operations there are to compile, the more often each must run."""
-    flat = fusing.fused(trace.program, name).flat
-    if job.length * flat.likely_work < flat.size**3 / _SIZE_THAT_ONE_RUN_REPAYS**2:
-        return f"the job is too short to repay compiling {flat.size:,} operations"
+def _slower_on_cpu(job: Job, program: Program) -> str | None:
+    share = math.ceil(job.length / state.current("cores"))
+    ours, xlas = (backends.of(program, name).estimate(share) for name in ("lanes", "vmap"))
+    if (
+        ours.compiling + _CALLS * share * ours.each_item
+        <= xlas.compiling + _CALLS * share * xlas.each_item
+    ):
+        return None
+    if ours.each_item > xlas.each_item:
+        return "XLA is likely to run it faster"
+    return "the job is too short to repay compiling it"
+
+
+def _slower_on_gpu(job: Job, program: Program) -> str | None:
+    kernel = backends.of(program, "triton").kernel
+    size, work = kernel.flat.size, kernel.flat.likely_work
+    if size > _LARGEST_FOR_TRITON:
+        return f"its {size:,} operations would take too long to compile"
+    # One thread may go along long vectors, if that takes less time than XLA's launches would.
+    is_brief = work < _THREAD_WORK_PER_LAUNCH * program.cost.launches
+    if kernel.has_long_vectors and not (kernel.source.widest == 1 and is_brief):
+        return "XLA is as fast for vectors of this length"
+    if job.length * work < size**3 / _SIZE_THAT_ONE_RUN_REPAYS**2:
+        return f"the job is too short to repay compiling {size:,} operations"
     return None
 
 
 def _without_triton(job: Job, options: Options, device: Device) -> str | None:
     if state.current("kernels") == "xla":
         return "the kernels setting is 'xla'"
-    if (gpu := lowering.kernels_gpu(device)) is None:
+    if (gpu := kernels_gpu(device)) is None:
         return f"it needs a GPU, or kernels='interpret', and the device is a {device.platform}"
     if gpu == gpus.attached():
         devices = job.layout.devices if job.layout else options.devices

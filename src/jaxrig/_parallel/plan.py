@@ -6,7 +6,7 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 from jaxrig import _tables
-from jaxrig._compile import fusing
+from jaxrig._compile import backends
 from jaxrig._compile.program import Program
 from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
@@ -54,10 +54,8 @@ class Plan:
 
     @property
     def source(self) -> str | None:
-        """The kernel for "triton", a listing of the flat program for "lanes", or else `None`."""
-        if self.lowering == "vmap" or self._program is None:
-            return None
-        return fusing.fused(self._program, self.lowering).source
+        """The kernel for "triton", a listing of the kernel program for "lanes", or else `None`."""
+        return backends.of(self._program, self.lowering).source if self._program else None
 
     def __repr__(self) -> str:
         rows = [

@@ -3,10 +3,9 @@
 import math
 
 from jaxrig import _versions
-from jaxrig._compile import fusing, lowering
+from jaxrig._compile import backends, lowering
 from jaxrig._compile.program import Program
 from jaxrig._config import state
-from jaxrig._hardware import cpu
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.options import Options
 
@@ -19,9 +18,7 @@ NOMINAL_WORKERS = 16  # under `deterministic`, no size may depend on the real nu
 # Ctrl-C waits for a batch, so none should take much over a tenth of a second.
 _LONGEST_CPU_BATCH = 300_000_000
 _LONGEST_ACCELERATOR_BATCH = 500_000_000_000
-_LANES = 64
-_BULKY_LANE_BYTES = 2**14
-_BULKY_STATE = 48  # variables, of which the lanes hold two copies in the nearest cache
+_TICKS_OF_A_CALL = 2_000_000  # that hides XLA's start of a native kernel, and its last lanes' wait
 _LARGEST_CPU_BATCH = 4096
 _LARGEST_SCAN_BATCH = 512
 # Of a batch's largest intermediate: the least that keeps an accelerator busy, and the most.
@@ -37,7 +34,6 @@ _SLICE_BYTES = 64 * 2**20
 _FEW_SIZES = (256, 8192)  # of chunks, so that a new length seldom needs a new executable
 _CHUNK_WORK = 100_000_000  # hides the dispatch of a chunk
 _QUEUE_CHUNK_BYTES = (2**18, 2**22)  # every chunk is copied whole, however few items it holds
-_LEAST_LANES_CHUNK_BYTES = 2**21  # fused loops do far more work in the time of a dispatch
 _CHUNKS_PER_WORKER = 4  # at the least, since the last ones are only partly filled
 _MESH_CHUNK_BYTES = 2**24
 _LOOP_CHUNK_BYTES = 2**28
@@ -52,8 +48,10 @@ def batch_size(program: Program, options: Options, on_accelerator: bool) -> tupl
     if reason := _why_singly(program, cost, on_accelerator):
         return 1, reason
     if options.lowering == "lanes" and not on_accelerator:
-        reason = "A batch fills the vector lanes several times, and its variables the cache."
-        return _lanes(program), reason
+        layout = backends.of(program, "lanes").native.layouts.choose(_LARGEST_CPU_BATCH)
+        rows = min(_TICKS_OF_A_CALL / (layout.ticks + 1), CPU_CACHE_BYTES / _row_bytes(program))
+        reason = "A batch is one call of the native kernel."
+        return max(layout.items, round_down(min(rows, _LARGEST_CPU_BATCH))), reason
     if on_accelerator or options.lowering == "triton":
         most = _ACCELERATOR_BATCH_BYTES[1] / cost.largest_intermediate
         batch = min(most, _longest_batch(program, options))
@@ -78,17 +76,6 @@ def batch_size_in_step(program: Program) -> int:
     return round_down(_MESH_CHUNK_BYTES / program.cost.largest_intermediate)
 
 
-def _lanes(program: Program) -> int:
-    """With fewer than four of the CPU's vectors of float64, a loop may not be vectorised."""
-    flat = fusing.fused(program, "lanes").flat
-    state = flat.varying.intersection(flat.nexts)
-    if len(state) > _BULKY_STATE or flat.vector_bytes > _BULKY_LANE_BYTES:
-        # The SIMD forms of sin and cos are several times faster, and need 32 elements.
-        has_waves = any(node.op in ("sin", "cos") for node in flat.varying)
-        return 32 if has_waves or "avx512f" in cpu.features() else 16
-    return _LANES
-
-
 def _why_singly(program: Program, cost: Cost, on_accelerator: bool) -> str | None:
     if cost.must_go_singly:
         return "Items go one by one: a batch would change fn's effects or rbg draws."
@@ -106,6 +93,8 @@ def one_batch(program: Program, options: Options, length: int, on_accelerator: b
         return None
     if on_accelerator:
         return length if length <= _longest_batch(program, options) else None
+    if options.lowering == "lanes":  # a kernel takes any number of items
+        return length if is_below(TINY_WORK, cost, length) else None
     rows = next((rows for rows in _FEW_SIZES if rows >= length), None)
     return rows if rows and is_below(TINY_WORK, cost, rows) else None
 
@@ -114,11 +103,11 @@ def on_cpu(
     program: Program, options: Options, length: int, backend: str, workers: int
 ) -> tuple[int, int, str]:
     """The sizes of a batch and a chunk, and the reason."""
-    cost = program.cost
-    row_bytes = max(1, program.item_bytes + program.result_bytes)
+    cost, row_bytes = program.cost, _row_bytes(program)
+    if backend == "queue" and options.lowering == "lanes":
+        return _for_native_workers(program, options, _share(length, workers))
     if backend == "queue":
         least, most = _QUEUE_CHUNK_BYTES
-        least = _LEAST_LANES_CHUNK_BYTES if options.lowering == "lanes" else least
         chunk_bytes = min(max(_CHUNK_WORK / (cost.work + 1) * row_bytes, least), most)
         turns = 1 if workers == 1 or is_below(BRIEF_WORK, cost, length) else _CHUNKS_PER_WORKER
         longer = max(_FEW_SIZES[-1], round_up(length / (workers * turns)))
@@ -130,13 +119,22 @@ def on_cpu(
     batch, reason = batch_size(program, options, on_accelerator=False)
     if options.batch_size:
         batch = min(batch, _share(length, workers))
-    elif options.lowering != "vmap":  # fewer lanes would be no faster, and are compiled worse
-        batch = min(batch, rows, max(_LANES, round_up(length / workers)))
     elif workers == 1 and is_below(TINY_WORK / 4, cost, min(batch, rows)):
         batch = min(batch, rows)  # computing padding costs less than compiling for each length
     else:
         # A long item holds up its whole batch, so uneven work is cut finer.
         batch = min(batch, rows, _share(length / (32 if cost.is_uneven else 1), workers))
+    return batch, math.ceil(rows / batch) * batch, reason
+
+
+def _for_native_workers(program: Program, options: Options, share: int) -> tuple[int, int, str]:
+    """They neither copy nor pad a chunk, so only the work in it counts."""
+    batch, reason = min(options.batch_size or 0, share), "batch_size was given."
+    if not batch:
+        batch = backends.of(program, "lanes").native.layouts.choose(share).items
+        reason = "Each item of a batch has a vector lane."
+        reason = reason if batch > 1 else "Items go one by one, with vectors along their data."
+    rows = min(round_down(_MESH_CHUNK_BYTES / _row_bytes(program)), share)
     return batch, math.ceil(rows / batch) * batch, reason
 
 
@@ -146,8 +144,9 @@ def on_accelerator(
     """The same, given how many of an item's bytes come from the host."""
     # A loop's launches are paid for by the batch, which repays a longer wait for its items.
     upload = _LOOP_CHUNK_BYTES if program.cost.launches else PIECE_BYTES
-    row_bytes = max(1, program.item_bytes + program.result_bytes)
-    rows = round_down(min(upload / max(1, sent_bytes), _ACCELERATOR_CHUNK_BYTES / row_bytes))
+    rows = round_down(
+        min(upload / max(1, sent_bytes), _ACCELERATOR_CHUNK_BYTES / _row_bytes(program))
+    )
     rows = min(rows, _share(length, workers))
 
     batch, reason = batch_size(program, options, on_accelerator=True)
@@ -196,6 +195,10 @@ def round_down(size: float) -> int:
     return 1 << (max(1, int(size)).bit_length() - 1)
 
 
+def _row_bytes(program: Program) -> int:
+    return max(1, program.item_bytes + program.result_bytes)
+
+
 def _share(length: float, workers: int) -> int:
     """A worker's items. A batch's width can change the last bits of its results."""
     return round_up(length / (NOMINAL_WORKERS if state.current("deterministic") else workers))
@@ -204,7 +207,8 @@ def _share(length: float, workers: int) -> int:
 def _longest_batch(program: Program, options: Options) -> float:
     """On an accelerator, where one narrower than what keeps it busy would end no sooner."""
     busy, work = _ACCELERATOR_BATCH_BYTES[0] / program.cost.largest_intermediate, program.cost.work
-    if options.lowering == "triton" and (kernel := fusing.fused(program, "triton").kernel):
+    if options.lowering == "triton":
+        kernel = backends.of(program, "triton").kernel
         busy = _BUSY_KERNEL_THREADS * kernel.source.items / (32 * kernel.source.warps)
         work = kernel.flat.work_of_long_loops
     return max(busy, _LONGEST_ACCELERATOR_BATCH / (work + 1))

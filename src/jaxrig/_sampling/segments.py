@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrig import _jax_internals, _peers
-from jaxrig._compile import lowering
+from jaxrig._compile.target import hurried
 from jaxrig._config import state
 from jaxrig._errors import CheckpointError
 from jaxrig._hardware import memory
@@ -64,7 +64,7 @@ class Run:
                 # If this fails, so will the first segment, in the caller's thread.
                 pool.submit(state.carry_scope(self._compile_segment), trace, job.length)
                 is_light = trace.program.cost_with_prologue.work < _LIGHT_WORK
-                stack.callback(lowering.hurried.reset, lowering.hurried.set(is_light))
+                stack.callback(hurried.reset, hurried.set(is_light))
             started: Chain = self._map(
                 _STARTS[self._is_whitened], chain.start, chains, self._frozen
             )

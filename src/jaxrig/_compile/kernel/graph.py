@@ -1,4 +1,4 @@
-"""The variables and loops of a flat program, and the builder that simplifies them as they are made.
+"""The variables and loops of a kernel program, and the graph that shares and simplifies them.
 
 Every operation is pure and defined for any operands. So equal ones are one node, each belongs to
 the outermost loop that holds its operands, and both sides of a branch can be computed. Only loops
@@ -10,39 +10,27 @@ is made, and because tracing thousands of scalar equations would take longer tha
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import operator
+import itertools
+import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrig._compile.kernel import bounds
+from jaxrig._compile.kernel.simplify import COMPARISONS, simplify
+
 _MOST_NODES = 100_000
-
-_COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
-_NEUTRAL_BOUNDS = {"min": np.inf, "max": -np.inf}
+_INDEX = np.dtype(np.int32)
 
-# Where NumPy's result is XLA's. That is enough to resolve every static index.
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{op: getattr(operator, op) for op in _COMPARISONS},
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "max": np.maximum,
-    "min": np.minimum,
-    "select": np.where,
-}
-
-_STORED = frozenset(("constant", "input", "carry", "final", "stacked"))
-"""The vectors that `take` must read. It computes an element of any other."""
+BUFFERS = frozenset(("constant", "input", "carry", "final", "stacked"))
+"""The vectors that `take` must read. Any other is a formula, of which it computes an element."""
 
 
 class Unsupported(Exception):
-    """What a flat program cannot express, as a phrase such as "an array with two long axes"."""
+    """What a kernel program cannot express, as a phrase such as "sorting 30 elements"."""
 
 
 def _operator(op: str, *, is_reflected: bool = False) -> Callable[[Node, Any], Node]:
@@ -61,11 +49,12 @@ class Node:
     Beside the elementwise operations, `op` is one of:
         constant: the NumPy scalar or vector in `detail`.
         input: all elements of the input whose place is `detail`, as a vector.
-        take: the elements of a vector at an index, which is in range.
+        iota: the index along an array's long axis. `detail` says which of them, counting from 0.
+        take: the elements of a buffer at an index. Out of range, they may have any value.
         reduce: a vector's elements combined. `detail` is the operation and their number.
         counter, carry: the number of a loop's step, and a part of its state.
         final: a carry after its loop.
-        stacked: the vector of a value at each step of the loop `detail`, and where each one goes.
+        stacked: a scalar or a buffer from each step of the loop `detail`, and its row.
         key: the two words of a random key, which no back end sees.
     """
 
@@ -73,6 +62,8 @@ class Node:
     op: str
     operands: tuple[Node, ...]
     dtype: np.dtype[Any]
+    extents: tuple[int, ...]
+    """The size of each long axis along which it varies, and 0 for any other before the last."""
     length: int
     """0 for a scalar. Scalars broadcast against vectors."""
     scope: Loop
@@ -80,11 +71,13 @@ class Node:
     """How many loops must run, one after another, before it can be computed."""
     number: int
     detail: Any = None
+    bounds: bounds.Bounds | None = None
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", is_reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_reflected=True)
+    __floordiv__, __mod__ = _operator("div"), _operator("rem")  # Python's, unless it is negative
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right_logical")
@@ -123,6 +116,20 @@ class Node:
         """Its value if it is a constant scalar, and otherwise `None`."""
         return self.detail if self.op == "constant" and not self.length else None
 
+    def is_within(self, size: int) -> bool:
+        """Whether it is proven to be an index into this many elements."""
+        return self.bounds is not None and self.bounds[0] >= 0 and self.bounds[1] < size
+
+
+class Write(NamedTuple):
+    """Replaces a window of a buffer by a scalar or by another buffer, if `mask` holds."""
+
+    corner: Node
+    source: Node
+    mask: Node
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Loop:
@@ -138,7 +145,11 @@ class Loop:
     goes_on: Node | None = None
     starts: dict[Node, Node] = dataclasses.field(default_factory=dict)
     nexts: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    writes: dict[Node, list[Write]] = dataclasses.field(default_factory=dict)
+    """For a carry that is changed in place, when all else in a step is done."""
     stage: int = 0
+    reductions: dict[Node, str] | None = None
+    """If its steps may run side by side: the operation that combines each carry's parts."""
 
     def __post_init__(self) -> None:
         self.depth: int = self.parent.depth + 1 if self.parent else 0
@@ -147,9 +158,11 @@ class Loop:
 class Graph:
     def __init__(self) -> None:
         self.root = Loop()
+        self.stored: Callable[[Node, int], Node | None] = lambda formula, stage: None
+        """Finds a formula's elements in a buffer that is ready by a stage."""
         self._count = 0
         self._nodes: dict[Hashable, Node] = {}
-        self._taken: dict[tuple[Node, Node], Node] = {}
+        self._taken: dict[tuple[Node, ...], dict[Node, Node]] = {}
 
     def constant(self, value: Any, dtype: Any = None) -> Node:
         """A scalar or a vector. One whose elements are all alike becomes a scalar."""
@@ -160,67 +173,91 @@ class Graph:
         if (node := self._nodes.get(key := (array.dtype, data))) is None:
             length = array.size * array.ndim
             node = self._nodes[key] = self.new("constant", (), array.dtype, length, array[()])
+            if node.bounds and not length:
+                node.bounds = (int(array), int(array))
         return node
 
-    def iota(self, length: int) -> Node:
-        return self.constant(np.arange(length), np.int32)
+    def index(self, i: int | Node) -> Node:
+        return i if isinstance(i, Node) else self.constant(i, _INDEX)
+
+    def iota(self, length: int, axis: int = 0) -> Node:
+        if (node := self._nodes.get(key := ("iota", length, axis))) is None:
+            node = self._nodes[key] = self.new("iota", (), _INDEX, length, axis)
+            node.extents, node.bounds = (*[0] * axis, length), (0, length - 1)
+        return node
 
     def apply(self, op: str, *given: Any, dtype: Any = None) -> Node:
         """An elementwise operation. Python's numbers take the type of the other operands."""
         like = next(x for x in reversed(given) if isinstance(x, Node)).dtype
-        operands = tuple(x if isinstance(x, Node) else self.constant(x, like) for x in given)
-        dtype = np.dtype(dtype or (bool if op in _COMPARISONS else like))
+        operands = tuple([x if isinstance(x, Node) else self.constant(x, like) for x in given])
+        dtype = np.dtype(dtype or (bool if op in COMPARISONS else like))
         if op in _COMMUTATIVE:  # constants last, and otherwise in any one order
-            operands = tuple(sorted(operands, key=lambda x: (x.op == "constant", x.number)))
-        if (simpler := self._simplify(op, operands, dtype)) is not None:
+            x, y = operands
+            if (x.op == "constant", x.number) > (y.op == "constant", y.number):
+                operands = y, x
+        if (simpler := simplify(op, operands, dtype)) is not None:
             return simpler
-        return self.shared(op, operands, dtype, max(x.length for x in operands))
+        return self.shared(op, operands, dtype)
 
-    def take(self, vector: Node, index: Node) -> Node:
-        """Elements of a vector. If it is computed elementwise, only those elements are."""
+    def take(self, vector: Node, *index: Node) -> Node:
+        """Elements of a vector, at an index for each long axis. Only those are computed."""
+        if not vector.length:
+            return vector
+        taken = self.taken_at(index)
         pending = [vector]  # not by recursion, since a formula can be thousands of steps deep
         while pending:
-            x = pending[-1]
-            parts = () if x.op in _STORED else x.operands[x.op == "take" :]
-            if not x.length or (x, index) in self._taken:
-                pending.pop()
-            elif missing := [p for p in parts if p.length and (p, index) not in self._taken]:
-                pending += missing
+            if (x := pending.pop()) in taken:
+                continue
+            if x.op == "iota":
+                taken[x] = index[x.detail]
+            elif x.op in BUFFERS:
+                taken[x] = self._read(x, index[0])
+            elif (stored := self.stored(x, vector.stage)) is not None:
+                taken[x] = self.take(stored, *index)
+            elif x.op == "take" and x.operands[1] in taken:
+                taken[x] = self._read(x.operands[0], taken[x.operands[1]])
+            elif missing := [
+                p for p in x.operands[x.op == "take" :] if p.length and p not in taken
+            ]:
+                pending += [x, *missing]
             else:
-                taken = [self._taken.get((p, index), p) for p in parts]
-                if x.op in _STORED:
-                    self._taken[x, index] = self._read(x, index)
-                elif x.op == "take":
-                    self._taken[x, index] = self._read(x.operands[0], taken[0])
-                else:
-                    self._taken[x, index] = self.apply(x.op, *taken, dtype=x.dtype)
-        return self._taken.get((vector, index), vector)
+                taken[x] = self.apply(x.op, *(taken.get(p, p) for p in x.operands), dtype=x.dtype)
+        return taken[vector]
+
+    def taken_at(self, index: tuple[Node, ...]) -> dict[Node, Node]:
+        """Each vector that has been taken at an index, with its element there."""
+        return self._taken.setdefault(index, {})
 
     def counter(self, loop: Loop) -> Node:
         if (node := self._nodes.get(loop)) is None:
-            node = self._nodes[loop] = self.new("counter", (), np.dtype(np.int32), 0, scope=loop)
+            node = self._nodes[loop] = self.new("counter", (), _INDEX, 0, scope=loop)
+            node.bounds = (0, loop.steps - 1) if loop.steps else node.bounds
         return node
 
     def carry(self, loop: Loop, start: Node, length: int = 0) -> Node:
         node = self.new("carry", (), start.dtype, length, scope=loop)
-        loop.starts[node] = loop.nexts[node] = start
+        loop.starts[node], loop.nexts[node] = start, node
         return node
 
     def after(self, loop: Loop, op: str, *operands: Node) -> Node:
         """The "final" value of a carry, or a value "stacked", once the loop's `stage` is known."""
         first = operands[0]
-        if op == "final" and loop.nexts[first] is first:
+        if op == "final" and loop.nexts[first] is first and first not in loop.writes:
             return loop.starts[first]
-        length = first.length if op == "final" else loop.steps or 0
-        node = self.new(op, operands, first.dtype, length, loop, loop.parent)
-        node.stage = loop.stage + 1
+        if (node := self._nodes.get(key := (op, operands, loop))) is None:
+            length = first.length if op == "final" else (loop.steps or 0) * (first.length or 1)
+            node = self._nodes[key] = self.new(op, operands, first.dtype, length, loop, loop.parent)
+            node.stage = loop.stage + 1
         return node
 
-    def shared(
-        self, op: str, operands: tuple[Node, ...], dtype: Any, length: int, detail: Any = None
-    ) -> Node:
+    def shared(self, op: str, operands: tuple[Node, ...], dtype: Any, detail: Any = None) -> Node:
         if (node := self._nodes.get(key := (op, operands, dtype, detail))) is None:
-            node = self._nodes[key] = self.new(op, operands, dtype, length, detail)
+            node = self._nodes[key] = self.new(op, operands, dtype, 0, detail)
+            node.bounds = bounds.of_result(op, [x.bounds for x in operands], dtype)
+            extents = [x.extents for x in operands[op == "take" :] if x.length]
+            if extents and op != "reduce":
+                node.extents = tuple(map(max, itertools.zip_longest(*extents, (), fillvalue=0)))
+                node.length = math.prod(filter(None, node.extents))
         return node
 
     def new(
@@ -235,61 +272,19 @@ class Graph:
         self._count += 1
         if self._count > _MOST_NODES:
             raise Unsupported(f"more than {_MOST_NODES:,} operations once it is unrolled")
-        scope = scope or max((x.scope for x in operands), key=lambda s: s.depth, default=self.root)
-        stage = max((x.stage for x in operands), default=0)
-        return Node(self, op, operands, dtype, length, scope, stage, self._count, detail)
+        deepest, stage = self.root, 0
+        for x in operands:
+            deepest = x.scope if x.scope.depth > deepest.depth else deepest
+            stage = max(stage, x.stage)
+        dtype, extents = np.dtype(dtype), (length,) if length else ()
+        place = scope or deepest, stage, self._count
+        return Node(
+            self, op, operands, dtype, extents, length, *place, detail, bounds.of_type(dtype)
+        )
 
-    def _read(self, vector: Node, index: Node) -> Node:
-        if index.length == vector.length and index is self.iota(index.length):
-            return vector
-        if vector.op == "constant" and index.op == "constant":
-            return self.constant(vector.detail[index.detail])
-        if line := as_line(vector):
-            return (index * line[1] + line[0]).astype(vector.dtype)
-        return self.shared("take", (vector, index), vector.dtype, index.length)
-
-    def _simplify(self, op: str, operands: tuple[Node, ...], dtype: Any) -> Node | None:
-        """Never `0 * x` of floats, which would hide a NaN."""
-        first, last = operands[0], operands[-1]
-        if all(x.op == "constant" for x in operands):
-            with np.errstate(all="ignore"), contextlib.suppress(KeyError):
-                return self.constant(_fold(op, [x.detail for x in operands], dtype), dtype)
-        if op == "select":
-            if first.known is not None or operands[1] is last:
-                return operands[1 if first.known else 2]
-            if last.op == "key":
-                words = zip(operands[1].operands, last.operands, strict=True)
-                return self.apply("key", *(first.select(*pair) for pair in words))
-        elif last.known is not None and last.known == _NEUTRAL.get(op):
-            return first
-        elif op in _NEUTRAL_BOUNDS and first.known == _NEUTRAL_BOUNDS[op]:
-            return last
-        elif op in ("and", "or") and dtype.kind == "b" and last.known is not None:
-            return first if last.known == (op == "and") else last
-        elif op == "mul" and dtype.kind in "iu" and last.known == 0:
-            return last
-        elif op == "not" and first.op == "not":
-            return first.operands[0]
-        return None
-
-
-def _fold(op: str, values: list[Any], dtype: Any) -> Any:
-    """Raises KeyError for what is left to the back end."""
-    if op == "convert" and (values[0].dtype.kind != "f" or dtype.kind == "f"):
-        return values[0].astype(dtype)
-    if op == "div" and dtype.kind == "f":
-        return np.divide(*values)
-    if op in ("div", "rem") and dtype.kind in "iu" and np.all(values[1] > 0):
-        remainder = np.fmod(*values)
-        return remainder if op == "rem" else (values[0] - remainder) // values[1]
-    return _FOLDS[op](*values)
-
-
-def as_line(node: Node) -> tuple[int, int] | None:
-    """The first element and the step, if it is a constant vector of evenly spaced small ints."""
-    if node.op != "constant" or not node.length or node.dtype.kind not in "iu":
-        return None
-    values = node.detail.astype(float)
-    step = values[1] - values[0]
-    is_line = np.abs(values).max() < 2**30 and np.all(np.diff(values) == step)
-    return (int(values[0]), int(step)) if is_line else None
+    def _read(self, buffer: Node, index: Node) -> Node:
+        if index.op == "iota" and index.extents == buffer.extents:
+            return buffer
+        if buffer.op == "constant" and index.op == "constant":
+            return self.constant(buffer.detail.take(index.detail, mode="clip"))
+        return self.shared("take", (buffer, index), buffer.dtype)

@@ -1,7 +1,6 @@
 """Rules for JAX's default random numbers. A key is one cell, which holds its two words."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl as threefry
 
-from jaxrig._compile.kernel.arrays import Unrolled, cellwise, each, short
+from jaxrig._compile.kernel import moves
+from jaxrig._compile.kernel.arrays import Unrolled, cellwise, each, ravel, short, tabulate
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.nests import Nests
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -25,12 +26,23 @@ def is_default(dtype: Any) -> bool:
     return str(dtype) == f"key<{threefry.tag}>"
 
 
+def as_words(aval: Any) -> Any:
+    """The type in which an array is passed to a kernel."""
+    return jax.core.ShapedArray((*aval.shape, 2), np.uint32) if is_key(aval.dtype) else aval
+
+
 def wrap(data: Unrolled) -> Unrolled:
     pair = cellwise(lambda first, second: first.then("key", second), 2)
     return Unrolled(data.shape[:-1], pair(data.cells[..., 0], data.cells[..., 1]))
 
 
-def _unwrap(keys: Unrolled) -> Unrolled:
+def zeros(graph: Graph, aval: Any) -> Unrolled:
+    """An array of any type, keys included, in which all bits are 0."""
+    zero = graph.constant(0, np.uint32 if is_key(aval.dtype) else aval.dtype)
+    return Unrolled(aval.shape, zero.then("key", zero) if is_key(aval.dtype) else zero)
+
+
+def unwrap(keys: Unrolled) -> Unrolled:
     words = np.array([key.operands for key in keys.cells.flat], object)
     return Unrolled((*keys.shape, 2), words.reshape(short((*keys.shape, 2))))
 
@@ -47,22 +59,22 @@ def _hash(word: int, key0: Node, key1: Node, x0: Node, x1: Node) -> Node:
     return (x0, x1)[word]
 
 
-def _threefry(graph: Graph, eqn: JaxprEqn, *operands: Unrolled) -> list[Unrolled]:
+def _threefry(nests: Nests, eqn: JaxprEqn, *operands: Unrolled) -> list[Unrolled]:
     result: Any = eqn.outvars[0].aval
-    return [each(functools.partial(_hash, word), result.shape, *operands) for word in (0, 1)]
+    words = moves.aligned(nests, result.shape, operands)
+    return [each(functools.partial(_hash, word), result.shape, *words) for word in (0, 1)]
 
 
-def _counts(graph: Graph, eqn: JaxprEqn) -> list[Unrolled]:
+def _counts(nests: Nests, eqn: JaxprEqn) -> list[Unrolled]:
     """The high and low words of each element's number."""
-    shape = eqn.params["shape"]
-    short(shape)
-    numbers = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
-    return [Unrolled.of_constant(graph, words) for words in (0 * numbers, numbers)]
+    graph, shape = nests.graph, eqn.params["shape"]
+    low = tabulate(graph, lambda i: graph.index(ravel(i, shape)).astype(np.uint32), shape)
+    return [Unrolled(shape, graph.constant(0, np.uint32)), low]
 
 
 RULES: dict[str, Callable[..., list[Unrolled]]] = {
-    "random_wrap": lambda graph, eqn, data: [wrap(data)],
-    "random_unwrap": lambda graph, eqn, keys: [_unwrap(keys)],
+    "random_wrap": lambda nests, eqn, data: [wrap(data)],
+    "random_unwrap": lambda nests, eqn, keys: [unwrap(keys)],
     "threefry2x32": _threefry,
     "iota_2x32_shape": _counts,
 }

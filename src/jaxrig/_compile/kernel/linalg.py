@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED, Cells, Unrolled, cellwise, short
+from jaxrig._compile.kernel.arrays import Cells, Unrolled, cellwise, long_axes, short
 from jaxrig._compile.kernel.graph import Graph, Unsupported
+from jaxrig._compile.kernel.nests import Nests
 
 
 def _cholesky(graph: Graph, a: Cells) -> list[Cells]:
@@ -17,7 +18,7 @@ def _cholesky(graph: Graph, a: Cells) -> list[Cells]:
     for j in range(len(a)):
         for k in range(j):
             factor[j:, j] -= factor[j:, k] * factor[j, k]
-        fails |= factor[j, j] <= 0
+        fails |= ~(factor[j, j] > 0)
         factor[j, j] = factor[j, j].then("sqrt")
         factor[j + 1 :, j] *= 1 / factor[j, j]
     return [cellwise(lambda x: fails.select(math.nan, x), 1)(factor)]
@@ -65,15 +66,20 @@ def _triangular_solve(
     return [x if left_side else x.T]
 
 
+def has_long_side(eqn: JaxprEqn) -> bool:
+    matrix: Any = eqn.invars[0].aval
+    return bool(long_axes(matrix.shape[-2:]))
+
+
 def _for_each_matrix(routine: Callable[..., list[Cells]]) -> Callable[..., list[Unrolled]]:
-    def rule(graph: Graph, eqn: JaxprEqn, *matrices: Unrolled) -> list[Unrolled]:
+    def rule(nests: Nests, eqn: JaxprEqn, *matrices: Unrolled) -> list[Unrolled]:
         *batch, rows, columns = matrices[0].shape
-        if max(rows, columns) > LONGEST_UNROLLED:
+        if has_long_side(eqn):
             raise Unsupported(f"a {rows} x {columns} matrix")
         types: list[Any] = [var.aval for var in eqn.outvars]
         results = [np.empty(short(y.shape), object) for y in types]
         for place in np.ndindex(short(tuple(batch))):
-            parts = routine(graph, *(x.cells[place] for x in matrices), **eqn.params)
+            parts = routine(nests.graph, *(x.cells[place] for x in matrices), **eqn.params)
             for result, part in zip(results, parts, strict=True):
                 result[place] = part
         return [Unrolled(y.shape, cells) for y, cells in zip(types, results, strict=True)]

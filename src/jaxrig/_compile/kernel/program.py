@@ -2,16 +2,11 @@
 
 import collections
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
-from jax import lax
-
-from jaxrig._compile.kernel.arrays import Unrolled, long_axis
+from jaxrig._compile.kernel.arrays import Unrolled
 from jaxrig._compile.kernel.graph import Graph, Loop, Node
-from jaxrig._jaxpr.traversal import Array
 
 T = TypeVar("T")
 
@@ -22,39 +17,39 @@ class KernelProgram:
     """What the back ends read.
 
     Attributes:
-        outputs: the cells of the results, each with the length of its long axis or 0.
+        results: the arrays that it returns.
+        outputs: their cells, each with the number of elements along the long axes, or 0.
         nodes: all that are needed, in the order of their making.
         varying: those that can differ from item to item.
-        nexts: each carry's next value. An item that has left a loop keeps the one that it has.
         stages: for the program and each loop, its operations in stages. A stage is the nodes that
             need no further loop, and then the loops that need nothing more.
     """
 
     def __init__(
-        self, graph: Graph, num_item_leaves: int, results: list[Unrolled], result_types: list[Any]
+        self,
+        graph: Graph,
+        num_item_leaves: int,
+        input_types: list[Any],
+        results: list[Unrolled],
+        result_types: list[Any],
     ) -> None:
         self.root, self.counter = graph.root, graph.counter
-        self._results, self._result_types = results, result_types
+        self.num_item_leaves, self.input_types = num_item_leaves, input_types
+        self.results, self.result_types = results, result_types
         self.outputs = [(node, y.length) for y in results for node in y.cells.flat]
         needed = _reach((node for node, _ in self.outputs), _needs)
-        users = collections.defaultdict(list)
+        self._users = collections.defaultdict(list)
         for node in needed:
             for operand in _depends_on(node):
-                users[operand].append(node)
-        items = [x for x in needed if x.op == "input" and x.detail < num_item_leaves]
-        self.varying = _reach(items, users.__getitem__)
-
-        self.nexts = {x: x.scope.nexts[x] for x in needed if x.op == "carry"}
-        for carry in sorted(self.nexts, key=lambda x: x.number):
-            if (goes_on := carry.scope.goes_on) is not None and goes_on in self.varying:
-                kept = self.nexts[carry] = goes_on.select(self.nexts[carry], carry)
-                needed.add(kept)
-                if kept is not carry:
-                    self.varying.add(kept)
+                self._users[operand].append(node)
+        self.varying = self.dependents(
+            x for x in needed if x.op == "input" and x.detail < num_item_leaves
+        )
         self.nodes = sorted(needed, key=lambda x: x.number)
 
         self._results_of: dict[Loop, list[Node]] = collections.defaultdict(list)
         self._carries: dict[Loop, list[Node]] = collections.defaultdict(list)
+        self._within: dict[Loop, list[Node]] = {}
         stages: Any = collections.defaultdict(lambda: collections.defaultdict(lambda: ([], [])))
         for node in self.nodes:
             if node.op in ("final", "stacked"):
@@ -74,6 +69,10 @@ class KernelProgram:
     def loops(self) -> list[Loop]:
         return list(self._results_of)
 
+    def steps(self, scope: Loop) -> list[Node | Loop]:
+        """What the program or a loop does, in order."""
+        return [step for stage in self.stages[scope] for part in stage for step in part]
+
     def carries(self, loop: Loop) -> list[Node]:
         return self._carries[loop]
 
@@ -81,16 +80,24 @@ class KernelProgram:
         """The loop's "final" or "stacked" nodes."""
         return [node for node in self._results_of[loop] if node.op == op]
 
+    def dependents(self, nodes: Iterable[Node]) -> set[Node]:
+        """These nodes, and all whose values they decide."""
+        return _reach(nodes, self._users.__getitem__)
+
+    def users(self, node: Node) -> list[Node]:
+        return self._users[node]
+
     def within(self, loop: Loop) -> list[Node]:
         """The nodes of a loop, and of the loops inside it."""
-        scopes = _reach([loop], lambda scope: (x for _, loops in self.stages[scope] for x in loops))
-        return [node for node in self.nodes if node.scope in scopes]
-
-    def read_by(self, loop: Loop) -> list[Node]:
-        """The nodes from outside a loop that it needs."""
-        inside = self.within(loop)
-        needed = {x for node in (*inside, *self._results_of[loop]) for x in _needs(node)}
-        return sorted(needed.difference(inside), key=lambda x: x.number)
+        if loop not in self._within:
+            nodes = [*self.carries(loop)]
+            for step in self.steps(loop):
+                if isinstance(step, Node):
+                    nodes.append(step)
+                else:
+                    nodes += [*self.within(step), *self._results_of[step]]
+            self._within[loop] = nodes
+        return self._within[loop]
 
     @functools.cached_property
     def size(self) -> int:
@@ -98,22 +105,13 @@ class KernelProgram:
         return sum(node.op not in ("constant", "input", "final") for node in self.nodes)
 
     @functools.cached_property
-    def vector_bytes(self) -> int:
-        """Of all the vectors of one item."""
-        return sum(node.length * node.dtype.itemsize for node in self.varying)
-
-    @functools.cached_property
-    def has_vector_state(self) -> bool:
-        return any(node.length for node in self.nexts)
+    def state(self) -> list[Node]:
+        """The carries of all loops."""
+        return [node for node in self.nodes if node.op == "carry"]
 
     def work(self, nodes: Iterable[Node], guessed_steps: int = _GUESSED_STEPS) -> float:
         """How many elements these nodes compute for an item, given a while loop's steps."""
-
-        @functools.cache
-        def repeats(scope: Loop) -> int:
-            return (scope.steps or guessed_steps) * repeats(scope.parent) if scope.parent else 1
-
-        return sum(repeats(node.scope) * width(node) for node in nodes)
+        return sum(repeats(node.scope, guessed_steps) * width(node) for node in nodes)
 
     @functools.cached_property
     def likely_work(self) -> float:
@@ -124,23 +122,9 @@ class KernelProgram:
         """What to allow for, where a batch should end soon."""
         return self.work(self.nodes, _MANY_STEPS)
 
-    def assemble(self, outputs: Sequence[Array], count: int) -> list[Array]:
-        """The results of `count` items, from `outputs` of the shape (length or 1, items)."""
-        rows, results = iter(outputs), []
-        for result, aval in zip(self._results, self._result_types, strict=True):
-            if not aval.size:
-                results.append(jnp.zeros((count, *aval.shape), aval.dtype))
-                continue
-            stacked = lax.concatenate([next(rows) for _ in range(result.cells.size)], 0)
-            if (axis := long_axis(aval.shape)) is not None:
-                before = math.prod(aval.shape[:axis])
-                stacked = stacked.reshape(before, -1, result.length, count).swapaxes(1, 2)
-            results.append(stacked.reshape(-1, count).T.reshape(count, *aval.shape))
-        return results
-
     def listing(self) -> str:
         """The program as text, for people to read."""
-        results = (" ".join(map(_name, y.cells.flat)) for y in self._results)
+        results = (" ".join(map(_name, y.cells.flat)) for y in self.results)
         return "\n".join([*self._lines(self.root), f"return {', '.join(results)}"]) + "\n"
 
     def _lines(self, scope: Loop) -> Iterator[str]:
@@ -160,15 +144,28 @@ class KernelProgram:
                     yield f"for step{loop.depth} in range({loop.steps}){mask}:"
                 else:
                     yield f"while {_name(loop.goes_on)}{mask}:"
-                nexts = [f"{_name(x)} <- {_name(self.nexts[x])}" for x in self.carries(loop)]
+                nexts = (line for x in self.carries(loop) for line in _changes(x))
                 yield from (f"    {line}" for line in (*self._lines(loop), *nexts))
                 yield from map(call, self._results_of[loop])
+
+
+def in_order(results: Iterable[Node]) -> list[Node]:
+    """The nodes that decide these, in the order of their making."""
+    return sorted(_reach(results, _depends_on), key=lambda x: x.number)
+
+
+def repeats(scope: Loop, guessed_steps: int = _GUESSED_STEPS) -> int:
+    """How often a loop's body runs for an item, given a while loop's steps."""
+    count = 1
+    while scope.parent:
+        count, scope = count * (scope.steps or guessed_steps), scope.parent
+    return count
 
 
 def count_steps(loop: Loop, most: int) -> int | None:
     """How many steps a while loop takes, if its test follows from constants and they are few."""
     assert loop.goes_on is not None
-    nodes = sorted(_reach([loop.goes_on], _depends_on), key=lambda x: x.number)
+    nodes = in_order([loop.goes_on])
     if any(x.op != "constant" and (x.scope is not loop or x.length) for x in nodes):
         return None
     state = {x: loop.starts[x] for x in nodes if x.op == "carry"}
@@ -197,6 +194,16 @@ def width(node: Node) -> int:
     return 0 if node.op in ("constant", "input", "stacked") else node.length or 1
 
 
+def _changes(carry: Node) -> Iterator[str]:
+    """What the end of a step does to a carry."""
+    if carry.scope.nexts[carry] is not carry:
+        yield f"{_name(carry)} <- {_name(carry.scope.nexts[carry])}"
+    for corner, source, mask, sizes, strides in carry.scope.writes.get(carry, ()):
+        window = f", sizes={sizes}, strides={strides}" * bool(sizes)
+        condition = "" if mask.known else f", if {_name(mask)}"
+        yield f"{_name(carry)}[{_name(corner)}{window}] <- {_name(source)}{condition}"
+
+
 def _name(node: Node) -> str:
     if node.op == "counter":
         return f"step{node.scope.depth}"
@@ -208,7 +215,9 @@ def _depends_on(node: Node) -> list[Node]:
     if node.op != "carry":
         return list(node.operands)
     loop = node.scope
-    return [loop.starts[node], loop.nexts[node], *([] if loop.goes_on is None else [loop.goes_on])]
+    written = (x for write in loop.writes.get(node, ()) for x in write[:3])
+    tests = [] if loop.goes_on is None else [loop.goes_on]
+    return [loop.starts[node], loop.nexts[node], *written, *tests]
 
 
 def _needs(node: Node) -> list[Node]:

@@ -10,44 +10,66 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxrig import _jax_internals
-from jaxrig._compile.kernel import formulas, indexing, keys, linalg, qr, reductions
-from jaxrig._compile.kernel.arrays import LONGEST_VECTOR, Unrolled, each
+from jaxrig._compile.kernel import formulas, indexing, keys, linalg, moves, qr, reductions, rowwise
+from jaxrig._compile.kernel.arrays import (
+    LONGEST_UNROLLED,
+    LONGEST_VECTOR,
+    Unrolled,
+    each,
+    long_axes,
+)
 from jaxrig._compile.kernel.control import ControlFlow
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
+from jaxrig._compile.kernel.loops import Loops
+from jaxrig._compile.kernel.nests import Nests
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._jaxpr import source
 from jaxrig._jaxpr.traversal import CALLS, walk
 
+_LARGEST = 20_000
 _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
     """.split()  # noqa: SIM905
 )
-_RULES = indexing.RULES | keys.RULES | linalg.RULES
-_RULES_THAT_REDUCE = reductions.RULES | qr.RULES
+_RULES = keys.RULES | linalg.RULES | moves.RULES | qr.RULES | reductions.RULES
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
 
 def unroll(
-    jaxpr: Jaxpr, num_item_leaves: int, native: Collection[str], *, is_serial: bool
+    jaxpr: Jaxpr,
+    num_item_leaves: int,
+    native: Collection[str],
+    *,
+    is_serial: bool,
+    has_buffers: bool = False,
 ) -> KernelProgram:
-    """The flat program of a jaxpr that takes an item's leaves first.
+    """The kernel program of a jaxpr that takes an item's leaves first.
 
     Args:
         jaxpr: what to compute for one item.
         num_item_leaves: how many of its inputs differ from item to item.
         native: the elementwise operations that the back end has.
         is_serial: whether to go along a long axis in a loop wherever that is possible.
+        has_buffers: whether an item has memory that is cheap to index. Then no vector is left but
+            in a buffer, and arrays may have any number of long axes.
 
     Raises:
         Unsupported: with the operation that stands in the way, and the user's line.
     """
-    unroller = _Unroller(native, is_serial)
+    unroller = _Unroller(native, Nests(Graph(), is_serial=is_serial, has_buffers=has_buffers))
     inputs = [unroller.input(place, var.aval) for place, var in enumerate(jaxpr.invars)]
-    results = unroller.run(jaxpr, inputs)
+    types: list[Any] = [var.aval for var in jaxpr.outvars]
+    typed = zip(unroller.run(jaxpr, inputs), types, strict=True)
+    results = [keys.unwrap(y) if keys.is_key(aval.dtype) else y for y, aval in typed]
     if is_serial:
         results = list(map(unroller.stored, results))
-    types: list[Any] = [var.aval for var in jaxpr.outvars]
-    return KernelProgram(unroller.graph, num_item_leaves, results, types)
+    given, found = ([keys.as_words(x.aval) for x in xs] for xs in (jaxpr.invars, jaxpr.outvars))
+    program = KernelProgram(unroller.graph, num_item_leaves, given, results, found)
+    if program.size > _LARGEST:
+        raise Unsupported(
+            f"{program.size:,} operations once it is unrolled, where the most is {_LARGEST:,}"
+        )
+    return program
 
 
 class _Obstacle(Unsupported):
@@ -61,24 +83,32 @@ class _Obstacle(Unsupported):
 
 
 class _Unroller:
-    def __init__(self, native: Collection[str], is_serial: bool) -> None:
-        self.graph, self._native = Graph(), native
-        self._reducer = reductions.Reducer(self.graph, is_serial)
-        flow = ControlFlow(self._reducer, self.run)
+    def __init__(self, native: Collection[str], nests: Nests) -> None:
+        self.graph, self._nests, self._loops, self._native = (
+            nests.graph,
+            nests,
+            Loops(nests),
+            native,
+        )
+        flow = ControlFlow(self._loops, self.run)
         self._control = {"cond": flow.cond, "scan": flow.scan, "while": flow.while_loop}
 
     def input(self, place: int, aval: Any) -> Unrolled:
         _check_type(aval)
         if keys.is_key(aval.dtype):
-            return keys.wrap(self.input(place, jax.core.ShapedArray((*aval.shape, 2), np.uint32)))
+            return keys.wrap(self.input(place, keys.as_words(aval)))
         if not aval.size:
             return Unrolled.of_constant(self.graph, np.empty(aval.shape, aval.dtype))
         return Unrolled(aval.shape, table=self.graph.new("input", (), aval.dtype, aval.size, place))
 
     def stored(self, x: Unrolled) -> Unrolled:
-        def store(node: Node) -> Node:
-            is_stored = node.op == "stacked" and node.length == x.length
-            return node if is_stored else self._reducer.store(node, x.length)
+        """A result, with each vector as a buffer."""
+
+        def store(cell: Node) -> Node:
+            if self._nests.has_buffers:
+                return self._nests.as_buffer(cell, x.extents) if cell.length else cell
+            is_stored = cell.op == "stacked" and cell.length == x.length
+            return cell if is_stored else self._nests.store(cell, x.extents)
 
         return each(store, x.shape, x) if x.length else x
 
@@ -118,23 +148,25 @@ class _Unroller:
             _check_type(aval)
         if name in CALLS and name != "jaxrig_loop":
             return self.run(params[CALLS[name].callee], operands)
-        if name in self._control:
-            return self._control[name](eqn, operands)
         if name in _IDENTITIES:
             return operands
+        if not self._nests.has_buffers:
+            _check_long_axes(eqn)
+        if name in self._control:
+            return self._control[name](eqn, operands)
         if name in ("empty", "empty2"):
-            return [Unrolled.of_constant(self.graph, np.zeros(y.shape, y.dtype)) for y in results]
+            return [keys.zeros(self.graph, y) for y in results]
         if name == "platform_index":
             return [self._constant(results[0], _default_branch(params["platforms"]))]
         if formula := self._formula(name):
-            return [each(functools.partial(formula, **params), results[0].shape, *operands)]
-        if indexing.is_long_scatter(eqn):
-            in_turn = jax.make_jaxpr(functools.partial(indexing.scatter_in_turn, eqn))
-            return self.run(in_turn(*(x.aval for x in eqn.invars)), operands)
+            aligned = moves.aligned(self._nests, results[0].shape, operands)
+            return [each(functools.partial(formula, **params), results[0].shape, *aligned)]
+        if name in rowwise.DEFINITIONS and self._nests.has_buffers and linalg.has_long_side(eqn):
+            return self.run(_traced(rowwise.DEFINITIONS[name], eqn), operands)
+        if name in indexing.RULES:
+            return indexing.RULES[name](self._loops, eqn, *operands)
         if name in _RULES:
-            return _RULES[name](self.graph, eqn, *operands)
-        if name in _RULES_THAT_REDUCE:
-            return _RULES_THAT_REDUCE[name](self._reducer, eqn, *operands)
+            return _RULES[name](self._nests, eqn, *operands)
         return self.run(_definition(eqn), operands)
 
     def _formula(self, name: str) -> Callable[..., Node] | None:
@@ -155,6 +187,21 @@ def _check_type(aval: Any) -> None:
         raise Unsupported(f"an array of over {LONGEST_VECTOR:,} elements")
 
 
+def _check_long_axes(eqn: JaxprEqn) -> None:
+    """With no buffers, only a table that is looked up in may have several."""
+    is_look_up = eqn.primitive.name in ("dynamic_slice", "gather", "scan", "slice", "while", "cond")
+    avals: list[Any] = [x.aval for x in (*eqn.outvars, *([] if is_look_up else eqn.invars))]
+    for aval in avals:
+        if len(long_axes(aval.shape)) > 1:
+            raise Unsupported(
+                f"an array of shape {aval.shape}, with two axes over {LONGEST_UNROLLED} long"
+            )
+
+
+def _traced(fn: Callable[..., Any], eqn: JaxprEqn) -> Any:
+    return jax.make_jaxpr(functools.partial(fn, **eqn.params))(*(x.aval for x in eqn.invars))
+
+
 def _default_branch(platforms: Sequence[Any]) -> int:
     """Of `lax.platform_dependent`, whose branches must all give the same values."""
     if None not in platforms:
@@ -169,7 +216,7 @@ def _definition(eqn: JaxprEqn) -> Any:
     fn = keys.DEFINITIONS.get(eqn.primitive.name) or _jax_internals.definition(eqn.primitive)
     if fn is None or eqn.effects:
         raise Unsupported
-    closed = jax.make_jaxpr(functools.partial(fn, **eqn.params))(*(x.aval for x in eqn.invars))
+    closed = _traced(fn, eqn)
     if any(
         inner.primitive is eqn.primitive and inner.params == eqn.params for inner in closed.eqns
     ):

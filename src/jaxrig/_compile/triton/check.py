@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrig._compile import executables, fusing, lowering
-from jaxrig._compile.lowering import CompileTarget
+from jaxrig._compile import backends, executables, lowering
 from jaxrig._compile.program import Program
+from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import digest
@@ -46,7 +46,7 @@ def fault(program: Program, target: CompileTarget, sample: Callable[[], Sample])
     """What is wrong with the kernel, as a phrase. One that passes is never tried again."""
     if not (verdicts := _verdicts(program, target)):
         assert target.gpu is not None
-        source = digest.join([fusing.fused(program, "triton").source, repr(target)])
+        source = digest.join([backends.of(program, "triton").source, repr(target)])
         key = {"kernel": "generated", "program": source, "jax": jax.__version__}
         try:
             with first_use.record(first_use.open_store(), target.gpu, [], **key) as record:

@@ -1,10 +1,13 @@
-"""Chooses the flat program that suits a GPU, and runs its kernel on a batch."""
+"""Chooses the kernel program that suits a GPU, and runs its kernel on a batch."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Jaxpr
 
 from jaxrig._compile.kernel.graph import Unsupported
@@ -30,7 +33,7 @@ class FusedKernel:
         self.flat = build(is_serial=False)
         self.source = source.write(self.flat)
         self.has_long_vectors = self.source.widest > WIDEST_TILE // 2
-        if self.source.widest > 1 and not self.flat.has_vector_state:
+        if self.source.widest > 1 and not any(x.length for x in self.flat.state):
             is_better = self.has_long_vectors or _is_mostly_scalar(self.flat)
             if is_better or self.source.widest < _NARROWEST_TILE:
                 serial = source.write(flat := build(is_serial=True))
@@ -40,7 +43,21 @@ class FusedKernel:
             raise Unsupported(f"a loop whose state has an axis over {WIDEST_TILE:,} long")
 
     def evaluate(self, gpu: Gpu, inputs: Sequence[Array]) -> list[Array]:
-        """The flat program's `outputs`, as from `lanes.evaluate`."""
+        """The results of a batch, from its leaves and then the constants."""
+        rows, count, results = iter(self._outputs(gpu, inputs)), len(inputs[0]), []
+        for result, aval in zip(self.flat.results, self.flat.result_types, strict=True):
+            if not aval.size:
+                results.append(jnp.zeros((count, *aval.shape), aval.dtype))
+                continue
+            stacked = lax.concatenate([next(rows) for _ in range(result.cells.size)], 0)
+            if result.long_axes:
+                before = math.prod(aval.shape[: result.long_axes[0]])
+                stacked = stacked.reshape(before, -1, result.length, count).swapaxes(1, 2)
+            results.append(stacked.reshape(-1, count).T.reshape(count, *aval.shape))
+        return results
+
+    def _outputs(self, gpu: Gpu, inputs: Sequence[Array]) -> list[Array]:
+        """The program's `outputs`, each of the shape (its length or 1, items)."""
         from jaxrig._triton import generated
 
         kernel, count = self.source, len(inputs[0])

@@ -1,4 +1,4 @@
-"""Prints a flat program as the source of a Triton kernel.
+"""Prints a kernel program as the source of a Triton kernel.
 
 A program of the grid takes a tile of items. A variable is a tensor of the shape (items or 1, width
 or 1), where the width is a vector's length, rounded up to a power of two. Registers cannot be
@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._compile.kernel.graph import Loop, Node, as_line
+from jaxrig._compile.kernel.graph import Loop, Node, Unsupported
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.triton import operations
-from jaxrig._compile.triton.operations import type_name
 
 _STATE_BYTES_PER_WARP = 32 * 192  # a step needs several times its state, and a thread has 1 KB
 _MOST_WARPS = 8  # with more, a thread may not have all 255 registers
@@ -66,7 +65,7 @@ def _tile(flat: KernelProgram, widest: int) -> tuple[int, int]:
     if widest == 1:
         return (32, 1) if any(loop.steps is None for loop in flat.loops) else (128, 4)
     # Triton spreads a vector over all threads, so each would hold the scalars of every item.
-    state_bytes = sum(_width(x.length) * x.dtype.itemsize for x in flat.nexts if x.length)
+    state_bytes = sum(_width(x.length) * x.dtype.itemsize for x in flat.state if x.length)
     for_state = min(_width(-(-state_bytes // _STATE_BYTES_PER_WARP)), widest // 32, _MOST_WARPS)
     return 1, max(1 if widest < 512 else 4, for_state)
 
@@ -77,6 +76,8 @@ def _width(length: int) -> int:
 
 class _Printer:
     def __init__(self, flat: KernelProgram) -> None:
+        if any(len(node.extents) > 1 for node in flat.nodes):
+            raise Unsupported("two long axes")
         self._flat, self._lines, self._depth = flat, list[str](), 1
         self._tables: list[Node] = []
         self._buffers: dict[np.dtype[Any], int] = collections.Counter()
@@ -87,11 +88,8 @@ class _Printer:
         self._taken = {x.operands[0] for x in flat.nodes if x.op == "take"}
         self._in_registers = {
             *(x for node in flat.nodes for x in node.operands[node.op == "take" :]),
-            *(
-                x
-                for carry, new in flat.nexts.items()
-                for x in (carry, new, carry.scope.starts[carry])
-            ),
+            *(x for carry in flat.state for x in (carry, carry.scope.starts[carry])),
+            *(carry.scope.nexts[carry] for carry in flat.state),
             *(node for node, _ in stored),
         }
         lengths = {x.length for x in self._in_registers} | {length for _, length in stored}
@@ -149,16 +147,18 @@ class _Printer:
     def _expression(self, node: Node) -> str:
         if node.op == "constant":
             return operations.constant(node.detail)
+        if node.op == "iota":
+            return _positions(node.length)
         if node.op == "take":
-            return self._load(node.operands[0], _name(node.operands[1]))
+            vector, index = node.operands
+            clamped = f"tl.minimum(tl.maximum({_name(index)}, 0), {vector.length - 1})"
+            return self._load(vector, _name(index) if index.is_within(vector.length) else clamped)
         if node.op == "reduce":
             op, length = node.detail
             return operations.reduction(op, _name(node.operands[0]), f"real{length}", node.dtype)
         return operations.expression(node, list(map(_name, node.operands)))
 
     def _load(self, vector: Node, index: str) -> str:
-        if line := as_line(vector):
-            return f"({index} * {line[1]} + {line[0]}).to({type_name(vector.dtype)})"
         if vector.op not in ("constant", "input"):
             address = self._address(vector, vector.length, index)
         else:
@@ -196,11 +196,17 @@ class _Printer:
         flat = self._flat
         carries, stacked = flat.carries(loop), flat.after(loop, "stacked")
 
-        def whole(value: Node, carry: Node) -> str:  # a loop cannot change a variable's shape
-            return f"tl.broadcast_to({_name(value)}, [{self._items}, {_width(carry.length)}])"
+        def whole(value: str, carry: Node) -> str:  # a loop cannot change a variable's shape
+            return f"tl.broadcast_to({value}, [{self._items}, {_width(carry.length)}])"
+
+        def next_of(carry: Node) -> str:  # an item that has left the loop keeps its state
+            new = _name(loop.nexts[carry])
+            if loop.goes_on is None or loop.goes_on not in flat.varying:
+                return new
+            return f"tl.where({_name(loop.goes_on)}, {new}, {_name(carry)})"
 
         for x in carries:
-            self._say(f"{_name(x)} = {whole(loop.starts[x], x)}")
+            self._say(f"{_name(x)} = {whole(_name(loop.starts[x]), x)}")
         with self._exchanging(stacked), contextlib.ExitStack() as heads:
             if loop.goes_on is not None:
                 # Triton 3.6 fails on a tensor that the test reads and the body does not. So the
@@ -219,7 +225,7 @@ class _Printer:
             for y in stacked:
                 self._store(y, y.length, _name(y.operands[1]), _name(y.operands[0]))
             for x in carries:
-                self._say(f"next{x.number} = {whole(flat.nexts[x], x)}")
+                self._say(f"next{x.number} = {whole(next_of(x), x)}")
             for x in carries:
                 self._say(f"{_name(x)} = next{x.number}")
             if loop.goes_on is not None:

@@ -1,11 +1,13 @@
 """A short job as one call of one batch, where scheduling it would take longer than it does.
 
-On a CPU the batch is padded to one of a few sizes, since compiling costs far more than the padding.
+For XLA on a CPU the batch is padded to one of a few sizes, since compiling costs far more.
 On an accelerator it has the job's own length, as under `jit(vmap(fn))`, so that nothing else is
 dispatched and no array leaves the device.
 """
 
+import functools
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,48 +15,59 @@ import numpy as np
 from jaxrig import _timeline
 from jaxrig._compile import executables, lowering
 from jaxrig._compile.executables import Executable
-from jaxrig._compile.lowering import CompileTarget
 from jaxrig._compile.program import Program
+from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import views
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import debugging, meshes
-from jaxrig._parallel.host import buffers, progress
+from jaxrig._parallel.host import buffers, native, progress
 from jaxrig._parallel.inputs import Array, Job, PyTree
-from jaxrig._parallel.plan import Task
+from jaxrig._parallel.plan import Plan, Task
 
 
-def working_memory(program: Program, job: Job, name: str, rows: int, device: Device) -> int:
-    sent = rows * buffers.host_bytes_per_item(job)
-    return _executable_for(program, job, name, rows, device).working_bytes + sent
+def working_memory(program: Program, job: Job, plan: Plan) -> int:
+    if native.is_used(plan):
+        return native.working_memory(program, plan)
+    sent = plan.batch_size * buffers.host_bytes_per_item(job)
+    return _executable_for(program, job, plan).working_bytes + sent
 
 
 def evaluate(task: Task) -> PyTree:
     job, options, trace, plan, _ = task
-    (device,), rows, everything = plan.devices, plan.batch_size, range(job.length)
-    on_accelerator, here = hardware.is_accelerator(device), meshes.on_all(plan.devices)
-    executable = _executable_for(trace.program, job, plan.lowering, rows, device)
-    args = [meshes.place(x, here) for x in trace.concrete_args(job)]
-    if not on_accelerator:
-        typed = zip(job.items, job.item_types, strict=True)
-        items = [buffers.cut(buffers.on_host(x), t, everything, rows) for x, t in typed]
-    else:
-        items = [] if job.is_replicate else [meshes.place(x, here) for x in job.whole_items()]
-
+    (device,), everything = plan.devices, range(job.length)
+    on_accelerator = hardware.is_accelerator(device)
+    compute = _with_kernel(task) if native.is_used(plan) else _with_xla(task)
     started = time.perf_counter()
     with debugging.without_jaxs_checks():
-        results = executable.call(items, args)
-        if not on_accelerator:
-            results = [views.numpy_view(y)[: job.length] for y in results]
+        results = compute()
     is_watched = _timeline.is_recording() or progress.is_asked_for(options.progress)
     if is_watched or (on_accelerator and _must_wait(task)):
         with progress.report(job.length, options.progress) as advance:
             jax.block_until_ready(results)
             advance(job.length)
         _timeline.record(meshes.name(device), "compute", started, time.perf_counter(), everything)
-    debugging.check(job, everything, results, rows)
+    debugging.check(job, everything, results, plan.batch_size)
     home = hardware.default_devices()[0]
     return trace.rebuild([meshes.uncommitted(y, home) for y in results])
+
+
+def _with_kernel(task: Task) -> Callable[[], list[Array]]:
+    job, _, trace, plan, _ = task
+    items = list(map(buffers.on_host, job.items))
+    return functools.partial(native.evaluate, trace.program, plan, items, trace.concrete_args(job))
+
+
+def _with_xla(task: Task) -> Callable[[], list[Array]]:
+    job, _, trace, plan, _ = task
+    executable, here = _executable_for(trace.program, job, plan), meshes.on_all(plan.devices)
+    args = [meshes.place(x, here) for x in trace.concrete_args(job)]
+    if hardware.is_accelerator(plan.devices[0]):
+        items = [] if job.is_replicate else [meshes.place(x, here) for x in job.whole_items()]
+        return functools.partial(executable.call, items, args)
+    typed, everything = zip(job.items, job.item_types, strict=True), range(job.length)
+    items = [buffers.cut(buffers.on_host(x), t, everything, plan.batch_size) for x, t in typed]
+    return lambda: [views.numpy_view(y)[: job.length] for y in executable.call(items, args)]
 
 
 def _must_wait(task: Task) -> bool:
@@ -64,10 +77,11 @@ def _must_wait(task: Task) -> bool:
     return has_callbacks or any(isinstance(x, np.ndarray) for x in arrays)
 
 
-def _executable_for(program: Program, job: Job, name: str, rows: int, device: Device) -> Executable:
-    """`name` is the lowering's."""
+def _executable_for(program: Program, job: Job, plan: Plan) -> Executable:
+    (device,) = plan.devices
+    target = CompileTarget.of(device, plan.lowering)
     makes_items = job.is_replicate and hardware.is_accelerator(device)
-    return _compile(program, CompileTarget.of(device, name), device, rows, makes_items)
+    return _compile(program, target, device, plan.batch_size, makes_items)
 
 
 @executables.cached

@@ -10,7 +10,7 @@ import collections
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import NamedTuple
 
@@ -22,9 +22,12 @@ from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
 from jaxrig._parallel.host.buffers import Items, Results
+from jaxrig._parallel.host.native import NativeWorker
 from jaxrig._parallel.host.workers import Outcome, QueueWorker
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.plan import Plan
+
+Worker = QueueWorker | NativeWorker
 
 _TICK_SECONDS = 0.25
 _SHORTEST_CHUNK_SECONDS = 0.005
@@ -106,7 +109,7 @@ class Workload(NamedTuple):
     """Whether it will be over before anyone could want progress or press Ctrl-C."""
 
 
-def drive(workload: Workload, workers: list[QueueWorker], on_tick: Callable[[], None]) -> None:
+def drive(workload: Workload, workers: Sequence[Worker], on_tick: Callable[[], None]) -> None:
     """Work until all is done. The calling thread keeps time, or in a brief run feeds a worker."""
     feeders = [_Feeder(workload, worker) for worker in workers]
     own = feeders.pop(0) if workload.is_brief else None
@@ -141,7 +144,7 @@ class _Assignment(NamedTuple):
 class _Feeder:
     """Keeps one worker supplied with chunks."""
 
-    def __init__(self, workload: Workload, worker: QueueWorker) -> None:
+    def __init__(self, workload: Workload, worker: Worker) -> None:
         self._workload, self._worker = workload, worker
         takes_all = workload.is_brief or len(worker.names) == workload.plan.workers
         self._shares = workload.plan.workers * (1 if takes_all else _CHUNKS_PER_SHARE)
@@ -183,11 +186,7 @@ class _Feeder:
         if not spans:
             return None
         taken = time.perf_counter()
-        routes = zip(spans, worker.destinations, strict=True)
-        chunks = [
-            workload.items.chunk(span, workload.plan.chunk_size, where) for span, where in routes
-        ]
-        return _Assignment(spans, chunks, now, taken)
+        return _Assignment(spans, worker.cut(workload.items, spans), now, taken)
 
     def _size(self, unassigned: int) -> int:
         plan, items = self._workload.plan, max(unassigned / self._shares, self._least)
@@ -198,20 +197,21 @@ class _Feeder:
         return min(math.ceil(items / plan.batch_size) * plan.batch_size, plan.chunk_size)
 
     def _start(self, assignment: _Assignment) -> list[Outcome]:
-        orders = np.array([(len(span), assignment.now) for span in assignment.spans], np.int32)
+        spans, chunks, now, _ = assignment
         clock = self._workload.schedule.clock if self._worker.sees_clock else _STOPPED_CLOCK
-        return self._worker.start(orders, assignment.chunks, clock)
+        return self._worker.start(spans, chunks, now, clock, self._workload.results)
 
     def _finish(self, assignment: _Assignment, outcomes: list[Outcome]) -> None:
         workload, started, counts = self._workload, max(assignment.taken, self._free_since), []
         for name, span, outcome in zip(self._worker.names, assignment.spans, outcomes, strict=True):
             if self._worker.sees_clock:
-                done = span[: int(np.asarray(outcome.batches)) * workload.plan.batch_size]
+                done = span[: int(np.asarray(outcome.count))]
             else:
                 done = span
                 jax.block_until_ready(outcome[:2])
             ended = outcome.ended or time.perf_counter()
-            workload.results.put(done, outcome.results)
+            if outcome.results is not None:
+                workload.results.put(done, outcome.results)
             workload.schedule.hand_in(span, len(done))
             counts.append(len(done))
             if done and _timeline.is_recording():

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
@@ -11,7 +11,7 @@ from jaxrig._hardware import blas
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import debugging, meshes, sizes
 from jaxrig._parallel.cluster import agreement, division
-from jaxrig._parallel.host import progress, workers
+from jaxrig._parallel.host import native, progress, workers
 from jaxrig._parallel.host.buffers import (
     DeviceResults,
     HostResults,
@@ -22,7 +22,7 @@ from jaxrig._parallel.host.buffers import (
 )
 from jaxrig._parallel.host.checkpoint import Checkpoint
 from jaxrig._parallel.host.chunks import ChunkFiles, merge
-from jaxrig._parallel.host.schedule import Schedule, Workload, drive
+from jaxrig._parallel.host.schedule import Schedule, Worker, Workload, drive
 from jaxrig._parallel.host.spot_checks import Row, SpotChecks
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.plan import Task
@@ -143,9 +143,10 @@ class Stream:
             jax.effects_barrier()
 
     @functools.cached_property
-    def _loaded(self) -> tuple[Items, list[workers.QueueWorker]]:
+    def _loaded(self) -> tuple[Items, Sequence[Worker]]:
         items = Items(self._job, meshes.local(self._plan.devices)[0])
-        return items, workers.load(self._program, self._plan, self._args)
+        load = native.load if native.is_used(self._plan) else workers.load
+        return items, load(self._program, self._plan, self._args)
 
 
 def _count(spans: list[range]) -> int:

@@ -16,14 +16,16 @@ from jax.sharding import Sharding
 
 from jaxrig import _timeline
 from jaxrig._compile import executables, lowering
+from jaxrig._compile.backends import BatchFunction
 from jaxrig._compile.executables import Executable, struct
-from jaxrig._compile.lowering import BatchFunction, CompileTarget
 from jaxrig._compile.program import Program
+from jaxrig._compile.target import CompileTarget
 from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import memory, meshes, sizes
+from jaxrig._parallel.host.buffers import Items, Results
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.plan import Plan
 
@@ -35,9 +37,10 @@ _LIGHT_PROLOGUE_WORK = 100_000  # less than the dispatch of a chunk
 class Outcome(NamedTuple):
     """Of one chunk. Its arrays may still be in the making."""
 
-    batches: Array
-    """How many were computed."""
-    results: Sequence[Array]
+    count: Array
+    """How many items were computed, padding included."""
+    results: Sequence[Array] | None
+    """`None` if they are in their place already."""
     ended: float | None = None
 
 
@@ -50,33 +53,39 @@ class QueueWorker:
     devices: tuple[Device, ...]
     executable: Executable
     body_consts: list[Array]
+    chunk_size: int
     sees_clock: bool
     """Whether a running chunk can be cut short."""
 
-    @property
-    def destinations(self) -> list[Sharding]:
-        """Where each of its chunks must be sent."""
-        return [meshes.on_all(self.devices)]
+    def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
+        """A chunk for each span, on its way to where it is needed."""
+        return [items.chunk(span, self.chunk_size, meshes.on_all(self.devices)) for span in spans]
 
-    def start(self, orders: np.ndarray, chunks: list[list[Array]], clock: Array) -> list[Outcome]:
-        """`orders` has a row for each chunk: how many of its items count, and the time now."""
-        outcome, _ = self.executable.call((orders[0], chunks[0]), (clock, self.body_consts))
+    def start(
+        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
+    ) -> list[Outcome]:
+        """`now` is what the clock showed when the spans were taken."""
+        order = np.array([len(spans[0]), now], np.int32)
+        outcome, _ = self.executable.call((order, chunks[0]), (clock, self.body_consts))
         return [Outcome(*outcome)]
 
 
 class MeshWorker(QueueWorker):
     """`shard_map` or `pmap`, which takes a chunk for every device at once."""
 
-    @property
-    def destinations(self) -> list[Sharding]:
-        return [meshes.on_all((device,)) for device in self.devices]
+    def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
+        routes = zip(spans, self.devices, strict=True)
+        return [items.chunk(span, self.chunk_size, meshes.on_all((to,))) for span, to in routes]
 
-    def start(self, orders: np.ndarray, chunks: list[list[Array]], clock: Array) -> list[Outcome]:
+    def start(
+        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
+    ) -> list[Outcome]:
+        orders = np.array([(len(span), now) for span in spans], np.int32)
         items = [self._stack(leaves) for leaves in zip(*chunks, strict=True)]
         (done, results), _ = self.executable.call((orders, items), (clock, self.body_consts))
         endings = _watch(done) if _timeline.is_recording() else [None] * len(chunks)
         rows = zip(endings, *map(self._unstack, (done, *results)), strict=True)
-        return [Outcome(batches, ys, ended) for ended, batches, *ys in rows]
+        return [Outcome(count, ys, ended) for ended, count, *ys in rows]
 
     def _stack(self, rows: Sequence[Array]) -> Array:
         if not hardware.is_accelerator(self.devices[0]):
@@ -106,7 +115,9 @@ def load(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[Queu
     for devices in _homes(program, plan):
         shardings = _shardings(devices, consts)
         executable = _executable_for(program, plan, devices, shardings)
-        loaded.append((devices, executable, list(map(meshes.place, consts, shardings))))
+        loaded.append(
+            (devices, executable, list(map(meshes.place, consts, shardings)), plan.chunk_size)
+        )
     # Devices that wait for each other must not see the clock move at different steps.
     sees_clock = not (hardware.is_accelerator(plan.devices[0]) or program.cost.mesh_devices)
     names = list(map(meshes.name, plan.devices))
@@ -175,8 +186,6 @@ def _executable_for(
     program: Program, plan: Plan, devices: tuple[Device, ...], const_shardings: tuple[Sharding, ...]
 ) -> Executable:
     target = CompileTarget.of(devices[0], plan.lowering)
-    if plan.backend != "queue":  # otherwise each device would watch a copy of the clock
-        target = target._replace(needs_simplifier=True)
     batch, chunk = plan.batch_size, plan.chunk_size
     has_loop = not (
         hardware.is_accelerator(devices[0]) and plan.backend == "queue" and batch == chunk
@@ -205,15 +214,14 @@ def _compile(
     consts = list(map(struct, _const_types(program, devices[0]), const_shardings))
     arguments = ((struct(pair, own, lead), items), (struct(pair, everywhere), consts))
 
-    def jitted(on_batch: BatchFunction) -> Any:
-        fn: meshes.DeviceFunction = functools.partial(_one_batch, on_batch)
-        if has_loop:
-            fn = functools.partial(_leading_items, on_batch, program.result_types, batch_size)
-        if _repeats_prologue(program, devices[0]):
-            fn = functools.partial(_after_prologue, program, fn)
-        return jax.jit(meshes.spread(fn, backend, devices) if lead else fn, out_shardings=own)
-
-    return lowering.build(program, target, batch_size, jitted, arguments)
+    on_batch = lowering.lower(program, target)
+    fn: meshes.DeviceFunction = functools.partial(_one_batch, on_batch)
+    if has_loop:
+        fn = functools.partial(_leading_items, on_batch, program.result_types, batch_size)
+    if _repeats_prologue(program, devices[0]):
+        fn = functools.partial(_after_prologue, program, fn)
+    jitted = jax.jit(meshes.spread(fn, backend, devices) if lead else fn, out_shardings=own)
+    return executables.build(jitted, arguments, lowering.compiler_options(program, target))
 
 
 def _after_prologue(
@@ -226,7 +234,7 @@ def _after_prologue(
 def _one_batch(on_batch: BatchFunction, own: Any, common: Any) -> tuple[Any, Any]:
     """With no loop around it, whose test an accelerator would send to the host."""
     (_, items), (_, consts) = own, common
-    return (np.int32(1), on_batch(items, consts)), ()
+    return (np.int32(len(items[0])), on_batch(items, consts)), ()
 
 
 def _leading_items(
@@ -235,7 +243,7 @@ def _leading_items(
     """Compute a chunk's first `count` items, or fewer if the clock moves past `now`.
 
     The count is a run-time value, so one executable serves every length and skips the padding.
-    Returns how many batches were computed, and the chunk's results.
+    Returns how many items were computed, and the chunk's results.
     """
     (order, items), (clock, consts) = own, common
     steps = len(items[0]) // batch_size
@@ -256,7 +264,7 @@ def _leading_items(
 
     empty = [jnp.zeros((steps, batch_size, *y.shape), y.dtype) for y in result_types]
     done, results = lax.while_loop(goes_on, step, (np.int32(0), empty))
-    return (done, [y.reshape(steps * batch_size, *y.shape[2:]) for y in results]), ()
+    return (done * batch_size, [y.reshape(steps * batch_size, *y.shape[2:]) for y in results]), ()
 
 
 def _row(x: Array, i: Array) -> Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrig import _jax_internals
-from jaxrig._compile.lowering import BatchFunction
+from jaxrig._compile.backends import BatchFunction
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr.traversal import Array, equations
 from jaxrig._parallel.inputs import Job

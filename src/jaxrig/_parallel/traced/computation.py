@@ -13,8 +13,8 @@ import numpy as np
 from jaxrig import _jax_internals, _peers, _timeline
 from jaxrig._compile import executables, lowering
 from jaxrig._compile.executables import Executable
-from jaxrig._compile.lowering import CompileTarget
 from jaxrig._compile.program import Program
+from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import blas, views
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device

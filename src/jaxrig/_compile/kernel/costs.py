@@ -1,0 +1,17 @@
+"""What each operation of a kernel program weighs, in a CPU's additions."""
+
+from jaxrig._compile.kernel.graph import Node
+
+_FREE = frozenset(("bitcast", "carry", "constant", "counter", "final", "input", "iota", "key"))
+_PLAIN = frozenset(
+    """abs add and ceil convert eq floor fma ge gt le lt max min mul ne neg not or reduce rint
+    select shift_left shift_right_arithmetic shift_right_logical stacked sub take xor
+    """.split()  # noqa: SIM905
+)
+_WEIGHTS = {**dict.fromkeys(_FREE, 0), **dict.fromkeys(_PLAIN, 1), "div": 8, "sqrt": 12}
+_FUNCTION = 30
+
+
+def weight(node: Node) -> int:
+    """For one element."""
+    return _WEIGHTS.get(node.op, _FUNCTION)

@@ -1,0 +1,125 @@
+"""Calls a native kernel from inside one of XLA's programs, through JAX's FFI.
+
+One handler serves all kernels, since a handler cannot be taken back. It finds a kernel by its
+digest, so that XLA's program holds no address and can be cached.
+"""
+
+import collections
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxrig import _jax_internals
+from jaxrig._compile.llvm import handler, machine
+from jaxrig._compile.llvm.launch import NativeKernel
+from jaxrig._jaxpr.traversal import Array
+
+_TARGET = "jaxrig_native"
+_MOST_KERNELS = 2**16
+
+# XLA may start a call after Python has dropped its executable, so the latest kernels are kept.
+_latest: collections.deque["_Entry"] = collections.deque(maxlen=256)
+_entries: weakref.WeakValueDictionary[bytes, "_Entry"] = weakref.WeakValueDictionary()
+_still_running: list[machine.Code] = []
+_lock = threading.RLock()  # the garbage collector can retire an entry at any time
+
+
+class _Entry:
+    """A kernel's row in the handler's table, for as long as this object lives."""
+
+    def __init__(self, code: machine.Code) -> None:
+        table = _table()
+        self.key = np.int64(int.from_bytes(code.digest[:7]) + handler.RETIRED + 1)
+        is_free = (table["key"][:-1] <= handler.RETIRED) & (table["calls"][:-1] == 0)
+        row = table[np.flatnonzero(is_free)[0]]
+        row["address"] = code.address
+        with threading.Lock():  # a memory fence
+            row["key"] = self.key
+        weakref.finalize(self, _retire, row, code).atexit = False
+
+
+def _retire(row: Any, code: machine.Code) -> None:
+    row["key"] = handler.RETIRED
+    with _lock:
+        if row["calls"]:
+            _still_running.append(code)
+
+
+@functools.cache
+def _table() -> np.ndarray:
+    """Registers the handler."""
+    table = np.zeros(_MOST_KERNELS, handler.ROW)
+    _still_running.append(code := machine.load(handler.TEXT, "handler"))
+    ctypes.c_void_p.from_address(code.address_of("table")).value = table.ctypes.data
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(code.address)))
+    return table
+
+
+def call(
+    kernel: NativeKernel, reference: Callable[..., list[Array]], *inputs: Array
+) -> list[Array]:
+    """The kernel's results. `reference` computes the same with JAX, for wherever it cannot run."""
+    results: list[Array] = _native_p.bind(*inputs, kernel=kernel, reference=reference)
+    return results
+
+
+def _result_types(*inputs: Any, kernel: NativeKernel, **_: Any) -> list[Any]:
+    types, batch = kernel.program.result_types, inputs[0]
+    none = jax.sharding.NamedSharding(batch.sharding.mesh, jax.P())
+    return [
+        batch.update(
+            shape=(batch.shape[0], *y.shape), dtype=y.dtype, weak_type=False, sharding=none
+        )
+        for y in types
+    ]
+
+
+def _with_jax(*inputs: Array, reference: Callable[..., list[Array]], **_: Any) -> list[Array]:
+    return reference(*inputs)
+
+
+def _lower(context: Any, *inputs: Any, kernel: NativeKernel, **params: Any) -> Any:
+    if context.module_context.lowering_parameters.for_export:  # another process has no such kernel
+        return mlir.lower_fun(_with_jax)(context, *inputs, **params)
+    with _lock:
+        entry = _entries.get(kernel.code.digest) or _Entry(kernel.code)
+        _entries[kernel.code.digest] = entry
+        _latest.append(entry)
+    context.module_context.add_keepalive(entry)
+
+    def through_ffi(*inputs: Array) -> Sequence[Array]:
+        types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in context.avals_out]
+        types.append(jax.ShapeDtypeStruct((kernel.scratch_bytes,), np.uint8))
+        return jax.ffi.ffi_call(_TARGET, types)(*inputs, *kernel.tables, kernel=entry.key)[:-1]
+
+    return mlir.lower_fun(through_ffi)(context, *inputs)
+
+
+def _batch(inputs: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    """One call after another, since a constant may be among the batched inputs."""
+    moved = {k: jnp.moveaxis(inputs[k], axis, 0) for k, axis in enumerate(axes) if axis is not None}
+
+    def one(own: dict[int, Array]) -> Any:
+        return _native_p.bind(*(own.get(k, x) for k, x in enumerate(inputs)), **params)
+
+    results = jax.lax.map(one, moved)
+    return results, [0] * len(results)
+
+
+_native_p = Primitive(_TARGET)
+_native_p.multiple_results = True
+_native_p.def_impl(lambda *xs, **params: jax.jit(functools.partial(_native_p.bind, **params))(*xs))
+_native_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_native_p, mlir.lower_fun(_with_jax))
+mlir.register_lowering(_native_p, _lower, platform="cpu")
+batching.primitive_batchers[_native_p] = _batch
+_jax_internals.checkify_as(_native_p, _with_jax)

@@ -1,0 +1,195 @@
+"""Writes the text of one LLVM function: typed values, blocks, branches and loops.
+
+llvmlite's own builder makes an object of every instruction, which takes longer than compiling it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+POINTER, BYTE = np.dtype(object), np.dtype(np.uint8)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_TYPES = {"f8": "double", "f4": "float", "b1": "i1", "O": "ptr"}
+
+
+class Value(NamedTuple):
+    """A scalar, or a vector if it has several lanes. It prints as an operand, with its type."""
+
+    name: str
+    dtype: np.dtype[Any]
+    lanes: int = 1
+    first: Value | None = None
+    """Its first lane, if it is a vector of consecutive integers."""
+    known: Any = None
+    """The value of every lane, if it is a constant."""
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+@functools.cache
+def type_of(dtype: np.dtype[Any], lanes: int = 1) -> str:
+    scalar = _TYPES.get(dtype.str[1:], f"i{8 * dtype.itemsize}")
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def suffix(x: Value) -> str:
+    """How an intrinsic's name spells this value's type."""
+    scalar = f"f{8 * x.dtype.itemsize}" if x.dtype.kind == "f" else type_of(x.dtype)
+    return f"v{x.lanes}" * (x.lanes > 1) + scalar.replace("ptr", "p0")
+
+
+def constant(value: Any, dtype: Any) -> Value:
+    dtype = np.dtype(dtype)
+    value = dtype.type(value)
+    # A float too is written as the bits of a double.
+    text = "0x" + struct.pack(">d", value).hex() if dtype.kind == "f" else str(int(value))
+    return Value(text, dtype, known=value)
+
+
+def lane_numbers(lanes: int, dtype: Any) -> Value:
+    dtype = np.dtype(dtype)
+    text = ", ".join(f"{type_of(dtype)} {i}" for i in range(lanes))
+    return Value(f"<{text}>", dtype, lanes, first=constant(0, dtype))
+
+
+class Function:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._on_entry: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._numbers = itertools.count()
+        self._block = "entry"
+
+    def text(self, signature: str) -> str:
+        attributes = '"min-legal-vector-width"="512" "probe-stack"="inline-asm"'
+        head = f"define {signature} nounwind {attributes} {{\nentry:"
+        return "\n".join([*self._declarations, head, *self._on_entry, *self._lines, "}\n"])
+
+    def say(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def emit(self, instruction: str, dtype: Any, lanes: int = 1) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(name, np.dtype(dtype), lanes)
+
+    def call(self, name: str, operands: Sequence[Value], dtype: Any, lanes: int = 1) -> Value:
+        return self.emit(self._call(name, type_of(np.dtype(dtype), lanes), operands), dtype, lanes)
+
+    def call_for_effect(self, name: str, *operands: Value) -> None:
+        self.say(self._call(name, "void", operands))
+
+    def on_stack(self, dtype: np.dtype[Any], count: int) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._on_entry.append(f"{name} = alloca {type_of(dtype)}, i32 {count}, align 16")
+        return Value(name, POINTER)
+
+    def offset(self, pointer: Value, index: Value, dtype: np.dtype[Any]) -> Value:
+        """The address of an element, or of one for each lane."""
+        if index.known == 0 and index.lanes == 1:
+            return pointer
+        return self.emit(
+            f"getelementptr {type_of(dtype)}, {pointer}, {index}", POINTER, index.lanes
+        )
+
+    def load(self, pointer: Value, dtype: Any, lanes: int = 1) -> Value:
+        return self.emit(
+            f"load {type_of(np.dtype(dtype), lanes)}, {pointer}, align 1", dtype, lanes
+        )
+
+    def store(self, pointer: Value, x: Value) -> None:
+        self.say(f"store {x}, {pointer}, align 1")
+
+    def widen(self, x: Value, lanes: int) -> Value:
+        """A scalar in every lane."""
+        if x.lanes >= lanes:
+            return x
+        if x.known is not None:
+            return Value(f"splat ({x})", x.dtype, lanes, known=x.known)
+        one = self.emit(
+            f"insertelement {type_of(x.dtype, lanes)} poison, {x}, i32 0", x.dtype, lanes
+        )
+        every = f"shufflevector {one}, {one.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.emit(every, x.dtype, lanes)
+
+    def branch(self, test: Value, then: Callable[[], Value], otherwise: Value) -> Value:
+        """The value that `then` computes if the test holds, and else `otherwise`."""
+        before, taken, after = self._block, self._new_label(), self._new_label()
+        self.say(f"br {test}, label %{taken}, label %{after}")
+        self._begin(taken)
+        found = then()
+        sources = f"[{found.name}, %{self._block}], [{otherwise.name}, %{before}]"
+        self.say(f"br label %{after}")
+        self._begin(after)
+        return self.emit(f"phi {found.type} {sources}", found.dtype, found.lanes)
+
+    def loop(
+        self,
+        starts: Sequence[Value],
+        goes_on: Callable[[list[Value]], Value],
+        step: Callable[[list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """A while loop, whose state keeps the types that it starts with. Returns the last state."""
+        head, inside, after = self._new_label(), self._new_label(), self._new_label()
+        held, before = list(map(self._as_held, starts)), self._block
+        self.say(f"br label %{head}")
+        self._begin(head)
+        place, phis = len(self._lines), [self.emit("", x.dtype, x.lanes) for x in held]
+
+        def state() -> list[Value]:
+            return [self._as_used(x, start.dtype) for x, start in zip(phis, starts, strict=True)]
+
+        self.say(f"br {goes_on(state())}, label %{inside}, label %{after}")
+        self._begin(inside)
+        pairs = zip(phis, step(state()), strict=True)
+        nexts = [self._as_held(self.widen(y, x.lanes)) for x, y in pairs]
+        for k, (x, start, new) in enumerate(zip(phis, held, nexts, strict=True)):
+            sources = f"[{start.name}, %{before}], [{new.name}, %{self._block}]"
+            self._lines[place + k] += f"phi {x.type} {sources}"
+        self.say(f"br label %{head}")
+        self._begin(after)
+        return state()
+
+    def repeat(self, count: int | Value, step: Callable[[Value], object]) -> None:
+        """A counted loop with no state. Its counter is an int64."""
+        stop = count if isinstance(count, Value) else constant(count, np.int64)
+
+        def advance(state: list[Value]) -> list[Value]:
+            step(state[0])
+            return [self.emit(f"add nsw {state[0]}, 1", np.int64)]
+
+        start = constant(0, np.int64)
+        self.loop([start], lambda i: self.emit(f"icmp slt {i[0]}, {stop.name}", bool), advance)
+
+    def _as_held(self, x: Value) -> Value:
+        """Between blocks LLVM would pack a vector of booleans into bytes, at every step."""
+        if x.dtype.kind != "b" or x.lanes == 1:
+            return x
+        return self.emit(f"sext {x} to <{x.lanes} x i64>", np.int64, x.lanes)
+
+    def _as_used(self, x: Value, dtype: np.dtype[Any]) -> Value:
+        return x if x.dtype == dtype else self.emit(f"icmp slt {x}, zeroinitializer", bool, x.lanes)
+
+    def _call(self, name: str, result: str, operands: Sequence[Value]) -> str:
+        self._declarations[f"declare {result} @{name}({', '.join(x.type for x in operands)})"] = (
+            None
+        )
+        return f"call {result} @{name}({', '.join(map(str, operands))})"
+
+    def _new_label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _begin(self, label: str) -> None:
+        self.say(f"{label}:")
+        self._block = label

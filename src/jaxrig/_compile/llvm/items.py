@@ -1,0 +1,307 @@
+"""Prints a kernel: the loop that takes a batch's items into the lanes, and hands their results out.
+
+The kernel is `i64 kernel(i64 count, ptr arrays, ptr clock, i32 now)`. `arrays` points to the
+addresses of the inputs, the program's constant tables, the results and the scratch space. Items and
+results are in row-major order. It takes no more items once the int32 at `clock` has passed `now`,
+and returns how many it has computed: always the first ones, and at least one.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrig._compile.kernel import arrays
+from jaxrig._compile.kernel.graph import Loop, Node
+from jaxrig._compile.kernel.program import KernelProgram
+from jaxrig._compile.llvm.body import Body
+from jaxrig._compile.llvm.ir import INT32, INT64, POINTER, Value, constant
+from jaxrig._compile.llvm.layout import Layout
+from jaxrig._compile.llvm.memory import Buffer, Memory
+from jaxrig._compile.llvm.operations import Operations
+
+_ZERO = constant(0, INT64)
+_COUNT = Value("%count", INT64)
+_MOST_UNROLLED_COPIES = 4
+_FLUSH_TO_ZERO = {"x86_64": 0x8040, "aarch64": 1 << 24}  # the bits of MXCSR and of FPCR
+
+
+class KernelSource(NamedTuple):
+    text: str
+    tables: list[np.ndarray]
+    scratch_bytes: int
+
+
+def write(program: KernelProgram, layout: Layout, architecture: str) -> KernelSource:
+    num_inputs = len(program.input_types)
+    code, tables = Operations(), [x for x in program.nodes if x.op == "constant" and x.length]
+    *pointers, scratch = (
+        code.load(code.offset(Value("%arrays", POINTER), constant(k, INT64), POINTER), POINTER)
+        for k in range(num_inputs + len(tables) + len(program.results) + 1)
+    )
+    memory = Memory(code, scratch)
+    body = Body(program, layout, code, memory)
+    for table, pointer in zip(tables, pointers[num_inputs:], strict=False):
+        body.buffers[table] = Buffer(pointer, table.dtype, table.length)
+    results = pointers[num_inputs + len(tables) :]
+    items = _Items(program, layout, code, memory, body, pointers[:num_inputs], results)
+    with _flushing_to_zero(code, architecture):
+        done = items.refilled(layout.refilled) if layout.refilled else items.in_groups()
+    code.say(f"ret {done}")
+    text = code.text("i64 @kernel(i64 %count, ptr %arrays, ptr %clock, i32 %now)")
+    return KernelSource(text, [x.detail for x in tables], memory.scratch_bytes)
+
+
+@contextlib.contextmanager
+def _flushing_to_zero(code: Operations, architecture: str) -> Iterator[None]:
+    """As XLA does. Subnormal numbers would also take a hundred times as long."""
+    if architecture == "x86_64":
+        before, during = code.on_stack(INT32, 1), code.on_stack(INT32, 1)
+        code.call_for_effect("llvm.x86.sse.stmxcsr", before)
+        code.store(during, code.apply("or", code.load(before, INT32), _FLUSH_TO_ZERO[architecture]))
+        name = "llvm.x86.sse.ldmxcsr"
+    else:
+        before = code.call("llvm.aarch64.get.fpcr", [], INT64)
+        name, during = (
+            "llvm.aarch64.set.fpcr",
+            code.apply("or", before, _FLUSH_TO_ZERO[architecture]),
+        )
+    code.call_for_effect(name, during)
+    yield
+    code.call_for_effect(name, before)
+
+
+class _Items:
+    """A lane with no item of its own holds a real one, as an invented one could loop forever."""
+
+    def __init__(
+        self,
+        program: KernelProgram,
+        layout: Layout,
+        code: Operations,
+        memory: Memory,
+        body: Body,
+        inputs: Sequence[Value],
+        results: Sequence[Value],
+    ) -> None:
+        self._program, self._layout, self._code = program, layout, code
+        self._memory, self._body, self._results, self._lanes = memory, body, results, layout.items
+        self._leaves: dict[Node, Value] = {}
+        for x in (x for x in program.nodes if x.op == "input"):
+            body.buffers[x] = Buffer(inputs[x.detail], x.dtype, x.length)
+            if x in program.varying:
+                self._leaves[x] = inputs[x.detail]
+                if self._lanes > 1:
+                    body.buffers[x] = memory.allocate(x.dtype, x.length, self._lanes, reuses=False)
+
+    def in_groups(self) -> Value:
+        """All lanes start together, and wait for each other."""
+        code, lanes = self._code, self._lanes
+
+        def group(state: list[Value]) -> list[Value]:
+            (first,) = state
+            count = code.apply("min", code.apply("sub", _COUNT, first), lanes)
+            last = code.apply("sub", _COUNT, 1)
+
+            def take_in(lane: Value) -> None:
+                self._take_in(lane, code.apply("min", code.apply("add", first, lane), last))
+
+            code.repeat(lanes, take_in) if lanes > 1 else take_in(_ZERO)
+            self._body.run(self._program.steps(self._program.root))
+            hand_out = self._stage_results()
+            code.repeat(count, lambda lane: hand_out(lane, code.apply("add", first, lane)))
+            return [code.apply("add", first, count)]
+
+        return code.loop([_ZERO], lambda state: self._has_more(state[0]), group)[0]
+
+    def refilled(self, loop: Loop) -> Value:
+        """A lane that leaves this while loop takes the next item, while the others go on.
+
+        What comes before and after the loop is computed for all lanes at each such stop.
+        """
+        code, body, program, lanes = self._code, self._body, self._program, self._lanes
+        steps, scalars = program.steps(program.root), body.scalars(loop)
+        owners, place = code.on_stack(INT64, lanes), steps.index(loop)
+        for x in (x for x in program.carries(loop) if x.length):
+            body.buffers[x] = self._memory.allocate(x.dtype, x.length, lanes, reuses=False)
+        code.repeat(lanes, lambda lane: self._take_in(lane, _ZERO))
+
+        def turn(state: list[Value]) -> list[Value]:
+            taken, running, *old = state
+            taken, fresh = self._fill_idle_lanes(taken, running, owners)
+            body.run(steps[:place])
+            starts = self._restart(loop, code.mask(fresh, lanes), old)
+            patience = code.apply(
+                "select", self._has_more(taken), self._layout.patience, constant(2**62, INT64)
+            )
+            finals = self._until_lanes_idle(loop, starts, patience)
+            body.finish(loop, finals)
+            going = code.bits(finals[body.place_of_test(loop)])
+            finished = code.apply("xor", code.apply("or", running, fresh), going)
+            body.mask = code.mask(finished, lanes)
+            body.run(steps[place + 1 :])
+            hand_out = self._stage_results()
+
+            def from_lane(lane: Value) -> None:
+                hand_out(lane, code.load(code.offset(owners, lane, INT64), INT64))
+
+            self._for_each_lane(finished, from_lane)
+            return [taken, going, *finals]
+
+        def goes_on(state: list[Value]) -> Value:
+            return code.apply("or", self._has_more(state[0]), code.apply("ne", state[1], 0))
+
+        zeros = [code.widen(constant(0, x.dtype), lanes) for x in scalars]
+        return code.loop([_ZERO, _ZERO, *zeros], goes_on, turn)[0]
+
+    def _has_more(self, taken: Value) -> Value:
+        code = self._code
+        clock = code.emit("load volatile i32, ptr %clock", INT32)
+        is_early = code.apply("le", clock, Value("%now", INT32))
+        may_go_on = code.apply("or", is_early, code.apply("eq", taken, 0))
+        return code.apply("and", may_go_on, code.apply("lt", taken, _COUNT))
+
+    def _fill_idle_lanes(self, taken: Value, running: Value, owners: Value) -> tuple[Value, Value]:
+        """Returns how many items have been taken, and a bit for each lane that has a new one."""
+        code, everyone = self._code, 2**self._lanes - 1
+        stop = code.apply("select", self._has_more(taken), _COUNT, taken)
+
+        def goes_on(state: list[Value]) -> Value:
+            return code.apply(
+                "and", code.apply("lt", state[0], stop), code.apply("ne", state[1], 0)
+            )
+
+        def fill(state: list[Value]) -> list[Value]:
+            item, idle = state
+            lane, rest = self._first_lane(idle)
+            self._take_in(lane, item)
+            code.store(code.offset(owners, lane, INT64), item)
+            return [code.apply("add", item, 1), rest]
+
+        idle = code.apply("xor", running, everyone)
+        taken, still_idle = code.loop([taken, idle], goes_on, fill)
+        return taken, code.apply("xor", idle, still_idle)
+
+    def _restart(self, loop: Loop, is_fresh: Value, old: Sequence[Value]) -> list[Value]:
+        """The loop's state, with the fresh lanes at their starts."""
+        code, body = self._code, self._body
+        for x in (x for x in self._program.carries(loop) if x.length):
+            self._memory.write(body.buffers[x], body.read(loop.starts[x]), is_fresh)
+        starts = {x: body.values[loop.starts[x]] for x in body.scalars(loop)}
+        if loop.active is not None and loop.goes_on is not None:
+            starts[loop.goes_on] = code.apply("and", starts[loop.goes_on], body.values[loop.active])
+        return [
+            code.apply("select", is_fresh, *pair) for pair in zip(starts.values(), old, strict=True)
+        ]
+
+    def _until_lanes_idle(self, loop: Loop, starts: list[Value], patience: Value) -> list[Value]:
+        """Step until none is left, or idle lanes have lost as many steps as a stop would cost."""
+        code, place = self._code, 1 + self._body.place_of_test(loop)
+
+        def goes_on(state: list[Value]) -> Value:
+            return code.apply("and", code.any(state[place]), code.apply("lt", state[0], patience))
+
+        def step(state: list[Value]) -> list[Value]:
+            busy = code.call("llvm.ctpop.i64", [code.bits(state[place])], INT64)
+            lost = code.apply("add", state[0], code.apply("sub", self._lanes, busy))
+            return [lost, *self._body.step(loop, state[1:])]
+
+        return code.loop([_ZERO, *starts], goes_on, step)[1:]
+
+    def _first_lane(self, bits: Value) -> tuple[Value, Value]:
+        """The number of the lowest bit that is set, and the other bits."""
+        code = self._code
+        lane = code.call("llvm.cttz.i64", [bits, constant(1, bool)], INT64)
+        return lane, code.apply("and", bits, code.apply("sub", bits, 1))
+
+    def _for_each_lane(self, bits: Value, visit: Callable[[Value], None]) -> None:
+        def step(state: list[Value]) -> list[Value]:
+            lane, rest = self._first_lane(state[0])
+            visit(lane)
+            return [rest]
+
+        self._code.loop([bits], lambda state: self._code.apply("ne", state[0], 0), step)
+
+    def _take_in(self, lane: Value, item: Value) -> None:
+        for x, pointer in self._leaves.items():
+            buffer = self._body.buffers[x]
+            own = self._code.offset(pointer, self._code.apply("mul", item, x.length), buffer.held)
+            if self._lanes == 1:
+                self._body.buffers[x] = buffer._replace(pointer=own)
+            else:
+                there = self._code.offset(buffer.pointer, lane, buffer.held)
+                self._copy(own, there, buffer.held, [(x.length, 1, self._lanes)])
+
+    def _stage_results(self) -> Callable[[Value, Value], None]:
+        """Put the results in buffers. Returns what copies one lane's to an item's place."""
+        parts = [
+            (pointer, math.prod(y.shape), *part)
+            for pointer, y in zip(self._results, self._program.results, strict=True)
+            for part in self._parts(y)
+        ]
+
+        def hand_out(lane: Value, item: Value) -> None:
+            code = self._code
+            for pointer, size, buffer, start, window in parts:
+                there = code.apply("add", code.apply("mul", item, size), start)
+                own = code.offset(buffer.pointer, lane if buffer.lanes > 1 else _ZERO, buffer.held)
+                self._copy(own, code.offset(pointer, there, buffer.held), buffer.held, window)
+
+        return hand_out
+
+    def _parts(
+        self, y: arrays.Unrolled
+    ) -> Iterator[tuple[Buffer, int, list[tuple[int, int, int]]]]:
+        """Buffers that make up a result, each with its first place there and its `_copy` window."""
+        if not y.cells.size:
+            return
+        dtype, strides = y.cells.flat[0].dtype, arrays.strides(y.shape)
+        new = functools.partial(self._memory.allocate, dtype, lanes=self._lanes, reuses=False)
+        if not y.long_axes:
+            buffer = new(y.cells.size)
+            for k, cell in enumerate(y.cells.flat):
+                self._memory.store(buffer, constant(k, INT32), self._body.values[cell], True)
+            yield buffer, 0, [(buffer.length, buffer.lanes, 1)]
+            return
+        for place in np.ndindex(y.cells.shape):
+            if isinstance(found := self._body.read(y.cells.item(place)), Buffer):
+                buffer, steps = found, [found.lanes * step for step in arrays.strides(y.extents)]
+            else:
+                buffer, steps = new(1), [0] * len(y.extents)
+                self._memory.store(buffer, constant(0, INT32), found, True)
+            window = zip(y.extents, steps, (strides[axis] for axis in y.long_axes), strict=True)
+            yield buffer, int(np.dot(place, strides)), list(window)
+
+    def _copy(
+        self,
+        source: Value,
+        target: Value,
+        dtype: np.dtype[Any],
+        window: Sequence[tuple[int, int, int]],
+    ) -> None:
+        """`window` has each axis's size, and its strides in the source and in the target."""
+        code = self._code
+        if not window:
+            return code.store(target, code.load(source, dtype))
+        (size, *strides), *rest = window
+        if strides == [1, 1] and not rest:
+            amount = constant(size * dtype.itemsize, INT64)
+            return code.call_for_effect(
+                "llvm.memcpy.p0.p0.i64", target, source, amount, constant(0, bool)
+            )
+
+        def step(i: Value) -> None:
+            ends = zip((source, target), strides, strict=True)
+            here, there = (
+                code.offset(p, code.apply("mul", i, stride), dtype) for p, stride in ends
+            )
+            self._copy(here, there, dtype, rest)
+
+        if size > _MOST_UNROLLED_COPIES:
+            return code.repeat(size, step)
+        for i in range(size):
+            step(constant(i, INT64))
+        return None

@@ -1,0 +1,90 @@
+"""A jaxpr as a kernel for this processor, which is called from Python."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.kernel.program import KernelProgram
+from jaxrig._compile.kernel.unroll import unroll
+from jaxrig._compile.llvm import items, machine, operations
+from jaxrig._compile.llvm.layout import Layout, Layouts
+from jaxrig._hardware import host_arrays
+
+_SIGNATURE = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32
+)
+_STOPPED_CLOCK = np.zeros(1, np.int32)
+
+
+class NativeKernel:
+    """Its inputs are the leaves of a batch and then the constants, with keys as their words."""
+
+    def __init__(self, program: KernelProgram, layout: Layout) -> None:
+        self.program, self.layout = program, layout
+        text, self.tables, self.scratch_bytes = items.write(
+            program, layout, machine.host().architecture
+        )
+        self.code = machine.load(text, "kernel")
+        self._function = _SIGNATURE(self.code.address)
+
+    def new_scratch(self) -> np.ndarray:
+        return host_arrays.aligned((self.scratch_bytes,), np.uint8)
+
+    def new_results(self, count: int) -> list[np.ndarray]:
+        return [host_arrays.aligned((count, *y.shape), y.dtype) for y in self.program.result_types]
+
+    def evaluate(self, count: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self.run(count, inputs, results := self.new_results(count), self.new_scratch())
+        return results
+
+    def run(
+        self,
+        count: int,
+        inputs: Sequence[np.ndarray],
+        results: Sequence[np.ndarray],
+        scratch: np.ndarray,
+        clock: np.ndarray = _STOPPED_CLOCK,
+        now: int = 0,
+    ) -> int:
+        """Compute up to `count` items, without the GIL. Returns how many, as `items` says."""
+        program = self.program
+        given = [
+            np.ascontiguousarray(x, t.dtype)
+            for x, t in zip(inputs, program.input_types, strict=True)
+        ]
+        rows = [count if k < program.num_item_leaves else 1 for k in range(len(given))]
+        needed = [n * t.size for n, t in zip(rows, program.input_types, strict=True)]
+        needed += [count * t.size for t in program.result_types]
+        # The kernel trusts these sizes.
+        assert [x.size for x in (*given, *results)] == needed
+        assert all(y.flags.c_contiguous for y in results)
+        assert scratch.size >= self.scratch_bytes
+        arrays = (*given, *self.tables, *results, scratch)
+        addresses = (ctypes.c_void_p * len(arrays))(*map(_address, arrays))
+        return int(self._function(count, addresses, _address(clock), now))
+
+
+class NativeProgram:
+    """The kernels of a jaxpr that takes an item's leaves first. It may raise `Unsupported`."""
+
+    def __init__(self, jaxpr: Jaxpr, num_item_leaves: int) -> None:
+        if not machine.is_supported():
+            raise Unsupported("anything for this processor, which is neither x86-64 nor AArch64")
+        self.program = unroll(
+            jaxpr, num_item_leaves, operations.NAMES, is_serial=True, has_buffers=True
+        )
+        self.layouts = Layouts(self.program, machine.host().register_bytes)
+        self._kernels: dict[Layout, NativeKernel] = {}
+
+    def kernel(self, batch_size: int) -> NativeKernel:
+        """The one that suits batches of this size. Each takes any number of items."""
+        if (layout := self.layouts.choose(batch_size)) not in self._kernels:
+            self._kernels[layout] = NativeKernel(self.program, layout)
+        return self._kernels[layout]
+
+
+def _address(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])

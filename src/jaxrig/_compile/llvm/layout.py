@@ -1,0 +1,191 @@
+"""Which way a kernel's vectors run and how wide they are, by rules, and what that will cost.
+
+Times are in *ticks*: one is an instruction on a register, of which a core does about two a cycle.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+
+from jaxrig._compile.kernel.costs import weight
+from jaxrig._compile.kernel.graph import Loop, Node
+from jaxrig._compile.kernel.program import KernelProgram, repeats
+
+_CACHE_BYTES = 2**19  # what a core has to itself
+_MOST_LANES = 32
+_MOST_BYTES_ACROSS = 2**26
+_LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
+_SHORTEST_SAMPLE = 16
+_TICKS_OF_A_COPY = 4  # of one element into a lane or out of it
+_TICKS_OF_A_GATHER = 3  # for each lane
+_TICKS_OF_A_STOP = 150  # to refill lanes: mostly mispredicted branches
+_TICKS_OF_A_SCALAR = 2.5  # a lone chain of operations waits for each result
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Attributes:
+    width: how many lanes a vector has.
+    items: how many items are computed at once: `width`, or 1 if the vectors run along the data.
+    vector_loops: in that case, the loops that take `width` steps at once.
+    refilled: the while loop in which a lane that has finished takes the next item.
+    patience: how many steps its idle lanes may lose in all, before it stops for that.
+    ticks: the estimated time of one item.
+    """
+
+    width: int
+    items: int
+    vector_loops: frozenset[Loop] = frozenset()
+    refilled: Loop | None = None
+    patience: int = 0
+    ticks: float = dataclasses.field(default=0, compare=False)
+
+
+class Layouts:
+    """The two ways to lay out a program, on a processor whose registers have this many bytes."""
+
+    def __init__(self, program: KernelProgram, register_bytes: int) -> None:
+        self._program = program
+        sizes = [x.dtype.itemsize for x in program.nodes if x.dtype.kind == "f"]
+        self._per_register = register_bytes // max(sizes, default=8)
+        self._register_bytes = register_bytes
+        self._ticks = {x: repeats(x.scope) * weight(x) for x in program.nodes}
+        self._bytes = _live_bytes(program)
+
+    def choose(self, count: int) -> Layout:
+        """The faster for a worker with this many items."""
+        across, along = self.across_items, self.along_data
+        if (
+            not self._program.varying
+            or self._bytes * across.width > _MOST_BYTES_ACROSS
+            or across.ticks * across.width > _LONGEST_GROUP
+        ):
+            return along
+        # A few items still take a whole vector's time.
+        padding = max(1, across.width / max(count, 1))
+        return across if across.ticks * padding < along.ticks else along
+
+    @functools.cached_property
+    def across_items(self) -> Layout:
+        program = self._program
+        width = self._width(
+            program.nodes, max((self._state(loop) for loop in program.loops), default=0)
+        )
+        while width > 2 * self._per_register and self._bytes * width > _CACHE_BYTES:
+            width //= 2
+        ticks = self._time(program.nodes, program.varying, width) / width
+        moved = sum(x.length for x in program.varying if x.op == "input")
+        ticks += _TICKS_OF_A_COPY * (moved + sum(length or 1 for _, length in program.outputs))
+        ticks *= _slowing(self._bytes * width)
+        uneven = [
+            x for x in program.loops if x.parent is program.root and x.goes_on in program.varying
+        ]
+        if not uneven:
+            return Layout(width, width, ticks=ticks)
+        times = {x: self._time(program.within(x), program.varying, width) for x in uneven}
+        loop = max(times, key=times.__getitem__)
+        stop = self._time(program.nodes, program.varying, width) - times[loop] + _TICKS_OF_A_STOP
+        patience = math.ceil(width * stop / (1 + times[loop] / repeats(loop)))
+        return Layout(width, width, refilled=loop, patience=patience, ticks=ticks)
+
+    @functools.cached_property
+    def along_data(self) -> Layout:
+        program = self._program
+        found = [
+            x
+            for loop in program.steps(program.root)
+            if isinstance(loop, Loop)
+            for x in self._best(loop)
+        ]
+        inside = [x for loop in found for x in program.within(loop)]
+        shortest = min((loop.steps or 0 for loop in found), default=_MOST_LANES)
+        width = self._width(inside, max(map(self._state, found), default=0))
+        while width > 2 and (
+            width > shortest or (width > self._per_register and 4 * width > shortest)
+        ):
+            width //= 2
+        ticks = self._time(set(program.nodes).difference(inside), (), 1) * _TICKS_OF_A_SCALAR
+        for loop in found:
+            nodes, counter = program.within(loop), program.counter(loop)
+            vectors = math.ceil((loop.steps or 0) / width) / (loop.steps or 1)
+            ticks += vectors * self._time(nodes, program.dependents([counter]), width, counter)
+            ticks += repeats(loop.parent or loop) * len(program.carries(loop)) * 20  # to sum lanes
+        ticks += sum(length or 1 for _, length in program.outputs)
+        return Layout(width, 1, frozenset(found), ticks=ticks * _slowing(self._bytes))
+
+    def _state(self, loop: Loop) -> int:
+        return sum(not x.length and x in self._program.varying for x in self._program.carries(loop))
+
+    def _width(self, nodes: Iterable[Node], state: int) -> int:
+        """A small loop is bound by latency, and wants several registers. A large one spills."""
+        size = sum(map(weight, nodes))
+        registers = 8 if size < 150 and state <= 4 else 4 if size < 2500 else 2
+        if self._register_bytes == 64:
+            registers = max(1, registers // 2)
+        return min(registers * self._per_register, _MOST_LANES)
+
+    def _time(
+        self, nodes: Iterable[Node], wide: Iterable[Node], width: int, counter: Node | None = None
+    ) -> float:
+        """Of these nodes in all, where some are vectors of this width."""
+        registers, total = max(1, width / self._per_register), 0.0
+        for x in nodes:
+            is_gather = (
+                x.op == "take" and x.operands[1] in wide and _stride(x.operands[1], counter) != 1
+            )
+            total += self._ticks[x] * (
+                width * _TICKS_OF_A_GATHER if is_gather else registers if x in wide else 1
+            )
+        return total
+
+    def _best(self, loop: Loop) -> list[Loop]:
+        """The loops of a nest to take in vectors: the outermost with the fewest gathers."""
+        program = self._program
+        inner = [x for y in program.steps(loop) if isinstance(y, Loop) for x in self._best(y)]
+        if loop.reductions is None or (loop.steps or 0) < _SHORTEST_SAMPLE:
+            return inner
+        if any(x.length for x in program.within(loop)) or any(
+            y.operands[0].length for y in program.after(loop, "stacked")
+        ):
+            return inner
+        return inner if inner and self._gathers(loop) > sum(map(self._gathers, inner)) else [loop]
+
+    def _gathers(self, loop: Loop) -> float:
+        counter = self._program.counter(loop)
+        wide = self._program.dependents([counter])
+        takes = (x for x in self._program.within(loop) if x.op == "take" and x.operands[1] in wide)
+        return sum(self._ticks[x] for x in takes if _stride(x.operands[1], counter) != 1)
+
+
+def _stride(index: Node, counter: Node | None) -> int | None:
+    """1 if an index is the counter plus terms from other loops, 0 if it is such a term."""
+    if index is counter:
+        return 1
+    if counter is None:
+        return None
+    if index.scope.depth < counter.scope.depth or index.op == "counter":
+        return 0
+    if index.op not in ("add", "sub", "mul"):
+        return None
+    x, y = (_stride(operand, counter) for operand in index.operands)
+    if x == y == 0:
+        return 0
+    return 1 if (index.op, x, y) in (("add", 1, 0), ("add", 0, 1), ("sub", 1, 0)) else None
+
+
+def _live_bytes(program: KernelProgram) -> int:
+    """Roughly the most that one item's buffers take at once. Those of one stage live together."""
+    lasting, by_stage = 0, collections.Counter[tuple[Loop, int]]()
+    for x in program.varying:
+        if x.op in ("input", "carry"):
+            lasting += x.length * x.dtype.itemsize
+        elif x.op == "stacked":
+            by_stage[x.scope, x.stage] += x.length * x.dtype.itemsize
+    return lasting + sum(size for _, size in by_stage.most_common(2))
+
+
+def _slowing(size: int) -> float:
+    """How much longer loops take once their buffers leave the cache."""
+    return 1 if size <= _CACHE_BYTES else 1.5 if size <= 16 * _CACHE_BYTES else 3

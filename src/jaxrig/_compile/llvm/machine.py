@@ -1,0 +1,115 @@
+"""Compiles LLVM's text to machine code, keeps that in the compile cache, and loads it."""
+
+import functools
+import hashlib
+import platform
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxrig import _timeline
+from jaxrig._config import cache
+
+_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "arm64": "aarch64", "aarch64": "aarch64"}
+
+_loaded: weakref.WeakValueDictionary[bytes, "Code"] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Processor(NamedTuple):
+    """As LLVM names it."""
+
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def architecture(self) -> str:
+        return _ARCHITECTURES[self.triple.partition("-")[0]]
+
+    @property
+    def register_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+
+
+class Code:
+    """One function's machine code, which is freed with this object."""
+
+    def __init__(self, object_file: bytes, name: str, digest: bytes) -> None:
+        llvm, self.digest = _llvm(), digest
+        context = llvm.create_context()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), _machine(host()))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        engine.finalize_object()
+        self.address: int = engine.get_function_address(name)
+        self.address_of: Callable[[str], int] = engine.get_global_value_address
+        # At exit, other threads may still be running it.
+        weakref.finalize(self, _close, engine, context).atexit = False
+
+
+def is_supported() -> bool:
+    return platform.machine().lower() in _ARCHITECTURES
+
+
+@functools.cache
+def host() -> Processor:
+    llvm = _llvm()
+    features = llvm.get_host_cpu_features().flatten()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def load(text: str, name: str) -> Code:
+    """The function of this name in a module's text. Equal texts share their code."""
+    processor = host()
+    digest = hashlib.sha256(f"{_llvm().llvm_version_info} {processor} {text}".encode()).digest()
+    with _lock:
+        if (code := _loaded.get(digest)) is None:
+            code = _loaded[digest] = Code(_object_file(text, processor, digest), name, digest)
+    return code
+
+
+def compile_for(text: str, processor: Processor) -> bytes:
+    """An object file. No optimiser runs, since the graph has folded and shared its nodes."""
+    llvm = _llvm()
+    # A context of its own, as one keeps every constant that it has seen.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = processor.triple
+        module.verify()  # a fault in the text is then an exception, and no abort
+        with _machine(processor) as machine:
+            module.data_layout = str(machine.target_data)
+            return bytes(machine.emit_object(module))
+
+
+def _object_file(text: str, processor: Processor, digest: bytes) -> bytes:
+    """An entry begins with a checksum of its key and its code, since damaged code would be run."""
+    key, size = ("llvm", digest.hex()), len(digest)
+    entry = cache.read_entry(key)
+    if entry and entry[:size] == hashlib.sha256(digest + entry[size:]).digest():
+        return entry[size:]
+    started = time.perf_counter()
+    found = compile_for(text, processor)
+    _timeline.record("host", "compile", started, time.perf_counter())
+    cache.write_entry(key, hashlib.sha256(digest + found).digest() + found)
+    return found
+
+
+def _machine(processor: Processor) -> Any:
+    target = _llvm().Target.from_triple(processor.triple)
+    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+
+
+def _close(engine: Any, context: Any) -> None:
+    engine.close()
+    context.close()
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm

@@ -1,0 +1,159 @@
+"""Every load and store of a kernel's buffers. No index that is given here can leave its buffer."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrig._compile.llvm.ir import (
+    BYTE,
+    INT32,
+    INT64,
+    POINTER,
+    Value,
+    constant,
+    lane_numbers,
+    suffix,
+)
+from jaxrig._compile.llvm.operations import Operations
+
+_CACHE_LINE = 64
+
+
+class Buffer(NamedTuple):
+    """With several lanes, an element is a vector that holds each item's value."""
+
+    pointer: Value
+    dtype: np.dtype[Any]
+    length: int
+    lanes: int = 1
+
+    @property
+    def held(self) -> np.dtype[Any]:
+        """The type in memory, where a boolean is a byte."""
+        return BYTE if self.dtype.kind == "b" else self.dtype
+
+    @property
+    def size(self) -> int:
+        return self.length * self.lanes * self.dtype.itemsize
+
+
+class Memory:
+    """Also hands out the scratch space, of which a kernel needs `scratch_bytes` in all."""
+
+    def __init__(self, code: Operations, scratch: Value) -> None:
+        self._code, self._scratch, self.scratch_bytes = code, scratch, 0
+        self._free: dict[int, list[int]] = collections.defaultdict(list)
+        self._starts: dict[Value, int] = {}
+        self._wholes: dict[Value, Value] = {}
+
+    def allocate(
+        self, dtype: np.dtype[Any], length: int, lanes: int, *, reuses: bool = True
+    ) -> Buffer:
+        buffer = Buffer(self._scratch, dtype, length, lanes)
+        if reuses and self._free[buffer.size]:
+            start = self._free[buffer.size].pop()
+        else:  # an odd number of lines, so that buffers do not compete for the same cache sets
+            start = self.scratch_bytes
+            self.scratch_bytes += (-(-buffer.size // _CACHE_LINE) | 1) * _CACHE_LINE
+        pointer = self._code.emit(f"getelementptr i8, {self._scratch}, i64 {start}", POINTER)
+        if reuses:
+            self._starts[pointer] = start
+        return buffer._replace(pointer=pointer)
+
+    def release(self, buffer: Buffer) -> None:
+        if buffer.pointer in self._starts:
+            self._free[buffer.size].append(self._starts.pop(buffer.pointer))
+
+    def row(self, buffer: Buffer, number: Value, length: int) -> Buffer:
+        """One of the parts of this length."""
+        number = self._code.at_most(number, buffer.length // length - 1)
+        pointer = self._address(buffer._replace(lanes=buffer.lanes * length), number)
+        self._wholes[pointer] = buffer.pointer
+        return buffer._replace(pointer=pointer, length=length)
+
+    def is_row_of(self, row: Buffer, buffer: Buffer) -> bool:
+        return self._wholes.get(row.pointer) == buffer.pointer
+
+    def load(self, buffer: Buffer, index: Value, is_in_range: bool = False) -> Value:
+        """An index that is not proven to be in range gives some value if it is outside."""
+        code, held, lanes = self._code, buffer.held, max(buffer.lanes, index.lanes)
+        if index.first and buffer.lanes == 1 and not is_in_range:
+            inside = code.apply("eq", code.at_most(index, buffer.length - 1), index)
+            found = self._masked("load", self._address(buffer, index.first), inside, held)
+        else:
+            index = index if is_in_range else code.at_most(index, buffer.length - 1)
+            if (address := self._address(buffer, index)).lanes == 1:
+                found = code.load(address, held, lanes)
+            else:
+                found = self._masked("gather", address, code.widen(constant(1, bool), lanes), held)
+        return code.convert(found, buffer.dtype)
+
+    def store(self, buffer: Buffer, index: Value, x: Value, is_in_range: bool = False) -> None:
+        code = self._code
+        index = index if is_in_range else code.at_most(index, buffer.length - 1)
+        x = code.widen(code.convert(x, buffer.held), max(buffer.lanes, index.lanes))
+        if (address := self._address(buffer, index)).lanes == 1:
+            code.store(address, x)
+        else:
+            name, always = f"llvm.masked.scatter.{suffix(x)}.{suffix(address)}", constant(1, bool)
+            code.call_for_effect(name, x, address, constant(1, INT32), code.widen(always, x.lanes))
+
+    def write(
+        self,
+        target: Buffer,
+        source: Buffer | Value,
+        mask: Value | None = None,
+        corner: Value | None = None,
+        window: Sequence[tuple[int, int]] | None = None,
+    ) -> None:
+        """Copy a buffer, or repeat a scalar, in the lanes where `mask` holds.
+
+        `window` has the size and the stride of each axis. It is all of the target by default.
+        """
+        code, window = self._code, [(target.length, 1)] if window is None else window
+        last = target.length - 1 - sum((size - 1) * stride for size, stride in window)
+        assert last >= 0, window
+        corner = constant(0, INT32) if corner is None else code.at_most(corner, last)
+        if isinstance(source, Buffer):
+            assert source.length == math.prod(size for size, _ in window), window
+            is_one_piece = last + source.length == target.length and corner.lanes == 1
+            if is_one_piece and mask is None and source.lanes == target.lanes:
+                ends = self._address(target, corner), source.pointer
+                amount = constant(source.size, INT64), constant(0, bool)
+                return code.call_for_effect("llvm.memcpy.p0.p0.i64", *ends, *amount)
+
+        def from_axis(axis: int, index: Value, number: Value) -> None:
+            if axis == len(window):
+                x = self.load(source, number, True) if isinstance(source, Buffer) else source
+                if mask is not None:
+                    x = code.apply("select", mask, x, self.load(target, index, True))
+                return self.store(target, index, x, True)
+
+            def step(i: Value) -> None:
+                i, (size, stride) = code.convert(i, INT32), window[axis]
+                there = code.apply("add", index, code.apply("mul", i, stride))
+                from_axis(axis + 1, there, code.apply("add", code.apply("mul", number, size), i))
+
+            return code.repeat(window[axis][0], step)
+
+        return from_axis(0, corner, constant(0, INT32))
+
+    def _address(self, buffer: Buffer, index: Value) -> Value:
+        """One pointer if the elements lie side by side, and otherwise one for each lane."""
+        code = self._code
+        index = index.first if index.first and buffer.lanes == 1 else index
+        if index.lanes == 1:
+            index = code.convert(index, INT64)
+        if buffer.lanes > 1:
+            index = code.apply("mul", index, buffer.lanes)
+            if index.lanes > 1:
+                index = code.apply("add", index, lane_numbers(buffer.lanes, index.dtype))
+        return code.offset(buffer.pointer, index, buffer.held)
+
+    def _masked(self, how: str, address: Value, mask: Value, dtype: np.dtype[Any]) -> Value:
+        zeros = Value("zeroinitializer", dtype, mask.lanes)
+        name = f"llvm.masked.{how}.{suffix(zeros)}.{suffix(address)}"
+        return self._code.call(name, [address, constant(1, INT32), mask, zeros], dtype, mask.lanes)

@@ -1,0 +1,223 @@
+"""Each elementwise operation as LLVM instructions that give XLA's result, at the edges too.
+
+No operand may lead to undefined behaviour, since masked lanes compute with whatever they hold.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrig._compile.kernel.functions import FUNCTIONS
+from jaxrig._compile.kernel.graph import Graph, Node
+from jaxrig._compile.kernel.program import in_order
+from jaxrig._compile.kernel.simplify import COMPARISONS
+from jaxrig._compile.llvm.ir import Function, Value, constant, suffix, type_of
+
+_INTRINSICS = {"abs": "fabs", **{op: op for op in ("ceil", "floor", "fma", "rint", "sqrt")}}
+_SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
+_IN_C_LIBRARY = frozenset(
+    """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2
+    nextafter pow sin sinh tan tanh""".split()  # noqa: SIM905
+)
+_PLAIN = "add and div max min mul neg not or rem rsqrt select sub xor"
+
+NAMES = frozenset(
+    (*_INTRINSICS, *_SHIFTS, *_IN_C_LIBRARY, *FUNCTIONS, *COMPARISONS, *_PLAIN.split())
+)
+
+
+class Operations(Function):
+    def apply(self, op: str, *given: Any, dtype: Any = None) -> Value:
+        """As `Graph.apply`. Scalars broadcast against vectors."""
+        like = next(x for x in reversed(given) if isinstance(x, Value)).dtype
+        xs = [x if isinstance(x, Value) else constant(x, like) for x in given]
+        if op == "convert":
+            return self.convert(xs[0], np.dtype(dtype))
+        if op == "bitcast":
+            return self.emit(
+                f"bitcast {xs[0]} to {type_of(dtype, xs[0].lanes)}", dtype, xs[0].lanes
+            )
+        if op in FUNCTIONS:
+            return self._expand(op, xs)
+        lanes = max(x.lanes for x in xs)
+        wide = [self.widen(x, lanes) for x in xs]
+        if op == "select":
+            return self.emit(f"select {wide[0]}, {wide[1]}, {wide[2]}", like, lanes)
+        if op in COMPARISONS:
+            return self._compare(op, *wide)
+        if like.kind == "f":
+            return self._of_floats(op, wide)
+        result = self._of_integers(op, wide)
+        if op in ("add", "sub") and xs[0].first and xs[1].lanes == 1:
+            return result._replace(first=self.apply(op, xs[0].first, xs[1]))
+        if op == "add" and xs[1].first and xs[0].lanes == 1:
+            return result._replace(first=self.apply(op, xs[0], xs[1].first))
+        return result
+
+    def convert(self, x: Value, dtype: np.dtype[Any]) -> Value:
+        """A float that an integer cannot hold gives the nearest one, and NaN gives 0."""
+        source, target = x.dtype.kind, type_of(dtype, x.lanes)
+        if target == x.type:
+            return Value(x.name, dtype, x.lanes)
+        if dtype.kind == "b":
+            return self.apply("ne", x, 0)
+        grows = dtype.itemsize > x.dtype.itemsize or source == "b"
+        if source == "f":
+            how = {"f": "fpext" if grows else "fptrunc", "i": "fptosi", "u": "fptoui"}[dtype.kind]
+        elif dtype.kind == "f":
+            how = "sitofp" if source == "i" else "uitofp"
+        else:
+            how = ("sext" if source == "i" else "zext") if grows else "trunc"
+        result = self.emit(f"{how} {x} to {target}", dtype, x.lanes)
+        if source == "f" and dtype.kind != "f":
+            for test, limit in (("ge", np.iinfo(dtype).max), ("le", np.iinfo(dtype).min)):
+                result = self.apply("select", self.apply(test, x, limit), limit, result)
+            result = self.apply("select", self.apply("ne", x, x), 0, result)
+        return result
+
+    def any(self, x: Value) -> Value:
+        return self.apply("ne", self.bits(x), 0) if x.lanes > 1 else x
+
+    def bits(self, x: Value) -> Value:
+        """A vector of booleans as an int64, with a bit for each lane."""
+        packed = self.emit(f"bitcast {x} to i{x.lanes}", np.int64)
+        return self.emit(f"zext i{x.lanes} {packed.name} to i64", np.int64)
+
+    def mask(self, bits: Value, lanes: int) -> Value:
+        """The inverse of `bits`."""
+        packed = self.emit(f"trunc {bits} to i{lanes}", np.int64)
+        return self.emit(f"bitcast i{lanes} {packed.name} to <{lanes} x i1>", bool, lanes)
+
+    def across_lanes(self, op: str, x: Value) -> Value:
+        """All lanes combined, in a tree."""
+        half = x.lanes // 2
+        while half:
+            upper = ", ".join(f"i32 {half + i % half}" for i in range(x.lanes))
+            moved = f"shufflevector {x}, {x.type} poison, <{x.lanes} x i32> <{upper}>"
+            x, half = self.apply(op, x, self.emit(moved, x.dtype, x.lanes)), half // 2
+        return self.emit(f"extractelement {x}, i32 0", x.dtype)
+
+    def _compare(self, op: str, x: Value, y: Value) -> Value:
+        if x.dtype.kind == "f":
+            test = f"fcmp {'u' if op == 'ne' else 'o'}{op}"
+        else:
+            test = f"icmp {'' if op in ('eq', 'ne') else _sign(x)}{op}"
+        return self.emit(f"{test} {x}, {y.name}", bool, x.lanes)
+
+    def _intrinsic(self, name: str, *xs: Value) -> Value:
+        return self.call(f"llvm.{name}.{suffix(xs[0])}", xs, xs[0].dtype, xs[0].lanes)
+
+    def _of_floats(self, op: str, xs: Sequence[Value]) -> Value:
+        x, y = xs[0], xs[-1]
+        if op in ("add", "sub", "mul", "div"):
+            return self.emit(f"f{op} contract {x}, {y.name}", x.dtype, x.lanes)
+        if op == "neg":
+            return self.emit(f"fneg {x}", x.dtype, x.lanes)
+        if op in _INTRINSICS:
+            return self._intrinsic(_INTRINSICS[op], *xs)
+        if op == "rsqrt":
+            return self.apply("div", 1, self._intrinsic("sqrt", x))
+        if op in ("max", "min"):  # a NaN in either operand is the result
+            x, y = (y, x) if y.known is not None else (x, y)
+            wins = self._compare("gt" if op == "max" else "lt", x, y)
+            if x.known is None or np.isnan(x.known):
+                wins = self.apply("or", wins, self._compare("ne", x, x))
+            return self.apply("select", wins, x, y)
+        if op.startswith("library_"):
+            is_needed, fast, *arguments = xs
+
+            def exact() -> Value:
+                found = self._from_library(op.removeprefix("library_"), arguments)
+                return self.apply("select", is_needed, found, fast)
+
+            return self.branch(self.any(is_needed), exact, fast)
+        return self._from_library("fmod" if op == "rem" else op, xs)
+
+    def _of_integers(self, op: str, xs: Sequence[Value]) -> Value:
+        x, y = xs[0], xs[-1]
+        if op == "not":
+            return self.apply("xor", x, ~x.dtype.type(0))
+        if op == "neg":
+            return self.apply("sub", 0, x)
+        if op == "abs":
+            return self.apply("max", x, self.apply("neg", x)) if x.dtype.kind == "i" else x
+        if op in ("max", "min"):
+            return self._intrinsic(_sign(x) + op, x, y)
+        if op in ("div", "rem"):
+            return self._divide(op, x, y)
+        if op in _SHIFTS:
+            return self._shift(op, x, y)
+        return self.emit(f"{op} {x}, {y.name}", x.dtype, x.lanes)
+
+    def _divide(self, op: str, x: Value, y: Value) -> Value:
+        """Towards zero. x / 0 has all bits set and leaves x, and the least / -1 is itself."""
+        if y.known is not None and y.known > 0:
+            return self.emit(f"{_sign(x)}{op} {x}, {y.name}", x.dtype, x.lanes)
+        is_unsafe = is_zero = self.apply("eq", y, 0)
+        if x.dtype.kind == "i":
+            is_least = self.apply("eq", x, np.iinfo(x.dtype).min)
+            is_unsafe = self.apply(
+                "or", is_zero, self.apply("and", is_least, self.apply("eq", y, -1))
+            )
+        divisor = self.apply("select", is_unsafe, 1, y)
+        safe = self.emit(f"{_sign(x)}{op} {x}, {divisor.name}", x.dtype, x.lanes)
+        return self.apply("select", is_zero, ~x.dtype.type(0) if op == "div" else x, safe)
+
+    def _shift(self, op: str, x: Value, count: Value) -> Value:
+        """A count past the width, or a negative one, shifts every bit out."""
+        last = 8 * x.dtype.itemsize - 1
+        if count.known is not None and 0 <= count.known <= last:
+            return self.emit(f"{_SHIFTS[op]} {x}, {count.name}", x.dtype, x.lanes)
+        limited = self.at_most(count, last)
+        shifted = self.emit(f"{_SHIFTS[op]} {x}, {limited.name}", x.dtype, x.lanes)
+        if op == "shift_right_arithmetic":
+            return shifted
+        return self.apply("select", self._compare("eq", limited, count), shifted, 0)
+
+    def at_most(self, x: Value, last: int) -> Value:
+        """An integer from 0 to `last`. A negative one becomes `last`."""
+        return self._intrinsic("umin", x, self.widen(constant(last, x.dtype), x.lanes))
+
+    def _from_library(self, name: str, xs: Sequence[Value]) -> Value:
+        """The C library's function, called for one lane after another."""
+        dtype, lanes = xs[0].dtype, xs[0].lanes
+        name += "f" * (dtype.itemsize == 4)
+        if lanes == 1:
+            return self.call(name, xs, dtype)
+        places = [self.on_stack(dtype, lanes) for _ in xs]
+        for place, x in zip(places, xs, strict=True):
+            self.store(place, x)
+
+        def in_lane(lane: Value) -> None:
+            addresses = [self.offset(place, lane, dtype) for place in places]
+            self.store(
+                addresses[0], self.call(name, [self.load(p, dtype) for p in addresses], dtype)
+            )
+
+        self.repeat(lanes, in_lane)
+        return self.load(places[0], dtype, lanes)
+
+    def _expand(self, op: str, xs: Sequence[Value]) -> Value:
+        values: dict[Node, Value] = {}
+        for node in _formula(op, xs[0].dtype, len(xs)):
+            if node.op == "input":
+                values[node] = xs[node.detail]
+            elif node.op == "constant":
+                values[node] = constant(node.detail, node.dtype)
+            else:
+                operands = (values[x] for x in node.operands)
+                values[node] = self.apply(node.op, *operands, dtype=node.dtype)
+        return values[node]
+
+
+@functools.cache
+def _formula(op: str, dtype: np.dtype[Any], count: int) -> list[Node]:
+    """The nodes of a function, of which the last is its result."""
+    graph = Graph()
+    return in_order([FUNCTIONS[op](*(graph.new("input", (), dtype, 0, k) for k in range(count)))])
+
+
+def _sign(x: Value) -> str:
+    return "s" if x.dtype.kind == "i" else "u"

@@ -1,0 +1,47 @@
+"""`CompileTarget`: the device and the settings for which a program is compiled."""
+
+import contextvars
+from typing import NamedTuple, Self
+
+from jaxrig import _jax_internals
+from jaxrig._config import state
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware.devices import Device
+from jaxrig._triton import gpus
+from jaxrig._triton.gpus import Gpu
+
+hurried = contextvars.ContextVar("hurried", default=False)
+"""Set around a job that runs so briefly that optimising it would cost more than it saves."""
+
+
+class CompileTarget(NamedTuple):
+    """All that an executable depends on, beside its program and shapes."""
+
+    platform: str
+    is_tuned: bool
+    """Whether jaxrig's rewrites and compiler options for a CPU apply."""
+    is_deterministic: bool
+    is_hurried: bool
+    lowering: str = "vmap"
+    gpu: Gpu | None = None
+    """What runs the kernel of the "triton" lowering."""
+
+    @classmethod
+    def of(cls, device: Device, lowering: str = "vmap") -> Self:
+        """For this device, under the settings in effect."""
+        is_tuned = device.platform == "cpu" and state.current("compiler_tuning")
+        modes = (is_tuned, state.current("deterministic"), hurried.get())
+        gpu = kernels_gpu(device) if lowering == "triton" else None
+        return cls(device.platform, *modes, lowering, gpu)
+
+
+def kernels_gpu(device: Device) -> Gpu | None:
+    """What would run a generated kernel. For a mere target, concrete values are interpreted."""
+    target = gpus.target.get()
+    if state.current("kernels") == "interpret":
+        return gpus.interpreter()
+    if target and _jax_internals.is_transforming():
+        return Gpu(target.platform, str(target.architecture), gpus.runner_for(target))
+    if hardware.is_accelerator(device) and (attached := gpus.attached()):
+        return attached
+    return gpus.interpreter() if target else None

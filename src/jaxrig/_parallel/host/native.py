@@ -1,0 +1,118 @@
+"""Workers that call a native kernel themselves, so that XLA compiles nothing and copies nothing."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxrig._compile import backends, executables, lowering
+from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
+from jaxrig._compile.program import Program
+from jaxrig._compile.target import CompileTarget
+from jaxrig._hardware.devices import Device
+from jaxrig._jaxpr.cost import size_in_bytes
+from jaxrig._parallel import meshes, sizes
+from jaxrig._parallel.host.buffers import HostResults, Items, Results
+from jaxrig._parallel.host.workers import Outcome
+from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.plan import Plan
+
+_HEAVY_PROLOGUE_WORK = 100_000_000  # XLA's libraries then repay its compiler
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeWorker:
+    """Has the interface of `workers.QueueWorker`."""
+
+    names: tuple[str, ...]
+    devices: tuple[Device, ...]
+    kernel: NativeKernel
+    body_consts: list[np.ndarray]
+    scratch: np.ndarray
+    sees_clock = True
+
+    def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
+        here: Sharding = meshes.on_all(self.devices)
+        return [items.chunk(span, len(span), here) for span in spans]
+
+    def start(
+        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
+    ) -> list[Outcome]:
+        (span,), (chunk,), is_in_place = spans, chunks, isinstance(room, HostResults)
+        results = (
+            room.view(span) if isinstance(room, HostResults) else self.kernel.new_results(len(span))
+        )
+        inputs = [*chunk, *self.body_consts]
+        done = self.kernel.run(len(span), inputs, results, self.scratch, clock, now)
+        return [Outcome(done, None if is_in_place else results)]
+
+
+def is_used(plan: Plan) -> bool:
+    return (
+        plan.lowering == "lanes" and plan.backend == "queue" and plan.devices[0].platform == "cpu"
+    )
+
+
+def load(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[NativeWorker]:
+    kernel, consts = _kernel(program, plan), _body_consts(program, plan, broadcast_args)
+    return [
+        NativeWorker((f"cpu:{k}",), plan.devices[:1], kernel, consts, kernel.new_scratch())
+        for k in range(plan.workers)
+    ]
+
+
+def evaluate(
+    program: Program, plan: Plan, items: Sequence[np.ndarray], broadcast_args: list[Array]
+) -> list[np.ndarray]:
+    """All of a short job's results, in this thread."""
+    inputs = [*items, *_body_consts(program, plan, broadcast_args)]
+    return _kernel(program, plan).evaluate(len(items[0]), inputs)
+
+
+def working_memory(program: Program, plan: Plan) -> int:
+    """Scratch space, and a copy of each chunk in case its items must be converted."""
+    each = _kernel(program, plan).scratch_bytes + plan.chunk_size * program.item_bytes
+    if not program.prologue.eqns:
+        return plan.workers * each
+    if prologue := _prologue(program):
+        once = prologue.scratch_bytes + sum(size_in_bytes(y.aval) for y in program.prologue.outvars)
+    else:
+        once = _prologue_in_xla(program, plan).working_bytes
+    return plan.workers * each + once
+
+
+def _kernel(program: Program, plan: Plan) -> NativeKernel:
+    kernel: NativeKernel = backends.of(program, "lanes").native.kernel(plan.batch_size)
+    return kernel
+
+
+def _body_consts(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[np.ndarray]:
+    consts = [_on_host(broadcast_args[i]) for i in program.body_inputs]
+    inputs = [broadcast_args[i] for i in program.prologue_inputs]
+    if not program.prologue.eqns:
+        return consts
+    if prologue := _prologue(program):
+        return consts + prologue.evaluate(1, list(map(_on_host, inputs)))
+    inputs = [meshes.place(x, meshes.on_all(meshes.local(plan.devices)[:1])) for x in inputs]
+    return consts + list(map(_on_host, _prologue_in_xla(program, plan).call(*inputs)))
+
+
+def _on_host(x: Array) -> np.ndarray:
+    return np.ascontiguousarray(backends.as_words(x))
+
+
+@executables.cached
+def _prologue(program: Program) -> NativeKernel | None:
+    if not sizes.is_below(_HEAVY_PROLOGUE_WORK, program.prologue_cost, 1):
+        return None
+    try:
+        return NativeProgram(program.prologue, 0).kernel(1)
+    except Unsupported:
+        return None
+
+
+def _prologue_in_xla(program: Program, plan: Plan) -> executables.Executable:
+    device = meshes.local(plan.devices)[0]
+    return lowering.prologue(program, CompileTarget.of(device), meshes.on_all((device,)))
