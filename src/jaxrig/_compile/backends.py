@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr
 from jaxrig._compile import cpu_rewrites, executables, guards
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.keys import is_key
+from jaxrig._compile.kernel.unroll import rough_size
 from jaxrig._compile.llvm import ffi
 from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._compile.program import Program
@@ -31,6 +32,9 @@ class Estimate(NamedTuple):
 
     compiling: float
     each_item: float
+
+    def total(self, count: int) -> float:
+        return self.compiling + count * self.each_item
 
 
 class Backend(abc.ABC):
@@ -59,9 +63,9 @@ class Xla(Backend):
         self.program = program
 
     def estimate(self, count: int) -> Estimate:
-        cost = self.program.cost_with_prologue
-        work = self.program.cost.work * (2 if cost.launches or cost.lapack_work else 1)
-        return Estimate(0.04 + 0.002 * cost.num_equations, work * 2e-10)
+        cost, moved = self.program.cost, self.program.item_bytes + self.program.result_bytes
+        work = cost.work * (2 if cost.launches else 1) + moved / 2
+        return Estimate(0.06 + 0.002 * self.program.cost_with_prologue.num_equations, work * 3e-10)
 
     def body(self, target: CompileTarget) -> Jaxpr:
         return cpu_rewrites.apply(self.program.body) if target.is_tuned else self.program.body
@@ -121,14 +125,19 @@ class Llvm(_Generated):
     def estimate(self, count: int) -> Estimate:
         layout = self.native.layouts.choose(count)
         padding = max(1, layout.items / max(count, 1))
-        return Estimate(0.005 + 1.5e-4 * self.native.program.size, padding * layout.ticks * 1.5e-10)
+        return Estimate(self.compiling(self.native.program.size), padding * layout.ticks * 1.5e-10)
+
+    @staticmethod
+    def compiling(size: int) -> float:
+        """The seconds for a kernel program of this many operations."""
+        return 0.015 + 1.5e-4 * size
 
     def _call(
         self, target: CompileTarget, reference: Callable[..., list[Array]], inputs: list[Array]
     ) -> list[Array]:
         if target.platform != "cpu" or not self.program.result_bytes:
             return reference(*inputs)
-        return ffi.call(self.native.kernel(len(inputs[0])), reference, *inputs)
+        return ffi.call(self.native, reference, *inputs)
 
 
 class Triton(_Generated):
@@ -166,6 +175,12 @@ def _attempt(program: Program, lowering: str) -> Backend | str:
         return _BY_NAME[lowering](program)
     except Unsupported as error:
         return str(error)
+
+
+@executables.cached
+def rough_compiling(program: Program) -> float:
+    """The seconds that `Llvm` would take, at a glance."""
+    return Llvm.compiling(rough_size(program.body))
 
 
 def obstacle(program: Program, lowering: str) -> str | None:

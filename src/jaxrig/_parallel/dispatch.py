@@ -25,6 +25,7 @@ from jaxrig._parallel.options import Options
 from jaxrig._parallel.plan import Plan, Route, Task
 from jaxrig._parallel.traced import callers_mesh, computation
 from jaxrig._parallel.traces import Trace
+from jaxrig._triton.gpus import describe_error
 
 # As the work that one core does meanwhile: an H100 takes about 2.4 us to launch a kernel in a loop,
 # and 0.8 ns to give a byte to the host.
@@ -111,13 +112,23 @@ class _Planner:
     ) -> None:
         self._job, self._trace, self._at_once, self._devices = job, trace, at_once, devices
         self._program, self._cost = trace.program, trace.program.cost
-        self.lowering, self._why_lowered = lowerings.choose(job, options, trace, devices[0])
-        self._options = options._replace(lowering=self.lowering)
+        self._options, self._is_lowering_given = options, options.lowering is not None
+        self._use(lowerings.choose(job, options, trace, devices[0]))
 
     def plan(self) -> Plan:
         through_host = buffers.pass_through_host(self._cost, self._options, self._devices[0])
         memory.check_results(self._at_once, self._program.result_bytes, through_host)
-        return self._direct() or self._fit_in_memory(self._in_chunks())
+        try:
+            return self._direct() or self._fit_in_memory(self._in_chunks())
+        except (MemoryError, RuntimeError) as error:  # XLA may need less memory
+            if self.lowering != "lanes" or self._is_lowering_given:
+                raise
+            self._use(lowerings.rejected("lanes", f"it fails with {describe_error(error)}"))
+            return self.plan()
+
+    def _use(self, choice: lowerings.Choice) -> None:
+        self.lowering, self._why_lowered = choice
+        self._options = self._options._replace(lowering=choice.lowering)
 
     def _new_plan(self, *fields: Any, reasons: Sequence[str], **more: Any) -> Plan:
         more |= {"lowering": self.lowering, "_program": self._program}

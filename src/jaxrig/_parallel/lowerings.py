@@ -21,6 +21,7 @@ from jaxrig._parallel.traces import Trace
 from jaxrig._triton import gpus
 
 _LEAST_BATCH_SIZE = 16  # whoever asks for less wants vmap's batches
+_MESHES = ("shard_map", "pmap")
 _HIDDEN_LOOPS = frozenset(("random_gamma", "random_poisson"))
 _CALLS = 10  # that a job is taken to be repeated, when its running is weighed against compiling
 
@@ -49,17 +50,19 @@ def choose(job: Job, options: Options, trace: Trace, device: Device) -> Choice:
         return Choice(options.lowering, "lowering was given.")
     is_aimed = gpus.target.get() and _jax_internals.is_transforming()
     name = "triton" if is_aimed or hardware.is_accelerator(device) else "lanes"
-    if not _has_steps(trace.program):
+    # Where XLA compiles a program in any case, a kernel can only save time in running.
+    is_in_xla = _jax_internals.is_transforming() or options.reduce or options.backend in _MESHES
+    if (is_in_xla or name == "triton") and not _has_steps(trace.program):
         return _STRAIGHT
-    reason = _against(name, job, options, trace, device)
-    if not reason and (obstacle := backends.obstacle(trace.program, name)):
-        reason = f"it cannot express {obstacle}"
-    reason = reason or (_slower_on_gpu if name == "triton" else _slower_on_cpu)(job, trace.program)
+    slower = _slower_on_gpu if name == "triton" else _slower_on_cpu
+    reason = _against(name, job, options, trace, device) or slower(job, trace.program)
     if not reason and name == "triton" and (reason := _fault(job, options, trace, device)):
         warn(f"The Triton kernel that was generated for fn is not used: {reason}.")
-    if reason:
-        return Choice("vmap", f"lowering={name!r} is not used: {reason}.")
-    return Choice(name, _REASONS[name])
+    return rejected(name, reason) if reason else Choice(name, _REASONS[name])
+
+
+def rejected(name: str, reason: str) -> Choice:
+    return Choice("vmap", f"lowering={name!r} is not used: {reason}.")
 
 
 def _has_steps(program: Program) -> bool:
@@ -109,18 +112,23 @@ def _against(name: str, job: Job, options: Options, trace: Trace, device: Device
 
 def _slower_on_cpu(job: Job, program: Program) -> str | None:
     share = math.ceil(job.length / state.current("cores"))
-    ours, xlas = (backends.of(program, name).estimate(share) for name in ("lanes", "vmap"))
-    if (
-        ours.compiling + _CALLS * share * ours.each_item
-        <= xlas.compiling + _CALLS * share * xlas.each_item
-    ):
+    xlas, too_short = (
+        backends.Xla(program).estimate(share),
+        "the job is too short to repay compiling it",
+    )
+    if backends.rough_compiling(program) > xlas.total(_CALLS * share):
+        return too_short
+    if obstacle := backends.obstacle(program, "lanes"):
+        return f"it cannot express {obstacle}"
+    ours = backends.of(program, "lanes").estimate(share)
+    if ours.total(_CALLS * share) <= xlas.total(_CALLS * share):
         return None
-    if ours.each_item > xlas.each_item:
-        return "XLA is likely to run it faster"
-    return "the job is too short to repay compiling it"
+    return "XLA is likely to run it faster" if ours.each_item > xlas.each_item else too_short
 
 
 def _slower_on_gpu(job: Job, program: Program) -> str | None:
+    if obstacle := backends.obstacle(program, "triton"):
+        return f"it cannot express {obstacle}"
     kernel = backends.of(program, "triton").kernel
     size, work = kernel.flat.size, kernel.flat.likely_work
     if size > _LARGEST_FOR_TRITON:

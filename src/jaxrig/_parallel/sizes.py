@@ -18,7 +18,7 @@ NOMINAL_WORKERS = 16  # under `deterministic`, no size may depend on the real nu
 # Ctrl-C waits for a batch, so none should take much over a tenth of a second.
 _LONGEST_CPU_BATCH = 300_000_000
 _LONGEST_ACCELERATOR_BATCH = 500_000_000_000
-_TICKS_OF_A_CALL = 2_000_000  # that hides XLA's start of a native kernel, and its last lanes' wait
+_TICKS_OF_A_CALL = 2_000_000  # of a native kernel: a third of a millisecond
 _LARGEST_CPU_BATCH = 4096
 _LARGEST_SCAN_BATCH = 512
 # Of a batch's largest intermediate: the least that keeps an accelerator busy, and the most.
@@ -48,10 +48,7 @@ def batch_size(program: Program, options: Options, on_accelerator: bool) -> tupl
     if reason := _why_singly(program, cost, on_accelerator):
         return 1, reason
     if options.lowering == "lanes" and not on_accelerator:
-        layout = backends.of(program, "lanes").native.layouts.choose(_LARGEST_CPU_BATCH)
-        rows = min(_TICKS_OF_A_CALL / (layout.ticks + 1), CPU_CACHE_BYTES / _row_bytes(program))
-        reason = "A batch is one call of the native kernel."
-        return max(layout.items, round_down(min(rows, _LARGEST_CPU_BATCH))), reason
+        return _for_a_native_call(program, options), "A batch is one call of the native kernel."
     if on_accelerator or options.lowering == "triton":
         most = _ACCELERATOR_BATCH_BYTES[1] / cost.largest_intermediate
         batch = min(most, _longest_batch(program, options))
@@ -74,6 +71,16 @@ def batch_size(program: Program, options: Options, on_accelerator: bool) -> tupl
 def batch_size_in_step(program: Program) -> int:
     """The batch for uneven loops on devices that must agree at each step whether to go on."""
     return round_down(_MESH_CHUNK_BYTES / program.cost.largest_intermediate)
+
+
+def _for_a_native_call(program: Program, options: Options) -> int:
+    """From XLA's program. A derivative takes the same batches, but with `vmap`."""
+    layout = backends.of(program, "lanes").native.layouts.choose(_LARGEST_CPU_BATCH)
+    if program.cost.is_uneven:  # the more items, the less it matters that the last ones wait
+        rows = min(_TICKS_OF_A_CALL / (layout.ticks + 1), CPU_CACHE_BYTES / _row_bytes(program))
+    else:
+        rows, _ = batch_size(program, options._replace(lowering="vmap"), on_accelerator=False)
+    return max(layout.items, round_down(min(rows, _LARGEST_CPU_BATCH)))
 
 
 def _why_singly(program: Program, cost: Cost, on_accelerator: bool) -> str | None:

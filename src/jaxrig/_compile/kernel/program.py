@@ -105,6 +105,11 @@ class KernelProgram:
         return sum(node.op not in ("constant", "input", "final") for node in self.nodes)
 
     @functools.cached_property
+    def float_bytes(self) -> int:
+        """The size of its widest floats, or of a double if it has none."""
+        return max((x.dtype.itemsize for x in self.nodes if x.dtype.kind == "f"), default=8)
+
+    @functools.cached_property
     def state(self) -> list[Node]:
         """The carries of all loops."""
         return [node for node in self.nodes if node.op == "carry"]

@@ -24,7 +24,7 @@ from jaxrig._compile.kernel.loops import Loops
 from jaxrig._compile.kernel.nests import Nests
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._jaxpr import source
-from jaxrig._jaxpr.traversal import CALLS, walk
+from jaxrig._jaxpr.traversal import CALLS, equations, walk
 
 _LARGEST = 20_000
 _IDENTITIES = frozenset(
@@ -70,6 +70,26 @@ def unroll(
             f"{program.size:,} operations once it is unrolled, where the most is {_LARGEST:,}"
         )
     return program
+
+
+def rough_size(jaxpr: Jaxpr) -> int:
+    """About how many operations its kernel program would have, without making that."""
+    size = 0
+    for eqn in equations(jaxpr):
+        name, avals = eqn.primitive.name, list[Any](x.aval for x in (*eqn.invars, *eqn.outvars))
+        if name in moves.RULES or name in CALLS or name in indexing.RULES or not avals:
+            continue
+        *shapes, result = (
+            [n for n in getattr(x, "shape", ()) if n <= LONGEST_UNROLLED] for x in avals
+        )
+        if name == "dot_general":
+            sizes = (avals[0].shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
+            size += math.prod(result) * math.prod(n for n in sizes if n <= LONGEST_UNROLLED)
+        elif name in linalg.RULES:
+            size += math.prod(shapes[-1]) * max(shapes[0], default=1)
+        else:
+            size += math.prod(result) // 2  # many fold, or are shared
+    return size
 
 
 class _Obstacle(Unsupported):

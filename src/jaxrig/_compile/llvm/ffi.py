@@ -20,7 +20,7 @@ from jax.interpreters import batching, mlir
 
 from jaxrig import _jax_internals
 from jaxrig._compile.llvm import handler, machine
-from jaxrig._compile.llvm.launch import NativeKernel
+from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._jaxpr.traversal import Array
 
 _TARGET = "jaxrig_native"
@@ -65,15 +65,15 @@ def _table() -> np.ndarray:
 
 
 def call(
-    kernel: NativeKernel, reference: Callable[..., list[Array]], *inputs: Array
+    native: NativeProgram, reference: Callable[..., list[Array]], *inputs: Array
 ) -> list[Array]:
     """The kernel's results. `reference` computes the same with JAX, for wherever it cannot run."""
-    results: list[Array] = _native_p.bind(*inputs, kernel=kernel, reference=reference)
+    results: list[Array] = _native_p.bind(*inputs, native=native, reference=reference)
     return results
 
 
-def _result_types(*inputs: Any, kernel: NativeKernel, **_: Any) -> list[Any]:
-    types, batch = kernel.program.result_types, inputs[0]
+def _result_types(*inputs: Any, native: NativeProgram, **_: Any) -> list[Any]:
+    types, batch = native.program.result_types, inputs[0]
     none = jax.sharding.NamedSharding(batch.sharding.mesh, jax.P())
     return [
         batch.update(
@@ -87,9 +87,10 @@ def _with_jax(*inputs: Array, reference: Callable[..., list[Array]], **_: Any) -
     return reference(*inputs)
 
 
-def _lower(context: Any, *inputs: Any, kernel: NativeKernel, **params: Any) -> Any:
+def _lower(context: Any, *inputs: Any, native: NativeProgram, **params: Any) -> Any:
     if context.module_context.lowering_parameters.for_export:  # another process has no such kernel
         return mlir.lower_fun(_with_jax)(context, *inputs, **params)
+    kernel = native.kernel(context.avals_in[0].shape[0])
     with _lock:
         entry = _entries.get(kernel.code.digest) or _Entry(kernel.code)
         _entries[kernel.code.digest] = entry

@@ -64,7 +64,13 @@ def lane_numbers(lanes: int, dtype: Any) -> Value:
 
 
 class Function:
-    def __init__(self) -> None:
+    """`mask_type` holds a lane's boolean, on a processor that has no registers for masks.
+
+    LLVM would otherwise pack a vector of booleans into bytes, and unpack it again for each use.
+    """
+
+    def __init__(self, mask_type: np.dtype[Any] | None) -> None:
+        self._mask_type = mask_type
         self._lines: list[str] = []
         self._on_entry: list[str] = []
         self._declarations: dict[str, None] = {}
@@ -173,10 +179,11 @@ class Function:
         self.loop([start], lambda i: self.emit(f"icmp slt {i[0]}, {stop.name}", bool), advance)
 
     def _as_held(self, x: Value) -> Value:
-        """Between blocks LLVM would pack a vector of booleans into bytes, at every step."""
-        if x.dtype.kind != "b" or x.lanes == 1:
+        if x.dtype.kind != "b" or x.lanes == 1 or self._mask_type is None:
             return x
-        return self.emit(f"sext {x} to <{x.lanes} x i64>", np.int64, x.lanes)
+        dtype = self._mask_type
+        extended = self.emit(f"sext {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
+        return self.emit(f"freeze {extended}", dtype, x.lanes)  # so that it is not undone
 
     def _as_used(self, x: Value, dtype: np.dtype[Any]) -> Value:
         return x if x.dtype == dtype else self.emit(f"icmp slt {x}, zeroinitializer", bool, x.lanes)

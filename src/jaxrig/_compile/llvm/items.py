@@ -20,6 +20,7 @@ from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.llvm.body import Body
 from jaxrig._compile.llvm.ir import INT32, INT64, POINTER, Value, constant
 from jaxrig._compile.llvm.layout import Layout
+from jaxrig._compile.llvm.machine import Processor
 from jaxrig._compile.llvm.memory import Buffer, Memory
 from jaxrig._compile.llvm.operations import Operations
 
@@ -35,9 +36,10 @@ class KernelSource(NamedTuple):
     scratch_bytes: int
 
 
-def write(program: KernelProgram, layout: Layout, architecture: str) -> KernelSource:
+def write(program: KernelProgram, layout: Layout, processor: Processor) -> KernelSource:
     num_inputs = len(program.input_types)
-    code, tables = Operations(), [x for x in program.nodes if x.op == "constant" and x.length]
+    code = Operations(None if processor.has_masks else np.dtype(f"i{program.float_bytes}"))
+    tables = [x for x in program.nodes if x.op == "constant" and x.length]
     *pointers, scratch = (
         code.load(code.offset(Value("%arrays", POINTER), constant(k, INT64), POINTER), POINTER)
         for k in range(num_inputs + len(tables) + len(program.results) + 1)
@@ -48,7 +50,7 @@ def write(program: KernelProgram, layout: Layout, architecture: str) -> KernelSo
         body.buffers[table] = Buffer(pointer, table.dtype, table.length)
     results = pointers[num_inputs + len(tables) :]
     items = _Items(program, layout, code, memory, body, pointers[:num_inputs], results)
-    with _flushing_to_zero(code, architecture):
+    with _flushing_to_zero(code, processor.architecture):
         done = items.refilled(layout.refilled) if layout.refilled else items.in_groups()
     code.say(f"ret {done}")
     text = code.text("i64 @kernel(i64 %count, ptr %arrays, ptr %clock, i32 %now)")
@@ -137,9 +139,8 @@ class _Items:
             patience = code.apply(
                 "select", self._has_more(taken), self._layout.patience, constant(2**62, INT64)
             )
-            finals = self._until_lanes_idle(loop, starts, patience)
+            going, finals = self._until_lanes_idle(loop, starts, patience)
             body.finish(loop, finals)
-            going = code.bits(finals[body.place_of_test(loop)])
             finished = code.apply("xor", code.apply("or", running, fresh), going)
             body.mask = code.mask(finished, lanes)
             body.run(steps[place + 1 :])
@@ -197,19 +198,27 @@ class _Items:
             code.apply("select", is_fresh, *pair) for pair in zip(starts.values(), old, strict=True)
         ]
 
-    def _until_lanes_idle(self, loop: Loop, starts: list[Value], patience: Value) -> list[Value]:
-        """Step until none is left, or idle lanes have lost as many steps as a stop would cost."""
-        code, place = self._code, 1 + self._body.place_of_test(loop)
+    def _until_lanes_idle(
+        self, loop: Loop, starts: list[Value], patience: Value
+    ) -> tuple[Value, list[Value]]:
+        """Step until none is left, or idle lanes have lost as many steps as a stop would cost.
+
+        Returns a bit for each lane that goes on, and the state.
+        """
+        code, place = self._code, self._body.place_of_test(loop)
 
         def goes_on(state: list[Value]) -> Value:
-            return code.apply("and", code.any(state[place]), code.apply("lt", state[0], patience))
+            going, lost = state[:2]
+            return code.apply("and", code.apply("ne", going, 0), code.apply("lt", lost, patience))
 
         def step(state: list[Value]) -> list[Value]:
-            busy = code.call("llvm.ctpop.i64", [code.bits(state[place])], INT64)
-            lost = code.apply("add", state[0], code.apply("sub", self._lanes, busy))
-            return [lost, *self._body.step(loop, state[1:])]
+            nexts = self._body.step(loop, state[2:])
+            going = code.bits(nexts[place])
+            idle = code.apply("sub", self._lanes, code.call("llvm.ctpop.i64", [going], INT64))
+            return [going, code.apply("add", state[1], idle), *nexts]
 
-        return code.loop([_ZERO, *starts], goes_on, step)[1:]
+        going, _, *finals = code.loop([code.bits(starts[place]), _ZERO, *starts], goes_on, step)
+        return going, finals
 
     def _first_lane(self, bits: Value) -> tuple[Value, Value]:
         """The number of the lowest bit that is set, and the other bits."""

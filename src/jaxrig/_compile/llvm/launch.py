@@ -24,9 +24,7 @@ class NativeKernel:
 
     def __init__(self, program: KernelProgram, layout: Layout) -> None:
         self.program, self.layout = program, layout
-        text, self.tables, self.scratch_bytes = items.write(
-            program, layout, machine.host().architecture
-        )
+        text, self.tables, self.scratch_bytes = items.write(program, layout, machine.host())
         self.code = machine.load(text, "kernel")
         self._function = _SIGNATURE(self.code.address)
 

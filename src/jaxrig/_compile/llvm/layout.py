@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from jaxrig._compile.kernel.costs import weight
 from jaxrig._compile.kernel.graph import Loop, Node
@@ -15,6 +15,8 @@ from jaxrig._compile.kernel.program import KernelProgram, repeats
 
 _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
+_SMALL_LOOP, _LARGE_PROGRAM = 300, 1200  # in the weights of their operations
+_UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
 _SHORTEST_SAMPLE = 16
@@ -48,9 +50,7 @@ class Layouts:
 
     def __init__(self, program: KernelProgram, register_bytes: int) -> None:
         self._program = program
-        sizes = [x.dtype.itemsize for x in program.nodes if x.dtype.kind == "f"]
-        self._per_register = register_bytes // max(sizes, default=8)
-        self._register_bytes = register_bytes
+        self._per_register = register_bytes // program.float_bytes
         self._ticks = {x: repeats(x.scope) * weight(x) for x in program.nodes}
         self._bytes = _live_bytes(program)
 
@@ -70,15 +70,14 @@ class Layouts:
     @functools.cached_property
     def across_items(self) -> Layout:
         program = self._program
-        width = self._width(
-            program.nodes, max((self._state(loop) for loop in program.loops), default=0)
-        )
+        width = self._width(program.nodes)
         while width > 2 * self._per_register and self._bytes * width > _CACHE_BYTES:
             width //= 2
         ticks = self._time(program.nodes, program.varying, width) / width
         moved = sum(x.length for x in program.varying if x.op == "input")
         ticks += _TICKS_OF_A_COPY * (moved + sum(length or 1 for _, length in program.outputs))
         ticks *= _slowing(self._bytes * width)
+        ticks *= _UNEVEN if any(x.goes_on in program.varying for x in program.loops) else 1
         uneven = [
             x for x in program.loops if x.parent is program.root and x.goes_on in program.varying
         ]
@@ -101,7 +100,7 @@ class Layouts:
         ]
         inside = [x for loop in found for x in program.within(loop)]
         shortest = min((loop.steps or 0 for loop in found), default=_MOST_LANES)
-        width = self._width(inside, max(map(self._state, found), default=0))
+        width = self._width(inside)
         while width > 2 and (
             width > shortest or (width > self._per_register and 4 * width > shortest)
         ):
@@ -115,19 +114,21 @@ class Layouts:
         ticks += sum(length or 1 for _, length in program.outputs)
         return Layout(width, 1, frozenset(found), ticks=ticks * _slowing(self._bytes))
 
-    def _state(self, loop: Loop) -> int:
-        return sum(not x.length and x in self._program.varying for x in self._program.carries(loop))
+    def _width(self, nodes: Sequence[Node]) -> int:
+        """A small loop is bound by latency, and wants several registers of items.
 
-    def _width(self, nodes: Iterable[Node], state: int) -> int:
-        """A small loop is bound by latency, and wants several registers. A large one spills."""
-        size = sum(map(weight, nodes))
-        registers = 8 if size < 150 and state <= 4 else 4 if size < 2500 else 2
-        if self._register_bytes == 64:
-            registers = max(1, registers // 2)
+        A large one has enough to do with fewer, which it would spill, and which compile sooner.
+        """
+        sizes, ticks = collections.Counter[Loop](), collections.Counter[Loop]()
+        for x in nodes:
+            sizes[x.scope] += weight(x)
+            ticks[x.scope] += self._ticks[x]
+        hottest = sum(sizes[loop] * ticks[loop] for loop in sizes) / (ticks.total() or 1)
+        registers = 4 if hottest < _SMALL_LOOP and sizes.total() < _LARGE_PROGRAM else 2
         return min(registers * self._per_register, _MOST_LANES)
 
     def _time(
-        self, nodes: Iterable[Node], wide: Iterable[Node], width: int, counter: Node | None = None
+        self, nodes: Iterable[Node], wide: Collection[Node], width: int, counter: Node | None = None
     ) -> float:
         """Of these nodes in all, where some are vectors of this width."""
         registers, total = max(1, width / self._per_register), 0.0

@@ -30,6 +30,11 @@ class Processor(NamedTuple):
         return _ARCHITECTURES[self.triple.partition("-")[0]]
 
     @property
+    def has_masks(self) -> bool:
+        """Whether it has registers for vectors of booleans."""
+        return self.register_bytes == 64
+
+    @property
     def register_bytes(self) -> int:
         features = self.features.split(",")
         return 64 if "+avx512f" in features else 32 if "+avx" in features else 16

@@ -20,6 +20,7 @@ from jaxrig._compile.llvm.ir import (
 from jaxrig._compile.llvm.operations import Operations
 
 _CACHE_LINE = 64
+_MARGIN = 256  # bytes, of the widest vector
 
 
 class Buffer(NamedTuple):
@@ -29,6 +30,8 @@ class Buffer(NamedTuple):
     dtype: np.dtype[Any]
     length: int
     lanes: int = 1
+    has_margins: bool = False
+    """Whether a vector's worth of memory may be read on either side of it."""
 
     @property
     def held(self) -> np.dtype[Any]:
@@ -41,23 +44,27 @@ class Buffer(NamedTuple):
 
 
 class Memory:
-    """Also hands out the scratch space, of which a kernel needs `scratch_bytes` in all."""
+    """Also hands out the scratch space."""
 
     def __init__(self, code: Operations, scratch: Value) -> None:
-        self._code, self._scratch, self.scratch_bytes = code, scratch, 0
+        self._code, self._scratch, self._end = code, scratch, _MARGIN
         self._free: dict[int, list[int]] = collections.defaultdict(list)
         self._starts: dict[Value, int] = {}
         self._wholes: dict[Value, Value] = {}
 
+    @property
+    def scratch_bytes(self) -> int:
+        return self._end + _MARGIN
+
     def allocate(
         self, dtype: np.dtype[Any], length: int, lanes: int, *, reuses: bool = True
     ) -> Buffer:
-        buffer = Buffer(self._scratch, dtype, length, lanes)
+        buffer = Buffer(self._scratch, dtype, length, lanes, has_margins=True)
         if reuses and self._free[buffer.size]:
             start = self._free[buffer.size].pop()
         else:  # an odd number of lines, so that buffers do not compete for the same cache sets
-            start = self.scratch_bytes
-            self.scratch_bytes += (-(-buffer.size // _CACHE_LINE) | 1) * _CACHE_LINE
+            start = self._end
+            self._end += (-(-buffer.size // _CACHE_LINE) | 1) * _CACHE_LINE
         pointer = self._code.emit(f"getelementptr i8, {self._scratch}, i64 {start}", POINTER)
         if reuses:
             self._starts[pointer] = start
@@ -80,7 +87,11 @@ class Memory:
     def load(self, buffer: Buffer, index: Value, is_in_range: bool = False) -> Value:
         """An index that is not proven to be in range gives some value if it is outside."""
         code, held, lanes = self._code, buffer.held, max(buffer.lanes, index.lanes)
-        if index.first and buffer.lanes == 1 and not is_in_range:
+        may_overhang = index.first is not None and buffer.lanes == 1 and not is_in_range
+        if index.first and may_overhang and buffer.has_margins:
+            first = code.apply("min", code.apply("max", index.first, -lanes), buffer.length)
+            found = code.load(self._address(buffer, first), held, lanes)
+        elif index.first and may_overhang:
             inside = code.apply("eq", code.at_most(index, buffer.length - 1), index)
             found = self._masked("load", self._address(buffer, index.first), inside, held)
         else:

@@ -149,7 +149,8 @@ class Operations(Function):
             return self._divide(op, x, y)
         if op in _SHIFTS:
             return self._shift(op, x, y)
-        return self.emit(f"{op} {x}, {y.name}", x.dtype, x.lanes)
+        left, right = self._as_held(x), self._as_held(y)
+        return self._as_used(self.emit(f"{op} {left}, {right.name}", left.dtype, x.lanes), x.dtype)
 
     def _divide(self, op: str, x: Value, y: Value) -> Value:
         """Towards zero. x / 0 has all bits set and leaves x, and the least / -1 is itself."""
