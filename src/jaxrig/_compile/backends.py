@@ -64,7 +64,8 @@ class Xla(Backend):
 
     def estimate(self, count: int) -> Estimate:
         cost, moved = self.program.cost, self.program.item_bytes + self.program.result_bytes
-        work = cost.work * (2 if cost.launches else 1) + moved / 2
+        is_scalar = count * cost.largest_intermediate < 256  # too little to fill its vectors
+        work = cost.work * (1 if not cost.launches else 6 if is_scalar else 2) + moved / 2
         return Estimate(0.06 + 0.002 * self.program.cost_with_prologue.num_equations, work * 3e-10)
 
     def body(self, target: CompileTarget) -> Jaxpr:
@@ -125,7 +126,7 @@ class Llvm(_Generated):
     def estimate(self, count: int) -> Estimate:
         layout = self.native.layouts.choose(count)
         padding = max(1, layout.items / max(count, 1))
-        return Estimate(self.compiling(self.native.program.size), padding * layout.ticks * 1.5e-10)
+        return Estimate(self.compiling(self.native.layouts.size), padding * layout.ticks * 1.5e-10)
 
     @staticmethod
     def compiling(size: int) -> float:

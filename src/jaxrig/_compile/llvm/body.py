@@ -97,6 +97,8 @@ class Body:
         operands = [self.values[x] for x in node.operands]
         if node.op == "convert" and node.dtype.kind == "f" and node.operands[0].is_within(2**31):
             operands = [self._code.convert(operands[0], INT32)]  # AVX2 cannot convert an int64
+        if node in self._layout.called:
+            return self._code.apply_by_call(node.op, operands)
         return self._code.apply(node.op, *operands, dtype=node.dtype)
 
     def _allocate(self, node: Node) -> Buffer:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -73,14 +73,22 @@ class Function:
         self._mask_type = mask_type
         self._lines: list[str] = []
         self._on_entry: list[str] = []
-        self._declarations: dict[str, None] = {}
+        self._others: dict[str, str] = {}
         self._numbers = itertools.count()
         self._block = "entry"
 
     def text(self, signature: str) -> str:
-        attributes = '"min-legal-vector-width"="512" "probe-stack"="inline-asm"'
-        head = f"define {signature} nounwind {attributes} {{\nentry:"
-        return "\n".join([*self._declarations, head, *self._on_entry, *self._lines, "}\n"])
+        """Of a module: the functions that it calls, and then its own definition."""
+        return "\n".join([*self._others.values(), self._definition(signature)])
+
+    def define(self, name: str, parameters: Sequence[Value], body: Callable[[Self], Value]) -> None:
+        """Add a function that this one can `call`, unless it is there already."""
+        if name not in self._others:
+            other = type(self)(self._mask_type)
+            other._others = self._others
+            other.say(f"ret {(result := body(other))}")
+            signature = f"internal {result.type} @{name}({', '.join(map(str, parameters))})"
+            self._others[name] = other._definition(signature)
 
     def say(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -178,6 +186,11 @@ class Function:
         start = constant(0, np.int64)
         self.loop([start], lambda i: self.emit(f"icmp slt {i[0]}, {stop.name}", bool), advance)
 
+    def _definition(self, signature: str) -> str:
+        attributes = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
+        head = f"define {signature} {attributes} {{\nentry:"
+        return "\n".join([head, *self._on_entry, *self._lines, "}\n"])
+
     def _as_held(self, x: Value) -> Value:
         if x.dtype.kind != "b" or x.lanes == 1 or self._mask_type is None:
             return x
@@ -189,9 +202,8 @@ class Function:
         return x if x.dtype == dtype else self.emit(f"icmp slt {x}, zeroinitializer", bool, x.lanes)
 
     def _call(self, name: str, result: str, operands: Sequence[Value]) -> str:
-        self._declarations[f"declare {result} @{name}({', '.join(x.type for x in operands)})"] = (
-            None
-        )
+        types = ", ".join(x.type for x in operands)
+        self._others.setdefault(name, f"declare {result} @{name}({types})")
         return f"call {result} @{name}({', '.join(map(str, operands))})"
 
     def _new_label(self) -> str:

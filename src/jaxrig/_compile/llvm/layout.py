@@ -10,12 +10,14 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from jaxrig._compile.kernel.costs import weight
+from jaxrig._compile.kernel.functions import FUNCTIONS
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import KernelProgram, repeats
 
 _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
-_SMALL_LOOP, _LARGE_PROGRAM = 300, 1200  # in the weights of their operations
+_MOST_INLINED = 12
+_SMALL_LOOP, _LARGE_PROGRAM, _HUGE_LOOP = 300, 1200, 2500  # in the weights of their operations
 _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
@@ -34,6 +36,7 @@ class Layout:
     vector_loops: in that case, the loops that take `width` steps at once.
     refilled: the while loop in which a lane that has finished takes the next item.
     patience: how many steps its idle lanes may lose in all, before it stops for that.
+    called: the elementary functions that are calls, since too many others are written out.
     ticks: the estimated time of one item.
     """
 
@@ -42,6 +45,7 @@ class Layout:
     vector_loops: frozenset[Loop] = frozenset()
     refilled: Loop | None = None
     patience: int = 0
+    called: frozenset[Node] = dataclasses.field(default=frozenset(), compare=False)
     ticks: float = dataclasses.field(default=0, compare=False)
 
 
@@ -53,6 +57,11 @@ class Layouts:
         self._per_register = register_bytes // program.float_bytes
         self._ticks = {x: repeats(x.scope) * weight(x) for x in program.nodes}
         self._bytes = _live_bytes(program)
+        functions = [x for x in program.nodes if x.op in FUNCTIONS]
+        functions.sort(key=self._ticks.__getitem__, reverse=True)
+        self._called = frozenset(functions[_MOST_INLINED:])
+        self.size = program.size + sum(map(weight, functions[:_MOST_INLINED]))
+        """How many operations there are to compile, with those of the functions."""
 
     def choose(self, count: int) -> Layout:
         """The faster for a worker with this many items."""
@@ -82,12 +91,14 @@ class Layouts:
             x for x in program.loops if x.parent is program.root and x.goes_on in program.varying
         ]
         if not uneven:
-            return Layout(width, width, ticks=ticks)
+            return Layout(width, width, called=self._called, ticks=ticks)
         times = {x: self._time(program.within(x), program.varying, width) for x in uneven}
         loop = max(times, key=times.__getitem__)
         stop = self._time(program.nodes, program.varying, width) - times[loop] + _TICKS_OF_A_STOP
         patience = math.ceil(width * stop / (1 + times[loop] / repeats(loop)))
-        return Layout(width, width, refilled=loop, patience=patience, ticks=ticks)
+        return Layout(
+            width, width, refilled=loop, patience=patience, called=self._called, ticks=ticks
+        )
 
     @functools.cached_property
     def along_data(self) -> Layout:
@@ -112,7 +123,9 @@ class Layouts:
             ticks += vectors * self._time(nodes, program.dependents([counter]), width, counter)
             ticks += repeats(loop.parent or loop) * len(program.carries(loop)) * 20  # to sum lanes
         ticks += sum(length or 1 for _, length in program.outputs)
-        return Layout(width, 1, frozenset(found), ticks=ticks * _slowing(self._bytes))
+        return Layout(
+            width, 1, frozenset(found), called=self._called, ticks=ticks * _slowing(self._bytes)
+        )
 
     def _width(self, nodes: Sequence[Node]) -> int:
         """A small loop is bound by latency, and wants several registers of items.
@@ -125,6 +138,7 @@ class Layouts:
             ticks[x.scope] += self._ticks[x]
         hottest = sum(sizes[loop] * ticks[loop] for loop in sizes) / (ticks.total() or 1)
         registers = 4 if hottest < _SMALL_LOOP and sizes.total() < _LARGE_PROGRAM else 2
+        registers = 1 if hottest > _HUGE_LOOP else registers
         return min(registers * self._per_register, _MOST_LANES)
 
     def _time(

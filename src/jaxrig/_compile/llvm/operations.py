@@ -56,6 +56,14 @@ class Operations(Function):
             return result._replace(first=self.apply(op, xs[0], xs[1].first))
         return result
 
+    def apply_by_call(self, op: str, xs: Sequence[Value]) -> Value:
+        """One of the `FUNCTIONS`, whose code is then there once for all who call it."""
+        lanes, dtype = max(x.lanes for x in xs), xs[0].dtype
+        parameters = [Value(f"%x{k}", dtype, lanes) for k in range(len(xs))]
+        name = f"{op}.{suffix(parameters[0])}"
+        self.define(name, parameters, lambda other: other.apply(op, *parameters))
+        return self.call(name, [self.widen(x, lanes) for x in xs], dtype, lanes)
+
     def convert(self, x: Value, dtype: np.dtype[Any]) -> Value:
         """A float that an integer cannot hold gives the nearest one, and NaN gives 0."""
         source, target = x.dtype.kind, type_of(dtype, x.lanes)
