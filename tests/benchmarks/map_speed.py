@@ -106,6 +106,7 @@ CONTENDERS = {
     "parajax": with_parajax,
     "joblib": with_joblib,
     "one core": with_jaxrig_on_one_core,
+    "release": with_jaxrig,
 }
 PEERS = ("jit(vmap)", "by hand", "parajax", "joblib", "one core")
 
@@ -120,14 +121,17 @@ def measure(contender, workload):
     print(json.dumps({"first": first, "warm": warm, "checksum": float(abs(result).sum())}))
 
 
-def compare(workload, names, rounds):
+def compare(workload, names, rounds, release):
     """Medians over rounds that alternate the contenders, so that noise falls on all."""
     runs = {name: [] for name in names}
     for name in names * rounds:
         try:
             if name in runs:
+                path = {"PYTHONPATH": release} if name == "release" else {}
                 runs[name].append(
-                    harness.in_fresh_process(__file__, name, workload, timeout=DEADLOCK_SECONDS)
+                    harness.in_fresh_process(
+                        __file__, name, workload, timeout=DEADLOCK_SECONDS, **path
+                    )
                 )
         except subprocess.TimeoutExpired:  # jaxlib 0.10 hangs on batched LAPACK calls on every core
             del runs[name]
@@ -145,6 +149,7 @@ def main():
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=harness.ROUNDS)
+    parser.add_argument("--release", help="the src folder of an earlier jaxrig, as one more peer")
     parser.add_argument("--measure", choices=CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
@@ -152,25 +157,33 @@ def main():
         return
 
     peers = list(dict.fromkeys(["jit(vmap)", *arguments.peers]))
+    peers += ["release"] * bool(arguments.release)
+    at_first = [peer for peer in peers if peer in ("jit(vmap)", "release")]
     by_hand = [f"shard_map {b}" for b in HAND_BATCHES] if "by hand" in peers else []
     names = ["jaxrig", *(peer for peer in peers if peer != "by hand"), *by_hand]
     reference = workloads.REFERENCE if workloads.SHARED.exists() else ()
-    harness.print_header("workload", "jaxrig, s", *peers, "jit(vmap), first call")
+    harness.print_header(
+        "workload",
+        "warm, s",
+        "first call, s",
+        *peers,
+        *(f"{peer}, first call" for peer in at_first),
+    )
     ratios = {}
     for workload in arguments.workloads or (*reference, *workloads.OWN):
-        times = compare(workload, names, arguments.rounds)
+        times = compare(workload, names, arguments.rounds, arguments.release)
         warm, first = times["warm"], times["first"]
         warm["by hand"] = min(warm[name] for name in ("jit(vmap)", *by_hand) if name in warm)
         ratios[workload] = [
             warm[peer] / warm["jaxrig"] if peer in warm else "hung" for peer in peers
         ]
-        ratios[workload].append(first["jit(vmap)"] / first["jaxrig"])
-        harness.print_row(workload, warm["jaxrig"], *ratios[workload])
+        ratios[workload] += [first[peer] / first["jaxrig"] for peer in at_first]
+        harness.print_row(workload, warm["jaxrig"], first["jaxrig"], *ratios[workload])
     for label, group in (("reference four", workloads.REFERENCE), ("all", ratios)):
         if set(group) <= set(ratios):
             columns = zip(*(ratios[workload] for workload in group), strict=True)
             means = (statistics.geometric_mean(x for x in c if x != "hung") for c in columns)
-            harness.print_row(f"**geometric mean, {label}**", "", *means)
+            harness.print_row(f"**geometric mean, {label}**", "", "", *means)
 
 
 if __name__ == "__main__":

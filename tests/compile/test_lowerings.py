@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxrig
 from jaxrig._compile.kernel import formulas
+from jaxrig._compile.llvm import launch
 
 MANY = np.linspace(0.1, 0.9, 2**14)
 
@@ -32,10 +33,6 @@ def spread(x, n):
     return x * jnp.ones((n, n)) + jnp.eye(n)
 
 
-def halving(x):
-    return lax.while_loop(lambda y: y > 1e-3, lambda y: y / 2, x)
-
-
 def kepler(x):
     return lax.while_loop(
         lambda y: abs(y - x - jnp.sin(y) / 2) > 1e-9, lambda y: x + jnp.sin(y) / 2, x
@@ -46,21 +43,13 @@ def kepler(x):
 @pytest.mark.parametrize(
     ("fn", "expected", "words"),
     [
-        (decay, "lanes", "unrolled"),
-        (kepler, "lanes", "unrolled"),
-        (lambda x: jnp.linalg.solve(spread(x, 3), jnp.ones(3)), "lanes", "unrolled"),
-        (jnp.exp, "vmap", "no loop"),
-        (
-            lambda x: lax.scan(lambda y, _: (y / 2, y), x, length=10**5)[1] @ np.ones(10**5),
-            "vmap",
-            "cache",
-        ),
-        (lambda x: lax.fori_loop(0, 10**9, lambda _, y: y * x, x), "vmap", "Ctrl-C"),
-        (halving, "lanes", "unrolled"),
-        (lambda x: decay(x * jnp.ones(40)), "vmap", "state has an axis"),
-        (lambda x: jnp.linalg.cholesky(spread(x, 20))[0, 0], "vmap", "two axes"),
-        (lambda x: jnp.linalg.inv(spread(x, 8)), "vmap", "too short to repay"),
-        (lambda x: jnp.linalg.inv(spread(x, 13)), "vmap", "too long to compile"),
+        (decay, "lanes", "native kernel"),
+        (kepler, "lanes", "native kernel"),
+        (jnp.exp, "lanes", "native kernel"),
+        (lambda x: jnp.linalg.solve(spread(x, 3), jnp.ones(3)), "lanes", "native kernel"),
+        (lambda x: decay(x * jnp.ones(40)), "lanes", "native kernel"),
+        (lambda x: jnp.linalg.cholesky(spread(x, 20))[0, 0], "lanes", "native kernel"),
+        (lambda x: jnp.trace(spread(x, 200) @ jnp.exp(spread(x, 200))), "vmap", "run it faster"),
         (lambda x: decay(x * 1j), "vmap", "complex128"),
     ],
 )
@@ -74,13 +63,20 @@ def test_auto_goes_by_rules(fn, expected, words):
 
 @pytest.mark.cpu
 def test_auto_keeps_to_vmap_where_the_call_asks_for_it():
-    assert jaxrig.explain(decay, MANY[:8]).lowering == "vmap"
     assert jaxrig.explain(decay, MANY, batch_size=1).lowering == "vmap"
-    assert jaxrig.explain(decay, MANY, backend="shard_map").lowering == "vmap"
+    assert jaxrig.explain(jnp.exp, MANY, backend="shard_map").lowering == "vmap"
     assert jaxrig.explain(decay, MANY, lowering="vmap").lowering == "vmap"
     for setting in ({"deterministic": True}, {"compiler_tuning": False}):
         with jaxrig.override(**setting):
             assert jaxrig.explain(decay, MANY).lowering == "vmap"
+
+
+@pytest.mark.cpu
+def test_a_short_job_is_not_even_unrolled_if_that_would_be_long(monkeypatch):
+    monkeypatch.setattr(launch, "unroll", None)
+    plan = jaxrig.explain(lambda x: jnp.linalg.inv(spread(x, 13)), MANY[:50])
+    assert plan.lowering == "vmap"
+    assert "too short to repay" in plan.reasons[-1]
 
 
 @pytest.mark.cpu

@@ -82,11 +82,16 @@ def test_a_kernel_takes_no_more_items_once_the_clock_has_moved(fn):
 
 def test_a_branch_that_no_item_takes_is_skipped():
     def fn(x):
-        return lax.cond(x > 9, lambda y: jnp.tan(y * jnp.arange(9.0)).sum(), jnp.negative, x)
+        def costly(few, many):
+            return jnp.tan(few).sum() + jnp.tan(many).sum()
+
+        return lax.cond(x > 9, costly, lambda few, _: few[1], x * np.arange(9), x * XS)
 
     source = jaxrig.explain(fn, XS, lowering="lanes").source
-    assert source.index("in range(1), if") < source.index("    v", source.index("range(1)"))
-    assert all(line.startswith("    ") for line in source.splitlines() if "tan(" in line)
+    assert "in range(1), if" in source
+    inside = source[source.index("range(1), if") :]
+    assert inside.count("tan(") == source.count("tan(") > 0
+    assert all(line.startswith("    ") for line in inside.splitlines() if "tan(" in line)
     xs = np.append(XS, 10.0)
     np.testing.assert_allclose(jaxrig.map(fn, xs, lowering="lanes"), jax.vmap(fn)(xs), rtol=1e-12)
 

@@ -66,8 +66,8 @@ def map(
             numbers, unless `fn` needs one as a plain value, such as a length or a flag.
         backend: how the work is spread over the devices: "queue", "shard_map" or "pmap". "auto"
             chooses from the traced function.
-        lowering: how a device computes a batch: as `jax.vmap(fn)` for "vmap", with small axes
-            unrolled for "lanes", or as one generated kernel for "triton". "auto" chooses from the
+        lowering: how a device computes a batch: as `jax.vmap(fn)` for "vmap", as one native
+            kernel of a CPU for "lanes", or of a GPU for "triton". "auto" chooses from the
             traced function, and a named one is a requirement.
         batch_size: how many items a device vectorises at once.
         devices: a count, or a list of this process's devices. By default it takes all, unless the

@@ -29,7 +29,7 @@ class Plan:
         batch_size: how many items a worker vectorises at once.
         chunk_size: the most items that a worker takes at once.
         reasons: a sentence for each choice.
-        working_memory: in bytes, by XLA's analysis. On accelerators it is each device's.
+        working_memory: in bytes, as compiled. On accelerators it is each device's.
         route: "direct" if the job is one call of one executable, "chunks" if workers take it a
             chunk at a time, or "eager" for the Python loop of the `eager` setting. The routes that
             `explain` never shows are "traced", for sums and under `jit` or `grad`, and "replay",

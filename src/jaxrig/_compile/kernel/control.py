@@ -1,6 +1,7 @@
 """Rules for branches and loops. Both sides of a branch are computed, unless no item takes one."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -138,15 +139,27 @@ class ControlFlow:
         """As a loop of one step, since a loop that no item reaches is skipped."""
         loop = self._loops.new(1)
 
-        def pinned(node: Node) -> Node:  # what reads a carry stays inside its loop
-            if node.length or node.op == "constant":
-                return node
-            carry = self._graph.carry(loop, node)
-            carry.stage = node.stage
+        graph, zero = self._graph, self._graph.counter(loop)
+
+        def pinned(x: Unrolled, cell: Node) -> Node:
+            """What reads a loop's counter or its carries stays inside it."""
+            if cell.length:
+                iotas = (graph.iota(size, k) + zero for k, size in enumerate(x.extents))
+                return graph.take(cell, *iotas)
+            if cell.op == "constant":
+                return cell
+            carry = graph.carry(loop, cell)
+            carry.stage = cell.stage
             return carry
 
-        inside = [x if x.table is not None and x.shape else by_word(pinned, x) for x in operands]
-        state = self._loops.enter(loop, [keys.zeros(self._graph, y) for y in branch.out_avals])
+        def is_for_look_ups(x: Unrolled) -> bool:
+            cells = (size for size in x.shape if size <= LONGEST_UNROLLED)
+            return x.table is not None and math.prod(cells) > LONGEST_UNROLLED
+
+        inside = [
+            x if is_for_look_ups(x) else by_word(functools.partial(pinned, x), x) for x in operands
+        ]
+        state = self._loops.enter(loop, [keys.zeros(graph, y) for y in branch.out_avals])
         with self._loops.within(loop):
             results = self._run(branch, inside)
         return self._loops.leave(loop, state, results)

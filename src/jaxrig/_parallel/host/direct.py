@@ -25,6 +25,8 @@ from jaxrig._parallel.host import buffers, native, progress
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.plan import Plan, Task
 
+_WIDEST_REPLAY = 8192  # of the batch in which a NaN is sought
+
 
 def working_memory(program: Program, job: Job, plan: Plan) -> int:
     if native.is_used(plan):
@@ -47,7 +49,7 @@ def evaluate(task: Task) -> PyTree:
             jax.block_until_ready(results)
             advance(job.length)
         _timeline.record(meshes.name(device), "compute", started, time.perf_counter(), everything)
-    debugging.check(job, everything, results, plan.batch_size)
+    debugging.check(job, everything, results, min(plan.batch_size, _WIDEST_REPLAY))
     home = hardware.default_devices()[0]
     return trace.rebuild([meshes.uncommitted(y, home) for y in results])
 
