@@ -12,7 +12,7 @@ from jaxrig import _jax_internals, _tables
 from jaxrig._config import sources
 from jaxrig._errors import JaxrigError, JaxrigWarning
 
-_PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "scipy", "triton")
+_PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "numpyro", "scipy", "triton")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -32,6 +32,7 @@ class NativeWorker:
     body_consts: list[np.ndarray]
     scratch: np.ndarray
     sees_clock = True
+    shortest_chunk_seconds = 0.001
 
     def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
         here: Sharding = meshes.on_all(self.devices)

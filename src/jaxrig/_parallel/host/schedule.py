@@ -30,7 +30,6 @@ from jaxrig._parallel.plan import Plan
 Worker = QueueWorker | NativeWorker
 
 _TICK_SECONDS = 0.25
-_SHORTEST_CHUNK_SECONDS = 0.005
 # A worker takes this part of its share of what is left, so chunks shrink toward the end.
 _CHUNKS_PER_SHARE = 2
 _STOPPED_CLOCK = np.zeros(2, np.int32)
@@ -46,14 +45,16 @@ class Schedule:
         self.clock = host_arrays.aligned((2,), np.int32)
         self.clock[:] = 0
 
-    def take(self, count: int, size: Callable[[int], int], waits: bool) -> tuple[list[range], int]:
+    def take(
+        self, count: int, size: Callable[[int], int], patience: float | None
+    ) -> tuple[list[range], int]:
         """`count` spans of up to `size(unassigned)` items, and the time; none if it is over.
 
-        With `waits`, it is not over while a busy worker may yet hand items back.
+        With `patience`, it is not over while a busy worker may yet hand items back, which it is asked
+        to do after that many seconds.
         """
         with self._changed:
-            patience = _SHORTEST_CHUNK_SECONDS
-            while waits and not self._changed.wait_for(self._is_decided, patience):
+            while patience and not self._changed.wait_for(self._is_decided, patience):
                 self.tick()  # have the busy workers share what they hold
                 patience = min(2 * patience, _TICK_SECONDS)
             if self.is_stopped or not self._pending:
@@ -182,7 +183,8 @@ class _Feeder:
 
     def _take(self) -> _Assignment | None:
         workload, worker = self._workload, self._worker
-        spans, now = workload.schedule.take(len(worker.names), self._size, waits=worker.sees_clock)
+        patience = worker.shortest_chunk_seconds if worker.sees_clock else None
+        spans, now = workload.schedule.take(len(worker.names), self._size, patience)
         if not spans:
             return None
         taken = time.perf_counter()
@@ -191,7 +193,7 @@ class _Feeder:
     def _size(self, unassigned: int) -> int:
         plan, items = self._workload.plan, max(unassigned / self._shares, self._least)
         if len(self._worker.names) == 1:
-            items = max(items, self._speed * _SHORTEST_CHUNK_SECONDS)
+            items = max(items, self._speed * self._worker.shortest_chunk_seconds)
         if not (self._worker.sees_clock or self._workload.is_brief):
             items = max(1, min(items, self._speed * _TICK_SECONDS))
         return min(math.ceil(items / plan.batch_size) * plan.batch_size, plan.chunk_size)

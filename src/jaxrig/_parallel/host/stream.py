@@ -131,6 +131,7 @@ class Stream:
             return
         is_brief = sizes.is_below(sizes.BRIEF_WORK, self._program.cost, schedule.unfinished)
         shares_cores = plan.workers > 1 and not hardware.is_accelerator(plan.devices[0])
+        shares_cores &= not native.is_used(plan)  # a kernel calls no BLAS
         with debugging.without_jaxs_checks():
             items, loaded = self._loaded
             with blas.single_threaded(if_=shares_cores):  # only now: compiling loads SciPy's BLAS

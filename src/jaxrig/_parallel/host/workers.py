@@ -56,6 +56,8 @@ class QueueWorker:
     chunk_size: int
     sees_clock: bool
     """Whether a running chunk can be cut short."""
+    shortest_chunk_seconds = 0.005
+    """So that starting one takes little of its time."""
 
     def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
         """A chunk for each span, on its way to where it is needed."""
