@@ -278,3 +278,18 @@ def test_counted_steps_that_do_not_divide_evenly(agrees):
         return [lax.fori_loop(0, steps, step, x * np.arange(9)) for steps in (19, 23)]
 
     agrees(fn, RANDOM().normal(size=70))
+
+
+def test_products_of_booleans(agrees):
+    def fn(a):
+        return a[:3] @ a[:3].T, a.T @ a, jnp.vdot(a, a), a + a[::-1], a * a[::-1]
+
+    agrees(fn, RANDOM().uniform(size=(9, 20, 3)) < [0.1, 0.5, 1])
+
+
+@pytest.mark.parametrize("lowering", ["lanes"], indirect=True)
+def test_the_larger_of_two_zeros_is_the_positive_one(agrees):
+    def fn(xy):
+        return 1 / jnp.maximum(xy[0], 0), 1 / jnp.maximum(*xy), 1 / jnp.minimum(*xy)
+
+    agrees(fn, pairs([0.0, -0.0], float))

@@ -198,3 +198,40 @@ def test_a_programs_size_does_not_grow_with_its_data():
 
     assert lines(100_000, 4) == lines(100, 4)
     assert lines(100, 8) < 2 * lines(100, 4)
+
+
+@only_lanes
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_formula_has_one_value_in_every_loop_that_computes_it(agrees, dtype):
+    def fn(x):
+        squares, y = (x**2).sum(0), x[0] * x[1] + x[2]
+        slope = jax.grad(lambda x: jnp.max(x[0] * x[1] + x[2]) / jnp.exp(x[0] * x[1]).sum())(x)
+        product = x[0] * x[2]
+        exact = (y == y.max()).sum(), (product == product.max()).sum()
+        return squares.argmin(), (x**2).mean(1), exact, slope
+
+    xs = np.random.default_rng(0).normal(size=(60, 3, 50)).astype(dtype)
+    agrees(fn, xs, rtol=1e-4, atol=1e-6)
+
+
+@only_lanes
+def test_nested_loops_fill_a_table_in_place(agrees):
+    def common_length(item):
+        (a, b), rows = item
+
+        def row(i, state):
+            def cell(j, table):
+                best = jnp.maximum(table[i, j + 1], table[i + 1, j])
+                return table.at[i + 1, j + 1].set(jnp.where(a[i] == b[j], table[i, j] + 1, best))
+
+            return lax.fori_loop(0, 20, cell, state)
+
+        def reading_the_old(i, state):
+            new = row(i, state[0])
+            return new, state[1] + (new - state[0]).sum()
+
+        empty = jnp.zeros((21, 21), int)
+        tables = [lax.fori_loop(0, count, row, empty) for count in (20, rows)]
+        return tables, lax.fori_loop(0, 20, reading_the_old, (empty, 0))
+
+    agrees(common_length, (np.random.default_rng(0).integers(0, 4, (9, 2, 20)), np.arange(9) * 2))

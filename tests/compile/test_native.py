@@ -166,3 +166,11 @@ def test_a_call_of_a_kernel_that_is_gone_is_an_error_and_no_crash():
     call = jax.ffi.ffi_call("jaxrig_native", jax.ShapeDtypeStruct((2,), float))
     with pytest.raises(jax.errors.JaxRuntimeError, match="has freed the native kernel"):
         call(np.ones(2), kernel=np.int64(77)).block_until_ready()
+
+
+def test_a_kernel_is_not_given_an_array_that_jax_has_narrowed():
+    def call(xs):
+        return ffi.call(native(jnp.exp), lambda xs: [jnp.exp(xs.astype(float))], xs)[0]
+
+    narrow = XS.astype(np.float32)
+    np.testing.assert_allclose(jax.jit(call)(narrow), np.exp(narrow.astype(float)), rtol=1e-14)

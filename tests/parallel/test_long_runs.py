@@ -84,7 +84,8 @@ def test_timeline(backend, tmp_path):
 
 @pytest.mark.slow
 def test_many_short_runs_never_lose_a_wake_up(monkeypatch):
-    monkeypatch.setattr(schedule, "_SHORTEST_CHUNK_SECONDS", 1e-5)
+    for worker in (schedule.QueueWorker, schedule.NativeWorker):
+        monkeypatch.setattr(worker, "shortest_chunk_seconds", 1e-5)
     random = np.random.default_rng(0)
     for _ in range(500):
         steps = random.integers(0, 2, 9) * random.integers(20_000)

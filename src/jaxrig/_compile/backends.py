@@ -28,7 +28,7 @@ BatchFunction = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
 class Estimate(NamedTuple):
-    """In seconds on one core, from the program's size alone. It is good to a factor of about 3."""
+    """In seconds on one core, from the program's size alone."""
 
     compiling: float
     each_item: float

@@ -21,7 +21,7 @@ def of_result(op: str, operands: Sequence[Any], dtype: np.dtype[Any]) -> Bounds 
     """Given the bounds of the operands. A result that may wrap around can be anything."""
     if (whole := of_type(dtype)) is None or not operands or None in operands:
         return whole
-    (a, b), (c, d) = operands[op == "select"], operands[-1]
+    (a, b), (c, d) = operands[1 if op == "select" else 0], operands[-1]
     match op:
         case "add":
             low, high = a + c, b + d

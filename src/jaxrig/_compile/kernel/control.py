@@ -1,7 +1,6 @@
 """Rules for branches and loops. Both sides of a branch are computed, unless no item takes one."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -152,13 +151,12 @@ class ControlFlow:
             carry.stage = cell.stage
             return carry
 
-        def is_for_look_ups(x: Unrolled) -> bool:
-            cells = (size for size in x.shape if size <= LONGEST_UNROLLED)
-            return x.table is not None and math.prod(cells) > LONGEST_UNROLLED
+        def enter(x: Unrolled) -> Unrolled:
+            if x.table is None or x.table.op == "constant":
+                return by_word(functools.partial(pinned, x), x) if x.table is None else x
+            return Unrolled(x.shape, table=graph.take(x.table, graph.iota(x.table.length) + zero))
 
-        inside = [
-            x if is_for_look_ups(x) else by_word(functools.partial(pinned, x), x) for x in operands
-        ]
+        inside = list(map(enter, operands))
         state = self._loops.enter(loop, [keys.zeros(graph, y) for y in branch.out_avals])
         with self._loops.within(loop):
             results = self._run(branch, inside)

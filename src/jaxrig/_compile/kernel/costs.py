@@ -4,8 +4,8 @@ from jaxrig._compile.kernel.graph import Node
 
 _FREE = frozenset(("bitcast", "carry", "constant", "counter", "final", "input", "iota", "key"))
 _PLAIN = frozenset(
-    """abs add and ceil convert eq floor fma ge gt le lt max min mul ne neg not or reduce rint
-    select shift_left shift_right_arithmetic shift_right_logical stacked sub take xor
+    """abs add and ceil convert eq floor fma ge gt le lt max min mul multiply_add ne neg not or
+    reduce rint select shift_left shift_right_arithmetic shift_right_logical stacked sub take xor
     """.split()  # noqa: SIM905
 )
 _WEIGHTS = {**dict.fromkeys(_FREE, 0), **dict.fromkeys(_PLAIN, 1), "div": 8, "sqrt": 12}

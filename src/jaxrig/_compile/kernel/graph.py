@@ -116,6 +116,11 @@ class Node:
         """Its value if it is a constant scalar, and otherwise `None`."""
         return self.detail if self.op == "constant" and not self.length else None
 
+    @property
+    def arguments(self) -> tuple[Node, ...]:
+        """The operands with which it goes element by element: all but the buffer of a "take"."""
+        return self.operands[1:] if self.op == "take" else self.operands
+
     def is_within(self, size: int) -> bool:
         """Whether it is proven to be an index into this many elements."""
         return self.bounds is not None and self.bounds[0] >= 0 and self.bounds[1] < size
@@ -156,8 +161,10 @@ class Loop:
 
 
 class Graph:
-    def __init__(self) -> None:
-        self.root = Loop()
+    """If it `fuses`, the back end has "multiply_add", and fuses no product with a sum by itself."""
+
+    def __init__(self, *, fuses: bool = False) -> None:
+        self.root, self.fuses = Loop(), fuses
         self.stored: Callable[[Node, int], Node | None] = lambda formula, stage: None
         """Finds a formula's elements in a buffer that is ready by a stage."""
         self._count = 0
@@ -199,6 +206,14 @@ class Graph:
             return simpler
         return self.shared(op, operands, dtype)
 
+    def add_product(self, x: Node, product: Node, *, is_negated: bool = False) -> Node:
+        """`x + product` or `x - product`, with one rounding if that is a product and it can be."""
+        is_fused = self.fuses and product.op == "mul" and product.dtype.kind == "f"
+        if not is_fused or x is product or x.known == 0 or product.scope.depth < x.scope.depth:
+            return x - product if is_negated else x + product
+        a, b = product.operands
+        return self.apply("multiply_add", a, -b if is_negated else b, x)
+
     def take(self, vector: Node, *index: Node) -> Node:
         """Elements of a vector, at an index for each long axis. Only those are computed."""
         if not vector.length:
@@ -216,9 +231,7 @@ class Graph:
                 taken[x] = self.take(stored, *index)
             elif x.op == "take" and x.operands[1] in taken:
                 taken[x] = self._read(x.operands[0], taken[x.operands[1]])
-            elif missing := [
-                p for p in x.operands[x.op == "take" :] if p.length and p not in taken
-            ]:
+            elif missing := [p for p in x.arguments if p.length and p not in taken]:
                 pending += [x, *missing]
             else:
                 taken[x] = self.apply(x.op, *(taken.get(p, p) for p in x.operands), dtype=x.dtype)
@@ -254,7 +267,7 @@ class Graph:
         if (node := self._nodes.get(key := (op, operands, dtype, detail))) is None:
             node = self._nodes[key] = self.new(op, operands, dtype, 0, detail)
             node.bounds = bounds.of_result(op, [x.bounds for x in operands], dtype)
-            extents = [x.extents for x in operands[op == "take" :] if x.length]
+            extents = [x.extents for x in node.arguments if x.length]
             if extents and op != "reduce":
                 node.extents = tuple(map(max, itertools.zip_longest(*extents, (), fillvalue=0)))
                 node.length = math.prod(filter(None, node.extents))

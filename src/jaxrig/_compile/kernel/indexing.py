@@ -16,6 +16,7 @@ from jaxrig._compile.kernel.arrays import (
     Unrolled,
     long_axes,
     ravel,
+    short,
     strides,
     tabulate,
     unravel,
@@ -24,6 +25,8 @@ from jaxrig._compile.kernel.graph import Graph, Node, Unsupported, Write
 from jaxrig._compile.kernel.loops import Loops
 
 Combine = Callable[[Node, Node], Node]
+
+_MOST_UNROLLED_WRITES = 4096  # each point may change each cell
 
 
 def _clamp(start: Node, last: int) -> tuple[Node, Node]:
@@ -176,8 +179,8 @@ def _scatter(
         corner, fits = _corner(x, indices, point, sizes, mapped, batch, loops.graph)
         return _update(loops, x, corner, sizes, fits | clips, functools.partial(element, point))
 
-    if long_axes(points):
-        count = math.prod(points)
+    count = math.prod(points)
+    if long_axes(points) or count * math.prod(short(x.shape)) > _MOST_UNROLLED_WRITES:
         return loops.repeat(count, [x], lambda state, i: [at_point(state[0], unravel(i, points))])
     return [functools.reduce(at_point, np.ndindex(points), x)]
 

@@ -11,13 +11,15 @@ from jaxrig._compile.kernel.arrays import Cells, Unrolled, cellwise, long_axes, 
 from jaxrig._compile.kernel.graph import Graph, Unsupported
 from jaxrig._compile.kernel.nests import Nests
 
+_minus = cellwise(lambda x, product: x.graph.add_product(x, product, is_negated=True), 2)
+
 
 def _cholesky(graph: Graph, a: Cells) -> list[Cells]:
     """All NaN if the matrix is not positive definite. JAX clears the upper triangle itself."""
     factor, fails = a.copy(), graph.constant(False)
     for j in range(len(a)):
         for k in range(j):
-            factor[j:, j] -= factor[j:, k] * factor[j, k]
+            factor[j:, j] = _minus(factor[j:, j], factor[j:, k] * factor[j, k])
         fails |= ~(factor[j, j] > 0)
         factor[j, j] = factor[j, j].then("sqrt")
         factor[j + 1 :, j] *= 1 / factor[j, j]
@@ -39,7 +41,8 @@ def _lu(graph: Graph, a: Cells) -> list[Cells]:
             select = cellwise(pivot.equals(i).select, 2)
             rows[k], rows[i] = select(rows[i], rows[k]), select(top, rows[i])
         rows[k + 1 :, k] *= rows[k, k].equals(0).select(1, 1 / rows[k, k])
-        rows[k + 1 :, k + 1 : -1] -= np.outer(rows[k + 1 :, k], rows[k, k + 1 : -1])
+        rest = rows[k + 1 :, k + 1 : -1]
+        rest[...] = _minus(rest, np.outer(rows[k + 1 :, k], rows[k, k + 1 : -1]))
     return [rows[:, :-1], np.array(pivots, object), rows[:, -1]]
 
 
@@ -60,7 +63,7 @@ def _triangular_solve(
     order = list(range(len(a)))[:: 1 if lower else -1]
     for done, i in enumerate(order):
         for k in order[:done]:
-            x[i] -= x[k] * a[i, k]
+            x[i] = _minus(x[i], x[k] * a[i, k])
         if not unit_diagonal:
             x[i] *= 1 / a[i, i]
     return [x if left_side else x.T]

@@ -171,6 +171,8 @@ class Nests:
 
 
 def combine(op: str, x: Node, y: Node) -> Node:
+    if op == "add":
+        return x.graph.add_product(*((y, x) if x.op == "mul" and y.op != "mul" else (x, y)))
     if op != "logaddexp":
         return x.then(op, y)
     gap = x - y  # NaN if they are the same infinity

@@ -1,5 +1,6 @@
 """The pass itself: it walks a jaxpr, and finds a rule for each equation."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxrig import _jax_internals
 from jaxrig._compile.kernel import formulas, indexing, keys, linalg, moves, qr, reductions, rowwise
@@ -24,9 +25,10 @@ from jaxrig._compile.kernel.loops import Loops
 from jaxrig._compile.kernel.nests import Nests
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._jaxpr import source
-from jaxrig._jaxpr.traversal import CALLS, equations, walk
+from jaxrig._jaxpr.traversal import CALLS, equations, variables, walk
 
 _LARGEST = 20_000
+_PRODUCTS = ("integer_pow", "mul", "square")
 _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
     """.split()  # noqa: SIM905
@@ -56,7 +58,10 @@ def unroll(
     Raises:
         Unsupported: with the operation that stands in the way, and the user's line.
     """
-    unroller = _Unroller(native, Nests(Graph(), is_serial=is_serial, has_buffers=has_buffers))
+    unroller = _Unroller(
+        native,
+        Nests(Graph(fuses="multiply_add" in native), is_serial=is_serial, has_buffers=has_buffers),
+    )
     inputs = [unroller.input(place, var.aval) for place, var in enumerate(jaxpr.invars)]
     types: list[Any] = [var.aval for var in jaxpr.outvars]
     typed = zip(unroller.run(jaxpr, inputs), types, strict=True)
@@ -110,6 +115,7 @@ class _Unroller:
             Loops(nests),
             native,
         )
+        self._lone_products: set[Var] = set()
         flow = ControlFlow(self._loops, self.run)
         self._control = {"cond": flow.cond, "scan": flow.scan, "while": flow.while_loop}
 
@@ -133,6 +139,7 @@ class _Unroller:
         return each(store, x.shape, x) if x.length else x
 
     def run(self, callee: Any, inputs: Sequence[Unrolled]) -> list[Unrolled]:
+        self._lone_products |= _lone_products(getattr(callee, "jaxpr", callee))
         return walk(
             callee,
             inputs,
@@ -178,7 +185,7 @@ class _Unroller:
             return [keys.zeros(self.graph, y) for y in results]
         if name == "platform_index":
             return [self._constant(results[0], _default_branch(params["platforms"]))]
-        if formula := self._formula(name):
+        if formula := self._fused_sum(eqn) or self._formula(name):
             aligned = moves.aligned(self._nests, results[0].shape, operands)
             return [each(functools.partial(formula, **params), results[0].shape, *aligned)]
         if name in rowwise.DEFINITIONS and self._nests.has_buffers and linalg.has_long_side(eqn):
@@ -189,12 +196,35 @@ class _Unroller:
             return _RULES[name](self._nests, eqn, *operands)
         return self.run(_definition(eqn), operands)
 
+    def _fused_sum(self, eqn: JaxprEqn) -> Callable[..., Node] | None:
+        """A product is left unrounded only if nothing else reads it, so that it has one value."""
+        if eqn.primitive.name not in ("add", "add_any", "sub"):
+            return None
+        left, right = (isinstance(x, Var) and x in self._lone_products for x in eqn.invars)
+        add, is_negated = self.graph.add_product, eqn.primitive.name == "sub"
+        if right:
+            return lambda x, y, **_: add(x, y, is_negated=is_negated)
+        if left and self.graph.fuses:
+            return lambda x, y, **_: (
+                x - y if is_negated and x is y else add(-y if is_negated else y, x)
+            )
+        return None
+
     def _formula(self, name: str) -> Callable[..., Node] | None:
         if name in self._native and name not in formulas.FORMULAS:
             return lambda *nodes, **_: self.graph.apply(name, *nodes)
         if name in formulas.STAND_INS:
             return lambda *nodes, **_: formulas.STAND_INS[name](*nodes)
         return formulas.FORMULAS.get(name)
+
+
+def _lone_products(jaxpr: Jaxpr) -> set[Var]:
+    """The results of multiplications that are read just once."""
+    reads = collections.Counter(
+        variables([*(x for eqn in jaxpr.eqns for x in eqn.invars), *jaxpr.outvars])
+    )
+    products = (eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name in _PRODUCTS)
+    return {var for var in products if reads[var] == 1}
 
 
 def _check_type(aval: Any) -> None:

@@ -1,13 +1,13 @@
 """Prints a kernel program's operations and loops, for the items that are in the lanes."""
 
 import collections
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.llvm.ir import INT32, Value, constant, lane_numbers
 from jaxrig._compile.llvm.layout import Layout
+from jaxrig._compile.llvm.lifetimes import EndOfStep, Lifetimes
 from jaxrig._compile.llvm.memory import Buffer, Memory
 from jaxrig._compile.llvm.operations import Operations
 
@@ -30,7 +30,7 @@ class Body:
         self.mask: Value | None = None
         self._wide = program.varying if layout.items > 1 else set()
         self._owned: dict[Node, list[Buffer]] = collections.defaultdict(list)
-        self._last_readers = _last_readers(program)
+        self._lifetimes = Lifetimes(program)
 
     def lanes(self, node: Node) -> int:
         return self._layout.width if node in self._wide else 1
@@ -44,7 +44,7 @@ class Body:
                 self._loop(step)
             elif not step.length:
                 self.values[step] = self._value(step)
-            for node in self._last_readers.get(step, ()):
+            for node in self._lifetimes.freed_after[step]:
                 self._release(node)
 
     def step(self, loop: Loop, state: Sequence[Value]) -> list[Value]:
@@ -55,11 +55,13 @@ class Body:
         for y in self._program.after(loop, "stacked"):
             self._stack(y)
         # An item that has left the loop keeps its state.
-        goes_on = values[loop.goes_on] if loop.goes_on in self._wide else None
+        goes_on = (
+            values[loop.goes_on] if loop.goes_on is not None and self._is_masked(loop) else None
+        )
         for x in self._program.carries(loop):
             if x.length:
                 self._update(x, goes_on)
-        for node in self._last_readers.get((loop,), ()):
+        for node in self._lifetimes.freed_after[EndOfStep(loop)]:
             self._release(node)
         pairs = [(values[loop.nexts[x]], values[x]) for x in scalars]
         return [
@@ -118,31 +120,31 @@ class Body:
                 self.buffers[y] = self._place(y)
         if loop in self._layout.vector_loops:
             return self._along_data(loop)
-        swapped = self._begin_vectors(loop)
-        scalars, count = self.scalars(loop), len(swapped)
+        trading, scalars = self._begin_vectors(loop), self.scalars(loop)
 
-        def unpack(state: list[Value]) -> list[Value]:
-            for (x, new), pointer, spare in zip(
-                swapped, state[1:], state[1 + count :], strict=False
-            ):
-                self.buffers[x] = self.buffers[x]._replace(pointer=pointer)
-                self.buffers[new] = self.buffers[x]._replace(pointer=spare)
-            return state[1 + 2 * count :]
+        def unpack(state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+            """The counter, the scalars, and the trading pairs' pointers, which are put to use."""
+            counter, *rest = state
+            pointers = rest[len(scalars) :]
+            for x, old, new in zip(trading, pointers[::2], pointers[1::2], strict=True):
+                self.buffers[loop.nexts[x]] = self.buffers[x]._replace(pointer=new)
+                self.buffers[x] = self.buffers[x]._replace(pointer=old)
+            return counter, rest[: len(scalars)], pointers
 
         def step(state: list[Value]) -> list[Value]:
-            self.values[program.counter(loop)] = state[0]
-            nexts = self.step(loop, unpack(state))
-            pointers = [*state[1 + count : 1 + 2 * count], *state[1 : 1 + count]]
-            promise = "" if loop.steps is None else "nuw nsw"
-            return [code.emit(f"add {promise} {state[0]}, 1", INT32), *pointers, *nexts]
+            counter, old, pointers = unpack(state)
+            self.values[program.counter(loop)] = counter
+            nexts, promise = self.step(loop, old), "" if loop.steps is None else "nuw nsw"
+            traded = (pointers[k ^ 1] for k in range(len(pointers)))
+            return [code.emit(f"add {promise} {counter}, 1", INT32), *nexts, *traded]
 
-        starts = [constant(0, INT32), *(self.buffers[x].pointer for x, _ in swapped)]
-        starts += [self._allocate(x).pointer for x, _ in swapped]
-        starts += [code.widen(self.values[loop.starts[x]], self.lanes(x)) for x in scalars]
-        return self.finish(loop, unpack(code.loop(starts, self._test(loop, 1 + 2 * count), step)))
+        starts = [code.widen(self.values[loop.starts[x]], self.lanes(x)) for x in scalars]
+        starts += [y.pointer for x in trading for y in (self.buffers[x], self._allocate(x))]
+        _, finals, _ = unpack(code.loop([constant(0, INT32), *starts], self._test(loop), step))
+        return self.finish(loop, finals)
 
-    def _test(self, loop: Loop, first_scalar: int) -> Callable[[list[Value]], Value]:
-        """Whether a loop goes on, given its counter and its state."""
+    def _test(self, loop: Loop) -> Callable[[list[Value]], Value]:
+        """Whether a loop goes on, given its counter and then its scalars."""
         code, reached = self._code, self.mask if loop.goes_on is not None else None
         if loop.active is not None:
             active = self.values[loop.active]
@@ -151,22 +153,24 @@ class Body:
             steps = constant(loop.steps, INT32)
             steps = steps if reached is None else code.apply("select", code.any(reached), steps, 0)
             return lambda state: code.apply("lt", state[0], steps)
-        place = first_scalar + self.place_of_test(loop)
+        place = 1 + self.place_of_test(loop)
         if reached is None:
             return lambda state: code.any(state[place])
         return lambda state: code.any(code.apply("and", state[place], reached))
 
-    def _begin_vectors(self, loop: Loop) -> list[tuple[Node, Node]]:
+    def _is_masked(self, loop: Loop | None) -> bool:
+        return loop is not None and loop.goes_on in self._wide
+
+    def _begin_vectors(self, loop: Loop) -> list[Node]:
         """Fill the vector carries. Returns those that trade buffers with their next values."""
-        swapped: dict[Node, Node] = {}
-        for x in self._program.carries(loop):
-            if x.length:
-                self.buffers[x], new = self._allocate(x), loop.nexts[x]
+        vectors = [x for x in self._program.carries(loop) if x.length]
+        for x in vectors:
+            if self._lifetimes.borrows_buffer(x, self._is_masked(loop.parent)):
+                self.buffers[x] = self.buffers[loop.starts[x]]
+            else:
+                self.buffers[x] = self._allocate(x)
                 self._memory.write(self.buffers[x], self.read(loop.starts[x]))
-                is_new = new.op == "stacked" and new.scope is loop
-                if is_new and self.lanes(new) == self.lanes(x) and loop.goes_on not in self._wide:
-                    swapped.setdefault(new, x)
-        return [(x, new) for new, x in swapped.items()]
+        return [x for x in vectors if self._lifetimes.trades_buffers(x, self._is_masked(loop))]
 
     def _place(self, stacked: Node) -> Buffer:
         """A row that only fills a larger buffer is written straight into that."""
@@ -188,10 +192,12 @@ class Body:
 
     def _update(self, carry: Node, goes_on: Value | None) -> None:
         loop, buffer = carry.scope, self.buffers[carry]
-        new = loop.nexts[carry]
-        is_swapped = len(self._owned.get(carry, ())) == 2
-        if new is not carry and not is_swapped:
-            self._memory.write(buffer, self.read(new), goes_on)
+        new, is_traded = (
+            self.read(loop.nexts[carry]),
+            self._lifetimes.trades_buffers(carry, goes_on is not None),
+        )
+        if new != buffer and not is_traded:
+            self._memory.write(buffer, new, goes_on)
         for corner, source, condition, sizes, strides in loop.writes.get(carry, ()):
             mask = goes_on if condition.known else self.values[condition]
             if goes_on is not None and mask is not goes_on:
@@ -220,33 +226,9 @@ class Body:
             return [code.emit(f"add nuw nsw {done}, {width}", INT32), *nexts]
 
         starts = [code.widen(self.values[loop.starts[x]], width) for x in scalars]
-        _, *parts = code.loop([constant(0, INT32), *starts], self._test(loop, 1), step)
+        _, *parts = code.loop([constant(0, INT32), *starts], self._test(loop), step)
         self._wide, ops = set(), loop.reductions or {}
         pairs = zip(scalars, parts, strict=True)
         self.finish(
             loop, [code.across_lanes(ops[x], part) if x in ops else part for x, part in pairs]
         )
-
-
-def _last_readers(program: KernelProgram) -> dict[object, list[Node]]:
-    """For a step, the buffers that are free after it. `(loop,)` stands for a loop's own end."""
-    places = {step: k for scope in program.stages for k, step in enumerate(program.steps(scope))}
-    results, found = {node for node, _ in program.outputs}, collections.defaultdict(list)
-
-    def reader(buffer: Node, user: Node) -> object:
-        step: Step = user
-        scope = user.scope
-        if user.op == "stacked" or (user.op == "carry" and scope is buffer.scope):
-            scope = user.detail or scope
-            if scope is buffer.scope:
-                return (scope,)
-        while scope is not buffer.scope:
-            assert scope.parent is not None
-            step, scope = scope, scope.parent
-        return step
-
-    for buffer in program.nodes:
-        if buffer.length and buffer.op in ("final", "stacked") and buffer not in results:
-            readers = (reader(buffer, user) for user in program.users(buffer))
-            found[max(readers, key=lambda step: places.get(step, math.inf))].append(buffer)  # type: ignore[call-overload]
-    return found

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrig import _jax_internals
+from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.llvm import handler, machine
 from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._jaxpr.traversal import Array
@@ -88,7 +89,9 @@ def _with_jax(*inputs: Array, reference: Callable[..., list[Array]], **_: Any) -
 
 
 def _lower(context: Any, *inputs: Any, native: NativeProgram, **params: Any) -> Any:
-    if context.module_context.lowering_parameters.for_export:  # another process has no such kernel
+    # Another process would have no such kernel.
+    is_exported = context.module_context.lowering_parameters.for_export
+    if is_exported or not _has_its_types(native.program, context.avals_in):
         return mlir.lower_fun(_with_jax)(context, *inputs, **params)
     kernel = native.kernel(context.avals_in[0].shape[0])
     with _lock:
@@ -99,10 +102,22 @@ def _lower(context: Any, *inputs: Any, native: NativeProgram, **params: Any) -> 
 
     def through_ffi(*inputs: Array) -> Sequence[Array]:
         types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in context.avals_out]
+        tables = (x.view(np.uint8) for x in kernel.tables)
         types.append(jax.ShapeDtypeStruct((kernel.scratch_bytes,), np.uint8))
-        return jax.ffi.ffi_call(_TARGET, types)(*inputs, *kernel.tables, kernel=entry.key)[:-1]
+        return jax.ffi.ffi_call(_TARGET, types)(*inputs, *tables, kernel=entry.key)[:-1]
 
     return mlir.lower_fun(through_ffi)(context, *inputs)
+
+
+def _has_its_types(program: KernelProgram, inputs: Sequence[Any]) -> bool:
+    """Without x64, JAX narrows a 64-bit array, and the kernel would run past its end."""
+    counts = [inputs[0].shape[0] if k < program.num_item_leaves else 1 for k in range(len(inputs))]
+    wanted = [
+        (t.dtype, count * t.size) for t, count in zip(program.input_types, counts, strict=True)
+    ]
+    dtypes = (t.dtype for t in (*program.input_types, *program.result_types))
+    is_kept = all(dtype == jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes)
+    return is_kept and wanted == [(x.dtype, x.size) for x in inputs]
 
 
 def _batch(inputs: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:

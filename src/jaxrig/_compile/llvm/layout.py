@@ -13,6 +13,7 @@ from jaxrig._compile.kernel.costs import weight
 from jaxrig._compile.kernel.functions import FUNCTIONS
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import KernelProgram, repeats
+from jaxrig._compile.llvm.lifetimes import Lifetimes
 
 _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
@@ -85,6 +86,7 @@ class Layouts:
         ticks = self._time(program.nodes, program.varying, width) / width
         moved = sum(x.length for x in program.varying if x.op == "input")
         ticks += _TICKS_OF_A_COPY * (moved + sum(length or 1 for _, length in program.outputs))
+        ticks += self._copies(is_across=True)
         ticks *= _slowing(self._bytes * width)
         ticks *= _UNEVEN if any(x.goes_on in program.varying for x in program.loops) else 1
         uneven = [
@@ -122,7 +124,7 @@ class Layouts:
             vectors = math.ceil((loop.steps or 0) / width) / (loop.steps or 1)
             ticks += vectors * self._time(nodes, program.dependents([counter]), width, counter)
             ticks += repeats(loop.parent or loop) * len(program.carries(loop)) * 20  # to sum lanes
-        ticks += sum(length or 1 for _, length in program.outputs)
+        ticks += sum(length or 1 for _, length in program.outputs) + self._copies(is_across=False)
         return Layout(
             width, 1, frozenset(found), called=self._called, ticks=ticks * _slowing(self._bytes)
         )
@@ -154,6 +156,26 @@ class Layouts:
                 width * _TICKS_OF_A_GATHER if is_gather else registers if x in wide else 1
             )
         return total
+
+    def _copies(self, is_across: bool) -> float:
+        """The time that an item takes to fill its vector carries, at first and at each step."""
+        program, lifetimes, count = self._program, Lifetimes(self._program), 0
+
+        def is_masked(loop: Loop | None) -> bool:
+            return is_across and loop is not None and loop.goes_on in program.varying
+
+        vectors = [x for x in program.state if x.length]
+        lenders = set()
+        for x in vectors:
+            if lifetimes.borrows_buffer(x, is_masked(x.scope.parent)):
+                lenders.add(x.scope.starts[x])
+            else:
+                count += x.length * repeats(x.scope.parent or x.scope)
+        for x in vectors:
+            is_in_place = x.scope.nexts[x] is x or x in lenders
+            if not (is_in_place or lifetimes.trades_buffers(x, is_masked(x.scope))):
+                count += x.length * repeats(x.scope)
+        return 2 * count / self._per_register
 
     def _best(self, loop: Loop) -> list[Loop]:
         """The loops of a nest to take in vectors: the outermost with the fewest gathers."""

@@ -1,6 +1,7 @@
 """Each elementwise operation as LLVM instructions that give XLA's result, at the edges too.
 
 No operand may lead to undefined behaviour, since masked lanes compute with whatever they hold.
+LLVM may not fuse products with sums as it likes, or two loops would give a formula two values.
 """
 
 import functools
@@ -15,13 +16,14 @@ from jaxrig._compile.kernel.program import in_order
 from jaxrig._compile.kernel.simplify import COMPARISONS
 from jaxrig._compile.llvm.ir import Function, Value, constant, suffix, type_of
 
-_INTRINSICS = {"abs": "fabs", **{op: op for op in ("ceil", "floor", "fma", "rint", "sqrt")}}
+_INTRINSICS = {"abs": "fabs", "max": "maximum", "min": "minimum", "multiply_add": "fmuladd"}
+_INTRINSICS |= {op: op for op in ("ceil", "floor", "fma", "rint", "sqrt")}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 _IN_C_LIBRARY = frozenset(
     """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2
     nextafter pow sin sinh tan tanh""".split()  # noqa: SIM905
 )
-_PLAIN = "add and div max min mul neg not or rem rsqrt select sub xor"
+_PLAIN = "add and div mul neg not or rem rsqrt select sub xor"
 
 NAMES = frozenset(
     (*_INTRINSICS, *_SHIFTS, *_IN_C_LIBRARY, *FUNCTIONS, *COMPARISONS, *_PLAIN.split())
@@ -120,19 +122,13 @@ class Operations(Function):
     def _of_floats(self, op: str, xs: Sequence[Value]) -> Value:
         x, y = xs[0], xs[-1]
         if op in ("add", "sub", "mul", "div"):
-            return self.emit(f"f{op} contract {x}, {y.name}", x.dtype, x.lanes)
+            return self.emit(f"f{op} {x}, {y.name}", x.dtype, x.lanes)
         if op == "neg":
             return self.emit(f"fneg {x}", x.dtype, x.lanes)
         if op in _INTRINSICS:
             return self._intrinsic(_INTRINSICS[op], *xs)
         if op == "rsqrt":
             return self.apply("div", 1, self._intrinsic("sqrt", x))
-        if op in ("max", "min"):  # a NaN in either operand is the result
-            x, y = (y, x) if y.known is not None else (x, y)
-            wins = self._compare("gt" if op == "max" else "lt", x, y)
-            if x.known is None or np.isnan(x.known):
-                wins = self.apply("or", wins, self._compare("ne", x, x))
-            return self.apply("select", wins, x, y)
         if op.startswith("library_"):
             is_needed, fast, *arguments = xs
 

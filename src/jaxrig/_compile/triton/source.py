@@ -87,7 +87,7 @@ class _Printer:
         stored = [pair for pair in dict.fromkeys(flat.outputs) if pair not in in_place]
         self._taken = {x.operands[0] for x in flat.nodes if x.op == "take"}
         self._in_registers = {
-            *(x for node in flat.nodes for x in node.operands[node.op == "take" :]),
+            *(x for node in flat.nodes for x in node.arguments),
             *(x for carry in flat.state for x in (carry, carry.scope.starts[carry])),
             *(carry.scope.nexts[carry] for carry in flat.state),
             *(node for node, _ in stored),

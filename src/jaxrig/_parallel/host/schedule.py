@@ -50,8 +50,8 @@ class Schedule:
     ) -> tuple[list[range], int]:
         """`count` spans of up to `size(unassigned)` items, and the time; none if it is over.
 
-        With `patience`, it is not over while a busy worker may yet hand items back, which it is asked
-        to do after that many seconds.
+        With `patience`, it is not over while a busy worker may yet hand items back, which it is
+        asked to do after that many seconds.
         """
         with self._changed:
             while patience and not self._changed.wait_for(self._is_decided, patience):
