@@ -158,9 +158,16 @@ def problems():
 
 
 @pytest.fixture
-def compilations():
-    """A list that grows by one with each program that XLA compiles."""
-    seen = []
+def compilations(monkeypatch):
+    """A list that grows by one with each program that XLA compiles, and each native kernel."""
+    from jaxrig._compile.llvm import machine
+
+    seen, load = [], machine.load
+    monkeypatch.setattr(
+        machine,
+        "load",
+        lambda text, name: seen.extend([name] * (name == "kernel")) or load(text, name),
+    )
 
     def listen(event, seconds, **_):
         if event == "/jax/core/compile/backend_compile_duration":

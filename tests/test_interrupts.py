@@ -66,7 +66,7 @@ def test_ctrl_c_does_not_wait_for_the_compiler_and_another_ends_the_wait_at_exit
     compiler.backend_compile_and_load = compile_for_ever
     jaxrig.configure(platform="cpu", cache_dir="off")
     with raises(kind=KeyboardInterrupt):
-        jaxrig.map(jnp.sin, x)
+        jaxrig.map(jnp.sin, x, lowering="vmap")
     is_caught.append(True)
     atexit.register(is_exiting.append, True)
     print("caught")

@@ -94,5 +94,5 @@ def test_adding_a_primitive(fresh, copy):
     fresh(library + '    with raises("`softplus`", kind=ValueError): fuse()')
     last = '    "square": lambda'
     entry = textwrap.indent(recipe("A primitive"), "    ")
-    replace(copy / "_compile" / "flat" / "formulas.py", last, entry + last)
+    replace(copy / "_compile" / "kernel" / "formulas.py", last, entry + last)
     fresh(library + "    np.testing.assert_allclose(fuse(), np.logaddexp(xs, 0), 1e-12, 1e-300)")

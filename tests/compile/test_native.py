@@ -108,7 +108,7 @@ def test_a_short_job_needs_no_compilation_by_xla(compilations):
         return jnp.sum(x * jnp.cumsum(jnp.exp(table)))
 
     found = np.asarray(jaxrig.map(fn, XS, args=(XS,)))
-    assert not compilations
+    assert set(compilations) == {"kernel"}
     np.testing.assert_allclose(found, XS * np.cumsum(np.exp(XS)).sum(), rtol=1e-13)
 
 

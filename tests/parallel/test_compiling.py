@@ -45,9 +45,12 @@ def test_a_new_function_with_the_same_program_compiles_nothing(backend, compilat
 
 
 @pytest.mark.cpu
-def test_many_lengths_need_few_executables(compilations):
+@pytest.mark.parametrize("lowering", ["vmap", "lanes"])
+def test_many_lengths_need_few_executables(compilations, lowering):
     for length in range(300, 8000, 450):
-        found = jaxrig.map(lambda x: jnp.cos(x * np.ones(900)).sum(), np.zeros(length))
+        found = jaxrig.map(
+            lambda x: jnp.cos(x * np.ones(900)).sum(), np.zeros(length), lowering=lowering
+        )
         np.testing.assert_allclose(found, 900, rtol=1e-14)
     assert len(compilations) == 1
 
@@ -147,7 +150,7 @@ def test_one_program_is_compiled_however_many_devices(fresh):
         jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **k: seen.append(name))
         for backend in ("queue", "shard_map", "pmap"):
             seen.clear()
-            found = jaxrig.map(lambda x: 2 * x, np.arange(500.0), backend=backend)
+            found = jaxrig.map(lambda x: 2 * x, np.arange(500.0), backend=backend, lowering="vmap")
             assert sum("backend_compile" in name for name in seen) == 1, seen
             assert np.array_equal(found, 2 * np.arange(500.0))
     """)
@@ -170,7 +173,9 @@ def test_wide_vectors_where_the_processor_has_them(monkeypatch, backend, feature
     monkeypatch.setattr(lowering.cpu, "features", lambda: features)
     workers._compile.cache_clear()
     with jaxrig.override(compiler_tuning=tuning):
-        np.testing.assert_allclose(jaxrig.map(jnp.exp, XS, backend=backend), np.exp(XS))
+        np.testing.assert_allclose(
+            jaxrig.map(jnp.exp, XS, backend=backend, lowering="vmap"), np.exp(XS)
+        )
     assert given == [width]
 
 
@@ -178,7 +183,7 @@ def test_an_option_that_jaxlib_has_dropped_is_done_without(monkeypatch, caplog):
     monkeypatch.setattr(lowering, "compiler_options", lambda *_: {"xla_cpu_long_gone": True})
     jax.clear_caches()
     with jaxrig.override(log_level="info"):
-        np.testing.assert_array_equal(jaxrig.map(jnp.negative, XS), -XS)
+        np.testing.assert_array_equal(jaxrig.map(jnp.negative, XS, lowering="vmap"), -XS)
     assert "xla_cpu_long_gone" in caplog.text
 
 

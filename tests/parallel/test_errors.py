@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxrig
-from jaxrig._parallel.host import buffers
+from jaxrig._parallel.host import schedule
 
 XS = np.arange(5.0)
 
@@ -89,7 +89,7 @@ def test_an_exception_arrives_as_itself(backend):
 def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
     chunks, failed = [], threading.Event()
 
-    def put(self, span, results):
+    def hand_in(self, span, done):
         chunks.append(len(span))
         if len(chunks) == 1:
             failed.set()
@@ -98,7 +98,7 @@ def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
 
     threads = threading.enumerate()
     with monkeypatch.context() as patch, pytest.raises(error, match="in a worker"):  # noqa: PT012
-        patch.setattr(buffers.HostResults, "put", put)
+        patch.setattr(schedule.Schedule, "hand_in", hand_in)
         jaxrig.map(jnp.exp, np.ones((20_000, 1000)), backend="queue")
     assert sum(chunks) < 20_000
     assert threading.enumerate() == threads

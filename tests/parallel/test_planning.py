@@ -11,11 +11,12 @@ import threadpoolctl
 
 import jaxrig
 from jaxrig._parallel import api, inputs, traces
-from jaxrig._parallel.host import direct, progress, workers
+from jaxrig._parallel.host import direct, progress
+from jaxrig._parallel.host.stream import Stream
 
 
-def plan_for(fn, xs, *args):
-    return jaxrig.explain(fn, xs, args=args)
+def plan_for(fn, xs, *args, **options):
+    return jaxrig.explain(fn, xs, args=args, **options)
 
 
 def names(jaxpr):
@@ -46,14 +47,14 @@ def test_a_tiny_job_runs_on_one_device():
     ],
 )
 def test_explain_shows_the_plan_that_runs(monkeypatch, length, options, settings, route):
-    ran, evaluate, load = [], direct.evaluate, workers.load
+    ran, evaluate, opened = [], direct.evaluate, Stream.opened
     monkeypatch.setattr(direct, "evaluate", lambda task: ran.append(task.plan) or evaluate(task))
-    monkeypatch.setattr(workers, "load", lambda *given: ran.append(given[1]) or load(*given))
+    monkeypatch.setattr(Stream, "opened", lambda self: ran.append(self._plan) or opened(self))
     with jaxrig.override(**settings):
         plan = jaxrig.explain(jnp.exp, np.zeros(length), **options)
         np.testing.assert_array_equal(jaxrig.map(jnp.exp, np.zeros(length), **options), 1)
     assert plan.route == route
-    assert ran == ([plan] if length and route != "eager" else [])
+    assert ran == ([plan] if route != "eager" else [])
 
 
 @pytest.mark.cpu
@@ -74,8 +75,8 @@ def test_a_tiny_job_gives_the_same_the_short_way(compilations):
         np.testing.assert_allclose(np.asarray(found["sum"]), np.arange(length) + 3)
         np.testing.assert_array_equal(jax.random.key_data(found["key"])[:, 1], np.arange(length))
     compilations.clear()
-    jaxrig.map(lambda x, t: fn(x, t)["sum"], np.arange(3), args=(table,))
-    jaxrig.map(lambda x, t: fn(x, t)["sum"], np.arange(100), args=(table,))
+    for length in (3, 100):
+        jaxrig.map(lambda x, t: fn(x, t)["sum"], np.arange(length), args=(table,), lowering="vmap")
     assert len(compilations) == 1
 
 
@@ -91,7 +92,9 @@ def test_explain_gives_reasons_and_runs_nothing():
 @pytest.mark.cpu
 def test_batches_shrink_as_intermediates_grow():
     def batch(size):
-        return plan_for(lambda x: jnp.exp(x * np.ones(size)).sum(), np.ones(10**5)).batch_size
+        return plan_for(
+            lambda x: jnp.exp(x * np.ones(size)).sum(), np.ones(10**5), lowering="vmap"
+        ).batch_size
 
     assert batch(10) > batch(1000) > batch(100_000) == 1
 
@@ -99,7 +102,9 @@ def test_batches_shrink_as_intermediates_grow():
 @pytest.mark.cpu
 def test_large_lapack_calls_are_not_batched():
     def batch(size):
-        return plan_for(lambda x: jnp.linalg.cholesky(x * np.eye(size)), np.ones(10**4)).batch_size
+        return plan_for(
+            lambda x: jnp.linalg.cholesky(x * np.eye(size)), np.ones(10**4), lowering="vmap"
+        ).batch_size
 
     assert batch(3) > batch(128) == 1
 

@@ -367,7 +367,7 @@ def explain(
     Examples:
         >>> plan = jaxrig.explain(jnp.exp, jnp.zeros(8))
         >>> plan.lowering, plan.reasons[-1]
-        ('vmap', 'fn has no loop or factorisation, so vmap suits it.')
+        ('lanes', 'fn is one native kernel, loops included, which is quick to compile.')
     """
     chosen = options.parse(backend, lowering, batch_size, devices, max_memory, progress, checkpoint)
     job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args))

@@ -268,6 +268,8 @@ def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
         if partition or not is_worth_spreading or _copies_too_much(job, options, program, devices):
             devices = devices[:1]
     name, why = lowerings.choose(job, options, trace, meshes.local(devices)[0])
+    if partition and partition.axes and name == "lanes" and not options.lowering:
+        name, why = lowerings.rejected(name, "XLA cannot divide a kernel over the caller's mesh")
     on_accelerator = hardware.is_accelerator(devices[0])
     batch, reason = sizes.batch_size(program, options._replace(lowering=name), on_accelerator)
     if partition and partition.axes and program.cost.is_uneven and not options.batch_size:

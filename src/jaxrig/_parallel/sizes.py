@@ -19,6 +19,7 @@ NOMINAL_WORKERS = 16  # under `deterministic`, no size may depend on the real nu
 _LONGEST_CPU_BATCH = 300_000_000
 _LONGEST_ACCELERATOR_BATCH = 500_000_000_000
 _TICKS_OF_A_CALL = 2_000_000  # of a native kernel: a third of a millisecond
+_TURNS_OF_A_CALL = 4  # items for each lane, where there is no telling how long they take
 _LARGEST_CPU_BATCH = 4096
 _LARGEST_SCAN_BATCH = 512
 # Of a batch's largest intermediate: the least that keeps an accelerator busy, and the most.
@@ -126,6 +127,9 @@ def on_cpu(
     batch, reason = batch_size(program, options, on_accelerator=False)
     if options.batch_size:
         batch = min(batch, _share(length, workers))
+    elif options.lowering == "lanes" and cost.is_uneven:  # Ctrl-C waits for XLA's call of a kernel
+        lanes = backends.of(program, "lanes").native.layouts.choose(batch).items
+        batch = min(batch, rows, _TURNS_OF_A_CALL * lanes, _share(length, workers))
     elif workers == 1 and is_below(TINY_WORK / 4, cost, min(batch, rows)):
         batch = min(batch, rows)  # computing padding costs less than compiling for each length
     else:

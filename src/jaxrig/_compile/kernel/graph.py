@@ -202,9 +202,8 @@ class Graph:
             x, y = operands
             if (x.op == "constant", x.number) > (y.op == "constant", y.number):
                 operands = y, x
-        if (simpler := simplify(op, operands, dtype)) is not None:
-            return simpler
-        return self.shared(op, operands, dtype)
+        simpler: Node | None = simplify(op, operands, dtype)
+        return self.shared(op, operands, dtype) if simpler is None else simpler
 
     def add_product(self, x: Node, product: Node, *, is_negated: bool = False) -> Node:
         """`x + product` or `x - product`, with one rounding if that is a product and it can be."""

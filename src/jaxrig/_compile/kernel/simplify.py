@@ -1,17 +1,14 @@
 """Constant folding and the algebraic identities that hold for every operand, NaN included."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxrig._compile.kernel import bounds
 
-if TYPE_CHECKING:
-    from jaxrig._compile.kernel.graph import Node
+Node: TypeAlias = Any  # of `graph`, which calls this module
 
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 

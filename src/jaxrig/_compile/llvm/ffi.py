@@ -122,6 +122,9 @@ def _has_its_types(program: KernelProgram, inputs: Sequence[Any]) -> bool:
 
 def _batch(inputs: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
     """One call after another, since a constant may be among the batched inputs."""
+    if any(any(jax.typeof(x).sharding.spec) for x in inputs):  # XLA cannot divide a kernel's call
+        results = jax.vmap(params["reference"], tuple(axes))(*inputs)
+        return results, [0] * len(results)
     moved = {k: jnp.moveaxis(inputs[k], axis, 0) for k, axis in enumerate(axes) if axis is not None}
 
     def one(own: dict[int, Array]) -> Any:
