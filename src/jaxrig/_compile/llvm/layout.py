@@ -18,7 +18,8 @@ from jaxrig._compile.llvm.lifetimes import Lifetimes
 _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
 _MOST_INLINED = 12
-_SMALL_LOOP, _LARGE_PROGRAM, _HUGE_LOOP = 300, 1200, 2500  # in the weights of their operations
+_LARGE_PROGRAM = 700  # in the weights of its operations
+_BUSY = 10  # independent operations that a core can have under way
 _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
@@ -130,17 +131,21 @@ class Layouts:
         )
 
     def _width(self, nodes: Sequence[Node]) -> int:
-        """A small loop is bound by latency, and wants several registers of items.
+        """A chain of operations is bound by latency, and wants several registers of items.
 
-        A large one has enough to do with fewer, which it would spill, and which compile sooner.
+        Independent operations keep a core busy with fewer, which compile sooner.
         """
-        sizes, ticks = collections.Counter[Loop](), collections.Counter[Loop]()
+        depths: dict[Node, int] = {}
+        sizes, ticks, longest = (collections.Counter[Loop]() for _ in range(3))
         for x in nodes:
+            before = (depths.get(y, 0) for y in x.operands if y.scope is x.scope)
+            depths[x] = weight(x) + max(before, default=0)
+            longest[x.scope] = max(longest[x.scope], depths[x], 1)
             sizes[x.scope] += weight(x)
             ticks[x.scope] += self._ticks[x]
-        hottest = sum(sizes[loop] * ticks[loop] for loop in sizes) / (ticks.total() or 1)
-        registers = 4 if hottest < _SMALL_LOOP and sizes.total() < _LARGE_PROGRAM else 2
-        registers = 1 if hottest > _HUGE_LOOP else registers
+        at_once = sum(ticks[x] * sizes[x] / longest[x] for x in sizes) / (ticks.total() or 1)
+        is_large = sizes.total() > _LARGE_PROGRAM
+        registers = 1 if at_once >= _BUSY else 2 if 2 * at_once >= _BUSY or is_large else 4
         return min(registers * self._per_register, _MOST_LANES)
 
     def _time(
