@@ -25,7 +25,7 @@ _MESHES = ("shard_map", "pmap")
 _HIDDEN_LOOPS = frozenset(("random_gamma", "random_poisson"))
 _CALLS = 10  # that a job is taken to be repeated, when its running is weighed against compiling
 
-_LARGEST_FOR_TRITON = 3300  # operations
+_LONGEST_TRITON_COMPILE = 12  # seconds
 _SIZE_THAT_ONE_RUN_REPAYS = 10
 _THREAD_WORK_PER_LAUNCH = 1000
 
@@ -129,9 +129,9 @@ def _slower_on_cpu(job: Job, program: Program) -> str | None:
 def _slower_on_gpu(job: Job, program: Program) -> str | None:
     if obstacle := backends.obstacle(program, "triton"):
         return f"it cannot express {obstacle}"
-    kernel = backends.of(program, "triton").kernel
+    kernel = (backend := backends.of(program, "triton")).kernel
     size, work = kernel.flat.size, kernel.flat.likely_work
-    if size > _LARGEST_FOR_TRITON:
+    if backend.estimate(job.length).compiling > _LONGEST_TRITON_COMPILE:
         return f"its {size:,} operations would take too long to compile"
     # One thread may go along long vectors, if that takes less time than XLA's launches would.
     is_brief = work < _THREAD_WORK_PER_LAUNCH * program.cost.launches

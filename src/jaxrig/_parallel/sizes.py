@@ -20,6 +20,7 @@ _LONGEST_CPU_BATCH = 300_000_000
 _LONGEST_ACCELERATOR_BATCH = 500_000_000_000
 _TICKS_OF_A_CALL = 2_000_000  # of a native kernel: a third of a millisecond
 _TURNS_OF_A_CALL = 4  # items for each lane, where there is no telling how long they take
+_TINY_SECONDS = 0.001  # about what it costs to start and end the workers
 _LARGEST_CPU_BATCH = 4096
 _LARGEST_SCAN_BATCH = 512
 # Of a batch's largest intermediate: the least that keeps an accelerator busy, and the most.
@@ -102,7 +103,8 @@ def one_batch(program: Program, options: Options, length: int, on_accelerator: b
     if on_accelerator:
         return length if length <= _longest_batch(program, options) else None
     if options.lowering == "lanes":  # a kernel takes any number of items
-        return length if is_below(TINY_WORK, cost, length) else None
+        seconds = length * backends.of(program, "lanes").estimate(length).each_item
+        return length if seconds < _TINY_SECONDS and not cost.is_uneven else None
     rows = next((rows for rows in _FEW_SIZES if rows >= length), None)
     return rows if rows and is_below(TINY_WORK, cost, rows) else None
 
