@@ -17,6 +17,7 @@ def evaluate(name, *arrays):
     return np.asarray(jaxrig.map(lambda xs: getattr(jax.lax, name)(*xs), arrays, lowering="lanes"))
 
 
+IN_THIS_JAX = [name for name in FUNCTIONS if hasattr(jax.lax, name)]
 NUM_DRAWS = 150
 BINARY = ("atan2", "pow")
 REFERENCES = {
@@ -74,7 +75,7 @@ def draws(name, dtype):
     return (x[(low < x) & (x < high)],)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", IN_THIS_JAX)
 def test_accuracy(name, dtype):
     arrays, info = draws(name, dtype), np.finfo(dtype)
     reference = REFERENCES.get(name) or getattr(mp, name)
@@ -111,7 +112,7 @@ def edges(dtype):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older JAX is inexact at some edges")
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if hasattr(jax.lax, name)])
+@pytest.mark.parametrize("name", IN_THIS_JAX)
 def test_edge_values_are_those_of_lax(name, dtype):
     arrays = np.array([*itertools.product(edges(dtype), repeat=1 + (name in BINARY))]).T
     found, expected = evaluate(name, *arrays), np.asarray(getattr(jax.lax, name)(*arrays))
@@ -130,7 +131,8 @@ def test_exact_results_are_exact(dtype):
     exactly("lgamma", [0, 0], [1, 2])
     twos = np.arange(np.finfo(dtype).minexp, np.finfo(dtype).maxexp)
     exactly("exp2", 2.0**twos, twos)
-    exactly("log2", twos, 2.0**twos)
+    if "log2" in IN_THIS_JAX:
+        exactly("log2", twos, 2.0**twos)
     exactly("pow", 2.0**twos, np.full(len(twos), 2), twos)
     x, y = np.mgrid[-25:26, 0:6].reshape(2, -1)
     exactly("pow", x**y, x, y)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, -3, 0.3, 7.7, 30, -1e10, 1e20, np.inf]
 EDGES += [-np.inf, np.nan]
+HAS_SCIPYS_LIMITS = jax.__version_info__ >= (0, 11)  # of digamma at 0, and of zeta at infinity
 RANDOM = functools.partial(np.random.default_rng, 0)
 
 
@@ -88,11 +89,13 @@ def test_booleans_and_conversions(agrees):
 def test_special_functions(agrees, lowering, names):
     if (names, lowering) == ("i1e", "triton") and jax.__version_info__ < (0, 12, 2):
         pytest.skip("this JAX may leave it to XLA, with no definition to unroll")
-    values = [0.0, 1e-3, 0.3, 0.9, 1, 1.4616, 2, 7.7, 30, -0.25, -1, -2.5, np.nan]
+    values = [1e-3, 0.3, 0.9, 1, 1.4616, 2, 7.7, 30, -0.25, -1, -2.5, np.nan]
     values += [np.inf, -np.inf] * ("gammaln" in names)
+    values += [0.0] * ("digamma" not in names or HAS_SCIPYS_LIMITS)
     agrees(functools.partial(each_of, special, names), np.array(values), rtol=1e-10)
 
 
+@pytest.mark.skipif(not HAS_SCIPYS_LIMITS, reason="this JAX gives NaN for an infinite q")
 def test_zeta_at_the_edges(agrees):
     agrees(lambda sq: special.zeta(*sq), pairs([0.5, 1, 2, 2.5, -1.5, np.inf, -np.inf], float))
 

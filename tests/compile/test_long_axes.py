@@ -178,11 +178,13 @@ def test_linear_algebra_with_a_long_side(agrees):
 @pytest.mark.cpu
 @only_lanes
 @pytest.mark.parametrize("n", [3, 17])
-def test_a_failed_cholesky_has_the_nans_of_lapacks(agrees, n):
+def test_a_failed_cholesky_is_all_nan(agrees, n):
     matrices = np.tile(np.eye(n) + 0.5, (4, 1, 1))
     matrices[0, 2, 2], matrices[1, 2, 1], matrices[2, 1, 1] = np.nan, np.nan, -1
-    found = agrees(jnp.linalg.cholesky, matrices)
-    assert np.isnan(found[:3, 0, 0]).all()
+    agrees(jnp.linalg.cholesky, matrices[2:])
+    # An older LAPACK lets a NaN pass, and leaves the columns before it finite.
+    found = jaxrig.map(jnp.linalg.cholesky, matrices[:3], lowering="lanes")
+    np.testing.assert_array_equal(found, np.tril(np.full((3, n, n), np.nan)))
 
 
 @pytest.mark.cpu

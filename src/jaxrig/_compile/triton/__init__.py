@@ -1,1 +1,1 @@
-"""A flat program as one Triton kernel: its `operations`, its `source`, and its `launch`."""
+"""A kernel program as one Triton kernel: its `operations`, its `source`, and its `launch`."""
