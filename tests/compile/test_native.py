@@ -174,3 +174,12 @@ def test_a_kernel_is_not_given_an_array_that_jax_has_narrowed():
 
     narrow = XS.astype(np.float32)
     np.testing.assert_allclose(jax.jit(call)(narrow), np.exp(narrow.astype(float)), rtol=1e-14)
+
+
+def test_long_simulations_keep_their_lanes():
+    def fn(x):
+        return lax.fori_loop(0, 10**9, lambda _, y: y * x + 1, x)
+
+    plan = jaxrig.explain(fn, np.ones(1000))
+    assert plan.lowering == "lanes"
+    assert plan.batch_size > 1

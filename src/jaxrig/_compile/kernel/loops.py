@@ -10,9 +10,7 @@ from jaxrig._compile.kernel.nests import Nests
 
 
 class Loops:
-    """Attributes:
-    updates: for a cell that differs from another in a window only, that other and the change.
-    """
+    """`updates` has, for a cell that differs from another in a window, the other and the write."""
 
     def __init__(self, nests: Nests) -> None:
         self.graph, self.nests = nests.graph, nests

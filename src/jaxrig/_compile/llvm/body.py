@@ -15,10 +15,12 @@ Step = Node | Loop
 
 
 class Body:
-    """Attributes:
-    values: of the scalars that have been printed.
-    buffers: of the vectors.
-    mask: the lanes whose results count, if not all do. No loop waits for the others.
+    """Knows where each node's value is.
+
+    Attributes:
+        values: of the scalars that have been printed.
+        buffers: of the vectors.
+        mask: the lanes whose results count, if not all do. No loop waits for the others.
     """
 
     def __init__(

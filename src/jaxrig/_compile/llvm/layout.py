@@ -23,7 +23,7 @@ _BUSY = 10  # independent operations that a core can have under way
 _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
-_SHORTEST_SAMPLE = 16
+_SHORTEST_VECTOR_LOOP = 16
 _TICKS_OF_A_COPY = 4  # of one element into a lane or out of it
 _TICKS_OF_A_GATHER = 3  # for each lane
 _TICKS_OF_A_STOP = 150  # to refill lanes: mostly mispredicted branches
@@ -32,14 +32,16 @@ _TICKS_OF_A_SCALAR = 2.5  # a lone chain of operations waits for each result
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Attributes:
-    width: how many lanes a vector has.
-    items: how many items are computed at once: `width`, or 1 if the vectors run along the data.
-    vector_loops: in that case, the loops that take `width` steps at once.
-    refilled: the while loop in which a lane that has finished takes the next item.
-    patience: how many steps its idle lanes may lose in all, before it stops for that.
-    called: the elementary functions that are calls, since too many others are written out.
-    ticks: the estimated time of one item.
+    """How a kernel uses its vectors.
+
+    Attributes:
+        width: how many lanes a vector has.
+        items: how many items are computed at once: `width`, or 1 along the data.
+        vector_loops: along the data, the loops that take `width` steps at once.
+        refilled: the while loop in which a lane that has finished takes the next item.
+        patience: how many steps its idle lanes may lose in all, before it stops for that.
+        called: the elementary functions that are calls, since too many others are written out.
+        ticks: the estimated time of one item.
     """
 
     width: int
@@ -68,11 +70,9 @@ class Layouts:
     def choose(self, count: int) -> Layout:
         """The faster for a worker with this many items."""
         across, along = self.across_items, self.along_data
-        if (
-            not self._program.varying
-            or self._bytes * across.width > _MOST_BYTES_ACROSS
-            or across.ticks * across.width > _LONGEST_GROUP
-        ):
+        if not self._program.varying or self._bytes * across.width > _MOST_BYTES_ACROSS:
+            return along
+        if across.ticks * across.width > _LONGEST_GROUP and along.ticks < 2 * across.ticks:
             return along
         # A few items still take a whole vector's time.
         padding = max(1, across.width / max(count, 1))
@@ -186,7 +186,7 @@ class Layouts:
         """The loops of a nest to take in vectors: the outermost with the fewest gathers."""
         program = self._program
         inner = [x for y in program.steps(loop) if isinstance(y, Loop) for x in self._best(y)]
-        if loop.reductions is None or (loop.steps or 0) < _SHORTEST_SAMPLE:
+        if loop.reductions is None or (loop.steps or 0) < _SHORTEST_VECTOR_LOOP:
             return inner
         if any(x.length for x in program.within(loop)) or any(
             y.operands[0].length for y in program.after(loop, "stacked")

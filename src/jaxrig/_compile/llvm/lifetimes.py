@@ -17,9 +17,7 @@ Moment = Node | Loop | EndOfStep
 
 
 class Lifetimes:
-    """Attributes:
-    freed_after: the buffers whose last reader is at a moment.
-    """
+    """`freed_after` has, for each moment, the buffers that are then read for the last time."""
 
     def __init__(self, program: KernelProgram) -> None:
         self._program = program
