@@ -150,4 +150,7 @@ def test_a_nan_of_rounding_is_replayed_at_the_batchs_width():
         return jnp.sqrt((row * row).mean() - row.mean() ** 2)
 
     rows = np.random.default_rng(2).normal(100, 0.01, (200, 50)).astype(np.float32)
-    assert caught(jaxrig.map, spread, rows).primitive == "sqrt"
+    assert caught(lambda: jaxrig.map(spread, rows, lowering="vmap")).primitive == "sqrt"
+    # The replay cannot round as a kernel does, but the item is still named.
+    first = np.isnan(jaxrig.map(spread, rows, lowering="lanes")).argmax()
+    assert caught(lambda: jaxrig.map(spread, rows, lowering="lanes")).item == first

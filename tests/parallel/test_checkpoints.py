@@ -153,7 +153,8 @@ def test_added_items_keep_what_is_done(tmp_path, computed, kind):
 def test_so_do_added_replicates(tmp_path, computed):
     for n in 100, 200, 100:
         found = jaxrig.replicate(jax.random.normal, n, key=3, checkpoint=tmp_path)
-        assert found[-1] == jax.random.normal(jax.random.fold_in(jax.random.key(3), n - 1))
+        expected = jax.random.normal(jax.random.fold_in(jax.random.key(3), n - 1))
+        np.testing.assert_allclose(found[-1], expected, rtol=1e-14)
     assert computed == list(range(200))
 
 
