@@ -73,6 +73,11 @@ class KernelProgram:
         """What the program or a loop does, in order."""
         return [step for stage in self.stages[scope] for part in stage for step in part]
 
+    def input_sizes(self, count: int) -> list[int]:
+        """How many elements each input has, for a batch of this many items."""
+        leaves = self.num_item_leaves
+        return [x.size * (count if k < leaves else 1) for k, x in enumerate(self.input_types)]
+
     def carries(self, loop: Loop) -> list[Node]:
         return self._carries[loop]
 

@@ -111,10 +111,8 @@ def _lower(context: Any, *inputs: Any, native: NativeProgram, **params: Any) -> 
 
 def _has_its_types(program: KernelProgram, inputs: Sequence[Any]) -> bool:
     """Without x64, JAX narrows a 64-bit array, and the kernel would run past its end."""
-    counts = [inputs[0].shape[0] if k < program.num_item_leaves else 1 for k in range(len(inputs))]
-    wanted = [
-        (t.dtype, count * t.size) for t, count in zip(program.input_types, counts, strict=True)
-    ]
+    sizes = program.input_sizes(inputs[0].shape[0])
+    wanted = [(t.dtype, size) for t, size in zip(program.input_types, sizes, strict=True)]
     dtypes = (t.dtype for t in (*program.input_types, *program.result_types))
     is_kept = all(dtype == jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes)
     return is_kept and wanted == [(x.dtype, x.size) for x in inputs]

@@ -53,9 +53,7 @@ class NativeKernel:
             np.ascontiguousarray(x, t.dtype)
             for x, t in zip(inputs, program.input_types, strict=True)
         ]
-        rows = [count if k < program.num_item_leaves else 1 for k in range(len(given))]
-        needed = [n * t.size for n, t in zip(rows, program.input_types, strict=True)]
-        needed += [count * t.size for t in program.result_types]
+        needed = [*program.input_sizes(count), *(count * t.size for t in program.result_types)]
         # The kernel trusts these sizes.
         assert [x.size for x in (*given, *results)] == needed
         assert all(y.flags.c_contiguous for y in results)

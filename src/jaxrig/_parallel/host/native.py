@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from jax.sharding import Sharding
 
 from jaxrig._compile import backends, executables, lowering
 from jaxrig._compile.kernel.graph import Unsupported
@@ -35,19 +34,18 @@ class NativeWorker:
     shortest_chunk_seconds = 0.001
 
     def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
-        here: Sharding = meshes.on_all(self.devices)
+        here = meshes.on_all(self.devices)
         return [items.chunk(span, len(span), here) for span in spans]
 
     def start(
         self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
     ) -> list[Outcome]:
-        (span,), (chunk,), is_in_place = spans, chunks, isinstance(room, HostResults)
-        results = (
-            room.view(span) if isinstance(room, HostResults) else self.kernel.new_results(len(span))
-        )
+        (span,), (chunk,) = spans, chunks
+        in_place = room.view(span) if isinstance(room, HostResults) else None
+        results = self.kernel.new_results(len(span)) if in_place is None else in_place
         inputs = [*chunk, *self.body_consts]
         done = self.kernel.run(len(span), inputs, results, self.scratch, clock, now)
-        return [Outcome(done, None if is_in_place else results)]
+        return [Outcome(done, results if in_place is None else None)]
 
 
 def is_used(plan: Plan) -> bool:
