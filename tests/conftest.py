@@ -166,7 +166,9 @@ def compilations(monkeypatch):
     monkeypatch.setattr(
         machine,
         "load",
-        lambda text, name: seen.extend([name] * (name == "kernel")) or load(text, name),
+        lambda text, name, *rest: (
+            seen.extend([name] * (name == "kernel")) or load(text, name, *rest)
+        ),
     )
 
     def listen(event, seconds, **_):

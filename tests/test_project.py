@@ -27,7 +27,7 @@ LAYERS = [
     "_triton",
     "_compile",
     "_parallel",
-    "kernels",
+    "kernels _results",
     "_fitting",
     "_sampling",
     "_cli _loading compat env likelihoods",

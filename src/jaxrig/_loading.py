@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from jaxrig import _fork
 from jaxrig._errors import LoadError
-from jaxrig._fitting import archive, saved_fits
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
-from jaxrig._fitting.kept import Loaded
 from jaxrig._fitting.result import Fit
+from jaxrig._fitting.storage import saved_fits
+from jaxrig._fitting.storage.stored_model import Loaded
+from jaxrig._results import archive
 from jaxrig._sampling.posterior import Posterior
 from jaxrig._types import PyTree
 

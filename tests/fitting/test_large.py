@@ -9,7 +9,8 @@ from scipy import optimize, special
 
 import jaxrig
 from jaxrig import FitStatus
-from jaxrig._fitting import calls, many, single
+from jaxrig._fitting import solve
+from jaxrig._fitting.problems import batch, blocks
 from jaxrig._parallel import lowerings
 
 from support import allows_failed_fits
@@ -36,7 +37,7 @@ def test_the_lean_solver_changes_no_answer(likelihood, monkeypatch, tmp_path):
         return jaxrig.fit_many(decay, T, ys, [30, 1, 4], **given, **options)
 
     found = [fit(), fit(checkpoint=tmp_path)]
-    monkeypatch.setattr(many, "LEAST_LEAN_FITS", np.inf)
+    monkeypatch.setattr(solve, "LEAST_LEAN_FITS", np.inf)
     careful = fit()
     is_clear = np.array(careful.converged & (careful.stderr < np.inf).all(1))
     is_clear[8] = False
@@ -52,7 +53,7 @@ def test_the_lean_solver_changes_no_answer(likelihood, monkeypatch, tmp_path):
 def test_secants_spare_steps_where_residuals_are_large_and_cost_no_digits(monkeypatch):
     ys = np.random.default_rng(0).poisson(decay([40, 2, 1], T, np), (300, 32))
     lean = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
-    monkeypatch.setattr(many, "LEAST_LEAN_FITS", np.inf)
+    monkeypatch.setattr(solve, "LEAST_LEAN_FITS", np.inf)
     careful = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
     assert np.percentile(lean.steps, 98) < 0.7 * np.percentile(careful.steps, 98)
     is_close = (abs(lean.params - careful.params) < 1e-6 * careful.stderr).all(1)
@@ -113,8 +114,8 @@ def test_blocks_give_what_the_whole_does_even_where_points_are_coupled(name, mon
     model, t = COUPLED[name], np.linspace(0, 10, 203)
     y = np.random.default_rng(0).poisson(model(np.array([90.0, 2, 5]), t))
     whole = jaxrig.fit(model, t, y, [70, 1.5, 6], likelihood="poisson")
-    monkeypatch.setattr(single, "_LEAST_POINTS_IN_BLOCKS", 0)
-    monkeypatch.setattr(single, "_BLOCK_POINTS", 64)
+    monkeypatch.setattr(blocks, "_LEAST_POINTS", 0)
+    monkeypatch.setattr(blocks, "_BLOCK_POINTS", 64)
     found = jaxrig.fit(model, t, y, [70, 1.5, 6], likelihood="poisson")
     assert found.converged
     assert_allclose(found.params, whole.params, rtol=1e-7)
@@ -161,7 +162,7 @@ def test_ctrl_c_stops_a_fit_that_would_outlast_the_test(fresh, model):
 
 @pytest.mark.parametrize("method", ["fit_many", "parametric", "pairs"])
 def test_the_whole_fit_can_be_one_kernel(method, with_triton, monkeypatch, request):
-    monkeypatch.setattr(many, "LEAST_LEAN_FITS", 0)
+    monkeypatch.setattr(solve, "LEAST_LEAN_FITS", 0)
     ys = np.random.default_rng(0).poisson(decay([90, 2, 5], T, np), (8, 32))
 
     def run(lowering):
@@ -178,7 +179,7 @@ def test_the_whole_fit_can_be_one_kernel(method, with_triton, monkeypatch, reque
 @pytest.mark.parametrize("method", ["parametric", "pairs"])
 def test_replicates_are_the_same_in_slices_and_in_one_map(method, monkeypatch):
     best = jaxrig.fit(lambda p, t: p * t, T, np.random.default_rng(0).normal(T), 1.0)
-    monkeypatch.setattr(many, "SLICE_BYTES", 256 * T.nbytes)
+    monkeypatch.setattr(batch, "SLICE_BYTES", 256 * T.nbytes)
     sliced = best.bootstrap(520, key=0, method=method)
     whole = best.bootstrap(520, key=0, method=method, max_memory="1GB")
     assert_allclose(sliced.replicates, whole.replicates, rtol=1e-9)

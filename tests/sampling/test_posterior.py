@@ -13,7 +13,7 @@ import scipy.signal
 from hypothesis import strategies as st
 
 import jaxrig
-from jaxrig._fitting.reports import provenance
+from jaxrig._results.settings import provenance
 from jaxrig._sampling import diagnostics
 
 

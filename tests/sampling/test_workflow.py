@@ -12,7 +12,7 @@ import pytest
 import scipy.stats
 
 import jaxrig
-from jaxrig._fitting.reports import provenance
+from jaxrig._results.settings import provenance
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.kept_model import KeptModel
 from jaxrig._sampling.models import Snapshot

@@ -21,6 +21,7 @@ from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.triton.launch import FusedKernel
+from jaxrig._jaxpr.cost import Cost
 from jaxrig._jaxpr.traversal import Array
 
 BatchFunction = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
@@ -63,10 +64,20 @@ class Xla(Backend):
         self.program = program
 
     def estimate(self, count: int) -> Estimate:
-        cost, moved = self.program.cost, self.program.item_bytes + self.program.result_bytes
+        program = self.program
+        seconds = self.seconds(program.cost, count, program.item_bytes + program.result_bytes)
+        return Estimate(self.compiling(program.cost_with_prologue), seconds)
+
+    @staticmethod
+    def compiling(cost: Cost) -> float:
+        return 0.06 + 0.002 * cost.num_equations
+
+    @staticmethod
+    def seconds(cost: Cost, count: int, moved_bytes: int = 0) -> float:
+        """For each of this many items."""
         is_scalar = count * cost.largest_intermediate < 256  # too little to fill its vectors
-        work = cost.work * (1 if not cost.launches else 6 if is_scalar else 2) + moved / 2
-        return Estimate(0.06 + 0.002 * self.program.cost_with_prologue.num_equations, work * 3e-10)
+        work = cost.work * (1 if not cost.launches else 6 if is_scalar else 2)
+        return (work + moved_bytes / 2) * 3e-10
 
     def body(self, target: CompileTarget) -> Jaxpr:
         return cpu_rewrites.apply(self.program.body) if target.is_tuned else self.program.body
@@ -124,9 +135,13 @@ class Llvm(_Generated):
         return self.native.program.listing()
 
     def estimate(self, count: int) -> Estimate:
-        layout = self.native.layouts.choose(count)
+        return self.estimate_of(self.native, count)
+
+    @classmethod
+    def estimate_of(cls, native: NativeProgram, count: int) -> Estimate:
+        layout = native.layouts.choose(count)
         padding = max(1, layout.items / max(count, 1))
-        return Estimate(self.compiling(self.native.layouts.size), padding * layout.ticks * 1.5e-10)
+        return Estimate(cls.compiling(native.layouts.size), padding * layout.ticks * 1.5e-10)
 
     @staticmethod
     def compiling(size: int) -> float:

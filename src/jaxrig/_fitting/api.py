@@ -9,17 +9,18 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._fitting import bad_starts, calls, cautions, overruns, posing, single
-from jaxrig._fitting.calls import MapOptions
+from jaxrig._fitting import cautions, solve
+from jaxrig._fitting.inputs import spec
+from jaxrig._fitting.inputs.set_axes import SetAxes
+from jaxrig._fitting.inputs.spec import FitSpec, Model, PerSet, StartPerSet
 from jaxrig._fitting.likelihoods.custom import Distribution
 from jaxrig._fitting.likelihoods.families import Name
 from jaxrig._fitting.likelihoods.public import Likelihood
-from jaxrig._fitting.many import Sets
-from jaxrig._fitting.objective import Objective
-from jaxrig._fitting.posing import Model, PerSet, StartPerSet
-from jaxrig._fitting.problems import Problem
+from jaxrig._fitting.options import MapOptions, check_options, for_later
+from jaxrig._fitting.problems import bad_starts, overruns
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.result import Fit
-from jaxrig._fitting.set_axes import SetAxes
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import edits, trees
 from jaxrig._parallel.inputs import Array, PyTree
@@ -83,7 +84,7 @@ def fit(
         True 2.00 +- 0.06
     """
     data = {"x": x, "y": y, "likelihood": likelihood, "sigma": sigma, "mask": mask}
-    return _solve(posing.fit(model, **data, p0=p0, bounds=bounds, fixed=fixed, max_steps=max_steps))
+    return _solve(spec.fit(model, **data, p0=p0, bounds=bounds, fixed=fixed, max_steps=max_steps))
 
 
 def fit_many(
@@ -136,13 +137,11 @@ def fit_many(
         >>> fits.params.round(6).tolist()
         [5.0, 1.0]
     """
-    calls.check_options(options)
+    check_options(options)
     axes = SetAxes.of(ys := trees.with_columns(ys, "ys"), set_axes, dim, "ys")
     data = {"x": x, "ys": ys, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    return _solve_many(
-        posing.fit_many(model, axes, options, per_set=per_set, **data, **start), axes
-    )
+    return _solve_many(spec.fit_many(model, axes, per_set=per_set, **data, **start), axes, options)
 
 
 def minimize(
@@ -175,7 +174,7 @@ def minimize(
         3.000 +- 1.500
     """
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    return _solve(posing.minimize(nll, args=args, **start))
+    return _solve(spec.minimize(nll, args=args, **start))
 
 
 def minimize_many(
@@ -217,36 +216,37 @@ def minimize_many(
         >>> fits.params.round(6).tolist()
         [3.0, 5.0]
     """
-    calls.check_options(options)
+    check_options(options)
     axes = SetAxes.of(
         data := trees.with_columns(data, "data", are_rows=True), set_axes, dim, "data"
     )
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    sets = posing.minimize_many(nll, axes, options, data=data, args=args, per_set=per_set, **start)
-    return _solve_many(sets, axes)
+    sets = spec.minimize_many(nll, axes, data=data, args=args, per_set=per_set, **start)
+    return _solve_many(sets, axes, options)
 
 
-def solve_quietly(problem: Problem) -> Fit:
-    """Fit one problem, with no warning if that fails."""
-    estimate = single.solve(overruns.checked(problem))
+def solve_quietly(batch: Batch) -> Fit:
+    """Solve one problem, with no warning if that fails."""
+    estimate = solve.estimates(overruns.checked(batch))
     if not _jax_internals.is_transforming() and int(estimate.status) == FitStatus.BAD_START:
-        if isinstance(problem, Objective):
-            problem.refuse_nans()
-        bad_starts.raise_as_the_function_does(problem)
-    return Fit._of(estimate, problem)
+        if isinstance(batch.shared, Objective):
+            batch.shared.refuse_nans()
+        bad_starts.raise_as_the_function_does(batch.shared)
+    return Fit._of(estimate, batch)
 
 
-def _solve(problem: Problem) -> Fit:
-    cautions.warn_of_fractional_counts(problem)
-    cautions.warn_of_failures(found := solve_quietly(problem))
+def _solve(given: FitSpec) -> Fit:
+    cautions.warn_of_fractional_counts(batch := Batch.of(given))
+    cautions.warn_of_failures(found := solve_quietly(batch))
     return found
 
 
-def _solve_many(sets: Sets, axes: SetAxes) -> Fit:
-    sets = sets.protected(edits.is_in_a_file)  # a file's rows get their checksums as they are read
-    cautions.warn_of_fractional_counts(sets)
-    estimate = overruns.checked(sets).solve()
-    later = dataclasses.replace(sets, options=calls.for_later(sets.options))
+def _solve_many(given: FitSpec, axes: SetAxes, options: MapOptions) -> Fit:
+    # A file's rows get their checksums as they are read.
+    batch = Batch.of(given, options).protected(edits.is_in_a_file)
+    cautions.warn_of_fractional_counts(batch)
+    estimate = solve.estimates(overruns.checked(batch))
+    later = dataclasses.replace(batch, options=for_later(options))
     later = later.protected(lambda x: isinstance(x, np.ndarray))
     cautions.warn_of_failures(found := Fit._of(estimate, later, axes))
     return found

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._errors import warn
-from jaxrig._fitting import many
+from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.many import Sets, Source
-from jaxrig._fitting.regression import Regression
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
@@ -25,7 +25,7 @@ def warn_of_failures(fit: Fit) -> None:
     """Give one warning for all the fits that have not converged."""
     if _jax_internals.is_transforming():
         return
-    status = np.asarray(fit.status)
+    status = np.asarray(fit._estimate.status)
     if not len(failures := status[status != FitStatus.CONVERGED]):
         return
     if not status.ndim:
@@ -39,11 +39,11 @@ def warn_of_failures(fit: Fit) -> None:
     )
 
 
-def warn_of_fractional_counts(source: Source) -> None:
+def warn_of_fractional_counts(batch: Batch) -> None:
     """Give one warning if a likelihood for counts has data that are not whole numbers."""
-    if _jax_internals.is_transforming() or not isinstance(many.shared_by(source), Regression):
+    if _jax_internals.is_transforming() or not isinstance(batch.shared, Regression):
         return
-    for name, counts, is_kept in _counts(source):
+    for name, counts, is_kept in _counts(batch):
         if counts.dtype.kind == "f" and not np.array_equal(whole := np.rint(counts), counts):
             with np.errstate(invalid="ignore"):
                 is_fraction = (np.abs(counts - whole) > _ROUNDING * np.abs(counts)) & is_kept
@@ -58,14 +58,14 @@ def warn_of_fractional_counts(source: Source) -> None:
                 return
 
 
-def _counts(source: Source) -> Iterator[tuple[str, np.ndarray, Array]]:
+def _counts(batch: Batch) -> Iterator[tuple[str, np.ndarray, Array]]:
     """The name and the values of each array that should hold counts, and which of them are kept."""
-    shared = many.shared_by(source)
+    shared = batch.shared
     assert isinstance(shared, Regression)
     if not any(family.counted(None) for family in families_of(shared.likelihood)):
         return
     layout = shared.data_layout
-    for own in _some_sets(source, math.prod(layout.shape)) if isinstance(source, Sets) else [{}]:
+    for own in _some_sets(batch, math.prod(layout.shape)) if batch.shape else [{}]:
         y, weights = (own.get(name, getattr(shared, name)) for name in ("y", "weights"))
         families = families_of(shared.likelihood.updated(own.get("likelihood")))
         kept = [True] * len(families) if weights is None else layout.split(np.asarray(weights))
@@ -79,9 +79,9 @@ def _counts(source: Source) -> Iterator[tuple[str, np.ndarray, Array]]:
                 yield name + part.path, counts, is_kept
 
 
-def _some_sets(sets: Sets, points: int) -> Iterator[many.Fields]:
+def _some_sets(batch: Batch, points: int) -> Iterator[Fields]:
     """All of them, or of very many, a few runs from the first to the last."""
-    own = {name: x for name, x in sets.own.items() if name in ("y", "weights", "likelihood")}
+    own = {name: x for name, x in batch.own.items() if name in ("y", "weights", "likelihood")}
     count, rows = len(own["y"]), max(1, _MOST_VALUES // _RUNS // max(1, points))
     for start in np.unique(np.linspace(0, max(0, count - rows), _RUNS).astype(int)).tolist():
         yield jax.tree.map(lambda x: np.asarray(x[start : start + rows]), own)  # noqa: B023

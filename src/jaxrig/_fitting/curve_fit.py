@@ -10,7 +10,9 @@ import numpy as np
 import scipy  # which loads `optimize` only when it is used
 
 from jaxrig._config.api import override
-from jaxrig._fitting import api, posing
+from jaxrig._fitting import api
+from jaxrig._fitting.inputs import spec
+from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays, labels, masks, trees
 
@@ -46,7 +48,7 @@ def solve(
         x, y = _as_floats(x, y)
     is_bounded = np.isfinite(np.array([lower, upper])).any()
     with override(x64=True):
-        problem = posing.fit(
+        given = spec.fit(
             lambda p, x: f(x, *p),
             x=x,
             y=y,
@@ -58,7 +60,7 @@ def solve(
             fixed=(),
             max_steps=max_steps,
         )
-        best = api.solve_quietly(problem)  # SciPy has its own error and warning for a failure
+        best = api.solve_quietly(Batch.of(given))  # SciPy has its own ways to report a failure
     if best.status == FitStatus.TOO_FEW_POINTS:
         raise TypeError(f"f has {count} parameters, which is more than there are points.")
     if not (best.converged or best.status == FitStatus.SINGULAR):

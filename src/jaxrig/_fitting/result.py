@@ -14,42 +14,32 @@ import jax
 import numpy as np
 
 from jaxrig import _fork, _tables
-from jaxrig._fitting import (
-    archive,
-    bad_starts,
-    calls,
-    contours,
-    derived_profiles,
-    descriptions,
-    exports,
-    histograms,
-    many,
-    pickling,
-    plots,
-    predictions,
-    profiles,
-    reports,
-    saved_fits,
-    signatures,
-)
+from jaxrig._compile import routines
 from jaxrig._fitting.bootstrap import refits
 from jaxrig._fitting.bootstrap.replicates import ONE_SIGMA, Bootstrap
-from jaxrig._fitting.calls import MapOptions
-from jaxrig._fitting.descriptions import About
-from jaxrig._fitting.kept import Kept, Loaded, Pickled
+from jaxrig._fitting.display import descriptions, exports, plots
+from jaxrig._fitting.display.descriptions import About
+from jaxrig._fitting.inference import contours, levels, predictions, profiles
+from jaxrig._fitting.inference.levels import Optimum
+from jaxrig._fitting.inference.predictions import Quantity
+from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.many import Sets, Source
-from jaxrig._fitting.predictions import Quantity
-from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.regression import Regression
-from jaxrig._fitting.reports import provenance
-from jaxrig._fitting.set_axes import SetAxes
+from jaxrig._fitting.options import MapOptions, check_options
+from jaxrig._fitting.problems import bad_starts
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.problem import Estimate
+from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus, Statuses
+from jaxrig._fitting.storage import saved_fits, signatures
+from jaxrig._fitting.storage.stored_model import Loaded, Pickled, StoredModel
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.meshes import on_device
+from jaxrig._results import archive, histograms, pickling, reports, settings
+from jaxrig._results.settings import provenance
 from jaxrig._tracebacks import hide_frames
-from jaxrig._types import AxesArray, Text
+from jaxrig._types import ArrayLike, AxesArray, Text
 
 if TYPE_CHECKING:
     import pandas
@@ -61,13 +51,13 @@ _MATRICES = ("covariance", "covariance_root")
 
 
 class _Shown:
-    """A field that is kept as the arrays that JAX takes, and is read in a friendlier form."""
+    """A field that is kept as the arrays that JAX takes, and may be read in a friendlier form."""
 
-    def __init__(self, name: str, show: Callable[[Fit, Any], Any]) -> None:
+    def __init__(self, name: str, show: Callable[[Fit, Any], Any] = lambda fit, x: x) -> None:
         self._name, self._show = name, show
 
     def __get__(self, fit: Fit | None, owner: type) -> Any:
-        return self if fit is None else self._show(fit, vars(fit)[self._name])
+        return self if fit is None else self._show(fit, fit._field(self._name))
 
     def __set__(self, fit: Fit, value: Any) -> None:
         vars(fit)[self._name] = value
@@ -84,7 +74,7 @@ def _in_order_of_names(fit: Fit, matrix: Any) -> Any:
         return matrix
     xp = arrays.library(matrix)
     reordered = xp.asarray(matrix)[..., layout.written[:, None], layout.written]
-    with calls.allowing_nans():
+    with settings.allowing_nans():
         return jax.device_put(reordered) if isinstance(matrix, jax.Array) else reordered
 
 
@@ -123,28 +113,38 @@ class Fit(reports.Report):
     deviances: PyTree
     covariance_root: jax.Array
     _about: About
-    _kept: Kept
+    _stored: StoredModel
+    _on_host: set[str] = dataclasses.field(default_factory=set)
+    """The fields that become JAX's arrays when first read, which would slow a small fit."""
 
     @classmethod
-    def _of(cls, estimate: Estimate, source: Source, axes: SetAxes | None = None) -> Self:
-        problem, axes = many.shared_by(source), axes or SetAxes(())
+    def _of(cls, estimate: Estimate, batch: Batch, axes: SetAxes | None = None) -> Self:
+        problem, axes = batch.shared, axes or SetAxes(())
         likelihood: Any = None
         if isinstance(problem, Regression):
             names = tuple(family.traits.name for family in families_of(problem.likelihood))
             likelihood = names if problem.data_layout.is_joint else names[0]
             key_order.restore(estimate.deviances, problem.data_layout.order)
         facts = problem.layout, likelihood, problem.estimates_sigma, provenance()
-        return cls._made(estimate, About(*facts, axes.labels, axes.point_dims), source)
+        about = About(*facts, axes.labels, axes.point_dims)
+        return cls(*estimate, about, StoredModel(batch), set(Estimate._fields))
 
     @classmethod
-    def _made(cls, estimate: Estimate, about: About, source: Source | Kept | None) -> Self:
-        return cls(*estimate, about, source if isinstance(source, Kept) else Kept(source))
+    def _made(cls, estimate: Estimate, about: About, stored: Batch | StoredModel | None) -> Self:
+        return cls(
+            *estimate, about, stored if isinstance(stored, StoredModel) else StoredModel(stored)
+        )
 
     @property
     def converged(self) -> Array:
         """Whether each fit reached a minimum. If not, `message` says why."""
         _fork.refuse_if_forked()
-        return self._estimate.status == FitStatus.CONVERGED.value
+        status = self._estimate.status
+        if descriptions.holds_numbers(status) and isinstance(
+            status := self._field("status"), jax.Array
+        ):
+            return on_device(np.asarray(status) == FitStatus.CONVERGED)
+        return status == FitStatus.CONVERGED.value
 
     @property
     def names(self) -> list[str]:
@@ -197,12 +197,9 @@ class Fit(reports.Report):
         Without `sigma` they are in the unit of `y`. With a covariance they are whitened, and for a
         likelihood of your own they are deviance residuals.
         """
-        source, values = (
-            self._with_model("residuals"),
-            self._about.layout.ravel(self._estimate.params),
-        )
-        with calls.as_before(self._about.provenance):
-            return many.on_each(source, predictions.residuals, (values,))
+        batch = self._with_model("residuals")
+        with settings.as_before(self._about.provenance):
+            return on_device(predictions.residuals(batch, self._estimate))
 
     @functools.cached_property
     def message(self) -> Text:
@@ -211,9 +208,9 @@ class Fit(reports.Report):
         For one fit with a bad start, it names the point and the line that are at fault.
         """
         message = descriptions.messages(self._estimate, self._about)
-        if np.ndim(self.deviance) == 0 and int(self.status) == FitStatus.BAD_START and self._source:
-            with calls.as_before(self._about.provenance):
-                return f"{message} {bad_starts.describe(many.shared_by(self._source))}".rstrip()
+        if np.ndim(self.deviance) == 0 and int(self.status) == FitStatus.BAD_START and self._batch:
+            with settings.as_before(self._about.provenance):
+                return f"{message} {bad_starts.describe(self._batch.shared)}".rstrip()
         return message
 
     def __getitem__(self, rows: Any) -> Self:
@@ -230,11 +227,10 @@ class Fit(reports.Report):
 
         estimate, about = key_order.map_leaves(choose, self._estimate), self._about
         about = dataclasses.replace(about, labels=about.labels and about.labels.select(rows))
-        if isinstance(self._kept, Loaded):
-            return self._made(estimate, about, self._kept.of_sets(rows, np.shape(self.deviance)))
-        with calls.as_before(about.provenance):
-            source = self._source[rows] if isinstance(self._source, Sets) else None
-        return self._made(estimate, about, source)
+        if isinstance(self._stored, Loaded):
+            return self._made(estimate, about, self._stored.of_sets(rows, np.shape(self.deviance)))
+        with settings.as_before(about.provenance):
+            return self._made(estimate, about, self._batch and self._batch[rows])
 
     @hide_frames
     def predict(self, x: PyTree = None) -> PyTree:
@@ -251,9 +247,9 @@ class Fit(reports.Report):
             >>> best.predict([10, 20]).round(6).tolist()
             [20.0, 40.0]
         """
-        source = self._with_model("predict")
-        with calls.as_before(self._about.provenance):
-            return predictions.of_curve(predictions.value, source, self._estimate, self._aligned(x))
+        batch = self._with_model("predict")
+        with settings.as_before(self._about.provenance):
+            return on_device(predictions.curve(batch, self._estimate, self._aligned(x)))
 
     @hide_frames
     def band(self, x: PyTree = None, level: float = ONE_SIGMA) -> tuple[PyTree, PyTree]:
@@ -273,12 +269,10 @@ class Fit(reports.Report):
             >>> print("{:.2f} to {:.2f}".format(*best.band(10.0, level=0.95)))
             18.04 to 21.96
         """
-        source = self._with_model("band")
-        width = np.sqrt(profiles.threshold(self._estimate, self._about, level))
-        with calls.as_before(self._about.provenance):
-            return predictions.of_curve(  # type: ignore[no-any-return]
-                predictions.band, source, self._estimate, self._aligned(x), width
-            )
+        batch = self._with_model("band")
+        width = np.sqrt(levels.threshold(self._estimate, self._about, level))
+        with settings.as_before(self._about.provenance):
+            return on_device(predictions.band(batch, self._estimate, self._aligned(x), width))  # type: ignore[no-any-return]
 
     @hide_frames
     def derive(self, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
@@ -296,37 +290,71 @@ class Fit(reports.Report):
             >>> print("{:.2f} +- {:.2f}".format(*best.derive(lambda p: p**2)))
             4.00 +- 0.40
         """
-        with calls.as_before(self._about.provenance):
+        with settings.as_before(self._about.provenance):
             quantity = Quantity.of_params(fn, self._about.layout)
-            return predictions.evaluate(predictions.value_and_error, quantity, self._estimate)  # type: ignore[no-any-return]
+            return on_device(predictions.derived(quantity, self._estimate))  # type: ignore[no-any-return]
 
     @hide_frames
     def profile(
-        self, name: str | int | Callable[[PyTree], Array], level: float = ONE_SIGMA
-    ) -> tuple[Array, Array]:
+        self, name: str | int | Callable[[PyTree], Array] | None = None, level: float = ONE_SIGMA
+    ) -> tuple[PyTree, PyTree]:
         """Find a profile-likelihood interval, as MINOS does. It may be asymmetric.
 
         Args:
-            name: a parameter's name or index, or a function from the parameters to one number.
+            name: a parameter's name or index, or a function from the parameters to one number. By
+                default every parameter is profiled, and each end is shaped like `p0`.
             level: the probability that it should cover. By default that is one sigma, or 68.3%.
 
         Returns:
             The lower and the upper end, as arrays if there are many fits. An end is the bound, or
                 infinite, if the deviance does not rise enough before that. It is NaN if the fit
-                or its refits fail.
+                or its refits fail. Both ends of a fixed parameter are its value.
 
         Examples:
             >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
+            >>> print("{:.2f} to {:.2f}".format(*best.profile()))
+            1.90 to 2.10
             >>> print("{:.2f} to {:.2f}".format(*best.profile(lambda p: p**2)))
             3.61 to 4.41
         """
-        source = self._kept_source("profile")
-        if isinstance(source, Problem):
+        batch = self._stored_batch("profile")
+        if not batch.shape:
             self._check_converged("profile")
-        with calls.as_before(self._about.provenance):
+        optimum = Optimum.of(self._estimate, self._about, level)
+        with settings.as_before(self._about.provenance):
+            if name is None:
+                return profiles.of_all_parameters(batch, optimum)
             if callable(name):
-                return derived_profiles.ends(source, self._estimate, self._about, name, level)
-            return profiles.ends(source, self._estimate, self._about, name, level)
+                return profiles.of_function(batch, optimum, name)
+            return profiles.of_parameter(batch, optimum, name)
+
+    @hide_frames
+    def scan(
+        self, name: str | int, values: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Find the profile of one parameter: the least deviance at each of its values.
+
+        Args:
+            name: the parameter's name or index.
+            values: where to hold it, within its bounds. By default, at 41 values that include the
+                best and span its three-sigma interval, or at 21 if it is on a bound.
+
+        Returns:
+            The values, and for each how far the deviance lies above this fit's. That is NaN where
+                the refit fails. If `sigma` was estimated, divide it by `deviance / dof` for a
+                difference of chi-squared.
+
+        Examples:
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
+            >>> values, rises = best.scan("p", [1.9, 2.0, 2.2])
+            >>> rises.round(6).tolist()
+            [1.0, 0.0, 4.0]
+        """
+        batch = self._one(self._stored_batch("scan"), "scan")
+        self._check_converged("scan")
+        optimum = Optimum.of(self._estimate, self._about, profiles.SCAN_LEVEL)
+        with settings.as_before(self._about.provenance):
+            return profiles.scan(batch, optimum, name, values)
 
     @hide_frames
     def contour(
@@ -349,10 +377,11 @@ class Fit(reports.Report):
             >>> best.contour(0, 1, level=0.95, points=5).round(2).tolist()
             [[-1.45, 2.0], [1.0, -0.45], [3.45, 2.0], [1.0, 4.45], [-1.45, 2.0]]
         """
-        problem = self._one(self._kept_source("contour"), "contour")
+        batch = self._one(self._stored_batch("contour"), "contour")
         self._check_converged("contour")
-        with calls.as_before(self._about.provenance):
-            return contours.contour(problem, self._estimate, self._about, (a, b), level, points)
+        optimum = Optimum.of(self._estimate, self._about, level, dimensions=2)
+        with settings.as_before(self._about.provenance):
+            return contours.contour(batch, optimum, (a, b), points)
 
     @hide_frames
     def simulate(self, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]) -> PyTree:
@@ -373,9 +402,9 @@ class Fit(reports.Report):
             >>> best.simulate(1000, key=0).mean(axis=0).round().tolist()
             [6.0, 8.0]
         """
-        calls.check_options(options)
+        check_options(options)
         shared = self._at_best("simulate"), self.deviance
-        with calls.solving(), calls.as_before(self._about.provenance):
+        with routines.own_settings(), settings.as_before(self._about.provenance):
             return parallel.replicate(refits.simulate, n, key=key, args=shared, **options)
 
     @hide_frames
@@ -404,9 +433,9 @@ class Fit(reports.Report):
             >>> print(f"{best.stderr:.2f} and {best.bootstrap(2000, key=0).stderr:.2f}")
             0.10 and 0.10
         """
-        calls.check_options(options)
+        check_options(options)
         problem = self._at_best("bootstrap")
-        with calls.as_before(self._about.provenance):
+        with settings.as_before(self._about.provenance):
             return refits.bootstrap(problem, self._estimate, n, key, method, options)
 
     @hide_frames
@@ -435,11 +464,11 @@ class Fit(reports.Report):
             >>> flat.likelihood_ratio(step, 99, key=0).p_value
             0.01
         """
-        calls.check_options(options)
+        check_options(options)
         if not isinstance(alternative, Fit):
             raise TypeError("alternative must be a Fit. Fit the richer model to the same data.")
         problems = self._at_best("likelihood_ratio"), alternative._at_best("likelihood_ratio")
-        with calls.as_before(self._about.provenance):
+        with settings.as_before(self._about.provenance):
             deviances = self.deviance, alternative.deviance
             return refits.likelihood_ratio(problems, deviances, n, key, options)
 
@@ -470,8 +499,8 @@ class Fit(reports.Report):
             rows = layout.columns(self._estimate.params)[np.asarray(self.converged)]
             return histograms.draw(rows, layout.names, None, axes)
         problem = self._at_best("plot", needs_minimum=False)
-        width = np.sqrt(profiles.threshold(self._estimate, self._about, level))
-        with calls.as_before(self._about.provenance):
+        width = np.sqrt(levels.threshold(self._estimate, self._about, level))
+        with settings.as_before(self._about.provenance):
             return plots.draw(problem, self._estimate.covariance_root, width, x, axes)
 
     def to_pandas(self) -> pandas.DataFrame:
@@ -517,9 +546,9 @@ class Fit(reports.Report):
             2.00
         """
         parallel.refuse_under_transformations("Fit.save")
-        with calls.as_before(self._about.provenance):
-            kept = self._kept.call if isinstance(self._kept, Loaded) else self._source
-            saved_fits.save(path, self._estimate, self._about, kept, data)
+        with settings.as_before(self._about.provenance):
+            stored = self._stored.call if isinstance(self._stored, Loaded) else self._batch
+            saved_fits.save(path, self._estimate, self._about, stored, data)
 
     def to_dict(self) -> dict[str, Any]:
         """Give the results as plain lists and numbers, ready for JSON.
@@ -552,27 +581,39 @@ class Fit(reports.Report):
     def _estimate(self) -> Estimate:
         return Estimate(*(vars(self)[name] for name in Estimate._fields))
 
+    def _field(self, name: str) -> PyTree:
+        if name in self._on_host:
+            with jax.enable_x64(self._about.provenance["settings"]["x64"]):
+                vars(self)[name] = on_device(vars(self)[name])
+            self._on_host.discard(name)
+        return vars(self)[name]
+
+    @property
+    def _fields(self) -> Estimate:
+        """As a user gets them, where `_estimate` may have NumPy's arrays for JAX's."""
+        return Estimate(*map(self._field, Estimate._fields))
+
     def _flatten(self) -> tuple[Any, About]:
         keys = map(jax.tree_util.GetAttrKey, Estimate._fields)
-        return list(zip(keys, self._estimate, strict=True)), self._about
+        return list(zip(keys, self._fields, strict=True)), self._about
 
     @classmethod
     def _unflatten(cls, about: About, fields: Any) -> Self:
         return cls._made(Estimate(*fields), about, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        results = self._estimate, self._about
-        return _unpickled, (pickling.dumps(results), self._kept.pickled(*results))
+        results = self._fields, self._about
+        return _unpickled, (pickling.dumps(results), self._stored.pickled(*results))
 
     def __copy__(self) -> Self:
-        return self._made(self._estimate, self._about, self._kept)
+        return self._made(self._fields, self._about, self._stored)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._made(copy.deepcopy(self._estimate, memo), self._about, self._kept)
+        return self._made(copy.deepcopy(self._fields, memo), self._about, self._stored)
 
     @functools.cached_property
-    def _source(self) -> Source | None:
-        return self._kept.source(self._estimate, self._about)
+    def _batch(self) -> Batch | None:
+        return self._stored.batch(self._estimate, self._about)
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
         def message(index: Any) -> Any:
@@ -583,14 +624,14 @@ class Fit(reports.Report):
     def _aligned(self, x: PyTree) -> PyTree:
         return SetAxes((), None, self._about.point_dims).align(trees.with_columns(x, "x"))
 
-    def _kept_source(self, method: str) -> Source:
+    def _stored_batch(self, method: str) -> Batch:
         _fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
-        if self._source is not None:
-            with calls.as_before(self._about.provenance):
-                signatures.refuse_changed_callbacks(self._source, self._estimate)
-            return self._source
-        if isinstance(self._kept, Pickled):
+        if self._batch is not None:
+            with settings.as_before(self._about.provenance):
+                signatures.refuse_changed_callbacks(self._batch, self._estimate)
+            return self._batch
+        if isinstance(self._stored, Pickled):
             raise ValueError(
                 f"{method} needs the model and the data, but they could not be pickled, or the "
                 "model has changed since the fit. Use save, and jaxrig.load(path, model=model)."
@@ -601,20 +642,20 @@ class Fit(reports.Report):
             "pass the model: jaxrig.load(path, model=model)."
         )
 
-    def _with_model(self, method: str) -> Source:
-        source = self._kept_source(method)
-        if not isinstance(many.shared_by(source), Regression):
+    def _with_model(self, method: str) -> Batch:
+        batch = self._stored_batch(method)
+        if not isinstance(batch.shared, Regression):
             raise ValueError(
                 f"{method} needs a model of the data, which minimize does not have. For a "
                 "bootstrap, give jaxrig.bootstrap a statistic that calls minimize."
             )
-        return source
+        return batch
 
     @staticmethod
-    def _one(source: Source, method: str) -> Problem:
-        if isinstance(source, Sets):
+    def _one(batch: Batch, method: str) -> Batch:
+        if batch.shape:
             raise ValueError(f"{method} takes one fit. Choose it first: fits[i].{method}(...).")
-        return source
+        return batch
 
     def _check_converged(self, method: str) -> None:
         if not self.converged:
@@ -622,7 +663,7 @@ class Fit(reports.Report):
 
     def _at_best(self, method: str, *, needs_minimum: bool = True) -> Regression:
         """The problem, starting where this fit ended."""
-        problem = self._one(self._with_model(method), method)
+        problem = self._one(self._with_model(method), method).shared
         assert isinstance(problem, Regression)
         if needs_minimum:
             self._check_converged(method)
@@ -635,9 +676,11 @@ Fit.at_bound = _Shown("at_bound", lambda fit, tree: fit._about.layout.in_order(t
 Fit.covariance = _Shown("covariance", _in_order_of_names)  # type: ignore[assignment]
 Fit.covariance_root = _Shown("covariance_root", _in_order_of_names)  # type: ignore[assignment]
 Fit.status = _Shown("status", _with_names)
+for _name in ("deviance", "dof", "steps", "deviances"):
+    setattr(Fit, _name, _Shown(_name))
 jax.tree_util.register_pytree_with_keys(Fit, Fit._flatten, Fit._unflatten)
 
 
-def _unpickled(results: bytes, kept: Kept) -> Fit:
+def _unpickled(results: bytes, stored: StoredModel) -> Fit:
     estimate, about = pickle.loads(results)
-    return Fit._made(estimate, about, kept)
+    return Fit._made(estimate, about, stored)

@@ -10,7 +10,10 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxrig import _jax_internals, _versions
 from jaxrig._compile.executables import cached
+from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
+from jaxrig._inputs import key_order
+from jaxrig._types import PyTree
 
 DeviceFunction = Callable[[Any, Any], tuple[Any, Any]]
 """From a device's own inputs and the common ones, to its own results and the common ones."""
@@ -78,6 +81,14 @@ def uncommitted(x: Any, device: Device) -> jax.Array:
         x = place(x, here)
     free: jax.Array = _jax_internals.uncommitted(x, _array_type(x.shape, x.dtype), here, device)
     return free
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """With each of NumPy's arrays as an `uncommitted` one. Nothing may write to them later."""
+    home = hardware.default_devices()[0]
+    return key_order.map_leaves(
+        lambda x: uncommitted(x, home) if isinstance(x, np.ndarray | np.generic) else x, tree
+    )
 
 
 _array_type = cached(jax.core.ShapedArray)  # making one takes as long as placing a small array

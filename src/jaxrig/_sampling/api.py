@@ -12,13 +12,13 @@ from numpyro.infer import NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxrig._errors import warn
-from jaxrig._fitting import calls
-from jaxrig._fitting.reports import provenance
 from jaxrig._inputs import arrays
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
+from jaxrig._results import settings
+from jaxrig._results.settings import provenance
 from jaxrig._sampling import arguments, chain, models, nuts, segments, slips, starts
 from jaxrig._sampling.arguments import Call, Sampler, Settings, Static
 from jaxrig._sampling.chain import Chain
@@ -187,7 +187,7 @@ def _sample(
         and not segments.has_numpyros_warmup(folder)
     )
     key = arrays.as_key(key)
-    calls.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
+    settings.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
     snapshot = Snapshot.of(call)
     segments.require_room(snapshot.shapes, math.prod(sets) * chains * draws)
     snapshot.refuse_overruns()
@@ -202,7 +202,7 @@ def _sample(
     )
     run = segments.Run(sampler, devices, folder)
     # A trajectory that meets a NaN is rejected, and does no harm.
-    with calls.allowing_nans(), models.explaining_tracers():
+    with settings.allowing_nans(), models.explaining_tracers():
         started = run.start(_number_chains(sets, chains, is_ensemble))
         positions = getattr(started.state, built.sample_field)
         ok = _check_starts(sampler, started, positions, sets)

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._errors import LoadError
-from jaxrig._fitting import calls, pickling
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._results import pickling, settings
 from jaxrig._sampling import arguments, models
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Snapshot
@@ -49,7 +49,7 @@ class _Probe(NamedTuple):
 
     def evaluate(self, part: str, point: Point) -> PyTree:
         indices = np.arange(len(jax.tree.leaves(point)[0]), dtype=np.uint32)
-        with calls.allowing_nans():
+        with settings.allowing_nans():
             found = parallel.map(_part, (indices, point), args=(*self, part), devices="local")
         return jax.tree.map(np.asarray, found)
 

@@ -13,12 +13,14 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
-from jaxrig._fitting import calls, functions, overruns
+from jaxrig._compile import runners
 from jaxrig._inputs import trees
+from jaxrig._jaxpr import untraceable
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel import frozen, traces
+from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array
+from jaxrig._results import settings
 from jaxrig._sampling import arguments
 from jaxrig._sampling.arguments import Call, Static
 
@@ -71,9 +73,9 @@ def explaining_tracers() -> Iterator[None]:
     try:
         yield
     except (TypeError, IndexError, AttributeError) as error:
-        if fault := functions.untraceable(error):
+        if fault := untraceable.fault_of(error):
             error.add_note(f"The model {fault}.")
-        if functions.users_line(error):  # otherwise the model was never entered
+        if untraceable.users_line(error):  # otherwise the model was never entered
             error.add_note(
                 "jaxrig.sample traces the arrays, lists and floats among a model's arguments. If "
                 "the model needs one of them concrete, pass an int or a tuple of ints, or bind it "
@@ -145,9 +147,9 @@ class Snapshot:
 
         def evaluate(fn: Frozen) -> Array:
             if self.call.data is None:
-                return calls.once_only(_log_densities, np.uint32(0), fn, self.call)
+                return runners.call_once(_log_densities, np.uint32(0), fn, self.call)
             sets = np.arange(len(jax.tree.leaves(self.call.data)[0]), dtype=np.uint32)
-            with calls.allowing_nans():
+            with settings.allowing_nans():
                 return parallel.map(
                     _log_densities, sets, args=(fn, self.call), devices="local", progress=False
                 )
@@ -164,7 +166,7 @@ def _log_densities(index: Array, survey: Frozen, call: Call) -> Array:
 def tolerating_failure() -> Iterator[None]:
     """Around a trace of the model without its kernel."""
     try:
-        with calls.allowing_nans(), traces.nested(True):
+        with settings.allowing_nans(), traces.nested(True):
             yield
     except Exception:
         logger.info("The model cannot be traced without its kernel.", exc_info=True)

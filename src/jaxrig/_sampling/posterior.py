@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxrig import _fork, _tables
 from jaxrig._errors import did_you_mean
-from jaxrig._fitting import archive, calls, reports
 from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import PyTree
+from jaxrig._results import archive, reports, settings
 from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.kept_model import KeptModel, point_of
@@ -163,7 +163,7 @@ class Posterior(reports.Report):
             >>> jaxrig.sample(model, ([0.1, 0.5, 0.9],), key=0).log_likelihood()["y"].shape
             (4, 1000, 3)
         """
-        with calls.as_before(self._provenance):
+        with settings.as_before(self._provenance):
             found = predictions.log_likelihood(self._snapshot("log_likelihood"), *self._by_sets)
         return self._as_given(found)  # type: ignore[no-any-return]
 
@@ -201,7 +201,7 @@ class Posterior(reports.Report):
             (4, 1000, 3)
         """
         sites = [return_sites] if isinstance(return_sites, str) else list(return_sites)
-        with calls.as_before(self._provenance):
+        with settings.as_before(self._provenance):
             snapshot = self._snapshot("predict")
             if args or kwargs:
                 observed, snapshot = snapshot.observed, Snapshot.of(self._new_call(args, kwargs))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._errors import did_you_mean
-from jaxrig._fitting import calls
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._results import settings
 from jaxrig._sampling import arguments, models
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Site, Snapshot
@@ -52,7 +52,7 @@ def _at_each_draw(
         for site, x in samples.items()
         if site in snapshot.shapes or not snapshot.shapes
     }
-    with calls.allowing_nans(), models.explaining_tracers():
+    with settings.allowing_nans(), models.explaining_tracers():
         found = parallel.map(fn, (places, values), args=(snapshot.call, *args))
 
     def with_all_sets(y: Array) -> np.ndarray:

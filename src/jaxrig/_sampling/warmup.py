@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxrig import _peers
 from jaxrig._errors import LoadError
-from jaxrig._fitting import archive
 from jaxrig._hardware import blas
 from jaxrig._jaxpr import digest
 from jaxrig._parallel import options
@@ -16,6 +15,7 @@ from jaxrig._parallel.cluster import division
 from jaxrig._parallel.host import chunks
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
+from jaxrig._results import archive
 from jaxrig._sampling import metric as metrics
 from jaxrig._sampling.metric import Metric
 from jaxrig._sampling.nuts import State, Tuning

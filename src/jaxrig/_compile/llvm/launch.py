@@ -1,6 +1,7 @@
 """A jaxpr as a kernel for this processor, which is called from Python."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,17 +17,23 @@ from jaxrig._hardware import host_arrays
 _SIGNATURE = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32
 )
-_STOPPED_CLOCK = np.zeros(1, np.int32)
+STOPPED_CLOCK = np.zeros(1, np.int32)
 
 
 class NativeKernel:
     """Its inputs are the leaves of a batch and then the constants, with keys as their words."""
 
-    def __init__(self, program: KernelProgram, layout: Layout) -> None:
+    def __init__(self, program: KernelProgram, layout: Layout, is_optimised: bool = True) -> None:
         self.program, self.layout = program, layout
         text, self.tables, self.scratch_bytes = items.write(program, layout, machine.host())
-        self.code = machine.load(text, "kernel")
-        self._function = _SIGNATURE(self.code.address)
+        self.code = machine.load(text, "kernel", is_optimised)
+        self.function = _SIGNATURE(self.code.address)
+
+    @functools.cached_property
+    def item_bytes(self) -> list[int]:
+        """The size of each array in its table of addresses, for a batch of one item."""
+        types = *self.program.input_types, *self.tables, *self.program.result_types
+        return [*(x.size * x.dtype.itemsize for x in types), self.scratch_bytes]
 
     def new_scratch(self) -> np.ndarray:
         return host_arrays.aligned((self.scratch_bytes,), np.uint8)
@@ -44,7 +51,7 @@ class NativeKernel:
         inputs: Sequence[np.ndarray],
         results: Sequence[np.ndarray],
         scratch: np.ndarray,
-        clock: np.ndarray = _STOPPED_CLOCK,
+        clock: np.ndarray = STOPPED_CLOCK,
         now: int = 0,
     ) -> int:
         """Compute up to `count` items, without the GIL. Returns how many, as `items` says."""
@@ -59,8 +66,8 @@ class NativeKernel:
         assert all(y.flags.c_contiguous for y in results)
         assert scratch.size >= self.scratch_bytes
         arrays = (*given, *self.tables, *results, scratch)
-        addresses = (ctypes.c_void_p * len(arrays))(*map(_address, arrays))
-        return int(self._function(count, addresses, _address(clock), now))
+        addresses = (ctypes.c_void_p * len(arrays))(*map(address_of, arrays))
+        return int(self.function(count, addresses, address_of(clock), now))
 
 
 class NativeProgram:
@@ -82,5 +89,8 @@ class NativeProgram:
         return self._kernels[layout]
 
 
-def _address(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])
+def address_of(array: np.ndarray) -> int:
+    try:  # a quarter of the time of the other way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # it is read-only or empty
+        return int(array.__array_interface__["data"][0])

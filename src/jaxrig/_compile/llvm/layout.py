@@ -69,8 +69,10 @@ class Layouts:
 
     def choose(self, count: int) -> Layout:
         """The faster for a worker with this many items."""
+        if not self._program.varying:
+            return self.along_data
         across, along = self.across_items, self.along_data
-        if not self._program.varying or self._bytes * across.width > _MOST_BYTES_ACROSS:
+        if self._bytes * across.width > _MOST_BYTES_ACROSS:
             return along
         if across.ticks * across.width > _LONGEST_GROUP and along.ticks < 2 * across.ticks:
             return along

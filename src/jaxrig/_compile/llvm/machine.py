@@ -66,44 +66,45 @@ def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def load(text: str, name: str) -> Code:
+def load(text: str, name: str, is_optimised: bool = True) -> Code:
     """The function of this name in a module's text. Equal texts share their code."""
-    processor = host()
-    digest = hashlib.sha256(f"{_llvm().llvm_version_info} {processor} {text}".encode()).digest()
+    key = f"{_llvm().llvm_version_info} {host()} {is_optimised} {text}"
+    digest = hashlib.sha256(key.encode()).digest()
     with _lock:
         if (code := _loaded.get(digest)) is None:
-            code = _loaded[digest] = Code(_object_file(text, processor, digest), name, digest)
+            code = _loaded[digest] = Code(_object_file(text, digest, is_optimised), name, digest)
     return code
 
 
-def compile_for(text: str, processor: Processor) -> bytes:
-    """An object file. No optimiser runs, since the graph has folded and shared its nodes."""
+def compile_for(text: str, processor: Processor, is_optimised: bool = True) -> bytes:
+    """An object file. Only the code generator runs, since the graph has folded its nodes."""
     llvm = _llvm()
     # A context of its own, as one keeps every constant that it has seen.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = processor.triple
         module.verify()  # a fault in the text is then an exception, and no abort
-        with _machine(processor) as machine:
+        with _machine(processor, is_optimised) as machine:
             module.data_layout = str(machine.target_data)
             return bytes(machine.emit_object(module))
 
 
-def _object_file(text: str, processor: Processor, digest: bytes) -> bytes:
+def _object_file(text: str, digest: bytes, is_optimised: bool) -> bytes:
     """An entry begins with a checksum of its key and its code, since damaged code would be run."""
     key, size = ("llvm", digest.hex()), len(digest)
     entry = cache.read_entry(key)
     if entry and entry[:size] == hashlib.sha256(digest + entry[size:]).digest():
         return entry[size:]
     started = time.perf_counter()
-    found = compile_for(text, processor)
+    found = compile_for(text, host(), is_optimised)
     _timeline.record("host", "compile", started, time.perf_counter())
     cache.write_entry(key, hashlib.sha256(digest + found).digest() + found)
     return found
 
 
-def _machine(processor: Processor) -> Any:
+def _machine(processor: Processor, is_optimised: bool = True) -> Any:
     target = _llvm().Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+    level = 2 if is_optimised else 0
+    return target.create_target_machine(processor.name, processor.features, opt=level, jit=True)
 
 
 def _close(engine: Any, context: Any) -> None:

@@ -1,6 +1,5 @@
 """Simulated and resampled data for a fit, made on the device, and the fits to them."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,24 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._errors import warn
-from jaxrig._fitting import calls, many
+from jaxrig._fitting import solve
 from jaxrig._fitting.bootstrap.replicates import Bootstrap, jackknife_groups
-from jaxrig._fitting.calls import MapOptions
-from jaxrig._fitting.data_layout import DataLayout, Part
+from jaxrig._fitting.inputs.data_layout import DataLayout, Part
+from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.problems import Estimate, Problem
-from jaxrig._fitting.regression import Regression
-from jaxrig._fitting.reports import provenance
+from jaxrig._fitting.options import MapOptions, for_later
+from jaxrig._fitting.problems.problem import Estimate
+from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.linear_algebra import negligible
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import memory
+from jaxrig._inputs import arrays
 from jaxrig._inputs.arrays import as_key
-from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, Indices, PyTree
+from jaxrig._parallel.meshes import on_device
 from jaxrig._parallel.options import as_count, check_choice
+from jaxrig._results.settings import provenance
 
 Method: TypeAlias = Literal["parametric", "pairs"]
-Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], many.Fields]
+Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], Fields]
 
 _TIE = 1e-6  # in deviance
 _NOTABLE_FAILURES = 0.01  # the share of refits whose loss can bias the tails of the rest
@@ -40,7 +41,7 @@ def bootstrap(
 ) -> Bootstrap:
     """Here and below, the problem starts at the best fit."""
     check_choice("method", method, Method)
-    n, later = as_count("n", n, least=1), calls.for_later(options)
+    n, later = as_count("n", n, least=1), for_later(options)
     points, traits = _points(problem), problem.likelihood.traits
     if method == "pairs" and not traits.is_independent:
         raise ValueError('Correlated points cannot be resampled. Use method="parametric".')
@@ -49,12 +50,12 @@ def bootstrap(
     _warn_of_failures(deviances)
     every = np.concatenate(points)
     jackknife = functools.partial(
-        many.fit_each, _without, _params, jackknife_groups(len(every)), (problem, every), later
+        solve.fit_each, _without, _params, jackknife_groups(len(every)), (problem, every), later
     )
     is_test = method == "parametric" and traits.measures_misfit and not traits.estimates_sigma
     return Bootstrap(
-        estimate=problem.layout.in_order(best.params),
-        replicates=problem.layout.in_order(params),
+        estimate=on_device(problem.layout.in_order(best.params)),
+        replicates=on_device(problem.layout.in_order(params)),
         method=method,
         p_value=_p_value(float(best.deviance), np.asarray(deviances)) if is_test else None,
         _jackknives=[jackknife] if traits.is_independent else [],
@@ -82,11 +83,13 @@ def likelihood_ratio(
         args = as_key(key), problem, (null, deviances[0])
         return np.asarray(_refit(_from_null, Indices(n), args, own)[1])
 
+    count = null.y.size if null.weights is None else int(np.sum(null.weights))
+
     def gain(worse: np.ndarray, better: np.ndarray) -> Any:
         """Fits that end at one point tie exactly, as half do when the null is on a bound."""
         unit = better / null.y.size if null.estimates_sigma else 1
         is_tie = abs(worse - better) < _TIE * unit + 64 * np.finfo(worse.dtype).eps * abs(worse)
-        fall = int(null.count) * np.log(worse / better) if null.estimates_sigma else worse - better
+        fall = count * np.log(worse / better) if null.estimates_sigma else worse - better
         return np.where(is_tie, 0, fall)[()]
 
     observed = gain(*map(np.asarray, deviances))
@@ -101,7 +104,7 @@ def likelihood_ratio(
         p_value=_p_value(float(observed), gains),
         _jackknives=[],
         _name="fall in deviance",
-        _options=calls.for_later(options),
+        _options=for_later(options),
         _provenance=provenance(),
     )
 
@@ -140,27 +143,10 @@ def _points(problem: Regression) -> list[np.ndarray]:
 def _refit(
     draw: Draw, indices: Indices, args: tuple[jax.Array, Regression, Array], options: MapOptions
 ) -> PyTree:
-    """The data are drawn beforehand if the options allow: a sampler spoils the fusing of a fit."""
     _, problem, _ = args
     result_bytes = 2 * (problem.start.nbytes + problem.start.itemsize)  # the parts, and the whole
     memory.require(len(indices) * result_bytes, f"{len(indices):,} refits", "Lower n.")
-    rows = many.SLICE_BYTES // (problem.y.size * problem.start.itemsize)
-    is_one_map = any(options.get(name) is not None for name in ("checkpoint", "max_memory"))
-    if is_one_map or min(len(indices), rows) < many.LEAST_LEAN_FITS:
-        return many.fit_each(_pose_drawn, _outcome, indices, (draw, *args), options)
-    found = []
-    for start in range(0, len(indices), rows):
-        part, devices = indices[start : start + rows], options.get("devices")
-        with calls.solving():
-            own = parallel.map(draw, part, args=args, lowering="vmap", devices=devices)
-        found.append(many.fit_each(many.pose_set, _outcome, own, (problem,), options))
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *found)
-
-
-def _pose_drawn(
-    i: jax.Array, draw: Draw, key: jax.Array, problem: Regression, given: Array
-) -> Problem:
-    return many.pose_set(draw(i, key, problem, given), problem)
+    return solve.fit_each(draw, _outcome, indices, args, options)
 
 
 def _p_value(observed: float, simulated: np.ndarray) -> float | None:
@@ -174,7 +160,7 @@ def simulate(key: jax.Array, problem: Regression, deviance: Array) -> PyTree:
     return problem.data_layout.unpack(_simulated(key, problem, deviance)["y"])
 
 
-def _simulated(key: jax.Array, problem: Regression, deviance: Array) -> many.Fields:
+def _simulated(key: jax.Array, problem: Regression, deviance: Array) -> Fields:
     """Masked points are NaN."""
     free = problem.free(problem.start)
     likelihood = problem.likelihood.at(problem.params(free))
@@ -185,15 +171,15 @@ def _simulated(key: jax.Array, problem: Regression, deviance: Array) -> many.Fie
     return {"y": y, "likelihood": measured}
 
 
-def _parametric(i: jax.Array, key: jax.Array, problem: Regression, deviance: Array) -> many.Fields:
+def _parametric(i: jax.Array, key: jax.Array, problem: Regression, deviance: Array) -> Fields:
     return _simulated(jax.random.fold_in(key, i), problem, deviance)
 
 
-def _from_null(i: jax.Array, key: jax.Array, problem: Regression, null: Any) -> many.Fields:
+def _from_null(i: jax.Array, key: jax.Array, problem: Regression, null: Any) -> Fields:
     return _parametric(i, key, *null)
 
 
-def _pairs(i: jax.Array, key: jax.Array, problem: Regression, points: list[Array]) -> many.Fields:
+def _pairs(i: jax.Array, key: jax.Array, problem: Regression, points: list[Array]) -> Fields:
     """Each data set keeps its size. As weights, the draws leave `x` alone."""
 
     def draw(key: jax.Array, own: Array) -> jax.Array:
@@ -206,10 +192,10 @@ def _pairs(i: jax.Array, key: jax.Array, problem: Regression, points: list[Array
     return {"weights": _like_y(weights, problem.data_layout)}
 
 
-def _without(left_out: Array, problem: Regression, points: Array) -> Regression:
+def _without(left_out: Array, problem: Regression, points: Array) -> Fields:
     points = jnp.asarray(points)
     weights = jnp.zeros(problem.y.size, bool).at[points].set(True).at[points[left_out]].set(False)
-    return dataclasses.replace(problem, weights=_like_y(weights, problem.data_layout))
+    return {"weights": _like_y(weights, problem.data_layout)}
 
 
 def _like_y(weights: jax.Array, layout: DataLayout) -> Array:
@@ -224,9 +210,9 @@ def _like_y(weights: jax.Array, layout: DataLayout) -> Array:
 
 def _outcome(estimate: Estimate) -> tuple[PyTree, jax.Array]:
     """The parameters and the deviance, which are NaN if it failed."""
-    has_converged = estimate.status == FitStatus.CONVERGED.value
+    xp, has_converged = arrays.library(estimate), estimate.status == FitStatus.CONVERGED.value
     found = estimate.params, estimate.deviance
-    return jax.tree.map(lambda x: jnp.where(has_converged, x, jnp.nan), found)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: xp.where(has_converged, x.T, np.nan).T, found)  # type: ignore[no-any-return]
 
 
 def _params(estimate: Estimate) -> PyTree:

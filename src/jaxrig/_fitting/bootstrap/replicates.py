@@ -20,13 +20,14 @@ import scipy  # which loads `special` only when it is used
 
 from jaxrig import _tables
 from jaxrig._errors import warn
-from jaxrig._fitting import archive, calls, functions, histograms, pickling, reports
-from jaxrig._fitting.calls import MapOptions
-from jaxrig._fitting.parameters import ParameterLayout, with_static
+from jaxrig._fitting.inputs import functions
+from jaxrig._fitting.inputs.parameters import ParameterLayout, with_static
+from jaxrig._fitting.options import MapOptions
 from jaxrig._inputs import key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import check_choice
+from jaxrig._results import archive, histograms, pickling, reports, settings
 from jaxrig._tracebacks import hide_frames
 from jaxrig._types import AxesArray
 
@@ -157,7 +158,7 @@ class Bootstrap(reports.Report):
             >>> print(totals.estimate, f"+- {totals.stderr:.0e}")
             4950.0 +- 3e+02
         """
-        with calls.as_before(self._provenance):
+        with settings.as_before(self._provenance):
             derive = functions.freeze_statistic(
                 functools.partial(_derive, fn, self._static), self.estimate, self.estimate
             )
@@ -175,7 +176,7 @@ class Bootstrap(reports.Report):
         )
 
     def _on_rows(self, fn: Callable[..., PyTree], rows: PyTree) -> PyTree:
-        with calls.allowing_nans(), calls.as_before(self._provenance):
+        with settings.allowing_nans(), settings.as_before(self._provenance):
             return parallel.map_pytree(_on_row, rows, (fn, self.estimate), **self._options)
 
     def _on_jackknife(self, fn: Callable[..., PyTree], sample: int) -> PyTree:
@@ -183,7 +184,7 @@ class Bootstrap(reports.Report):
 
     @functools.cached_property
     def _left_out(self) -> list[PyTree]:
-        with calls.allowing_nans(), calls.as_before(self._provenance):
+        with settings.allowing_nans(), settings.as_before(self._provenance):
             return [jackknife() for jackknife in self._jackknives]
 
     def plot(self, axes: AxesArray | None = None) -> AxesArray:

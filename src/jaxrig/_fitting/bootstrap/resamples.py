@@ -13,17 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig._fitting import calls, functions
-from jaxrig._fitting.bad_values import BadValues
 from jaxrig._fitting.bootstrap.replicates import Bootstrap, jackknife_groups, whole_or_nan
-from jaxrig._fitting.calls import MapOptions
-from jaxrig._fitting.reports import provenance
+from jaxrig._fitting.inputs import functions
+from jaxrig._fitting.inputs.bad_values import BadValues
+from jaxrig._fitting.options import MapOptions, check_options, for_later
 from jaxrig._fitting.result import Fit
 from jaxrig._inputs import arrays, key_order, labels, trees, units
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count
+from jaxrig._results import settings
+from jaxrig._results.settings import provenance
 
 Statistic = Callable[..., PyTree]
 Samples = list[PyTree]
@@ -62,10 +63,12 @@ def bootstrap(
         >>> print(means.estimate, f"+- {means.stderr:.0f}")
         49.5 +- 3
     """
-    calls.check_options(options)
+    check_options(options)
     parallel.refuse_under_transformations("bootstrap")
     functions.check_callable(statistic, "statistic")
-    calls.warn_of_float32("Resampling", "rounds the data to 7 digits, which can hide their scatter")
+    settings.warn_of_float32(
+        "Resampling", "rounds the data to 7 digits, which can hide their scatter"
+    )
     units.warn_if_mixed(data=data)
     data, args = trees.with_columns(data, "data", are_rows=True), trees.with_columns(args, "args")
     labels.check({}, {"args": args})
@@ -73,9 +76,9 @@ def bootstrap(
     samples = [_read(sample, name) for name, sample in named.items()]
     n, args = as_count("n", n, least=1), functions.as_arguments(args)
     evaluate = functools.partial(_evaluate, statistic, structure, key_order.of(data))
-    later = calls.for_later(options)
+    later = for_later(options)
     on_all = functions.freeze_statistic(evaluate, samples, args)
-    with calls.allowing_nans():
+    with settings.allowing_nans():
         shared = on_all, samples, args
         replicates = parallel.replicate(_resample, n, key=key, args=shared, **options)
     return Bootstrap(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._fitting.bad_values import BadValues
+from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods import counts
 from jaxrig._fitting.likelihoods.families import MEND, Family, Traits, Weigh, times
 from jaxrig._fitting.likelihoods.public import PGStat, WStat

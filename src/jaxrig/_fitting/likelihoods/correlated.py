@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jaxrig._fitting import calls
-from jaxrig._fitting.bad_values import BadValues
+from jaxrig._compile.runners import Caller
+from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
+from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array
 
 _ASYMMETRY = 1e-5  # as a correlation; a matrix read from text has few digits
@@ -29,11 +30,11 @@ class Correlated(Family):
     def traits(self) -> Traits:
         return Traits("gaussian", is_gaussian=True, is_independent=False)
 
-    def factored(self, weights: Array | None) -> Self:
+    def factored(self, run: Caller, weights: Array | None) -> Self:
         if self.whitener is not None or self.covariance is None:
             return self
-        kept = np.ones(len(self.covariance), bool) if weights is None else weights
-        whitener = calls.once(_whitener, self.covariance, kept)
+        kept = np.ones(self.covariance.shape[-1], bool) if weights is None else weights
+        whitener = run(_whitener, self.covariance, kept)
         return dataclasses.replace(self, kept=kept, whitener=whitener)
 
     def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
@@ -43,7 +44,7 @@ class Correlated(Family):
                 "An n x n sigma is the covariance of the n points. If it holds a row of errors for "
                 "each of many sets, add 'sigma' to per_set."
             )
-            is_bad = jnp.isnan(self.whitener).any()
+            is_bad = arrays.library(self.whitener).isnan(self.whitener).any()
             yield BadValues(f"sigma{path}", "not symmetric and positive definite", is_bad, mend)
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:

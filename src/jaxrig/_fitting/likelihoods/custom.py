@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._fitting import functions
-from jaxrig._fitting.data_layout import Part
+from jaxrig._fitting.inputs.data_layout import Part
+from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._fitting.likelihoods.public import Likelihood
-from jaxrig._fitting.parameters import ParameterLayout
+from jaxrig._jaxpr import untraceable
 from jaxrig._parallel.frozen import Frozen, freeze
 from jaxrig._parallel.inputs import PyTree
 
@@ -65,7 +65,7 @@ class Custom(Family):
 
 def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) -> Custom:
     values = jax.ShapeDtypeStruct(part.real_shape, layout.vector_type.dtype)
-    with functions.explained(f"likelihood{part.path}"):
+    with untraceable.explained(f"likelihood{part.path}"):
         traits = _traits(given, part, layout, values)
         deviance = functools.partial(_deviance, given, part, layout)
         evaluate = freeze(deviance, values, values, layout.types)

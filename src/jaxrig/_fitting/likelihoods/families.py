@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._fitting.bad_values import BadValues
+from jaxrig._compile.runners import Caller
+from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods import counts
+from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array, PyTree
 
 Name: TypeAlias = Literal["gaussian", "poisson", "bernoulli"]
@@ -91,7 +93,7 @@ class Family(abc.ABC):
         """For one that estimates it."""
         return self
 
-    def factored(self, weights: Array | None) -> Self:
+    def factored(self, run: Caller, weights: Array | None) -> Self:
         """With the work done that need not be repeated at each step."""
         return self
 
@@ -196,6 +198,19 @@ class Bernoulli(Family):
 
 BY_NAME: dict[str, type[Family]] = {"poisson": Poisson, "bernoulli": Bernoulli}
 """Those that take no `sigma`."""
+
+
+def faults(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[BadValues]:
+    """The bad values in those of a fit's arrays that are not `None`."""
+    xp = arrays.library(x, y, likelihood, weights)
+    is_kept = xp.asarray(True if weights is None else weights, bool)
+    yield from likelihood.faults(y, is_kept)
+    for path, leaf in jax.tree.leaves_with_path(x):
+        if arrays.is_numeric(leaf):
+            # Where a leaf does not line up with y, any masked point may excuse its NaN.
+            lines_up = np.shape(leaf)[: is_kept.ndim] == is_kept.shape
+            is_bad = (xp.isnan(leaf).T & (is_kept.T if lines_up else is_kept.all())).T
+            yield BadValues(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, MEND)
 
 
 def times(weight: jax.Array) -> Weigh:

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import jax
 
-from jaxrig._fitting.bad_values import BadValues
-from jaxrig._fitting.data_layout import DataLayout
+from jaxrig._compile.runners import Caller
+from jaxrig._fitting.inputs.bad_values import BadValues
+from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array, PyTree
@@ -60,10 +61,10 @@ class Joint(Family):
     def with_sigma(self, sigma: jax.Array) -> Self:
         return self._of(family.with_sigma(sigma) for family in self.families)
 
-    def factored(self, weights: Array | None) -> Self:
+    def factored(self, run: Caller, weights: Array | None) -> Self:
         if self.traits.is_independent:
             return self
-        return self._of(family.factored(kept) for family, kept in self._each(weights))
+        return self._of(family.factored(run, kept) for family, kept in self._each(weights))
 
     def updated(self, own: Self | None) -> Self:
         if own is None:

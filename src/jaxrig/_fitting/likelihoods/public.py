@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrig._fitting.likelihoods import counts
 from jaxrig._parallel.inputs import Array
+from jaxrig._results import archive
 
 
 class Likelihood(abc.ABC):
@@ -55,6 +56,7 @@ class Likelihood(abc.ABC):
         raise NotImplementedError
 
 
+@archive.savable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class WStat(Likelihood):
@@ -139,6 +141,7 @@ class WStat(Likelihood):
         return counts.draw(key, jnp.maximum(mean + ratio * background, 0))
 
 
+@archive.savable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PGStat(Likelihood):

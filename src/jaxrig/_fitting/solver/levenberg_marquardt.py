@@ -7,8 +7,6 @@ definite. So convergence confirms a minimum to second order, with no second deri
 direction in which `J` has a slope. The other directions are left to `restarts`.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,25 +53,12 @@ def step(search: Search, there: Expansion, bounds: Bounds, max_steps: Array) -> 
         most = jnp.where(search.is_running, _LONGEST_SECANT**2 * search.here.unit, 0)
         change = last.here.quadratic.descent - quadratic.descent
         quadratic = quadratic.corrected(search.point - last.point, change, most)
-    return search._replace(trial=_propose(search, quadratic, bounds))
-
-
-def run(
-    search: Search,
-    expand: Callable[[jax.Array], Expansion],
-    bounds: Bounds,
-    max_steps: Array,
-    pause_at: Array | None = None,
-) -> Search:
-    """Step until it ends, or has tried `pause_at` steps."""
-
-    def goes_on(search: Search) -> Array:
-        return search.is_running & (pause_at is None or search.steps < pause_at)
-
-    def advance(search: Search) -> Search:
-        return step(search, expand(search.trial), bounds, max_steps)
-
-    return lax.while_loop(goes_on, advance, search)
+    # The last step from a minimum is so short that it need not be tried.
+    is_last_step_safe = (search.status == FitStatus.CONVERGED.value) & (search.idle_steps == 0)
+    trial = _propose(search, quadratic, bounds)
+    return search._replace(
+        trial=jnp.where(search.is_running | is_last_step_safe, trial, search.point)
+    )
 
 
 def _judge(search: Search, there: Expansion) -> Search:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _MOST_UNROLLED = 4
 _LEAST_FOR_LAPACK = 17
+_MOST_SWEEPS = 30  # of Jacobi's method, which seldom takes ten
 
 
 def negligible(dtype: Any) -> float:
@@ -156,6 +157,54 @@ def covariance_of(root: jax.Array) -> jax.Array:
         is_upper = ~jnp.tri(len(root), k=-1, dtype=bool)
         product = jnp.sum(jnp.where(is_upper, root[:, None] * root, 0), axis=2)
     return jnp.where(is_undetermined | is_undetermined[:, None], unknown, symmetric(product))
+
+
+def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The eigenvalues of a symmetric matrix in any order, and its eigenvectors as columns.
+
+    A small one takes Jacobi's method, in the round-robin order of Brent and Luk. Each step rotates
+    row `i` with row `i + half`, and the rows then change places. So no index is computed.
+    """
+    size = len(matrix)
+    if size >= _LEAST_FOR_LAPACK:
+        values, vectors = jnp.linalg.eigh(matrix)
+        return values, vectors
+    half, largest = (size + 1) // 2, jnp.max(jnp.abs(matrix))
+    rows = jnp.arange(2 * half)
+    is_pivot, is_diagonal = jnp.abs(rows - rows[:, None]) == half, rows == rows[:, None]
+
+    def next_places(x: jax.Array) -> jax.Array:
+        pieces = x[:1], x[half : half + 1], x[1 : half - 1], x[half + 1 :], x[half - 1 : half]
+        return jnp.concatenate(pieces) if half > 1 else x
+
+    def rotate(_: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        a, vectors = state
+        gap, pivot = diagonal(a[half:, half:] - a[:half, :half]), 2 * diagonal(a[:half, half:])
+        hypotenuse = jnp.sqrt(gap**2 + pivot**2)
+        tangent = pivot / jnp.where(gap < 0, gap - hypotenuse, gap + hypotenuse)
+        tangent = jnp.where(hypotenuse > 0, tangent, 0)[:, None]
+        cosine = lax.rsqrt(1 + tangent**2)
+        sine = tangent * cosine
+
+        def rotated(x: jax.Array) -> jax.Array:
+            top, bottom = x[:half], x[half:]
+            return jnp.concatenate([cosine * top - sine * bottom, sine * top + cosine * bottom])
+
+        a = symmetric(jnp.where(is_pivot, 0, rotated(rotated(a).T)))
+        return next_places(next_places(a).T), next_places(rotated(vectors))
+
+    def goes_on(state: tuple[Any, jax.Array]) -> Array:
+        (a, _), sweeps = state
+        rest = jnp.max(jnp.abs(symmetric(jnp.where(is_diagonal, 0, a))))
+        return (rest > jnp.finfo(a.dtype).eps / 16) & (sweeps < _MOST_SWEEPS)
+
+    def sweep(state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        return lax.fori_loop(0, 2 * half - 1, rotate, state[0]), state[1] + 1
+
+    scaled = jnp.pad(symmetric(matrix) / jnp.where(largest > 0, largest, 1), (0, size % 2))
+    first = scaled, jnp.eye(2 * half, size, dtype=matrix.dtype)
+    a, vectors = lax.while_loop(goes_on, sweep, (first, jnp.int32(0)))[0]
+    return diagonal(a)[:size] * largest, vectors[:size].T
 
 
 def _repeat(count: int, step: Callable[[Any, T], T], state: T) -> T:

@@ -4,13 +4,11 @@ A parameter that enters as `s**2` has no slope at 0, whether that is a minimum o
 the position of a peak whose height is on its bound of 0. So there the deviance itself is probed.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxrig._fitting.solver import levenberg_marquardt, probes
 from jaxrig._fitting.solver.quadratics import Orthogonal
@@ -18,6 +16,7 @@ from jaxrig._fitting.solver.search import (
     NEAR,
     Bounds,
     Expansion,
+    Refinement,
     Search,
     begin,
     choose,
@@ -42,26 +41,25 @@ class _Doubts(NamedTuple):
     """It may be the height of a peak that is switched off, or has left the data."""
 
 
-def run(
+def step(
     search: Search,
-    expand: Callable[[jax.Array], Expansion],
-    deviance: probes.Deviance,
+    there: Expansion,
+    refinement: Refinement | None,
     bounds: Bounds,
     max_steps: Array,
 ) -> Search:
-    """`levenberg_marquardt.run`, started again for as long as `review` finds a way down."""
+    """A Levenberg-Marquardt step that marks an end for review. Few need one.
 
-    def attempt(search: Search) -> Search:
-        return review(levenberg_marquardt.run(search, expand, bounds, max_steps), deviance, bounds)
-
-    return lax.while_loop(lambda search: search.is_running, attempt, search)
-
-
-def needs_review(search: Search, bounds: Bounds) -> Array:
-    """Whether `review` could change a search. Few need it, so it is compiled apart if it can be."""
-    doubts = _doubts(search, bounds)
-    has_doubts = doubts.is_unconfirmed.any() | doubts.is_switch.any() | search.is_misscaled
-    return has_doubts & ~search.is_reviewed
+    If the Hessian is to be computed again, the search stays at its trial.
+    """
+    stepped = levenberg_marquardt.step(search, there, bounds, max_steps)
+    if isinstance(there.quadratic, Orthogonal):  # the normal equations give up on such an end
+        doubts = _doubts(stepped, bounds)
+        has_doubts = doubts.is_unconfirmed.any() | doubts.is_switch.any()
+        stepped = stepped._replace(needs_review=has_doubts | stepped.is_misscaled)
+    if refinement is None:
+        return stepped
+    return choose(refinement.is_second_pass, search, stepped)._replace(refinement=refinement)
 
 
 def is_level_on_bound(search: Search, bounds: Bounds) -> Array:
@@ -97,9 +95,11 @@ def review(search: Search, deviance: probes.Deviance, bounds: Bounds) -> Search:
     is_no_minimum = is_lower & (search.status == FitStatus.CONVERGED.value)
     status = jnp.where(is_no_minimum, FitStatus.NOT_A_MINIMUM.value, search.status)
     again = begin(start, Orthogonal, has_hessian=bool(here.hessian))
-    again = again._replace(steps=search.steps, restarts=search.restarts + 1)
+    again = again._replace(
+        steps=search.steps, restarts=search.restarts + 1, refinement=search.refinement
+    )
     restarts = (is_lower & (search.restarts < _MOST_RESTARTS)) | search.is_misscaled
-    return choose(restarts, again, search._replace(status=status, is_reviewed=np.True_))
+    return choose(restarts, again, search._replace(status=status, needs_review=np.False_))
 
 
 def _with_measured_curvature(search: Search, curvature: jax.Array, bounds: Bounds) -> Search:

@@ -30,6 +30,18 @@ class Hessian(NamedTuple):
     """The size against which each row and column of `matrix` is large or small."""
 
 
+class Refinement(NamedTuple):
+    """How Newton's method is to compute its next Hessian. `hessians` says why it may take two."""
+
+    basis: Array
+    inverse_basis: Array
+    has_effect: Array
+    """Which parameters had any in the first pass."""
+    is_second_pass: Array
+    first_deviance: Array
+    """Its size at the start of the fit."""
+
+
 class Expansion(NamedTuple):
     """The deviance near a point."""
 
@@ -55,6 +67,7 @@ class Search(NamedTuple):
     point: Array
     here: Expansion
     trial: Array
+    """The point to try next, or once the search has ended, its end."""
     status: Array
     steps: Array
     damping: Array
@@ -70,19 +83,18 @@ class Search(NamedTuple):
     """Whether the curvature vanishes as the slope does, so that there is no proper minimum."""
     is_misscaled: Array
     """Whether the search has stopped at its start, which `restarts` is to rescale."""
-    is_reviewed: Array
-    """Whether `restarts` has examined its end."""
+    needs_review: Array
+    """Whether it has reached an end that `restarts` must examine."""
     restarts: Array
+    refinement: Refinement | None
 
     @property
     def is_running(self) -> Array:
         return self.status == RUNNING
 
     @property
-    def end(self) -> jax.Array:
-        """The last step from a minimum is so short that it need not be tried."""
-        is_last_step_safe = (self.status == FitStatus.CONVERGED.value) & (self.idle_steps == 0)
-        return jnp.where(is_last_step_safe, self.trial, self.point)
+    def end(self) -> Array:
+        return self.trial
 
     def with_quadratic(self, quadratic: Quadratic) -> "Search":
         return self._replace(here=self.here._replace(quadratic=quadratic))
@@ -90,9 +102,12 @@ class Search(NamedTuple):
 
 def begin(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> Search:
     """The start is the first trial, so that the function is compiled once. It runs no JAX."""
-    size, number = len(start), start.dtype.type
-    square = np.zeros((size, size), number)
-    hessian = Hessian(square, square, square, square[0]) if has_hessian else None
+    size, number = start.shape[-1], start.dtype.type
+    hessian = refinement = None
+    if has_hessian:
+        square, identity = np.zeros((size, size), number), np.eye(size, dtype=number)
+        hessian = Hessian(square, square, square, square[0])
+        refinement = Refinement(identity, identity, np.ones(size, bool), np.False_, number(0))
     return Search(
         start=start,
         point=start,
@@ -108,8 +123,9 @@ def begin(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> 
         idle_steps=np.int32(0),
         is_fading=np.False_,
         is_misscaled=np.False_,
-        is_reviewed=np.False_,
+        needs_review=np.False_,
         restarts=np.int32(0),
+        refinement=refinement,
     )
 
 
@@ -130,6 +146,16 @@ def held(point: jax.Array, descent: jax.Array, bounds: Bounds) -> jax.Array:
     if bounds is None:
         return jnp.zeros(point.shape, bool)
     return ((point <= bounds[0]) & (descent <= 0)) | ((point >= bounds[1]) & (descent >= 0))
+
+
+def room_along(
+    point: jax.Array, direction: jax.Array, bounds: Bounds
+) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest multiple of a direction that the bounds allow as a step."""
+    ends = (jnp.stack(bounds or (point - jnp.inf, point + jnp.inf)) - point) / direction
+    is_moved = direction != 0
+    least = jnp.max(ends.min(axis=0), where=is_moved, initial=-jnp.inf)
+    return least, jnp.min(ends.max(axis=0), where=is_moved, initial=jnp.inf)
 
 
 def first_that_holds(cases: dict[FitStatus, jax.Array], otherwise: jax.Array) -> jax.Array:

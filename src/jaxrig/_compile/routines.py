@@ -1,0 +1,256 @@
+"""Functions of pytrees that are compiled one by one, and called from a loop on the host.
+
+An iterative method that is compiled whole must be compiled again for each of the user's functions.
+As routines, its own parts are compiled once. A routine is a native kernel if it can be one, and
+otherwise a program of XLA's. Either computes one row at a time, so it serves a batch of any size.
+"""
+
+import abc
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
+
+from jaxrig import _interrupts, _jax_internals, _versions
+from jaxrig._compile import backends, executables, lowering
+from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.kernel.unroll import rough_size
+from jaxrig._compile.llvm import rows as native_rows
+from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
+from jaxrig._config import state
+from jaxrig._config.api import override
+from jaxrig._hardware import devices as hardware
+from jaxrig._hardware import views
+from jaxrig._inputs import key_order
+from jaxrig._jaxpr import cost as costs
+from jaxrig._jaxpr.cost import Cost
+from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._jaxpr.traversal import Array
+from jaxrig._types import PyTree
+
+Call: TypeAlias = Callable[[np.ndarray], None]
+"""Computes the rows at some indices, of arrays that were chosen beforehand."""
+
+_SETTINGS = "compiler_tuning", "kernels"
+_CALLS = 1000  # that a routine is taken to get, when its running is weighed against compiling
+_CALLS_FOR_EACH_ROW = 100  # likewise, when it is bound to a batch
+_SECONDS_TO_DISPATCH = 3e-5  # one of XLA's programs
+_MOST_UNOPTIMISED_WORK = 30_000  # up to which Python takes most of such a call's time
+_MOST_WORK_BESIDE_AN_ACCELERATOR = 100_000  # which takes less time than a launch and a transfer
+_LEAST_SECONDS_FOR_THREADS = 1e-3
+_LONGEST_PART = 0.02  # seconds, for which Ctrl-C may have to wait
+
+
+class Batched(np.ndarray[Any, Any]):
+    """An array whose first axis counts the rows of a batch. All rows share any other array."""
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """JAX's settings for jaxrig's own methods, in which a NaN is an outcome and no error."""
+    with (
+        override(debug_nans=False, debug_infs=False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+class Routine(abc.ABC):
+    """A function that has been traced for one row of its arguments. `of` makes one."""
+
+    def __init__(self, jaxpr: ClosedJaxpr, rebuild: Callable[[Sequence[Array]], PyTree]) -> None:
+        self.rebuild = rebuild
+        """Makes the function's result from its leaves."""
+        self._result_types = [(y.shape, y.dtype) for y in jaxpr.out_avals]
+        self._input_types = [(x.shape, x.dtype) for x in jaxpr.in_avals]
+
+    @property
+    @abc.abstractmethod
+    def seconds(self) -> float:
+        """The estimated time of one row."""
+
+    @abc.abstractmethod
+    def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
+        """As `bind`, for one thread."""
+
+    def new_results(self, count: int) -> list[Batched]:
+        return [Batched((count, *shape), dtype) for shape, dtype in self._result_types]
+
+    def bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
+        """The call that reads these leaves and writes those, in a batch of `count` rows.
+
+        It sees later changes to the `Batched` inputs.
+        """
+        alone = self._bind(inputs, results, count)
+        if count * self.seconds < _LEAST_SECONDS_FOR_THREADS or count == 1:
+            return alone
+        cores = state.current("cores")
+
+        def call(rows: np.ndarray) -> None:
+            if (seconds := len(rows) * self.seconds) < _LEAST_SECONDS_FOR_THREADS:
+                alone(rows)
+                return
+            parts = min(len(rows), cores * math.ceil(seconds / cores / _LONGEST_PART))
+            calls = (self._bind(inputs, results, count) for _ in range(parts))
+            with ThreadPoolExecutor(cores, "jaxrig-routine") as pool:
+                list(pool.map(lambda call, part: call(part), calls, np.array_split(rows, parts)))
+
+        return call
+
+    def bind_in_place(self, inputs: Sequence[Array], count: int) -> Call:
+        """As `bind`, for a function whose results replace its first inputs."""
+        assert self._can_work_in_place
+        return self.bind(inputs, inputs[: len(self._result_types)], count)
+
+    @functools.cached_property
+    def _can_work_in_place(self) -> bool:
+        return self._result_types == self._input_types[: len(self._result_types)]
+
+
+class _Native(Routine):
+    def __init__(self, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree]) -> None:
+        super().__init__(jaxpr, rebuild)
+        self._native = NativeProgram(jaxpr, 0)
+        self.estimate = backends.Llvm.estimate_of(self._native, 1)
+        self._kernels: dict[bool, NativeKernel] = {}
+
+    @functools.cached_property
+    def _can_work_in_place(self) -> bool:
+        """A result that is another place's input would be copied after that had been replaced."""
+        results = self._native.program.results
+        cells = ((k, x) for k, y in enumerate(results) for x in y.cells.flat if x.op == "input")
+        return super()._can_work_in_place and not any(
+            k != x.detail < len(results) for k, x in cells
+        )
+
+    @property
+    def seconds(self) -> float:
+        return self.estimate.each_item
+
+    def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
+        typed = zip(inputs, self._input_types, strict=True)
+        given = [np.asarray(x, dtype, order="C") for x, (_, dtype) in typed]
+        return native_rows.bind(self._kernel(count), given, results, count)
+
+    def _kernel(self, count: int) -> NativeKernel:
+        """Optimising changes no result. Scalar code compiles three times as fast without it."""
+        layout = self._native.layouts.along_data
+        repays = _CALLS_FOR_EACH_ROW * count * self.seconds > self.estimate.compiling
+        is_optimised = repays or bool(layout.vector_loops) or True in self._kernels
+        if is_optimised not in self._kernels:
+            self._kernels[is_optimised] = NativeKernel(self._native.program, layout, is_optimised)
+        return self._kernels[is_optimised]
+
+
+class _InXla(Routine):
+    def __init__(self, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost) -> None:
+        super().__init__(jaxpr, rebuild)
+        self._cost, platform = cost, hardware.default_devices()[0].platform
+        options = lowering.safe_options(platform, cost.primitives)
+        is_small = cost.work <= _MOST_UNOPTIMISED_WORK and not (cost.is_uneven or cost.mesh_devices)
+        if platform == "cpu" and state.current("compiler_tuning") and is_small:
+            options |= _versions.QUICKEST_CPU_COMPILE
+        self._jitted = jax.jit(
+            functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr, jaxpr.consts),
+            compiler_options=lowering.without_users_flags(options) or None,
+        )
+
+    @property
+    def seconds(self) -> float:
+        """A callback may not be safe in threads, and sharded data keeps all cores busy."""
+        is_serial = self._cost.is_foreign or self._cost.mesh_devices
+        return 0 if is_serial else backends.Xla.seconds(self._cost, 1)
+
+    def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
+        # The rest are put on a device once, and not at each call.
+        given = [jax.device_put(x) if type(x) is np.ndarray else x for x in inputs]
+        x64 = _jax_internals.option("jax_enable_x64")
+
+        def call(rows: np.ndarray) -> None:
+            try:
+                with own_settings(), jax.enable_x64(x64):  # a new thread has its own settings
+                    for row in rows.tolist():
+                        found = self._jitted(*(row_of(x, row) for x in given))
+                        # All are ready before any is written, since XLA may read in place.
+                        for y, value in zip(results, [*map(views.numpy_view, found)], strict=True):
+                            y[row] = value
+            except jax.errors.JaxRuntimeError as error:
+                if _interrupts.came_in_a_callback(error):
+                    raise KeyboardInterrupt from None
+                raise
+
+        return call
+
+
+def of(fn: Callable[..., PyTree], structure: PyTreeDef, leaves: Sequence[Array]) -> Routine:
+    """The routine for arguments that flatten to these. It is kept for equal `fn` and types."""
+    settings = _jax_internals.trace_context(), *map(state.current, _SETTINGS)
+    return _compile(fn, structure, tuple(map(_kind, leaves)), settings)
+
+
+def row_of(x: Array, row: int) -> Array:
+    return np.asarray(x)[row, ...] if isinstance(x, Batched) else x
+
+
+def _kind(x: Array) -> Any:
+    """All that a routine depends on of an argument: its shape and type, and where it lies."""
+    if isinstance(x, np.ndarray | np.generic):
+        return x.shape[1:] if isinstance(x, Batched) else x.shape, x.dtype, False, True
+    aval = jax.typeof(x)
+    is_on_host = not isinstance(x, jax.Array) or not (
+        len(x.sharding.device_set) > 1 or hardware.is_on_accelerator(x) or is_key_array(x)
+    )
+    return aval.shape, aval.dtype, aval.weak_type, is_on_host
+
+
+@executables.cached
+def _compile(
+    fn: Callable[..., PyTree], structure: PyTreeDef, kinds: tuple[Any, ...], settings: Any
+) -> Routine:
+    forms: list[Any] = []
+
+    def flat_call(*leaves: Array) -> list[Array]:
+        results, results_structure = jax.tree.flatten(found := fn(*structure.unflatten(leaves)))
+        forms.append((results_structure, key_order.of(found)))
+        return results
+
+    def rebuild(leaves: Sequence[Array]) -> PyTree:
+        return key_order.restore(forms[0][0].unflatten(leaves), forms[0][1])
+
+    types = [
+        jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype, True), weak_type=is_weak)
+        for shape, dtype, is_weak, _ in kinds
+    ]
+    with own_settings():
+        jaxpr = jax.make_jaxpr(flat_call)(*types)
+        cost = costs.estimate(jaxpr.jaxpr)
+        if all(kind[-1] for kind in kinds) and (native := _native(jaxpr, rebuild, cost)):
+            return native
+    return _InXla(jaxpr, rebuild, cost)
+
+
+def _native(jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost) -> _Native | None:
+    """The native routine, unless there can be none, or XLA's is likely to cost less in all."""
+    is_required = "jaxrig_kernel" in cost.primitives and state.current("kernels") != "auto"
+    is_on_accelerator = hardware.is_accelerator(hardware.default_devices()[0])
+    if is_required or cost.is_foreign or cost.mesh_devices or not state.current("compiler_tuning"):
+        return None
+    if is_on_accelerator and cost.work > _MOST_WORK_BESIDE_AN_ACCELERATOR:
+        return None
+    each = _SECONDS_TO_DISPATCH + backends.Xla.seconds(cost, 1)
+    xlas = backends.Xla.compiling(cost) + _CALLS * each
+    if backends.Llvm.compiling(rough_size(jaxpr.jaxpr)) > xlas:
+        return None
+    try:
+        native = _Native(jaxpr, rebuild)
+    except Unsupported:
+        return None
+    return native if native.estimate.total(_CALLS) <= xlas else None

@@ -1,0 +1,1 @@
+"""What follows from a fit: the delta method and the profile likelihood."""

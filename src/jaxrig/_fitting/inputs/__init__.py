@@ -1,0 +1,1 @@
+"""Validates the arguments of a fitting call into a `FitSpec`."""

@@ -1,0 +1,198 @@
+"""`FitSpec`: the validated arguments of a fitting call, with the user's function frozen."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import jax
+
+from jaxrig import _jax_internals
+from jaxrig._compile import runners
+from jaxrig._fitting.inputs import data, dimensions, functions, parameters
+from jaxrig._fitting.inputs.set_axes import SetAxes
+from jaxrig._fitting.likelihoods import families
+from jaxrig._inputs import key_order, labels, trees, units
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._parallel import inputs, traces
+from jaxrig._parallel.frozen import without_static_leaves
+from jaxrig._parallel.inputs import Array, PyTree, type_of
+from jaxrig._parallel.options import as_count, check_choice
+from jaxrig._results import settings
+
+Fields: TypeAlias = Mapping[str, PyTree]
+"""Some of a problem's, by name."""
+Model: TypeAlias = Callable[[PyTree, PyTree], PyTree]
+PerSet: TypeAlias = Literal["x", "p0", "sigma", "mask", "bounds", "likelihood"]
+StartPerSet: TypeAlias = Literal["p0", "bounds"]
+Posed = TypeVar("Posed")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FitSpec:
+    """Its fields are those of a `Regression` or an `Objective`, but for the derivatives."""
+
+    shared: Fields
+    """Those that all sets share. Any other is `None` here."""
+    own: Fields = dataclasses.field(default_factory=dict)
+    """Those that differ from set to set, each with one leading axis."""
+    shape: tuple[int, ...] = ()
+    """Of the axes that count the sets. It is empty for one fit."""
+
+
+def fit(model: Model, **given: Any) -> FitSpec:
+    """Here and below, `given` holds the arguments of the public call."""
+    given = dimensions.matched(_with_columns(given), SetAxes(()), ())
+    return FitSpec(*_regression(model, (), **given))
+
+
+def fit_many(model: Model, axes: SetAxes, *, ys: Any, per_set: Any, **given: Any) -> FitSpec:
+    names = "y", *_names(per_set, PerSet)
+    given = dimensions.matched(_with_columns(given | {"y": ys}), axes, names)
+    for name in ("x", "y", "p0", "sigma", "mask", "bounds", "likelihood"):
+        value, label = given[name], "ys" if name == "y" else name
+        if name in names:
+            given[name] = axes.flatten(value, label)
+    given["x"] = given["x"] if "x" in names else axes.align(given["x"])
+    with traces.nested(True):
+        shared, own = _regression(model, names, **given)
+    shape = axes.shape if len(axes.shape) > 1 else (len(own["y"]),)
+    return FitSpec(shared, own, shape)
+
+
+def minimize(nll: Callable[..., Array], **given: Any) -> FitSpec:
+    given = _with_columns(given)
+    labels.check({}, {name: given[name] for name in ("args", "p0", "bounds")})
+    return FitSpec(*_objective(nll, (), {}, **given))
+
+
+def minimize_many(
+    nll: Callable[..., Array], axes: SetAxes, *, data: PyTree, per_set: Any, **given: Any
+) -> FitSpec:
+    names = _names(per_set, StartPerSet)
+    given, data = _with_columns(given), trees.with_columns(data, "data")
+    trees.refuse_lists_of_arrays(data, "data")
+    shared = {name: given[name] for name in ("args", "p0", "bounds") if name not in names}
+    labels.check({"data": data} | {name: given[name] for name in names}, shared, row_dims=axes.dims)
+    given |= {name: axes.flatten(given[name], name) for name in names}
+    units.warn_if_mixed(data=data)
+    rows, length = inputs.as_items(axes.flatten(data, "data"), "data")
+    leads: dict[str, tuple[int, ...]] = dict.fromkeys(names, (length,))
+    with traces.nested(True):
+        fields, own = _objective(nll, (key_order.map_leaves(_one_row, rows),), leads, **given)
+    shape = axes.shape if len(axes.shape) > 1 else (length,)
+    return FitSpec(fields, {**own, "data": (rows,)}, shape)
+
+
+def _with_columns(given: dict[str, Any]) -> dict[str, Any]:
+    """A frame's text may stand beside what the function reads, but not among data sets."""
+    found = {name: trees.with_columns(value, name) for name, value in given.items()}
+    for name in found.keys() - {"x", "args"}:
+        trees.refuse_text(found[name])
+    return found
+
+
+def _names(per_set: Collection[str] | str, choices: Any) -> tuple[str, ...]:
+    names = (per_set,) if isinstance(per_set, str) else tuple(per_set)
+    for name in names:
+        check_choice("per_set", name, choices)
+    return names
+
+
+def _check_call(fn: Any, name: str) -> None:
+    functions.check_callable(fn, name)
+    settings.warn_of_float32(
+        "Fitting", "leaves about 3 digits, and fewer in an ill-conditioned problem"
+    )
+
+
+def _parameters(
+    leads: dict[str, tuple[int, ...]],
+    *,
+    p0: PyTree,
+    bounds: Any,
+    fixed: Any,
+    max_steps: int,
+    holds_options: bool,
+) -> tuple[data.Fields, data.Fields]:
+    """The shared fields of a `Problem`, and each set's own. `leads` holds the leading axes."""
+    units.warn_of_parameters(p0=p0, bounds=bounds)
+    layout, start = parameters.read_start(p0, fixed, leads.get("p0", ()), holds_options)
+    limits = parameters.read_bounds(bounds, layout, leads.get("bounds", ()))
+    own = {"start": start} if "p0" in leads else {}
+    own |= {"bounds": limits} if "bounds" in leads else {}
+    max_steps = min(as_count("max_steps", max_steps, least=1), 2**31 - 1)
+    shared = {"layout": layout, "start": start, "bounds": limits, "max_steps": max_steps}
+    shared |= dict.fromkeys(own)
+    if "start" not in own and not _jax_internals.is_transforming():
+        parameters.check_start(layout, start, shared["bounds"])
+    return shared, own
+
+
+def _holding_options_if_needed(pose: Callable[..., Posed]) -> Callable[..., Posed]:
+    """A module's flags and counts are parameters like any number, if the model can vary them."""
+
+    def posed(*args: Any, **given: Any) -> Posed:
+        if parameters.has_options(given["p0"]):
+            with contextlib.suppress(Exception):
+                return pose(*args, holds_options=False, **given)
+        return pose(*args, holds_options=True, **given)
+
+    return posed
+
+
+@_holding_options_if_needed
+def _objective(
+    nll: Callable[..., Array],
+    one_set: tuple[Any, ...],
+    leads: dict[str, tuple[int, ...]],
+    *,
+    args: Sequence[Any],
+    **given: Any,
+) -> tuple[Fields, Fields]:
+    _check_call(nll, "nll")
+    shared, own = _parameters(leads, **given)
+    args, layout = functions.as_arguments(args), shared["layout"]
+    frozen = functions.freeze_objective(nll, layout, (*one_set, *args))
+    return shared | {"nll": frozen, "args": without_static_leaves(args)}, own
+
+
+@_holding_options_if_needed
+def _regression(
+    model: Model,
+    per_set: tuple[str, ...],
+    *,
+    x: PyTree,
+    y: Any,
+    likelihood: Any,
+    sigma: Any,
+    mask: Any,
+    **given: Any,
+) -> tuple[Fields, Fields]:
+    """What all sets share, and each set's own fields. A fault in the first is an error."""
+    _check_call(model, "model")
+    reader, about_x = data.Reader(y, per_set), (units.names(x), labels.columns_of(x))
+    shared, own_parameters = _parameters(dict.fromkeys(per_set, reader.sets), **given)
+    layout = shared["layout"]
+    fields, own = reader.read(x, likelihood, sigma, mask, layout)
+    shared |= fields
+    if "weights" not in own:
+        shared["likelihood"] = shared["likelihood"].factored(runners.call_once, shared["weights"])
+        if not _jax_internals.is_transforming():
+            known = (shared[name] for name in ("likelihood", "x", "y", "weights"))
+            for fault in families.faults(*known):
+                fault.refuse()
+    shared["x"], shared["weights"] = trees.copied((shared["x"], shared["weights"]))
+
+    x = key_order.map_leaves(_one_row, own["x"]) if "x" in own else shared["x"]
+    mean = functions.Mean(model, layout, reader.layout, bool(per_set), *about_x)
+    shared["model"] = functions.freeze_model(mean, x)
+    shared["x"], own = without_static_leaves((shared["x"], own | own_parameters))
+    return shared, own
+
+
+def _one_row(leaf: Any) -> Any:
+    if not is_numeric(leaf):
+        return leaf
+    row = type_of(leaf, without_axes=1)
+    return jax.ShapeDtypeStruct(row.shape, row.dtype)

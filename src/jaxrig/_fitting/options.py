@@ -1,0 +1,29 @@
+"""The options of `map` that many fits and bootstraps take."""
+
+from typing import TypedDict
+
+from jaxrig._errors import did_you_mean
+from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lowering, Size
+
+
+class MapOptions(TypedDict, total=False):
+    """Those of `jaxrig.map`."""
+
+    backend: BackendName
+    lowering: Lowering
+    batch_size: BatchSize
+    devices: Devices
+    max_memory: Size
+    progress: bool | str | None
+    checkpoint: Folder
+
+
+def check_options(options: MapOptions) -> None:
+    known = MapOptions.__annotations__
+    for name in options.keys() - known.keys():
+        raise TypeError(f"{name} is not an option.{did_you_mean(name, known)}")
+
+
+def for_later(options: MapOptions) -> MapOptions:
+    """The options that also suit a job that follows from this one."""
+    return {"devices": options.get("devices"), "max_memory": options.get("max_memory")}

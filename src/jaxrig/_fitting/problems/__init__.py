@@ -1,0 +1,1 @@
+"""What is to be minimised, with its derivatives, as pytrees that the solver takes."""

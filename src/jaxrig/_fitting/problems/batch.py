@@ -1,0 +1,180 @@
+"""`Batch`: problems that differ only in some of their arrays. One fit is a batch of shape `()`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrig._compile import routines, runners
+from jaxrig._compile.routines import Batched
+from jaxrig._compile.runners import OnHost
+from jaxrig._fitting.inputs.spec import Fields, FitSpec
+from jaxrig._fitting.options import MapOptions
+from jaxrig._fitting.problems import blocks, derivatives
+from jaxrig._fitting.problems.custom_regression import CustomRegression
+from jaxrig._fitting.problems.objective import Objective
+from jaxrig._fitting.problems.problem import Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._inputs import edits, key_order, lazy, trees
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel import traces
+from jaxrig._parallel.frozen import without_static_leaves
+from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._results import settings
+
+SLICE_BYTES = 2**27  # of data that are drawn or read at once, with the solver's state for them
+
+_ARGUMENTS = {"y": "ys", "weights": "mask", "likelihood": "sigma or the background"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    shared: Problem
+    own: Fields = dataclasses.field(default_factory=dict)
+    """The fields that differ, each with one leading axis."""
+    shape: tuple[int, ...] = ()
+    """Of the leading axes that results have."""
+    options: MapOptions = dataclasses.field(default_factory=MapOptions)
+
+    @classmethod
+    def of(cls, spec: FitSpec, options: MapOptions | None = None) -> Self:
+        """Pose the problems, which differentiates the user's function."""
+        with traces.nested(bool(spec.shape) or traces.nested.value):
+            return cls(_pose(spec), spec.own, spec.shape, options or {})
+
+    @property
+    def spec(self) -> FitSpec:
+        return FitSpec(vars(self.shared), self.own, self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, rows: Any) -> "Batch":
+        if not self.shape:
+            return self
+        if isinstance(rows, int) and len(self.shape) == 1:
+            own = trees.copied(jax.tree.map(lambda x: x[rows], self.own))
+            return Batch(self.shared.of_set(runners.call_once, own))
+        places = np.arange(self.size).reshape(self.shape)[rows]
+        if not places.shape:
+            return self.flat()[int(places)]
+        is_view = isinstance(rows, slice) and len(self.shape) == 1
+        own = jax.tree.map(
+            lambda x: x[rows] if is_view and not lazy.is_lazy(x) else lazy.take(x, places.ravel()),
+            self.own,
+        )
+        return dataclasses.replace(self, own=own, shape=places.shape)
+
+    def flat(self) -> "Batch":
+        return dataclasses.replace(self, shape=(self.size,))
+
+    def starting_at(self, values: Array) -> "Batch":
+        """With new starts, which have the batch's axes."""
+        if not self.shape:
+            return Batch(dataclasses.replace(self.shared, start=values))
+        return dataclasses.replace(self, own={**self.own, "start": flatten(values, self.shape)})
+
+    def protected(self, chooses: Callable[[Array], bool]) -> "Batch":
+        """With the chosen arrays of `own` kept from later edits."""
+
+        def protect(field: str, x: Array) -> Array:
+            name = _ARGUMENTS.get(field, field)
+            return edits.protected(x, name) if chooses(x) else x
+
+        own = {k: jax.tree.map(functools.partial(protect, k), x) for k, x in self.own.items()}
+        return dataclasses.replace(self, own=own)
+
+    def map(self, fn: Callable[..., PyTree], each: PyTree, *args: Any) -> PyTree:
+        """`fn(problem, *its row of each, *args)` for every set."""
+        if not self.shape:
+            return runners.call_once(fn, self.shared, *each, *args)
+        shared, options = (fn, self.shared, *args), options_for(self.shared, self.options)
+        with routines.own_settings():
+            items = self.own, flatten(each, self.shape)
+            return unflatten(parallel.map_pytree(_on_set, items, shared, **options), self.shape)
+
+
+def on_host(shared: Problem, own: Fields, count: int) -> tuple[OnHost, Problem]:
+    """A runner for `count` rows of `own` that are in memory, and the problem of them all.
+
+    It always has bounds, so that a fit and its profiles share their routines.
+    """
+    run = OnHost(count)
+    if shared.bounds is None and "bounds" not in own:
+        shared = dataclasses.replace(shared, bounds=bounds_of(shared))
+    if isinstance(shared, Regression) and blocks.is_suitable(shared):
+        shared = blocks.InBlocks(**vars(shared))
+    return run, shared.of_set(run, batched(own)) if own else shared
+
+
+def bounds_of(problem: Problem) -> tuple[Array, Array]:
+    infinity = np.full(len(problem.layout.labels), np.inf, problem.layout.vector_type.dtype)
+    return problem.bounds or (-infinity, infinity)
+
+
+def batched(tree: PyTree) -> PyTree:
+    def convert(x: Array) -> Batched:
+        return np.ascontiguousarray(x, x.dtype.newbyteorder("=")).view(Batched)
+
+    return jax.tree.map(convert, tree)
+
+
+def take(tree: PyTree, rows: np.ndarray) -> PyTree:
+    """These rows of each array, in memory."""
+    return jax.tree.map(lambda x: (np.asarray(x) if isinstance(x, jax.Array) else x)[rows], tree)
+
+
+def rows_at_once(shared: Problem, own: PyTree, most_bytes: int | None = None) -> int:
+    """How many sets the host may hold, with the solver's state for each."""
+    data = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(own))
+    state = 100 * (len(shared.layout.labels) + 2) ** 2
+    return max(1, min(SLICE_BYTES, most_bytes or SLICE_BYTES) // (data + state))
+
+
+def options_for(problem: Problem, options: MapOptions) -> MapOptions:
+    """A callback that raises would fail a step of every fit in its batch."""
+    return {"batch_size": 1, **options} if problem.cost.is_foreign else options
+
+
+def flatten(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
+    """With leading axes of this shape as one."""
+    return _reshape(tree, shape, (math.prod(shape),))
+
+
+def unflatten(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
+    return _reshape(tree, (math.prod(shape),), shape)
+
+
+def _reshape(tree: PyTree, old: tuple[int, ...], new: tuple[int, ...]) -> PyTree:
+    def reshape(x: Array) -> Array:
+        x = x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+        return x.reshape(new + x.shape[len(old) :])
+
+    if old == new:
+        return tree
+    with settings.allowing_nans():
+        return key_order.map_leaves(reshape, tree)
+
+
+def _pose(spec: FitSpec) -> Problem:
+    fields, layout = spec.shared, spec.shared["layout"]
+    if nll := fields.get("nll"):
+        arguments = without_static_leaves(nll.examples[1:])
+        return Objective(**fields, differentiated=derivatives.of_objective(nll, layout, arguments))
+    model = fields["model"]
+    x = without_static_leaves(model.examples[1])
+    linearised = derivatives.of_model(model, layout, x)
+    if fields["likelihood"].traits.has_information:
+        return Regression(**fields, linearised=linearised)
+    bent = derivatives.of_slopes(linearised, model, layout, x)
+    return CustomRegression(**fields, linearised=linearised, bent=bent)
+
+
+def _on_set(item: Any, fn: Callable[..., PyTree], shared: Problem, *args: Any) -> PyTree:
+    own, each = item
+    return fn(shared.of_set(runners.TRACED, own), *each, *args)

@@ -1,0 +1,100 @@
+"""A fit of very many points, whose every step is a `map` over blocks of them.
+
+So all cores work, and the Jacobian is never held whole.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrig._compile import blocks, routines
+from jaxrig._compile.runners import OnHost, Runner
+from jaxrig._fitting.problems import callbacks
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver.conclusions import Survey
+from jaxrig._fitting.solver.quadratics import Quadratic
+from jaxrig._fitting.solver.search import Expansion
+from jaxrig._hardware import devices as hardware
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel.inputs import Array, PyTree
+
+_LEAST_POINTS = 2**17
+_BLOCK_POINTS = 4096  # so that the Jacobian's columns stay in the cache
+_LEAST_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far smaller than the Jacobian
+
+Sums = tuple[jax.Array, Quadratic]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class InBlocks(Regression):
+    """It runs only on the host."""
+
+    def _expand_at(self, run: Runner, free: Array, survey: Survey, is_last: bool) -> Expansion:
+        assert isinstance(run, OnHost)
+        sums = run.by_row(_on_all_blocks, self, free, survey, np.bool_(is_last))
+        return run(InBlocks._merged, self, sums, survey)
+
+    def _merged(self, sums: Sums, survey: Survey) -> Expansion:
+        return self.expansion_of(sums[0].sum(), sums[1].merged(), survey)
+
+
+def is_suitable(problem: Regression) -> bool:
+    """An accelerator sums the whole at once, and has no cache that blocks would suit."""
+    if math.prod(problem.data_layout.shape) < _LEAST_POINTS:
+        return False
+    is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
+    is_pinned = problem.cost.mesh_devices or problem.linearised.computation.jaxpr.effects
+    can_be_cut = problem.data_layout.is_plain and problem.likelihood.traits.is_independent
+    return is_on_cpu and can_be_cut and problem.can_be_lean and not is_pinned
+
+
+def _blocks(problem: Regression) -> tuple[int, int, int]:
+    """The longest axis of `y`, its length, and how much of that a block takes."""
+    length = max(problem.y.shape)
+    points = max(_BLOCK_POINTS, _LEAST_BLOCK_POINTS_PER_PARAMETER * len(problem.layout.free))
+    size = math.ceil(points * length / problem.y.size)
+    return problem.y.shape.index(length), length, min(size, length)
+
+
+def _on_all_blocks(problem: Regression, *rest: PyTree) -> Sums:
+    _, length, size = _blocks(problem)
+    with routines.own_settings():
+        return parallel.map_pytree(  # type: ignore[no-any-return]
+            _on_block,
+            np.arange(0, length, size),
+            (problem, *rest),
+            lowering="vmap",
+            batch_size=1,
+            devices="local",
+            progress=False,
+        )
+
+
+def _on_block(
+    start: jax.Array, problem: Regression, point: jax.Array, survey: Survey, is_last: Array
+) -> Sums:
+    axis, length, size = _blocks(problem)
+    axis -= problem.y.ndim  # from the end, as broadcasting counts
+    first = jnp.minimum(start, length - size)
+
+    def cut(x: Array) -> Array:
+        has_axis = np.ndim(x) >= -axis and x.shape[axis] == length
+        return lax.dynamic_slice_in_dim(x, first, size, x.ndim + axis) if has_axis else x
+
+    def linearise(free: jax.Array) -> PyTree:
+        fn = problem.linearised
+        inputs = fn.inputs(problem.model, problem.whole(free, problem.start), problem.x)
+        results = blocks.evaluate(callbacks.forgiving_jaxpr(fn), inputs, length, first, size)
+        return fn.computation.results.unflatten(y.blocks[y.whole.ndim + axis] for y in results)
+
+    y, likelihood, weights = jax.tree.map(cut, (problem.y, problem.likelihood, problem.weights))
+    if length % size:  # the last block overlaps the one before it
+        is_new = (first + jnp.arange(size) >= start).reshape(size, *[1] * ~axis)
+        weights = jnp.broadcast_to(is_new if weights is None else is_new & weights, y.shape)
+    block = dataclasses.replace(problem, y=y, likelihood=likelihood, weights=weights)
+    return block.sums(point, problem.margin(survey, is_last), linearise)

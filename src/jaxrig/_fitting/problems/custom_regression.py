@@ -1,0 +1,62 @@
+"""The problem of `fit` with a user's own likelihood, whose expected information is not known.
+
+The Hessian is built forwards from the model's slopes. So it has their mending, and the NaN of a
+masked point reaches no other.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrig._fitting.problems.newton import NewtonProblem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._parallel.frozen import Frozen
+from jaxrig._parallel.inputs import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class CustomRegression(NewtonProblem, Regression):
+    bent: Frozen | None
+    """As from `derivatives.of_slopes`."""
+
+    def _nll(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        return self.total(self.point_deviances(free, mean)) / 2
+
+    def _off_the_ends(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        """The mean, moved just off 0 or 1 wherever the density's derivatives are 0 / 0 there."""
+        limits, ones = jnp.finfo(mean.dtype), jnp.ones_like(mean)
+
+        def slope(mean: jax.Array) -> jax.Array:
+            return jax.jvp(lambda mean: self.point_deviances(free, mean), (mean,), (ones,))[1]  # type: ignore[no-any-return]
+
+        moved = jnp.where(jnp.abs(mean) < limits.tiny**0.25, limits.tiny**0.25, mean)
+        moved = jnp.where(mean == 1, 1 - limits.epsneg, moved)
+        return jnp.where(jnp.isfinite(jax.jvp(slope, (mean,), (ones,))[1]), mean, moved)
+
+    def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
+        mean, slopes = self._linearise(free)
+        slopes = self._mended(self._linearise, free, mean, slopes)
+        inside = self._off_the_ends(free, mean)
+        directions = jnp.eye(len(free), dtype=free.dtype)
+
+        def gradient(free: jax.Array, mean: jax.Array, slopes: jax.Array) -> PyTree:
+            def along(*tangents: jax.Array) -> PyTree:
+                return jax.jvp(self._nll, (free, mean), tangents)[1]
+
+            return jax.vmap(along)(directions, slopes)
+
+        first = self._nll(free, mean), gradient(free, inside, slopes)
+        if (bent := self.bent) is None:
+            return *first, None
+
+        def column(direction: jax.Array) -> PyTree:
+            step = self.whole(direction, jnp.zeros_like(self.start))
+            bends = bent(self.linearised, self.model, self.whole(free, self.start), self.x, step)
+            bends = jnp.where(jnp.isfinite(bends), bends, 0)  # as where a slope was mended
+            change = jnp.tensordot(direction, slopes, 1, precision="highest")
+            return jax.jvp(gradient, (free, inside, slopes), (direction, change, bends))[1]
+
+        return *first, lax.map(column, basis.T).T

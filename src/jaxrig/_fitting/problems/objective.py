@@ -1,0 +1,55 @@
+"""The problem of `minimize`: any negative log-likelihood."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._fitting.inputs.bad_values import BadValues
+from jaxrig._fitting.problems import callbacks
+from jaxrig._fitting.problems.newton import NewtonProblem
+from jaxrig._jaxpr.cost import Cost
+from jaxrig._parallel.frozen import Frozen
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.traced.layout import Sharded
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Objective(NewtonProblem):
+    nll: Frozen
+    differentiated: Frozen
+    """As from `derivatives.of_objective`."""
+    args: tuple[Any, ...]
+    data: tuple[Any, ...] = ()
+    """In `minimize_many` it holds one set's, which come before `args`."""
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return *self.data, *self.args
+
+    @property
+    def cost(self) -> Cost:
+        return self.differentiated.computation.cost
+
+    def refuse_nans(self) -> None:
+        """Called only after a failure, since `nll` may know to skip them."""
+        args = jax.tree.map(
+            lambda x: x.gather() if isinstance(x, Sharded) else x,
+            self.args,
+            is_leaf=lambda x: isinstance(x, Sharded),
+        )
+        for path, leaf in jax.tree.leaves_with_path(args):
+            if isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact):
+                name, mend = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
+                BadValues(name, leaf, np.isnan(np.asarray(leaf)), mend).refuse()
+
+    def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
+        values = self.whole(free, self.start)
+        return callbacks.forgiving(self.differentiated)(self.nll, values, self.arguments, basis)
+
+    def deviance(self, free: jax.Array) -> jax.Array:
+        value: jax.Array = callbacks.forgiving(self.nll)(self.params(free), *self.arguments)
+        return 2 * value

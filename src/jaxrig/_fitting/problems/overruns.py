@@ -1,0 +1,69 @@
+"""Refuses a fit whose data hold an index past the end of a parameter."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig import _jax_internals
+from jaxrig._compile import routines
+from jaxrig._fitting.options import for_later
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.problem import Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._parallel import frozen, overruns, traces
+from jaxrig._parallel.frozen import Frozen
+from jaxrig._parallel.inputs import Array
+
+_SETS_CHECKED = 8  # if all have the same indices
+
+
+def checked(batch: Batch) -> Batch:
+    """Refuse an overrun in a fit. Under `jit`, return a problem that then fails with a status."""
+    if not (batch.size and overruns.may_look_up(batch.shared)):
+        return batch
+    if _jax_internals.is_transforming():
+        return batch if batch.shape else Batch(_failing_on_overrun(batch.shared))
+    some = batch
+    if batch.shape:
+        some = dataclasses.replace(batch.flat(), options=for_later(batch.options))
+        some = some if {"x", "weights", "data"} & batch.own.keys() else some[:_SETS_CHECKED]
+    with traces.nested(bool(batch.shape)):
+        deviance = _frozen_deviance(some[0].shared)
+    name = "model" if isinstance(batch.shared, Regression) else "nll"
+    overruns.refuse(deviance, 1, functools.partial(some.map, _near_the_start, ()), name)
+    return batch
+
+
+def _failing_on_overrun(problem: Problem) -> Problem:
+    deviance = _frozen_deviance(problem)
+    if not (lookups := overruns.lookups_in(deviance.computation, 1)):
+        return problem
+    with routines.own_settings():
+        plain, other = (
+            _near_the_start(problem, overruns.shifted(deviance, lookups, x))
+            for x in (0, overruns.SHIFTS[0])
+        )
+        has_overrun = jnp.abs(other - plain) > jnp.finfo(plain.dtype).eps ** 0.5 * jnp.abs(plain)
+        field = "y" if isinstance(problem, Regression) else "start"
+        spoilt = jnp.where(has_overrun, np.nan, getattr(problem, field))
+    return dataclasses.replace(problem, **{field: spoilt})  # type: ignore[arg-type]
+
+
+def _frozen_deviance(problem: Problem) -> Frozen:
+    with routines.own_settings():
+        return frozen.freeze(_deviance, problem, problem.layout.vector_type)
+
+
+def _deviance(problem: Problem, values: jax.Array) -> jax.Array:
+    return dataclasses.replace(problem, start=values).deviance(problem.free(values))
+
+
+def _near_the_start(problem: Problem, deviance: Frozen) -> Array:
+    """At the start itself, an amplitude of 0 could hide a part of the model."""
+    start = jnp.asarray(problem.start)
+    moved = start + 0.01 * jnp.where(start == 0, 1, start)
+    moved = moved if problem.bounds is None else jnp.clip(moved, *problem.bounds)
+    return deviance(problem, problem.whole(problem.free(moved), start))

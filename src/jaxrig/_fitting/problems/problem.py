@@ -1,0 +1,221 @@
+"""What is to be fitted, as a pytree, and the order in which the solver's parts work on it.
+
+A method that takes a `Runner` computes only through it. So it is traced whole under `jit` and in a
+fused `map`, while on the host the user's function and the solver are compiled apart. There the
+problem's arrays may have a leading axis of sets.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxrig._compile.runners import TRACED, Caller, Runner
+from jaxrig._fitting.inputs.parameters import ParameterLayout
+from jaxrig._fitting.solver import restarts
+from jaxrig._fitting.solver.conclusions import Solution, Survey
+from jaxrig._fitting.solver.search import (
+    NEAR,
+    RUNNING,
+    SLIGHT,
+    Bounds,
+    Expansion,
+    Refinement,
+    Search,
+    first_that_holds,
+    held,
+)
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import arrays
+from jaxrig._jaxpr.cost import Cost
+from jaxrig._parallel.inputs import Array, PyTree
+
+
+class Estimate(NamedTuple):
+    """The fields of a `Fit`."""
+
+    params: PyTree
+    stderr: PyTree
+    covariance: Array
+    deviance: Array
+    dof: Array | None
+    status: Array
+    at_bound: PyTree
+    steps: Array
+    deviances: PyTree
+    covariance_root: Array
+
+
+class Penalty(Protocol):
+    """A pytree that adds a term to the deviance. Its methods take the free parameters."""
+
+    def value(self, free: jax.Array) -> jax.Array: ...
+
+    def added_to(self, expansion: Expansion, free: jax.Array) -> Expansion: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Problem(abc.ABC):
+    layout: ParameterLayout = dataclasses.field(metadata={"static": True})
+    start: Array
+    """Of every parameter, fixed or free, as are `bounds`."""
+    bounds: Bounds
+    max_steps: Array
+
+    @abc.abstractmethod
+    def begin(self) -> Search:
+        """The search that is about to try the start."""
+
+    @abc.abstractmethod
+    def expand(
+        self, run: Runner, search: Search, survey: Survey
+    ) -> tuple[Expansion, Refinement | None]:
+        """The deviance near a search's trial, and for Newton's method how to go on."""
+
+    @abc.abstractmethod
+    def conclude(self, run: Runner, search: Search, survey: Survey) -> Solution:
+        """The status and the errors at a search's end."""
+
+    @abc.abstractmethod
+    def deviance(self, free: jax.Array) -> jax.Array:
+        """The deviance alone, without derivatives."""
+
+    @property
+    @abc.abstractmethod
+    def cost(self) -> Cost:
+        """Of the user's function and its derivatives."""
+
+    @property
+    def estimates_sigma(self) -> bool:
+        return False
+
+    @property
+    def can_be_lean(self) -> bool:
+        return False
+
+    def lean(self) -> Self:
+        """To be solved by the normal equations, giving up on whatever is hard."""
+        raise NotImplementedError
+
+    def of_set(self, run: Caller, own: Mapping[str, PyTree]) -> Self:
+        """With the fields that differ from set to set."""
+        return dataclasses.replace(self, **own)
+
+    def deviances(self, run: Runner, free: Array, is_known: Array) -> PyTree:
+        """Of each named data set, if there are any. They are NaN unless `is_known`."""
+        return None
+
+    def survey(self) -> Survey:
+        is_inside = jnp.isfinite(self.start)
+        if self.bounds is not None:
+            is_inside &= (self.bounds[0] <= self.start) & (self.start <= self.bounds[1])
+        refusals = self._refusals() | {FitStatus.OUT_OF_BOUNDS: ~is_inside.all()}
+        refusal = first_that_holds(refusals, otherwise=jnp.int32(RUNNING))
+        return Survey(refusal, jnp.where(refusal == RUNNING, self.max_steps, 0).astype(jnp.int32))
+
+    def _refusals(self) -> dict[FitStatus, jax.Array]:
+        """The reasons in the data not to begin."""
+        return {}
+
+    @property
+    def free_bounds(self) -> Bounds:
+        return self.bounds and (self.free(self.bounds[0]), self.free(self.bounds[1]))
+
+    def free(self, vector: Array) -> Array:
+        return self.layout.take_free(vector)
+
+    def whole(self, free: Array, rest: Array) -> Array:
+        """A vector of every parameter, with the fixed ones from `rest`."""
+        return self.layout.put_free(free, rest)
+
+    def params(self, free: jax.Array) -> PyTree:
+        return self.layout.unravel(self.whole(free, self.start))
+
+    def solve(
+        self, run: Runner, *, penalty: Penalty | None = None, reviews: bool = True
+    ) -> tuple[Search, Survey]:
+        """Take Levenberg-Marquardt steps to an end, and review that until it is confirmed."""
+        survey, bounds = run(type(self).survey, self), self.free_bounds
+
+        def step(search: Search) -> Search:
+            there, refinement = self.expand(run, search, survey)
+            if penalty is not None:
+                there = run(type(penalty).added_to, penalty, there, search.trial)
+            limits = bounds, survey.allowed_steps
+            return run.update(restarts.step, search, there, refinement, *limits)
+
+        def review(search: Search) -> Search:
+            return run.update(_review, search, self, penalty)
+
+        def descend(search: Search) -> Search:
+            return run.loop(lambda search: search.is_running, step, search)
+
+        def attempt(search: Search) -> Search:
+            return run.loop(lambda search: search.needs_review, review, descend(search))
+
+        search = run.new_state(self.begin())
+        if not reviews:
+            return descend(search), survey
+        return run.loop(lambda search: search.is_running, attempt, search), survey
+
+    def estimate(self, run: Runner, *, reviews: bool = True) -> tuple[Estimate, Array]:
+        """The result, and whether it is final. It may not be if it is lean, or has no review."""
+        search, survey = self.solve(run, reviews=reviews)
+        found, unravel = self.conclude(run, search, survey), self.layout.unravel
+        xp = arrays.library(found)
+
+        def whole(free: Array, fixed: Array, is_known: Array) -> Array:
+            if not self.layout.fixed:
+                return free
+            is_known = is_known.reshape(*is_known.shape, *[1] * (free.ndim - is_known.ndim))
+            return self.whole(free, xp.where(is_known, fixed, xp.nan).astype(free.dtype))
+
+        def whole_matrix(matrix: Array) -> Array:
+            for _ in range(2):
+                matrix = xp.swapaxes(whole(matrix, zeros, found.has_errors), -1, -2)
+            return matrix
+
+        zeros = xp.zeros(len(self.layout.labels), bool)
+        estimate = Estimate(
+            params=unravel(whole(found.point, self.start, found.has_begun)),
+            stderr=unravel(whole(found.stderr, zeros, found.has_errors)),
+            covariance=whole_matrix(found.covariance),
+            deviance=found.deviance,
+            dof=survey.dof,
+            status=found.status,
+            at_bound=unravel(self.whole(found.at_bound, zeros)),
+            steps=search.steps,
+            deviances=self.deviances(run, search.end, found.has_begun),
+            covariance_root=whole_matrix(found.covariance_root),
+        )
+        return estimate, found.is_final
+
+    def at_start(self, run: Runner) -> Expansion:
+        """The deviance near the start, by the code that the steps use."""
+        return self.expand(run, self.begin(), run(type(self).survey, self))[0]
+
+    def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> Array:
+        """Whether any solver could have given this result, as one of an earlier jaxrig may have.
+
+        It must lie within the bounds, have that deviance, and be stationary if it has converged.
+        """
+        point = self.free(self.layout.ravel(params))
+        here = dataclasses.replace(self, start=self.whole(point, self.start)).at_start(TRACED)
+        lower, upper = self.free_bounds or (point, point)
+        noise = 8 * here.rounding + 8 * here.cancellation(point)
+        descent, lengths = here.quadratic.descent, here.quadratic.lengths
+        is_level = descent**2 <= (10 * NEAR * here.unit + noise) * lengths**2
+        is_level |= held(point, descent, self.free_bounds)
+        is_same = jnp.abs(here.deviance - deviance) <= 10 * SLIGHT * here.unit + noise
+        is_inside = jnp.all((lower <= point) & (point <= upper))
+        return is_inside & is_same & (is_level.all() | ~has_converged)
+
+
+def _review(search: Search, problem: Problem, penalty: Penalty | None) -> Search:
+    def deviance(free: jax.Array) -> jax.Array:
+        return problem.deviance(free) + (0 if penalty is None else penalty.value(free))
+
+    return restarts.review(search, deviance, problem.free_bounds)

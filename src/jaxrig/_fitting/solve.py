@@ -1,0 +1,228 @@
+"""Solves a batch of problems, from the host or as a `map` of the model fused with the solver.
+
+The host compiles only the model, and so starts sooner. A fused `map` runs faster and takes all of
+`map`'s options. It gives each set one descent, and leaves the few that are then in doubt to the
+host. Either tries the normal equations first if there is enough work to repay compiling them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxrig._compile import routines, runners
+from jaxrig._compile.runners import TRACED
+from jaxrig._config import state
+from jaxrig._fitting.inputs.spec import Fields
+from jaxrig._fitting.options import MapOptions
+from jaxrig._fitting.problems import batch as batches
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.problem import Estimate, Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._hardware import devices as hardware
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel import memory
+from jaxrig._parallel import options as map_options
+from jaxrig._parallel.host import progress, revisions
+from jaxrig._parallel.inputs import Array, PyTree
+
+# Raise the number if a change to the solver moves the last digits of its results.
+_SOLVER_SCOPE = f"{revisions.SCOPE}solver_4"
+
+LEAST_LEAN_FITS = 256  # in a `map`; fewer gain less than they could lose in compiling both solvers
+LEAST_FUSED_FITS = 2048
+_LEAST_LEAN_WORK = 10**7  # in products of a step for all sets, on the host
+_MOST_ROWS_ON_HOST = 2048  # at once, so that their state stays in the cache
+
+OwnFields = Callable[..., Fields]
+"""From an item and the `args` of `fit_each`, to the fields of that item's problem."""
+Keep = Callable[[Estimate], PyTree]
+
+
+def estimates(batch: Batch) -> Estimate:
+    if batch.shape:
+        found = fit_each(as_given, _whole, batch.own, (batch.shared,), batch.options)
+        return batches.unflatten(found, batch.shape)  # type: ignore[no-any-return]
+    if not runners.can_use_host():
+        with routines.own_settings():
+            return _by_whole_solver(batch.shared)
+    return _on_host(batch.shared, {}, 1, _repays_lean(batch.shared, 1), only_row=True)
+
+
+def fit_each(
+    own_fields: OwnFields, keep: Keep, xs: PyTree, args: tuple[Any, ...], options: MapOptions
+) -> PyTree:
+    """`keep` of each estimate, for the first problem in `args` with `own_fields(x, *args)`."""
+    job, count = _Job(own_fields, keep, args, options), len(jax.tree.leaves(xs)[0])
+    chosen, problem = map_options.parse(**options), job.problem
+    # A model with a callback or a loop of its own costs far more than either solver.
+    can_be_lean = problem.can_be_lean and not (problem.cost.is_foreign or problem.cost.is_uneven)
+    if not (runners.can_use_host() and count):
+        return job.map(_by_whole_solver, xs)
+    if chosen.checkpoint:  # it saves only what is final, and may later grow
+        return job.map(_by_both if can_be_lean else _by_whole_solver, xs)
+
+    may_use_host = not (chosen.spans_cluster or chosen.backend or chosen.lowering)
+    if may_use_host and _suits_host(problem, count, chosen):
+        return job.on_host(xs, np.arange(count), _repays_lean(problem, count))
+    if own_fields is not as_given and not chosen.max_memory:  # a sampler spoils the fusing of a fit
+        size = batches.SLICE_BYTES // (math.prod(problem.y.shape) * problem.start.itemsize)  # type: ignore[attr-defined]
+        if min(count, size) >= LEAST_LEAN_FITS:
+            drawn = (job.fields(xs[start : start + size]) for start in range(0, count, size))
+            return _joined([fit_each(as_given, keep, own, (problem,), options) for own in drawn])
+
+    is_lean = can_be_lean and count >= LEAST_LEAN_FITS
+    results, is_final = job.map(_by_normal_equations if is_lean else _by_one_descent, xs)
+    if not len(rows := np.flatnonzero(~np.asarray(is_final))):
+        return results
+    if may_use_host:
+        return _replaced(results, rows, job.on_host(xs, rows, is_lean=False))
+    parts = job.slices(xs, rows)
+    found = [job.map(_by_whole_solver, batches.take(xs, part)) for part in parts]
+    return _replaced(results, rows, _joined(found))
+
+
+def as_given(own: Fields, problem: Problem) -> Fields:
+    return own
+
+
+def _whole(estimate: Estimate) -> Estimate:
+    return estimate
+
+
+def _suits_host(problem: Problem, count: int, options: map_options.Options) -> bool:
+    """Under `deterministic`, a result must not depend on whether `devices` was given."""
+    if options.batch_size or options.devices or state.current("deterministic"):
+        return False
+    if hardware.is_accelerator(hardware.default_devices()[0]):
+        return count < LEAST_LEAN_FITS
+    return count < LEAST_FUSED_FITS
+
+
+def _repays_lean(problem: Problem, count: int) -> bool:
+    if not (isinstance(problem, Regression) and problem.can_be_lean):
+        return False
+    products = math.prod(problem.data_layout.shape) * (len(problem.layout.free) + 1) ** 2
+    return count * products >= _LEAST_LEAN_WORK or products >= _LEAST_LEAN_WORK / 10
+
+
+def _on_host(
+    shared: Problem, own: Fields, count: int, is_lean: bool, only_row: bool = False
+) -> Estimate:
+    run, problem = batches.on_host(shared.lean() if is_lean else shared, own, count)
+    rows, is_final = problem.estimate(run, reviews=not is_lean)
+    found: Estimate = jax.tree.map(lambda x: np.asarray(x)[0, ...] if only_row else np.asarray(x), rows)
+    if not is_lean or is_final.all():
+        return found
+    rows = np.flatnonzero(~is_final)
+    again = _on_host(shared, batches.take(own, rows), len(rows), False, only_row)
+    return again if only_row else _replaced(found, rows, again)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """The arguments of `fit_each`, but for its items."""
+
+    own_fields: OwnFields
+    keep: Keep
+    args: tuple[Any, ...]
+    options: MapOptions
+
+    @property
+    def problem(self) -> Problem:
+        return _problem_in(self.args)
+
+    def fields(self, xs: PyTree) -> Fields:
+        if self.own_fields is as_given:
+            return xs  # type: ignore[no-any-return]
+        options = {"devices": self.options.get("devices"), "progress": False}
+        with routines.own_settings():
+            return parallel.map_pytree(self.own_fields, xs, self.args, **options)  # type: ignore[no-any-return]
+
+    def slices(self, xs: PyTree, rows: np.ndarray, most: float = math.inf) -> list[np.ndarray]:
+        problem, most_bytes = self.problem, memory.parse(self.options.get("max_memory"))
+        own = xs if self.own_fields is as_given else problem.y[None]  # type: ignore[attr-defined]
+        size = min(most, batches.rows_at_once(problem, own, most_bytes))
+        return np.array_split(rows, math.ceil(len(rows) / size))
+
+    def on_host(self, xs: PyTree, rows: np.ndarray, is_lean: bool) -> PyTree:
+        found = []
+        with progress.report(len(rows), self.options.get("progress")) as advance:
+            for part in self.slices(xs, rows, _MOST_ROWS_ON_HOST):
+                own = self.fields(batches.take(xs, part))
+                found.append(self.keep(_on_host(self.problem, own, len(part), is_lean)))
+                advance(len(part))
+        return _joined(found)
+
+    def map(self, solver: Callable[[Problem], Any], xs: PyTree) -> PyTree:
+        args = solver, self.own_fields, self.keep, *self.args
+        options = batches.options_for(self.problem, self.options)
+        recognise = functools.partial(self._are_its_results, xs)
+        with routines.own_settings(), revisions.recognising(recognise):
+            return parallel.map_pytree(_solve_item, xs, args, **options)
+
+    def _are_its_results(self, xs: PyTree, rows: np.ndarray, saved: PyTree) -> bool:
+        """Whether a checkpoint's estimates, or its parameters and deviances, are of this job."""
+        if isinstance(saved, Estimate):
+            saved = saved.params, saved.deviance, saved.status == FitStatus.CONVERGED
+        else:
+            saved = *saved, np.isfinite(saved[1])
+        options = batches.options_for(self.problem, {"devices": "local", "progress": False})
+        items, args = (batches.take(xs, rows), *saved), (self.own_fields, *self.args)
+        found = parallel.map_pytree(_has_result, items, args, **options)
+        return bool(np.all(np.asarray(found) | np.isnan(saved[1])))
+
+
+def _problem_in(args: tuple[Any, ...]) -> Problem:
+    return next(arg for arg in args if isinstance(arg, Problem))
+
+
+def _posed(x: PyTree, own_fields: OwnFields, args: tuple[Any, ...]) -> Problem:
+    return _problem_in(args).of_set(TRACED, own_fields(x, *args))
+
+
+def _solve_item(x: PyTree, solver: Any, own_fields: OwnFields, keep: Keep, *args: Any) -> PyTree:
+    found = solver(_posed(x, own_fields, args))
+    return keep(found) if isinstance(found, Estimate) else (keep(found[0]), found[1])
+
+
+def _has_result(item: Any, own_fields: OwnFields, *args: Any) -> Array:
+    x, *result = item
+    return _posed(x, own_fields, args).has_result(*result)
+
+
+def _by_whole_solver(problem: Problem) -> Estimate:
+    with jax.named_scope(_SOLVER_SCOPE):
+        return problem.estimate(TRACED)[0]
+
+
+def _by_one_descent(problem: Problem) -> tuple[Estimate, Array]:
+    return problem.estimate(TRACED, reviews=False)
+
+
+def _by_normal_equations(problem: Problem) -> tuple[Estimate, Array]:
+    return _by_one_descent(problem.lean())
+
+
+def _by_both(problem: Problem) -> Estimate:
+    found, is_final = _by_normal_equations(problem)
+    return lax.cond(is_final, lambda: found, lambda: _by_whole_solver(problem))  # type: ignore[no-any-return]
+
+
+def _joined(parts: list[PyTree]) -> PyTree:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+
+def _replaced(results: PyTree, rows: np.ndarray, found: PyTree) -> PyTree:
+    def replace(old: Array, new: Array) -> np.ndarray:
+        copy = np.array(old)
+        copy[rows] = new
+        return copy
+
+    return jax.tree.map(replace, results, found)

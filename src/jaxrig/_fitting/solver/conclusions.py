@@ -1,0 +1,124 @@
+"""Turns the end of a search into a status, best values and their covariance. It needs no model."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrig._fitting.solver import hessians, restarts
+from jaxrig._fitting.solver.linear_algebra import covariance_of, diagonal
+from jaxrig._fitting.solver.quadratics import Normal, Quadratic
+from jaxrig._fitting.solver.search import (
+    RUNNING,
+    Bounds,
+    Search,
+    choose,
+    first_that_holds,
+    on_bound,
+)
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._parallel.inputs import Array
+
+_MOST_GAIN = 0.01  # in the root of a parameter's information, from points that are all but certain
+
+
+class Survey(NamedTuple):
+    """What the data and the start show before any step."""
+
+    refusal: Array
+    """The status of a fit that must not begin, or else `RUNNING`."""
+    allowed_steps: Array
+    dof: Array = None
+    size: Array = None
+    """The scale of the deviance's rounding error, which for counts is their total."""
+    estimates_sigma: Array = False
+    may_underflow: Array = False
+    """Whether Gaussian data are so small that their rounding errors would square to 0."""
+
+
+class Solution(NamedTuple):
+    """Of the free parameters. What a failure leaves unknown is NaN."""
+
+    point: Array
+    stderr: Array
+    covariance: Array
+    covariance_root: Array
+    at_bound: Array
+    deviance: Array
+    status: Array
+    has_begun: Array
+    has_errors: Array
+    is_final: Array
+    """Whether the whole solver would agree, if the search was one descent."""
+
+
+def by_information(
+    search: Search, exact: Quadratic | None, survey: Survey, bounds: Bounds
+) -> Solution:
+    """With the Fisher information as the curvature, which is `exact` if the steps' own is not.
+
+    The two differ only by points that together expect less than one event. Those cannot really
+    measure anything, though their information is infinite where a mean is 0 and its slope is not.
+    So if they dominate it, the steps' own is kept.
+    """
+    if exact is not None:
+        own = search.here.quadratic
+        is_alike = jnp.all(jnp.abs(exact.lengths - own.lengths) <= _MOST_GAIN * own.lengths)
+        search = search.with_quadratic(choose(is_alike, exact, own))
+    # A deviance of nothing shows an exact fit only if the data's rounding would have shown.
+    is_lost = survey.may_underflow & (search.here.unit < least_square(search.end))
+    root = search.here.quadratic.covariance_root()
+    return _solution(search, root, {FitStatus.UNDERFLOW: is_lost}, survey, bounds)
+
+
+def by_hessian(search: Search, is_contradicted: Array, survey: Survey, bounds: Bounds) -> Solution:
+    """With the Hessian as the curvature. `is_contradicted` is as from `hessians`."""
+    root, flaws = hessians.covariance_root(search, is_contradicted, bounds)
+    return _solution(search, root, flaws, survey, bounds)
+
+
+def least_square(like: Array) -> float:
+    """The least square of a residual that is safe from underflow, in this array's type."""
+    return 1000 * float(jnp.finfo(like.dtype).tiny)
+
+
+def _solution(
+    search: Search, root: jax.Array, flaws: dict[FitStatus, Array], survey: Survey, bounds: Bounds
+) -> Solution:
+    deviance, at_bound = search.here.deviance, on_bound(search.end, bounds)
+    # A bound can switch a part of the model off, and its other parameters with it.
+    # But a start at which nothing has any effect is no fit.
+    is_excused = at_bound.any() & jnp.any(search.here.quadratic.lengths != 0)
+    is_singular = ~jnp.isfinite(diagonal(root)).all() & ~is_excused
+    flaws = flaws | {FitStatus.SINGULAR: is_singular | search.is_fading}
+    has_ended = search.status == FitStatus.CONVERGED.value
+    status = first_that_holds({code: has_ended & x for code, x in flaws.items()}, search.status)
+    status = jnp.where(survey.refusal == RUNNING, status, survey.refusal)
+
+    if survey.dof is not None:
+        is_known = (survey.dof > 0) & ~jnp.isinf(root)
+        scaled = jnp.where(is_known, root * jnp.sqrt(deviance / survey.dof), jnp.inf)
+        root = jnp.where(survey.estimates_sigma, scaled, root)
+    has_begun = status < FitStatus.BAD_START.value
+    has_converged = status == FitStatus.CONVERGED.value
+    has_errors = has_converged | (status == FitStatus.SINGULAR.value)
+    covariance = jnp.where(has_errors, covariance_of(root), jnp.nan)
+    stderr = jnp.sqrt(diagonal(covariance))
+
+    is_final = ~jnp.asarray(search.needs_review)
+    if isinstance(search.here.quadratic, Normal):
+        is_final = has_converged & jnp.isfinite(stderr).all()
+        is_final &= ~restarts.is_level_on_bound(search, bounds).any()
+        is_final |= status > FitStatus.BAD_START.value
+    return Solution(
+        point=jnp.where(has_begun, search.end, jnp.nan),
+        stderr=stderr,
+        covariance=covariance,
+        covariance_root=jnp.where(has_errors, root, jnp.nan),
+        at_bound=at_bound & has_begun,
+        deviance=jnp.where(has_begun, deviance, jnp.nan),
+        status=status,
+        has_begun=has_begun,
+        has_errors=has_errors,
+        is_final=is_final,
+    )

@@ -1,0 +1,1 @@
+"""How a fit passes through a file or a pickle with its model and data."""

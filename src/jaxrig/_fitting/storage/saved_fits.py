@@ -1,0 +1,272 @@
+"""What a fit's file holds. The inputs are the arguments of a call that poses its problem again."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrig._errors import LoadError, warn
+from jaxrig._fitting import solve
+from jaxrig._fitting.display.descriptions import About
+from jaxrig._fitting.inputs import spec
+from jaxrig._fitting.inputs.data_layout import DataLayout, Part
+from jaxrig._fitting.inputs.parameters import ParameterLayout
+from jaxrig._fitting.inputs.set_axes import Labels, SetAxes
+from jaxrig._fitting.inputs.spec import Fields, FitSpec
+from jaxrig._fitting.likelihoods.backgrounds import OverBackground
+from jaxrig._fitting.likelihoods.correlated import Correlated
+from jaxrig._fitting.likelihoods.custom import Custom
+from jaxrig._fitting.likelihoods.families import Family, Gaussian
+from jaxrig._fitting.likelihoods.joint import families_of
+from jaxrig._fitting.problems.batch import Batch, unflatten
+from jaxrig._fitting.problems.objective import Objective
+from jaxrig._fitting.problems.problem import Estimate
+from jaxrig._fitting.storage import signatures
+from jaxrig._inputs import arrays, key_order, lazy
+from jaxrig._parallel.host.revisions import root_of_covariance
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._results import archive, settings
+
+_POSES: dict[str, Callable[..., FitSpec]] = {
+    pose.__name__: pose for pose in (spec.fit, spec.fit_many, spec.minimize, spec.minimize_many)
+}
+_ARGUMENTS = {"start": "p0", "bounds": "bounds", "weights": "mask", "x": "x"}
+
+
+class Call(NamedTuple):
+    """What poses a fit's problem again, given its model."""
+
+    facts: dict[str, Any]
+    arguments: dict[str, Any]
+    has_root: bool = True
+    """False for a loaded fit whose `covariance_root` only stands in for one that was not saved."""
+
+    def of_sets(self, rows: Any, shape: tuple[int, ...]) -> "Call":
+        """The call that poses some of many fits. Without the model, it can have no signature."""
+        places = np.arange(math.prod(shape)).reshape(shape)[rows]
+
+        def choose(x: Any) -> Any:
+            is_own = isinstance(x, np.ndarray) and x.shape[: len(shape)] == shape
+            return x.reshape(-1, *x.shape[len(shape) :])[places] if is_own else x
+
+        own = {"ys", "data", *self.arguments["per_set"]}
+        arguments = {
+            name: key_order.map_leaves(choose, x) if name in own else x
+            for name, x in self.arguments.items()
+        }
+        chosen = Call(self.facts | {"signature": None}, arguments, self.has_root)
+        return chosen if places.shape else chosen._of_one_set()
+
+    def _of_one_set(self) -> "Call":
+        given = dict(self.arguments)
+        if "ys" in given:
+            given["y"] = given["ys"]
+        if "args" in given and "data" in given:
+            given["args"] = (given["data"], *given["args"])
+        else:
+            given.pop("args", None)
+        names = [{"ys": "y"}.get(name, name) for name in self.facts["arguments"]]
+        names = [name for name in names if name not in ("data", "per_set")]
+        facts = self.facts | {"name": self.facts["name"].removesuffix("_many"), "arguments": names}
+        return Call(facts, {name: given[name] for name in names if name in given}, self.has_root)
+
+
+def save(
+    path: archive.File, estimate: Estimate, about: About, stored: Batch | Call | None, data: bool
+) -> None:
+    call = _call(stored, estimate, about) if isinstance(stored, Batch) else stored
+    result = estimate._asdict() | {
+        "params": about.layout.in_order(estimate.params),
+        "fixed": sorted(about.layout.fixed),
+        "likelihood": about.likelihood,
+        "estimates_sigma": about.estimates_sigma,
+        "labels": about.labels and about.labels._asdict(),
+        "provenance": about.provenance,
+        "call": call and call.facts,
+    }
+    if call and not call.has_root:
+        del result["covariance_root"]
+    arguments = call.arguments if call else {}
+    kept = {name: x for name, x in arguments.items() if data or not _holds_observations(name, x)}
+    archive.write(path, "Fit", result, kept)
+
+
+def _holds_observations(name: str, value: Any) -> bool:
+    if name == "args":
+        return any(arrays.is_numeric(x) and np.ndim(x) for x in jax.tree.leaves(value))
+    return name in ("y", "ys", "data")
+
+
+def _call(batch: Batch, estimate: Estimate, about: About) -> Call | None:
+    if not np.size(estimate.status):
+        return None
+    name = "minimize" if isinstance(batch.shared, Objective) else "fit"
+    arguments = _arguments(batch.spec)
+    facts = {
+        "name": name + "_many" * bool(batch.shape),
+        "arguments": list(arguments),
+        "point_dims": about.point_dims,
+        "signature": signatures.of(batch, estimate),
+    }
+    return Call(facts, arguments)
+
+
+def restore(result: dict[str, Any]) -> tuple[Estimate, About]:
+    """The results alone."""
+    estimate, about, is_root_lost = _restore(result)
+    if is_root_lost.any():
+        warn(
+            "This fit's parameters are almost collinear, and the earlier jaxrig that saved it kept "
+            "too few digits for derive, whose errors may be too large. Load it with its model."
+        )
+    return estimate, about
+
+
+def _restore(result: dict[str, Any]) -> tuple[Estimate, About, np.ndarray]:
+    """Also says which fits were saved with no covariance root, and too few digits to give one."""
+    is_lost = np.array(False)
+    if "covariance_root" not in result:
+        root, is_lost = root_of_covariance(result["covariance"])
+        result = result | {"covariance_root": root}
+    estimate = Estimate(*(result[name] for name in Estimate._fields))
+    layout = ParameterLayout.of(estimate.params, "p", np.ndim(estimate.status))
+    about = About(
+        dataclasses.replace(layout, fixed=frozenset(result["fixed"])),
+        result["likelihood"],
+        result["estimates_sigma"],
+        result["provenance"],
+        result["labels"] and Labels(**result["labels"]),
+        result["call"]["point_dims"] if result["call"] else (),
+    )
+    return estimate, about, is_lost
+
+
+def pose_again(
+    result: dict[str, Any], inputs: dict[str, Any], model: Callable[..., Any]
+) -> tuple[Estimate, About, Batch]:
+    (estimate, about, is_root_lost), call = _restore(result), result["call"]
+    if call is None:
+        raise LoadError("This fit was saved without its model and data. Load it without model.")
+    if unknown := sorted(inputs.keys() - {*call["arguments"]}):
+        raise TypeError(f"{unknown[0]} is not among the fit's arguments, {call['arguments']}.")
+    if missing := [name for name in call["arguments"] if name not in inputs]:
+        raise LoadError(
+            f"The file does not hold the fit's {' or '.join(missing)}. Pass it as it was: "
+            f"jaxrig.load(path, model=model, {', '.join(f'{name}=...' for name in missing)})."
+        )
+    shape, pose = np.shape(estimate.status), _POSES[call["name"]]
+    axes: tuple[Any, ...] = (SetAxes(shape, about.labels, about.point_dims),) if shape else ()
+    different = (
+        "The model, or an argument given with it, is not that of the saved fit: {}. Pass those "
+        "that were fitted, or load the results alone, without model."
+    )
+    with settings.as_before(about.provenance):
+        try:
+            batch = Batch.of(pose(model, *axes, **inputs))
+        except Exception as error:  # whatever another model makes of these parameters and data
+            raise LoadError(different.format(f"it fails with {error!r}")) from error
+        layout = batch.shared.layout
+        if layout.labels != about.layout.labels:
+            raise LoadError(different.format(f"its parameters are {layout.names}"))
+        if batch.shape != shape:
+            raise LoadError(different.format(f"it has {batch.shape} sets, and not {shape}"))
+        if layout.fixed != about.layout.fixed:
+            raise LoadError(different.format("other parameters are fixed"))
+        trees = {k: getattr(estimate, k) for k in ("params", "stderr", "at_bound")}
+        estimate = estimate._replace(
+            **{k: layout.structure.unflatten(jax.tree.leaves(x)) for k, x in trees.items()}
+        )
+        if call["signature"] is None:
+            is_same = signatures.has_deviances(batch, estimate)
+        else:
+            is_same = signatures.agree(call["signature"], signatures.of(batch, estimate))
+        if not is_same:
+            raise LoadError(different.format("it gives other values at the best fit"))
+        if is_root_lost.any():
+            roots = solve.estimates(
+                batch.starting_at(layout.ravel(estimate.params))
+            ).covariance_root
+            roots = np.where(is_root_lost[..., None, None], roots, estimate.covariance_root)
+            estimate = estimate._replace(covariance_root=roots)
+    return estimate, dataclasses.replace(about, layout=layout), batch
+
+
+def _arguments(given: FitSpec) -> dict[str, Any]:
+    own = jax.tree.map(_unless_in_a_library, given.own)
+    own = jax.tree.map(lambda x: x if lazy.is_lazy(x) else unflatten(x, given.shape), own)
+    fields, layout = {**given.shared, **own}, given.shared["layout"]
+    found = {
+        "p0": layout.complete(layout.unravel(fields["start"])),
+        "bounds": fields["bounds"] and tuple(_by_label(layout, x) for x in fields["bounds"]),
+        "fixed": [layout.labels[i] for i in sorted(layout.fixed)],
+        "max_steps": fields["max_steps"],
+    }
+    if "model" in fields:
+        found |= _of_regression(given.shared, own)
+    else:
+        traced = fields["nll"].examples[1:]
+        arguments = *given.shared["data"], *fields["args"]
+        found["args"] = _with_static_leaves(arguments, traced[bool(own) :])
+        if own:
+            found["data"] = key_order.restore(own["data"][0], key_order.of(traced[0]))
+    return found | ({"per_set": _per_set(own)} if own else {})
+
+
+def _of_regression(shared: Fields, own: Fields) -> dict[str, Any]:
+    fields, layout = {**shared, **own}, shared["data_layout"]
+    families = families_of(shared["likelihood"].updated(own.get("likelihood")))
+    likelihoods, sigmas = zip(*map(_likelihood_and_sigma, families, layout.parts), strict=True)
+    masks, weights = functools.partial(_masks, layout), fields["weights"]
+    return {
+        "likelihood": layout.tree(likelihoods),
+        "sigma": layout.tree(sigmas),
+        "x": _with_static_leaves(fields["x"], shared["model"].examples[1]),
+        "ys" if own else "y": _unless_lazy(layout.unpack, fields["y"]),
+        "mask": None if weights is None else _unless_lazy(masks, weights),
+    }
+
+
+def _per_set(own: Fields) -> list[str]:
+    names = {_ARGUMENTS[name] for name in own if name in _ARGUMENTS}
+    for family in filter(None, families_of(own.get("likelihood"))):
+        names.add("likelihood" if isinstance(family, OverBackground) else "sigma")
+    return sorted(names)
+
+
+def _unless_in_a_library(x: Any) -> Any:
+    """Read the rows of a NumPy array. Those of h5py, zarr or dask are left out of the file."""
+    return np.asarray(x) if isinstance(x, lazy.Rows) and x.base is not None else x
+
+
+def _unless_lazy(fn: Callable[[Any], PyTree], values: Any) -> PyTree:
+    return values if lazy.is_lazy(values) else fn(values)
+
+
+def _masks(layout: DataLayout, weights: Any) -> PyTree:
+    return layout.tree(map(Part.first, layout.parts, layout.split(weights)))
+
+
+def _by_label(layout: ParameterLayout, vector: Any) -> dict[str, Any]:
+    return {label: vector[..., i] for i, label in enumerate(layout.labels)}
+
+
+def _with_static_leaves(tree: PyTree, traced: PyTree) -> PyTree:
+    """A problem keeps only the arrays. The rest are in what its function was traced with."""
+    whole = jax.tree.map(
+        lambda a, b: b if a is None else a, tree, traced, is_leaf=lambda x: x is None
+    )
+    return key_order.restore(whole, key_order.of(traced))
+
+
+def _likelihood_and_sigma(family: Family, part: Part) -> tuple[Any, Any]:
+    if isinstance(family, OverBackground):
+        return family.statistic, None
+    if isinstance(family, Correlated):
+        return "gaussian", family.covariance
+    if isinstance(family, Gaussian) and family.sigma is not None:
+        return "gaussian", _unless_lazy(part.from_real, family.sigma)
+    return family if isinstance(family, Custom) else family.traits.name, None

@@ -1,0 +1,114 @@
+"""A few numbers by which to tell that a model and its data are still those of a fit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._compile import runners
+from jaxrig._fitting.problems import callbacks
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.objective import Objective
+from jaxrig._fitting.problems.problem import Estimate, Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._jaxpr.callbacks import of_users
+from jaxrig._parallel.frozen import Frozen
+from jaxrig._parallel.inputs import Array
+
+_MOST_POINTS = 64
+_MOST_SETS = 8
+_NOISE = 1e-3  # as a share of the deviance, or of its rise over a standard error
+
+
+def of(batch: Batch, estimate: Estimate) -> np.ndarray:
+    """For each of a few sets and each of two points, a deviance and then some means."""
+    return np.array([_of(*_one_fit(batch, estimate, index)) for index in _some(estimate)])
+
+
+def agree(saved: np.ndarray, fresh: np.ndarray) -> bool:
+    """Another machine may round them otherwise."""
+    if saved.shape != fresh.shape:
+        return False
+    sizes = np.abs(np.where(np.isfinite(saved), saved, 0)).max(axis=-2, keepdims=True)
+    sizes[..., 1:] = sizes[..., 1:].max(axis=-1, keepdims=True, initial=0)
+    tolerance = np.finfo(saved.dtype).eps ** 0.4 * sizes
+    return bool(np.isclose(saved, fresh, rtol=0, atol=tolerance, equal_nan=True).all())
+
+
+def is_unchanged(batch: Batch, estimate: Estimate) -> bool:
+    """Whether the user's model, called now, gives what the frozen one does."""
+    problem, points = _one_fit(batch, estimate, _some(estimate)[0])
+    assert isinstance(problem, Regression)
+    now = dataclasses.replace(problem, model=problem.model.again())
+    return now.model.is_same_as(problem.model) or agree(_of(problem, points), _of(now, points))
+
+
+def has_deviances(batch: Batch, estimate: Estimate) -> bool:
+    """Whether the fits' deviances are those of this batch, where no signature was saved."""
+    fresh = of(batch, estimate)
+    saved = fresh.copy()
+    saved[:, 0, 0] = _deviances(batch, estimate, fresh)
+    return agree(saved, fresh)
+
+
+def refuse_changed_callbacks(batch: Batch, estimate: Estimate) -> None:
+    """Raise if the deviances have moved, since a host callback cannot be frozen with its model."""
+    nodes = jax.tree.leaves(batch.shared, lambda node: isinstance(node, Frozen))
+    has_callbacks = any(isinstance(x, Frozen) and of_users(x.computation.jaxpr) for x in nodes)
+    if not (has_callbacks and np.size(estimate.status)):
+        return
+    fresh = of(batch, estimate)
+    then, (now, nearby) = _deviances(batch, estimate, fresh), fresh[..., 0].T
+    with np.errstate(invalid="ignore"):
+        rise = np.abs(nearby - now)
+        has_moved = np.abs(now - then) > _NOISE * np.clip(np.abs(then), _NOISE**2 * rise, rise)
+    if has_moved.any() and agree(fresh, of(batch, estimate)):  # a simulation never repeats itself
+        raise ValueError(
+            "A host callback of this fit no longer gives what it gave then: something that it "
+            "reads has changed. Restore that, or fit again."
+        )
+
+
+def _deviances(batch: Batch, estimate: Estimate, signature: np.ndarray) -> np.ndarray:
+    """Those that the fits reported, as a signature holds them. A NaN takes the signature's."""
+    reported = np.array(
+        [np.asarray(estimate.deviance)[index] for index in _some(estimate)], signature.dtype
+    )
+    scale = 0.5 if isinstance(batch.shared, Objective) else 1
+    return np.where(np.isnan(reported), signature[:, 0, 0], scale * reported)
+
+
+def _some(estimate: Estimate) -> list[tuple[int, ...]]:
+    """The indices of a few fits from first to last, which have converged if any has."""
+    has_converged = np.asarray(estimate.status) == FitStatus.CONVERGED
+    indices = np.argwhere(has_converged | ~has_converged.any())
+    rows = np.unique(np.linspace(0, len(indices) - 1, _MOST_SETS).astype(int))
+    return list(map(tuple, indices[rows].tolist()))
+
+
+def _one_fit(batch: Batch, estimate: Estimate, index: Any) -> tuple[Problem, list[np.ndarray]]:
+    """With its best point and one nearby, where a part that is switched off has an effect."""
+    problem = batch[index].shared
+    best, errors = (problem.layout.ravel(x)[index] for x in (estimate.params, estimate.stderr))
+    best = np.where(np.isfinite(best), best, problem.start)
+    steps = np.where(np.isfinite(errors), errors, 0) + 1e-3 * np.abs(best)
+    lower, upper = problem.bounds or (-np.inf, np.inf)
+    nearby = np.clip(np.where(best < upper, best + steps, best - steps), lower, upper)
+    return problem, [best, nearby.astype(best.dtype)]
+
+
+def _of(problem: Problem, points: list[np.ndarray]) -> np.ndarray:
+    return np.array([runners.call_once(_sample, problem, point) for point in points])
+
+
+def _sample(problem: Problem, values: Array) -> jax.Array:
+    params = problem.layout.unravel(values)
+    if isinstance(problem, Objective):
+        return callbacks.forgiving(problem.nll)(params, *problem.arguments)[None]  # type: ignore[no-any-return]
+    assert isinstance(problem, Regression)
+    mean = callbacks.forgiving(problem.model)(params, problem.x)
+    deviance = problem.total(problem.likelihood.at(params).deviance(problem.observed, mean))
+    return jnp.r_[deviance, mean.ravel()[:: mean.size // _MOST_POINTS + 1]]

@@ -1,0 +1,44 @@
+"""Explains why a user's function cannot be traced: at which line, and what to write instead."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+import jax
+
+from jaxrig import _tracebacks
+from jaxrig._jaxpr import source
+
+_FAULTS = {
+    jax.errors.TracerBoolConversionError: (
+        "chooses by a traced value with Python's if, and, or, min or max. Use jnp.where, "
+        "jnp.minimum or jnp.maximum"
+    ),
+    (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError): (
+        "gives a traced value to NumPy, SciPy or math, which JAX cannot differentiate. Use "
+        "jax.numpy and jax.scipy, as in jnp.exp for np.exp"
+    ),
+}
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if fault := fault_of(error):
+            place = f", at {line}," if (line := users_line(error)) else ""
+            raise TypeError(f"{name}{place} {fault}.") from error
+        raise
+
+
+def fault_of(error: Exception) -> str | None:
+    """What the function did that JAX cannot trace, and the mend."""
+    faults = (fault for kinds, fault in _FAULTS.items() if isinstance(error, kinds))  # type: ignore[arg-type]
+    return next(faults, None)
+
+
+def users_line(error: Exception) -> source.Line | None:
+    frames = traceback.extract_tb(error.__traceback__)[::-1]
+    lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
+    return source.users_line(x for x in lines if _tracebacks.is_users(x.file))

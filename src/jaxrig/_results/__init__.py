@@ -1,0 +1,1 @@
+"""What `Fit`, `Bootstrap` and `Posterior` share: tables, figures, files and provenance."""

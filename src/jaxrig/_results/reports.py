@@ -1,0 +1,64 @@
+"""What results share in printing themselves and in `to_dict`, with the record of what made them."""
+
+import abc
+import html
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrig import _tables
+from jaxrig._inputs import key_order
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._parallel.inputs import PyTree
+
+_MOST_ROWS = 60
+
+
+class Report(abc.ABC):
+    """Prints as a table with notes beneath it, in terminals and in Jupyter."""
+
+    @abc.abstractmethod
+    def _report(self) -> tuple[_tables.Rows, list[str]]: ...
+
+    def _shortened(self) -> tuple[_tables.Rows, list[str]]:
+        rows, notes = self._report()
+        if (more := len(rows) - 1 - _MOST_ROWS) > 0:
+            notes = [f"{more:,} more rows are not shown.", *notes]
+        return rows[: _MOST_ROWS + 1], notes
+
+    def __repr__(self) -> str:
+        rows, notes = self._shortened()
+        return "\n".join([_tables.as_text(rows), *notes])
+
+    def _repr_html_(self) -> str:
+        rows, notes = self._shortened()
+        return _tables.as_html(rows) + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+def number(value: Any, error: Any = math.nan) -> str:
+    """With enough digits to show its error."""
+    value, error, digits = float(value), float(error), 6
+    if math.isfinite(value) and value and 0 < error < math.inf:
+        digits = min(17, max(digits, 3 + math.ceil(math.log10(abs(value)) - math.log10(error))))
+    return f"{value:.{digits}g}"
+
+
+def plain(tree: dict[str, PyTree]) -> dict[str, Any]:
+    """Lists and numbers that any JSON reader takes, with `None` for what is not finite."""
+
+    def convert(leaf: Any) -> Any:
+        array = np.asarray(leaf)
+        return np.ma.masked_array(array, ~np.isfinite(array)).tolist()
+
+    def is_custom(node: Any) -> bool:
+        return type(node) not in (dict, list, tuple, type(None))
+
+    def visit(node: Any) -> Any:
+        if is_numeric(node):
+            return convert(node)
+        leaves = jax.tree.leaves_with_path(node)
+        return {jax.tree_util.keystr(k, simple=True, separator="."): convert(x) for k, x in leaves}
+
+    return {name: key_order.map_leaves(visit, x, is_leaf=is_custom) for name, x in tree.items()}

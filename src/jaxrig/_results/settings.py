@@ -1,0 +1,41 @@
+"""The settings under which results are computed, and the record of them that each one keeps."""
+
+import contextlib
+import platform
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrig import _jax_internals
+from jaxrig._config.api import override, settings
+from jaxrig._errors import warn
+
+_PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
+
+
+def provenance() -> dict[str, Any]:
+    """The settings in effect now and the versions of the packages loaded, ready for JSON."""
+    now = settings().to_dict()
+    loaded = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
+    return {
+        "settings": now | {"xla_flags": dict(now["xla_flags"])},
+        "versions": {"python": platform.python_version(), **loaded},
+    }
+
+
+def as_before(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """What follows from a result has its precision, even outside the `override` that set it."""
+    return override(x64=provenance["settings"]["x64"])
+
+
+def allowing_nans() -> contextlib.AbstractContextManager[None]:
+    """A NaN is a status of a fit or a chain, and no error."""
+    return override(debug_nans=False, debug_infs=False)
+
+
+def warn_of_float32(work: str, harm: str) -> None:
+    if not _jax_internals.option("jax_enable_x64"):
+        warn(
+            f"{work} in float32 {harm}. For float64, call jaxrig.configure() first, or make the "
+            "call under jaxrig.override(x64=True)."
+        )
