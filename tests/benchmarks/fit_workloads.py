@@ -49,6 +49,47 @@ def rough_starts(count):
     return (ringing, t, ys, truths * random.lognormal(0, 0.2, truths.shape)), {"per_set": "p0"}
 
 
+def decay(p, t, xp=jnp):
+    return p[0] * xp.exp(-t / p[1]) + p[2]
+
+
+def decays(count):
+    random, t = np.random.default_rng(0), np.linspace(0, 10, 100)
+    truths = random.uniform([5, 1, 0], [15, 3, 1], (count, 3))
+    ys = random.normal(decay(truths.T[..., None], t, np), 0.2)
+    return (decay, t, ys, np.array([8, 1.5, 0.3])), {"sigma": 0.2}
+
+
+def lines(p, x, xp=jnp):
+    """Peaks on a sloping background."""
+    peaks = (p[i] * xp.exp(-0.5 * ((x - p[i + 1]) / p[i + 2]) ** 2) for i in range(2, len(p), 3))
+    return p[0] + p[1] * x + sum(peaks)
+
+
+def three_lines(count, number=3):
+    random, x = np.random.default_rng(0), np.linspace(0, number, 64 * number)
+    start = np.r_[2, 0.1, *(value for k in range(number) for value in (10, k + 0.5, 0.1))]
+    spread = np.r_[0.3, 0.05, [2, 0.03, 0.015] * number]
+    truths = start + spread * random.uniform(-1, 1, (count, len(start)))
+    return (lines, x, random.normal(lines(truths.T[..., None], x, np), 0.3), start), {"sigma": 0.3}
+
+
+def six_lines(count):
+    return three_lines(count, 6)
+
+
+def star(p, grid, xp=jnp):
+    distances = ((grid[0] - p[1]) / p[3]) ** 2 + ((grid[1] - p[2]) / p[4]) ** 2
+    return p[0] * xp.exp(-0.5 * distances) + p[5]
+
+
+def stars(count):
+    random, grid = np.random.default_rng(0), np.mgrid[:20, :20].astype(float)
+    truths = random.uniform([100, 8, 8, 1.5, 1.5, 5], [300, 11, 11, 2.5, 2.5, 15], (count, 6))
+    images = random.poisson(star(truths.T[..., None, None], grid, np))
+    return (star, grid, images, np.array([150, 9.5, 9.5, 2, 2, 10])), {"likelihood": "poisson"}
+
+
 def one_peak(points):
     x = np.linspace(-5, 5, points)
     y = np.random.default_rng(0).normal(peak([10, 0.5, 0.9, 1], x, np), 0.3)

@@ -17,7 +17,8 @@ from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.keys import is_key
 from jaxrig._compile.kernel.unroll import rough_size
 from jaxrig._compile.llvm import ffi
-from jaxrig._compile.llvm.launch import NativeProgram
+from jaxrig._compile.llvm.launch import NativeProgram, longest_unrolled
+from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.triton.launch import FusedKernel
@@ -135,13 +136,12 @@ class Llvm(_Generated):
         return self.native.program.listing()
 
     def estimate(self, count: int) -> Estimate:
-        return self.estimate_of(self.native, count)
+        return self.estimate_of(self.native.layouts, self.native.layouts.choose(count), count)
 
     @classmethod
-    def estimate_of(cls, native: NativeProgram, count: int) -> Estimate:
-        layout = native.layouts.choose(count)
+    def estimate_of(cls, layouts: Layouts, layout: Layout, count: int) -> Estimate:
         padding = max(1, layout.items / max(count, 1))
-        return Estimate(cls.compiling(native.layouts.size), padding * layout.ticks * 1.5e-10)
+        return Estimate(cls.compiling(layouts.size), padding * layout.ticks * 1.5e-10)
 
     @staticmethod
     def compiling(size: int) -> float:
@@ -196,7 +196,7 @@ def _attempt(program: Program, lowering: str) -> Backend | str:
 @executables.cached
 def rough_compiling(program: Program) -> float:
     """The seconds that `Llvm` would take, at a glance."""
-    return Llvm.compiling(rough_size(program.body))
+    return Llvm.compiling(longest_unrolled(program.body)[1])
 
 
 def obstacle(program: Program, lowering: str) -> str | None:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, no_effects
+from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
 
 from jaxrig import _jax_internals
 from jaxrig._jaxpr.cost import CHEAP, Cost, estimate, of_equation, size_in_bytes
 from jaxrig._jaxpr.fingerprint import Fingerprint
-from jaxrig._jaxpr.traversal import Array, prune, variables
+from jaxrig._jaxpr.traversal import Array, prune, split_loop_operands, variables, walk
+
+_LEAST_HOISTED_BYTES = 128  # of an array that repays being computed before a loop
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -125,7 +127,7 @@ def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
     """
     item, broadcast = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
     known, invariant, remaining = set(broadcast), [], []
-    for eqn in jaxpr.eqns:
+    for eqn in (part for whole in jaxpr.eqns for part in _hoist_from_loop(whole, known)):
         is_invariant = known.issuperset(variables(eqn.invars)) and not _is_pinned(eqn)
         if is_invariant:
             known.update(eqn.outvars)
@@ -141,6 +143,35 @@ def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
         jaxpr.replace(invars=inputs, outvars=computed, eqns=prologue_eqns, effects=no_effects),
         jaxpr.replace(invars=[*item, *passed, *computed], eqns=body_eqns),
     )
+
+
+def _hoist_from_loop(eqn: JaxprEqn, known: set[Var]) -> list[JaxprEqn]:
+    """The equations for what a `while` loop computes from known arrays alone, and then its own."""
+    if eqn.primitive.name != "while" or eqn.effects or eqn.params["body_jaxpr"].consts:
+        return [eqn]
+    closed, (test_consts, consts, start) = eqn.params["body_jaxpr"], split_loop_operands(eqn, eqn.invars)
+    body, outer = closed.jaxpr, dict(zip(closed.jaxpr.invars, consts, strict=False))
+    fixed = [x for x, atom in outer.items() if isinstance(atom, Var) and atom in known]
+    if not any(size_in_bytes(x.aval) >= _LEAST_HOISTED_BYTES for x in fixed):
+        return [eqn]
+    moving = [x for x in body.invars if x not in fixed]
+    before, inside = _hoist(body.replace(invars=[*moving, *fixed]), len(moving))
+    if not any(size_in_bytes(y.aval) >= _LEAST_HOISTED_BYTES for y in before.outvars):
+        return [eqn]
+    eqns: list[JaxprEqn] = []
+
+    def copy(inner: JaxprEqn, operands: list[Any]) -> list[Any]:
+        eqns.append(inner.replace(invars=operands, outvars=[Var(y.aval) for y in inner.outvars]))
+        return list(eqns[-1].outvars)
+
+    hoisted = walk(before, [outer[x] for x in before.invars], copy, literal=lambda atom: atom)
+    body = body.replace(invars=[*before.outvars, *body.invars], eqns=inside.eqns)
+    params = {
+        "body_jaxpr": body if isinstance(closed, Jaxpr) else closed.replace(jaxpr=body),
+        "body_nconsts": len(hoisted) + len(consts),
+    }
+    invars = [*test_consts, *hoisted, *consts, *start]
+    return [*eqns, eqn.replace(invars=invars, params=eqn.params | params)]
 
 
 def _is_pinned(eqn: JaxprEqn) -> bool:

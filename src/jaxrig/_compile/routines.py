@@ -11,19 +11,20 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
+from jaxrig._compile.kernel.unroll import without_collecting
 from jaxrig import _interrupts, _jax_internals, _versions
 from jaxrig._compile import backends, executables, lowering
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.unroll import rough_size
 from jaxrig._compile.llvm import rows as native_rows
-from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
+from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram, longest_unrolled
 from jaxrig._config import state
 from jaxrig._config.api import override
 from jaxrig._hardware import devices as hardware
@@ -38,12 +39,17 @@ from jaxrig._types import PyTree
 Call: TypeAlias = Callable[[np.ndarray], None]
 """Computes the rows at some indices, of arrays that were chosen beforehand."""
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_compact: set[Callable[..., Any]] = set()
+
 _SETTINGS = "compiler_tuning", "kernels"
 _CALLS = 1000  # that a routine is taken to get, when its running is weighed against compiling
-_CALLS_FOR_EACH_ROW = 100  # likewise, when it is bound to a batch
+_CALLS_FOR_EACH_ROW = 5  # that it is bound to
 _SECONDS_TO_DISPATCH = 3e-5  # one of XLA's programs
 _MOST_UNOPTIMISED_WORK = 30_000  # up to which Python takes most of such a call's time
 _MOST_WORK_BESIDE_AN_ACCELERATOR = 100_000  # which takes less time than a launch and a transfer
+_MOST_LAPACK_WORK = 64**3  # beyond which plain loops fall far behind LAPACK's blocked ones
 _LEAST_SECONDS_FOR_THREADS = 1e-3
 _LONGEST_PART = 0.02  # seconds, for which Ctrl-C may have to wait
 
@@ -61,6 +67,12 @@ def own_settings() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+def compact(fn: F) -> F:
+    """Mark a function that should compile soon, with loops over even its small axes."""
+    _compact.add(fn)
+    return fn
 
 
 class Routine(abc.ABC):
@@ -116,11 +128,18 @@ class Routine(abc.ABC):
 
 
 class _Native(Routine):
-    def __init__(self, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree]) -> None:
+    def __init__(
+        self, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], is_compact: bool
+    ) -> None:
         super().__init__(jaxpr, rebuild)
-        self._native = NativeProgram(jaxpr, 0)
-        self.estimate = backends.Llvm.estimate_of(self._native, 1)
+        self._native = NativeProgram(jaxpr, 0, is_compact=is_compact)
+        layouts = self._native.layouts
+        self.estimate = backends.Llvm.estimate_of(layouts, layouts.narrow, 1)
+        is_brief = _CALLS * self.seconds < self.estimate.compiling
+        self._layout = layouts.narrow if is_brief else layouts.along_data
+        self._has_vectors = bool(self._layout.vector_loops) and not is_compact
         self._kernels: dict[bool, NativeKernel] = {}
+        self._rows_so_far = 0
 
     @functools.cached_property
     def _can_work_in_place(self) -> bool:
@@ -141,12 +160,14 @@ class _Native(Routine):
         return native_rows.bind(self._kernel(count), given, results, count)
 
     def _kernel(self, count: int) -> NativeKernel:
-        """Optimising changes no result. Scalar code compiles three times as fast without it."""
-        layout = self._native.layouts.along_data
-        repays = _CALLS_FOR_EACH_ROW * count * self.seconds > self.estimate.compiling
-        is_optimised = repays or bool(layout.vector_loops) or True in self._kernels
+        """Scalar code is optimised only once its use repays that. It changes no result."""
+        self._rows_so_far += count
+        repays = _CALLS_FOR_EACH_ROW * self._rows_so_far * self.seconds > self.estimate.compiling
+        is_optimised = repays or self._has_vectors
         if is_optimised not in self._kernels:
-            self._kernels[is_optimised] = NativeKernel(self._native.program, layout, is_optimised)
+            self._kernels[is_optimised] = NativeKernel(
+                self._native.program, self._layout, is_optimised
+            )
         return self._kernels[is_optimised]
 
 
@@ -229,15 +250,17 @@ def _compile(
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype, True), weak_type=is_weak)
         for shape, dtype, is_weak, _ in kinds
     ]
-    with own_settings():
+    with own_settings(), without_collecting():
         jaxpr = jax.make_jaxpr(flat_call)(*types)
         cost = costs.estimate(jaxpr.jaxpr)
-        if all(kind[-1] for kind in kinds) and (native := _native(jaxpr, rebuild, cost)):
+        if all(kind[-1] for kind in kinds) and (native := _native(fn, jaxpr, rebuild, cost)):
             return native
     return _InXla(jaxpr, rebuild, cost)
 
 
-def _native(jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost) -> _Native | None:
+def _native(
+    fn: Any, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost
+) -> _Native | None:
     """The native routine, unless there can be none, or XLA's is likely to cost less in all."""
     is_required = "jaxrig_kernel" in cost.primitives and state.current("kernels") != "auto"
     is_on_accelerator = hardware.is_accelerator(hardware.default_devices()[0])
@@ -245,12 +268,14 @@ def _native(jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost) -> _
         return None
     if is_on_accelerator and cost.work > _MOST_WORK_BESIDE_AN_ACCELERATOR:
         return None
+    if cost.lapack_work > _MOST_LAPACK_WORK:
+        return None
     each = _SECONDS_TO_DISPATCH + backends.Xla.seconds(cost, 1)
     xlas = backends.Xla.compiling(cost) + _CALLS * each
-    if backends.Llvm.compiling(rough_size(jaxpr.jaxpr)) > xlas:
+    if fn not in _compact and backends.Llvm.compiling(longest_unrolled(jaxpr.jaxpr)[1]) > xlas:
         return None
     try:
-        native = _Native(jaxpr, rebuild)
+        native = _Native(jaxpr, rebuild, fn in _compact)
     except Unsupported:
         return None
     return native if native.estimate.total(_CALLS) <= xlas else None

@@ -5,6 +5,7 @@ Its loops change one state, which each step replaces by `update`.
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +19,8 @@ from jaxrig._inputs import key_order
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._types import PyTree
 
+_MOST_FOR_NUMPY = 2**17  # elements, beyond which its temporary arrays cost more than compiling
+
 T = TypeVar("T")
 Caller: TypeAlias = Callable[..., Any]
 """A `Runner` or `call_once`, for a method that has no loop."""
@@ -27,6 +30,16 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def __call__(self, fn: Callable[..., T], *args: PyTree) -> T:
         """`fn(*args)`. Equal functions share their code, so `fn` must close over nothing."""
+
+    def also_numpy(self, fn: Callable[..., T], *args: PyTree) -> T:
+        """`fn(*args)` for a function that takes NumPy's arrays too, and need not be compiled."""
+        return fn(*args)
+
+    @abc.abstractmethod
+    def with_fallback(
+        self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
+    ) -> T:
+        """`sure(*args)`. `quick(*args)` gives a result and whether it may differ from that."""
 
     @abc.abstractmethod
     def new_state(self, first: T) -> T:
@@ -46,6 +59,11 @@ class Traced(Runner):
 
     def __call__(self, fn: Callable[..., T], *args: PyTree) -> T:
         return fn(*args)
+
+    def with_fallback(
+        self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
+    ) -> T:
+        return sure(*args)
 
     def new_state(self, first: T) -> T:
         return first
@@ -70,11 +88,26 @@ class OnHost(Runner):
         self._calls: list[Call] = []
 
     def __call__(self, fn: Callable[..., T], *args: PyTree) -> T:
-        leaves, structure = jax.tree.flatten(args)
-        routine = routines.of(fn, structure, leaves)
-        results = routine.new_results(self._count)
-        self._make(routine.bind(leaves, results, self._count))
-        return routine.rebuild(results)  # type: ignore[no-any-return]
+        call, found = self._bind(fn, args)
+        self._make(call)
+        return found
+
+    def also_numpy(self, fn: Callable[..., T], *args: PyTree) -> T:
+        arrays = [x for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
+        if any(isinstance(x, Batched) or x.size > _MOST_FOR_NUMPY for x in arrays):
+            return self(fn, *args)
+        with np.errstate(all="ignore"):
+            return fn(*args)
+
+    def with_fallback(
+        self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
+    ) -> T:
+        """`sure` is compiled only if a row needs it."""
+        found, is_doubtful = self(quick, *args)
+        redo = functools.cache(lambda: self._bind(sure, args, jax.tree.leaves(found))[0])
+        doubts = np.asarray(is_doubtful)
+        self._make(lambda rows: len(some := rows[doubts[rows]]) and redo()(some))  # type: ignore[arg-type]
+        return found
 
     def by_row(self, fn: Callable[..., T], *args: PyTree) -> T:
         """`fn(*args)` for a function that is not to be traced, such as one that calls `map`."""
@@ -124,6 +157,14 @@ class OnHost(Runner):
         self._make(repeat)
         return state
 
+    def _bind(
+        self, fn: Callable[..., T], args: PyTree, results: list[Batched] | None = None
+    ) -> tuple[Call, T]:
+        leaves, structure = jax.tree.flatten(args)
+        routine = routines.of(fn, structure, leaves)
+        results = results or routine.new_results(self._count)
+        return routine.bind(leaves, results, self._count), routine.rebuild(results)
+
     def _make(self, call: Call) -> None:
         self._calls.append(call)
         if len(self._rows):
@@ -138,9 +179,13 @@ def can_use_host() -> bool:
     return not (_jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"))
 
 
-def call_once(fn: Callable[..., T], *args: PyTree) -> T:
-    """`fn(*args)`, as a routine with NumPy's arrays as its results if it can be one."""
+def run_once(method: Callable[..., T], *args: PyTree) -> T:
+    """`method(runner, *args)` for one item: on the host if it can be, with NumPy's results."""
     if not can_use_host():
         with routines.own_settings():
-            return fn(*args)
-    return key_order.map_leaves(lambda x: routines.row_of(x, 0), OnHost()(fn, *args))  # type: ignore[no-any-return]
+            return method(TRACED, *args)
+    return key_order.map_leaves(lambda x: routines.row_of(x, 0), method(OnHost(), *args))  # type: ignore[no-any-return]
+
+
+def call_once(fn: Callable[..., T], *args: PyTree) -> T:
+    return run_once(lambda run: run(fn, *args))  # type: ignore[no-any-return]

@@ -43,9 +43,13 @@ def apply(names: Collection[str], change: Change) -> None:
         logger.info("%s = %r (%s)", name, choice.value, choice.source)
 
 
+def values() -> dict[str, Any]:
+    """Of all settings. It starts no backend."""
+    return {name: _read(name) for name in DECLARATIONS}
+
+
 def settings() -> Settings:
-    """Starts no backend."""
-    found = {name: _read(name) for name in DECLARATIONS}
+    found = values()
     return Settings(**found, _sources={name: _source(name, found[name]) for name in found})
 
 

@@ -36,8 +36,9 @@ from jaxrig._parallel.inputs import Array, PyTree
 _SOLVER_SCOPE = f"{revisions.SCOPE}solver_4"
 
 LEAST_LEAN_FITS = 256  # in a `map`; fewer gain less than they could lose in compiling both solvers
-LEAST_FUSED_FITS = 2048
-_LEAST_LEAN_WORK = 10**7  # in products of a step for all sets, on the host
+LEAST_FUSED_FITS = 256  # fewer take about as long on the host, whose routines serve each fit later
+_LEAST_FUSED_REFITS = 4096  # of a fit whose routines are there already
+_LEAST_LEAN_WORK = 10**6  # in products of a step, for one fit on the host
 _MOST_ROWS_ON_HOST = 2048  # at once, so that their state stays in the cache
 
 OwnFields = Callable[..., Fields]
@@ -52,7 +53,7 @@ def estimates(batch: Batch) -> Estimate:
     if not runners.can_use_host():
         with routines.own_settings():
             return _by_whole_solver(batch.shared)
-    return _on_host(batch.shared, {}, 1, _repays_lean(batch.shared, 1), only_row=True)
+    return _on_host(batch.shared, {}, 1, _repays_lean(batch.shared), only_row=True)
 
 
 def fit_each(
@@ -69,8 +70,8 @@ def fit_each(
         return job.map(_by_both if can_be_lean else _by_whole_solver, xs)
 
     may_use_host = not (chosen.spans_cluster or chosen.backend or chosen.lowering)
-    if may_use_host and _suits_host(problem, count, chosen):
-        return job.on_host(xs, np.arange(count), _repays_lean(problem, count))
+    if may_use_host and _suits_host(count, own_fields is not as_given, chosen):
+        return job.on_host(xs, np.arange(count), _repays_lean(problem))
     if own_fields is not as_given and not chosen.max_memory:  # a sampler spoils the fusing of a fit
         size = batches.SLICE_BYTES // (math.prod(problem.y.shape) * problem.start.itemsize)  # type: ignore[attr-defined]
         if min(count, size) >= LEAST_LEAN_FITS:
@@ -96,28 +97,28 @@ def _whole(estimate: Estimate) -> Estimate:
     return estimate
 
 
-def _suits_host(problem: Problem, count: int, options: map_options.Options) -> bool:
+def _suits_host(count: int, are_refits: bool, options: map_options.Options) -> bool:
     """Under `deterministic`, a result must not depend on whether `devices` was given."""
     if options.batch_size or options.devices or state.current("deterministic"):
         return False
-    if hardware.is_accelerator(hardware.default_devices()[0]):
-        return count < LEAST_LEAN_FITS
-    return count < LEAST_FUSED_FITS
+    is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
+    return count < (_LEAST_FUSED_REFITS if are_refits and is_on_cpu else LEAST_FUSED_FITS)
 
 
-def _repays_lean(problem: Problem, count: int) -> bool:
+def _repays_lean(problem: Problem) -> bool:
     if not (isinstance(problem, Regression) and problem.can_be_lean):
         return False
     products = math.prod(problem.data_layout.shape) * (len(problem.layout.free) + 1) ** 2
-    return count * products >= _LEAST_LEAN_WORK or products >= _LEAST_LEAN_WORK / 10
+    return products >= _LEAST_LEAN_WORK
 
 
 def _on_host(
     shared: Problem, own: Fields, count: int, is_lean: bool, only_row: bool = False
 ) -> Estimate:
     run, problem = batches.on_host(shared.lean() if is_lean else shared, own, count)
-    rows, is_final = problem.estimate(run, reviews=not is_lean)
-    found: Estimate = jax.tree.map(lambda x: np.asarray(x)[0, ...] if only_row else np.asarray(x), rows)
+    batched, is_final = problem.estimate(run, reviews=not is_lean)
+    index = (0, ...) if only_row else ...
+    found: Estimate = jax.tree.map(lambda x: np.asarray(x)[index], batched)
     if not is_lean or is_final.all():
         return found
     rows = np.flatnonzero(~is_final)

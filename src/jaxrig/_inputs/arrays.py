@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig import _jax_internals
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import memory
 from jaxrig._inputs import lazy, masks
@@ -25,6 +26,8 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 def is_numeric(x: Any) -> bool:
     """Whether it is a number, or an array of any library."""
+    if type(x) is np.ndarray:
+        return True
     if isinstance(x, str | bytes | type):  # NumPy's strings and types have an `__array__`
         return False
     return isinstance(x, (jax.Array, *_NUMBERS)) or hasattr(x, "__array__")
@@ -40,7 +43,7 @@ def is_sparse(x: Any) -> bool:
 
 
 def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def library(*values: Any) -> Any:
@@ -189,6 +192,15 @@ def unrolled(numbers: Any, name: str) -> Any:
     return numbers.start + numbers.step * np.arange(count)
 
 
+def _key_of(seed: Any) -> Array:
+    """`jax.random.key`, which would have XLA compile a program for its two words."""
+    is_default = _jax_internals.option("jax_default_prng_impl") == "threefry2x32"
+    is_plain = isinstance(seed, int | np.integer) and 0 <= seed < 2**31
+    if not (is_default and is_plain) or _jax_internals.option("jax_random_seed_offset"):
+        return jax.random.key(seed)
+    return jax.random.wrap_key_data(jax.device_put(np.array([0, seed], np.uint32)))
+
+
 def as_key(key: Any) -> Array:
     """Read an int seed, or a single JAX key of either style."""
     shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", type(key))
@@ -196,7 +208,7 @@ def as_key(key: Any) -> Array:
         if shape == ():
             return key
     elif shape == () and np.issubdtype(dtype, np.integer):
-        return jax.random.key(key)
+        return _key_of(key)
     elif shape == (2,) and dtype == np.uint32:  # from jax.random.PRNGKey
         return key
     raise TypeError(

@@ -45,11 +45,15 @@ def restore(tree: Tree, order: KeyOrder) -> Tree:
 
 def map_leaves(fn: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: IsLeaf = None) -> Any:
     """`jax.tree.map`, keeping the order of the first tree's dicts."""
+    if type(tree) is np.ndarray:
+        return fn(tree, *rest)
     return restore(jax.tree.map(fn, tree, *rest, is_leaf=is_leaf), of(tree))
 
 
 def map_with_paths(fn: Callable[[Any, Any], Any], tree: PyTree, is_leaf: IsLeaf = None) -> PyTree:
     """`jax.tree.map_with_path`, keeping the order of the dicts."""
+    if type(tree) is np.ndarray:
+        return fn((), tree)
     return restore(jax.tree.map_with_path(fn, tree, is_leaf=is_leaf), of(tree))
 
 

@@ -39,6 +39,11 @@ class Computation:
     def cost(self) -> Cost:
         return estimate(self.jaxpr)
 
+    @functools.cached_property
+    def derived(self) -> dict[Any, Any]:
+        """What its users have worked out from it, for as long as its trace is kept."""
+        return {}
+
 
 @functools.partial(
     jax.tree_util.register_dataclass,
@@ -103,7 +108,7 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
     """Trace `fn(*args)` as it is now. A `jax.ShapeDtypeStruct` may stand for an array."""
     structure: Any
     leaves, structure = jax.tree.flatten(args)
-    types = {i: type_of(x) for i, x in enumerate(leaves) if _is_array(x)}
+    types = {i: _type(x) for i, x in enumerate(leaves) if _is_array(x)}
     static, order = [None if i in types else x for i, x in enumerate(leaves)], key_order.of(args)
     results = []
 
@@ -153,8 +158,18 @@ def captured_flags(tree: PyTree) -> list[bool]:
     return [_is_frozen(node) for node in _with_frozen(tree) for _ in numeric_leaves(node)]
 
 
+def _type(leaf: Any) -> Any:
+    is_plain = isinstance(leaf, jax.ShapeDtypeStruct) and jax.sharding.get_abstract_mesh().empty
+    return _type_of_struct(leaf, _jax_internals.trace_context()) if is_plain else type_of(leaf)
+
+
+@functools.lru_cache(256)
+def _type_of_struct(struct: jax.ShapeDtypeStruct, context: Any) -> Any:
+    return type_of(struct)
+
+
 def _is_array(leaf: Any) -> bool:
-    return is_numeric(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    return isinstance(leaf, jax.ShapeDtypeStruct) or is_numeric(leaf)
 
 
 def _is_frozen(node: Any) -> bool:
@@ -171,7 +186,7 @@ def _freeze_again(fn: Callable[..., PyTree], args: tuple[PyTree, ...], x64: bool
 
 
 def _as_example(leaf: Any) -> Any:
-    if not is_numeric(leaf):
+    if isinstance(leaf, jax.ShapeDtypeStruct) or not is_numeric(leaf):
         return leaf
     aval = type_of(leaf)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)

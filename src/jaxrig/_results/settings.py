@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config.api import override, settings
+from jaxrig._config import applying
+from jaxrig._config.api import override
 from jaxrig._errors import warn
 
 _PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
@@ -15,7 +16,7 @@ _PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
 
 def provenance() -> dict[str, Any]:
     """The settings in effect now and the versions of the packages loaded, ready for JSON."""
-    now = settings().to_dict()
+    now = applying.values()
     loaded = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
     return {
         "settings": now | {"xla_flags": dict(now["xla_flags"])},

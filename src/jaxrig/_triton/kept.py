@@ -5,7 +5,6 @@ import dataclasses
 import json
 import sys
 from typing import Any
-from unittest import mock
 
 from jaxrig._config import cache
 
@@ -27,5 +26,7 @@ def between_runs() -> contextlib.AbstractContextManager[Any]:
         fields = dataclasses.asdict(result) | {"ttgir": "", "llir": ""}  # those only serve dumps
         cache.write_entry(key, json.dumps(fields).encode())
         return result
+
+    from unittest import mock  # which takes a sixth of jaxrig's time to import
 
     return mock.patch.object(library, "compile_ttir_inplace", compile_once)

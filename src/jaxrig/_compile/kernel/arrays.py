@@ -1,5 +1,6 @@
 """An array as a grid of nodes: small axes are unrolled, and long ones are a formula's indices."""
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +19,9 @@ Index: TypeAlias = int | Node
 LONGEST_UNROLLED = 16
 LONGEST_VECTOR = 2**30  # so that every index is an int32
 _MOST_CELLS = 4096
+
+longest_unrolled = contextvars.ContextVar("longest_unrolled", default=LONGEST_UNROLLED)
+"""The longest small axis, in the program that is being made."""
 
 
 class Unrolled:
@@ -72,14 +76,15 @@ class Unrolled:
         )
 
 
-@functools.lru_cache(1024)
 def long_axes(shape: Shape) -> Shape:
-    return tuple(axis for axis, size in enumerate(shape) if size > LONGEST_UNROLLED)
+    longest = longest_unrolled.get()
+    return tuple([axis for axis, size in enumerate(shape) if size > longest])
 
 
 def short(shape: Shape) -> Shape:
     """The shape of an array's cells."""
-    sizes = tuple([1 if size > LONGEST_UNROLLED else size for size in shape])
+    longest = longest_unrolled.get()
+    sizes = tuple([1 if size > longest else size for size in shape])
     if math.prod(sizes) > _MOST_CELLS:
         raise Unsupported(f"an array of shape {shape}, which is too large to unroll")
     return sizes

@@ -9,12 +9,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxrig._compile.kernel import formulas, keys
 from jaxrig._compile.kernel.arrays import (
-    LONGEST_UNROLLED,
     Unrolled,
     broadcast,
     by_word,
     each,
     long_axes,
+    longest_unrolled,
     short,
     tabulate,
 )
@@ -76,7 +76,7 @@ class ControlFlow:
             nexts = self._step_of_while(eqn, test_consts, body_consts, state)
             loop.nexts[goes_on] = test(nexts)
         finals = self._loops.leave(loop, state, nexts)
-        steps = count_steps(loop, LONGEST_UNROLLED)
+        steps = count_steps(loop, longest_unrolled.get())
         if steps is None or not self._repays_unrolling(eqn.params["body_jaxpr"], steps):
             return finals
         for _ in range(steps):
@@ -119,7 +119,7 @@ class ControlFlow:
             buffers = by_word(lambda node: graph.after(loop, "stacked", node, position), row)
 
             def at_step(i: Any, buffer: Node) -> Node:
-                if steps > LONGEST_UNROLLED:
+                if steps > longest_unrolled.get():
                     return self._nests.as_cell(buffer, (steps, *row.extents))
                 iotas = [graph.iota(size, k) for k, size in enumerate(row.extents)]
                 whole = self._nests.as_cell(buffer, (steps, *row.extents))
@@ -169,7 +169,7 @@ class ControlFlow:
         return cost.estimate(branch.jaxpr).work > _LEAST_SKIPPED_WORK
 
     def _repays_unrolling(self, body: Any, steps: int) -> bool:
-        if not 2 <= steps <= LONGEST_UNROLLED:
+        if not 2 <= steps <= longest_unrolled.get():
             return steps < 2
         if self._nests.has_buffers and any(long_axes(y.shape) for y in body.out_avals):
             return False

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrig._compile.kernel import arrays
@@ -18,8 +19,10 @@ from jaxrig._compile.kernel.arrays import (
     tabulate,
     unravel,
 )
-from jaxrig._compile.kernel.graph import Node
+from jaxrig._compile.kernel.graph import Node, Write
 from jaxrig._compile.kernel.nests import Nests
+
+_MOST_SELECTED_PARTS = 5
 
 Source = Callable[[Unrolled, list[Index]], Node]
 """From an operand and an index into the result, to the element there."""
@@ -90,6 +93,9 @@ def _unstack(nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
 def _joined(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) -> Unrolled:
     parts = [x for x in parts if x.shape[axis]]
     starts = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
+    if nests.has_buffers and axis in long_axes(shape) and len(parts) > _MOST_SELECTED_PARTS:
+        if parts[0].at([0] * len(shape)).op != "key":
+            return _assembled(nests, dict(zip(starts, parts, strict=False)), axis, shape)
 
     def element(index: list[Index]) -> Node:
         i, chosen = index[axis], list[Node]()
@@ -102,6 +108,28 @@ def _joined(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) ->
         return chosen[-1]
 
     return tabulate(nests.graph, element, shape)
+
+
+def _assembled(nests: Nests, parts: dict[int, Unrolled], axis: int, shape: Shape) -> Unrolled:
+    """Write each part at its start along a long axis. A formula would compute all for each element."""
+    graph, long = nests.graph, long_axes(shape)
+    extents = tuple(shape[a] for a in long)
+    steps = dict(zip(long, arrays.strides(extents), strict=True))
+
+    def writes(x: Unrolled, start: int, place: list[Index]) -> Iterator[Write]:
+        for k, a in enumerate(x.long_axes):
+            place[a] = graph.iota(x.shape[a], k)
+        for i in range(1 if axis in x.long_axes else x.shape[axis]):
+            cell = x.at(place if axis in x.long_axes else [*place[:axis], i, *place[axis + 1 :]])
+            source = nests.as_buffer(cell, x.extents) if cell.length else cell
+            corner, always = graph.index((start + i) * steps[axis]), graph.constant(True)
+            yield Write(corner, source, always, x.extents, tuple(steps[a] for a in x.long_axes))
+
+    cells = np.empty(arrays.short(shape), object)
+    for place in np.ndindex(cells.shape):
+        found = [write for start, x in parts.items() for write in writes(x, start, list(place))]
+        cells[place] = nests.assemble(found, extents)
+    return Unrolled(shape, cells)
 
 
 def _concatenate(nests: Nests, eqn: JaxprEqn, *parts: Unrolled) -> list[Unrolled]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrig._compile.kernel import bounds
 from jaxrig._compile.kernel.arrays import Cells, Shape, Unrolled, by_word, ravel
 from jaxrig._compile.kernel.costs import weight
-from jaxrig._compile.kernel.graph import BUFFERS, Graph, Loop, Node, Unsupported
+from jaxrig._compile.kernel.graph import BUFFERS, Graph, Loop, Node, Unsupported, Write
 
 _IN_PARALLEL = ("add", "max", "min")
 _MOST_PLAIN_TERMS = {"float32": 128, "float64": 2**14}
@@ -65,6 +65,15 @@ class Nests:
         """A new buffer of a cell's elements."""
         loops = self._nest(cell, extents)
         return self._stack(loops, self._element(cell, loops, range(len(loops))))
+
+    def assemble(self, writes: list[Write], extents: Shape) -> Node:
+        """The cell of a new buffer that these writes fill, in a loop of one step."""
+        graph, sources = self.graph, [write.source for write in writes]
+        scope = max((x.scope for x in sources), key=lambda loop: loop.depth)
+        loop = Loop(scope, 1, stage=max(x.stage for x in sources))
+        buffer = graph.carry(loop, graph.constant(0, sources[0].dtype), math.prod(extents))
+        loop.writes[buffer] = writes
+        return self.as_cell(graph.after(loop, "final", buffer), extents)
 
     def as_buffer(self, cell: Node, extents: Shape) -> Node:
         """A buffer of a cell's elements, which is a new one only if it must be."""

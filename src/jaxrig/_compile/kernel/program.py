@@ -10,7 +10,7 @@ from jaxrig._compile.kernel.graph import Graph, Loop, Node
 
 T = TypeVar("T")
 
-_GUESSED_STEPS, _MANY_STEPS = 32, 1024  # of a while loop, of which nothing is known
+GUESSED_STEPS, _MANY_STEPS = 32, 1024  # of a while loop, of which nothing is known
 
 
 class KernelProgram:
@@ -119,7 +119,7 @@ class KernelProgram:
         """The carries of all loops."""
         return [node for node in self.nodes if node.op == "carry"]
 
-    def work(self, nodes: Iterable[Node], guessed_steps: int = _GUESSED_STEPS) -> float:
+    def work(self, nodes: Iterable[Node], guessed_steps: int = GUESSED_STEPS) -> float:
         """How many elements these nodes compute for an item, given a while loop's steps."""
         return sum(repeats(node.scope, guessed_steps) * width(node) for node in nodes)
 
@@ -164,7 +164,7 @@ def in_order(results: Iterable[Node]) -> list[Node]:
     return sorted(_reach(results, _depends_on), key=lambda x: x.number)
 
 
-def repeats(scope: Loop, guessed_steps: int = _GUESSED_STEPS) -> int:
+def repeats(scope: Loop, guessed_steps: int = GUESSED_STEPS) -> int:
     """How often a loop's body runs for an item, given a while loop's steps."""
     count = 1
     while scope.parent:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED, Cells, Unrolled, cellwise, tabulate
+from jaxrig._compile.kernel.arrays import Cells, Unrolled, cellwise, longest_unrolled, tabulate
 from jaxrig._compile.kernel.formulas import total_order
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests
@@ -105,7 +105,7 @@ def _ormqr(
 
 
 def _check_tall(matrix: Unrolled) -> None:
-    if len(matrix.shape) != 2 or matrix.shape[1] > LONGEST_UNROLLED:
+    if len(matrix.shape) != 2 or matrix.shape[1] > longest_unrolled.get():
         raise Unsupported(f"an array of shape {matrix.shape}")
 
 

@@ -1,9 +1,11 @@
 """The pass itself: it walks a jaxpr, and finds a rule for each equation."""
 
 import collections
+import contextlib
 import functools
+import gc
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from jaxrig._compile.kernel.arrays import (
     Unrolled,
     each,
     long_axes,
+    longest_unrolled,
 )
 from jaxrig._compile.kernel.control import ControlFlow
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
@@ -44,6 +47,7 @@ def unroll(
     *,
     is_serial: bool,
     has_buffers: bool = False,
+    longest: int = LONGEST_UNROLLED,
 ) -> KernelProgram:
     """The kernel program of a jaxpr that takes an item's leaves first.
 
@@ -54,14 +58,37 @@ def unroll(
         is_serial: whether to go along a long axis in a loop wherever that is possible.
         has_buffers: whether an item has memory that is cheap to index. Then no vector is left but
             in a buffer, and arrays may have any number of long axes.
+        longest: the longest axis to unroll. Loops compile sooner, and run more slowly.
 
     Raises:
         Unsupported: with the operation that stands in the way, and the user's line.
     """
-    unroller = _Unroller(
-        native,
-        Nests(Graph(fuses="multiply_add" in native), is_serial=is_serial, has_buffers=has_buffers),
+    nests = Nests(
+        Graph(fuses="multiply_add" in native), is_serial=is_serial, has_buffers=has_buffers
     )
+    token = longest_unrolled.set(longest)
+    try:
+        with without_collecting():
+            return _unroll(jaxpr, num_item_leaves, _Unroller(native, nests), is_serial)
+    finally:
+        longest_unrolled.reset(token)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Most of what a compiler makes stays in use, so the garbage collector would only search in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _unroll(
+    jaxpr: Jaxpr, num_item_leaves: int, unroller: "_Unroller", is_serial: bool
+) -> KernelProgram:
     inputs = [unroller.input(place, var.aval) for place, var in enumerate(jaxpr.invars)]
     types: list[Any] = [var.aval for var in jaxpr.outvars]
     typed = zip(unroller.run(jaxpr, inputs), types, strict=True)
@@ -77,7 +104,7 @@ def unroll(
     return program
 
 
-def rough_size(jaxpr: Jaxpr) -> int:
+def rough_size(jaxpr: Jaxpr, longest: int = LONGEST_UNROLLED) -> int:
     """About how many operations its kernel program would have, without making that."""
     size = 0
     for eqn in equations(jaxpr):
@@ -85,11 +112,11 @@ def rough_size(jaxpr: Jaxpr) -> int:
         if name in moves.RULES or name in CALLS or name in indexing.RULES or not avals:
             continue
         *shapes, result = (
-            [n for n in getattr(x, "shape", ()) if n <= LONGEST_UNROLLED] for x in avals
+            [n for n in getattr(x, "shape", ()) if n <= longest] for x in avals
         )
         if name == "dot_general":
             sizes = (avals[0].shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
-            size += math.prod(result) * math.prod(n for n in sizes if n <= LONGEST_UNROLLED)
+            size += math.prod(result) * math.prod(n for n in sizes if n <= longest)
         elif name in linalg.RULES:
             size += math.prod(shapes[-1]) * max(shapes[0], default=1)
         else:
@@ -231,7 +258,7 @@ def _check_type(aval: Any) -> None:
     dtype = getattr(aval, "dtype", None)
     if not isinstance(aval, jax.core.ShapedArray):
         raise Unsupported("a value that is not an array, such as a mutable reference")
-    if not (keys.is_default(dtype) or dtype in _DTYPES):
+    if not (dtype in _DTYPES or keys.is_default(dtype)):
         raise Unsupported(f"values of type {dtype}")
     if math.prod(aval.shape) > LONGEST_VECTOR:
         raise Unsupported(f"an array of over {LONGEST_VECTOR:,} elements")

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import Jaxpr
 
+from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._compile.kernel.graph import Unsupported
-from jaxrig._compile.kernel.program import KernelProgram
-from jaxrig._compile.kernel.unroll import unroll
+from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram
+from jaxrig._compile.kernel.unroll import rough_size, unroll
 from jaxrig._compile.llvm import items, machine, operations
 from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._hardware import host_arrays
@@ -18,6 +19,9 @@ _SIGNATURE = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32
 )
 STOPPED_CLOCK = np.zeros(1, np.int32)
+_LONGEST_IF_COMPACT = 2  # a random key has two words
+_LONGEST_IF_LARGE, _LARGE = 8, 2000
+_STEPS_IF_COMPACT = 2  # such code is jaxrig's own, whose while loops are short
 
 
 class NativeKernel:
@@ -73,13 +77,20 @@ class NativeKernel:
 class NativeProgram:
     """The kernels of a jaxpr that takes an item's leaves first. It may raise `Unsupported`."""
 
-    def __init__(self, jaxpr: Jaxpr, num_item_leaves: int) -> None:
+    def __init__(self, jaxpr: Jaxpr, num_item_leaves: int, *, is_compact: bool = False) -> None:
         if not machine.is_supported():
             raise Unsupported("anything for this processor, which is neither x86-64 nor AArch64")
+        longest = _LONGEST_IF_COMPACT if is_compact else longest_unrolled(jaxpr)[0]
         self.program = unroll(
-            jaxpr, num_item_leaves, operations.NAMES, is_serial=True, has_buffers=True
+            jaxpr,
+            num_item_leaves,
+            operations.NAMES,
+            is_serial=True,
+            has_buffers=True,
+            longest=longest,
         )
-        self.layouts = Layouts(self.program, machine.host().register_bytes)
+        steps = _STEPS_IF_COMPACT if is_compact else GUESSED_STEPS
+        self.layouts = Layouts(self.program, machine.host().register_bytes, steps)
         self._kernels: dict[Layout, NativeKernel] = {}
 
     def kernel(self, batch_size: int) -> NativeKernel:
@@ -87,6 +98,17 @@ class NativeProgram:
         if (layout := self.layouts.choose(batch_size)) not in self._kernels:
             self._kernels[layout] = NativeKernel(self.program, layout)
         return self._kernels[layout]
+
+
+def longest_unrolled(jaxpr: Jaxpr) -> tuple[int, int]:
+    """The longest axis to unroll, and about how many operations that gives.
+
+    A large program loops over its middling axes too, if that at least halves it.
+    """
+    if (size := rough_size(jaxpr)) > _LARGE:
+        if 2 * (smaller := rough_size(jaxpr, _LONGEST_IF_LARGE)) < size:
+            return _LONGEST_IF_LARGE, smaller
+    return LONGEST_UNROLLED, size
 
 
 def address_of(array: np.ndarray) -> int:

@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterable, Sequence
 from jaxrig._compile.kernel.costs import weight
 from jaxrig._compile.kernel.functions import FUNCTIONS
 from jaxrig._compile.kernel.graph import Loop, Node
-from jaxrig._compile.kernel.program import KernelProgram, repeats
+from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram, repeats
 from jaxrig._compile.llvm.lifetimes import Lifetimes
 
 _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
 _MOST_INLINED = 12
-_LARGE_PROGRAM = 700  # in the weights of its operations
+_LARGE_PROGRAM, _HUGE_PROGRAM = 700, 1500  # in the weights of its operations
 _BUSY = 10  # independent operations that a core can have under way
 _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
@@ -56,10 +56,12 @@ class Layout:
 class Layouts:
     """The two ways to lay out a program, on a processor whose registers have this many bytes."""
 
-    def __init__(self, program: KernelProgram, register_bytes: int) -> None:
+    def __init__(
+        self, program: KernelProgram, register_bytes: int, guessed_steps: int = GUESSED_STEPS
+    ) -> None:
         self._program = program
         self._per_register = register_bytes // program.float_bytes
-        self._ticks = {x: repeats(x.scope) * weight(x) for x in program.nodes}
+        self._ticks = {x: repeats(x.scope, guessed_steps) * weight(x) for x in program.nodes}
         self._bytes = _live_bytes(program)
         functions = [x for x in program.nodes if x.op in FUNCTIONS]
         functions.sort(key=self._ticks.__getitem__, reverse=True)
@@ -107,6 +109,14 @@ class Layouts:
 
     @functools.cached_property
     def along_data(self) -> Layout:
+        return self._along_data(_MOST_LANES)
+
+    @functools.cached_property
+    def narrow(self) -> Layout:
+        """Along the data with vectors of one register, which compiles soonest."""
+        return self._along_data(self._per_register)
+
+    def _along_data(self, most_lanes: int) -> Layout:
         program = self._program
         found = [
             x
@@ -116,7 +126,7 @@ class Layouts:
         ]
         inside = [x for loop in found for x in program.within(loop)]
         shortest = min((loop.steps or 0 for loop in found), default=_MOST_LANES)
-        width = self._width(inside)
+        width = min(self._width(inside), most_lanes)
         while width > 2 and (
             width > shortest or (width > self._per_register and 4 * width > shortest)
         ):
@@ -147,7 +157,8 @@ class Layouts:
             ticks[x.scope] += self._ticks[x]
         at_once = sum(ticks[x] * sizes[x] / longest[x] for x in sizes) / (ticks.total() or 1)
         is_large = sizes.total() > _LARGE_PROGRAM
-        registers = 1 if at_once >= _BUSY else 2 if 2 * at_once >= _BUSY or is_large else 4
+        is_huge = sizes.total() > _HUGE_PROGRAM and 2 * at_once >= _BUSY
+        registers = 1 if at_once >= _BUSY or is_huge else 2 if 2 * at_once >= _BUSY or is_large else 4
         return min(registers * self._per_register, _MOST_LANES)
 
     def _time(

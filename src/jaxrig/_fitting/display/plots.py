@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxrig._compile import runners
@@ -34,7 +33,10 @@ def draw(
 ) -> Any:
     """At the problem's start, with a band of `width` standard errors."""
     layout = problem.data_layout
-    mean, error, residuals = jax.device_get(runners.call_once(_curves, problem, covariance_root))
+    mean, error = runners.run_once(
+        Quantity.of_model(problem).spread, problem.start, covariance_root
+    )
+    residuals = np.asarray(runners.call_once(predictions.real_residuals, problem, problem.start))
     counts = np.ones(layout.shape, bool) if problem.weights is None else problem.weights
     columns = map(layout.split, (problem.y, mean, width * error, residuals, counts))
     sigmas = map(_sigma, families_of(problem.likelihood), layout.parts)
@@ -59,11 +61,6 @@ def draw(
         text.set_parse_math(False)
     bottom.set(xlabel="point" if places[0] is None else "x", ylabel=f"residual{unit}")
     return axes
-
-
-def _curves(problem: Regression, covariance_root: Array) -> tuple[jax.Array, ...]:
-    mean, error = Quantity.of_model(problem).spread(problem.start, covariance_root)
-    return mean, error, predictions.real_residuals(problem, problem.start)
 
 
 def _sigma(family: Family, part: Part) -> np.ndarray:

@@ -178,7 +178,7 @@ class OnFunction(Constraint):
     def _measure(self, paths: Paths, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The position at these values, and its standard error."""
         given = batched((values, paths.optimum.covariance_root))
-        value, error = OnHost(len(values))(Quantity.spread, self.quantity, *given)
+        value, error = self.quantity.spread(OnHost(len(values)), *given)
         return paths.side * np.asarray(value).ravel(), np.asarray(error).ravel()
 
     def _surroundings(

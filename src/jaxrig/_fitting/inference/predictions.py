@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._compile import routines, runners
+from jaxrig._compile.runners import Runner
 from jaxrig._fitting.inputs import functions
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.inputs.parameters import ParameterLayout
@@ -68,7 +69,7 @@ class Quantity:
         """In the real form."""
         return self.fn(self.layout.unravel(values), self.x)  # type: ignore[no-any-return]
 
-    def linearise(self, values: Array) -> tuple[jax.Array, jax.Array]:
+    def linearise(self, values: Array, mends: bool = True) -> tuple[jax.Array, jax.Array]:
         """In the real form, with the slopes by the free parameters."""
 
         def at(free: jax.Array) -> PyTree:
@@ -76,15 +77,22 @@ class Quantity:
 
         free = self.layout.take_free(jnp.asarray(values))
         value, slopes = at(free)
+        if not mends:
+            return value, jnp.asarray(slopes)
         return value, derivatives.mend(at, free, None, value, slopes, jnp.isfinite(value))
 
-    def spread(self, values: Array, root: Array) -> tuple[jax.Array, jax.Array]:
-        """The value and its standard error, by the delta method with a root of the covariance.
+    def spread(self, run: Runner, values: Array, root: Array) -> tuple[Array, Array]:
+        """The value and its standard error, by the delta method with a root of the covariance."""
+        return run.with_fallback(Quantity._unmended, Quantity._spread, self, values, root)
 
-        An undetermined parameter counts only where it has an effect.
-        """
-        value, slopes = self.linearise(values)
-        slopes, root = slopes.reshape(len(slopes), -1), jnp.asarray(root)[self.layout.free]
+    def _unmended(self, values: Array, root: Array) -> tuple[tuple[Array, Array], Array]:
+        value, error = self._spread(values, root, mends=False)
+        return (value, error), jnp.any(jnp.isfinite(value) & ~jnp.isfinite(error))
+
+    def _spread(self, values: Array, root: Array, mends: bool = True) -> tuple[Array, Array]:
+        """An undetermined parameter counts only where it has an effect."""
+        value, slopes = self.linearise(values, mends)
+        slopes, root = slopes.reshape(len(slopes), -1), self.layout.take_free(jnp.asarray(root).T).T
         is_open = jnp.isinf(root).any(axis=1, keepdims=True)
         error = lengths(jnp.matmul(jnp.where(is_open, 0, root).T, slopes, precision="highest"))
         error = jnp.where((is_open & (slopes != 0)).any(axis=0), jnp.inf, error)
@@ -131,18 +139,18 @@ def derived(quantity: Quantity, estimate: Estimate) -> tuple[PyTree, PyTree]:
     return quantity.results.unpack(value), quantity.results.unpack(error)
 
 
-def _value(quantity: Quantity, values: Array, root: Array) -> jax.Array:
-    return quantity.value(values)
+def _value(quantity: Quantity, run: Runner, values: Array, root: Array) -> Array:
+    return run(Quantity.value, quantity, values)
 
 
 def _for_each_fit(
     method: Callable[..., PyTree], quantity: Quantity, estimate: Estimate, own_x: Fields
 ) -> PyTree:
-    """`method(quantity, values, covariance_root)`, as NumPy's arrays if it is concrete."""
+    """`method(quantity, runner, values, covariance_root)`, as NumPy's arrays if it is concrete."""
     shape = np.shape(estimate.status)
     each = quantity.layout.ravel(estimate.params), estimate.covariance_root
     if not shape:
-        return runners.call_once(method, quantity, *each)
+        return runners.run_once(functools.partial(method, quantity), *each)
     with routines.own_settings():
         found = parallel.map_pytree(_on_row, (flatten(each, shape), own_x), (method, quantity))
     return unflatten(jax.tree.map(arrays.library(found).asarray, found), shape)
@@ -150,7 +158,7 @@ def _for_each_fit(
 
 def _on_row(item: Any, method: Callable[..., PyTree], quantity: Quantity) -> PyTree:
     each, own_x = item
-    return method(dataclasses.replace(quantity, **own_x), *each)
+    return method(dataclasses.replace(quantity, **own_x), runners.TRACED, *each)
 
 
 def _model_at(batch: Batch, estimate: Estimate, x: PyTree) -> tuple[Quantity, Fields]:

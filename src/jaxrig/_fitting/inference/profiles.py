@@ -1,7 +1,7 @@
 """Profile-likelihood intervals and scans. A profile is the deviance, minimised over the rest."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax

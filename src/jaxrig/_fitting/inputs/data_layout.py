@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxrig._inputs import arrays, key_order
 from jaxrig._inputs.key_order import KeyOrder
+from jaxrig._jaxpr.reachable import Immutable
 from jaxrig._parallel.inputs import Array, PyTree
 
 
@@ -45,7 +46,7 @@ class Part(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class DataLayout:
+class DataLayout(Immutable):
     """Named sets lie end to end in a vector. Every method keeps leading axes."""
 
     structure: PyTreeDef
@@ -82,7 +83,7 @@ class DataLayout:
         if not self.is_joint:
             return [values]
         return [
-            values[..., start:stop].reshape(*values.shape[:-1], *part.real_shape)
+            values[..., start:stop].reshape((*values.shape[:-1], *part.real_shape))
             for part, (start, stop) in zip(self.parts, itertools.pairwise(self._ends), strict=True)
         ]
 

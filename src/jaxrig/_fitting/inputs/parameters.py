@@ -18,6 +18,7 @@ from jaxrig._errors import did_you_mean
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.key_order import KeyOrder
+from jaxrig._jaxpr.reachable import Immutable
 from jaxrig._parallel.inputs import Array, PyTree
 
 _BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low, high)}."
@@ -40,11 +41,17 @@ class ParameterLayout:
     static: tuple[Any, ...] = ()
     """What a module holds that is no parameter. The tree has `None` in the place of each."""
 
-    @classmethod
-    def of(cls, tree: PyTree, bare_name: str, leading_axes: int = 0) -> Self:
+    @staticmethod
+    def of(
+        tree: PyTree, bare_name: str, leading_axes: int = 0, static: tuple[Any, ...] = ()
+    ) -> "ParameterLayout":
+        structure: Any
         leaves, structure = jax.tree.flatten(tree)
-        shapes = tuple(np.shape(x)[leading_axes:] for x in leaves)
-        return cls(structure, shapes, bare_name, key_order.of(tree))
+        shapes = tuple([() if type(x) is float else np.shape(x)[leading_axes:] for x in leaves])
+        is_dict = type(tree) is dict and all(type(key) is str for key in tree)
+        if structure.num_nodes == len(leaves) + is_dict and not static:
+            return _flat_layout(structure, shapes, bare_name, key_order.of(tree))
+        return ParameterLayout(structure, shapes, bare_name, key_order.of(tree), static=static)
 
     @functools.cached_property
     def _leaves(self) -> list[tuple[str, tuple[int, ...], range]]:
@@ -121,11 +128,11 @@ class ParameterLayout:
     @property
     def types(self) -> PyTree:
         dtype = jax.dtypes.canonicalize_dtype(float)
-        return self.structure.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes)
+        return self.structure.unflatten([_array_type(shape, dtype) for shape in self.shapes])
 
     @property
     def vector_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((len(self.labels),), jax.dtypes.canonicalize_dtype(float))
+        return _array_type((len(self.labels),), jax.dtypes.canonicalize_dtype(float))
 
     def complete(self, params: PyTree) -> PyTree:
         """As the user's functions take them."""
@@ -162,7 +169,7 @@ class ParameterLayout:
         fixed = frozenset(int(i) for name in names for i in self.places(name, "fixed").flat)
         if len(fixed) == len(self.labels):
             raise ValueError("No parameter is free. Give p0 one that is not in fixed.")
-        return dataclasses.replace(self, fixed=fixed)
+        return self if fixed == self.fixed else dataclasses.replace(self, fixed=fixed)
 
     def ravel(self, tree: PyTree) -> Array:
         """Leading axes are kept."""
@@ -180,10 +187,21 @@ class ParameterLayout:
         def leaf(shape: tuple[int, ...], places: range) -> Array:
             is_constant = fixed_from is not None and self.fixed.issuperset(places)
             source: Array = fixed_from if is_constant else vector
+            if not shape and isinstance(source, np.ndarray):
+                return source[..., places.start]
             return source[..., places.start : places.stop].reshape((*vector.shape[:-1], *shape))
 
         tree = self.structure.unflatten(leaf(shape, places) for _, shape, places in self._leaves)
         return key_order.restore(tree, self.order)
+
+
+class _FlatLayout(ParameterLayout, Immutable):
+    """That of one array, or of a dict of them, which holds no object of the user's."""
+
+
+# Shared, since working out their properties would take much of a small fit's time.
+_flat_layout = functools.lru_cache(256)(_FlatLayout)
+_array_type = functools.lru_cache(256)(jax.ShapeDtypeStruct)
 
 
 def with_static(tree: PyTree, static: tuple[Any, ...]) -> PyTree:
@@ -198,7 +216,12 @@ def _is_none(node: Any) -> bool:
 
 
 def has_options(p0: PyTree) -> bool:
-    return any(_is_option(p0, *found) for found in jax.tree.leaves_with_path(p0))
+    return not _is_plain(p0) and any(_is_option(p0, *x) for x in jax.tree.leaves_with_path(p0))
+
+
+def _is_plain(p0: PyTree) -> bool:
+    """Whether it is a dict of Python's numbers: the commonest form, which needs no reading."""
+    return type(p0) is dict and all(type(x) in (float, int) for x in p0.values())
 
 
 def _without_static(p0: PyTree, holds_options: bool) -> tuple[PyTree, tuple[Any, ...]]:
@@ -233,14 +256,16 @@ def read_start(
     p0: PyTree, fixed: Any, sets: tuple[int, ...], holds_options: bool
 ) -> tuple[ParameterLayout, Array]:
     """`sets` is the shape of the leading axis, if `p0` has one."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if _is_plain(p0) and not sets:
+        return ParameterLayout.of(p0, "p").fixing(fixed), np.array(jax.tree.leaves(p0), dtype)
     tree, static = _without_static(p0, holds_options)
     tree = trees.map_arrays(arrays.as_numbers, tree, "p0")
     if sets:
         spread = functools.partial(_for_each_set, sets=sets, name="p0")
         tree = key_order.map_leaves(spread, tree)
-    layout = ParameterLayout.of(tree, "p", len(sets))
-    layout = dataclasses.replace(layout, static=static).fixing(fixed)
-    return layout, layout.ravel(tree).astype(jax.dtypes.canonicalize_dtype(float))
+    layout = ParameterLayout.of(tree, "p", len(sets), static).fixing(fixed)
+    return layout, layout.ravel(tree).astype(dtype)
 
 
 def _for_each_set(value: Array, sets: tuple[int, ...], name: str) -> Array:
@@ -329,9 +354,9 @@ def _limits(given: Any, open_end: float, shape: tuple[int, ...], sets: tuple[int
 
 
 def check_start(layout: ParameterLayout, start: Array, bounds: tuple[Array, Array] | None) -> None:
-    lower, upper = bounds or (np.full_like(start, -np.inf), np.full_like(start, np.inf))
+    lower, upper = bounds or ([-math.inf] * len(start), [math.inf] * len(start))
     for label, value, low, high in zip(layout.labels, start, lower, upper, strict=True):
-        if not np.isfinite(value):
+        if not math.isfinite(value):
             raise ValueError(f"p0 gives {label} the value {value}. Start it at a finite number.")
         if not low < high:
             raise ValueError(

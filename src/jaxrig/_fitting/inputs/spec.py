@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._compile import runners
@@ -42,7 +43,8 @@ class FitSpec:
 
 def fit(model: Model, **given: Any) -> FitSpec:
     """Here and below, `given` holds the arguments of the public call."""
-    given = dimensions.matched(_with_columns(given), SetAxes(()), ())
+    if not _is_bare(given):
+        given = dimensions.matched(_with_columns(given), SetAxes(()), ())
     return FitSpec(*_regression(model, (), **given))
 
 
@@ -61,8 +63,9 @@ def fit_many(model: Model, axes: SetAxes, *, ys: Any, per_set: Any, **given: Any
 
 
 def minimize(nll: Callable[..., Array], **given: Any) -> FitSpec:
-    given = _with_columns(given)
-    labels.check({}, {name: given[name] for name in ("args", "p0", "bounds")})
+    if not _is_bare(given):
+        given = _with_columns(given)
+        labels.check({}, {name: given[name] for name in ("args", "p0", "bounds")})
     return FitSpec(*_objective(nll, (), {}, **given))
 
 
@@ -82,6 +85,16 @@ def minimize_many(
         fields, own = _objective(nll, (key_order.map_leaves(_one_row, rows),), leads, **given)
     shape = axes.shape if len(axes.shape) > 1 else (length,)
     return FitSpec(fields, {**own, "data": (rows,)}, shape)
+
+
+def _is_bare(given: dict[str, Any]) -> bool:
+    """Whether the arguments surely hold no labels, units or text that would need checking."""
+    leaves = jax.tree.leaves({**given, "likelihood": None, "fixed": None})
+    is_numbers = (
+        x.dtype.kind in "biufc" if type(x) is np.ndarray else type(x) in (int, float)
+        for x in leaves
+    )
+    return isinstance(given.get("likelihood", ""), str) and all(is_numbers)
 
 
 def _with_columns(given: dict[str, Any]) -> dict[str, Any]:

@@ -63,6 +63,9 @@ class OverBackground(Family):
         weight = lax.rsqrt(jnp.maximum(total + ratio**2 * variance, jnp.where(y > 0, 0, margin)))
         return times(weight), score / weight
 
+    def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
+        return jnp.less(mean, margin)
+
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, Self]:
         """The background is measured again too."""
         (true, total, variance), (source_key, key) = self._profiled(y, mean), jax.random.split(key)
@@ -73,8 +76,8 @@ class OverBackground(Family):
         statistic = dataclasses.replace(self.statistic, background=background)
         return counts.draw(source_key, total), dataclasses.replace(self, statistic=statistic)
 
-    def magnitude(self, y: jax.Array) -> jax.Array:
-        return y + jnp.abs(self.statistic.background)
+    def magnitude(self, y: Array) -> Array:
+        return y + abs(self.statistic.background)
 
     def _profiled(self, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The true background, the counts expected in all, and the measured one's variance."""

@@ -7,7 +7,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 
 from jaxrig._compile.runners import Caller
 from jaxrig._fitting.inputs.bad_values import BadValues
@@ -55,10 +54,10 @@ class Correlated(Family):
 
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, None]:
         noise = jax.random.normal(key, mean.shape, mean.dtype)
-        return mean + solve_triangular(self.whitener, noise, lower=True), None
+        return mean + jax.scipy.linalg.solve_triangular(self.whitener, noise, lower=True), None
 
-    def magnitude(self, y: jax.Array) -> jax.Array:
-        return jnp.abs(y * jnp.diag(self.whitener))
+    def magnitude(self, y: Array) -> Array:
+        return abs(y * self.whitener.diagonal())
 
     def _whiten(self, values: jax.Array) -> jax.Array:
         return jnp.matmul(jnp.where(self.kept, values, 0), self.whitener.T, precision="highest")
@@ -69,5 +68,7 @@ def _whitener(covariance: jax.Array, kept: jax.Array) -> jax.Array:
     covariance = jnp.where(kept & kept[:, None], covariance, identity)
     spread = jnp.sqrt(jnp.diag(covariance))
     is_symmetric = jnp.all(abs(covariance - covariance.T) <= _ASYMMETRY * spread * spread[:, None])
-    whitener = solve_triangular(jnp.linalg.cholesky(covariance), identity, lower=True)
+    whitener = jax.scipy.linalg.solve_triangular(
+        jnp.linalg.cholesky(covariance), identity, lower=True
+    )
     return jnp.where(is_symmetric, whitener, jnp.nan)

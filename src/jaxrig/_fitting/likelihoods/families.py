@@ -64,6 +64,10 @@ class Family(abc.ABC):
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, Self | None]:
         """New data, and a new likelihood if that holds measurements too."""
 
+    def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
+        """Of each point: whether `standardise` may have moved its mean."""
+        return jnp.full(mean.shape, not self.traits.is_gaussian)
+
     def allows(self, y: Array) -> Array:
         """For NumPy's arrays as well as JAX's."""
         return abs(y) < np.inf
@@ -81,8 +85,8 @@ class Family(abc.ABC):
     def residuals(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self.standardise(y, mean, 1e-30)[1]
 
-    def magnitude(self, y: jax.Array) -> jax.Array:
-        """The scale of each point's rounding error in the deviance."""
+    def magnitude(self, y: Array) -> Array:
+        """The scale of each point's rounding error in the deviance, for NumPy's arrays too."""
         return y
 
     def at(self, params: PyTree) -> Self:
@@ -136,8 +140,8 @@ class Gaussian(Family):
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, None]:
         return mean + self._sigma * jax.random.normal(key, mean.shape, mean.dtype), None
 
-    def magnitude(self, y: jax.Array) -> jax.Array:
-        return jnp.abs(y / self._sigma)
+    def magnitude(self, y: Array) -> Array:
+        return abs(y if self.sigma is None else y / self.sigma)
 
     def with_sigma(self, sigma: jax.Array) -> Self:
         return dataclasses.replace(self, sigma=sigma)
@@ -166,6 +170,9 @@ class Poisson(Family):
         weight = lax.rsqrt(mean)
         return times(weight), (y - mean) * weight
 
+    def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
+        return jnp.less(mean, margin)
+
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, None]:
         return counts.draw(key, mean), None
 
@@ -191,6 +198,9 @@ class Bernoulli(Family):
         miss = jnp.maximum(jnp.where(y == 1, 1 - mean, mean), margin)
         weight = lax.rsqrt(hit * miss)
         return times(weight), (2 * y - 1) * miss * weight
+
+    def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
+        return jnp.less(jnp.minimum(mean, 1 - mean), margin)
 
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, None]:
         return jax.random.bernoulli(key, mean).astype(mean.dtype), None

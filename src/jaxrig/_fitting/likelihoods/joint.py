@@ -37,7 +37,7 @@ class Joint(Family):
     def residuals(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self._joined(lambda family, *values: family.residuals(*values), y, mean)
 
-    def magnitude(self, y: jax.Array) -> jax.Array:
+    def magnitude(self, y: Array) -> Array:
         return self._joined(lambda family, y: family.magnitude(y), y)
 
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
@@ -48,6 +48,9 @@ class Joint(Family):
             return self.layout.join([weigh(piece) for (weigh, _), piece in pieces])
 
         return weigh, self.layout.join([residuals for _, residuals in found])
+
+    def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
+        return self._joined(lambda family, mean: family.is_within_margin(mean, margin), mean)
 
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, Self]:
         keyed = zip(jax.random.split(key, len(self.families)), self._each(y, mean), strict=True)

@@ -28,6 +28,7 @@ from jaxrig._results import settings
 
 SLICE_BYTES = 2**27  # of data that are drawn or read at once, with the solver's state for them
 
+_MOST_ALWAYS_BOUNDED = 32  # parameters, beyond which needless bounds would slow a step
 _ARGUMENTS = {"y": "ys", "weights": "mask", "likelihood": "sigma or the background"}
 
 
@@ -102,10 +103,10 @@ class Batch:
 def on_host(shared: Problem, own: Fields, count: int) -> tuple[OnHost, Problem]:
     """A runner for `count` rows of `own` that are in memory, and the problem of them all.
 
-    It always has bounds, so that a fit and its profiles share their routines.
+    A small one always has bounds, so that a fit and its profiles share their routines.
     """
     run = OnHost(count)
-    if shared.bounds is None and "bounds" not in own:
+    if "bounds" not in own and len(shared.layout.free) <= _MOST_ALWAYS_BOUNDED:
         shared = dataclasses.replace(shared, bounds=bounds_of(shared))
     if isinstance(shared, Regression) and blocks.is_suitable(shared):
         shared = blocks.InBlocks(**vars(shared))
@@ -113,8 +114,10 @@ def on_host(shared: Problem, own: Fields, count: int) -> tuple[OnHost, Problem]:
 
 
 def bounds_of(problem: Problem) -> tuple[Array, Array]:
+    if problem.bounds:
+        return problem.bounds
     infinity = np.full(len(problem.layout.labels), np.inf, problem.layout.vector_type.dtype)
-    return problem.bounds or (-infinity, infinity)
+    return -infinity, infinity
 
 
 def batched(tree: PyTree) -> PyTree:

@@ -14,7 +14,7 @@ from jax import lax
 from jaxrig._compile import blocks, routines
 from jaxrig._compile.runners import OnHost, Runner
 from jaxrig._fitting.problems import callbacks
-from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.problems.regression import Regression, Sums
 from jaxrig._fitting.solver.conclusions import Survey
 from jaxrig._fitting.solver.quadratics import Quadratic
 from jaxrig._fitting.solver.search import Expansion
@@ -26,7 +26,6 @@ _LEAST_POINTS = 2**17
 _BLOCK_POINTS = 4096  # so that the Jacobian's columns stay in the cache
 _LEAST_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far smaller than the Jacobian
 
-Sums = tuple[jax.Array, Quadratic]
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +39,8 @@ class InBlocks(Regression):
         return run(InBlocks._merged, self, sums, survey)
 
     def _merged(self, sums: Sums, survey: Survey) -> Expansion:
-        return self.expansion_of(sums[0].sum(), sums[1].merged(), survey)
+        whole = Sums(sums.deviance.sum(), sums.quadratic.merged(), sums.is_floored.any())
+        return self.expansion_of(whole, survey)
 
 
 def is_suitable(problem: Regression) -> bool:
@@ -62,17 +62,14 @@ def _blocks(problem: Regression) -> tuple[int, int, int]:
 
 
 def _on_all_blocks(problem: Regression, *rest: PyTree) -> Sums:
+    """Slopes that are apart come from elementwise code, which suits a native kernel."""
     _, length, size = _blocks(problem)
+    is_elementwise = problem.linearised.computation.results.num_leaves > 2
+    options = {} if is_elementwise else {"lowering": "vmap", "batch_size": 1}
     with routines.own_settings():
-        return parallel.map_pytree(  # type: ignore[no-any-return]
-            _on_block,
-            np.arange(0, length, size),
-            (problem, *rest),
-            lowering="vmap",
-            batch_size=1,
-            devices="local",
-            progress=False,
-        )
+        starts, args = np.arange(0, length, size), (problem, *rest)
+        found = parallel.map_pytree(_on_block, starts, args, devices="local", progress=False, **options)
+    return found  # type: ignore[no-any-return]
 
 
 def _on_block(
@@ -97,4 +94,4 @@ def _on_block(
         is_new = (first + jnp.arange(size) >= start).reshape(size, *[1] * ~axis)
         weights = jnp.broadcast_to(is_new if weights is None else is_new & weights, y.shape)
     block = dataclasses.replace(problem, y=y, likelihood=likelihood, weights=weights)
-    return block.sums(point, problem.margin(survey, is_last), linearise)
+    return block.sums(point, problem.margin(survey, is_last), linearise, mends=True)

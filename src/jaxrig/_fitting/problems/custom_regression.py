@@ -23,7 +23,7 @@ class CustomRegression(NewtonProblem, Regression):
     """As from `derivatives.of_slopes`."""
 
     def _nll(self, free: jax.Array, mean: jax.Array) -> jax.Array:
-        return self.total(self.point_deviances(free, mean)) / 2
+        return self.total(self.point_deviances(free, mean)) / 2  # type: ignore[no-any-return]
 
     def _off_the_ends(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         """The mean, moved just off 0 or 1 wherever the density's derivatives are 0 / 0 there."""

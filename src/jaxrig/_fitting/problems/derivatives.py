@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
+from jaxrig import _jax_internals
 from jaxrig._compile import routines
 from jaxrig._compile.kernel import moves
 from jaxrig._compile.kernel.arrays import Unrolled
@@ -27,8 +28,8 @@ Slopes: TypeAlias = list[jax.Array] | jax.Array
 Linearise: TypeAlias = Callable[[jax.Array], tuple[jax.Array, Slopes]]
 
 # Beyond these, differentiating by one parameter at a time takes too long to compile.
-_MOST_SINGLY = 12
-_MOST_EQUATIONS_SINGLY = 2000
+_MOST_SINGLY = 40
+_MOST_EQUATIONS_SINGLY = 8000
 _BETTER_BATCHED = frozenset(("conv_general_dilated", "dot_general", "fft", "scan", "while"))
 _POINTS_AT_ONCE = 32
 
@@ -75,7 +76,17 @@ def of_objective(nll: Frozen, layout: ParameterLayout, args: PyTree) -> Frozen:
     return _first_that_works(_OBJECTIVE_METHODS, nll, values, args, basis, layout)
 
 
-def _first_that_works(methods: Sequence[Callable[..., PyTree]], *args: Any) -> Frozen:
+def _first_that_works(methods: Sequence[Callable[..., PyTree]], fn: Frozen, *args: Any) -> Frozen:
+    """The other arguments follow from `fn`, so its derivative is kept with its trace."""
+    known, x64 = fn.computation.derived, _jax_internals.option("jax_enable_x64")
+    if (key := tuple(methods)) not in known:
+        found = _freeze_first(methods, fn, *args)
+        known[key] = found.captured, found.computation, found.function
+    captured, computation, method = known[key]
+    return Frozen(captured, computation, (method, (fn, *args), x64))
+
+
+def _freeze_first(methods: Sequence[Callable[..., PyTree]], *args: Any) -> Frozen:
     errors = []
     for method in methods:
         try:

@@ -5,6 +5,7 @@ import abc
 import jax
 import jax.numpy as jnp
 
+from jaxrig._compile import routines
 from jaxrig._compile.runners import Runner
 from jaxrig._fitting.problems import derivatives
 from jaxrig._fitting.problems.problem import Problem
@@ -43,5 +44,6 @@ class NewtonProblem(Problem):
         )
         return Derivatives(value, gradient, product, eps**0.25)
 
+    @routines.compact
     def _is_contradicted(self, search: Search) -> Array:
         return hessians.is_contradicted(search, self.deviance, self.free_bounds)

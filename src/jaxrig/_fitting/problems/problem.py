@@ -12,7 +12,9 @@ from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrig._compile import routines
 from jaxrig._compile.runners import TRACED, Caller, Runner
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.solver import restarts
@@ -109,14 +111,17 @@ class Problem(abc.ABC):
         return None
 
     def survey(self) -> Survey:
-        is_inside = jnp.isfinite(self.start)
+        """It computes with NumPy if its arrays are concrete."""
+        xp = arrays.library(self)
+        is_inside = xp.isfinite(self.start)
         if self.bounds is not None:
             is_inside &= (self.bounds[0] <= self.start) & (self.start <= self.bounds[1])
         refusals = self._refusals() | {FitStatus.OUT_OF_BOUNDS: ~is_inside.all()}
-        refusal = first_that_holds(refusals, otherwise=jnp.int32(RUNNING))
-        return Survey(refusal, jnp.where(refusal == RUNNING, self.max_steps, 0).astype(jnp.int32))
+        refusal = first_that_holds(refusals, otherwise=np.int32(RUNNING))
+        allowed_steps = xp.where(refusal == RUNNING, self.max_steps, 0).astype(np.int32)
+        return Survey(refusal, allowed_steps, estimates_sigma=np.bool_(self.estimates_sigma))
 
-    def _refusals(self) -> dict[FitStatus, jax.Array]:
+    def _refusals(self) -> dict[FitStatus, Array]:
         """The reasons in the data not to begin."""
         return {}
 
@@ -138,7 +143,7 @@ class Problem(abc.ABC):
         self, run: Runner, *, penalty: Penalty | None = None, reviews: bool = True
     ) -> tuple[Search, Survey]:
         """Take Levenberg-Marquardt steps to an end, and review that until it is confirmed."""
-        survey, bounds = run(type(self).survey, self), self.free_bounds
+        survey, bounds = run.also_numpy(type(self).survey, self), self.free_bounds
 
         def step(search: Search) -> Search:
             there, refinement = self.expand(run, search, survey)
@@ -184,7 +189,7 @@ class Problem(abc.ABC):
             stderr=unravel(whole(found.stderr, zeros, found.has_errors)),
             covariance=whole_matrix(found.covariance),
             deviance=found.deviance,
-            dof=survey.dof,
+            dof=run.new_state(survey.dof),
             status=found.status,
             at_bound=unravel(self.whole(found.at_bound, zeros)),
             steps=search.steps,
@@ -195,7 +200,7 @@ class Problem(abc.ABC):
 
     def at_start(self, run: Runner) -> Expansion:
         """The deviance near the start, by the code that the steps use."""
-        return self.expand(run, self.begin(), run(type(self).survey, self))[0]
+        return self.expand(run, self.begin(), run.also_numpy(type(self).survey, self))[0]
 
     def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> Array:
         """Whether any solver could have given this result, as one of an earlier jaxrig may have.
@@ -214,6 +219,7 @@ class Problem(abc.ABC):
         return is_inside & is_same & (is_level.all() | ~has_converged)
 
 
+@routines.compact
 def _review(search: Search, problem: Problem, penalty: Penalty | None) -> Search:
     def deviance(free: jax.Array) -> jax.Array:
         return problem.deviance(free) + (0 if penalty is None else penalty.value(free))

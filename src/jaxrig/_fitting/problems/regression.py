@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+import math
+import operator
 from collections.abc import Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._hardware import devices as hardware
 from jaxrig._compile.runners import Caller, Runner
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, faults
@@ -19,6 +22,7 @@ from jaxrig._fitting.solver.conclusions import Solution, Survey
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
 from jaxrig._fitting.solver.search import Expansion, Refinement, Search, begin
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
@@ -28,6 +32,14 @@ from jaxrig._parallel.inputs import Array, PyTree
 # number of events that is spread over all the points.
 _MARGIN_SHARE, _MARGIN_EVENTS = 1e-3, 0.25
 _MOST_LEAN_STEPS = 50
+
+
+class Sums(NamedTuple):
+    """The fields of an `Expansion` that take a pass over the points."""
+
+    deviance: Array
+    quadratic: Quadratic
+    is_floored: Array
 
 
 @jax.tree_util.register_dataclass
@@ -71,43 +83,41 @@ class Regression(Problem):
     def is_gaussian(self) -> bool:
         return self.likelihood.traits.is_gaussian
 
-    @property
-    def count(self) -> jax.Array:
-        if self.weights is None:
-            return jnp.int32(self.y.size)
-        return self.total(jnp.ones(self.y.shape, jnp.int32)).astype(jnp.int32)
-
-    @property
-    def dof(self) -> jax.Array:
-        return self.count - len(self.layout.free)
-
-    def total(self, values: Array) -> jax.Array:
+    def total(self, values: Array) -> Array:
         """The sum over the points that count."""
-        return jnp.sum(self._counted(values))
+        return self._counted(values).sum()
 
     def _counted(self, values: Array) -> Array:
-        return values if self.weights is None else jnp.where(self.weights, values * self.weights, 0)
+        if self.weights is None:
+            return values
+        return arrays.library(values, self.weights).where(self.weights, values * self.weights, 0)
+
+    @property
+    def dof(self) -> Array:
+        xp, shape = arrays.library(self.weights), self.data_layout.shape
+        count = (
+            math.prod(shape) if self.weights is None else xp.broadcast_to(self.weights, shape).sum()
+        )
+        return xp.int32(count - len(self.layout.free))
 
     def survey(self) -> Survey:
-        survey, sizes = super().survey(), self.likelihood.magnitude(self.observed)
-        size, may_underflow = self.total(sizes), np.False_
-        if self.is_gaussian:
-            rounding = size * jnp.finfo(size.dtype).eps
-            may_underflow = (size > 0) & (rounding < conclusions.least_square(size) ** 0.5)
-        return Survey(
-            refusal=survey.refusal,
-            allowed_steps=jnp.minimum(survey.allowed_steps, _MOST_LEAN_STEPS)
-            if self.is_lean
-            else survey.allowed_steps,
-            dof=self.dof,
-            size=jnp.sqrt(self.total(sizes**2)) if self.is_gaussian else jnp.maximum(size, 1),
-            estimates_sigma=np.bool_(self.estimates_sigma),
-            may_underflow=may_underflow,
-        )
+        xp, survey = arrays.library(self), super().survey()
+        dtype = self.layout.vector_type.dtype
+        sizes = xp.asarray(self.likelihood.magnitude(xp.asarray(self.y, dtype)), dtype)
+        size = xp.asarray(self.total(sizes), dtype)
+        if self.is_lean:
+            survey = survey._replace(
+                allowed_steps=xp.minimum(survey.allowed_steps, _MOST_LEAN_STEPS)
+            )
+        if not self.is_gaussian:
+            return survey._replace(dof=self.dof, size=xp.maximum(size, 1))
+        is_tiny = size * np.finfo(dtype).eps < conclusions.least_square(size) ** 0.5
+        length = xp.sqrt(self.total(sizes**2)).astype(dtype)
+        return survey._replace(dof=self.dof, size=length, may_underflow=is_tiny & (size > 0))
 
-    def _refusals(self) -> dict[FitStatus, jax.Array]:
+    def _refusals(self) -> dict[FitStatus, Array]:
         found = faults(self.likelihood, self.x, self.y, self.weights)
-        is_bad = functools.reduce(jnp.logical_or, (jnp.any(fault.is_bad) for fault in found))
+        is_bad = functools.reduce(operator.or_, (fault.is_bad.any() for fault in found))
         return {FitStatus.BAD_DATA: is_bad, FitStatus.TOO_FEW_POINTS: self.dof < 0}
 
     def mean(self, free: jax.Array) -> jax.Array:
@@ -123,7 +133,7 @@ class Regression(Problem):
 
     def deviance(self, free: jax.Array) -> jax.Array:
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
-        return self.total(self.point_deviances(free, mean))
+        return self.total(self.point_deviances(free, mean))  # type: ignore[no-any-return]
 
     def deviances(self, run: Runner, free: Array, is_known: Array) -> PyTree:
         is_joint = self.data_layout.is_joint
@@ -147,16 +157,29 @@ class Regression(Problem):
         return self._expand_at(run, search.trial, survey, is_last=False), None
 
     def conclude(self, run: Runner, search: Search, survey: Survey) -> Solution:
-        exact = None
-        if not self.is_gaussian:
+        def with_exact_information(search: Search) -> Search:
             exact = self._expand_at(run, search.end, survey, is_last=True).quadratic
-        return run(conclusions.by_information, search, exact, survey, self.free_bounds)
+            return run.update(conclusions.with_exact_information, search, exact)
+
+        if not self.is_gaussian:
+            search = run.loop(lambda search: search.here.is_floored, with_exact_information, search)
+        return run(conclusions.by_information, search, survey, self.free_bounds)
 
     def _expand_at(self, run: Runner, free: Array, survey: Survey, is_last: bool) -> Expansion:
-        return run(Regression._expansion, self, free, survey, np.bool_(is_last))
+        args = self, free, survey, np.bool_(is_last)
+        return run.with_fallback(Regression._unmended, Regression._expansion, *args)
 
-    def _expansion(self, free: jax.Array, survey: Survey, is_last: Array) -> Expansion:
-        return self.expansion_of(*self.sums(free, self.margin(survey, is_last)), survey)
+    def _expansion(
+        self, free: jax.Array, survey: Survey, is_last: Array, mends: bool = True
+    ) -> Expansion:
+        sums = self.sums(free, self.margin(survey, is_last), self._linearise, mends=mends)
+        return self.expansion_of(sums, survey)
+
+    def _unmended(self, free: jax.Array, survey: Survey, is_last: Array) -> tuple[Expansion, Array]:
+        """The expansion with the slopes as they are, and whether any may need mending."""
+        found = self._expansion(free, survey, is_last, mends=False)
+        has_nans = jnp.isfinite(found.deviance) & jnp.isnan(found.quadratic.descent).any()
+        return found, has_nans & (not self.is_lean)
 
     def margin(self, survey: Survey, is_last: Array) -> Array:
         """How far from certainty each mean is kept.
@@ -173,21 +196,20 @@ class Regression(Problem):
     def _points(self, survey: Survey) -> Array:
         return survey.dof + len(self.layout.free)
 
-    def expansion_of(self, deviance: jax.Array, quadratic: Quadratic, survey: Survey) -> Expansion:
+    def expansion_of(self, sums: Sums, survey: Survey) -> Expansion:
+        deviance, quadratic, is_floored = sums
         unit, terms = jnp.ones_like(deviance), survey.size
         if self.is_gaussian:  # so that the overall size of sigma does not matter
             unit, terms = deviance / self._points(survey), survey.size * jnp.sqrt(deviance)
-        return Expansion(
-            deviance, quadratic, unit, 8 * jnp.finfo(unit.dtype).eps * (terms + deviance)
-        )
+        rounding = 8 * jnp.finfo(unit.dtype).eps * (terms + deviance)
+        return Expansion(deviance, quadratic, unit, rounding, is_floored=is_floored)
 
     def sums(
-        self, free: jax.Array, margin: Array, linearise: derivatives.Linearise | None = None
-    ) -> tuple[jax.Array, Quadratic]:
-        """The deviance and its quadratic. The NaN of a masked point reaches no other."""
-        y, linearise = self.observed, linearise or self._linearise
-        mean, slopes = linearise(free)
-        if not self.is_lean:
+        self, free: jax.Array, margin: Array, linearise: derivatives.Linearise, *, mends: bool
+    ) -> Sums:
+        """The NaN of a masked point reaches no other."""
+        y, (mean, slopes) = self.observed, linearise(free)
+        if mends and not self.is_lean:
             slopes = self._mended(linearise, free, mean, slopes)
         weigh, residual = self.likelihood.standardise(y, mean, margin)
 
@@ -197,11 +219,20 @@ class Regression(Problem):
                 values = jnp.where(self.weights, values * root, 0)
             return values.reshape(*values.shape[: -y.ndim], -1)
 
-        if isinstance(slopes, list):
+        if isinstance(slopes, list) and len(slopes) <= self._most_apart:
             quadratic = self._form.of([*(weighted(weigh(x)) for x in slopes), weighted(residual)])
         else:
-            quadratic = self._form.of(weighted(jnp.concatenate([weigh(slopes), residual[None]])))
-        return self.total(self.likelihood.deviance(y, mean)), quadratic
+            quadratic = self._form.of(weighted(jnp.concatenate([weigh(jnp.asarray(slopes)), residual[None]])))
+        is_floored: Array = np.False_
+        if not self.is_gaussian:
+            is_floored = self.likelihood.is_within_margin(mean, margin).any()
+        return Sums(self.total(self.likelihood.deviance(y, mean)), quadratic, is_floored)
+
+    @property
+    def _most_apart(self) -> int:
+        """Of the slopes. Each pair then takes equations of its own, but none is stored."""
+        is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
+        return 32 if self.is_lean and is_on_cpu else 12
 
     def _mended(
         self, linearise: derivatives.Linearise, free: jax.Array, mean: jax.Array, slopes: Array

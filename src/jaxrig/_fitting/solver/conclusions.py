@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrig._compile import routines
 from jaxrig._fitting.solver import hessians, restarts
 from jaxrig._fitting.solver.linear_algebra import covariance_of, diagonal
 from jaxrig._fitting.solver.quadratics import Normal, Quadratic
@@ -31,8 +33,8 @@ class Survey(NamedTuple):
     dof: Array = None
     size: Array = None
     """The scale of the deviance's rounding error, which for counts is their total."""
-    estimates_sigma: Array = False
-    may_underflow: Array = False
+    estimates_sigma: Array = np.False_
+    may_underflow: Array = np.False_
     """Whether Gaussian data are so small that their rounding errors would square to 0."""
 
 
@@ -52,25 +54,29 @@ class Solution(NamedTuple):
     """Whether the whole solver would agree, if the search was one descent."""
 
 
-def by_information(
-    search: Search, exact: Quadratic | None, survey: Survey, bounds: Bounds
-) -> Solution:
-    """With the Fisher information as the curvature, which is `exact` if the steps' own is not.
+@routines.compact
+def with_exact_information(search: Search, exact: Quadratic) -> Search:
+    """Put the Fisher information in place of the steps' own, unless empty points dominate it.
 
     The two differ only by points that together expect less than one event. Those cannot really
     measure anything, though their information is infinite where a mean is 0 and its slope is not.
-    So if they dominate it, the steps' own is kept.
     """
-    if exact is not None:
-        own = search.here.quadratic
-        is_alike = jnp.all(jnp.abs(exact.lengths - own.lengths) <= _MOST_GAIN * own.lengths)
-        search = search.with_quadratic(choose(is_alike, exact, own))
+    own = search.here.quadratic
+    is_alike = jnp.all(jnp.abs(exact.lengths - own.lengths) <= _MOST_GAIN * own.lengths)
+    here = search.here._replace(quadratic=choose(is_alike, exact, own), is_floored=np.False_)
+    return search._replace(here=here)
+
+
+@routines.compact
+def by_information(search: Search, survey: Survey, bounds: Bounds) -> Solution:
+    """With the Fisher information as the curvature."""
     # A deviance of nothing shows an exact fit only if the data's rounding would have shown.
     is_lost = survey.may_underflow & (search.here.unit < least_square(search.end))
     root = search.here.quadratic.covariance_root()
     return _solution(search, root, {FitStatus.UNDERFLOW: is_lost}, survey, bounds)
 
 
+@routines.compact
 def by_hessian(search: Search, is_contradicted: Array, survey: Survey, bounds: Bounds) -> Solution:
     """With the Hessian as the curvature. `is_contradicted` is as from `hessians`."""
     root, flaws = hessians.covariance_root(search, is_contradicted, bounds)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrig._compile import routines
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.probes import Deviance
 from jaxrig._fitting.solver.quadratics import Orthogonal
@@ -52,6 +53,7 @@ def unit_of(value: Array, refinement: Refinement) -> jax.Array:
     return jnp.minimum(1, jnp.maximum(refinement.first_deviance, jnp.abs(2 * value)))
 
 
+@routines.compact
 def expand(found: Derivatives, search: Search, bounds: Bounds) -> tuple[Expansion, Refinement]:
     """The expansion at the trial, and how the next Hessian is to be computed."""
     last, point = search.refinement, search.trial

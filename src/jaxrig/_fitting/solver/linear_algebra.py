@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrig._parallel.inputs import Array
@@ -16,7 +17,8 @@ from jaxrig._parallel.inputs import Array
 T = TypeVar("T")
 
 _MOST_UNROLLED = 4
-_LEAST_FOR_LAPACK = 17
+_LEAST_FOR_LAPACK = 9
+_MOST_WORK_IN_LOOPS = 10**6  # in rows times columns squared; LAPACK would need XLA's compiler
 _MOST_SWEEPS = 30  # of Jacobi's method, which seldom takes ten
 
 
@@ -49,17 +51,23 @@ def products(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
     if isinstance(columns, jax.Array):
         return jnp.matmul(columns[:-1], columns.T, precision="highest")
     places = range(len(columns))
-    sums = {(i, j): jnp.sum(columns[i] * columns[j]) for i in places[:-1] for j in places[i:]}
-    return jnp.array([[sums[min(i, j), max(i, j)] for j in places] for i in places[:-1]])
+    sums = {
+        (i, j): lax.reduce_sum(lax.mul(columns[i], columns[j]), (0,))
+        for i in places[:-1]
+        for j in places[i:]
+    }
+    return _matrix([[sums[min(i, j), max(i, j)] for j in places] for i in places[:-1]])
 
 
-def triangle(columns: jax.Array) -> jax.Array:
+def triangle(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
     """From the `p` columns of `J` and then `r`, each given as a row.
 
     A column that the earlier ones span leaves a row of zeros.
     """
-    size = len(columns) - 1
-    if not _LEAST_FOR_LAPACK <= size <= columns.shape[1]:
+    if not isinstance(columns, jax.Array):
+        return _gram_schmidt_apart(list(columns))
+    size, length = len(columns) - 1, columns.shape[1]
+    if not (_LEAST_FOR_LAPACK <= size <= length and length * size**2 > _MOST_WORK_IN_LOOPS):
         return _gram_schmidt(columns)
     rows = jnp.linalg.qr(columns.T, mode="r")
     is_spanned = jnp.abs(jnp.diag(rows)[:size]) <= negligible(rows.dtype) * lengths(rows)[:size]
@@ -82,6 +90,31 @@ def _gram_schmidt(columns: jax.Array) -> jax.Array:
         return columns - jnp.outer(row * inverse, columns[k]), rows.at[k].set(row)
 
     return _repeat(size, project_out, (columns, jnp.zeros((size, size + 1), columns.dtype)))[1]
+
+
+def _gram_schmidt_apart(columns: list[jax.Array]) -> jax.Array:
+    """The same for columns that are never stored side by side, and are skipped once done."""
+    rows, zero = list[list[Array]](), np.zeros((), columns[0].dtype)
+    for k in range(len(columns) - 1):
+        column, *rest = columns
+        products = [lax.dot(column, other, precision="highest") for other in columns]
+        is_spanned = products[0] <= negligible(zero.dtype) ** 2 * sum(row[k] ** 2 for row in rows)
+        inverse = lax.select(is_spanned, zero, lax.rsqrt(products[0]))
+        row = [lax.mul(x, inverse) for x in products]
+        shares = (lax.mul(x, inverse) for x in row[1:])
+        columns = [
+            lax.sub(x, lax.mul(share, column)) for x, share in zip(rest, shares, strict=True)
+        ]
+        rows.append([*[zero] * k, *row])
+    return _matrix(rows)
+
+
+def _matrix(rows: list[list[Array]]) -> jax.Array:
+    """`jnp.array` of scalars, in a third of the time that it takes to trace."""
+    entries = {id(x): x for row in rows for x in row}
+    vectors = {key: lax.expand_dims(x, (0,)) for key, x in entries.items()}
+    flat = lax.concatenate([vectors[id(x)] for row in rows for x in row], 0)
+    return flat.reshape(len(rows), -1)
 
 
 def cholesky_triangle(information: jax.Array, descent: jax.Array) -> jax.Array:
@@ -166,7 +199,7 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     row `i` with row `i + half`, and the rows then change places. So no index is computed.
     """
     size = len(matrix)
-    if size >= _LEAST_FOR_LAPACK:
+    if 30 * size**3 > _MOST_WORK_IN_LOOPS:
         values, vectors = jnp.linalg.eigh(matrix)
         return values, vectors
     half, largest = (size + 1) // 2, jnp.max(jnp.abs(matrix))

@@ -33,7 +33,7 @@ class Orthogonal(NamedTuple):
 
     @classmethod
     def of(cls, columns: Columns) -> Self:
-        return cls.of_triangle(linear_algebra.triangle(jnp.asarray(columns)))
+        return cls.of_triangle(linear_algebra.triangle(columns))
 
     @classmethod
     def of_triangle(cls, rows: jax.Array) -> Self:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._compile import routines
 from jaxrig._fitting.solver import levenberg_marquardt, probes
 from jaxrig._fitting.solver.quadratics import Orthogonal
 from jaxrig._fitting.solver.search import (
@@ -41,6 +42,7 @@ class _Doubts(NamedTuple):
     """It may be the height of a peak that is switched off, or has left the data."""
 
 
+@routines.compact
 def step(
     search: Search,
     there: Expansion,

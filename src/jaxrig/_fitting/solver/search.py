@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrig._fitting.solver.quadratics import Quadratic
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array
 
 T = TypeVar("T")
@@ -52,6 +53,8 @@ class Expansion(NamedTuple):
     rounding: Array
     """The error of the deviance."""
     hessian: Hessian | None = None
+    is_floored: Array = np.False_
+    """Whether a point that is all but certain may have been given less than its information."""
 
     def last_place(self, point: Array) -> jax.Array:
         """How far the deviance rises if these parameters change in their last digit."""
@@ -158,7 +161,8 @@ def room_along(
     return least, jnp.min(ends.max(axis=0), where=is_moved, initial=jnp.inf)
 
 
-def first_that_holds(cases: dict[FitStatus, jax.Array], otherwise: jax.Array) -> jax.Array:
+def first_that_holds(cases: dict[FitStatus, Array], otherwise: Array) -> Array:
+    xp = arrays.library(list(cases.values()), otherwise)
     for status, holds in reversed(cases.items()):
-        otherwise = jnp.where(holds, status.value, otherwise)
+        otherwise = xp.where(holds, status.value, otherwise)
     return otherwise
