@@ -109,4 +109,14 @@ def many_minimisations():
     return lambda: jaxrig.minimize_many(nll, [1.5, 2], times, bounds=(0, None)).params
 
 
-ALL = (unbinned, joint, w_stat, student_t, ode, fft, likelihood_ratio, statistic, many_minimisations)
+ALL = (
+    unbinned,
+    joint,
+    w_stat,
+    student_t,
+    ode,
+    fft,
+    likelihood_ratio,
+    statistic,
+    many_minimisations,
+)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.scipy import linalg
 
 import jaxrig
+from jaxrig._compile.llvm import launch
 
 pytestmark = pytest.mark.slow
 only_lanes = pytest.mark.parametrize("lowering", ["lanes"], indirect=True)
@@ -116,6 +117,29 @@ def test_random_programs_of_stencils_scatters_and_wild_indices(agrees, seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_programs_with_two_long_axes(agrees, seed):
     check_random_program(agrees, seed, [steps_on_a_vector, steps_on_a_matrix], (ROWS, COLUMNS))
+
+
+@only_lanes
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_random_programs_in_which_small_axes_are_loops_too(agrees, seed, monkeypatch):
+    monkeypatch.setattr(launch, "longest_unrolled", lambda jaxpr: (2, 0))
+    check_random_program(agrees, seed, [steps_on_a_vector, steps_on_a_matrix], (ROWS, COLUMNS))
+
+
+@only_lanes
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_many_parts_that_are_joined_along_a_long_axis(agrees, axis):
+    def fn(x):
+        def step(i, y):
+            parts = [jnp.sin(k * y) for k in range(6)] + [jnp.ones_like(y), y.take(np.r_[0], axis)]
+            joined = jnp.concatenate(parts, axis)
+            return joined.take(np.arange(y.shape[axis]) * 7 + i, axis)
+
+        scalars = jnp.array([x[0, k % 3, k] * k for k in range(18)])
+        stacked = jnp.stack([jnp.cos(x + k) for k in range(17)], axis)
+        return lax.fori_loop(0, (x[0, 0, 0] > 0) + 1, step, x), scalars, stacked
+
+    agrees(fn, np.random.default_rng(0).normal(size=(5, 17, 3, 18)))
 
 
 @only_lanes
@@ -237,3 +261,26 @@ def test_nested_loops_fill_a_table_in_place(agrees):
         return tables, lax.fori_loop(0, 20, reading_the_old, (empty, 0))
 
     agrees(common_length, (np.random.default_rng(0).integers(0, 4, (9, 2, 20)), np.arange(9) * 2))
+
+
+@pytest.mark.parametrize("lowering", ["lanes", "vmap"])
+def test_what_a_while_loop_computes_from_args_alone_is_computed_once(lowering):
+    def fn(x, grid, xp=jnp, loop=lax.while_loop):
+        def inner(state):
+            return state[0] + 1, state[1] + xp.sum(xp.log(grid) * xp.cos(state[1] * grid)) / 99
+
+        def outer(state):
+            return state[0] + 1, loop(lambda s: s[0] < state[0], inner, (0, state[1]))[1]
+
+        return loop(lambda state: state[0] < x, outer, (0, x))[1]
+
+    def in_python(goes_on, step, state):
+        while goes_on(state):
+            state = step(state)
+        return state
+
+    xs, grid = np.linspace(0, 4, 40), np.linspace(1, 2, 50)
+    found = jaxrig.map(fn, xs, args=(grid,), lowering=lowering)
+    np.testing.assert_allclose(found, [fn(x, grid, np, in_python) for x in xs], rtol=1e-12)
+    source = jaxrig.explain(fn, xs, args=(grid,), lowering="lanes").source
+    assert ("cos(" in source, "log(" in source) == (True, False)

@@ -272,3 +272,44 @@ def test_an_image_plots_as_an_image_and_named_sets_by_name():
     joint = jaxrig.fit(lambda p, t: {"a": p * t, "b": 1j * p * t}, T, ys, 1, sigma=0.1)
     top, _ = joint.plot(Figure().subplots(2))
     assert [x.get_text() for x in top.get_legend().get_texts()] == ["a", "b, real", "b, imaginary"]
+
+
+def test_all_profiles_at_once_are_those_of_minos():
+    start = {"life": 1.0, "height": 1.0, "floor": 0.3}
+    low, high = jaxrig.fit(decay, T, Y, start, sigma=0.1, fixed="floor").profile(level=0.9)
+    minuit = iminuit.Minuit(chi2, 0.3, 3, 2)
+    minuit.tol, minuit.fixed["floor"] = 1e-6, True
+    assert list(low) == list(high) == list(start)
+    assert (low["floor"], high["floor"]) == (0.3, 0.3)
+    for name, error in minuit.migrad().minos(cl=0.9).merrors.items():
+        found = np.array([low[name], high[name]]) - minuit.values[name]
+        assert_allclose(found, [error.lower, error.upper], rtol=2e-3)
+
+
+def test_all_profiles_of_many_fits_have_their_axes():
+    ys = np.random.default_rng(0).normal(size=(2, 3, 4))
+    low, high = jaxrig.fit_many(
+        lambda p, x: p, None, ys, np.zeros(4), sigma=2, set_axes=2
+    ).profile()
+    assert_allclose([low, high], [ys - 2, ys + 2], atol=1e-5)
+
+
+def test_a_scan_is_the_least_deviance_at_each_value(best):
+    lives = [[4, 1.5, 2.0], [1.5, 0.8, 30]]
+    values, rises = best.scan("life", lives)
+    assert values.tolist() == lives
+    for life, rise in zip(values.flat, rises.flat, strict=True):
+        design = np.column_stack([np.ones_like(T), np.exp(-T / life)])
+        assert_allclose(rise + best.deviance, chi2(*np.linalg.lstsq(design, Y)[0], life), rtol=1e-9)
+    values, rises = best.scan("life")
+    assert (len(values), values[20], rises[20]) == (41, best.params["life"], 0)
+    assert_allclose(rises[[0, -1]], 9, rtol=1e-5)
+
+
+def test_a_scan_keeps_within_the_bounds():
+    found = jaxrig.fit(lambda p, x: p, None, [-0.5], 1, sigma=1, bounds=(0, None))
+    values, rises = found.scan(0)
+    assert (len(values), values[0]) == (21, 0)
+    assert_allclose(rises, (values + 0.5) ** 2 - 0.25, atol=1e-12)
+    with pytest.raises(ValueError, match=r"holds -1.0.*within the bounds"):
+        found.scan(0, [1, -1])

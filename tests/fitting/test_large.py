@@ -1,6 +1,5 @@
 """Many fits and large ones, which go first to the lean solver. They must end as small ones do."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -60,17 +59,31 @@ def test_secants_spare_steps_where_residuals_are_large_and_cost_no_digits(monkey
     assert_array_equal(is_close, careful.converged)
 
 
-@pytest.mark.cpu
-def test_a_fit_of_nine_parameters_is_small_enough_for_lanes(monkeypatch):
-    def three_decays(p, t):
-        return sum(decay(p[i : i + 3], t) for i in (0, 3, 6))
+def lines_of(count):
+    return lambda p, t: sum(decay(p[i : i + 3], t) for i in range(0, count, 3))
 
+
+FUSED = {
+    "nine parameters": lambda: jaxrig.fit_many(lines_of(9), T, np.ones((4096, 32)), np.ones(9)),
+    "twenty-one": lambda: jaxrig.fit_many(lines_of(21), T, np.ones((4096, 32)), np.ones(21)),
+    "an image": lambda: jaxrig.fit_many(
+        decay, T[:20] + T[:20, None], np.ones((4096, 20, 20)), np.ones(3), likelihood="poisson"
+    ),
+    "minimize": lambda: jaxrig.minimize_many(
+        lambda p, y: jnp.sum(abs(decay(p, T) - y) ** 3), np.ones(3), np.ones((4096, 32))
+    ),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", FUSED)
+def test_many_fits_of_ordinary_sizes_are_one_native_kernel(name, monkeypatch):
     def report(*args, choose=lowerings.choose):
         raise LookupError(choose(*args).lowering)
 
     monkeypatch.setattr(lowerings, "choose", report)
     with pytest.raises(LookupError, match="lanes"):
-        jaxrig.fit_many(three_decays, T, np.ones((2**16, 32)), np.ones(9))
+        FUSED[name]()
 
 
 def test_ill_conditioned_sets_among_easy_ones_keep_their_digits():
@@ -179,28 +192,28 @@ def test_the_whole_fit_can_be_one_kernel(method, with_triton, monkeypatch, reque
 @pytest.mark.parametrize("method", ["parametric", "pairs"])
 def test_replicates_are_the_same_in_slices_and_in_one_map(method, monkeypatch):
     best = jaxrig.fit(lambda p, t: p * t, T, np.random.default_rng(0).normal(T), 1.0)
+    monkeypatch.setattr(solve, "_LEAST_FUSED_REFITS", 0)
     monkeypatch.setattr(batch, "SLICE_BYTES", 256 * T.nbytes)
     sliced = best.bootstrap(520, key=0, method=method)
     whole = best.bootstrap(520, key=0, method=method, max_memory="1GB")
     assert_allclose(sliced.replicates, whole.replicates, rtol=1e-9)
+    monkeypatch.undo()
+    on_host = best.bootstrap(520, key=0, method=method)
+    assert_allclose(on_host.replicates, whole.replicates, rtol=1e-9)
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize(
-    ("points", "tuning", "is_optimised"), [(9, True, False), (9, False, True), (3000, True, True)]
-)
-def test_only_a_small_fit_goes_unoptimised(points, tuning, is_optimised, monkeypatch):
-    levels, jit = [], jax.jit
+@pytest.mark.parametrize("number", [3, 6])
+def test_sets_with_many_parameters_end_as_scipys_fits_do(number):
+    def lines(p, x, xp=jnp):
+        starts = range(2, len(p), 3)
+        peaks = (p[i] * xp.exp(-0.5 * ((x - p[i + 1]) / p[i + 2]) ** 2) for i in starts)
+        return p[0] + p[1] * x + sum(peaks)
 
-    def spy(fn, **options):
-        if "compiler_options" in options:
-            levels.append((options["compiler_options"] or {}).get("xla_backend_optimization_level"))
-        return jit(fn, **options)
-
-    monkeypatch.setattr(jax, "jit", spy)
-    calls._jitted.cache_clear()
-    t = np.linspace(0, 1, points)
-    with jaxrig.override(compiler_tuning=tuning):
-        found = jaxrig.fit(lambda p, t: p * t, t, t**2, 1.0)
-    assert_allclose(found.params, (t**3).sum() / (t**2).sum())
-    assert set(levels) == {None if is_optimised else 0}
+    x = np.linspace(0, number, 40 * number)
+    start = np.r_[2, 0.1, *(value for k in range(number) for value in (10, k + 0.5, 0.1))]
+    ys = np.random.default_rng(0).normal(lines(start, x, np), 0.3, (300, len(x)))
+    fits = jaxrig.fit_many(lines, x, ys, start, bounds=(-1, None))
+    for i in 0, 299:
+        params, covariance = optimize.curve_fit(lambda x, *p: lines(p, x, np), x, ys[i], start)
+        assert (abs(fits.params[i] - params) < 1e-3 * fits.stderr[i]).all()
+        assert_allclose(fits.stderr[i], np.sqrt(np.diag(covariance)), rtol=1e-3)

@@ -164,3 +164,16 @@ def test_no_dip_in_rounding_noise_passes_for_a_minimum():
     fits = jaxrig.minimize_many(negative_binomial, [1, 1], counts, bounds=(0, None))
     is_sound = fits.at_bound[:, 1] | (fits.stderr[:, 1] > 1e-3)
     assert np.count_nonzero(fits.converged & ~is_sound) == 0
+
+
+def test_a_number_in_args_does_what_it_does_in_python():
+    def nll(p, digits, is_plain, length):
+        return jnp.sum((p - np.arange(9)[:length] * 10**-digits) ** 2) + (is_plain is not True) * p
+
+    for digits in 2, 3:
+        found = jaxrig.minimize(nll, 1.0, args=(digits, True, 3))
+        assert_allclose(found.params, 10**-digits, rtol=1e-5)
+    fits = jaxrig.minimize_many(lambda p, y, n: (p - y * 10**-n) ** 2, 1.0, [2.0, 6], args=(2,))
+    assert_allclose(fits.params, [0.02, 0.06])
+    means = jaxrig.bootstrap(lambda y, n: y.mean() * 10**-n, np.ones(9), n=5, key=0, args=(2,))
+    assert_allclose([means.estimate, *means.replicates], 0.01)

@@ -15,14 +15,13 @@ from jax.extend.core import Jaxpr
 from jaxrig._compile import cpu_rewrites, executables, guards
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.keys import is_key
-from jaxrig._compile.kernel.unroll import rough_size
 from jaxrig._compile.llvm import ffi
 from jaxrig._compile.llvm.launch import NativeProgram, longest_unrolled
 from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.triton.launch import FusedKernel
-from jaxrig._jaxpr.cost import Cost
+from jaxrig._jaxpr.cost import SAMPLERS, Cost
 from jaxrig._jaxpr.traversal import Array
 
 BatchFunction = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
@@ -71,7 +70,7 @@ class Xla(Backend):
 
     @staticmethod
     def compiling(cost: Cost) -> float:
-        return 0.06 + 0.002 * cost.num_equations
+        return 0.06 + 0.002 * cost.num_equations + len(cost.primitives & SAMPLERS)
 
     @staticmethod
     def seconds(cost: Cost, count: int, moved_bytes: int = 0) -> float:

@@ -149,7 +149,10 @@ def _hoist_from_loop(eqn: JaxprEqn, known: set[Var]) -> list[JaxprEqn]:
     """The equations for what a `while` loop computes from known arrays alone, and then its own."""
     if eqn.primitive.name != "while" or eqn.effects or eqn.params["body_jaxpr"].consts:
         return [eqn]
-    closed, (test_consts, consts, start) = eqn.params["body_jaxpr"], split_loop_operands(eqn, eqn.invars)
+    closed, (test_consts, consts, start) = (
+        eqn.params["body_jaxpr"],
+        split_loop_operands(eqn, eqn.invars),
+    )
     body, outer = closed.jaxpr, dict(zip(closed.jaxpr.invars, consts, strict=False))
     fixed = [x for x, atom in outer.items() if isinstance(atom, Var) and atom in known]
     if not any(size_in_bytes(x.aval) >= _LEAST_HOISTED_BYTES for x in fixed):

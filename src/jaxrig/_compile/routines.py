@@ -11,18 +11,17 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from jaxrig._compile.kernel.unroll import without_collecting
 from jaxrig import _interrupts, _jax_internals, _versions
 from jaxrig._compile import backends, executables, lowering
 from jaxrig._compile.kernel.graph import Unsupported
-from jaxrig._compile.kernel.unroll import rough_size
+from jaxrig._compile.kernel.unroll import without_collecting
 from jaxrig._compile.llvm import rows as native_rows
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram, longest_unrolled
 from jaxrig._config import state
@@ -58,6 +57,19 @@ class Batched(np.ndarray[Any, Any]):
     """An array whose first axis counts the rows of a batch. All rows share any other array."""
 
 
+class Signature(NamedTuple):
+    """All that a routine depends on, beside its function."""
+
+    structure: PyTreeDef
+    kinds: tuple[tuple[tuple[int, ...], Any, bool], ...]
+    """For one row of each leaf: its shape, its type, and whether NumPy can read it in place."""
+    settings: Any
+
+    @property
+    def is_on_host(self) -> bool:
+        return all(is_readable for _, _, is_readable in self.kinds)
+
+
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """JAX's settings for jaxrig's own methods, in which a NaN is an outcome and no error."""
@@ -83,6 +95,7 @@ class Routine(abc.ABC):
         """Makes the function's result from its leaves."""
         self._result_types = [(y.shape, y.dtype) for y in jaxpr.out_avals]
         self._input_types = [(x.shape, x.dtype) for x in jaxpr.in_avals]
+        self._rows_so_far = 0
 
     @property
     @abc.abstractmethod
@@ -101,6 +114,7 @@ class Routine(abc.ABC):
 
         It sees later changes to the `Batched` inputs.
         """
+        self._rows_so_far += count
         alone = self._bind(inputs, results, count)
         if count * self.seconds < _LEAST_SECONDS_FOR_THREADS or count == 1:
             return alone
@@ -134,12 +148,10 @@ class _Native(Routine):
         super().__init__(jaxpr, rebuild)
         self._native = NativeProgram(jaxpr, 0, is_compact=is_compact)
         layouts = self._native.layouts
-        self.estimate = backends.Llvm.estimate_of(layouts, layouts.narrow, 1)
-        is_brief = _CALLS * self.seconds < self.estimate.compiling
-        self._layout = layouts.narrow if is_brief else layouts.along_data
+        self._layout = layouts.for_whole_job(_CALLS)
+        self.estimate = backends.Llvm.estimate_of(layouts, self._layout, 1)
         self._has_vectors = bool(self._layout.vector_loops) and not is_compact
         self._kernels: dict[bool, NativeKernel] = {}
-        self._rows_so_far = 0
 
     @functools.cached_property
     def _can_work_in_place(self) -> bool:
@@ -157,11 +169,10 @@ class _Native(Routine):
     def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
         typed = zip(inputs, self._input_types, strict=True)
         given = [np.asarray(x, dtype, order="C") for x, (_, dtype) in typed]
-        return native_rows.bind(self._kernel(count), given, results, count)
+        return native_rows.bind(self._kernel(), given, results, count)
 
-    def _kernel(self, count: int) -> NativeKernel:
+    def _kernel(self) -> NativeKernel:
         """Scalar code is optimised only once its use repays that. It changes no result."""
-        self._rows_so_far += count
         repays = _CALLS_FOR_EACH_ROW * self._rows_so_far * self.seconds > self.estimate.compiling
         is_optimised = repays or self._has_vectors
         if is_optimised not in self._kernels:
@@ -192,7 +203,10 @@ class _InXla(Routine):
 
     def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
         # The rest are put on a device once, and not at each call.
-        given = [jax.device_put(x) if type(x) is np.ndarray else x for x in inputs]
+        given = [
+            x if isinstance(x, Batched | jax.Array) else jax.device_put(np.asarray(x))
+            for x in inputs
+        ]
         x64 = _jax_internals.option("jax_enable_x64")
 
         def call(rows: np.ndarray) -> None:
@@ -212,30 +226,31 @@ class _InXla(Routine):
 
 
 def of(fn: Callable[..., PyTree], structure: PyTreeDef, leaves: Sequence[Array]) -> Routine:
-    """The routine for arguments that flatten to these. It is kept for equal `fn` and types."""
+    """The routine for arguments that flatten to these. It is kept for an equal `signature`."""
+    return _compile(fn, signature(structure, leaves))
+
+
+def signature(structure: PyTreeDef, leaves: Sequence[Array]) -> Signature:
     settings = _jax_internals.trace_context(), *map(state.current, _SETTINGS)
-    return _compile(fn, structure, tuple(map(_kind, leaves)), settings)
+    return Signature(structure, tuple(map(_kind, leaves)), settings)
 
 
 def row_of(x: Array, row: int) -> Array:
     return np.asarray(x)[row, ...] if isinstance(x, Batched) else x
 
 
-def _kind(x: Array) -> Any:
-    """All that a routine depends on of an argument: its shape and type, and where it lies."""
-    if isinstance(x, np.ndarray | np.generic):
-        return x.shape[1:] if isinstance(x, Batched) else x.shape, x.dtype, False, True
-    aval = jax.typeof(x)
-    is_on_host = not isinstance(x, jax.Array) or not (
-        len(x.sharding.device_set) > 1 or hardware.is_on_accelerator(x) or is_key_array(x)
-    )
-    return aval.shape, aval.dtype, aval.weak_type, is_on_host
+def _kind(x: Array) -> tuple[tuple[int, ...], Any, bool]:
+    if type(x) is Batched:
+        return x.shape[1:], x.dtype, True
+    if not isinstance(x, jax.Array):
+        return (x := np.asarray(x)).shape, x.dtype, True
+    is_elsewhere = len(x.sharding.device_set) > 1 or hardware.is_on_accelerator(x)
+    return x.shape, x.dtype, not (is_elsewhere or is_key_array(x))
 
 
 @executables.cached
-def _compile(
-    fn: Callable[..., PyTree], structure: PyTreeDef, kinds: tuple[Any, ...], settings: Any
-) -> Routine:
+def _compile(fn: Callable[..., PyTree], signature: Signature) -> Routine:
+    structure: Any = signature.structure
     forms: list[Any] = []
 
     def flat_call(*leaves: Array) -> list[Array]:
@@ -246,14 +261,12 @@ def _compile(
     def rebuild(leaves: Sequence[Array]) -> PyTree:
         return key_order.restore(forms[0][0].unflatten(leaves), forms[0][1])
 
-    types = [
-        jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype, True), weak_type=is_weak)
-        for shape, dtype, is_weak, _ in kinds
-    ]
+    canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+    types = [jax.ShapeDtypeStruct(shape, canonical(dtype)) for shape, dtype, _ in signature.kinds]
     with own_settings(), without_collecting():
         jaxpr = jax.make_jaxpr(flat_call)(*types)
         cost = costs.estimate(jaxpr.jaxpr)
-        if all(kind[-1] for kind in kinds) and (native := _native(fn, jaxpr, rebuild, cost)):
+        if signature.is_on_host and (native := _native(fn, jaxpr, rebuild, cost)):
             return native
     return _InXla(jaxpr, rebuild, cost)
 

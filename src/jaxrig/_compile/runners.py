@@ -6,6 +6,7 @@ Its loops change one state, which each step replaces by `update`.
 
 import abc
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,12 +14,13 @@ import jax
 import numpy as np
 
 from jaxrig import _fork, _jax_internals
-from jaxrig._compile import routines
+from jaxrig._compile import executables, routines
 from jaxrig._compile.routines import Batched, Call
 from jaxrig._inputs import key_order
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._types import PyTree
 
+_MOST_COPIED = 2**14  # elements of a small problem's arguments
 _MOST_FOR_NUMPY = 2**17  # elements, beyond which its temporary arrays cost more than compiling
 
 T = TypeVar("T")
@@ -93,11 +95,10 @@ class OnHost(Runner):
         return found
 
     def also_numpy(self, fn: Callable[..., T], *args: PyTree) -> T:
-        arrays = [x for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
-        if any(isinstance(x, Batched) or x.size > _MOST_FOR_NUMPY for x in arrays):
+        sizes = (x.size for x in jax.tree.leaves(args) if isinstance(x, np.ndarray))
+        if self._count > 1 or max(sizes, default=0) > _MOST_FOR_NUMPY:
             return self(fn, *args)
-        with np.errstate(all="ignore"):
-            return fn(*args)
+        return self.by_row(np.errstate(all="ignore")(fn), *args)
 
     def with_fallback(
         self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
@@ -114,27 +115,28 @@ class OnHost(Runner):
         structure: Any
         leaves, structure = jax.tree.flatten(args)
         results: list[Batched] = []
-        structures: list[Any] = []
+        forms: list[Any] = []
 
         def call(rows: np.ndarray) -> None:
             for row in rows.tolist():
-                found = fn(*structure.unflatten(routines.row_of(x, row) for x in leaves))
-                if not structures:
-                    structures.append(jax.tree.structure(found))
-                    results.extend(jax.tree.leaves(self.new_state(found)))
-                for y, value in zip(results, jax.tree.leaves(found), strict=True):
+                given = structure.unflatten([routines.row_of(x, row) for x in leaves])
+                found, form = jax.tree.flatten(fn(*given))
+                if not forms:
+                    forms.append(form)
+                    results.extend(Batched((self._count, *x.shape), x.dtype) for x in found)
+                for y, value in zip(results, found, strict=True):
                     y[row] = value
 
         self._make(call)
-        return structures[0].unflatten(results)  # type: ignore[no-any-return]
+        return forms[0].unflatten(results)  # type: ignore[no-any-return]
 
     def new_state(self, first: T) -> T:
-        def copy(x: Array) -> Batched:
-            state = Batched(x.shape if isinstance(x, Batched) else (self._count, *x.shape), x.dtype)
-            state[...] = x
-            return state
-
-        return jax.tree.map(copy, first)  # type: ignore[no-any-return]
+        structure: Any
+        values, structure = jax.tree.flatten(first)
+        shapes = (x.shape if isinstance(x, Batched) else (self._count, *x.shape) for x in values)
+        state = [Batched(shape, x.dtype) for shape, x in zip(shapes, values, strict=True)]
+        self._make(lambda rows: _copy(values, state))
+        return structure.unflatten(state)  # type: ignore[no-any-return]
 
     def update(self, fn: Callable[..., T], state: T, *args: PyTree) -> T:
         leaves, structure = jax.tree.flatten((state, *args))
@@ -156,6 +158,11 @@ class OnHost(Runner):
 
         self._make(repeat)
         return state
+
+    def replay(self) -> None:
+        """Make all calls again, on what their `Batched` inputs hold now."""
+        for call in self._calls:
+            call(self._rows)
 
     def _bind(
         self, fn: Callable[..., T], args: PyTree, results: list[Batched] | None = None
@@ -185,6 +192,45 @@ def run_once(method: Callable[..., T], *args: PyTree) -> T:
         with routines.own_settings():
             return method(TRACED, *args)
     return key_order.map_leaves(lambda x: routines.row_of(x, 0), method(OnHost(), *args))  # type: ignore[no-any-return]
+
+
+def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
+    """`run_once` on the host, for a method that is often run on arguments of the same types.
+
+    Binding its calls would take most of a small problem's time. So they are bound once, to arrays
+    of their own, into which the arguments are copied. The method must read those only by `runner`.
+    """
+    structure: Any
+    leaves, structure = jax.tree.flatten(args)
+    signature = routines.signature(structure, leaves)
+    if not signature.is_on_host or sum(math.prod(x[0]) for x in signature.kinds) > _MOST_COPIED:
+        return run_once(method, *args)
+    _fork.refuse_if_forked()
+    idle = _idle_recordings(method, signature)
+    try:
+        run, inputs, found = idle.pop()
+    except IndexError:
+        canonical = jax.dtypes.canonicalize_dtype
+        run, inputs = OnHost(), [Batched((1, *x[0]), canonical(x[1])) for x in signature.kinds]
+        _copy(leaves, inputs)
+        found = jax.tree.flatten(method(run, *structure.unflatten(inputs)))
+    else:
+        _copy(leaves, inputs)
+        run.replay()
+    results = found[1].unflatten([np.array(x)[0, ...] for x in found[0]])
+    idle.append((run, inputs, found))
+    return results  # type: ignore[no-any-return]
+
+
+@executables.cached
+def _idle_recordings(method: Callable[..., Any], signature: routines.Signature) -> list[Any]:
+    """One is taken out while it runs, so threads share none, and one that fails is dropped."""
+    return []
+
+
+def _copy(sources: list[Array], targets: list[Batched]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target[...] = source
 
 
 def call_once(fn: Callable[..., T], *args: PyTree) -> T:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxrig._compile import routines, runners
-from jaxrig._compile.runners import TRACED
+from jaxrig._compile.runners import TRACED, Runner
 from jaxrig._config import state
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.options import MapOptions
@@ -24,6 +24,7 @@ from jaxrig._fitting.problems import batch as batches
 from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.problems.problem import Estimate, Problem
 from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver.conclusions import Solution
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
@@ -53,7 +54,12 @@ def estimates(batch: Batch) -> Estimate:
     if not runners.can_use_host():
         with routines.own_settings():
             return _by_whole_solver(batch.shared)
-    return _on_host(batch.shared, {}, 1, _repays_lean(batch.shared), only_row=True)
+    problem = batches.for_host(batch.shared)
+    if _repays_lean(problem):
+        found, deviances = runners.run_once(_lean_solution, problem)
+        if found.is_final:
+            return problem.estimate(found, deviances)
+    return problem.estimate(*runners.run_repeatedly(_solution, problem))
 
 
 def fit_each(
@@ -112,18 +118,23 @@ def _repays_lean(problem: Problem) -> bool:
     return products >= _LEAST_LEAN_WORK
 
 
-def _on_host(
-    shared: Problem, own: Fields, count: int, is_lean: bool, only_row: bool = False
-) -> Estimate:
-    run, problem = batches.on_host(shared.lean() if is_lean else shared, own, count)
-    batched, is_final = problem.estimate(run, reviews=not is_lean)
-    index = (0, ...) if only_row else ...
-    found: Estimate = jax.tree.map(lambda x: np.asarray(x)[index], batched)
-    if not is_lean or is_final.all():
-        return found
-    rows = np.flatnonzero(~is_final)
-    again = _on_host(shared, batches.take(own, rows), len(rows), False, only_row)
-    return again if only_row else _replaced(found, rows, again)
+def _solution(run: Runner, problem: Problem) -> tuple[Solution, PyTree]:
+    return problem.solution(run)
+
+
+def _lean_solution(run: Runner, problem: Problem) -> tuple[Solution, PyTree]:
+    return problem.lean().solution(run, reviews=False)
+
+
+def _on_host(shared: Problem, own: Fields, count: int, is_lean: bool) -> Estimate:
+    run, problem = batches.on_host(shared, own, count)
+    solve = _lean_solution if is_lean else _solution
+    found, deviances = jax.tree.map(np.asarray, solve(run, problem))
+    estimate = problem.estimate(found, deviances)
+    if not len(rows := np.flatnonzero(~found.is_final)):
+        return estimate
+    again = _on_host(shared, batches.take(own, rows), len(rows), is_lean=False)
+    return _replaced(estimate, rows, again)  # type: ignore[no-any-return]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,11 +211,12 @@ def _has_result(item: Any, own_fields: OwnFields, *args: Any) -> Array:
 
 def _by_whole_solver(problem: Problem) -> Estimate:
     with jax.named_scope(_SOLVER_SCOPE):
-        return problem.estimate(TRACED)[0]
+        return problem.estimate(*problem.solution(TRACED))
 
 
 def _by_one_descent(problem: Problem) -> tuple[Estimate, Array]:
-    return problem.estimate(TRACED, reviews=False)
+    found, deviances = problem.solution(TRACED, reviews=False)
+    return problem.estimate(found, deviances), found.is_final
 
 
 def _by_normal_equations(problem: Problem) -> tuple[Estimate, Array]:

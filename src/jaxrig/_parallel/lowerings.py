@@ -14,6 +14,7 @@ from jaxrig._config import state
 from jaxrig._errors import ConfigError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
+from jaxrig._jaxpr.cost import SAMPLERS
 from jaxrig._parallel import debugging, memory, meshes, traces
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
@@ -22,7 +23,6 @@ from jaxrig._triton import gpus
 
 _LEAST_BATCH_SIZE = 16  # whoever asks for less wants vmap's batches
 _MESHES = ("shard_map", "pmap")
-_HIDDEN_LOOPS = frozenset(("random_gamma", "random_poisson"))
 _CALLS = 10  # that a job is taken to be repeated, when its running is weighed against compiling
 
 _LONGEST_TRITON_COMPILE = 12  # seconds
@@ -67,7 +67,7 @@ def rejected(name: str, reason: str) -> Choice:
 
 def _has_steps(program: Program) -> bool:
     cost = program.cost
-    return bool(cost.launches or cost.lapack_work or cost.primitives & _HIDDEN_LOOPS)
+    return bool(cost.launches or cost.lapack_work or cost.primitives & SAMPLERS)
 
 
 def _require(name: str, job: Job, options: Options, trace: Trace, device: Device) -> None:

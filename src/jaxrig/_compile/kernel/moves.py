@@ -93,9 +93,9 @@ def _unstack(nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
 def _joined(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) -> Unrolled:
     parts = [x for x in parts if x.shape[axis]]
     starts = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
-    if nests.has_buffers and axis in long_axes(shape) and len(parts) > _MOST_SELECTED_PARTS:
-        if parts[0].at([0] * len(shape)).op != "key":
-            return _assembled(nests, dict(zip(starts, parts, strict=False)), axis, shape)
+    is_chain = len(parts) <= _MOST_SELECTED_PARTS or axis not in long_axes(shape)
+    if nests.has_buffers and not is_chain and parts[0].at([0] * len(shape)).op != "key":
+        return _assembled(nests, dict(zip(starts, parts, strict=False)), axis, shape)
 
     def element(index: list[Index]) -> Node:
         i, chosen = index[axis], list[Node]()
@@ -111,7 +111,7 @@ def _joined(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) ->
 
 
 def _assembled(nests: Nests, parts: dict[int, Unrolled], axis: int, shape: Shape) -> Unrolled:
-    """Write each part at its start along a long axis. A formula would compute all for each element."""
+    """Write each part at its start on a long axis, where a formula would compute them all."""
     graph, long = nests.graph, long_axes(shape)
     extents = tuple(shape[a] for a in long)
     steps = dict(zip(long, arrays.strides(extents), strict=True))

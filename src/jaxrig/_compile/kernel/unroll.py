@@ -76,7 +76,7 @@ def unroll(
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Most of what a compiler makes stays in use, so the garbage collector would only search in vain."""
+    """Most of what a compiler makes stays in use, so collecting garbage would be in vain."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -111,9 +111,7 @@ def rough_size(jaxpr: Jaxpr, longest: int = LONGEST_UNROLLED) -> int:
         name, avals = eqn.primitive.name, list[Any](x.aval for x in (*eqn.invars, *eqn.outvars))
         if name in moves.RULES or name in CALLS or name in indexing.RULES or not avals:
             continue
-        *shapes, result = (
-            [n for n in getattr(x, "shape", ()) if n <= longest] for x in avals
-        )
+        *shapes, result = ([n for n in getattr(x, "shape", ()) if n <= longest] for x in avals)
         if name == "dot_general":
             sizes = (avals[0].shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
             size += math.prod(result) * math.prod(n for n in sizes if n <= longest)

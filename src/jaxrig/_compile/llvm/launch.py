@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr
 from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram
-from jaxrig._compile.kernel.unroll import rough_size, unroll
+from jaxrig._compile.kernel.unroll import rough_size, unroll, without_collecting
 from jaxrig._compile.llvm import items, machine, operations
 from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._hardware import host_arrays
@@ -29,7 +29,8 @@ class NativeKernel:
 
     def __init__(self, program: KernelProgram, layout: Layout, is_optimised: bool = True) -> None:
         self.program, self.layout = program, layout
-        text, self.tables, self.scratch_bytes = items.write(program, layout, machine.host())
+        with without_collecting():
+            text, self.tables, self.scratch_bytes = items.write(program, layout, machine.host())
         self.code = machine.load(text, "kernel", is_optimised)
         self.function = _SIGNATURE(self.code.address)
 
@@ -93,9 +94,10 @@ class NativeProgram:
         self.layouts = Layouts(self.program, machine.host().register_bytes, steps)
         self._kernels: dict[Layout, NativeKernel] = {}
 
-    def kernel(self, batch_size: int) -> NativeKernel:
+    def kernel(self, batch_size: int, *, is_whole_job: bool = False) -> NativeKernel:
         """The one that suits batches of this size. Each takes any number of items."""
-        if (layout := self.layouts.choose(batch_size)) not in self._kernels:
+        choose = self.layouts.for_whole_job if is_whole_job else self.layouts.choose
+        if (layout := choose(batch_size)) not in self._kernels:
             self._kernels[layout] = NativeKernel(self.program, layout)
         return self._kernels[layout]
 
@@ -105,9 +107,9 @@ def longest_unrolled(jaxpr: Jaxpr) -> tuple[int, int]:
 
     A large program loops over its middling axes too, if that at least halves it.
     """
-    if (size := rough_size(jaxpr)) > _LARGE:
-        if 2 * (smaller := rough_size(jaxpr, _LONGEST_IF_LARGE)) < size:
-            return _LONGEST_IF_LARGE, smaller
+    size = rough_size(jaxpr)
+    if size > _LARGE and 2 * (smaller := rough_size(jaxpr, _LONGEST_IF_LARGE)) < size:
+        return _LONGEST_IF_LARGE, smaller
     return LONGEST_UNROLLED, size
 
 

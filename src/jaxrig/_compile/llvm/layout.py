@@ -19,6 +19,7 @@ _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
 _MOST_INLINED = 12
 _LARGE_PROGRAM, _HUGE_PROGRAM = 700, 1500  # in the weights of its operations
+_BRIEF = 30_000  # ticks for each operation to compile: a twentieth of what that takes
 _BUSY = 10  # independent operations that a core can have under way
 _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
@@ -69,6 +70,21 @@ class Layouts:
         self.size = program.size + sum(map(weight, functions[:_MOST_INLINED]))
         """How many operations there are to compile, with those of the functions."""
 
+    def for_whole_job(self, count: int) -> Layout:
+        """As `choose`. A brief job gets vectors of one register, which compile sooner."""
+        layout = self.choose(count)
+        if count * layout.ticks > _BRIEF * self.size or layout.width <= self._per_register:
+            return layout
+        return self._narrow_along if layout.items == 1 else self._narrow_across
+
+    @functools.cached_property
+    def _narrow_along(self) -> Layout:
+        return self._along_data(self._per_register)
+
+    @functools.cached_property
+    def _narrow_across(self) -> Layout:
+        return self._across_items(self._per_register)
+
     def choose(self, count: int) -> Layout:
         """The faster for a worker with this many items."""
         if not self._program.varying:
@@ -84,8 +100,11 @@ class Layouts:
 
     @functools.cached_property
     def across_items(self) -> Layout:
+        return self._across_items(_MOST_LANES)
+
+    def _across_items(self, most_lanes: int) -> Layout:
         program = self._program
-        width = self._width(program.nodes)
+        width = min(self._width(program.nodes), most_lanes)
         while width > 2 * self._per_register and self._bytes * width > _CACHE_BYTES:
             width //= 2
         ticks = self._time(program.nodes, program.varying, width) / width
@@ -110,11 +129,6 @@ class Layouts:
     @functools.cached_property
     def along_data(self) -> Layout:
         return self._along_data(_MOST_LANES)
-
-    @functools.cached_property
-    def narrow(self) -> Layout:
-        """Along the data with vectors of one register, which compiles soonest."""
-        return self._along_data(self._per_register)
 
     def _along_data(self, most_lanes: int) -> Layout:
         program = self._program
@@ -158,7 +172,9 @@ class Layouts:
         at_once = sum(ticks[x] * sizes[x] / longest[x] for x in sizes) / (ticks.total() or 1)
         is_large = sizes.total() > _LARGE_PROGRAM
         is_huge = sizes.total() > _HUGE_PROGRAM and 2 * at_once >= _BUSY
-        registers = 1 if at_once >= _BUSY or is_huge else 2 if 2 * at_once >= _BUSY or is_large else 4
+        registers = (
+            1 if at_once >= _BUSY or is_huge else 2 if 2 * at_once >= _BUSY or is_large else 4
+        )
         return min(registers * self._per_register, _MOST_LANES)
 
     def _time(

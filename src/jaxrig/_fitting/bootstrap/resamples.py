@@ -76,6 +76,7 @@ def bootstrap(
     samples = [_read(sample, name) for name, sample in named.items()]
     n, args = as_count("n", n, least=1), functions.as_arguments(args)
     evaluate = functools.partial(_evaluate, statistic, structure, key_order.of(data))
+    evaluate = functions.with_plain_numbers(evaluate, samples, args)
     later = for_later(options)
     on_all = functions.freeze_statistic(evaluate, samples, args)
     with settings.allowing_nans():

@@ -66,7 +66,11 @@ def threshold(estimate: Estimate, about: About, level: float, dimensions: int = 
         return dimensions * scipy.special.fdtri(dimensions, dof, level)
     if dof <= 0:
         return math.nan
-    return squared_t(int(dof), float(level)) if dimensions == 1 else dof * math.expm1(-2 * math.log(1 - level) / dof)
+    return (
+        squared_t(int(dof), float(level))
+        if dimensions == 1
+        else dof * math.expm1(-2 * math.log(1 - level) / dof)
+    )
 
 
 @functools.lru_cache(256)
@@ -91,6 +95,8 @@ def _incomplete_beta(odds: float, a: float, b: float) -> float:
     x, fraction = odds / (1 + odds), 1.0
     for m in range(_TERMS, 0, -1):
         fraction = 1 + m * (b - m) * x / ((a + 2 * m - 1) * (a + 2 * m)) / fraction
-        fraction = 1 - (a + m - 1) * (a + b + m - 1) * x / ((a + 2 * m - 2) * (a + 2 * m - 1)) / fraction
+        fraction = (
+            1 - (a + m - 1) * (a + b + m - 1) * x / ((a + 2 * m - 2) * (a + 2 * m - 1)) / fraction
+        )
     log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
     return math.exp(-a * math.log1p(1 / odds) - b * math.log1p(odds) - log_beta) / a / fraction

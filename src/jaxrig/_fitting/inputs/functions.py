@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import reprlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -20,7 +21,8 @@ from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._inputs import arrays, key_order, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._jaxpr import untraceable
-from jaxrig._parallel import traces
+from jaxrig._parallel import inputs, traces
+from jaxrig._parallel.api import call_plainly
 from jaxrig._parallel.frozen import Frozen, freeze, without_static_leaves
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.meshes import on_device
@@ -95,6 +97,32 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
     return tuple(trees.copied(trees.map_arrays(read, arg, f"args[{i}]")) for i, arg in named)
 
 
+def with_plain_numbers(fn: Callable[..., PyTree], first: PyTree, args: tuple[Any, ...]) -> Any:
+    """`fn(first, args)`, but given those numbers in `args` as they are that `map` would not trace.
+
+    Only the types of `first` matter.
+    """
+    if not any(map(arrays.is_scalar, jax.tree.leaves(args))):
+        return fn
+    rows = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), (1, *x.shape)), first)
+    try:
+        job = inputs.make_job(fn, call_plainly, rows, (args,))
+        plain = job.with_plain(traces.trace(job).plain).plain_values
+    except OverflowError:  # traced, the integer would wrap around in silence
+        raise
+    except Exception:  # the function's own error is raised, and explained, when it is frozen
+        return fn
+    return functools.partial(_call_with_numbers, fn, plain) if plain else fn
+
+
+def _call_with_numbers(fn: Any, plain: dict[int, Any], first: PyTree, args: PyTree) -> PyTree:
+    places = itertools.count()
+    return fn(
+        first,
+        key_order.map_leaves(lambda x: plain.get(next(places), x) if is_numeric(x) else x, args),
+    )
+
+
 def freeze_model(mean: Mean, x: PyTree) -> Frozen:
     with untraceable.explained("model"):
         try:
@@ -108,9 +136,18 @@ def freeze_model(mean: Mean, x: PyTree) -> Frozen:
             raise
 
 
-def freeze_objective(nll: Callable[..., Array], layout: ParameterLayout, args: PyTree) -> Frozen:
+def freeze_objective(
+    nll: Callable[..., Array], layout: ParameterLayout, data: tuple[Any, ...], args: tuple[Any, ...]
+) -> Frozen:
+    """A function of the parameters, one set's `data` if there are many, and `args`."""
+    first = layout.types, *data
+    scalar = with_plain_numbers(functools.partial(_scalar, nll, layout), first, args)
     with untraceable.explained("nll"):
-        return freeze(functools.partial(_scalar, nll, layout), layout.types, *args)
+        return freeze(functools.partial(_regrouped, scalar, len(first)), *first, *args)
+
+
+def _regrouped(fn: Callable[..., PyTree], count: int, *args: PyTree) -> PyTree:
+    return fn(args[:count], args[count:])
 
 
 def freeze_statistic(statistic: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
@@ -192,10 +229,11 @@ def _kind(x: Array) -> str:
 
 
 def _scalar(
-    nll: Callable[..., Array], layout: ParameterLayout, params: PyTree, *args: PyTree
+    nll: Callable[..., Array], layout: ParameterLayout, first: PyTree, args: PyTree
 ) -> jax.Array:
+    params, *data = first
     at_params = functools.partial(_keeping_order(nll, layout), layout.complete(params))
-    value = _as_result(trees.call_widened(at_params, args), "nll")
+    value = _as_result(trees.call_widened(at_params, (*data, *args)), "nll")
     if value.shape:
         raise ValueError(f"nll returned shape {value.shape}. It must return the sum.")
     return value

@@ -166,7 +166,7 @@ def _objective(
     _check_call(nll, "nll")
     shared, own = _parameters(leads, **given)
     args, layout = functions.as_arguments(args), shared["layout"]
-    frozen = functions.freeze_objective(nll, layout, (*one_set, *args))
+    frozen = functions.freeze_objective(nll, layout, one_set, args)
     return shared | {"nll": frozen, "args": without_static_leaves(args)}, own
 
 

@@ -101,16 +101,17 @@ class Batch:
 
 
 def on_host(shared: Problem, own: Fields, count: int) -> tuple[OnHost, Problem]:
-    """A runner for `count` rows of `own` that are in memory, and the problem of them all.
-
-    A small one always has bounds, so that a fit and its profiles share their routines.
-    """
+    """A runner for `count` rows of `own` that are in memory, and the problem of them all."""
     run = OnHost(count)
-    if "bounds" not in own and len(shared.layout.free) <= _MOST_ALWAYS_BOUNDED:
-        shared = dataclasses.replace(shared, bounds=bounds_of(shared))
-    if isinstance(shared, Regression) and blocks.is_suitable(shared):
-        shared = blocks.InBlocks(**vars(shared))
-    return run, shared.of_set(run, batched(own)) if own else shared
+    return run, for_host(shared, has_own_bounds="bounds" in own).of_set(run, batched(own))
+
+
+def for_host(problem: Problem, *, has_own_bounds: bool = False) -> Problem:
+    """A small one always has bounds, so that a fit and its profiles share their routines."""
+    if not has_own_bounds and len(problem.layout.free) <= _MOST_ALWAYS_BOUNDED:
+        problem = dataclasses.replace(problem, bounds=bounds_of(problem))
+    is_large = isinstance(problem, Regression) and blocks.is_suitable(problem)
+    return blocks.InBlocks(**vars(problem)) if is_large else problem
 
 
 def bounds_of(problem: Problem) -> tuple[Array, Array]:

@@ -16,7 +16,6 @@ from jaxrig._compile.runners import OnHost, Runner
 from jaxrig._fitting.problems import callbacks
 from jaxrig._fitting.problems.regression import Regression, Sums
 from jaxrig._fitting.solver.conclusions import Survey
-from jaxrig._fitting.solver.quadratics import Quadratic
 from jaxrig._fitting.solver.search import Expansion
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
@@ -25,7 +24,6 @@ from jaxrig._parallel.inputs import Array, PyTree
 _LEAST_POINTS = 2**17
 _BLOCK_POINTS = 4096  # so that the Jacobian's columns stay in the cache
 _LEAST_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far smaller than the Jacobian
-
 
 
 @jax.tree_util.register_dataclass
@@ -68,8 +66,9 @@ def _on_all_blocks(problem: Regression, *rest: PyTree) -> Sums:
     options = {} if is_elementwise else {"lowering": "vmap", "batch_size": 1}
     with routines.own_settings():
         starts, args = np.arange(0, length, size), (problem, *rest)
-        found = parallel.map_pytree(_on_block, starts, args, devices="local", progress=False, **options)
-    return found  # type: ignore[no-any-return]
+        return parallel.map_pytree(  # type: ignore[no-any-return]
+            _on_block, starts, args, devices="local", progress=False, **options
+        )
 
 
 def _on_block(

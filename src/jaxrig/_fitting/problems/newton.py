@@ -22,16 +22,16 @@ class NewtonProblem(Problem):
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         """Half the deviance, its gradient, and its Hessian times `basis` or `None`."""
 
-    def begin(self) -> Search:
-        return begin(self.free(self.start), Orthogonal, has_hessian=True)
+    def begin(self, start: Array) -> Search:
+        return begin(start, Orthogonal, has_hessian=True)
 
     def expand(self, run: Runner, search: Search, survey: Survey) -> tuple[Expansion, Refinement]:
         found = run(NewtonProblem._with_hessian, self, search.trial, search.refinement)
-        return run(hessians.expand, found, search, self.free_bounds)
+        return run(hessians.expand, found, search, survey.bounds)
 
     def conclude(self, run: Runner, search: Search, survey: Survey) -> Solution:
         is_contradicted = run(NewtonProblem._is_contradicted, self, search)
-        return run(conclusions.by_hessian, search, is_contradicted, survey, self.free_bounds)
+        return run(conclusions.by_hessian, search, is_contradicted, survey)
 
     def _with_hessian(self, free: jax.Array, refinement: Refinement) -> Derivatives:
         value, gradient, product = self._derivatives(free, refinement.basis)

@@ -68,8 +68,8 @@ class Problem(abc.ABC):
     max_steps: Array
 
     @abc.abstractmethod
-    def begin(self) -> Search:
-        """The search that is about to try the start."""
+    def begin(self, start: Array) -> Search:
+        """The search that is about to try these free parameters."""
 
     @abc.abstractmethod
     def expand(
@@ -119,7 +119,8 @@ class Problem(abc.ABC):
         refusals = self._refusals() | {FitStatus.OUT_OF_BOUNDS: ~is_inside.all()}
         refusal = first_that_holds(refusals, otherwise=np.int32(RUNNING))
         allowed_steps = xp.where(refusal == RUNNING, self.max_steps, 0).astype(np.int32)
-        return Survey(refusal, allowed_steps, estimates_sigma=np.bool_(self.estimates_sigma))
+        start, flag = self.free(self.start), np.bool_(self.estimates_sigma)
+        return Survey(start, self.free_bounds, refusal, allowed_steps, estimates_sigma=flag)
 
     def _refusals(self) -> dict[FitStatus, Array]:
         """The reasons in the data not to begin."""
@@ -143,13 +144,13 @@ class Problem(abc.ABC):
         self, run: Runner, *, penalty: Penalty | None = None, reviews: bool = True
     ) -> tuple[Search, Survey]:
         """Take Levenberg-Marquardt steps to an end, and review that until it is confirmed."""
-        survey, bounds = run.also_numpy(type(self).survey, self), self.free_bounds
+        survey = run.also_numpy(type(self).survey, self)
 
         def step(search: Search) -> Search:
             there, refinement = self.expand(run, search, survey)
             if penalty is not None:
                 there = run(type(penalty).added_to, penalty, there, search.trial)
-            limits = bounds, survey.allowed_steps
+            limits = survey.bounds, survey.allowed_steps
             return run.update(restarts.step, search, there, refinement, *limits)
 
         def review(search: Search) -> Search:
@@ -161,16 +162,20 @@ class Problem(abc.ABC):
         def attempt(search: Search) -> Search:
             return run.loop(lambda search: search.needs_review, review, descend(search))
 
-        search = run.new_state(self.begin())
+        search = run.new_state(self.begin(survey.start))
         if not reviews:
             return descend(search), survey
         return run.loop(lambda search: search.is_running, attempt, search), survey
 
-    def estimate(self, run: Runner, *, reviews: bool = True) -> tuple[Estimate, Array]:
-        """The result, and whether it is final. It may not be if it is lean, or has no review."""
+    def solution(self, run: Runner, *, reviews: bool = True) -> tuple[Solution, PyTree]:
+        """With the deviance of each named data set. It may not be final, if lean or unreviewed."""
         search, survey = self.solve(run, reviews=reviews)
-        found, unravel = self.conclude(run, search, survey), self.layout.unravel
-        xp = arrays.library(found)
+        found = self.conclude(run, search, survey)
+        return found, self.deviances(run, search.end, found.has_begun)
+
+    def estimate(self, found: Solution, deviances: PyTree) -> Estimate:
+        """A solution with its fixed parameters, in the form of `p0`. Leading axes are kept."""
+        xp, unravel = arrays.library(found), self.layout.unravel
 
         def whole(free: Array, fixed: Array, is_known: Array) -> Array:
             if not self.layout.fixed:
@@ -184,23 +189,23 @@ class Problem(abc.ABC):
             return matrix
 
         zeros = xp.zeros(len(self.layout.labels), bool)
-        estimate = Estimate(
+        return Estimate(
             params=unravel(whole(found.point, self.start, found.has_begun)),
             stderr=unravel(whole(found.stderr, zeros, found.has_errors)),
             covariance=whole_matrix(found.covariance),
             deviance=found.deviance,
-            dof=run.new_state(survey.dof),
+            dof=found.dof,
             status=found.status,
             at_bound=unravel(self.whole(found.at_bound, zeros)),
-            steps=search.steps,
-            deviances=self.deviances(run, search.end, found.has_begun),
+            steps=found.steps,
+            deviances=deviances,
             covariance_root=whole_matrix(found.covariance_root),
         )
-        return estimate, found.is_final
 
     def at_start(self, run: Runner) -> Expansion:
         """The deviance near the start, by the code that the steps use."""
-        return self.expand(run, self.begin(), run.also_numpy(type(self).survey, self))[0]
+        survey = run.also_numpy(type(self).survey, self)
+        return self.expand(run, self.begin(survey.start), survey)[0]
 
     def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> Array:
         """Whether any solver could have given this result, as one of an earlier jaxrig may have.

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._hardware import devices as hardware
 from jaxrig._compile.runners import Caller, Runner
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, faults
@@ -22,6 +21,7 @@ from jaxrig._fitting.solver.conclusions import Solution, Survey
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
 from jaxrig._fitting.solver.search import Expansion, Refinement, Search, begin
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
@@ -144,8 +144,8 @@ class Regression(Problem):
         pieces = self.data_layout.split(self._counted(self.point_deviances(free, mean)))
         return self.data_layout.tree(jnp.where(is_known, x.sum(), jnp.nan) for x in pieces)
 
-    def begin(self) -> Search:
-        return begin(self.free(self.start), self._form)
+    def begin(self, start: Array) -> Search:
+        return begin(start, self._form)
 
     @property
     def _form(self) -> type[Quadratic]:
@@ -163,7 +163,7 @@ class Regression(Problem):
 
         if not self.is_gaussian:
             search = run.loop(lambda search: search.here.is_floored, with_exact_information, search)
-        return run(conclusions.by_information, search, survey, self.free_bounds)
+        return run(conclusions.by_information, search, survey)
 
     def _expand_at(self, run: Runner, free: Array, survey: Survey, is_last: bool) -> Expansion:
         args = self, free, survey, np.bool_(is_last)
@@ -222,7 +222,9 @@ class Regression(Problem):
         if isinstance(slopes, list) and len(slopes) <= self._most_apart:
             quadratic = self._form.of([*(weighted(weigh(x)) for x in slopes), weighted(residual)])
         else:
-            quadratic = self._form.of(weighted(jnp.concatenate([weigh(jnp.asarray(slopes)), residual[None]])))
+            quadratic = self._form.of(
+                weighted(jnp.concatenate([weigh(jnp.asarray(slopes)), residual[None]]))
+            )
         is_floored: Array = np.False_
         if not self.is_gaussian:
             is_floored = self.likelihood.is_within_margin(mean, margin).any()

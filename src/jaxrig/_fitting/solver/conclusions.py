@@ -27,6 +27,9 @@ _MOST_GAIN = 0.01  # in the root of a parameter's information, from points that 
 class Survey(NamedTuple):
     """What the data and the start show before any step."""
 
+    start: Array
+    """Of the free parameters, as are `bounds`."""
+    bounds: Bounds
     refusal: Array
     """The status of a fit that must not begin, or else `RUNNING`."""
     allowed_steps: Array
@@ -48,6 +51,8 @@ class Solution(NamedTuple):
     at_bound: Array
     deviance: Array
     status: Array
+    steps: Array
+    dof: Array
     has_begun: Array
     has_errors: Array
     is_final: Array
@@ -68,19 +73,19 @@ def with_exact_information(search: Search, exact: Quadratic) -> Search:
 
 
 @routines.compact
-def by_information(search: Search, survey: Survey, bounds: Bounds) -> Solution:
+def by_information(search: Search, survey: Survey) -> Solution:
     """With the Fisher information as the curvature."""
     # A deviance of nothing shows an exact fit only if the data's rounding would have shown.
     is_lost = survey.may_underflow & (search.here.unit < least_square(search.end))
     root = search.here.quadratic.covariance_root()
-    return _solution(search, root, {FitStatus.UNDERFLOW: is_lost}, survey, bounds)
+    return _solution(search, root, {FitStatus.UNDERFLOW: is_lost}, survey)
 
 
 @routines.compact
-def by_hessian(search: Search, is_contradicted: Array, survey: Survey, bounds: Bounds) -> Solution:
+def by_hessian(search: Search, is_contradicted: Array, survey: Survey) -> Solution:
     """With the Hessian as the curvature. `is_contradicted` is as from `hessians`."""
-    root, flaws = hessians.covariance_root(search, is_contradicted, bounds)
-    return _solution(search, root, flaws, survey, bounds)
+    root, flaws = hessians.covariance_root(search, is_contradicted, survey.bounds)
+    return _solution(search, root, flaws, survey)
 
 
 def least_square(like: Array) -> float:
@@ -89,9 +94,9 @@ def least_square(like: Array) -> float:
 
 
 def _solution(
-    search: Search, root: jax.Array, flaws: dict[FitStatus, Array], survey: Survey, bounds: Bounds
+    search: Search, root: jax.Array, flaws: dict[FitStatus, Array], survey: Survey
 ) -> Solution:
-    deviance, at_bound = search.here.deviance, on_bound(search.end, bounds)
+    deviance, at_bound = search.here.deviance, on_bound(search.end, survey.bounds)
     # A bound can switch a part of the model off, and its other parameters with it.
     # But a start at which nothing has any effect is no fit.
     is_excused = at_bound.any() & jnp.any(search.here.quadratic.lengths != 0)
@@ -114,7 +119,7 @@ def _solution(
     is_final = ~jnp.asarray(search.needs_review)
     if isinstance(search.here.quadratic, Normal):
         is_final = has_converged & jnp.isfinite(stderr).all()
-        is_final &= ~restarts.is_level_on_bound(search, bounds).any()
+        is_final &= ~restarts.is_level_on_bound(search, survey.bounds).any()
         is_final |= status > FitStatus.BAD_START.value
     return Solution(
         point=jnp.where(has_begun, search.end, jnp.nan),
@@ -124,6 +129,8 @@ def _solution(
         at_bound=at_bound & has_begun,
         deviance=jnp.where(has_begun, deviance, jnp.nan),
         status=status,
+        steps=search.steps,
+        dof=survey.dof,
         has_begun=has_begun,
         has_errors=has_errors,
         is_final=is_final,

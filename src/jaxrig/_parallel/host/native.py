@@ -83,8 +83,8 @@ def working_memory(program: Program, plan: Plan) -> int:
 
 
 def _kernel(program: Program, plan: Plan) -> NativeKernel:
-    kernel: NativeKernel = backends.of(program, "lanes").native.kernel(plan.batch_size)
-    return kernel
+    native: NativeProgram = backends.of(program, "lanes").native
+    return native.kernel(plan.batch_size, is_whole_job=plan.route == "direct")
 
 
 def _body_consts(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[np.ndarray]:
@@ -107,7 +107,7 @@ def _prologue(program: Program) -> NativeKernel | None:
     if not sizes.is_below(_HEAVY_PROLOGUE_WORK, program.prologue_cost, 1):
         return None
     try:
-        return NativeProgram(program.prologue, 0).kernel(1)
+        return NativeProgram(program.prologue, 0).kernel(1, is_whole_job=True)
     except Unsupported:
         return None
 
