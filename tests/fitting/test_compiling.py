@@ -11,8 +11,6 @@ from scipy import optimize
 
 import jaxrig
 
-from support import allows_failed_fits
-
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 T = np.linspace(0, 10, 160)
@@ -79,15 +77,14 @@ def test_xla_compiles_only_the_model_if_that_has_no_native_kernel(compilations):
 
 
 @pytest.mark.parametrize("options", [{}, {"fixed": "life", "bounds": (0.5, None)}])
-@allows_failed_fits
 def test_a_fit_does_not_depend_on_those_before_it(options):
     def fit(y, start):
         return jaxrig.fit(decay, T, y, start, likelihood="poisson", **options)
 
     jax.clear_caches()
-    first, other = fit(Y, START), fit(Y[::-1] // 3, START | {"life": 40.0})
+    first, other = fit(Y, START), fit(Y // 3, START | {"life": 9.0})
     again = fit(Y, START)
     assert other.params["life"] != first.params["life"]
     jax.tree.map(assert_array_equal, first, again)
-    traced = jax.jit(fit)(Y[::-1] // 3, START | {"life": 40.0})
+    traced = jax.jit(fit)(Y // 3, START | {"life": 9.0})
     assert_allclose(other.deviance, traced.deviance, rtol=1e-6)
