@@ -1,4 +1,4 @@
-"""Fits and bootstraps beside their peers, and their memory.
+"""Many fits and large ones beside their peers, and their memory.
 
 Each figure is from a fresh process. It needs ../shared and the peers. With `--release`,
 the source tree of an earlier jaxrig is a peer too.
@@ -15,19 +15,21 @@ import fit_workloads
 import harness
 import jax
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize
 
 import jaxrig
 
 problems = fit_workloads.problems()
 
 SIZES = {"spectra": 2**16, "spots": 2**16, "bounded_peaks": 2**16, "rough_starts": 2**16}
-SIZES |= {"small_peak": 100, "one_peak": 10**6, "linear": 1000}
+SIZES |= {"decays": 2**16, "stars": 2**13, "three_lines": 2**13, "six_lines": 2**12}
+SIZES |= {"one_peak": 10**6, "linear": 1000}
+CALLS = "first", "warm"
 PEERS = {
     "spectra": ("optimistix", "iminuit"),
     "bounded_peaks": ("curve_fit", "lmfit"),
     "rough_starts": ("curve_fit", "lmfit"),
-    "small_peak": ("curve_fit", "lmfit"),
+    "decays": ("curve_fit", "lmfit"),
     "one_peak": ("curve_fit", "lmfit"),
     "linear": ("curve_fit", "trf"),
 }
@@ -154,38 +156,21 @@ def memory():
     return template, int(fits.converged.sum()), seconds, costs.peak_megabytes() - held, held
 
 
-def bootstrap():
-    jaxrig.configure(cache_dir="off")
-    data = np.random.default_rng(0).exponential(size=1000)
-
-    def ours():
-        return jaxrig.bootstrap(jax.numpy.std, data, n=9999, key=0).interval(0.95, "bca")
-
-    def theirs():
-        return tuple(stats.bootstrap((data,), np.std, rng=0).confidence_interval)
-
-    first, _ = harness.timed(ours)
-    warm, peer = (harness.timed(call, repeats=3)[0] for call in (ours, theirs))
-    template = (
-        "A BCa interval of the sd of 1,000 values, from 9,999 replicates: {:.2f} s at first "
-        "and {:.3f} s warm. scipy.stats.bootstrap takes {:.3f} s."
-    )
-    return template, first, warm, peer
-
-
 def compare(workload, peers, release, rounds):
     measure = functools.partial(harness.in_fresh_process, __file__, "speed", workload)
     names = "jaxrig", *peers
     solvers = {name: functools.partial(measure, name) for name in names}
-    if release and workload != "linear":  # that takes the release minutes
+    if release:
         solvers["release"] = functools.partial(measure, "jaxrig", PYTHONPATH=release)
     found = [{name: run() for name, run in solvers.items()} for _ in range(rounds)]
     for name in solvers:
-        times = [statistics.median(x[name][call] for x in found) for call in ("first", "warm")]
-        ratio = statistics.median(x[name]["warm"] / x["jaxrig"]["warm"] for x in found)
+        times = [statistics.median(x[name][call] for x in found) for call in CALLS]
+        ratios = [
+            statistics.median(x[name][call] / x["jaxrig"][call] for x in found) for call in CALLS
+        ]
         difference = np.subtract(found[0][name]["params"], found[0]["jaxrig"]["params"])
         typical = float(np.nanquantile(abs(difference), 0.99))  # a fit that fails may end anywhere
-        harness.print_row(workload, name, *times, ratio, typical)
+        harness.print_row(workload, name, *times, *ratios, typical)
 
 
 def main():
@@ -196,11 +181,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=harness.ROUNDS)
     arguments = parser.parse_args()
     print(f"JAX {jax.__version__}")
-    harness.print_header("workload", "solver", "first call, s", "warm, s", "ratio", "99% within")
+    titles = "first call, s", "warm, s", "first, ratio", "warm, ratio", "99% within"
+    harness.print_header("workload", "solver", *titles)
     for workload in arguments.workloads or SIZES:
         peers = () if arguments.alone else PEERS.get(workload, ())
         compare(workload, peers, arguments.release, arguments.rounds)
-    for measure in () if arguments.workloads else ("memory", "leak", "bootstrap"):
+    for measure in () if arguments.workloads else ("memory", "leak"):
         print(f"\n{harness.in_words(__file__, measure)}", flush=True)
 
 

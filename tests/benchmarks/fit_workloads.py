@@ -96,9 +96,6 @@ def one_peak(points):
     return (peak, x, y, np.array([8, 0, 1.2, 0.5])), {}
 
 
-small_peak = one_peak
-
-
 def linear(parameters):
     random = np.random.default_rng(0)
     design = random.normal(size=(2 * parameters, parameters))
