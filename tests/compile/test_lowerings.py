@@ -49,6 +49,7 @@ def kepler(x):
         (lambda x: jnp.linalg.solve(spread(x, 3), jnp.ones(3)), "lanes", "native kernel"),
         (lambda x: decay(x * jnp.ones(40)), "lanes", "native kernel"),
         (lambda x: jnp.linalg.cholesky(spread(x, 20))[0, 0], "lanes", "native kernel"),
+        (lambda x: jax.scipy.special.gammainc(jnp.arange(1.0, 99), x), "lanes", "native kernel"),
         (lambda x: jnp.trace(spread(x, 200) @ jnp.exp(spread(x, 200))), "vmap", "run it faster"),
         (lambda x: decay(x * 1j), "vmap", "complex128"),
     ],

@@ -21,7 +21,7 @@ from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.triton.launch import FusedKernel
-from jaxrig._jaxpr.cost import SAMPLERS, Cost
+from jaxrig._jaxpr.cost import HIDDEN_LOOPS, Cost
 from jaxrig._jaxpr.traversal import Array
 
 BatchFunction = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
@@ -70,7 +70,9 @@ class Xla(Backend):
 
     @staticmethod
     def compiling(cost: Cost) -> float:
-        return 0.06 + 0.002 * cost.num_equations + len(cost.primitives & SAMPLERS)
+        long_ones = cost.primitives & {*HIDDEN_LOOPS, "random_bits"}
+        samplers = cost.primitives & {"random_gamma", "random_poisson"}
+        return 0.06 + 0.002 * cost.num_equations + 0.3 * len(long_ones) + 0.7 * len(samplers)
 
     @staticmethod
     def seconds(cost: Cost, count: int, moved_bytes: int = 0) -> float:

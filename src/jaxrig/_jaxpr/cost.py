@@ -12,8 +12,16 @@ CHEAP = frozenset(
     min mul ne neg not or reshape select_n slice square squeeze stop_gradient sub transpose
     """.split()  # noqa: SIM905
 )
-SAMPLERS = frozenset(("random_gamma", "random_poisson"))
-"""The primitives that hide a loop of rejection sampling."""
+HIDDEN_LOOPS = {
+    "igamma": 250,
+    "igamma_grad_a": 250,
+    "igammac": 250,
+    "random_gamma": 2400,
+    "random_poisson": 2400,
+    "regularized_incomplete_beta": 250,
+    "zeta": 150,
+}
+"""The primitives that XLA expands into a loop or a long series, with the work of one element."""
 _LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
@@ -25,7 +33,6 @@ _FOREIGN = _EFFECTS | {"ffi_call", "pure_callback"}
 _COSTLY_ELEMENT = 8
 _MULTIPLY_ADDS_PER_UNIT = 4
 _GUESSED_ITERATIONS = 16
-_WORK_OF_A_DRAW = 150
 _NOTABLE_BRANCH = 1000
 
 # On an accelerator XLA launches kernels for every step of a loop, each fused from several
@@ -145,6 +152,4 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
         cost.lapack_work = max(cost.lapack_work, work)
         cost.has_lapack_batch |= math.prod(shape[:-2]) > 1
         return work / _MULTIPLY_ADDS_PER_UNIT + elements
-    if name in SAMPLERS:
-        return elements * _GUESSED_ITERATIONS * _WORK_OF_A_DRAW
-    return elements * (1 if name in CHEAP else _COSTLY_ELEMENT)
+    return elements * (1 if name in CHEAP else HIDDEN_LOOPS.get(name, _COSTLY_ELEMENT))

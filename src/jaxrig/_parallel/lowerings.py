@@ -14,7 +14,7 @@ from jaxrig._config import state
 from jaxrig._errors import ConfigError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
-from jaxrig._jaxpr.cost import SAMPLERS
+from jaxrig._jaxpr.cost import HIDDEN_LOOPS
 from jaxrig._parallel import debugging, memory, meshes, traces
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
@@ -67,7 +67,7 @@ def rejected(name: str, reason: str) -> Choice:
 
 def _has_steps(program: Program) -> bool:
     cost = program.cost
-    return bool(cost.launches or cost.lapack_work or cost.primitives & SAMPLERS)
+    return bool(cost.launches or cost.lapack_work or cost.primitives & HIDDEN_LOOPS.keys())
 
 
 def _require(name: str, job: Job, options: Options, trace: Trace, device: Device) -> None:
