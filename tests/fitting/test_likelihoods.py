@@ -141,6 +141,14 @@ def test_a_negative_binomial_agrees_with_statsmodels():
     assert_allclose(vector(refits.stderr), want.bse, rtol=0.2)
 
 
+def test_a_distributions_simulated_counts_have_their_variance_at_high_rates():
+    y = np.random.default_rng(0).poisson(1e8, 100)
+    best = jaxrig.fit(
+        lambda p, x: p * 1e8, None, y, 1.0, likelihood=lambda mean, p: dist.Poisson(mean)
+    )
+    assert np.var(best.simulate(200, key=0)) == pytest.approx(1e8, rel=0.03)
+
+
 def robust(mean, p):
     return dist.StudentT(3, mean, p["scale"])
 

@@ -1,5 +1,6 @@
 """What the model says of the observations at each draw: their likelihood, and new ones."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._errors import did_you_mean
+from jaxrig._jaxpr import poisson
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
@@ -87,7 +89,11 @@ def _log_likelihood(item: tuple[Array, PyTree], call: Call) -> dict[str, Array]:
     raise ValueError("The model has no likelihood. Pass its data to numpyro.sample as obs=.")
 
 
-def _predict(
+def _predict(*given: Any) -> dict[str, Array]:
+    return poisson.with_accurate_draws(functools.partial(_draw_sites, *given))
+
+
+def _draw_sites(
     item: tuple[Array, PyTree], call: Call, key: Array, names: tuple[str, ...]
 ) -> dict[str, Array]:
     place, values = item

@@ -3,12 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrig._jaxpr import poisson
 from jaxrig._parallel.inputs import Array
 
 ALLOWED = "a finite count that is not negative"
-
-# jax.random.poisson works in float32, which distorts the draws at high rates.
-_LARGEST_EXACT_RATE = 1000
 
 
 def allows(y: Array) -> Array:
@@ -27,8 +25,6 @@ def leeway(mean: jax.Array) -> float:
 
 def draw(key: jax.Array, mean: jax.Array) -> jax.Array:
     low_key, high_key = jax.random.split(key)
-    is_low = mean <= _LARGEST_EXACT_RATE
+    is_low = mean <= poisson.LARGEST_EXACT_RATE
     low = jax.random.poisson(low_key, jnp.where(is_low, jnp.maximum(mean, 0), 0))
-    # The Cornish-Fisher expansion, whose probabilities are within 0.02 / mean.
-    z = jax.random.normal(high_key, mean.shape, mean.dtype)
-    return jnp.where(is_low, low, jnp.round(mean + jnp.sqrt(mean) * z + (z**2 - 1) / 6))
+    return jnp.where(is_low, low, poisson.draw_at_high_rate(high_key, mean))

@@ -15,7 +15,7 @@ from jaxrig._fitting.inputs.data_layout import Part
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._fitting.likelihoods.public import Likelihood
-from jaxrig._jaxpr import untraceable
+from jaxrig._jaxpr import poisson, untraceable
 from jaxrig._parallel.frozen import Frozen, freeze
 from jaxrig._parallel.inputs import PyTree
 
@@ -60,7 +60,9 @@ class Custom(Family):
                 f"{self.traits.name} cannot draw data. Give a Likelihood a method draw(key, mean), "
                 'or bootstrap with method="pairs".'
             )
-        return self.sample(jax.random.bits(key, (2,), np.uint32), mean, self.params), None
+        bits = jax.random.bits(key, (2,), np.uint32)
+        draw = functools.partial(self.sample, bits, mean, self.params)
+        return poisson.with_accurate_draws(draw), None
 
 
 def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) -> Custom:
