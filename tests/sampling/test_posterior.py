@@ -1,5 +1,6 @@
 """Summaries, doubts and exports, on draws that are made up."""
 
+import dataclasses
 import json
 import pickle
 import sys
@@ -196,3 +197,46 @@ def test_a_missing_arviz_is_named(monkeypatch):
 
 def test_chains_that_are_stuck_apart_have_not_mixed():
     assert "R-hat is inf" in posterior(x=np.arange(4.0)[:, None].repeat(64, 1)).warnings[0]
+
+
+def test_r_hat_is_not_high_by_chance_among_thousands_of_elements():
+    mixed = scipy.signal.lfilter([1], [1, -0.58], noise(3000, draws=1000), axis=1)
+    assert posterior(x=mixed).summary()["x"]["r_hat"].max() > 1.01
+    assert not posterior(x=mixed).warnings
+    mixed[0, :, 7] += 0.6
+    assert "R-hat is 1.0" in posterior(x=mixed).warnings[0]
+    assert "x[7], above 1.016" in posterior(x=mixed).warnings[0]
+
+
+def test_a_table_has_each_element_of_each_draw():
+    x = noise(2, 3)
+    found = posterior(deterministic={"flag": noise() > 0}, x=x)
+    table = found.to_pandas()
+    assert list(table) == [*(f"x[{i},{j}]" for i in range(2) for j in range(3)), "flag"]
+    assert (table.loc[(3, 17), "x[1,2]"], table["flag"].dtype) == (x[3, 17, 1, 2], bool)
+    assert list(found.to_pandas(["flag", "x[0, 1]"])) == ["flag", "x[0,1]"]
+    with pytest.raises(ValueError, match="no element"):
+        found.to_pandas("x[2,0]")
+    many = dataclasses.replace(posterior(x=np.stack([x, -x])), ok=np.ones(2, bool)).to_pandas()
+    assert many.index.names == ["set", "chain", "draw"]
+    assert many.loc[(1, 3, 17), "x[1,2]"] == -x[3, 17, 1, 2]
+
+
+def test_a_corner_plots_contours_hold_their_share_of_the_draws():
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    x = noise(2, draws=2000) @ [[1, 8e-9], [0, 6e-9]] + [2.45e6, 0]
+    found = posterior({"diverging": x[..., 1] > 3e-8}, {"one": np.ones((4, 2000))}, x=x)
+    grid = found.plot()
+    assert (grid[1, 0].get_xlabel(), grid[1, 0].get_ylabel()) == ("x[0]", "x[1]")
+    assert len(grid[1, 0].lines[1].get_xdata()) == found.divergences > 0
+    for contour, share in zip(grid[1, 0].collections[0].get_paths(), (0.95, 0.68), strict=True):
+        assert contour.contains_points(x.reshape(-1, 2)).mean() == pytest.approx(share, abs=0.02)
+    assert found.plot(["x[1]", "one"]).shape == (2, 2)
+    assert found.plot("one", axes=plt.figure().gca()).shape == (1, 1)
+    with pytest.raises(ValueError, match="2 by 2"):
+        found.plot(axes=grid[0])
+    with pytest.raises(ValueError, match="x are not finite"):
+        posterior(x=noise() * np.nan).plot()
+    plt.close("all")

@@ -255,7 +255,17 @@ def test_sites_that_init_leaves_out_start_apart(init):
     [
         ({"model": Y}, TypeError, "Pass the model function"),
         ({"model": lambda y: None}, ValueError, "no site to sample"),
-        ({"model": lambda y: np.unique(y)}, TypeError, "functools.partial"),
+        ({"model": lambda y: np.exp(numpyro.sample("a", dist.Normal()))}, TypeError, "jnp.exp"),
+        (
+            {
+                "model": lambda y: (
+                    np.unique(y),
+                    numpyro.sample("a", dist.Norml()),
+                )
+            },
+            AttributeError,
+            "Norml",
+        ),
         ({"args": Y}, TypeError, r"args=\(value,\)"),
         ({"args": (np.ma.masked_less(Y, 0),)}, ValueError, r"args\[0\] has \d+ masked"),
         ({"kwargs": {"sigma": np.array(["a"])}}, TypeError, r"kwargs\['sigma'\] holds text"),

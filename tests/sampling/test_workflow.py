@@ -215,3 +215,36 @@ def test_names_that_arviz_cannot_hold_lose_nothing():
     assert (data.posterior["draw_"] == 7).all()
     (observed,) = data.observed_data.data_vars.values()
     assert (observed.dims[0][-3:], observed.values.tolist()) == ("day", [1, 2])
+
+
+def test_predicted_counts_have_their_variance_at_any_rate():
+    rates = np.array([0.5, 30, 3e3, 1e8, 1e15 + 3e7])
+
+    def model(y):
+        scale = numpyro.sample("scale", dist.HalfNormal())
+        numpyro.sample("unseen", dist.Poisson(scale * rates))
+        numpyro.sample("y", dist.Poisson(scale * rates), obs=y)
+        numpyro.sample("mixed", dist.NegativeBinomial2(scale * rates, rates), obs=y)
+
+    found = made_up(model, np.zeros(5, int), scale=np.ones((4, 10_000))).predict(key=0)
+    for site, variance in {"unseen": rates, "y": rates, "mixed": 2 * rates}.items():
+        pulls = (found[site].reshape(-1, 5) - rates) / np.sqrt(variance)
+        np.testing.assert_allclose(pulls.mean(axis=0), 0, atol=0.02)
+        np.testing.assert_allclose(pulls.std(axis=0), 1, atol=0.025)
+
+
+def test_a_model_may_call_numpy_on_its_data():
+    def model(group, y, cut):
+        with numpyro.plate("groups", len(np.unique(group))):
+            mean = numpyro.sample("mean", dist.Normal(0, 100))
+        numpyro.sample("y", dist.Normal(mean[group[y < cut]], 0.1), obs=y[y < cut])
+
+    group, y = np.uint8([0, 0, 1, 1, 1]), np.array([0, 1, 2, 3, 50.0])
+    first = jaxrig.sample(model, (group, y), {"cut": 9.0}, key=0)
+    y += 1
+    second = jaxrig.sample(model, (group, y.tolist()), {"cut": 9.0}, key=0)
+    for found, means in ((first, [0.5, 2.5]), (second, [1.5, 3.5])):
+        np.testing.assert_allclose(found.samples["mean"].mean(axis=(0, 1)), means, atol=0.01)
+    want = scipy.stats.norm(first.samples["mean"][..., group[:4]], 0.1).logpdf([0, 1, 2, 3])
+    np.testing.assert_allclose(first.log_likelihood()["y"], want)
+    assert first.predict(group, y, cut=99.0, key=0)["y"].shape == (4, 1000, 5)

@@ -27,18 +27,21 @@ def draw(
             spare.remove()
         axes = axes[:count]
     for i, (ax, label) in enumerate(zip(np.ravel(axes), labels, strict=False)):
-        column = rows[:, i]
-        ax.axvspan(*np.quantile(column, [0.16, 0.84]), color="grey", alpha=0.2, linewidth=0)
-        ax.hist(column, _edges(column), histtype="step")
+        draw_one(rows[:, i], ax)
         if marks is not None:
             ax.axvline(marks[i], color="black", linewidth=1)
         ax.set_xlabel(label, parse_math=False)
-        ax.set_yticks([])
     return axes
 
 
-def _edges(column: np.ndarray) -> np.ndarray:
-    """NumPy's own choice fails where the values differ only by rounding."""
+def draw_one(column: np.ndarray, ax: Any) -> None:
+    ax.axvspan(*np.quantile(column, [0.16, 0.84]), color="grey", alpha=0.2, linewidth=0)
+    ax.hist(column, edges(column, min(60, math.isqrt(len(column)))), histtype="step")
+    ax.set_yticks([])
+
+
+def edges(column: np.ndarray, bins: int) -> np.ndarray:
+    """The edges of equal bins. NumPy's own fail where the values differ only by rounding."""
     low, high = column.min(), column.max()
     least = 1e-12 * abs(high) or 1e-12 * (low == high)
-    return np.linspace(low - least, high + least, min(60, math.isqrt(len(column))) + 1)
+    return np.linspace(low - least, high + least, bins + 1)

@@ -54,7 +54,8 @@ def sample(
     Args:
         model: a NumPyro model. Each call sees its globals and attributes as they are then.
         args: the model's arguments. Arrays, lists of numbers and floats are traced, so new values
-            compile nothing. Ints, bools, strings and other objects are static.
+            compile nothing, unless the model needs them concrete, as for `np.unique`. Ints, bools,
+            strings and other objects are static.
         kwargs: its keyword arguments, treated alike.
         key: an int seed or a JAX key. Chain `i` gets `jax.random.fold_in(key, i)`.
         chains: how many chains to run, on any number of devices.

@@ -103,7 +103,24 @@ def freeze_call(call: Call) -> Call:
     is_function = jax.tree_util.all_leaves([call.model])  # and so is called as it is
     walk = Walk(*static, structure) if is_function else Walk(None, *static, structure)
     state = Static(None, Pinned.of(walk))
-    return Call(**{name: freeze(name, part) for name, part in parts.items()}, state=state)
+    frozen = {name: freeze(name, part) for name, part in parts.items()}
+    return call._replace(**frozen, state=state)
+
+
+def with_concrete_arrays(call: Call) -> Call:
+    """Make the arguments static, as NumPyro's `MCMC` does, except those from `shard`."""
+
+    def concrete(x: Any) -> Any:
+        if _is_static(x) or (isinstance(x, jax.Array) and len(x.devices()) > 1):
+            return x
+        if not isinstance(x, jax.Array | float | complex):
+            x = np.array(arrays.as_array(x, "args"))
+            x.flags.writeable = False  # the model is called several times
+        return Static.of(x)
+
+    given = _in_order((call.args, call.kwargs))
+    args, kwargs = jax.tree.map(concrete, given, is_leaf=trees.is_list_of_numbers)
+    return call._replace(args=args, kwargs=kwargs)
 
 
 def _in_order(tree: Any) -> Any:

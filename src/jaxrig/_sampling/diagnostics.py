@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpyro import diagnostics
+from scipy import special
 
 from jaxrig._config import state
 from jaxrig._sampling import mixing
 
 _HIGHEST_R_HAT = 1.01
+# That limit suits this many elements, each of which passes it by chance this often.
+_FEW_ELEMENTS, _CHANCE = 20, 0.005
 _LEAST_ESS_PER_CHAIN, _ENOUGH_ESS = 100, 400
 _BLOCK_VALUES = 2**17  # the sorts and FFTs are fastest within the processor's cache
 _ROUNDING_STEPS = 16
@@ -85,6 +88,16 @@ def label(site: str, index: tuple[Any, ...]) -> str:
     return f"{site}[{','.join(map(str, index))}]" if index else site
 
 
+def _r_hat_limit(elements: int, chains: int) -> float:
+    """The limit on the largest R-hat, with a Bonferroni correction for many elements.
+
+    In chains that have mixed, R-hat less 1 is about in proportion to a chi-squared variable.
+    """
+    chances = _CHANCE * min(1, _FEW_ELEMENTS / max(elements, 1)), _CHANCE
+    corrected, plain = special.chdtri(2 * chains - 1, chances)
+    return round(1 + (_HIGHEST_R_HAT - 1) * float(corrected / plain), 3)
+
+
 def doubts(
     samples: Mapping[str, np.ndarray], divergences: np.ndarray, started: np.ndarray, is_many: bool
 ) -> Iterator[str]:
@@ -124,9 +137,10 @@ def doubts(
         is_short = draws < mixing.LEAST_DRAWS
         fault = f"draws={draws} is too few" if is_short else "The chains never moved"
         yield f"{among(is_unknown)}{fault}, so R-hat and the effective sample size are unknown."
-    if (is_high := r_hat > _HIGHEST_R_HAT).any():
+    elements = sum(int(np.sum(~np.isnan(x["r_hat"]))) for x in measured.values())
+    if (is_high := r_hat > (limit := _r_hat_limit(elements, chains))).any():
         yield (
-            f"{among(is_high)}R-hat is {r_hat.max():.3f} for {where}, above {_HIGHEST_R_HAT}: the "
+            f"{among(is_high)}R-hat is {r_hat.max():.3f} for {where}, above {limit}: the "
             "chains have not mixed. Raise warmup and draws, and look for several modes."
         )
     least = min(_LEAST_ESS_PER_CHAIN * chains, _ENOUGH_ESS)

@@ -15,7 +15,7 @@ from numpyro.infer import init_to_uniform
 
 from jaxrig._compile import runners
 from jaxrig._inputs import trees
-from jaxrig._jaxpr import untraceable
+from jaxrig._jaxpr.untraceable import fault_of, users_line
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen
@@ -73,14 +73,12 @@ def explaining_tracers() -> Iterator[None]:
     try:
         yield
     except (TypeError, IndexError, AttributeError) as error:
-        if fault := untraceable.fault_of(error):
+        if fault := fault_of(error):
             error.add_note(f"The model {fault}.")
-        if untraceable.users_line(error):  # otherwise the model was never entered
+        if users_line(error):  # otherwise the model was never entered
             error.add_note(
-                "jaxrig.sample traces the arrays, lists and floats among a model's arguments. If "
-                "the model needs one of them concrete, pass an int or a tuple of ints, or bind it "
-                "with functools.partial(model, name=value). A pandas object arrives as a plain "
-                "array: for columns by name, pass dict(frame)."
+                "The sites' values are traced, and so is the data of each set in sample_many. A "
+                "pandas object arrives as a plain array: for columns by name, pass dict(frame)."
             )
         raise
 
@@ -111,10 +109,26 @@ def _survey(call: Call, index: Array) -> tuple[Array, _Survey]:
     )
 
 
-def _surveyed(call: Call) -> Frozen | None:
-    with tolerating_failure():
-        return frozen.freeze(_survey, call, np.uint32(0))
-    return None
+def _try_survey(call: Call) -> tuple[Call, Frozen | Exception]:
+    """Return the frozen call, and the trace of its survey or the error that it raises."""
+    call = arguments.freeze_call(call)
+    try:
+        with settings.allowing_nans(), traces.nested(True):
+            return call, frozen.freeze(_survey, call, np.uint32(0))
+    except Exception as error:
+        logger.info("The model cannot be traced without its kernel.", exc_info=True)
+        return call, error
+
+
+def _surveyed(given: Call) -> tuple[Call, Frozen | None]:
+    """Trace the arguments if the model allows that, and otherwise make them concrete."""
+    call, found = _try_survey(given)
+    if isinstance(found, Exception):
+        concrete, further = _try_survey(arguments.with_concrete_arrays(given))
+        # An error on another line is the one to report.
+        if isinstance(further, Frozen) or users_line(further) != users_line(found):
+            call, found = concrete, further
+    return call, found if isinstance(found, Frozen) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,11 +145,11 @@ class Snapshot:
     _traced: Frozen | None
 
     @classmethod
-    def of(cls, call: Call) -> Self:
+    def of(cls, given: Call) -> Self:
         """It knows no sites if the model cannot run alone. Its kernel will say why, or mend it."""
-        call = arguments.freeze_call(call)
-        if (traced := _surveyed(call)) is None and trees.may_hold_keys(call):
-            traced = _surveyed(call := call._replace(spares_keys=Static(True)))
+        call, traced = _surveyed(given)
+        if traced is None and trees.may_hold_keys(arguments.thaw(call)):
+            call, traced = _surveyed(given._replace(spares_keys=Static(True)))
         found = traced.computation.results.unflatten([None])[1] if traced else _Survey()
         plates = {name: list(names) for name, names in found.plates}
         return cls(

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -15,12 +16,16 @@ from jaxrig import _fork, _tables
 from jaxrig._errors import did_you_mean
 from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import PyTree
-from jaxrig._results import archive, reports, settings
+from jaxrig._results import archive, corner, reports, settings
 from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.kept_model import KeptModel, point_of
 from jaxrig._sampling.models import Snapshot
 from jaxrig._tracebacks import hide_frames
+from jaxrig._types import AxesArray
+
+if TYPE_CHECKING:
+    import pandas
 
 ArvizData: TypeAlias = Any
 """An `xarray.DataTree`, or before ArviZ 1 its `InferenceData`."""
@@ -210,6 +215,67 @@ class Posterior(reports.Report):
                     sites = observed
             found = predictions.predict(snapshot, *self._by_sets, arrays.as_key(key), sites)
         return self._as_given(found)  # type: ignore[no-any-return]
+
+    @hide_frames
+    def plot(
+        self, sites: str | Iterable[str] | None = None, *, axes: AxesArray | None = None
+    ) -> AxesArray:
+        """Draw a corner plot: a histogram of each element, and the density of each pair.
+
+        The contours hold 68% and 95% of the draws, and divergences are red. This needs matplotlib.
+
+        Args:
+            sites: names of sites, or of elements such as "theta[3]". By default it takes the
+                sampled sites. Only the first 12 elements are drawn.
+            axes: a square grid of matplotlib axes. By default a new figure is made.
+
+        Returns:
+            The grid of axes.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model():
+            ...     numpyro.sample("mu", dist.Normal().expand([2]))
+            >>> jaxrig.sample(model, key=0).plot().shape
+            (2, 2)
+        """
+        if self.ok is not None:
+            raise TypeError("This is the posterior of many sets. Plot one: posterior[i].plot().")
+        elements = self._elements(self.latent if sites is None else sites)
+        columns = {
+            k: x.astype(float) for k, x in itertools.islice(elements, corner.MOST_QUANTITIES)
+        }
+        if not columns:
+            raise ValueError("sites names nothing to plot. Leave it out, for the sampled sites.")
+        for name in (k for k, x in columns.items() if not np.isfinite(x).all()):
+            raise ValueError(f"Some draws of {name} are not finite. Leave it out of sites.")
+        diverging = self.stats.get("diverging", np.zeros((self.chains, self.draws), bool))
+        return corner.draw(columns, diverging.ravel(), axes)
+
+    @hide_frames
+    def to_pandas(self, sites: str | Iterable[str] | None = None) -> pandas.DataFrame:
+        """Give the draws as a table, with a row for each draw and a column for each element.
+
+        Args:
+            sites: names of sites, or of elements such as "theta[3]". By default it takes all.
+
+        Returns:
+            A `DataFrame`, indexed by "chain" and "draw", and first by "set" if there are many.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model():
+            ...     numpyro.sample("mu", dist.Normal().expand([2]))
+            >>> table = jaxrig.sample(model, key=0).to_pandas()
+            >>> list(table), len(table)
+            (['mu[0]', 'mu[1]'], 4000)
+        """
+        import pandas
+
+        sizes = {"chain": self.chains, "draw": self.draws}
+        sizes = sizes if self.ok is None else {"set": len(self.ok)} | sizes
+        index = pandas.MultiIndex.from_product(map(range, sizes.values()), names=[*sizes])
+        return pandas.DataFrame(dict(self._elements(sites)), index)
 
     def to_dict(self) -> dict[str, Any]:
         """Describe the run in plain lists and numbers, ready for JSON. The draws are left out.
@@ -402,6 +468,24 @@ class Posterior(reports.Report):
                     yield from ((f"{name}.real", x.real), (f"{name}.imag", x.imag))
                 elif x.size:
                     yield name, x
+
+    def _elements(self, names: str | Iterable[str] | None) -> Iterator[tuple[str, np.ndarray]]:
+        """The label and the flat draws of each element, for names of sites or of elements."""
+
+        def of_sites(sites: str | None) -> Iterator[tuple[str, np.ndarray]]:
+            for site, x in self._arrays(sites):
+                x = self._by_set(x)
+                for index in np.ndindex(x.shape[3:]):
+                    yield diagnostics.label(site, index), x[:, :, :, *index].ravel()
+
+        for name in [names] if isinstance(names, str | None) else names:
+            site = str(name).partition("[")[0]
+            if name is None or name in self.samples or site not in self.samples:
+                yield from of_sites(name)
+            elif found := [x for x in of_sites(site) if x[0] == name.replace(", ", ",")]:
+                yield from found
+            else:
+                raise ValueError(f"{site!r} has no element {name!r}. See summary({site!r}).")
 
 
 def _printed(statistics: dict[str, Any]) -> list[str]:
