@@ -60,9 +60,7 @@ class Custom(Family):
                 f"{self.traits.name} cannot draw data. Give a Likelihood a method draw(key, mean), "
                 'or bootstrap with method="pairs".'
             )
-        bits = jax.random.bits(key, (2,), np.uint32)
-        draw = functools.partial(self.sample, bits, mean, self.params)
-        return poisson.with_accurate_draws(draw), None
+        return self.sample(jax.random.bits(key, (2,), np.uint32), mean, self.params), None
 
 
 def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) -> Custom:
@@ -126,11 +124,12 @@ def _draw(
 ) -> jax.Array:
     key, mean = jax.random.wrap_key_data(bits, impl="threefry2x32"), part.from_real(mean)
     if isinstance(given, Likelihood):
-        y = given.draw(key, mean)
+        draw = functools.partial(given.draw, key, mean)
     else:
         distribution = given(mean, layout.complete(params))
         batch = part.shape[: len(part.shape) - len(distribution.event_shape)]
-        y = distribution.expand(batch).sample(key)
+        draw = functools.partial(distribution.expand(batch).sample, key)
+    y = poisson.with_accurate_draws(draw)
     if jnp.shape(y) != part.shape:
         raise ValueError(
             f"likelihood{part.path} draws shape {jnp.shape(y)}, but y{part.path} has shape "
