@@ -157,12 +157,13 @@ def test_a_loop_gets_one_wide_batch_from_several_pieces(watch, monkeypatch):
 
 
 @pytest.mark.slow
-def test_fit_many_leaves_its_data_on_the_device(watch):
-    x, slopes = np.linspace(0, 1, 300), np.linspace(1, 2, 50)
+@pytest.mark.parametrize(("sets", "points"), [(300, 300), (5, 200_000)])
+def test_fit_many_leaves_its_data_on_the_device(watch, sets, points):
+    x, slopes = np.linspace(0, 1, points), np.linspace(1, 2, sets)
     ys = jnp.asarray(np.outer(slopes, x))
     fits, traffic = watch(lambda: jaxrig.fit_many(lambda p, x: p * x, x, ys, 1.0, sigma=1.0))
     assert traffic.dispatches == 1
-    assert traffic.fetched + sum(x.nbytes for x in traffic.sent) < ys.nbytes / 10
+    assert traffic.fetched + sum(x.nbytes for x in traffic.sent) < x.nbytes + ys.nbytes / 10
     np.testing.assert_allclose(fits.params, slopes)
     np.testing.assert_allclose(fits[3].params, slopes[3])
 

@@ -47,7 +47,7 @@ _CALLS = 1000  # that a routine is taken to get, when its running is weighed aga
 _CALLS_FOR_EACH_ROW = 5  # that it is bound to
 _SECONDS_TO_DISPATCH = 3e-5  # one of XLA's programs
 _MOST_UNOPTIMISED_WORK = 30_000  # up to which Python takes most of such a call's time
-_MOST_WORK_BESIDE_AN_ACCELERATOR = 100_000  # which takes less time than a launch and a transfer
+MOST_WORK_ON_HOST = 100_000  # beside an accelerator, where a launch and a transfer take longer
 _MOST_LAPACK_WORK = 64**3  # beyond which plain loops fall far behind LAPACK's blocked ones
 _LEAST_SECONDS_FOR_THREADS = 1e-3
 _LONGEST_PART = 0.02  # seconds, for which Ctrl-C may have to wait
@@ -279,7 +279,7 @@ def _native(
     is_on_accelerator = hardware.is_accelerator(hardware.default_devices()[0])
     if is_required or cost.is_foreign or cost.mesh_devices or not state.current("compiler_tuning"):
         return None
-    if is_on_accelerator and cost.work > _MOST_WORK_BESIDE_AN_ACCELERATOR:
+    if is_on_accelerator and cost.work > MOST_WORK_ON_HOST:
         return None
     if cost.lapack_work > _MOST_LAPACK_WORK:
         return None

@@ -17,6 +17,7 @@ from jaxrig import _fork, _jax_internals
 from jaxrig._compile import executables, routines
 from jaxrig._compile.routines import Batched, Call
 from jaxrig._inputs import key_order
+from jaxrig._jaxpr import cost
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._types import PyTree
 
@@ -55,6 +56,10 @@ class Runner(abc.ABC):
     def loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         """As `lax.while_loop`. `goes_on` must take a batch of NumPy's arrays too."""
 
+    def short_loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        """A `loop` that usually takes one step or none, which estimates of its cost should know."""
+        return self.loop(goes_on, step, state)
+
 
 class Traced(Runner):
     """Makes the method a plain function of one item, for JAX to transform or to run eagerly."""
@@ -75,6 +80,10 @@ class Traced(Runner):
 
     def loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         return jax.lax.while_loop(goes_on, step, state)
+
+    def short_loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        with jax.named_scope(cost.SELDOM_REPEATS):
+            return self.loop(goes_on, step, state)
 
 
 class OnHost(Runner):

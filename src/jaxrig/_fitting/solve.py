@@ -76,7 +76,7 @@ def fit_each(
         return job.map(_by_both if can_be_lean else _by_whole_solver, xs)
 
     may_use_host = not (chosen.spans_cluster or chosen.backend or chosen.lowering)
-    if may_use_host and _suits_host(count, own_fields is not as_given, chosen):
+    if may_use_host and _suits_host(problem, count, own_fields is not as_given, chosen):
         return job.on_host(xs, np.arange(count), _repays_lean(problem))
     if own_fields is not as_given and not chosen.max_memory:  # a sampler spoils the fusing of a fit
         size = batches.SLICE_BYTES // (math.prod(problem.y.shape) * problem.start.itemsize)  # type: ignore[attr-defined]
@@ -103,12 +103,17 @@ def _whole(estimate: Estimate) -> Estimate:
     return estimate
 
 
-def _suits_host(count: int, are_refits: bool, options: map_options.Options) -> bool:
+def _suits_host(
+    problem: Problem, count: int, are_refits: bool, options: map_options.Options
+) -> bool:
     """Under `deterministic`, a result must not depend on whether `devices` was given."""
     if options.batch_size or options.devices or state.current("deterministic"):
         return False
-    is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
-    return count < (_LEAST_FUSED_REFITS if are_refits and is_on_cpu else LEAST_FUSED_FITS)
+    if hardware.is_accelerator(hardware.default_devices()[0]):
+        # Larger routines run on the accelerator, which would then take the sets one by one.
+        is_small = problem.cost.work * len(problem.layout.free) < routines.MOST_WORK_ON_HOST
+        return is_small and count < LEAST_FUSED_FITS
+    return count < (_LEAST_FUSED_REFITS if are_refits else LEAST_FUSED_FITS)
 
 
 def _repays_lean(problem: Problem) -> bool:

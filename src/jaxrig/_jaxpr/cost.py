@@ -35,6 +35,9 @@ _MULTIPLY_ADDS_PER_UNIT = 4
 _GUESSED_ITERATIONS = 16
 _NOTABLE_BRANCH = 1000
 
+SELDOM_REPEATS = "seldom_repeats"
+"""The name of the scope of a `while_loop` that usually takes one step or none."""
+
 # On an accelerator XLA launches kernels for every step of a loop, each fused from several
 # equations. A `while` must also wait for its test to reach the host, until its slowest item ends.
 _EQUATIONS_PER_LAUNCH = 8
@@ -130,7 +133,8 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
         cost.is_uneven = was_uneven or spec.options.batch_size == 1
         return work * float(max(1, spec.options.layout.length / spec.options.batch_size))
     if name in _LAUNCHES_PER_STEP:
-        steps = int(eqn.params.get("length", _GUESSED_ITERATIONS))
+        guess = 1 if SELDOM_REPEATS in str(eqn.source_info.name_stack) else _GUESSED_ITERATIONS
+        steps = int(eqn.params.get("length", guess))
         cost.is_uneven |= name == "while"
         cost.launches += repeats * steps * _LAUNCHES_PER_STEP[name]
         return steps * sum(_walk(j, cost, repeats * steps) for j in jaxprs_in_params(eqn.params))

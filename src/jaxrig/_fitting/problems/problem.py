@@ -160,12 +160,12 @@ class Problem(abc.ABC):
             return run.loop(lambda search: search.is_running, step, search)
 
         def attempt(search: Search) -> Search:
-            return run.loop(lambda search: search.needs_review, review, descend(search))
+            return run.short_loop(lambda search: search.needs_review, review, descend(search))
 
         search = run.new_state(self.begin(survey.start))
         if not reviews:
             return descend(search), survey
-        return run.loop(lambda search: search.is_running, attempt, search), survey
+        return run.short_loop(lambda search: search.is_running, attempt, search), survey
 
     def solution(self, run: Runner, *, reviews: bool = True) -> tuple[Solution, PyTree]:
         """With the deviance of each named data set. It may not be final, if lean or unreviewed."""

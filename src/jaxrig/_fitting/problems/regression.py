@@ -162,7 +162,9 @@ class Regression(Problem):
             return run.update(conclusions.with_exact_information, search, exact)
 
         if not self.is_gaussian:
-            search = run.loop(lambda search: search.here.is_floored, with_exact_information, search)
+            search = run.short_loop(
+                lambda search: search.here.is_floored, with_exact_information, search
+            )
         return run(conclusions.by_information, search, survey)
 
     def _expand_at(self, run: Runner, free: Array, survey: Survey, is_last: bool) -> Expansion:
