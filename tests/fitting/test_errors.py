@@ -160,6 +160,13 @@ def test_a_level_valley_that_bends_has_no_errors():
 
 
 @allows_failed_fits
+def test_a_profile_is_open_if_it_reaches_values_whose_squares_overflow():
+    t, nothing = np.linspace(0, 10, 50), np.zeros(50, int)
+    options = {"likelihood": "poisson", "bounds": (0, None)}
+    best = jaxrig.fit(lambda p, t: p[0] * jnp.exp(-t / p[1]), t, nothing, [1, 1], **options)
+    assert best.profile(lambda p: p[0] * p[1]) == (0, np.inf)
+
+
 def test_a_profile_that_is_open_on_one_side_keeps_its_other_end():
     x = np.linspace(0.2, 2, 8)
     ys = np.random.default_rng(0).normal(5 * x / (10 + x), 0.05, (40, 8))

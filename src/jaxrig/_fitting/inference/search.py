@@ -95,7 +95,8 @@ def _ends(constraint: Constraint, paths: Paths) -> Ends:
     # Far out along a level profile, a refit may fail merely because something overflows.
     last, level_from = state.inner.position, state.level_from
     is_open = (state.level_strides > 1) & (last - level_from > level_from - origin.position)
-    is_open |= np.isinf(state.outer) & (last > far)
+    overflows = last > np.finfo(lowest.dtype).max ** 0.5
+    is_open |= (np.isinf(state.outer) | overflows) & (last > far)
     cases = [has_ended, is_open, has_settled]
     position = np.select(cases, [last, limit, constraint.settled(paths, state.inner)], np.nan)
     return Ends((paths.side * position).astype(lowest.dtype), state.inner.values, lowest)
