@@ -259,3 +259,14 @@ class TestCheckpoints:
             metric, "_balance", lambda x, g, ridge: np.full_like(x[..., :1, :], 1 + 1e-15)
         )
         np.testing.assert_array_equal(short_run(checkpoint=tmp_path).samples["x"], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("init", [None, {"mass": 2e30}])
+def test_a_site_moves_though_a_step_of_1_is_lost_in_its_rounding(init):
+    def model():
+        numpyro.sample("index", dist.Normal(0, 1))
+        numpyro.sample("mass", dist.Normal(2e30, 1e28))
+
+    mass = jaxrig.sample(model, key=0, init=init).samples["mass"]
+    np.testing.assert_allclose([mass.mean(), mass.std()], [2e30, 1e28], atol=1e27)

@@ -72,13 +72,15 @@ def misfit(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     return ratio
 
 
-def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) -> Metric:
-    """From rows in the chain's order. A coordinate that has not moved gets a cautious scale."""
+def estimate(
+    draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray, eps: float = 2.0**-52
+) -> Metric:
+    """Estimate from rows in the chain's order, which were rounded to this `eps`."""
     x, g = _centred(draws), _centred(gradients)
     count, dimensions = x.shape[-2:]
     scale = _balance(x, g, ridge=0)
     is_known = (scale < np.inf) & (_mean_square(x) < _FAR_FROM_OVERFLOW * scale**2)
-    scale = np.where(is_known, scale, cautious_scale(gradients[..., -1:, :]))
+    scale = np.where(is_known, scale, _guessed_scale(draws, gradients, eps))
     x, g = np.where(is_known, x / scale, 0), np.where(is_known, g * scale, 0)
     # The variance of the logarithm of a stretch: a Gaussian has none, as its estimate is exact.
     noise = mean_misfit / count
@@ -89,6 +91,18 @@ def estimate(draws: np.ndarray, gradients: np.ndarray, mean_misfit: np.ndarray) 
     stretch = _shrunk(stretch, 2 * noise)
     pays = np.maximum(stretch, 1 / stretch).max(axis=-1, keepdims=True) > _LEAST_LOW_RANK_STRETCH
     return Metric(scale, directions, np.where(pays, stretch, 1))
+
+
+def _guessed_scale(draws: np.ndarray, gradients: np.ndarray, eps: float) -> np.ndarray:
+    """The scale of a coordinate whose draws or gradients have not changed.
+
+    Its steps may have been lost in rounding. If it moved along a constant slope, the scale is the
+    distance over which the potential changes by 1. In any case a step must change its value.
+    """
+    last, slope = draws[..., -1:, :], abs(gradients[..., -1:, :])
+    is_on_gentle_slope = (np.ptp(draws, axis=-2, keepdims=True) > 0) & (slope > 0) & (slope < 1)
+    scale = np.where(is_on_gentle_slope, 1 / slope, cautious_scale(slope))
+    return np.maximum(scale, eps**0.75 * abs(last))  # type: ignore[no-any-return]
 
 
 def _shrunk(stretch: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -106,7 +106,7 @@ def _retune(state: State, draws: np.ndarray, whitened: np.ndarray, is_last: bool
     # That of the old metric, which these draws have not shaped. The new one's would flatter it.
     misfit = metrics.misfit(old.whiten_draws(draws - draws[:, -1:]), whitened)
     mean_misfit = misfit.mean(axis=2, keepdims=True)
-    metric = metrics.estimate(draws, gradients, mean_misfit)
+    metric = metrics.estimate(draws, gradients, mean_misfit, np.finfo(state.z_grad.dtype).eps)
     log_step, target = state.tuning.average, state.tuning.target
     if state.i[0] < _EARLY_STEPS:
         # The step that made up for a bad metric would hold a good one back.
