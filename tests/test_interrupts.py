@@ -40,7 +40,10 @@ SLOW_TO_COMPILE = """
 
 @pytest.mark.parametrize(
     "call",
-    ["fit(model, x, x, 1.0)", "map(model, x, args=(x,), lowering='vmap')"],
+    [
+        "fit(lambda p, x: jnp.fft.fft(model(p, x)).real, x, x, 1.0)",
+        "map(model, x, args=(x,), lowering='vmap')",
+    ],
     ids=["fit", "map"],
 )
 def test_the_process_survives_ctrl_c_while_xla_compiles(fresh, call):

@@ -267,10 +267,10 @@ def test_constant_powers_lose_no_digits(lowering, dtype):
 def test_writing_at_a_long_list_of_indices(agrees):
     def fn(x):
         bins = (8 * x).astype(int)  # some are out of range
-        rows = jnp.zeros((2, 20)).at[:, bins].add(jnp.stack([x, x**2]))
-        return jnp.bincount(bins, length=25), jnp.zeros(3).at[bins].max(x, mode="clip"), rows
+        rows = jnp.zeros((2, 17)).at[:, bins].add(jnp.stack([x, x**2]))
+        return jnp.bincount(bins, length=18), jnp.zeros(3).at[bins].max(x, mode="clip"), rows
 
-    agrees(fn, RANDOM().normal(size=(5, 40)) + 1)
+    agrees(fn, RANDOM().normal(size=(11, 19)) + 1)
 
 
 def test_counted_steps_that_do_not_divide_evenly(agrees):

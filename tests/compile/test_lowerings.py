@@ -75,7 +75,7 @@ def test_auto_keeps_to_vmap_where_the_call_asks_for_it():
 @pytest.mark.cpu
 def test_a_short_job_is_not_even_unrolled_if_that_would_be_long(monkeypatch):
     monkeypatch.setattr(launch, "unroll", None)
-    plan = jaxrig.explain(lambda x: jnp.linalg.inv(spread(x, 13)), MANY[:50])
+    plan = jaxrig.explain(lambda x: jnp.linalg.matrix_power(spread(x, 8), 31), MANY[:50])
     assert plan.lowering == "vmap"
     assert "too short to repay" in plan.reasons[-1]
 

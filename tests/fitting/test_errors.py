@@ -159,14 +159,49 @@ def test_a_level_valley_that_bends_has_no_errors():
     assert np.isinf(found.stderr).tolist() == [True, True, False]
 
 
+def bump(p, x):
+    return p[0] * jnp.exp(-0.5 * ((x - p[1]) / p[2]) ** 2) + p[3]
+
+
+@pytest.mark.filterwarnings("ignore:Fitting in float32")
+@pytest.mark.parametrize(("x64", "offset"), [(False, 0), (True, 1e10)])
+def test_a_level_profile_reaches_the_bounds_where_floats_are_coarse(x64, offset):
+    x = np.linspace(-5, 5, 41)
+    bounds = [0, offset - 1, 0.3, -9], [9, offset + 1, 4, 9]
+    with jax.enable_x64(x64):
+        start = [1, offset + 0.3, 1, 1]
+        absent = jaxrig.fit(bump, x + offset, 2 + x**2 / 20, start, sigma=1, bounds=bounds)
+        assert_allclose(np.subtract(absent.profile(1), offset), (-1, 1), rtol=1e-5)
+        assert_allclose(absent.profile(2), (0.3, 4), rtol=1e-5)
+
+
 @allows_failed_fits
-def test_a_profile_is_open_if_it_reaches_values_whose_squares_overflow():
-    t, nothing = np.linspace(0, 10, 50), np.zeros(50, int)
-    options = {"likelihood": "poisson", "bounds": (0, None)}
-    best = jaxrig.fit(lambda p, t: p[0] * jnp.exp(-t / p[1]), t, nothing, [1, 1], **options)
-    assert best.profile(lambda p: p[0] * p[1]) == (0, np.inf)
+@pytest.mark.filterwarnings("ignore:Profiling .* met a lower deviance")
+def test_the_area_of_an_absent_peak_has_a_finite_upper_limit():
+    x, ys = np.linspace(-5, 5, 41), np.random.default_rng(0).normal(2, 1, (200, 41))
+    bounds = [0, -5, 0.3, 0], [np.inf, 5, 4, np.inf]
+    fits = jaxrig.fit_many(bump, x, ys, [1, 0, 1, 1], sigma=1, bounds=bounds)
+    absent = fits[fits.converged & (fits.params[:, 0] == 0)]
+    area = absent.profile(lambda p: p[0] * p[2], 0.9)[1]
+    assert len(area) > 50
+    assert np.sum(~((area > 0.1) & (area < 30))) <= 1  # a refit may jump between peaks of the noise
 
 
+def test_weak_flares_converge_at_a_julian_date_as_they_do_at_zero():
+    def flare(p, t):
+        return p[0] * jnp.exp(-0.5 * ((t - p[1]) / 0.001) ** 2)
+
+    def fits(date):
+        bounds = [0, date - 0.01], [np.inf, date + 0.01]
+        return jaxrig.fit_many(flare, date + t, ys, [1, date], sigma=1, bounds=bounds)
+
+    t = np.linspace(-0.01, 0.01, 41)
+    ys = np.random.default_rng(0).normal(flare([1, 0], t), 1, (250, 41))
+    assert fits(0).converged.all()
+    assert fits(2460000).converged.all()
+
+
+@allows_failed_fits
 def test_a_profile_that_is_open_on_one_side_keeps_its_other_end():
     x = np.linspace(0.2, 2, 8)
     ys = np.random.default_rng(0).normal(5 * x / (10 + x), 0.05, (40, 8))

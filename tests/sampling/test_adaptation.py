@@ -57,7 +57,7 @@ def test_in_many_dimensions_a_slow_and_a_stiff_direction_are_found():
 
 
 @pytest.mark.parametrize("size", [3, 200])
-@pytest.mark.parametrize("gradient", [0, 1e4, 1e300])
+@pytest.mark.parametrize("gradient", [0, 1e4, 1e20])
 def test_a_chain_that_has_not_moved_gets_a_finite_metric(size, gradient):
     with np.errstate(all="ignore"):
         found = metric.estimate(

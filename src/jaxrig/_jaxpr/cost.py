@@ -13,13 +13,13 @@ CHEAP = frozenset(
     """.split()  # noqa: SIM905
 )
 HIDDEN_LOOPS = {
-    "igamma": 250,
-    "igamma_grad_a": 250,
-    "igammac": 250,
+    "igamma": 1200,
+    "igamma_grad_a": 1200,
+    "igammac": 1200,
     "random_gamma": 2400,
     "random_poisson": 2400,
-    "regularized_incomplete_beta": 250,
-    "zeta": 150,
+    "regularized_incomplete_beta": 600,
+    "zeta": 600,
 }
 """The primitives that XLA expands into a loop or a long series, with the work of one element."""
 _LAPACK = frozenset(

@@ -5,6 +5,7 @@ were made for the compiler are interpreted all the same, so the order of imports
 """
 
 import contextlib
+import dataclasses
 import functools
 import time
 import types
@@ -61,7 +62,11 @@ def _interpreting() -> Iterator[None]:
         return function if tensor is None else types.MethodType(function, tensor)
 
     patch = mock.patch.multiple(triton.JITFunction, create=True, __call__=call, __get__=as_method)
-    with TRITON_LOCK, patch, np.errstate(all="ignore"):  # masked lanes may divide by zero
+    # Checking integers for overflow takes a third of the time, and acts only in debug mode.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    unchecked = mock.patch.object(builder, "options", options)
+    with TRITON_LOCK, patch, unchecked, np.errstate(all="ignore"):  # masked lanes may divide by 0
         # This patches the language modules among a function's globals. `tl.sum` and its like use
         # `core`, which a kernel's module does not import.
         language = interpreter._patch_lang(call)

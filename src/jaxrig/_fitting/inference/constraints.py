@@ -176,8 +176,8 @@ class OnFunction(Constraint):
         return np.fmax(self._measure(paths, values)[0], last.position)
 
     def _measure(self, paths: Paths, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The position at these values, and its standard error."""
-        given = batched((values, paths.optimum.covariance_root))
+        """The position at these values, and its error from the parameters that are determined."""
+        given = batched((values, _finite(paths.optimum.covariance_root)))
         value, error = self.quantity.spread(OnHost(len(values)), *given)
         return paths.side * np.asarray(value).ravel(), np.asarray(error).ravel()
 

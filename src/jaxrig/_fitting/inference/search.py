@@ -20,6 +20,7 @@ _MOST_REFITS = 80
 _LONGEST_STRIDE = 4  # as a factor of the distance so far
 _FIRM_STRIDE = 2  # a longer one has a softer spring, which may fail to pull
 _MOST_SHORTENINGS = 12
+_SHORTEST_STRIDE_IN_ULPS = 1000
 _CREST_RESOLUTION = 1e-3  # as a share of the distance
 _NEAR_ENOUGH = 0.99  # a height at which noise in an ill-conditioned deviance may end a search
 # A search ends after so many level strides if they reach so far, in the quantity's scale or size.
@@ -82,6 +83,9 @@ def _ends(constraint: Constraint, paths: Paths) -> Ends:
         found = found._replace(position=np.where(is_reached, found.position, old.trial))
 
         new, is_stuck = _advance(old, found, height, limit[rows], refits, tolerance)
+        # Below the optimum every height is 0, but the profile need not be level.
+        change = abs(found.deviance - old.inner.deviance) / own.optimum.rise
+        new.level_strides[(share < 0) & (change > tolerance)] = 0
         is_tight = _is_tight(new, tolerance) & ~(height < 1)
         is_end = (abs(height - 1) < tolerance) | (is_tight & (height > 1))
         is_level = (new.level_strides >= _LEVEL_STRIDES) & (new.inner.position > far[rows])
@@ -95,8 +99,7 @@ def _ends(constraint: Constraint, paths: Paths) -> Ends:
     # Far out along a level profile, a refit may fail merely because something overflows.
     last, level_from = state.inner.position, state.level_from
     is_open = (state.level_strides > 1) & (last - level_from > level_from - origin.position)
-    overflows = last > np.finfo(lowest.dtype).max ** 0.5
-    is_open |= (np.isinf(state.outer) | overflows) & (last > far)
+    is_open |= np.isinf(state.outer) & (last > far)
     cases = [has_ended, is_open, has_settled]
     position = np.select(cases, [last, limit, constraint.settled(paths, state.inner)], np.nan)
     return Ends((paths.side * position).astype(lowest.dtype), state.inner.values, lowest)
@@ -114,19 +117,30 @@ def _advance(
     inner = old.inner
     stride = (found.position - inner.position) / inner.scale
     # A long first stride may have leapt a wall, if the profile is far below its parabola there.
-    is_too_long = (old.distance == 0) & (height < stride / 2) & np.isinf(old.outer)
-    is_too_long &= refits < _MOST_SHORTENINGS
+    is_low = (old.distance == 0) & (height < stride / 2) & np.isinf(old.outer)
     shorter = inner.position + (old.trial - inner.position) / _LONGEST_STRIDE
-    firm, has_not_moved = inner.position + _FIRM_STRIDE * inner.scale, (height < 1) & ~(stride > 0)
-    again = old._replace(trial=np.where(is_too_long, shorter, firm))
-    new = _narrow(old, found, height, limit, refits, tolerance)
-    return _choose(is_too_long | has_not_moved, again, new), has_not_moved & (old.trial <= firm)
+    shortest = _SHORTEST_STRIDE_IN_ULPS * np.finfo(inner.values.dtype).eps * abs(inner.position)
+    is_too_long = is_low & (refits < _MOST_SHORTENINGS) & (shorter - inner.position > shortest)
+    firm = inner.position + _FIRM_STRIDE * inner.scale
+    # A soft spring may only creep, which would pass for a level profile.
+    least = np.where(old.trial > firm, _CREST_RESOLUTION, 0)
+    has_not_moved = (height < 1) & ~(stride > least)
+    is_past_crest = has_not_moved & (old.outer_height < 1)
+    outer, outer_height = np.where(is_past_crest, np.inf, (old.outer, old.outer_height))
+    trial = np.where(is_too_long, shorter, firm)
+    again = old._replace(trial=trial, outer=outer, outer_height=outer_height)
+    # No crest hides within the shortest stride, and seeking one may take only half the refits.
+    may_hide_crest = ~is_low & (refits < _MOST_REFITS // 2)
+    new = _narrow(old, found, height, may_hide_crest, limit, refits, tolerance)
+    is_stuck = has_not_moved & (old.trial <= firm) & ~is_past_crest
+    return _choose(is_too_long | has_not_moved, again, new), is_stuck
 
 
 def _narrow(
     old: _Bracket,
     found: Point,
     height: np.ndarray,
+    may_hide_crest: np.ndarray,
     limit: np.ndarray,
     refits: int,
     tolerance: float,
@@ -137,7 +151,7 @@ def _narrow(
     # If the profile has turned downward, the crest on the way may be above the threshold.
     has_turned = (found.is_falling | (climb < -_CREST_RESOLUTION)) & ~old.inner.is_falling
     is_behind_crest = has_turned & (stride > _CREST_RESOLUTION * (old.distance + stride))
-    is_behind_crest &= refits < _MOST_REFITS // 2  # in case it falls from the very start
+    is_behind_crest &= may_hide_crest
     is_inside, is_level = (height < 1) & ~is_behind_crest, abs(climb) < 10 * tolerance
     keeps_outer = (found.position < old.outer) & ~(has_turned & (old.outer_height < 1))
     inside = old._replace(

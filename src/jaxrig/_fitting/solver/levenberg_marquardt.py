@@ -170,7 +170,8 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
         jnp.minimum(predicted_reduction / search.least_predicted_reduction, 1), eps**0.15
     )
     tolerance = here.quadratic.tolerance * here.unit / shrinkage
-    is_there = predicted_reduction <= tolerance + jnp.minimum(last_place, near)
+    # With large residuals, Gauss-Newton overstates even the gain from the nearest float.
+    is_there = predicted_reduction <= tolerance + jnp.minimum(16 * last_place, near)
     is_there &= (search.steps > 0) & ~is_invalid  # at 0, no step has been perturbed
     is_as_near_as_can_be = (predicted_reduction <= near + last_place) & (
         idle_steps >= _PATIENCE_NEAR
