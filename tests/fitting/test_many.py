@@ -149,3 +149,16 @@ def test_few_counts_reach_their_minimum_on_a_bound_or_off_it(truth):
         assert found.deviance < polished.fun + 1e-7
         if found.params[0] == 0:
             assert "covariance is singular: p[1]" in found.message
+
+
+@pytest.mark.slow
+def test_many_fits_work_under_jit():
+    x = np.arange(4.0)
+    ys = np.outer([1, 2], x)
+
+    def slopes(ys):
+        fits = jaxrig.fit_many(lambda p, x: p * x, x, ys, 1.0, sigma=1.0)
+        minima = jaxrig.minimize_many(lambda p, y: jnp.sum((y - p * x) ** 2), 1.0, ys)
+        return fits.params, minima.params
+
+    np.testing.assert_allclose(jax.jit(slopes)(ys), [[1, 2], [1, 2]])

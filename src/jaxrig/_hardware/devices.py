@@ -96,7 +96,8 @@ def is_accelerator(device: Device) -> bool:
 
 
 def is_on_accelerator(x: Any) -> bool:
-    return isinstance(x, jax.Array) and is_accelerator(next(iter(x.devices())))
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and is_accelerator(next(iter(x.devices())))
 
 
 def platform_name(device: Device) -> str:
