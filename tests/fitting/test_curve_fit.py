@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize
@@ -37,6 +38,20 @@ def test_it_agrees_with_scipy(options):
     assert_allclose(found[0], want[0], rtol=1e-6)
     assert_allclose(found[1], want[1], rtol=1e-4)
     assert_allclose(found[2]["fvec"], want[2]["fvec"], atol=1e-5)
+
+
+@pytest.mark.parametrize("sigma", [None, 0.1 + T / 50, 0.01 * (np.eye(20) + 0.3)])
+def test_omitted_points_are_not_in_the_x_that_the_model_sees(sigma):
+    def centred(t, level, slope):
+        return level + slope * (t - t.mean())
+
+    t, y = np.where(T == 4, np.nan, T), np.where(T < 1, np.nan, Y)
+    want = optimize.curve_fit(centred, t, y, sigma=sigma, nan_policy="omit")
+    by_name = (lambda table, a, b: centred(table["t"], a, b)), pd.DataFrame({"t": t}), pd.Series(y)
+    for given in ((centred, t, y), by_name):
+        found = curve_fit(*given, sigma=sigma, nan_policy="omit")
+        assert_allclose(found[0], want[0], rtol=1e-6)
+        assert_allclose(found[1], want[1], rtol=1e-4, atol=1e-9)
 
 
 def test_it_fails_as_scipy_does():

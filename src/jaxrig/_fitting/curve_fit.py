@@ -14,7 +14,7 @@ from jaxrig._fitting import api
 from jaxrig._fitting.inputs import spec
 from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._inputs import arrays, labels, masks, trees
+from jaxrig._inputs import arrays, key_order, labels, masks, trees
 
 # They tune SciPy's solvers and finite differences, which change no minimum.
 _IGNORED = {
@@ -46,6 +46,8 @@ def solve(
     if isinstance(x, list | tuple | range | np.ndarray):
         labels.check({"ydata": y}, {"xdata": x}, are_rows_apart=False)
         x, y = _as_floats(x, y)
+    if not (kept := _kept_points(x, y, nan_policy)).all():
+        x, y, sigma = _only(kept, x, y, sigma)
     is_bounded = np.isfinite(np.array([lower, upper])).any()
     with override(x64=True):
         given = spec.fit(
@@ -55,7 +57,7 @@ def solve(
             p0=start,
             likelihood="gaussian",
             sigma=1.0 if sigma is None else sigma,
-            mask=(mask := _mask(x, y, nan_policy)),
+            mask=None,
             bounds=(lower, upper) if is_bounded else None,
             fixed=(),
             max_steps=max_steps,
@@ -74,7 +76,7 @@ def solve(
         covariance *= float(best.deviance) / dof
 
     def report() -> tuple[Any, ...]:
-        residuals = -np.asarray(best.residuals)[... if mask is None else mask]
+        residuals = -np.asarray(best.residuals)
         return {"nfev": int(best.steps) + 1, "fvec": residuals}, best.message, 1
 
     return np.array(best.params), covariance, report
@@ -119,12 +121,27 @@ def _feasible(lower: np.ndarray, upper: np.ndarray) -> Any:
     )
 
 
-def _mask(x: Any, y: Any, nan_policy: str | None) -> np.ndarray | None:
+def _kept_points(x: Any, y: Any, nan_policy: str | None) -> np.ndarray:
     if nan_policy not in (None, "raise", "omit"):
         raise ValueError(f"nan_policy={nan_policy!r} must be None, 'raise' or 'omit'.")
     if nan_policy != "omit":
-        return None
+        return np.array(True)
     y = arrays.measurements(y, "ydata")[0]
     columns = jax.tree.leaves(trees.with_columns(x, "xdata"))
     x = [arrays.measurements(column, "xdata")[0] for column in columns]
     return np.asarray(~(np.isnan(y) | np.isnan(x).reshape(-1, *y.shape).any(axis=0)))
+
+
+def _only(kept: np.ndarray, x: Any, y: Any, sigma: Any) -> tuple[Any, Any, Any]:
+    """Drop the other points, as SciPy does. A mask would leave them in the `x` that `f` sees."""
+
+    def select(values: Any) -> Any:
+        numbers, masked = arrays.measurements(values, "xdata")
+        return (numbers if masked is None else np.ma.array(numbers, mask=masked))[..., kept]
+
+    labels.check({"ydata": y}, {"xdata": x, "sigma": sigma}, are_rows_apart=False)
+    if np.shape(sigma) == kept.shape:
+        sigma = select(sigma)
+    elif np.shape(sigma) == (kept.size, kept.size):
+        sigma = np.asanyarray(sigma)[np.ix_(kept.ravel(), kept.ravel())]
+    return key_order.map_leaves(select, trees.with_columns(x, "xdata")), select(y), sigma
