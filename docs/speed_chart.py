@@ -13,7 +13,8 @@ BARS = {
     "65,536 fits": ("65,536 damped", {"curve_fit": "curve_fit", "lmfit": "lmfit"}),
     "65,536 Poisson fits": ("65,536 spectra", {"optimistix": "optimistix", "iminuit": "iminuit"}),
     "one fit of a million points": ("one peak of 10^6", {"curve_fit": "curve_fit"}),
-    "one fit of 100 points": ("one peak of 100", {"curve_fit": "curve_fit", "lmfit": "lmfit"}),
+    "one fit of 160 points": ("a warm fit", {"lmfit": "the peers"}),
+    "a first small analysis": ("a whole analysis", {"lmfit, iminuit and SciPy": "the peers"}),
     "a script that samples": ("geometric mean", {"NumPyro": "first run"}),
 }
 
@@ -43,7 +44,7 @@ def draw(page):
     bars = ax.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     ax.bar_label(bars, [f"{ratio:g}" for ratio in ratios.values()], padding=3)
     ax.axvline(1, color="black", linewidth=0.8)
-    ax.set(xscale="log", xlim=(0.04, 800), xlabel="jaxrig's speed over the peer's")
+    ax.set(xscale="log", xlim=(0.2, 800), xlabel="jaxrig's speed over the peer's")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.invert_yaxis()
     ax.spines[["top", "right"]].set_visible(False)
