@@ -39,7 +39,7 @@ def set_up():
 
 
 def study(name):
-    return checks.everything(FAMILIES[name], checks.Sizes(toys=1000, bootstraps=300, starts=200))
+    return checks.everything(FAMILIES[name], checks.Sizes(toys=1000, bootstraps=400, starts=200))
 
 
 def as_row(name, found):

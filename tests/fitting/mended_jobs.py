@@ -6,6 +6,7 @@ wrong. The data are rounded, so that they have the same bits on any machine.
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 import jaxrig
 
@@ -70,6 +71,13 @@ def stuck_refits(folder, model=line, key=1):
     return best.bootstrap(40, key=key, checkpoint=folder)
 
 
+def large_counts(folder, key=0):
+    """The toys were drawn in float32."""
+    counts, poisson = 2000 + np.round(60 * WOBBLE[0, :8]), lambda mean, p: dist.Poisson(mean)
+    best = jaxrig.fit(lambda p, x: p, None, counts, 2000.0, likelihood=poisson)
+    return best.bootstrap(20, key=key, checkpoint=folder)
+
+
 def far_from_zero(folder, model=trend):
     """The covariance alone gave bands of width 0."""
     return jaxrig.fit_many(
@@ -85,4 +93,5 @@ JOBS = (
     one_on_a_crest,
     stuck_refits,
     far_from_zero,
+    large_counts,
 )

@@ -77,6 +77,8 @@ def numbers(result):
 
 @pytest.mark.parametrize("job", mended_jobs.JOBS[1:], ids=lambda job: job.__name__)
 def test_fits_that_no_longer_hold_are_fitted_again_and_nothing_is_lost(stored, job):
+    if job is mended_jobs.large_counts and jax.__version_info__ < (0, 12, 2):
+        pytest.skip("an older JAX draws other Poisson counts from the same key")
     folder = stored(job)
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     with pytest.warns(jaxrig.JaxrigWarning, match="all are fitted again"):
@@ -110,6 +112,7 @@ def test_fits_that_there_was_no_time_to_repeat_are_warned_of(stored, monkeypatch
         (mended_jobs.all_on_a_crest, {"bounds": {"width": (0.1, None)}}),
         (mended_jobs.all_on_a_crest, {"fixed": "flux"}),
         (mended_jobs.stuck_refits, {"key": 2}),
+        (mended_jobs.large_counts, {"key": 2}),
         (mended_jobs.map_of_small_errors, {"model": lambda p, x: 2 * mended_jobs.lifetime(p, x)}),
     ],
 )

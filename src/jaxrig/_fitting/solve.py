@@ -19,6 +19,7 @@ from jaxrig._compile import routines, runners
 from jaxrig._compile.runners import TRACED, Runner
 from jaxrig._config import state
 from jaxrig._fitting.inputs.spec import Fields
+from jaxrig._fitting.likelihoods import custom
 from jaxrig._fitting.options import MapOptions
 from jaxrig._fitting.problems import batch as batches
 from jaxrig._fitting.problems.batch import Batch
@@ -191,9 +192,18 @@ class _Job:
         else:
             saved = *saved, np.isfinite(saved[1])
         options = batches.options_for(self.problem, {"devices": "local", "progress": False})
-        items, args = (batches.take(xs, rows), *saved), (self.own_fields, *self.args)
-        found = parallel.map_pytree(_has_result, items, args, **options)
-        return bool(np.all(np.asarray(found) | np.isnan(saved[1])))
+        items = batches.take(xs, rows), *saved
+
+        def agrees(args: tuple[Any, ...], **more: Any) -> bool:
+            given = self.own_fields, *args
+            found = parallel.map_pytree(_has_result, items, given, **options, **more)
+            return bool(np.all(np.asarray(found) | np.isnan(saved[1])))
+
+        if agrees(self.args):
+            return True
+        # Version 0.2 drew with XLA, whose rounding can decide a rejection sampler's draw.
+        are_drawn = self.own_fields is not as_given
+        return are_drawn and agrees(custom.with_unmended_draws(self.args), lowering="vmap")
 
 
 def _problem_in(args: tuple[Any, ...]) -> Problem:

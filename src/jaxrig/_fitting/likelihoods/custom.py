@@ -76,6 +76,18 @@ def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) ->
             return Custom(evaluate, None, traits)
 
 
+def with_unmended_draws(tree: PyTree) -> PyTree:
+    """Make the likelihoods in a pytree draw as in version 0.2, to recognise its checkpoints."""
+
+    def unmended(node: Any) -> Any:
+        if not (isinstance(node, Custom) and node.sample):
+            return node
+        draw = functools.partial(node.sample.function, mends=False)
+        return dataclasses.replace(node, sample=freeze(draw, *node.sample.examples))
+
+    return jax.tree.map(unmended, tree, is_leaf=lambda node: isinstance(node, Custom))
+
+
 def _traits(given: Any, part: Part, layout: ParameterLayout, values: Any) -> Traits:
     if isinstance(given, Likelihood):
         return Traits(type(given).__name__, has_information=False)
@@ -120,7 +132,13 @@ def _deviance(
 
 
 def _draw(
-    given: Any, part: Part, layout: ParameterLayout, bits: jax.Array, mean: Any, params: PyTree
+    given: Any,
+    part: Part,
+    layout: ParameterLayout,
+    bits: jax.Array,
+    mean: Any,
+    params: PyTree,
+    mends: bool = True,
 ) -> jax.Array:
     key, mean = jax.random.wrap_key_data(bits, impl="threefry2x32"), part.from_real(mean)
     if isinstance(given, Likelihood):
@@ -129,7 +147,7 @@ def _draw(
         distribution = given(mean, layout.complete(params))
         batch = part.shape[: len(part.shape) - len(distribution.event_shape)]
         draw = functools.partial(distribution.expand(batch).sample, key)
-    y = poisson.with_accurate_draws(draw)
+    y = poisson.with_accurate_draws(draw) if mends else draw()
     if jnp.shape(y) != part.shape:
         raise ValueError(
             f"likelihood{part.path} draws shape {jnp.shape(y)}, but y{part.path} has shape "
