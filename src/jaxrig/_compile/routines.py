@@ -271,17 +271,21 @@ def _compile(fn: Callable[..., PyTree], signature: Signature) -> Routine:
     return _InXla(jaxpr, rebuild, cost)
 
 
+def suits_native(cost: Cost) -> bool:
+    """Whether a function that is called for one item at a time may be a kernel on the host."""
+    is_required = "jaxrig_kernel" in cost.primitives and state.current("kernels") != "auto"
+    if is_required or cost.is_foreign or cost.mesh_devices or not state.current("compiler_tuning"):
+        return False
+    is_on_accelerator = hardware.is_accelerator(hardware.default_devices()[0])
+    is_heavy = is_on_accelerator and cost.work > MOST_WORK_ON_HOST
+    return not is_heavy and cost.lapack_work <= _MOST_LAPACK_WORK
+
+
 def _native(
     fn: Any, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost
 ) -> _Native | None:
     """The native routine, unless there can be none, or XLA's is likely to cost less in all."""
-    is_required = "jaxrig_kernel" in cost.primitives and state.current("kernels") != "auto"
-    is_on_accelerator = hardware.is_accelerator(hardware.default_devices()[0])
-    if is_required or cost.is_foreign or cost.mesh_devices or not state.current("compiler_tuning"):
-        return None
-    if is_on_accelerator and cost.work > MOST_WORK_ON_HOST:
-        return None
-    if cost.lapack_work > _MOST_LAPACK_WORK:
+    if not suits_native(cost):
         return None
     each = _SECONDS_TO_DISPATCH + backends.Xla.seconds(cost, 1)
     xlas = backends.Xla.compiling(cost) + _CALLS * each

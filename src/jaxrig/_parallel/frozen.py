@@ -80,6 +80,14 @@ class Frozen:
     def inputs(self, *args: PyTree) -> list[Array]:
         return [*self.captured, *numeric_leaves(args)]
 
+    @functools.cached_property
+    def result_types(self) -> PyTree:
+        avals: list[Any] = [y.aval for y in self.computation.jaxpr.outvars]
+        types = self.computation.results.unflatten(
+            jax.ShapeDtypeStruct(y.shape, y.dtype) for y in avals
+        )
+        return key_order.restore(types, self.computation.order)
+
     @property
     def function(self) -> Any:
         return self.recipe[0]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -19,16 +22,35 @@ from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
 from jaxrig._results import settings
 from jaxrig._results.settings import provenance
-from jaxrig._sampling import arguments, chain, models, nuts, segments, slips, starts
+from jaxrig._sampling import arguments, kernels, models, run, slips, starts
 from jaxrig._sampling.arguments import Call, Sampler, Settings, Static
-from jaxrig._sampling.chain import Chain
+from jaxrig._sampling.chains import Chain, Stepper
 from jaxrig._sampling.kept_model import KeptModel
 from jaxrig._sampling.models import Snapshot
+from jaxrig._sampling.nuts import checkpoint as nuts_checkpoint
+from jaxrig._sampling.nuts import sampler as nuts
+from jaxrig._sampling.nuts.warmup import LEAST_STEPS
 from jaxrig._sampling.posterior import Posterior
-from jaxrig._sampling.warmup import LEAST_STEPS
+from jaxrig._sampling.run import Run
+from jaxrig._sampling.sequel import Sequel
 
 Adaptation = Literal["auto", "numpyro"]
 Init = Mapping[str, Any] | Callable[..., Any] | None
+
+_MOST_DRAWS_FOR_ESS = 32  # times `draws`
+_LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.25, 4, 1.1  # of the draws, in one round towards `ess`
+
+
+class _Sizes(NamedTuple):
+    """How long the chains are, and what is kept of them."""
+
+    chains: int
+    warmup: int
+    draws: int
+    """That are stored."""
+    ess: float | None
+    keep: tuple[str, ...] | None
+    thin: int
 
 
 def sample(
@@ -40,6 +62,9 @@ def sample(
     chains: int = 4,
     warmup: int = 1000,
     draws: int = 1000,
+    ess: float | None = None,
+    keep: str | Iterable[str] | None = None,
+    thin: int = 1,
     kernel: Callable[..., MCMCKernel] = NUTS,
     adaptation: Adaptation = "auto",
     init: Init = None,
@@ -60,11 +85,14 @@ def sample(
         key: an int seed or a JAX key. Chain `i` gets `jax.random.fold_in(key, i)`.
         chains: how many chains to run, on any number of devices.
         warmup: the steps in which each chain adapts. They are not kept.
-        draws: the steps that each chain keeps.
+        draws: the steps that each chain takes after that.
+        ess: go on until the least bulk and tail effective sample sizes of the sampled sites reach
+            this, or the chains have taken 32 times `draws`.
+        keep: the names of the sites to store. By default it stores all.
+        thin: store only the last of every so many draws.
         kernel: takes the model and returns a NumPyro kernel.
-        adaptation: with "auto", the mass matrix of NUTS is estimated from the draws and their
-            gradients together, unless the kernel has options of its own for it. "numpyro" leaves
-            the warm-up to NumPyro.
+        adaptation: with "auto", jaxrig runs NUTS itself, and estimates the mass matrix from the draws
+            and their gradients, unless the kernel has options for it. "numpyro" runs NumPyro's.
         init: starting values by site, for all chains or with a row for each; or a NumPyro
             strategy, such as `init_to_median`. By default the kernel chooses.
         devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
@@ -89,8 +117,8 @@ def sample(
     """
     parallel.refuse_under_transformations("sample")
     call = Call.of(model, args, kwargs)
-    method = kernel, adaptation, init
-    return _sample(call, (), key, chains, warmup, draws, *method, devices, progress, checkpoint)
+    sizes = _check_sizes(chains, warmup, draws, ess, keep, thin)
+    return _sample(call, (), key, sizes, kernel, adaptation, init, devices, progress, checkpoint)
 
 
 def sample_many(
@@ -103,6 +131,9 @@ def sample_many(
     chains: int = 4,
     warmup: int = 1000,
     draws: int = 1000,
+    ess: float | None = None,
+    keep: str | Iterable[str] | None = None,
+    thin: int = 1,
     kernel: Callable[..., MCMCKernel] = NUTS,
     adaptation: Adaptation = "auto",
     init: Init = None,
@@ -122,9 +153,13 @@ def sample_many(
         key: an int seed or a JAX key. Set `i` is sampled with `jax.random.fold_in(key, i)`.
         chains: how many chains each set gets.
         warmup: the steps in which each chain adapts. They are not kept.
-        draws: the steps that each chain keeps.
+        draws: the steps that each chain takes after that.
+        ess: go on until the least bulk and tail effective sample sizes of the sampled sites reach
+            this, or the chains have taken 32 times `draws`.
+        keep: the names of the sites to store. By default it stores all.
+        thin: store only the last of every so many draws.
         kernel: takes the model and returns a NumPyro kernel.
-        adaptation: "auto" for jaxrig's warm-up of NUTS, or "numpyro" for NumPyro's own.
+        adaptation: "auto" for jaxrig's NUTS and warm-up, or "numpyro" for NumPyro's own.
         init: starting values by site, or a NumPyro strategy. A value may have a row for each set,
             or be shaped (sets, chains, ...).
         devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
@@ -152,19 +187,29 @@ def sample_many(
     call = Call.of(model, args, kwargs)
     data, sets = arguments.as_data(data, call, init)
     call = call._replace(data=data)
-    method = kernel, adaptation, init
-    return _sample(
-        call, (sets,), key, chains, warmup, draws, *method, devices, progress, checkpoint
-    )
+    sizes, method = _check_sizes(chains, warmup, draws, ess, keep, thin), (kernel, adaptation, init)
+    return _sample(call, (sets,), key, sizes, *method, devices, progress, checkpoint)
+
+
+def _check_sizes(chains: Any, warmup: Any, draws: Any, ess: Any, keep: Any, thin: Any) -> _Sizes:
+    chains = options.as_count("chains", chains, least=1)
+    warmup = options.as_count("warmup", warmup, least=0)
+    thin = options.as_count("thin", thin, least=1)
+    is_number = isinstance(ess, numbers.Real) and not isinstance(ess, bool)
+    if ess is not None and not (is_number and 0 < ess < math.inf):
+        raise ValueError(f"ess={ess!r} must be a positive number, such as 1000.")
+    if keep is not None:
+        keep = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else (keep,)
+        if not keep or not all(isinstance(site, str) for site in keep):
+            raise ValueError(f"keep={list(keep)!r} must name a site, or several.")
+    return _Sizes(chains, warmup, run.stored_draws(draws, thin), ess, keep, thin)
 
 
 def _sample(
     call: Call,
     sets: tuple[int, ...],
     key: int | jax.Array,
-    chains: int,
-    warmup: int,
-    draws: int,
+    sizes: _Sizes,
     kernel: Callable[..., MCMCKernel],
     adaptation: Adaptation,
     init: Init,
@@ -174,23 +219,15 @@ def _sample(
 ) -> Posterior:
     folder = options.parse(devices=devices, progress=progress, checkpoint=checkpoint).checkpoint
     options.check_choice("adaptation", adaptation, Adaptation)
-    chains = options.as_count("chains", chains, least=1)
-    warmup = options.as_count("warmup", warmup, least=0)
-    draws = options.as_count("draws", draws, least=1)
     built, init = arguments.build_kernel(kernel, call.model), arguments.as_init(init)
-    is_ensemble = built.is_ensemble_kernel
-    if is_ensemble:
-        _check_ensemble(init, (*sets, chains))
-    is_whitened = (
-        adaptation == "auto"
-        and warmup >= LEAST_STEPS
-        and nuts.suits(built)
-        and not segments.has_numpyros_warmup(folder)
-    )
-    key = arrays.as_key(key)
+    axes, key = (*sets, sizes.chains), arrays.as_key(key)
+    if built.is_ensemble_kernel:
+        _check_ensemble(init, axes)
+    is_own = _is_own(built, adaptation, sizes.warmup, folder)
     settings.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
     snapshot = Snapshot.of(call)
-    segments.require_room(snapshot.shapes, math.prod(sets) * chains * draws)
+    shapes = [x for site, x in snapshot.shapes.items() if sizes.keep is None or site in sizes.keep]
+    run.require_room(shapes, math.prod(axes) * sizes.draws)
     snapshot.refuse_overruns()
     for slip in slips.find(call, snapshot):
         warn(slip)
@@ -199,37 +236,68 @@ def _sample(
         kernel=Static.of(kernel),
         init=Static.of(init) if callable(init) else arguments.freeze("init", init),
         key=arguments.freeze("key", key),
-        settings=Settings(warmup, (*sets, chains) if isinstance(init, dict) else (), is_whitened),
+        settings=Settings(sizes.warmup, axes if isinstance(init, dict) else ()),
     )
-    run = segments.Run(sampler, devices, folder)
     # A trajectory that meets a NaN is rejected, and does no harm.
-    with settings.allowing_nans(), models.explaining_tracers():
-        started = run.start(_number_chains(sets, chains, is_ensemble))
-        positions = getattr(started.state, built.sample_field)
-        ok = _check_starts(sampler, started, positions, sets)
-        kept, gradients = run.finish(
-            started, ok.repeat(len(started.number) // len(ok)), draws, progress
+    with settings.allowing_nans(), models.explaining_tracers(), contextlib.ExitStack() as stack:
+        stepper = (
+            nuts.Nuts(snapshot, sampler, math.prod(axes), devices, folder)
+            if is_own
+            else kernels.NumPyroKernel(sampler, built, devices, folder)
         )
-
-    def by_set(x: np.ndarray) -> np.ndarray:
-        x = x.swapaxes(1, 2) if is_ensemble else x[:, None]
-        return x.reshape(*sets, chains, *x.shape[2:])
-
-    samples, stats = jax.tree.map(by_set, (kept.samples, kept.stats))
-    posterior = Posterior(
-        samples=samples,
-        stats=stats,
-        latent=tuple(site for site in positions if site in samples),
-        kernel=type(built).__name__,
-        warmup=warmup,
-        _provenance=provenance(),
-        ok=ok if sets else None,
-        _gradients=None if gradients is None else gradients.reshape(*sets, chains).sum(axis=-1),
-        _plates=snapshot.plates,
-        _model=KeptModel.of(snapshot, samples, ok if sets else None),
-    )
+        stack.callback(stepper.close)
+        chains = stepper.start(_number_chains(sets, sizes.chains, built.is_ensemble_kernel))
+        ok, sampled = _check_starts(sampler, stepper, chains, sets), list(stepper.positions(chains))
+        if not ok.all():
+            chains = jax.tree.map(lambda x: x[ok.repeat(len(x) // len(ok))], chains)
+        begun = Run(chains, axes, ok, sizes.warmup, 0, sizes.keep, sizes.thin)
+        ended, (samples, stats, gradients) = begun.take(stepper, sizes.draws, progress)
+        posterior = Posterior(
+            samples=samples,
+            stats=stats,
+            latent=tuple(site for site in sampled if site in samples),
+            kernel=type(built).__name__,
+            warmup=sizes.warmup,
+            _provenance=provenance(),
+            ok=ok if sets else None,
+            thin=sizes.thin,
+            _gradients=gradients,
+            _plates=snapshot.plates,
+            _model=KeptModel.of(snapshot, samples, ok if sets else None),
+            _sequel=Sequel(ended, nuts.Options.of(built) if is_own else kernel),
+            _dropped=tuple(site for site in sampled if sizes.keep and site not in samples),
+        )
+        if sizes.ess:
+            posterior = _with_ess(posterior, stepper, sizes.ess, progress)
     for doubt in posterior.warnings:
         warn(doubt)
+    return posterior
+
+
+def _is_own(kernel: Any, adaptation: Adaptation, warmup: int, folder: Path | None) -> bool:
+    """Whether jaxrig's NUTS takes the kernel's place. A folder goes on as it began."""
+    is_own = adaptation == "auto" and warmup >= LEAST_STEPS and nuts.suits(kernel)
+    if folder and not is_own and nuts_checkpoint.has_begun_in(folder):
+        raise nuts_checkpoint.refusal(
+            folder, "is from a run with another kernel, warmup or adaptation"
+        )
+    return is_own and not kernels.has_begun_in(folder)
+
+
+def _with_ess(
+    posterior: Posterior, stepper: Stepper, ess: float, progress: bool | str | None
+) -> Posterior:
+    most = _MOST_DRAWS_FOR_ESS * posterior.draws
+    while (least := posterior._least_ess) < ess and posterior.draws < most:
+        growth = np.clip(_MARGIN * ess / max(least, 1), _LEAST_GROWTH, _MOST_GROWTH)
+        wanted = min(math.ceil(growth * posterior.draws), most)
+        posterior = posterior._extended(stepper, wanted - posterior.draws, progress)
+    if least < ess:
+        warn(
+            f"The least effective sample size is {least:.0f}, short of ess={ess:g}, after "
+            f"{_MOST_DRAWS_FOR_ESS} times the draws. Reparameterise the model, or go on with "
+            "Posterior.extend."
+        )
     return posterior
 
 
@@ -254,16 +322,13 @@ def _check_ensemble(init: Init, axes: tuple[int, ...]) -> None:
 
 
 def _check_starts(
-    frozen: Sampler, started: Chain, positions: PyTree, sets: tuple[int, ...]
+    frozen: Sampler, stepper: Stepper, started: Chain, sets: tuple[int, ...]
 ) -> np.ndarray:
     """Whether all the chains of each set have a finite log density and gradient. Some set must."""
-    is_finite = np.ones(len(started.number), bool)
-    for field in ("potential_energy", "z_grad"):
-        for values in chain.field_of(started.state, field):
-            is_finite &= np.isfinite(np.asarray(values)).reshape(len(is_finite), -1).all(axis=1)
+    is_finite = stepper.is_finite(started)
     if (ok := is_finite.reshape(*(sets or (1,)), -1).all(axis=1)).any():
         return ok
     first, sampler = int(np.argmin(is_finite)), arguments.thaw(frozen)
-    position = {site: np.asarray(x)[first] for site, x in positions.items()}
+    position = {site: np.asarray(x)[first] for site, x in stepper.positions(started).items()}
     name = f"No set can start. In the first, chain {first}" if sets else f"Chain {first}"
     raise starts.explain_failure(name, sampler.call.of_set(0), sampler.init, position)

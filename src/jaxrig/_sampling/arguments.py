@@ -60,8 +60,6 @@ class Settings:
     warmup: int
     init_axes: tuple[int, ...]
     """(chains,) or (sets, chains), only if `init` can depend on it, so that runs share a trace."""
-    is_whitened: bool
-    """Whether jaxrig adapts the kernel, in place of NumPyro."""
 
 
 class Sampler(NamedTuple):

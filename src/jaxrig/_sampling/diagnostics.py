@@ -98,12 +98,24 @@ def _r_hat_limit(elements: int, chains: int) -> float:
     return round(1 + (_HIGHEST_R_HAT - 1) * float(corrected / plain), 3)
 
 
+def least_ess(measured: Mapping[str, Statistics]) -> float:
+    """Over the bulks and the tails of all elements that vary, or 0 if none does."""
+    sizes = [x[name].ravel() for x in measured.values() for name in ("ess_bulk", "ess_tail")]
+    return float(np.nan_to_num(np.fmin.reduce(np.concatenate(sizes))))
+
+
 def doubts(
-    samples: Mapping[str, np.ndarray], divergences: np.ndarray, started: np.ndarray, is_many: bool
+    measured: Mapping[str, Statistics],
+    shape: tuple[int, int],
+    divergences: np.ndarray,
+    started: np.ndarray,
+    is_many: bool,
 ) -> Iterator[str]:
-    """Each array has a leading axis over the sets, even if there is one."""
-    sets, chains, draws = next(iter(samples.values())).shape[:3]
-    measured = {site: measure_mixing(x) for site, x in samples.items()}
+    """From `measure_mixing` of each site, and the numbers of chains and of draws.
+
+    Each array has a leading axis over the sets, even if there is one.
+    """
+    sets, (chains, draws) = len(started), shape
 
     def among(is_doubted: np.ndarray) -> str:
         if not is_many:

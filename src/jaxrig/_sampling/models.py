@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
+from numpyro.distributions import Delta
+from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_uniform
 
 from jaxrig._compile import runners
@@ -27,13 +29,15 @@ from jaxrig._sampling.arguments import Call, Static
 Site = Mapping[str, Any]
 Shape = tuple[int, ...]
 
+NO_SITES = "The model has no site to sample. Give it a numpyro.sample(name, prior) without obs=."
+
 tracing = threading.RLock()
 """NumPyro has one stack of handlers for all threads."""
 
 logger = logging.getLogger(__name__)
 
 
-def _trace(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict[str, Site]:
+def trace_with(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict[str, Site]:
     """A site for which `value_of` gives `None` is drawn from its distribution."""
     with tracing:
         model = handlers.substitute(handlers.seed(call.model, key), substitute_fn=value_of)
@@ -42,12 +46,12 @@ def _trace(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dic
 
 def trace_anywhere(call: Call, key: Array | int) -> dict[str, Site]:
     """At a random point that even an improper prior has."""
-    return _trace(call, key, init_to_uniform)
+    return trace_with(call, key, init_to_uniform)
 
 
 def trace_at(call: Call, values: Mapping[str, Array], key: Array | int) -> dict[str, Site]:
     """At a draw. Its deterministic sites are computed afresh."""
-    return _trace(call, key, lambda site: values.get(site["name"]) if is_latent(site) else None)
+    return trace_with(call, key, lambda site: values.get(site["name"]) if is_latent(site) else None)
 
 
 def is_latent(site: Site) -> bool:
@@ -89,6 +93,7 @@ class _Survey:
     """The fields of a `Snapshot` that come from a trace, as pairs that can be hashed."""
 
     shapes: tuple[tuple[str, Shape], ...] = ()
+    unconstrained: tuple[tuple[str, Shape], ...] | None = None
     observed: tuple[str, ...] = ()
     likelihood: tuple[tuple[str, tuple[Shape, Shape]], ...] = ()
     plates: tuple[tuple[str, tuple[str | None, ...]], ...] = ()
@@ -99,6 +104,7 @@ def _survey(call: Call, index: Array) -> tuple[Array, _Survey]:
     sites = trace_anywhere(arguments.thaw(call).of_set(index), 0).items()
     return jnp.array([jnp.sum(log_prob(x)) for _, x in sites if x["type"] == "sample"]), _Survey(
         tuple((k, jnp.shape(x["value"])) for k, x in sites if is_latent(x)),
+        _unconstrained_shapes({k: x for k, x in sites if is_latent(x)}),
         tuple(k for k, x in sites if is_observed(x)),
         tuple(
             (k, (getattr(x["value"], "shape", ()), x["fn"].shape()))
@@ -106,6 +112,15 @@ def _survey(call: Call, index: Array) -> tuple[Array, _Survey]:
             if is_observed(x) or is_factor(x)
         ),
         tuple((k, tuple(names)) for k, x in sites if any(names := _plates(x))),
+    )
+
+
+def _unconstrained_shapes(latent: dict[str, Site]) -> tuple[tuple[str, Shape], ...] | None:
+    if any(x["fn"].support.is_discrete or isinstance(x["fn"], Delta) for x in latent.values()):
+        return None
+    return tuple(
+        (name, tuple(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"]))))
+        for name, site in sorted(latent.items())
     )
 
 
@@ -137,6 +152,8 @@ class Snapshot:
     """With its static values wrapped, and its arrays copied."""
     shapes: dict[str, Shape]
     """Of the latent sites."""
+    unconstrained: tuple[tuple[str, Shape], ...] | None
+    """Their shapes as real numbers, by name. `None` unless all are known, and continuous."""
     observed: list[str]
     likelihood: dict[str, tuple[Shape, Shape]]
     """For each observed site or factor, the shapes of its value and of its distribution."""
@@ -152,9 +169,8 @@ class Snapshot:
             call, traced = _surveyed(given._replace(spares_keys=Static(True)))
         found = traced.computation.results.unflatten([None])[1] if traced else _Survey()
         plates = {name: list(names) for name, names in found.plates}
-        return cls(
-            call, dict(found.shapes), [*found.observed], dict(found.likelihood), plates, traced
-        )
+        shapes = dict(found.shapes), found.unconstrained
+        return cls(call, *shapes, [*found.observed], dict(found.likelihood), plates, traced)
 
     def refuse_overruns(self) -> None:
         """Raise if an index in the data runs past the end of a site, in any set."""

@@ -13,14 +13,19 @@ import jax
 import numpy as np
 
 from jaxrig import _fork, _tables
-from jaxrig._errors import did_you_mean
-from jaxrig._inputs import arrays
+from jaxrig._errors import did_you_mean, warn
+from jaxrig._inputs import arrays, key_order
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel import options
 from jaxrig._parallel.inputs import PyTree
+from jaxrig._parallel.options import Devices
 from jaxrig._results import archive, corner, reports, settings
-from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions
+from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions, run
 from jaxrig._sampling.arguments import Call
+from jaxrig._sampling.chains import Stepper
 from jaxrig._sampling.kept_model import KeptModel, point_of
 from jaxrig._sampling.models import Snapshot
+from jaxrig._sampling.sequel import Sequel
 from jaxrig._tracebacks import hide_frames
 from jaxrig._types import AxesArray
 
@@ -62,6 +67,7 @@ class Posterior(reports.Report):
         kernel: the name of the kernel.
         warmup: the steps that each chain took before its draws.
         ok: whether each set could start. It is `None` for the posterior of one.
+        thin: how many steps there are from one stored draw to the next.
     """
 
     samples: dict[str, np.ndarray]
@@ -71,19 +77,23 @@ class Posterior(reports.Report):
     warmup: int
     _provenance: dict[str, Any]
     ok: np.ndarray | None = None
+    thin: int = 1
     _gradients: np.ndarray | None = None
     _plates: Mapping[str, list[str | None]] | None = None
     _model: KeptModel = KeptModel()  # noqa: RUF009
+    _sequel: Sequel | None = None
+    _dropped: tuple[str, ...] = ()
+    """The sampled sites that `keep` left out."""
 
     @property
     def chains(self) -> int:
         """How many chains there are, for each set."""
-        return int(self._by_set(self.samples[self.latent[0]]).shape[1])
+        return int(self._by_set(jax.tree.leaves(self.samples)[0]).shape[1])
 
     @property
     def draws(self) -> int:
         """How many draws each chain kept."""
-        return int(self._by_set(self.samples[self.latent[0]]).shape[2])
+        return int(self._by_set(jax.tree.leaves(self.samples)[0]).shape[2])
 
     @property
     def divergences(self) -> int:
@@ -98,10 +108,18 @@ class Posterior(reports.Report):
     @functools.cached_property
     def warnings(self) -> tuple[str, ...]:
         """The reasons to doubt the draws, judged on the sampled sites."""
-        samples = self._by_set(dict(self._arrays(self.latent)))
-        return tuple(
-            diagnostics.doubts(samples, self._divergences, self._started, self.ok is not None)
-        )
+        facts = (self.chains, self.draws), self._divergences, self._started, self.ok is not None
+        return tuple(diagnostics.doubts(self._mixing, *facts))
+
+    @functools.cached_property
+    def _mixing(self) -> dict[str, diagnostics.Statistics]:
+        """Of the sampled sites, or of the others if `keep` left out all of those."""
+        sites = self._arrays(self.latent or None)
+        return {site: diagnostics.measure_mixing(self._by_set(x)) for site, x in sites}
+
+    @property
+    def _least_ess(self) -> float:
+        return diagnostics.least_ess(self._mixing)
 
     def __getitem__(self, sets: Any) -> Self:
         if self.ok is None:
@@ -114,7 +132,60 @@ class Posterior(reports.Report):
             self,
             ok=self.ok[chosen] if chosen.ndim else None,
             _model=self._model[chosen.reshape(-1)],
+            _sequel=self._sequel and self._sequel[chosen],
             **jax.tree.map(lambda x: x[chosen], parts),
+        )
+
+    @hide_frames
+    def extend(
+        self, draws: int, *, devices: Devices = None, progress: bool | str | None = None
+    ) -> Self:
+        """Let the chains go on from where they stopped, with no new warm-up.
+
+        Args:
+            draws: how many more steps each chain takes. They are thinned as the others were.
+            devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
+            progress: whether to show a bar, or its label.
+
+        Returns:
+            A new `Posterior`, with these draws and then the new ones.
+
+        Raises:
+            ValueError: if the model or the chains' state is no longer here, or the model has changed.
+
+        Examples:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> def model(y):
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+            >>> jaxrig.sample(model, ([3.5, 4.0, 4.5],), key=0).extend(500).samples["mu"].shape
+            (4, 1500)
+        """
+        parallel.refuse_under_transformations("extend")
+        options.parse(devices=devices, progress=progress)
+        count = run.stored_draws(draws, self.thin)
+        if self._sequel is None:
+            raise ValueError(
+                "This posterior has no chains that could go on: they never started, or their state "
+                "was not saved, as that of NumPyro's own kernels is not. Sample again."
+            )
+        with settings.as_before(self._provenance), settings.allowing_nans():
+            if (stepper := self._sequel.stepper(self._snapshot("extend"), devices)) is None:
+                raise _changed_model("extend")
+            longer = self._extended(stepper, count, progress)
+        for doubt in longer.warnings:
+            warn(doubt)
+        return longer
+
+    def _extended(self, stepper: Stepper, draws: int, progress: bool | str | None) -> Self:
+        assert self._sequel is not None
+        ended, more = self._sequel.run.take(stepper, draws, progress)
+        join, axis = key_order.map_leaves, len(ended.axes)
+        return dataclasses.replace(
+            self,
+            samples=join(lambda *parts: np.concatenate(parts, axis), self.samples, more.samples),
+            stats=join(lambda *parts: np.concatenate(parts, axis), self.stats, more.stats),
+            _gradients=None if more.gradients is None else self._gradients + more.gradients,
+            _sequel=dataclasses.replace(self._sequel, run=ended),
         )
 
     @hide_frames
@@ -168,6 +239,7 @@ class Posterior(reports.Report):
             >>> jaxrig.sample(model, ([0.1, 0.5, 0.9],), key=0).log_likelihood()["y"].shape
             (4, 1000, 3)
         """
+        self._require_all_sites("log_likelihood")
         with settings.as_before(self._provenance):
             found = predictions.log_likelihood(self._snapshot("log_likelihood"), *self._by_sets)
         return self._as_given(found)  # type: ignore[no-any-return]
@@ -206,6 +278,7 @@ class Posterior(reports.Report):
             (4, 1000, 3)
         """
         sites = [return_sites] if isinstance(return_sites, str) else list(return_sites)
+        self._require_all_sites("predict")
         with settings.as_before(self._provenance):
             snapshot = self._snapshot("predict")
             if args or kwargs:
@@ -241,7 +314,7 @@ class Posterior(reports.Report):
         """
         if self.ok is not None:
             raise TypeError("This is the posterior of many sets. Plot one: posterior[i].plot().")
-        elements = self._elements(self.latent if sites is None else sites)
+        elements = self._elements((self.latent or None) if sites is None else sites)
         columns = {
             k: x.astype(float) for k, x in itertools.islice(elements, corner.MOST_QUANTITIES)
         }
@@ -292,7 +365,7 @@ class Posterior(reports.Report):
             >>> record["chains"], round(record["summary"]["mu"]["mean"])
             (4, 3)
         """
-        fields = ("kernel", "chains", "warmup", "draws", "divergences", "gradients")
+        fields = ("kernel", "chains", "warmup", "draws", "thin", "divergences", "gradients")
         return {
             "summary": reports.plain(dict(self.summary())),
             **{name: getattr(self, name) for name in fields},
@@ -354,6 +427,9 @@ class Posterior(reports.Report):
             "gradients": self._gradients,
             "plates": self._plates,
             "signature": self._model.signature(),
+            "thin": self.thin,
+            "dropped": self._dropped,
+            "sequel": self._sequel and self._sequel.saved(),
         }
         archive.write(path, "Posterior", result, self._model.inputs)
 
@@ -364,7 +440,10 @@ class Posterior(reports.Report):
             **{name: result[name] for name in _SAVED},
             _provenance=provenance,
             ok=result.get("ok"),
+            thin=result.get("thin", 1),
             _gradients=result.get("gradients"),
+            _sequel=Sequel.restored(result.get("sequel")),
+            _dropped=result.get("dropped", ()),
             _plates=result.get("plates"),
             _model=KeptModel(
                 None,
@@ -390,9 +469,10 @@ class Posterior(reports.Report):
                 if (hidden := columns.shape[3] - _ROWS_PER_SITE) > 0:
                     rows.append([f"and {hidden} more", *[""] * len(_printed(statistics))])
         chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
-        run = f"{self.kernel}: {chains} of {self.draws} draws, after {self.warmup} of warm-up"
-        run += "." if self.ok is None else f", for each of {len(self.ok):,} sets."
-        return [["site", *_printed(statistics)], *rows], [_NOT_PERCENTILES, run, *self.warnings]
+        draws = f"{self.draws} draws" + f" (one in {self.thin})" * (self.thin > 1)
+        sizes = f"{self.kernel}: {chains} of {draws}, after {self.warmup} of warm-up"
+        sizes += "." if self.ok is None else f", for each of {len(self.ok):,} sets."
+        return [["site", *_printed(statistics)], *rows], [_NOT_PERCENTILES, sizes, *self.warnings]
 
     def _by_set(self, tree: PyTree) -> PyTree:
         """With a leading axis over the sets, even if there is one."""
@@ -415,7 +495,8 @@ class Posterior(reports.Report):
         """`ok`, even for one set, which may be a failed one of many."""
         if self.ok is not None:
             return self.ok
-        return np.array([not all(np.isnan(self.samples[site][0, 0]).all() for site in self.latent)])
+        firsts = (x[0, 0] for _, x in self._arrays(self.latent or None))
+        return np.array([not all(np.isnan(x).all() for x in firsts)])
 
     @property
     def _divergences(self) -> np.ndarray:
@@ -431,12 +512,15 @@ class Posterior(reports.Report):
                 "with jaxrig.load(path, model=model)."
             )
         if (snapshot := self._model.unchanged()) is None:
-            raise ValueError(
-                f"The model no longer computes what was sampled, so {method} would be wrong: a "
-                "global or an attribute that it reads has changed. Restore it, or sample again "
-                "with that value as an argument."
-            )
+            raise _changed_model(method)
         return snapshot
+
+    def _require_all_sites(self, method: str) -> None:
+        if self._dropped:
+            raise ValueError(
+                f"{method} needs the draws of every sampled site, and keep= left out "
+                f"{', '.join(map(repr, self._dropped))}. Sample again with them."
+            )
 
     def _new_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         assert self._model.function is not None
@@ -486,6 +570,14 @@ class Posterior(reports.Report):
                 yield from found
             else:
                 raise ValueError(f"{site!r} has no element {name!r}. See summary({site!r}).")
+
+
+def _changed_model(method: str) -> ValueError:
+    return ValueError(
+        f"The model no longer computes what was sampled, so {method} would be wrong: a global or "
+        "an attribute that it reads has changed. Restore it, or sample again with that value as an "
+        "argument."
+    )
 
 
 def _printed(statistics: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Where a chain starts, from `init` or at random, and why one cannot."""
+"""Where `init` starts a chain, and why one cannot start."""
 
 import functools
 import warnings
@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from numpyro import handlers
-from numpyro.infer import hmc_util, init_to_value
+from numpyro.distributions.transforms import biject_to
+from numpyro.infer import init_to_value
 from numpyro.infer.util import initialize_model, potential_energy
 
 from jaxrig._errors import did_you_mean
@@ -23,35 +23,38 @@ from jaxrig._sampling.arguments import Call, Sampler
 # The kernel splits the chain's key, which amounts to folding in small numbers.
 _INIT_STREAM = 2**32 - 1
 
-_RADIUS, _TRIES = 2, 100  # those of NumPyro's `init_to_uniform`
-_CANDIDATES = 24
-_FAR_BETTER = 50  # in potential. Within it the starts stay spread out, for R-hat's sake
-_CLIFF = 1e6  # a fall in potential that NUTS cannot integrate to within its limit of 1,000
-_MOST_EVALUATIONS = 300
-
 
 def choose(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> PyTree:
-    """The unconstrained position of the chain at this place in `init_axes`."""
-    key, strategy = jax.random.fold_in(key, np.uint32(_INIT_STREAM)), sampler.init
-    if isinstance(strategy, dict):
-        shapes = {
-            name: jnp.shape(site["value"])
-            for name, site in models.trace_anywhere(call, key).items()
-            if models.is_latent(site) and not site["fn"].is_discrete
-        }
-        values = {
-            site: _row(site, value, shapes, place, sampler.settings.init_axes)
-            for site, value in strategy.items()
-        }
-        strategy = init_to_value(values=values)
+    """The unconstrained position of the chain at this place in `init_axes`, as NumPyro finds it."""
+    key = jax.random.fold_in(key, np.uint32(_INIT_STREAM))
     return initialize_model(
         key,
         call.model,
-        init_strategy=strategy,
+        init_strategy=_strategy(sampler, call, key, place),
         model_args=call.args,
         model_kwargs=call.kwargs,
         validate_grad=False,  # the kernel knows how to differentiate the model, or has no need to
     ).param_info.z
+
+
+def try_once(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> PyTree:
+    """As `choose`, whether or not the log density is finite there."""
+    sites = models.trace_with(call, key, _strategy(sampler, call, key, place))
+    return {k: biject_to(x["fn"].support).inv(x["value"]) for k, x in _continuous(sites).items()}
+
+
+def _strategy(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> Any:
+    if not isinstance(sampler.init, dict):
+        return sampler.init
+    sites = _continuous(models.trace_anywhere(call, key))
+    shapes, axes = {k: jnp.shape(x["value"]) for k, x in sites.items()}, sampler.settings.init_axes
+    return init_to_value(
+        values={k: _row(k, x, shapes, place, axes) for k, x in sampler.init.items()}
+    )
+
+
+def _continuous(sites: dict[str, models.Site]) -> dict[str, models.Site]:
+    return {k: x for k, x in sites.items() if models.is_latent(x) and not x["fn"].is_discrete}
 
 
 def _row(
@@ -78,45 +81,6 @@ def _row(
             f"{(*axes, *shape)} for a start of its own for each chain."
         )
     return jnp.broadcast_to(value, shape)
-
-
-def at_random(evaluate: Callable[[Array], Any], key: Array, like: Array) -> Any:
-    """Draw points as NumPyro does, keep a good one, and walk it down from any cliff.
-
-    A chain from a very poor point often ends in a minor mode. On a cliff, every trajectory would
-    count as divergent. One loop does it all, so that the gradient is compiled once.
-    """
-
-    def move(point: Any, length: Array) -> Array:
-        return length * point.z_grad / jnp.abs(point.z_grad).max(initial=0)
-
-    def is_drawing(point: Any, count: Array) -> Array:
-        return count < jnp.where(_is_finite(point), _CANDIDATES, _TRIES)
-
-    def goes_on(carry: tuple[Any, Array, Array, Array]) -> Array:
-        point, length, count, _ = carry
-        is_steep = _is_finite(point) & (jnp.sum(move(point, length) * point.z_grad) > _CLIFF)
-        return is_drawing(point, count) | (is_steep & (count < _MOST_EVALUATIONS))
-
-    def step(carry: tuple[Any, Array, Array, Array]) -> tuple[Any, Array, Array, Array]:
-        point, length, count, key = carry
-        (key, subkey), draws = jax.random.split(key), is_drawing(point, count)
-        drawn = jax.random.uniform(subkey, like.shape, like.dtype, -_RADIUS, _RADIUS)
-        trial = evaluate(jnp.where(draws, drawn, point.z - move(point, length)))
-        fall = point.potential_energy - trial.potential_energy
-        is_better = _is_finite(trial) & (fall > jnp.where(draws, _FAR_BETTER, _CLIFF / 10))
-        is_taken = is_better | ~_is_finite(point)
-        point = jax.tree.map(lambda new, old: jnp.where(is_taken, new, old), trial, point)
-        length = jnp.where(draws | is_taken, jnp.minimum(2 * length, 1), length / 2)
-        return point, length, count + 1, key
-
-    zeros = jnp.zeros(like.shape, like.dtype)
-    nowhere = hmc_util.IntegratorState(zeros, None, jnp.array(jnp.inf, float), zeros)
-    return lax.while_loop(goes_on, step, (nowhere, jnp.ones((), like.dtype), 0, key))[0]
-
-
-def _is_finite(point: Any) -> Array:
-    return jnp.isfinite(point.potential_energy) & jnp.isfinite(point.z_grad).all()
 
 
 def explain_failure(chain: str, call: Call, init: object, position: PyTree) -> Exception:

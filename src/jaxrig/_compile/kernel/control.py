@@ -1,7 +1,8 @@
 """Rules for branches and loops. Both sides of a branch are computed, unless no item takes one."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from jaxrig._compile.kernel.arrays import (
     short,
     tabulate,
 )
-from jaxrig._compile.kernel.graph import Node
+from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.loops import Loops, words_of
 from jaxrig._compile.kernel.program import count_steps
 from jaxrig._jaxpr import cost
@@ -44,6 +45,8 @@ class ControlFlow:
         index, branches = operands[0].scalar, eqn.params["branches"]
         if index.known is not None:
             return self._run(branches[index.known], operands[1:])
+        if len(branches) == 2 and not branches[0].eqns and self._is_costly(branches[1]):
+            return self._change_if(index.equals(1), branches, operands[1:])
         outcomes = []
         for k, branch in enumerate(branches):
             with self._loops.within(None, index.equals(k)):
@@ -102,7 +105,7 @@ class ControlFlow:
                     cells[i, ...] = row.cells
             return [*start, *map(Unrolled, (y.shape for y in results), stacked)]
 
-        loop = self._loops.new(steps)
+        loop, xs = self._loops.new(steps), list(map(self._nests.for_serial_reader, xs))
         position = steps - 1 - graph.counter(loop) if eqn.params["reverse"] else graph.counter(loop)
         state = self._loops.enter(loop, start)
         with self._loops.within(loop):
@@ -134,10 +137,26 @@ class ControlFlow:
     def _for_all_steps(self, consts: list[Unrolled]) -> list[Unrolled]:
         return list(map(self._nests.for_many_readers, consts))
 
-    def _run_if_taken(self, branch: Any, operands: list[Unrolled]) -> list[Unrolled]:
-        """As a loop of one step, since a loop that no item reaches is skipped."""
-        loop = self._loops.new(1)
+    def _change_if(self, is_taken: Node, branches: Any, operands: list[Unrolled]) -> list[Unrolled]:
+        """The second of two branches, where the first only passes on its operands."""
+        otherwise = self._run(branches[0], operands)
+        with self._loops.within(None, is_taken):
+            with self._skippable(operands) as (loop, inside):
+                state = self._loops.enter(loop, otherwise)
+                pairs = zip(self._run(branches[1], inside), state, strict=True)
+                results = [each(is_taken.select, old.shape, new, old) for new, old in pairs]
+            return self._loops.leave(loop, state, results)
 
+    def _run_if_taken(self, branch: Any, operands: list[Unrolled]) -> list[Unrolled]:
+        with self._skippable(operands) as (loop, inside):
+            state = self._loops.enter(loop, [keys.zeros(self._graph, y) for y in branch.out_avals])
+            results = self._run(branch, inside)
+        return self._loops.leave(loop, state, results)
+
+    @contextlib.contextmanager
+    def _skippable(self, operands: list[Unrolled]) -> Iterator[tuple[Loop, list[Unrolled]]]:
+        """A loop of one step, since one that no item reaches is skipped, and the operands in it."""
+        loop = self._loops.new(1)
         graph, zero = self._graph, self._graph.counter(loop)
 
         def pinned(x: Unrolled, cell: Node) -> Node:
@@ -157,16 +176,15 @@ class ControlFlow:
             return Unrolled(x.shape, table=graph.take(x.table, graph.iota(x.table.length) + zero))
 
         inside = list(map(enter, operands))
-        state = self._loops.enter(loop, [keys.zeros(graph, y) for y in branch.out_avals])
         with self._loops.within(loop):
-            results = self._run(branch, inside)
-        return self._loops.leave(loop, state, results)
+            yield loop, inside
 
     def _repays_skipping(self, branch: Any) -> bool:
         """Copying a long result out of the branch could cost more than computing it."""
-        if not self._nests.has_buffers or any(long_axes(y.shape) for y in branch.out_avals):
-            return False
-        return cost.estimate(branch.jaxpr).work > _LEAST_SKIPPED_WORK
+        return self._is_costly(branch) and not any(long_axes(y.shape) for y in branch.out_avals)
+
+    def _is_costly(self, branch: Any) -> bool:
+        return self._nests.has_buffers and cost.estimate(branch.jaxpr).work > _LEAST_SKIPPED_WORK
 
     def _repays_unrolling(self, body: Any, steps: int) -> bool:
         if not 2 <= steps <= longest_unrolled.get():

@@ -25,7 +25,7 @@ _MOST_NODES = 100_000
 _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
 _INDEX = np.dtype(np.int32)
 
-BUFFERS = frozenset(("constant", "input", "carry", "final", "stacked"))
+BUFFERS = frozenset(("constant", "input", "carry", "final", "stacked", "call"))
 """The vectors that `take` must read. Any other is a formula, of which it computes an element."""
 
 
@@ -55,6 +55,7 @@ class Node:
         counter, carry: the number of a loop's step, and a part of its state.
         final: a carry after its loop.
         stacked: a scalar or a buffer from each step of the loop `detail`, and its row.
+        call: the vector that another kernel computes from a buffer, after the link to it.
         key: the two words of a random key, which no back end sees.
     """
 

@@ -181,6 +181,7 @@ def _scatter(
 
     count = math.prod(points)
     if long_axes(points) or count * math.prod(short(x.shape)) > _MOST_UNROLLED_WRITES:
+        new = loops.nests.for_serial_reader(new)
         return loops.repeat(count, [x], lambda state, i: [at_point(state[0], unravel(i, points))])
     return [functools.reduce(at_point, np.ndindex(points), x)]
 

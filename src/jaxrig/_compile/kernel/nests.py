@@ -25,10 +25,14 @@ class Nests:
     Such a loop computes each element as it needs it, so no vector is left. Loops that do not wait
     for each other are one, and share whatever their elements have in common. If the back end
     `has_buffers`, an array may have several long axes, and one with several readers is stored once.
+    A program that `is_lone` has no items to fill its lanes, so only these loops can.
     """
 
-    def __init__(self, graph: Graph, *, is_serial: bool, has_buffers: bool) -> None:
+    def __init__(
+        self, graph: Graph, *, is_serial: bool, has_buffers: bool, is_lone: bool = False
+    ) -> None:
         self.graph, self.is_serial, self.has_buffers = graph, is_serial, has_buffers
+        self._is_lone = is_lone
         self._loops: dict[tuple[Loop, int, int], Loop] = {}
         self._totals: dict[tuple[str, Node, Loop], Node] = {}
         self._weights: dict[Node, int] = {}
@@ -106,6 +110,10 @@ class Nests:
             return self._stored.get(cell, cell)
 
         return by_word(stored, x)
+
+    def for_serial_reader(self, x: Unrolled) -> Unrolled:
+        """The same array, for a loop whose steps wait for each other and so take no vectors."""
+        return self.for_many_readers(x) if self._is_lone else x
 
     def _reduce(self, op: str, cell: Node, extents: Shape, summed: list[int]) -> Node:
         graph = self.graph

@@ -13,7 +13,17 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxrig import _jax_internals
-from jaxrig._compile.kernel import formulas, indexing, keys, linalg, moves, qr, reductions, rowwise
+from jaxrig._compile.kernel import (
+    calls,
+    formulas,
+    indexing,
+    keys,
+    linalg,
+    moves,
+    qr,
+    reductions,
+    rowwise,
+)
 from jaxrig._compile.kernel.arrays import (
     LONGEST_UNROLLED,
     LONGEST_VECTOR,
@@ -36,7 +46,7 @@ _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
     """.split()  # noqa: SIM905
 )
-_RULES = keys.RULES | linalg.RULES | moves.RULES | qr.RULES | reductions.RULES
+_RULES = calls.RULES | keys.RULES | linalg.RULES | moves.RULES | qr.RULES | reductions.RULES
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
 
@@ -63,9 +73,8 @@ def unroll(
     Raises:
         Unsupported: with the operation that stands in the way, and the user's line.
     """
-    nests = Nests(
-        Graph(fuses="multiply_add" in native), is_serial=is_serial, has_buffers=has_buffers
-    )
+    graph = Graph(fuses="multiply_add" in native)
+    nests = Nests(graph, is_serial=is_serial, has_buffers=has_buffers, is_lone=not num_item_leaves)
     token = longest_unrolled.set(longest)
     try:
         with without_collecting():

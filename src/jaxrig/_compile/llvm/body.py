@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import KernelProgram
-from jaxrig._compile.llvm.ir import INT32, Value, constant, lane_numbers
+from jaxrig._compile.llvm.ir import INT32, POINTER, Value, constant, lane_numbers
 from jaxrig._compile.llvm.layout import Layout
 from jaxrig._compile.llvm.lifetimes import EndOfStep, Lifetimes
 from jaxrig._compile.llvm.memory import Buffer, Memory
@@ -31,11 +31,12 @@ class Body:
         self.buffers: dict[Node, Buffer] = {}
         self.mask: Value | None = None
         self._wide = program.varying if layout.items > 1 else set()
+        self._width, self._vector_loops = layout.width, dict(layout.vector_loops)
         self._owned: dict[Node, list[Buffer]] = collections.defaultdict(list)
         self._lifetimes = Lifetimes(program)
 
     def lanes(self, node: Node) -> int:
-        return self._layout.width if node in self._wide else 1
+        return self._width if node in self._wide else 1
 
     def read(self, node: Node) -> Buffer | Value:
         return self.buffers[node] if node.length else self.values[node]
@@ -46,6 +47,8 @@ class Body:
                 self._loop(step)
             elif not step.length:
                 self.values[step] = self._value(step)
+            elif step.op == "call":
+                self._call(step)
             for node in self._lifetimes.freed_after[step]:
                 self._release(node)
 
@@ -105,6 +108,16 @@ class Body:
             return self._code.apply_by_call(node.op, operands)
         return self._code.apply(node.op, *operands, dtype=node.dtype)
 
+    def _call(self, node: Node) -> None:
+        """Of the kernel that a `Link` names, whose vectors are copied in and out."""
+        code, (link, x) = self._code, (self.buffers[operand] for operand in node.operands)
+        places = (code.offset(link.pointer, constant(k, INT32), POINTER) for k in range(5))
+        kernel, arrays, clock, given, found = (code.load(place, POINTER) for place in places)
+        self._memory.write(Buffer(given, x.dtype, x.length), x)
+        code.say(f"call i64 {kernel.name}(i64 1, {arrays}, {clock}, i32 0)")
+        self.buffers[node] = self._allocate(node)
+        self._memory.write(self.buffers[node], Buffer(found, node.dtype, node.length))
+
     def _allocate(self, node: Node) -> Buffer:
         # Along the data, a buffer's neighbouring elements fill a vector.
         lanes = self.lanes(node) if self._layout.items > 1 else 1
@@ -120,7 +133,7 @@ class Body:
         for y in program.after(loop, "stacked"):
             if y not in self.buffers:
                 self.buffers[y] = self._place(y)
-        if loop in self._layout.vector_loops:
+        if loop in self._vector_loops:
             return self._along_data(loop)
         trading, scalars = self._begin_vectors(loop), self.scalars(loop)
 
@@ -209,7 +222,8 @@ class Body:
 
     def _along_data(self, loop: Loop) -> None:
         """Take a vector of steps at once. The last one steps back, to end where the loop does."""
-        code, program, width = self._code, self._program, self._layout.width
+        code, program, width = self._code, self._program, self._vector_loops[loop]
+        self._width = width
         counter, scalars, steps = program.counter(loop), self.scalars(loop), loop.steps or 0
         self._wide = program.dependents([counter, *scalars]).intersection(program.within(loop))
 

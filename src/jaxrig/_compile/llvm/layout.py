@@ -25,6 +25,7 @@ _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
 _SHORTEST_VECTOR_LOOP = 16
+_MOST_WIDE_SUMS = 4
 _TICKS_OF_A_COPY = 4  # of one element into a lane or out of it
 _TICKS_OF_A_GATHER = 3  # for each lane
 _TICKS_OF_A_STOP = 150  # to refill lanes: mostly mispredicted branches
@@ -36,9 +37,9 @@ class Layout:
     """How a kernel uses its vectors.
 
     Attributes:
-        width: how many lanes a vector has.
+        width: how many lanes the widest vector has.
         items: how many items are computed at once: `width`, or 1 along the data.
-        vector_loops: along the data, the loops that take `width` steps at once.
+        vector_loops: along the data, the loops that take several steps at once, with how many.
         refilled: the while loop in which a lane that has finished takes the next item.
         patience: how many steps its idle lanes may lose in all, before it stops for that.
         called: the elementary functions that are calls, since too many others are written out.
@@ -47,7 +48,7 @@ class Layout:
 
     width: int
     items: int
-    vector_loops: frozenset[Loop] = frozenset()
+    vector_loops: tuple[tuple[Loop, int], ...] = ()
     refilled: Loop | None = None
     patience: int = 0
     called: frozenset[Node] = dataclasses.field(default=frozenset(), compare=False)
@@ -139,22 +140,29 @@ class Layouts:
             for x in self._best(loop)
         ]
         inside = [x for loop in found for x in program.within(loop)]
-        shortest = min((loop.steps or 0 for loop in found), default=_MOST_LANES)
-        width = min(self._width(inside), most_lanes)
-        while width > 2 and (
-            width > shortest or (width > self._per_register and 4 * width > shortest)
-        ):
-            width //= 2
+        widest = min(self._width(inside), most_lanes)
+        widths = {loop: self._width_along(loop, widest) for loop in found}
         ticks = self._time(set(program.nodes).difference(inside), (), 1) * _TICKS_OF_A_SCALAR
-        for loop in found:
+        for loop, width in widths.items():
             nodes, counter = program.within(loop), program.counter(loop)
             vectors = math.ceil((loop.steps or 0) / width) / (loop.steps or 1)
             ticks += vectors * self._time(nodes, program.dependents([counter]), width, counter)
             ticks += repeats(loop.parent or loop) * len(program.carries(loop)) * 20  # to sum lanes
         ticks += sum(length or 1 for _, length in program.outputs) + self._copies(is_across=False)
-        return Layout(
-            width, 1, frozenset(found), called=self._called, ticks=ticks * _slowing(self._bytes)
+        width, ticks = (
+            max(widths.values(), default=self._per_register),
+            ticks * _slowing(self._bytes),
         )
+        return Layout(width, 1, tuple(widths.items()), called=self._called, ticks=ticks)
+
+    def _width_along(self, loop: Loop, width: int) -> int:
+        """Narrower for a loop that is short, or whose many sums would not stay in registers."""
+        steps, sums = loop.steps or 0, len(self._program.carries(loop))
+        while width > self._per_register and 4 * width > steps:
+            width //= 2
+        while width > 4 * self._per_register and sums > _MOST_WIDE_SUMS:
+            width //= 2
+        return width
 
     def _width(self, nodes: Sequence[Node]) -> int:
         """A chain of operations is bound by latency, and wants several registers of items.

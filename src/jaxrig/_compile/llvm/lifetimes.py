@@ -29,7 +29,7 @@ class Lifetimes:
         self.freed_after: dict[Moment, list[Node]] = collections.defaultdict(list)
         results = {node for node, _ in program.outputs}
         for x in program.nodes:
-            if x.length and x.op in ("final", "stacked") and x not in results:
+            if x.length and x.op in ("final", "stacked", "call") and x not in results:
                 self.freed_after[self._last_read(x, program.users(x))].append(x)
 
     def trades_buffers(self, carry: Node, is_masked: bool) -> bool:

@@ -55,7 +55,7 @@ def is_used(plan: Plan) -> bool:
 
 
 def load(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[NativeWorker]:
-    kernel, consts = _kernel(program, plan), _body_consts(program, plan, broadcast_args)
+    kernel, consts = _kernel(program, plan), body_consts(program, _device(plan), broadcast_args)
     return [
         NativeWorker((f"cpu:{k}",), plan.devices[:1], kernel, consts, kernel.new_scratch())
         for k in range(plan.workers)
@@ -66,7 +66,7 @@ def evaluate(
     program: Program, plan: Plan, items: Sequence[np.ndarray], broadcast_args: list[Array]
 ) -> list[np.ndarray]:
     """All of a short job's results, in this thread."""
-    inputs = [*items, *_body_consts(program, plan, broadcast_args)]
+    inputs = [*items, *body_consts(program, _device(plan), broadcast_args)]
     return _kernel(program, plan).evaluate(len(items[0]), inputs)
 
 
@@ -78,7 +78,7 @@ def working_memory(program: Program, plan: Plan) -> int:
     if prologue := _prologue(program):
         once = prologue.scratch_bytes + sum(size_in_bytes(y.aval) for y in program.prologue.outvars)
     else:
-        once = _prologue_in_xla(program, plan).working_bytes
+        once = _prologue_in_xla(program, _device(plan)).working_bytes
     return plan.workers * each + once
 
 
@@ -87,15 +87,20 @@ def _kernel(program: Program, plan: Plan) -> NativeKernel:
     return native.kernel(plan.batch_size, is_whole_job=plan.route == "direct")
 
 
-def _body_consts(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[np.ndarray]:
+def _device(plan: Plan) -> Device:
+    return meshes.local(plan.devices)[0]
+
+
+def body_consts(program: Program, device: Device, broadcast_args: list[Array]) -> list[np.ndarray]:
+    """A kernel's constants. XLA computes on this device any that a native kernel should not."""
     consts = [_on_host(broadcast_args[i]) for i in program.body_inputs]
     inputs = [broadcast_args[i] for i in program.prologue_inputs]
     if not program.prologue.eqns:
         return consts
     if prologue := _prologue(program):
-        return consts + prologue.evaluate(1, list(map(_on_host, inputs)))
-    inputs = [meshes.place(x, meshes.on_all(meshes.local(plan.devices)[:1])) for x in inputs]
-    return consts + list(map(_on_host, _prologue_in_xla(program, plan).call(*inputs)))
+        return consts + [y[0, ...] for y in prologue.evaluate(1, list(map(_on_host, inputs)))]
+    inputs = [meshes.place(x, meshes.on_all((device,))) for x in inputs]
+    return consts + list(map(_on_host, _prologue_in_xla(program, device).call(*inputs)))
 
 
 def _on_host(x: Array) -> np.ndarray:
@@ -112,6 +117,5 @@ def _prologue(program: Program) -> NativeKernel | None:
         return None
 
 
-def _prologue_in_xla(program: Program, plan: Plan) -> executables.Executable:
-    device = meshes.local(plan.devices)[0]
+def _prologue_in_xla(program: Program, device: Device) -> executables.Executable:
     return lowering.prologue(program, CompileTarget.of(device), meshes.on_all((device,)))

@@ -56,7 +56,19 @@ def most_rows(dimensions: int) -> int:
     return 256 if rank(dimensions) == dimensions else 128
 
 
-def cautious_scale(gradient: Array) -> Array:
+def first(units: np.ndarray, gradient: np.ndarray) -> Metric:
+    """For chains that have no draws yet. Each argument has a row for each chain.
+
+    All units shrink alike, or those that feel little force would run off into a corner.
+    """
+    (count, size), dtype = units.shape, units.dtype
+    with np.errstate(all="ignore"):
+        scale = units * _cautious_scale(units * gradient).min(axis=1, keepdims=True)
+    axes = np.tile(np.eye(size, rank(size), dtype=dtype), (count, 1, 1))
+    return Metric(scale[:, None], axes, np.ones((count, 1, rank(size)), dtype))
+
+
+def _cautious_scale(gradient: Array) -> Array:
     """One at which a leapfrog step from rest moves no coordinate by more than about 1."""
     return abs(gradient).clip(1) ** -0.5
 
@@ -101,7 +113,7 @@ def _guessed_scale(draws: np.ndarray, gradients: np.ndarray, eps: float) -> np.n
     """
     last, slope = draws[..., -1:, :], abs(gradients[..., -1:, :])
     is_on_gentle_slope = (np.ptp(draws, axis=-2, keepdims=True) > 0) & (slope > 0) & (slope < 1)
-    scale = np.where(is_on_gentle_slope, 1 / slope, cautious_scale(slope))
+    scale = np.where(is_on_gentle_slope, 1 / slope, _cautious_scale(slope))
     return np.maximum(scale, eps**0.75 * abs(last))  # type: ignore[no-any-return]
 
 

@@ -1,0 +1,35 @@
+"""Makes a kernel ready to be called by another, through `kernel.calls.call`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxrig._compile.llvm.launch import STOPPED_CLOCK, NativeKernel, address_of
+
+
+class Link:
+    """A kernel of one vector, with its constants and its own memory. It serves one thread.
+
+    The caller passes a vector of `size` elements, and gets one in which the kernel's results begin
+    at the `places`. What the kernel does not read is ignored, and what it does not write is 0.
+
+    Attributes:
+        words: the addresses that `Body` reads, as pairs of uint32, which JAX has without x64 too.
+    """
+
+    BLANK = np.zeros(10, np.uint32)
+    """Stands for the `words` in a trace."""
+
+    def __init__(
+        self, kernel: NativeKernel, consts: Sequence[np.ndarray], size: int, places: Sequence[int]
+    ) -> None:
+        item, results = kernel.program.input_types[0], kernel.program.result_types
+        spans = [slice(place, place + y.size) for place, y in zip(places, results, strict=True)]
+        given, found = (np.zeros(n, item.dtype) for n in (size, max(x.stop for x in spans)))
+        parts = (found[span] for span in spans)
+        arrays = [given[: item.size], *consts, *kernel.tables, *parts, kernel.new_scratch()]
+        assert [x.nbytes for x in arrays] == kernel.item_bytes  # the kernel trusts these sizes
+        table = np.array(list(map(address_of, arrays)), np.uint64)
+        addresses = map(address_of, (table, STOPPED_CLOCK, given, found))
+        self.words = np.array([kernel.code.address, *addresses], np.uint64).view(np.uint32)
+        self._keep_alive = kernel, arrays, table

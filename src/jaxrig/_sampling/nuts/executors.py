@@ -1,0 +1,249 @@
+"""Two ways to compile the loop of `trajectories` with a density, and to run it for all chains."""
+
+import abc
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrig import _jax_internals, _timeline
+from jaxrig._compile import backends, executables, routines
+from jaxrig._compile.kernel import calls
+from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.kernel.unroll import without_collecting
+from jaxrig._compile.llvm import rows as native_rows
+from jaxrig._compile.llvm.columns import ByColumns
+from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
+from jaxrig._compile.llvm.links import Link
+from jaxrig._compile.program import Program
+from jaxrig._config import state as settings
+from jaxrig._hardware import devices as hardware
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel import options
+from jaxrig._parallel.host import native
+from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.options import Devices
+from jaxrig._sampling.chains import Chain
+from jaxrig._sampling.nuts import metric as metrics
+from jaxrig._sampling.nuts import trajectories
+from jaxrig._sampling.nuts.density import Density
+from jaxrig._sampling.nuts.metric import Metric
+from jaxrig._sampling.nuts.trajectories import Draw, Point, Schedule, Sizes, State, Tuning
+
+_MOST_LINKED_CHAINS = 64  # more repay a kernel of their own, with a chain in each lane
+_GRADIENTS = 10_000  # that a chain is taken to need, when its running is weighed against compiling
+_SECONDS_FOR_XLAS_LOOP = 1.0  # to compile it
+_SECONDS_OF_XLAS_STEP = 2e-6
+_LEAST_SECONDS_FOR_THREADS = 3e-4
+
+_LEAST_WIDTH, _WIDTH_STEP = 16, 8
+_LEAST_ROOM, _ROOM_VALUES = 16, 2**13
+
+
+class Executor(abc.ABC):
+    room: int
+    """The most draws in one call."""
+
+    @abc.abstractmethod
+    def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
+        """The potential and its gradient at each row, for that row's set."""
+
+    @abc.abstractmethod
+    def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
+        """As `trajectories.advance` for each chain, with only the rows that are filled."""
+
+
+def choose(density: Density, chains: int, depth: int, devices: Devices) -> Executor:
+    if chains <= _MOST_LINKED_CHAINS and _can_link(density, devices):
+        program, gradients = density.program, chains * _GRADIENTS
+        xlas = backends.Xla(program).estimate(1).total(gradients)
+        xlas += _SECONDS_FOR_XLAS_LOOP + gradients * _SECONDS_OF_XLAS_STEP
+        if (callee := _callee(program)) and callee.estimate.total(gradients) <= xlas:
+            return Linked(density, callee, depth, devices)
+    return Mapped(density, chains, depth, devices)
+
+
+def _can_link(density: Density, devices: Devices) -> bool:
+    given = options.parse(devices=devices)
+    if given.spans_cluster or any(map(hardware.is_accelerator, given.devices or ())):
+        return False
+    if settings.current("deterministic") or _jax_internals.option("jax_disable_jit"):
+        return False
+    return routines.suits_native(density.program.cost)
+
+
+class _Callee(NamedTuple):
+    """A density as a native program for one position at a time."""
+
+    native: NativeProgram
+    columns: ByColumns
+    estimate: backends.Estimate
+
+
+@executables.cached
+def _callee(program: Program) -> _Callee | None:
+    columns = ByColumns.of(program.body, 1)
+    try:
+        native = NativeProgram(columns.jaxpr, 0)
+    except Unsupported:
+        return None
+    return _Callee(
+        native, columns, backends.Llvm.estimate_of(native.layouts, native.layouts.along_data, 1)
+    )
+
+
+class Mapped(Executor):
+    """The loop and the density as one function for `map`, on any back end and any devices."""
+
+    def __init__(self, density: Density, chains: int, depth: int, devices: Devices) -> None:
+        self._density, self._devices = density, devices
+        self.room = _LEAST_ROOM if chains > _MOST_LINKED_CHAINS else _room(density.coordinates.size)
+        self._sizes = Sizes(self.room, depth, is_alone=False)
+
+    def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
+        return Point(positions, *self._map(_potential, (positions, sets)))
+
+    def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
+        tuning, draws = self._map(_advance, chains, schedule, self._sizes)
+        return tuning, jax.tree.map(lambda x: x[:, : schedule.stop - schedule.first], draws)
+
+    def _map(self, fn: Any, items: PyTree, *args: Any) -> PyTree:
+        given = self._density, *args
+        found = parallel.map_pytree(fn, items, given, devices=self._devices, progress=False)
+        return jax.tree.map(np.asarray, found)
+
+
+def _potential(item: tuple[Array, Array | None], density: Density) -> tuple[Array, Array]:
+    return density.potential(item[1])(item[0])
+
+
+def _advance(chain: Chain, density: Density, schedule: Schedule, sizes: Sizes) -> PyTree:
+    potential = density.potential(chain.data_set)
+    return trajectories.advance(chain.state, schedule, potential, sizes)
+
+
+class Linked(Executor):
+    """The density as a native kernel, which a second kernel with the loop calls.
+
+    That one pads its vectors, so it serves many models, and an edit compiles only the density.
+    Each thread runs one chain at a time.
+    """
+
+    def __init__(self, density: Density, callee: _Callee, depth: int, devices: Devices) -> None:
+        self._density, self._size = density, density.coordinates.size
+        self._width = max(_LEAST_WIDTH, -(-self._size // _WIDTH_STEP) * _WIDTH_STEP)
+        rank = metrics.rank(self._size)
+        self._rank = self._width if rank == self._size else rank
+        self.room, self._depth = _room(self._width), depth
+        self._kernel, self._columns = callee.native.kernel(1), callee.columns
+        self._consts = functools.cache(self._compute_consts)
+        self._links: dict[tuple[int, int], Link] = {}
+        given = options.parse(devices=devices).devices
+        self._threads = len(given) if given else settings.current("cores")
+        self._seconds_of_a_draw = 0.0
+
+    def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
+        count, positions = len(positions), np.ascontiguousarray(positions)
+        results = self._kernel.new_results(count)
+        for index in [0] if sets is None else np.unique(sets).tolist():
+            rows = np.arange(count) if sets is None else np.flatnonzero(sets == index)
+            native_rows.bind(self._kernel, [positions, *self._consts(index)], results, count)(rows)
+        return Point(positions, *results)
+
+    def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
+        count, draws = len(chains.number), int(schedule.stop - schedule.first)
+        loop = _loop(self._width, self._rank, self._density.dtype, self._depth)
+        sets = np.zeros(count, int) if chains.data_set is None else chains.data_set
+        links = np.stack([self._link(*pair).words for pair in enumerate(sets.tolist())])
+        leaves = jax.tree.leaves((_padded(chains.state, self._width, self._rank), schedule, links))
+        inputs, results = list(map(np.ascontiguousarray, leaves)), loop.kernel.new_results(count)
+        waiting = iter(range(count))
+
+        def work(worker: int) -> float:
+            run, began = native_rows.bind(loop.kernel, inputs, results, count), time.perf_counter()
+            for row in waiting:
+                started = time.perf_counter()
+                run(np.array([row]))
+                _timeline.record(
+                    f"cpu:{worker}", "compute", started, time.perf_counter(), range(row, row + 1)
+                )
+            return time.perf_counter() - began
+
+        is_brief = draws * self._seconds_of_a_draw < _LEAST_SECONDS_FOR_THREADS
+        if is_brief or (threads := min(self._threads, count)) == 1:
+            seconds = work(0)
+        else:
+            with ThreadPoolExecutor(threads - 1, "jaxrig") as pool:
+                others = [pool.submit(settings.carry_scope(work), k) for k in range(1, threads)]
+                seconds = work(0) + sum(other.result() for other in others)
+        self._seconds_of_a_draw = seconds / draws
+        tuning, found = loop.results.unflatten(results)
+        filled = slice(None), slice(draws), slice(self._size)
+        return tuning, jax.tree.map(lambda x: x[filled[: x.ndim]], found)
+
+    def _compute_consts(self, index: int) -> list[np.ndarray]:
+        program = self._density.program
+        typed = zip(self._density.broadcast_args(index), program.broadcast_types, strict=True)
+        args = [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
+        return self._columns.arranged(
+            native.body_consts(program, hardware.default_devices()[0], args)
+        )
+
+    def _link(self, row: int, index: int) -> Link:
+        if (row, index) not in self._links:
+            places = self._width, 0  # of the potential and of its gradient
+            self._links[row, index] = Link(self._kernel, self._consts(index), self._width, places)
+        return self._links[row, index]
+
+
+class _Loop(NamedTuple):
+    kernel: NativeKernel
+    results: Any
+    """The structure of its results."""
+
+
+@executables.cached
+def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
+    def advance(state: State, schedule: Schedule, link: jax.Array) -> tuple[Tuning, Draw]:
+        def potential(position: Array) -> tuple[Array, Array]:
+            found = calls.call(link, position, width + 1)
+            return found[width], found[:width]
+
+        return trajectories.advance(
+            state, schedule, potential, Sizes(_room(width), depth, is_alone=True)
+        )
+
+    x, number, count = np.zeros(width, dtype), np.zeros((), dtype), np.int32(0)
+    metric = Metric(x[None], np.zeros((width, rank), dtype), np.zeros((1, rank), dtype))
+    state = State(
+        Point(x, number, x), Tuning(*[number] * 4), metric, number, np.zeros(2, np.uint32)
+    )
+    schedule = Schedule(count, count, count, np.zeros(2, np.int32))
+    with routines.own_settings(), without_collecting():
+        jaxpr, results = jax.make_jaxpr(advance, return_shape=True)(state, schedule, Link.BLANK)
+        kernel = NativeProgram(jaxpr, 0, is_compact=True).kernel(1)
+    return _Loop(kernel, jax.tree.structure(results))
+
+
+def _room(width: int) -> int:
+    return max(_LEAST_ROOM, _ROOM_VALUES // max(width, _LEAST_WIDTH))
+
+
+def _padded(state: State, width: int, rank: int) -> State:
+    def padded(x: np.ndarray, *sizes: int) -> np.ndarray:
+        whole = np.zeros((*x.shape[: -len(sizes)], *sizes), x.dtype)
+        whole[tuple(map(slice, x.shape))] = x
+        return whole
+
+    (position, potential, gradient), metric = state.point, state.metric
+    return state._replace(
+        point=Point(padded(position, width), potential, padded(gradient, width)),
+        metric=Metric(
+            padded(metric.scale, width),
+            padded(metric.directions, width, rank),
+            padded(metric.stretch, rank),
+        ),
+    )

@@ -1,0 +1,251 @@
+"""`Nuts`: starts the chains, and takes their draws segment by segment."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer import NUTS, init_to_uniform
+
+from jaxrig import _peers
+from jaxrig._inputs import key_order
+from jaxrig._parallel import api as parallel
+from jaxrig._parallel import options
+from jaxrig._parallel.cluster import division
+from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.options import Devices
+from jaxrig._sampling import arguments
+from jaxrig._sampling import starts as given_starts
+from jaxrig._sampling.arguments import Sampler, Static
+from jaxrig._sampling.chains import Chain, Pace, Segment, Stepper
+from jaxrig._sampling.models import Snapshot
+from jaxrig._sampling.nuts import executors, starts, stored
+from jaxrig._sampling.nuts import metric as metrics
+from jaxrig._sampling.nuts.checkpoint import Checkpoint
+from jaxrig._sampling.nuts.density import Coordinates, Density
+from jaxrig._sampling.nuts.stored import Part
+from jaxrig._sampling.nuts.trajectories import Point, Schedule, State, Stats, Tuning
+from jaxrig._sampling.nuts.warmup import Warmup
+
+# NUTS's options that mean the same here. With any other, a kernel keeps NumPyro's warm-up.
+_HONOURED = (
+    "_model",
+    "_step_size",
+    "_target_accept_prob",
+    "_max_tree_depth",
+    "_init_strategy",
+    "_forward_mode_differentiation",
+)
+_CALLS_FOR_A_FILE = 8
+_DEEPEST = 28  # the coins of a deeper tree would overflow their counter
+
+
+def suits(kernel: Any) -> bool:
+    """Whether it is NUTS with no opinion of its own on the mass matrix or the warm-up."""
+    if type(kernel) is not NUTS or kernel.model is None:
+        return False
+    defaults = vars(NUTS(kernel.model))
+    return all(x is defaults.get(name) for name, x in vars(kernel).items() if name not in _HONOURED)
+
+
+class Options(NamedTuple):
+    """Those of a NumPyro kernel that `suits`."""
+
+    step_size: float
+    target: float
+    depths: list[int]
+    """The greatest depth of a tree in the warm-up, and after it."""
+    is_forward: bool
+
+    @classmethod
+    def of(cls, kernel: NUTS) -> Self:
+        depths = np.broadcast_to(kernel._max_tree_depth, 2).clip(1, _DEEPEST).tolist()
+        numbers = float(kernel._step_size), float(kernel._target_accept_prob)
+        return cls(*numbers, depths, bool(kernel._forward_mode_differentiation))
+
+    @property
+    def kernel(self) -> Callable[..., NUTS]:
+        """What makes a kernel with these."""
+        return functools.partial(
+            NUTS,
+            step_size=self.step_size,
+            target_accept_prob=self.target,
+            max_tree_depth=tuple(self.depths),
+            forward_mode_differentiation=self.is_forward,
+        )
+
+
+class Nuts(Stepper):
+    """Takes `chains` chains of a model, whose `frozen.kernel` is one that `suits`."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        frozen: Sampler,
+        chains: int,
+        devices: Devices,
+        folder: Path | None,
+    ) -> None:
+        built = frozen.kernel.value(arguments.thaw(frozen.call.model))
+        self._frozen, self._options, self._devices = frozen, Options.of(built), devices
+        if frozen.init is None and built._init_strategy is not init_to_uniform:
+            self._frozen = frozen._replace(init=Static.of(built._init_strategy))
+        self._density = Density.of(snapshot, is_forward=self._options.is_forward)
+        self._executor = executors.choose(self._density, chains, max(self._options.depths), devices)
+        self._checkpoint = folder and Checkpoint(
+            folder, self._frozen, self._options._asdict(), chains, self._density, devices
+        )
+
+    def close(self) -> None:
+        if self._checkpoint:
+            self._checkpoint.close()
+
+    def start(self, chains: Chain) -> Chain:
+        if self._checkpoint and (saved := self._checkpoint.start(self._executor)):
+            return saved
+        state = self._agreed(self._first_state(chains))
+        if self._checkpoint and starts.is_finite(state.point).any():
+            self._checkpoint.add(Part(range(0), chains._replace(state=state)))
+        return chains._replace(state=state)
+
+    def has_drawn(self, chains: Chain) -> bool:
+        """Whether these chains are of this model, by their log densities."""
+        return stored.is_at_potentials(self._density, self._executor, chains)
+
+    def is_finite(self, chains: Chain) -> np.ndarray:
+        return starts.is_finite(chains.state.point)
+
+    def positions(self, chains: Chain) -> dict[str, Array]:
+        return self._density.coordinates.unravel(chains.state.point.position)
+
+    def draw_types(self, chains: Chain) -> tuple[PyTree, PyTree]:
+        flag, real, whole = (
+            jax.ShapeDtypeStruct((), x) for x in (bool, self._density.dtype, jnp.result_type(int))
+        )
+        stats = Stats(flag, real, whole, real, real)._asdict() | {"potential_energy": real}
+        return self._density.site_types, stats
+
+    def segments(self, chains: Chain, steps: range) -> Iterator[Segment]:
+        warmup = Warmup(self._frozen.settings.warmup, steps.start)
+        pace = Pace(len(chains.number), follows_clock=not self._checkpoint and _peers.count == 1)
+        room = self._executor.room * (_CALLS_FOR_A_FILE if self._checkpoint else 1)
+        while span := steps[: min(pace.stride, room, warmup.steps_to_go(steps.start))]:
+            with pace.timing(span):
+                part = self._stored(chains, steps) or self._new(chains, span)
+            chains, draws = part.chains, part.draws
+            if warmup.takes_in(part.steps, draws.point):
+                chains = chains._replace(state=self._agreed(warmup.retuned(chains.state)))
+            stats = draws.stats._asdict() | {"potential_energy": draws.point.potential}
+            yield Segment(part.steps, chains, stats, functools.partial(self._samples, part))
+            steps = steps[len(part.steps) :]
+
+    def _first_state(self, chains: Chain) -> State:
+        density, count = self._density, len(chains.number)
+        size, dtype = density.coordinates.size, density.dtype
+        seeds = self._map(_seed, chains, self._frozen.key)
+
+        def propose(rows: np.ndarray, tries: np.ndarray) -> np.ndarray:
+            items = _select(chains, rows), tries.astype(np.uint32)
+            return self._map(_proposal, items, self._frozen, density.coordinates)  # type: ignore[no-any-return]
+
+        def evaluate(rows: np.ndarray, positions: np.ndarray) -> Point:
+            sets = None if chains.data_set is None else chains.data_set[rows]
+            return self._executor.evaluate(positions.astype(dtype, copy=False), sets)
+
+        is_random = self._frozen.init is None
+        point, units = starts.find(
+            count, size, starts.at_random(seeds, size, dtype) if is_random else propose, evaluate
+        )
+        log_step, target, zero, reach = (
+            np.full(count, x, dtype)
+            for x in (np.log(self._options.step_size), self._options.target, 0, np.inf)
+        )
+        metric = metrics.first(units, point.gradient)
+        return State(point, Tuning(log_step, log_step, zero, target), metric, reach, seeds)
+
+    def _stored(self, chains: Chain, steps: range) -> Part | None:
+        """The saved part with which these steps begin. Chains that it lacks are run now."""
+        part = self._checkpoint and self._checkpoint.part(steps, self._executor)
+        if not part or part.rows is None:
+            return part
+        missing = np.setdiff1d(np.arange(len(chains.number)), part.rows)
+        if not len(missing):
+            return part
+        rest, order = (
+            self._take(_select(chains, missing), part.steps),
+            np.argsort([*part.rows, *missing]),
+        )
+        chains, draws = _select(_join(0, part[1:3], rest[1:3]), order)
+        return part._replace(chains=chains, draws=draws)
+
+    def _new(self, chains: Chain, steps: range) -> Part:
+        part = self._take(chains, steps)
+        if self._checkpoint:
+            self._checkpoint.add(part)
+        return part
+
+    def _take(self, chains: Chain, steps: range) -> Part:
+        pieces, depths = [], np.array(self._options.depths, np.int32)
+        for first in steps[:: self._executor.room]:
+            numbers = (
+                first,
+                min(first + self._executor.room, steps.stop),
+                self._frozen.settings.warmup,
+            )
+            tuning, draws = self._executor.advance(
+                chains, Schedule(*map(np.int32, numbers), depths)
+            )
+            point = Point._make(x[:, -1] for x in draws.point)
+            chains = chains._replace(state=chains.state._replace(point=point, tuning=tuning))
+            pieces.append(draws)
+        return Part(steps, chains, _join(1, *pieces))
+
+    def _samples(self, part: Part, steps: slice) -> dict[str, PyTree]:
+        positions, sets = part.draws.point.position[:, steps], part.chains.data_set
+        count, length, size = positions.shape
+        items = positions.reshape(-1, size), None if sets is None else sets.repeat(length)
+        found = self._map(_sites, items, self._density)
+        found = key_order.map_leaves(lambda x: x.reshape(count, length, *x.shape[1:]), found)
+        if self._checkpoint and part.samples is not None:
+            return self._checkpoint.with_stored_samples(found, part, steps)
+        return found  # type: ignore[no-any-return]
+
+    def _map(self, fn: Callable[..., PyTree], items: PyTree, *args: Any) -> Any:
+        found = parallel.map_pytree(fn, items, args, devices=self._devices, progress=False)
+        return key_order.map_leaves(np.asarray, found)
+
+    def _agreed(self, state: State) -> State:
+        """Process 0's result. Another machine rounds otherwise, and a cluster needs the same bits."""
+        if options.spans_cluster(self._devices):
+            state = jax.tree.map(np.array, state)
+            with options.cluster_call(self._devices):
+                _peers.barrier()
+                division.gather([jax.tree.leaves(state), *[[]] * (_peers.count - 1)])
+        return state
+
+
+def _seed(chain: Chain, key: Array) -> Array:
+    return jax.random.bits(functools.reduce(jax.random.fold_in, chain.place, key), (2,), np.uint32)
+
+
+def _proposal(item: tuple[Chain, Array], frozen: Sampler, coordinates: Coordinates) -> Array:
+    """One try of `init`, as a position."""
+    (chain, number), sampler = item, arguments.thaw(frozen)
+    key = functools.reduce(jax.random.fold_in, (*chain.place, number), sampler.key)
+    values = given_starts.try_once(sampler, sampler.call.of_set(chain.data_set), key, chain.place)
+    return jnp.concatenate([jnp.ravel(values[name]) for name, _ in coordinates.shapes], dtype=float)
+
+
+def _sites(item: tuple[Array, Array | None], density: Density) -> dict[str, PyTree]:
+    return density.sites(*item)
+
+
+def _select(tree: PyTree, rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+def _join(axis: int, *trees: PyTree) -> Any:
+    return jax.tree.map(lambda *xs: np.concatenate(xs, axis), *trees) if trees[1:] else trees[0]

@@ -1,0 +1,135 @@
+"""Takes the steps of all chains, with a progress bar, and keeps the draws that are asked for."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxrig._errors import did_you_mean
+from jaxrig._hardware import memory
+from jaxrig._jaxpr.cost import size_in_bytes
+from jaxrig._parallel import options
+from jaxrig._parallel.host import progress as bars
+from jaxrig._parallel.inputs import PyTree
+from jaxrig._sampling import predictions
+from jaxrig._sampling.chains import Chain, Segment, Stepper
+
+
+class Draws(NamedTuple):
+    """Each array is shaped (sets, chains, ...), or (chains, ...) if there is only one set."""
+
+    samples: dict[str, Any]
+    stats: dict[str, np.ndarray]
+    gradients: np.ndarray | None
+    """The leapfrog steps of each set, if the kernel counts them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Chains that have started, and what is kept of them.
+
+    Attributes:
+        chains: the items of the sets that are `ok`.
+        axes: (chains,) or (sets, chains).
+        ok: whether each set has started, even if there is only one.
+        done: how many steps each chain has taken, warm-up included.
+        keep: the sites to store, or `None` for all.
+    """
+
+    chains: Chain
+    axes: tuple[int, ...]
+    ok: np.ndarray
+    warmup: int
+    done: int
+    keep: tuple[str, ...] | None
+    thin: int
+
+    def take(self, stepper: Stepper, draws: int, progress: bool | str | None) -> tuple[Self, Draws]:
+        """Finish the warm-up, and take the steps for this many kept draws."""
+        chains, first = self.chains, max(self.done, self.warmup)
+        steps = range(self.done, first + draws * self.thin)
+        ok = self.ok.repeat(len(chains.number) // np.count_nonzero(self.ok))
+        samples, stats = stepper.draw_types(chains)
+        samples, stats = _make_room((self._kept(samples), stats), ok, draws)
+        gradients = np.zeros(len(ok), np.int64)
+        with bars.report(len(steps), progress) as report:
+            for segment in stepper.segments(chains, steps):
+                self._store(segment, samples, stats, ok, first)
+                if "num_steps" in stats:
+                    gradients[ok] += segment.stats["num_steps"].sum(axis=1)
+                chains = segment.chains
+                report(len(segment.steps))
+
+        def by_set(x: np.ndarray) -> np.ndarray:
+            x = x.swapaxes(1, 2) if stepper.is_ensemble else x[:, None]
+            return x.reshape(*self.axes, *x.shape[2:])
+
+        totals = gradients.reshape(*self.axes[:-1], -1).sum(axis=-1)
+        found = Draws(
+            *jax.tree.map(by_set, (samples, stats)), totals if "num_steps" in stats else None
+        )
+        return dataclasses.replace(self, chains=chains, done=steps.stop), found
+
+    def __getitem__(self, sets: np.ndarray) -> Self:
+        """Of one set or several, which are numbered anew."""
+        ok, each = self.ok[sets.ravel()], len(self.chains.number) // np.count_nonzero(self.ok)
+        firsts = each * (np.cumsum(self.ok) - 1)[sets.ravel()][ok]
+        rows = np.add.outer(firsts, np.arange(each)).ravel()
+        chains = jax.tree.map(lambda x: np.asarray(x)[rows], self.chains)
+        chains = chains._replace(data_set=np.flatnonzero(ok).astype(np.uint32).repeat(each))
+        return dataclasses.replace(self, chains=chains, axes=(*sets.shape, self.axes[-1]), ok=ok)
+
+    def _kept(self, samples: dict[str, PyTree]) -> dict[str, PyTree]:
+        for site in set(self.keep or ()) - samples.keys():
+            raise ValueError(
+                f"keep names {site!r}, which is not a sampled or deterministic site."
+                f"{did_you_mean(str(site), samples)} Choose from {', '.join(map(repr, samples))}."
+            )
+        return {site: x for site, x in samples.items() if self.keep is None or site in self.keep}
+
+    def _store(
+        self, segment: Segment, samples: PyTree, stats: PyTree, ok: np.ndarray, first: int
+    ) -> None:
+        """The last of every `thin` steps from `first` on. It diverges if any of them does."""
+        numbers = np.arange(segment.steps.start, segment.steps.stop) - first
+        (rows,) = np.nonzero((numbers >= 0) & ((numbers + 1) % self.thin == 0))
+        if len(rows):
+            source = slice(rows[0], None, self.thin)
+            target = slice(start := numbers[rows[0]] // self.thin, start + len(rows))
+            kept = {name: x[:, source] for name, x in segment.stats.items() if name != "diverging"}
+            wholes = samples, {name: stats[name] for name in kept}
+            parts = self._kept(segment.samples(source)), kept
+            for whole, part in zip(*map(jax.tree.leaves, (wholes, parts)), strict=True):
+                whole[ok, target] = part
+        if "diverging" in stats:
+            items, rows = np.nonzero(segment.stats["diverging"] & (numbers >= 0))
+            stats["diverging"][np.flatnonzero(ok)[items], numbers[rows] // self.thin] = True
+
+
+def stored_draws(draws: Any, thin: int) -> int:
+    """How many of a user's `draws` are stored."""
+    if options.as_count("draws", draws, least=1) < thin:
+        raise ValueError(f"thin={thin} would keep none of draws={draws}. Take more, or thin less.")
+    return int(draws // thin)
+
+
+def require_room(shapes: Iterable[tuple[int, ...]], draws: int) -> None:
+    """Before anything is compiled, refuse so many draws of these sites that they cannot fit."""
+    numbers = max(1, sum(map(math.prod, shapes)))
+    _require_memory(draws, numbers * np.dtype(jax.dtypes.canonicalize_dtype(float)).itemsize)
+
+
+def _require_memory(draws: int, draw_bytes: int) -> None:
+    memory.require(
+        draws * draw_bytes,
+        f"The draws ({draws:,} of {memory.describe(draw_bytes)})",
+        "Take fewer, thin them with thin=, or name the sites that you need in keep=.",
+    )
+
+
+def _make_room(types: PyTree, ok: np.ndarray, draws: int) -> PyTree:
+    _require_memory(len(ok) * draws, sum(map(size_in_bytes, jax.tree.leaves(types))))
+    return jax.tree.map(lambda x: predictions.blank((len(ok), draws, *x.shape), x.dtype, ok), types)
