@@ -28,8 +28,8 @@ LAYERS = [
     "_compile",
     "_parallel",
     "kernels _results",
-    "_fitting",
     "_sampling",
+    "_fitting",
     "_cli _loading compat env likelihoods",
     "__main__",
 ]

@@ -91,8 +91,9 @@ def sample(
         keep: the names of the sites to store. By default it stores all.
         thin: store only the last of every so many draws.
         kernel: takes the model and returns a NumPyro kernel.
-        adaptation: with "auto", jaxrig runs NUTS itself, and estimates the mass matrix from the draws
-            and their gradients, unless the kernel has options for it. "numpyro" runs NumPyro's.
+        adaptation: with "auto", jaxrig runs NUTS itself, and estimates the mass matrix from the
+            draws and their gradients, unless the kernel has options for it. "numpyro" runs
+            NumPyro's.
         init: starting values by site, for all chains or with a row for each; or a NumPyro
             strategy, such as `init_to_median`. By default the kernel chooses.
         devices: a count or a list of devices, or "local" in a cluster. By default it takes all.
@@ -327,7 +328,7 @@ def _check_starts(
     """Whether all the chains of each set have a finite log density and gradient. Some set must."""
     is_finite = stepper.is_finite(started)
     if (ok := is_finite.reshape(*(sets or (1,)), -1).all(axis=1)).any():
-        return ok
+        return np.asarray(ok)
     first, sampler = int(np.argmin(is_finite)), arguments.thaw(frozen)
     position = {site: np.asarray(x)[first] for site, x in stepper.positions(started).items()}
     name = f"No set can start. In the first, chain {first}" if sets else f"Chain {first}"

@@ -151,7 +151,7 @@ class Posterior(reports.Report):
             A new `Posterior`, with these draws and then the new ones.
 
         Raises:
-            ValueError: if the model or the chains' state is no longer here, or the model has changed.
+            ValueError: if the model or the chains' state is gone, or the model has changed.
 
         Examples:
             >>> import numpyro, numpyro.distributions as dist

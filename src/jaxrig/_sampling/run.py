@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrig._errors import did_you_mean
 from jaxrig._hardware import memory
+from jaxrig._inputs import key_order
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import options
 from jaxrig._parallel.host import progress as bars
@@ -68,9 +69,8 @@ class Run:
             return x.reshape(*self.axes, *x.shape[2:])
 
         totals = gradients.reshape(*self.axes[:-1], -1).sum(axis=-1)
-        found = Draws(
-            *jax.tree.map(by_set, (samples, stats)), totals if "num_steps" in stats else None
-        )
+        samples, stats = key_order.map_leaves(by_set, (samples, stats))
+        found = Draws(samples, stats, totals if "num_steps" in stats else None)
         return dataclasses.replace(self, chains=chains, done=steps.stop), found
 
     def __getitem__(self, sets: np.ndarray) -> Self:
@@ -132,4 +132,6 @@ def _require_memory(draws: int, draw_bytes: int) -> None:
 
 def _make_room(types: PyTree, ok: np.ndarray, draws: int) -> PyTree:
     _require_memory(len(ok) * draws, sum(map(size_in_bytes, jax.tree.leaves(types))))
-    return jax.tree.map(lambda x: predictions.blank((len(ok), draws, *x.shape), x.dtype, ok), types)
+    return key_order.map_leaves(
+        lambda x: predictions.blank((len(ok), draws, *x.shape), x.dtype, ok), types
+    )

@@ -26,31 +26,35 @@ _INIT_STREAM = 2**32 - 1
 
 def choose(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> PyTree:
     """The unconstrained position of the chain at this place in `init_axes`, as NumPyro finds it."""
-    key = jax.random.fold_in(key, np.uint32(_INIT_STREAM))
+    key, strategy = jax.random.fold_in(key, np.uint32(_INIT_STREAM)), sampler.init
+    if isinstance(strategy, dict):
+        strategy = init_to_value(values=_values(sampler, call, key, place))
     return initialize_model(
         key,
         call.model,
-        init_strategy=_strategy(sampler, call, key, place),
+        init_strategy=strategy,
         model_args=call.args,
         model_kwargs=call.kwargs,
         validate_grad=False,  # the kernel knows how to differentiate the model, or has no need to
     ).param_info.z
 
 
-def try_once(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> PyTree:
-    """As `choose`, whether or not the log density is finite there."""
-    sites = models.trace_with(call, key, _strategy(sampler, call, key, place))
+def try_once(
+    sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...], rest: Any
+) -> PyTree:
+    """As `choose`, finite or not. The strategy `rest` is for the sites that `init` leaves out."""
+    values = _values(sampler, call, key, place) if isinstance(sampler.init, dict) else {}
+    strategy = sampler.init if callable(sampler.init) else rest
+    sites = models.trace_with(
+        call, key, lambda x: values[x["name"]] if x["name"] in values else strategy(x)
+    )
     return {k: biject_to(x["fn"].support).inv(x["value"]) for k, x in _continuous(sites).items()}
 
 
-def _strategy(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> Any:
-    if not isinstance(sampler.init, dict):
-        return sampler.init
+def _values(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> dict[str, Array]:
     sites = _continuous(models.trace_anywhere(call, key))
     shapes, axes = {k: jnp.shape(x["value"]) for k, x in sites.items()}, sampler.settings.init_axes
-    return init_to_value(
-        values={k: _row(k, x, shapes, place, axes) for k, x in sampler.init.items()}
-    )
+    return {site: _row(site, x, shapes, place, axes) for site, x in sampler.init.items()}
 
 
 def _continuous(sites: dict[str, models.Site]) -> dict[str, models.Site]:

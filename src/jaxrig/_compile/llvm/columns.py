@@ -27,7 +27,8 @@ class ByColumns(NamedTuple):
         """An item's leaves are left as they are."""
         consts: list[Any] = jaxpr.invars[num_item_leaves:]
         tables = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive.name in _LOOK_UPS}
-        invars, eqns, orders = list(jaxpr.invars[:num_item_leaves]), [], []
+        invars, eqns = list(jaxpr.invars[:num_item_leaves]), []
+        orders: list[tuple[int, ...]] = []
         for var in consts:
             shape, axes = var.aval.shape, tuple(range(var.aval.ndim))
             if not shape or shape[-1] == max(shape) or id(var) in tables or is_key(var.aval.dtype):

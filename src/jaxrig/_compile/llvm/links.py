@@ -30,6 +30,8 @@ class Link:
         arrays = [given[: item.size], *consts, *kernel.tables, *parts, kernel.new_scratch()]
         assert [x.nbytes for x in arrays] == kernel.item_bytes  # the kernel trusts these sizes
         table = np.array(list(map(address_of, arrays)), np.uint64)
-        addresses = map(address_of, (table, STOPPED_CLOCK, given, found))
-        self.words = np.array([kernel.code.address, *addresses], np.uint64).view(np.uint32)
+        pointed_to: list[np.ndarray] = [table, STOPPED_CLOCK, given, found]
+        self.words = np.array([kernel.code.address, *map(address_of, pointed_to)], np.uint64).view(
+            np.uint32
+        )
         self._keep_alive = kernel, arrays, table

@@ -1,4 +1,4 @@
-"""The folder in which chains of NUTS are saved, segment by segment. docs/formats.md gives the format.
+"""The folder in which chains of NUTS are saved in segments. docs/formats.md gives the format.
 
 A model is recognised by its log densities at the saved draws. So a folder outlives any change to
 JAX, to NumPyro or to how the model is written, and is still refused for another posterior.
@@ -59,7 +59,7 @@ def refusal(
 
 
 class Checkpoint:
-    """Every process of a cluster reads it, and the first writes. It is locked from the first write."""
+    """All processes of a cluster read it, and the first writes. The first write locks it."""
 
     def __init__(
         self,

@@ -219,7 +219,11 @@ def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
     x, number, count = np.zeros(width, dtype), np.zeros((), dtype), np.int32(0)
     metric = Metric(x[None], np.zeros((width, rank), dtype), np.zeros((1, rank), dtype))
     state = State(
-        Point(x, number, x), Tuning(*[number] * 4), metric, number, np.zeros(2, np.uint32)
+        Point(x, number, x),
+        Tuning(*[number] * 4),
+        metric,
+        np.zeros(2, dtype),
+        np.zeros(2, np.uint32),
     )
     schedule = Schedule(count, count, count, np.zeros(2, np.int32))
     with routines.own_settings(), without_collecting():

@@ -1,4 +1,4 @@
-"""Reads a checkpoint of format 1, in which each segment of whitened NUTS is a checkpoint of `map`."""
+"""Reads a checkpoint of format 1, in which each segment of NUTS is a checkpoint of `map`."""
 
 import json
 import re
@@ -87,7 +87,8 @@ class Folder:
         metric = Metric(take(real, 1, size), take(real, size, rank), take(real, 1, rank))
         metric.directions[~metric.directions.any(axis=(1, 2))] = np.eye(size, rank)
         point = Point(position, potential, _restored(metric, whitened[:, None])[:, 0])
-        return Chain(number, data_set, State(point, tuning, metric, take(real), seed))
+        reach = np.pad(take(real, 1), ((0, 0), (1, 0)))
+        return Chain(number, data_set, State(point, tuning, metric, reach, seed))
 
     def _check_warmup(self, steps: range, step_size: np.ndarray) -> None:
         """Its length was not stored, but the step size changes until it ends."""
@@ -105,7 +106,7 @@ class _Leaves:
 
     def take(self, dtype: Any, *shape: int) -> np.ndarray:
         try:
-            return (x := next(self._leaves)).view(dtype).reshape(len(x), *shape)
+            return np.reshape((x := next(self._leaves)).view(dtype), (len(x), *shape))
         except (StopIteration, ValueError):
             raise OtherRunError("other sites, or another precision") from None
 
@@ -145,4 +146,4 @@ def _restored(metric: Metric, whitened: np.ndarray) -> np.ndarray:
 
 
 def _integers() -> np.dtype[Any]:
-    return jax.dtypes.canonicalize_dtype(int)  # type: ignore[no-any-return]
+    return jax.dtypes.canonicalize_dtype(int)

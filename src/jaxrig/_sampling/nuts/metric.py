@@ -31,6 +31,15 @@ class Metric(NamedTuple):
     stretch: Array
     """Shaped (..., 1, rank)."""
 
+    @property
+    def is_dense(self) -> bool:
+        return bool(self.stretch.shape == self.scale.shape)
+
+    @property
+    def widths(self) -> Array:
+        """The standard deviation of each coordinate, if the whitened ones are standard normals."""
+        return self.scale * np.sqrt(1 + (self.stretch**2 - 1) @ (self.directions**2).mT)
+
     def stretched(self, rows: Array) -> Array:
         return rows + (rows @ self.directions * (self.stretch - 1)) @ self.directions.mT
 

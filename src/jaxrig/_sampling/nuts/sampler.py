@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import NUTS, init_to_uniform
+from numpyro.infer import NUTS, init_to_sample, init_to_uniform
 
 from jaxrig import _peers
 from jaxrig._inputs import key_order
@@ -95,9 +95,12 @@ class Nuts(Stepper):
             self._frozen = frozen._replace(init=Static.of(built._init_strategy))
         self._density = Density.of(snapshot, is_forward=self._options.is_forward)
         self._executor = executors.choose(self._density, chains, max(self._options.depths), devices)
-        self._checkpoint = folder and Checkpoint(
-            folder, self._frozen, self._options._asdict(), chains, self._density, devices
-        )
+        self._checkpoint: Checkpoint | None = None
+        if folder:
+            kernel = self._options._asdict()
+            self._checkpoint = Checkpoint(
+                folder, self._frozen, kernel, chains, self._density, devices
+            )
 
     def close(self) -> None:
         if self._checkpoint:
@@ -135,9 +138,9 @@ class Nuts(Stepper):
         while span := steps[: min(pace.stride, room, warmup.steps_to_go(steps.start))]:
             with pace.timing(span):
                 part = self._stored(chains, steps) or self._new(chains, span)
-            chains, draws = part.chains, part.draws
-            if warmup.takes_in(part.steps, draws.point):
-                chains = chains._replace(state=self._agreed(warmup.retuned(chains.state)))
+            before, chains, draws = chains.state.point.position, part.chains, part.draws
+            if warmup.takes_in(part.steps, before, draws):
+                chains = chains._replace(state=self._agreed(warmup.adapted(chains.state)))
             stats = draws.stats._asdict() | {"potential_energy": draws.point.potential}
             yield Segment(part.steps, chains, stats, functools.partial(self._samples, part))
             steps = steps[len(part.steps) :]
@@ -147,28 +150,30 @@ class Nuts(Stepper):
         size, dtype = density.coordinates.size, density.dtype
         seeds = self._map(_seed, chains, self._frozen.key)
 
-        def propose(rows: np.ndarray, tries: np.ndarray) -> np.ndarray:
+        def propose(rest: Static, rows: np.ndarray, tries: np.ndarray) -> np.ndarray:
             items = _select(chains, rows), tries.astype(np.uint32)
-            return self._map(_proposal, items, self._frozen, density.coordinates)  # type: ignore[no-any-return]
+            return self._map(_proposal, items, self._frozen, rest, density.coordinates)  # type: ignore[no-any-return]
 
         def evaluate(rows: np.ndarray, positions: np.ndarray) -> Point:
             sets = None if chains.data_set is None else chains.data_set[rows]
             return self._executor.evaluate(positions.astype(dtype, copy=False), sets)
 
-        is_random = self._frozen.init is None
-        point, units = starts.find(
-            count, size, starts.at_random(seeds, size, dtype) if is_random else propose, evaluate
-        )
-        log_step, target, zero, reach = (
-            np.full(count, x, dtype)
-            for x in (np.log(self._options.step_size), self._options.target, 0, np.inf)
-        )
+        init, first = self._frozen.init, starts.at_random(seeds, size, dtype)
+        if init is not None:
+            first = functools.partial(propose, Static(init_to_uniform))
+        point, units = start = starts.find(np.arange(count), size, first, evaluate)
+        if not isinstance(init, Static):
+            from_prior = functools.partial(propose, Static(init_to_sample))
+            starts.mend_far_units(start, density.broadcast_args(None), from_prior, evaluate)
+        numbers = np.log(self._options.step_size), self._options.target, 0
+        log_step, target, zero = (np.full(count, x, dtype) for x in numbers)
+        reach = np.tile(np.array([0, np.inf], dtype), (count, 1))
         metric = metrics.first(units, point.gradient)
         return State(point, Tuning(log_step, log_step, zero, target), metric, reach, seeds)
 
     def _stored(self, chains: Chain, steps: range) -> Part | None:
         """The saved part with which these steps begin. Chains that it lacks are run now."""
-        part = self._checkpoint and self._checkpoint.part(steps, self._executor)
+        part = self._checkpoint.part(steps, self._executor) if self._checkpoint else None
         if not part or part.rows is None:
             return part
         missing = np.setdiff1d(np.arange(len(chains.number)), part.rows)
@@ -188,16 +193,11 @@ class Nuts(Stepper):
         return part
 
     def _take(self, chains: Chain, steps: range) -> Part:
-        pieces, depths = [], np.array(self._options.depths, np.int32)
-        for first in steps[:: self._executor.room]:
-            numbers = (
-                first,
-                min(first + self._executor.room, steps.stop),
-                self._frozen.settings.warmup,
-            )
-            tuning, draws = self._executor.advance(
-                chains, Schedule(*map(np.int32, numbers), depths)
-            )
+        pieces, room, depths = [], self._executor.room, np.array(self._options.depths, np.int32)
+        for first in steps[::room]:
+            stop, warmup = min(first + room, steps.stop), self._frozen.settings.warmup
+            schedule = Schedule(np.int32(first), np.int32(stop), np.int32(warmup), depths)
+            tuning, draws = self._executor.advance(chains, schedule)
             point = Point._make(x[:, -1] for x in draws.point)
             chains = chains._replace(state=chains.state._replace(point=point, tuning=tuning))
             pieces.append(draws)
@@ -210,7 +210,7 @@ class Nuts(Stepper):
         found = self._map(_sites, items, self._density)
         found = key_order.map_leaves(lambda x: x.reshape(count, length, *x.shape[1:]), found)
         if self._checkpoint and part.samples is not None:
-            return self._checkpoint.with_stored_samples(found, part, steps)
+            found = self._checkpoint.with_stored_samples(found, part, steps)
         return found  # type: ignore[no-any-return]
 
     def _map(self, fn: Callable[..., PyTree], items: PyTree, *args: Any) -> Any:
@@ -218,7 +218,7 @@ class Nuts(Stepper):
         return key_order.map_leaves(np.asarray, found)
 
     def _agreed(self, state: State) -> State:
-        """Process 0's result. Another machine rounds otherwise, and a cluster needs the same bits."""
+        """Process 0's result. Machines round differently, and a cluster needs the same bits."""
         if options.spans_cluster(self._devices):
             state = jax.tree.map(np.array, state)
             with options.cluster_call(self._devices):
@@ -231,11 +231,14 @@ def _seed(chain: Chain, key: Array) -> Array:
     return jax.random.bits(functools.reduce(jax.random.fold_in, chain.place, key), (2,), np.uint32)
 
 
-def _proposal(item: tuple[Chain, Array], frozen: Sampler, coordinates: Coordinates) -> Array:
-    """One try of `init`, as a position."""
+def _proposal(
+    item: tuple[Chain, Array], frozen: Sampler, rest: Static, coordinates: Coordinates
+) -> Array:
+    """One try of `init`, as a position. The strategy `rest` is for the sites that it leaves out."""
     (chain, number), sampler = item, arguments.thaw(frozen)
     key = functools.reduce(jax.random.fold_in, (*chain.place, number), sampler.key)
-    values = given_starts.try_once(sampler, sampler.call.of_set(chain.data_set), key, chain.place)
+    call = sampler.call.of_set(chain.data_set)
+    values = given_starts.try_once(sampler, call, key, chain.place, rest.value)
     return jnp.concatenate([jnp.ravel(values[name]) for name, _ in coordinates.shapes], dtype=float)
 
 

@@ -4,9 +4,13 @@ It is NumPy, for all chains at once. No chain depends on the others.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._parallel.inputs import Array
 from jaxrig._sampling.nuts import hashing
 from jaxrig._sampling.nuts.trajectories import Point
 
@@ -21,9 +25,10 @@ _FAR_BETTER = 50  # in potential. Within it the starts stay spread out, for R-ha
 _BLOCK_VALUES = 2**20
 
 # In potential, over one unit of a coordinate.
-_STEEP, _FAINT = 30.0, 1e-5
+_STEEP, _GENTLE, _SHARP, _FAINT = 10.0, 0.3, 100.0, 1e-5
 _GROWTH, _SHRINKAGE = 1.6, 0.3
 _MOST_MOVES, _MOST_PROBES, _MOST_ROUNDS = 1000, 40, 4
+_ORDINARY_DECADES = 4.5  # by which a unit may differ from 1
 _MOST_CHANGE = 100.0  # of a unit, after one probe
 
 
@@ -36,47 +41,96 @@ def at_random(seeds: np.ndarray, size: int, dtype: np.dtype) -> Propose:
     return propose
 
 
-def find(count: int, size: int, propose: Propose, evaluate: Evaluate) -> tuple[Point, np.ndarray]:
-    """Each chain's point, which is not finite if it cannot start, and the units there."""
-    rows = np.arange(count)
-    with np.errstate(all="ignore"):
-        tries = _best_tries(rows, size, propose, evaluate)
-        point = Point._make(map(np.array, evaluate(rows, propose(rows, tries))))
-        is_free = point.position != propose(rows, tries + 1)  # and not given by the user
-        units, rows = np.ones_like(point.position), rows[is_finite(point)]
-        for _ in range(_MOST_ROUNDS):
-            _descend(rows, point, units, is_free, evaluate)
-            rows = _equilibrate(rows, point, units, evaluate)
-    return point, units
+class Start(NamedTuple):
+    """Each array has a row for each chain. A point is not finite if its chain cannot start."""
+
+    point: Point
+    units: np.ndarray
+    """Over which each coordinate changes the potential noticeably."""
+
+    @property
+    def free_energy(self) -> np.ndarray:
+        """Minus the logarithm of the probability nearby, by which a funnel's neck is no gain."""
+        energy = self.point.potential - np.log(self.units).sum(axis=1)
+        return np.asarray(np.where(is_finite(self.point), energy, np.inf))
+
+
+@np.errstate(all="ignore")
+def find(
+    chains: np.ndarray, size: int, propose: Propose, given: Evaluate, steep: float = _STEEP
+) -> Start:
+    """For the chains in these rows: a good proposal, moved down any slope that is this steep."""
+
+    def evaluate(rows: np.ndarray, positions: np.ndarray) -> Point:
+        return given(chains[rows], positions)
+
+    tries = _best_tries(chains, size, propose, given)
+    point = Point._make(map(np.array, given(chains, propose(chains, tries))))
+    is_free = point.position != propose(chains, tries + 1)  # and not given by the user
+    start, rows = Start(point, np.ones_like(point.position)), np.flatnonzero(is_finite(point))
+    for _ in range(_MOST_ROUNDS):
+        _descend(rows, start, np.where(is_free, steep, np.inf), evaluate)
+        rows = _equilibrate(rows, start, evaluate)
+    return start
+
+
+@np.errstate(all="ignore")
+def mend_far_units(
+    start: Start, data: list[Array], from_prior: Propose, evaluate: Evaluate
+) -> None:
+    """Start anew from the prior where the model's units are far from 1. That is slow to compile.
+
+    Such units show in the data or in the start. But heavy tails hide a narrow peak from the
+    descent, so this also looks for one at 0.
+    """
+    (count, size), reals = (
+        start.units.shape,
+        [x for x in data if jnp.issubdtype(jnp.result_type(x), np.floating)],
+    )
+    rows, sizes = np.arange(count), [np.nanmax(abs(np.asarray(x)), initial=0) for x in reals]
+    near, nearer = (evaluate(rows, start.point.position * x).potential for x in (1e-7, 1e-30))
+    if not len(rows := rows[_is_far(sizes) | _is_far(start.units) | (nearer < near - _STEEP)]):
+        return
+    # With flat priors, only a descent to the mode itself finds a scatter that is far below 1.
+    for steep, allowance in ((_STEEP, _FAR_BETTER), (_GENTLE, -_FAR_BETTER)):
+        other = find(rows, size, from_prior, evaluate, steep)
+        is_taken = other.free_energy < start.free_energy[rows] + allowance
+        for whole, part in zip(*map(jax.tree.leaves, (start, other)), strict=True):
+            whole[rows[is_taken]] = part[is_taken]
+
+
+def _is_far(sizes: Any) -> Any:
+    decades = abs(np.log10(sizes))
+    return ((decades > _ORDINARY_DECADES) & (decades < np.inf)).any(axis=-1)
 
 
 def is_finite(point: Point) -> np.ndarray:
     return np.isfinite(point.potential) & np.isfinite(point.gradient).all(axis=-1)  # type: ignore[no-any-return]
 
 
-def _best_tries(rows: np.ndarray, size: int, propose: Propose, evaluate: Evaluate) -> np.ndarray:
+def _best_tries(chains: np.ndarray, size: int, propose: Propose, evaluate: Evaluate) -> np.ndarray:
     """The first that is not far worse than the best. From a poor one, chains end in minor modes."""
-    potentials = np.full((len(rows), _TRIES), np.inf)
+    potentials = np.full((len(chains), _TRIES), np.inf)
     for tries in np.split(np.arange(_TRIES), [_CANDIDATES]):
-        lacking = rows[np.isinf(potentials).all(axis=1)]
+        lacking = np.flatnonzero(np.isinf(potentials).all(axis=1))
         pairs = np.stack([lacking.repeat(len(tries)), np.tile(tries, len(lacking))])
         for first in range(0, pairs.shape[1], step := max(1, _BLOCK_VALUES // size)):
-            some, numbers = pairs[:, first : first + step]
-            point = evaluate(some, propose(some, numbers))
-            potentials[some, numbers] = np.where(is_finite(point), point.potential, np.inf)
+            rows, numbers = pairs[:, first : first + step]
+            point = evaluate(chains[rows], propose(chains[rows], numbers))
+            potentials[rows, numbers] = np.where(is_finite(point), point.potential, np.inf)
     return np.argmax(potentials <= potentials.min(axis=1, keepdims=True) + _FAR_BETTER, axis=1)  # type: ignore[no-any-return]
 
 
-def _descend(
-    rows: np.ndarray, point: Point, units: np.ndarray, is_free: np.ndarray, evaluate: Evaluate
-) -> None:
+def _descend(rows: np.ndarray, start: Start, steep: np.ndarray, evaluate: Evaluate) -> None:
     """Move the points down any steep slope, by Rprop (Riedmiller and Braun 1993).
 
     Each coordinate moves by its unit, which grows until it overshoots. Only the gradient's signs
     steer it, so slopes may differ by any factor. It stops short of the mode, or of a funnel's neck.
     """
+    (point, units), is_under_way = start, np.zeros(steep.shape, bool)
     for _ in range(_MOST_MOVES):
-        moves = is_free[rows] & (abs(point.gradient[rows]) * units[rows] > _STEEP)
+        falls = abs(point.gradient[rows]) * units[rows]
+        moves = falls > steep[rows] * np.where(is_under_way[rows], 0.1, 1)
         is_moving = moves.any(axis=1)
         if not len(rows := rows[is_moving]):
             return
@@ -87,17 +141,17 @@ def _descend(
         is_blamed = overshoots | (~is_better & ~overshoots.any(axis=1))[:, None]
         factors = np.where(is_blamed, _SHRINKAGE, np.where(is_better, _GROWTH, 1)[:, None])
         units[rows] *= np.where(moves, factors, 1)
+        is_under_way[rows] = moves & ~overshoots
         for whole, part in zip(point, trial, strict=True):
             whole[rows[is_better]] = part[is_better]
 
 
-def _equilibrate(
-    rows: np.ndarray, point: Point, units: np.ndarray, evaluate: Evaluate
-) -> np.ndarray:
+def _equilibrate(rows: np.ndarray, start: Start, evaluate: Evaluate) -> np.ndarray:
     """Change each unit over which the potential changes far too much, or too little to notice.
 
     Returns the rows in which any has grown, since those may now be on a steep slope.
     """
+    point, units = start
     before, is_faint = units.copy(), np.zeros(units.shape, bool)
     for _ in range(_MOST_PROBES):
         if not len(rows):
@@ -105,10 +159,10 @@ def _equilibrate(
         here, own = point.gradient[rows], units[rows]
         trial = evaluate(rows, point.position[rows] - np.copysign(own, here))
         bend = np.nan_to_num(abs(trial.gradient - here) * own, nan=np.inf)
-        bend[~np.isfinite(trial.potential) & (bend <= _STEEP**2).all(axis=1)] = np.inf
+        bend[~np.isfinite(trial.potential) & (bend <= _SHARP).all(axis=1)] = np.inf
         slope = np.maximum(abs(here) * own, bend)
-        is_faint[rows] = slope < _FAINT
-        is_wrong = (bend > _STEEP**2) | is_faint[rows]
+        is_faint[rows] = slope < np.where(is_faint[rows], _GENTLE, _FAINT)
+        is_wrong = (bend > _SHARP) | is_faint[rows]
         factors = (np.where(bend > 1, bend, slope) ** -0.5).clip(1 / _MOST_CHANGE, _MOST_CHANGE)
         units[rows] *= np.where(is_wrong, factors, 1)
         rows = rows[is_wrong.any(axis=1)]

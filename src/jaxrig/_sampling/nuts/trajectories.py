@@ -8,7 +8,7 @@ offsets from the point at which the trajectory began.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ class State(NamedTuple):
     tuning: Tuning
     metric: Metric
     reach: Array
-    """The integration time after which a trajectory is not doubled."""
+    """The integration times before which no U-turn counts, and after which no tree is doubled."""
     seed: Array
 
 
@@ -130,6 +130,7 @@ class _Start(NamedTuple):
     position: Array
     energy: Array
     step_size: Array
+    least_steps: Array
     most_steps: Array
     key: hashing.Key
 
@@ -183,7 +184,7 @@ def advance(
 
 
 def _when(condition: Array, change: Callable[[T], T], state: T) -> T:
-    return lax.cond(condition, change, lambda same: same, state)
+    return lax.cond(condition, change, lambda same: same, state)  # type: ignore[no-any-return]
 
 
 def _choose(condition: Array, if_true: T, if_false: T) -> T:
@@ -193,7 +194,7 @@ def _choose(condition: Array, if_true: T, if_false: T) -> T:
 def _ended_at(point: Point, depth: int) -> _Tree:
     """The state from which the next step begins a trajectory at this point."""
     x, zero, word = point.position, np.zeros((), point.position.dtype), np.uint32(0)
-    start, end = _Start(x, zero, zero, zero, (word, word)), _End(x, x, x)
+    start, end = _Start(x, zero, zero, zero, zero, (word, word)), _End(x, x, x)
     choice, stack = _Choice(point, zero, zero), lax.full((depth, len(x)), zero)
     counts = np.int32(0), np.int32(0), zero
     return _Tree(
@@ -215,12 +216,13 @@ def _begin(state: State, schedule: Schedule, number: Array, tree: _Tree) -> _Tre
     step_size = lax.exp(lax.select(is_warming, tuning.log_step, tuning.average))
     early = lax.min(schedule.depths[0], _FIRST_DEPTH + lax.div(number, np.int32(_DRAWS_PER_DEPTH)))
     leaves = 1 << lax.select(is_warming, early, schedule.depths[1])
-    most_steps = lax.min(leaves.astype(dtype) - 1, state.reach / step_size)
+    least_steps, most_steps = state.reach[0] / step_size, state.reach[1] / step_size
+    most_steps = lax.min(leaves.astype(dtype) - 1, most_steps)
 
     tip = _End(lax.full_like(momentum, 0), momentum, _whiten(state.metric, point.gradient))
     zero, one = np.zeros((), dtype), np.ones((), dtype)
     return tree._replace(
-        start=_Start(point.position, energy, step_size, most_steps, key),
+        start=_Start(point.position, energy, step_size, least_steps, most_steps, key),
         tip=tip,
         tail=tip._replace(momentum=-momentum),
         chosen=_Choice(point, energy, one),
@@ -274,16 +276,17 @@ def _check_parts(tree: _Tree, leaf: tuple[Array, Array]) -> tuple[Array, Array]:
     """
 
     def check(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        digits, height, has_turned = carry
-        place, momentum = (
-            lax.dynamic_index_in_dim(x, _unsigned(height - 1), 0, False) for x in tree.firsts
-        )
-        return digits >> 1, height - 1, has_turned | _has_turned(place, momentum, *leaf)
+        length, height, has_turned = carry
+        place, momentum = (_row(height - 1, rows) for rows in tree.firsts)
+        counts = 2 * length - 1 >= tree.start.least_steps
+        return 2 * length, height - 1, has_turned | (counts & _has_turned(place, momentum, *leaf))
 
     # The count of steps is that number after a leading 1, which stands for the tree before.
-    carry = tree.num_steps + 1, tree.height, np.False_
+    count, carry = tree.num_steps + 1, (np.int32(1), tree.height, np.False_)
     with jax.named_scope(SELDOM_REPEATS):
-        _, height, has_turned = lax.while_loop(lambda x: (x[0] & 1 == 1) & (x[0] > 1), check, carry)
+        _, height, has_turned = lax.while_loop(
+            lambda x: (count & x[0] != 0) & (count >= 2 * x[0]), check, carry
+        )
     return has_turned, height + 1
 
 
@@ -295,6 +298,7 @@ def _merge(tree: _Tree) -> _Tree:
     chosen = _choose(pick * chosen.weight <= candidate.weight, candidate, chosen)
     back, front = (_place(end, start.step_size) for end in (tree.tail, tree.tip))
     has_turned = _has_turned(back, -tree.tail.momentum, front, tree.tip.momentum)
+    has_turned &= tree.num_steps >= start.least_steps
     tip, tail = _choose(turn <= 0.5, (tree.tip, tree.tail), (tree.tail, tree.tip))
     return tree._replace(
         tip=tip,
@@ -330,20 +334,16 @@ def _as_draw(tree: _Tree) -> Draw:
 
 def _unwhiten(metric: Metric, offset: Array) -> Array:
     """A dense metric needs only one product, since momenta are alike in any orthonormal basis."""
-    if _is_dense(metric):
+    if metric.is_dense:
         return metric.scale[0] * _dot(metric.directions, metric.stretch[0] * offset)
     return metric.scale[0] * _stretched(metric, offset)
 
 
 def _whiten(metric: Metric, gradient: Array) -> Array:
     """The transpose of `_unwhiten`."""
-    if _is_dense(metric):
+    if metric.is_dense:
         return metric.stretch[0] * _dot(metric.scale[0] * gradient, metric.directions)
     return _stretched(metric, metric.scale[0] * gradient)
-
-
-def _is_dense(metric: Metric) -> bool:
-    return bool(metric.stretch.size == metric.scale.size)
 
 
 def _stretched(metric: Metric, vector: Array) -> Array:
@@ -353,10 +353,10 @@ def _stretched(metric: Metric, vector: Array) -> Array:
     return _when(jnp.any(metric.stretch != 1), stretch, vector)
 
 
+def _row(row: Array, rows: Array) -> Array:
+    """With a signed index, JAX would trace a test for a negative one."""
+    return lax.dynamic_index_in_dim(rows, row.astype(np.uint32), 0, keepdims=False)
+
+
 def _put(row: Array, rows: Array, x: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(rows, x, _unsigned(row), 0)
-
-
-def _unsigned(index: Array) -> Any:
-    """JAX would trace a test for a negative index."""
-    return index.astype(np.uint32)
+    return lax.dynamic_update_index_in_dim(rows, x, row.astype(np.uint32), 0)

@@ -1,6 +1,7 @@
-"""Gives chains a new metric at the end of each window of their warm-up."""
+"""Adapts the chains at the end of each window of their warm-up. Each chain adapts alone."""
 
 import sys
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from jaxrig._hardware import blas
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts.metric import Metric
-from jaxrig._sampling.nuts.trajectories import Point, State, Tuning
+from jaxrig._sampling.nuts.trajectories import Draw, State, Tuning
 
 LEAST_STEPS = 20  # as for NumPyro's mass matrix
 
@@ -19,9 +20,30 @@ _LAST_END = 0.55  # of the warm-up. The step size needs the rest, to meet every 
 _EARLY_STEPS, _EARLY_STEP_SIZES = 200, (0.05, 2.0)
 # Of the rejections that the target allows, this share is given up where the misfit is this large.
 _MOST_CAUTION, _CAUTIOUS_MISFIT = 0.55, 0.1
-_REACH_MISFIT = 0.02
+_HIGHEST_TARGET = 0.97
+
+# The longest trajectory on a Gaussian, and the misfit at which that is e times as long.
+_HALF_ORBIT = 0.9 * np.pi, 0.02
+_SHORT_HOP = 0.27 * np.pi, 0.06
+
+# A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
+# than its metric has it. Past the second number of draws, its steps are made shorter too.
+_SLOW_DRAWS, _VERY_SLOW_DRAWS, _WIDE = 3, 5, 1.5
+_LEAST_LENGTHENING, _TIME_TO_CROSS = 1.1, 4
 
 _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
+
+
+class _Window(NamedTuple):
+    """Each array is shaped (chains, draws, ...)."""
+
+    positions: np.ndarray
+    gradients: np.ndarray
+    jumps: np.ndarray
+    """From the draw just before, which may not be in the window."""
+    times: np.ndarray
+    """For which the trajectories were integrated."""
+    diverging: np.ndarray
 
 
 class Warmup:
@@ -31,62 +53,98 @@ class Warmup:
         last = int(_LAST_END * steps)
         ends = (last >> k for k in reversed(range(last.bit_length())))
         self._ends = [end for end in ends if end >= _FIRST_END and end > done]
-        self._parts: list[np.ndarray] = []
+        self._parts: list[_Window] = []
 
     def steps_to_go(self, done: int) -> int:
         """Until the window ends."""
         return self._ends[0] - done if self._ends else sys.maxsize
 
-    def takes_in(self, steps: range, points: Point) -> bool:
-        """Keep some of these points, shaped (chains, steps, ...). Returns whether the window ends."""
+    def takes_in(self, steps: range, before: np.ndarray, draws: Draw) -> bool:
+        """Keep some of the draws that followed a position. Returns whether the window ends."""
         if not self._ends:
             return False
-        end, rows = self._ends[0], metrics.most_rows(points.position.shape[2])
-        thinned = np.unique(np.linspace(end // 2, end - 1, rows).round().astype(int))
-        places = thinned[(steps.start <= thinned) & (thinned < steps.stop)] - steps.start
-        self._parts.append(np.stack([points.position[:, places], points.gradient[:, places]]))
+        (positions, _, gradients), stats, end = draws.point, draws.stats, self._ends[0]
+        rows = min(metrics.most_rows(positions.shape[2]), end - end // 2)
+        wanted = np.linspace(end // 2, end - 1, rows).round().astype(int)
+        places = wanted[(steps.start <= wanted) & (wanted < steps.stop)] - steps.start
+        jumps = np.diff(positions, axis=1, prepend=before[:, None])
+        kept = positions, gradients, jumps, stats.num_steps * stats.step_size, stats.diverging
+        self._parts.append(_Window._make(x[:, places] for x in kept))
         return steps.stop >= end
 
-    def retuned(self, state: State) -> State:
-        """With the metric of the window that has ended."""
-        window, self._parts = np.concatenate(self._parts, axis=2, dtype=float), []
-        done = self._ends.pop(0)
-        size = max(1, _BLOCK_VALUES // window[:, 0].size)
+    def adapted(self, state: State) -> State:
+        """After the window that has ended."""
+        window = _Window._make(
+            np.concatenate(x, 1, dtype=float) for x in zip(*self._parts, strict=True)
+        )
+        done, self._parts = self._ends.pop(0), []
+        size = max(1, _BLOCK_VALUES // window.positions[0].size)
 
         def block(first: int) -> State:
-            chains = slice(first, first + size)
-            some = jax.tree.map(lambda x: x[chains], state)
-            return _retune(some, *window[:, chains], done, is_last=not self._ends)
+            some, own = jax.tree.map(lambda x: x[first : first + size], (state, window))
+            return _adapted(some, own, done, is_last=not self._ends)
 
         def join(old: Array, *parts: Array) -> PyTree:
             return np.concatenate(parts, dtype=old.dtype)
 
         with np.errstate(all="ignore"), blas.single_threaded(if_=True):
-            return jax.tree.map(join, state, *map(block, range(0, window.shape[1], size)))  # type: ignore[no-any-return]
+            return jax.tree.map(join, state, *map(block, range(0, len(window.times), size)))  # type: ignore[no-any-return]
 
 
-def _retune(
-    state: State, draws: np.ndarray, gradients: np.ndarray, done: int, *, is_last: bool
-) -> State:
-    old = Metric._make(x.astype(float) for x in state.metric)
+def _adapted(state: State, window: _Window, done: int, *, is_last: bool) -> State:
+    old, (draws, gradients) = Metric._make(x.astype(float) for x in state.metric), window[:2]
     # That of the old metric, which these draws have not shaped. The new one's would flatter it.
     misfit = metrics.misfit(
         old.whiten_draws(draws - draws[:, -1:]), old.whiten_gradients(gradients)
     )
     mean_misfit = misfit.mean(axis=2, keepdims=True)
-    metric = metrics.estimate(draws, gradients, mean_misfit, np.finfo(state.reach.dtype).eps)
-    log_step, target = state.tuning.average, state.tuning.target
+    log_step, target, eps = (
+        state.tuning.average,
+        state.tuning.target,
+        np.finfo(state.reach.dtype).eps,
+    )
+    # What it guesses for a coordinate that has not moved is then in units of that one's step.
+    units = old.widths * np.exp(log_step.clip(max=0))[:, None, None]
+    metric = metrics.estimate(draws / units, gradients * units, mean_misfit, eps)
+    metric = metric._replace(scale=metric.scale * units)
     if done < _EARLY_STEPS:
         # The step that made up for a bad metric would hold a good one back.
         log_step = log_step.clip(*np.log(_EARLY_STEP_SIZES))
-    if is_last:  # where the curvature varies, a step that suits the average diverges in places
-        root_mean_square = np.mean(misfit**2, axis=(1, 2)) ** 0.5
-        caution = _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
-        target = target + caution * (1 - target)
-    return state._replace(
-        tuning=Tuning(log_step, log_step, np.zeros_like(log_step), target),
-        metric=metric,
-        # On a standard normal every coordinate turns at pi. If a doubling falls just short of that,
-        # the next completes the orbit, and NUTS misses the U-turn again and again.
-        reach=0.9 * np.pi * np.exp(mean_misfit.ravel() / _REACH_MISFIT),
+    # On a standard normal every coordinate turns at pi. If a doubling falls just short of that, the
+    # next completes the orbit, and NUTS misses the U-turn again and again. Before the last window a
+    # hop will do, since a Gaussian's dense metric is exact however little the draws have moved.
+    time, unit = _SHORT_HOP if metric.is_dense and not is_last else _HALF_ORBIT
+    reach = np.stack([np.zeros(len(draws)), time * np.exp(mean_misfit.ravel() / unit)], axis=1)
+    if is_last:
+        slowness, duration = _slowness(window, metric)
+        reach[slowness > 0] = duration[slowness > 0, None]
+        target = _cautious(target, misfit, window.diverging.sum(axis=1), slowness)
+    tuning = Tuning(log_step, log_step, np.zeros_like(log_step), target)
+    return state._replace(tuning=tuning, metric=metric, reach=reach)
+
+
+def _slowness(window: _Window, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
+    """Each slow chain's autocorrelation time in draws, or else 0, and the trajectory that it needs.
+
+    No linear map whitens a curved or heavy-tailed posterior, so some coordinates stay wide. The
+    others turn first, and end the trajectory, which leaves the wide ones to a random walk.
+    """
+    variances = window.positions.var(axis=1)
+    draws = np.fmax.reduce(4 * variances / np.mean(window.jumps**2, axis=1) - 1, axis=1)
+    width = np.fmax.reduce(np.sqrt(variances) / metric.widths[:, 0], axis=1)
+    # A random walk's time falls with the square of its step.
+    lengthening = np.maximum(_LEAST_LENGTHENING, np.sqrt(draws / _VERY_SLOW_DRAWS))
+    duration = np.minimum(lengthening * window.times.mean(axis=1), _TIME_TO_CROSS * width)
+    return np.where((draws > _SLOW_DRAWS) & (width > _WIDE), draws, 0), duration
+
+
+def _cautious(
+    target: np.ndarray, misfit: np.ndarray, divergences: np.ndarray, slowness: np.ndarray
+) -> np.ndarray:
+    """A higher acceptance rate. Where curvature varies, a step that suits its average diverges."""
+    root_mean_square = np.mean(misfit**2, axis=(1, 2)) ** 0.5
+    rejections = (1 - target) * (
+        1 - _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
     )
+    fewer = rejections / np.maximum(1, divergences) / np.maximum(1, slowness / _VERY_SLOW_DRAWS)
+    return np.maximum(1 - rejections, np.minimum(1 - fewer, _HIGHEST_TARGET))  # type: ignore[no-any-return]
