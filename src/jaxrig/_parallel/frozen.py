@@ -21,6 +21,7 @@ from jaxrig._jaxpr import digest, tracing
 from jaxrig._jaxpr.cost import Cost, estimate
 from jaxrig._jaxpr.fingerprint import Fingerprint
 from jaxrig._jaxpr.tracing import Traced
+from jaxrig._jaxpr.traversal import prune
 from jaxrig._parallel import traces
 from jaxrig._parallel.inputs import Array, PyTree, type_of
 
@@ -43,6 +44,16 @@ class Computation:
     def derived(self) -> dict[Any, Any]:
         """What its users have worked out from it, for as long as its trace is kept."""
         return {}
+
+    def of_result(self, place: int) -> "Computation":
+        """What computes only the result at this place in the tuple of them."""
+        outvars = key_order.restore(self.results.unflatten(self.jaxpr.outvars), self.order)[place]
+        leaves, structure = jax.tree.flatten(outvars)
+        jaxpr = self.jaxpr.replace(outvars=leaves, eqns=prune(self.jaxpr.eqns, leaves)[0])
+        live = (whole := self.live) and (lambda *arrays: whole(*arrays)[place])
+        return Computation(
+            jaxpr, Fingerprint([jaxpr], None), structure, key_order.of(outvars), live
+        )
 
 
 @functools.partial(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import scipy  # which loads `ndimage` only when it is used
 
 from jaxrig._figures import subplots
 from jaxrig._results import histograms
@@ -49,7 +49,7 @@ def _draw_pair(x: np.ndarray, y: np.ndarray, diverging: np.ndarray, ax: Any) -> 
     if not (np.ptp(x) and np.ptp(y)):
         return
     counts, *edges = np.histogram2d(x, y, [histograms.edges(v, _BINS) for v in (x, y)])
-    density = ndimage.gaussian_filter(counts, _SMOOTHING_BINS)
+    density = scipy.ndimage.gaussian_filter(counts, _SMOOTHING_BINS)
     # Weighted by the draws, so that smoothing does not change the share that a contour holds.
     outside = [1 - level for level in _LEVELS]
     heights = np.quantile(density, outside, weights=counts, method="inverted_cdf")

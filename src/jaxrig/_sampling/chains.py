@@ -48,7 +48,7 @@ class Stepper(abc.ABC):
     is_ensemble = False
 
     def close(self) -> None:  # noqa: B027
-        """Let go of any checkpoint."""
+        """Let go of any checkpoint and threads."""
 
     @abc.abstractmethod
     def start(self, chains: Chain) -> Chain:

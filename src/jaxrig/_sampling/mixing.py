@@ -3,6 +3,8 @@
 Arrays are shaped (elements, chains, draws). The figures equal ArviZ's.
 """
 
+import functools
+
 import numpy as np
 from scipy import fft, special
 
@@ -10,17 +12,21 @@ NAMES = ("r_hat", "ess_bulk", "ess_tail")
 LEAST_DRAWS = 4
 
 _TAILS = (0.05, 0.95)
+_FEW_LAGS = 12  # which take less time one by one than all do by FFT
 
 
 def measure(draws: np.ndarray) -> dict[str, np.ndarray]:
     halves = _split(draws)
-    bulk = _normal_scores(halves)
-    folded = _normal_scores(np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
-    ends = np.quantile(draws, _TAILS, axis=(1, 2), keepdims=True)
+    bulk, ordered = _normal_scores(halves)
+    folded, _ = _normal_scores(np.abs(halves - _quantile(ordered, 0.5)))
+    if halves.size < draws.size:
+        ordered = np.sort(draws.reshape(len(draws), -1))
+    series = np.concatenate([bulk, *(halves <= _quantile(ordered, tail) for tail in _TAILS)])
+    sizes = _effective_size(series).reshape(3, -1)
     return {
         "r_hat": np.fmax(_r_hat(bulk), _r_hat(folded)),
-        "ess_bulk": _effective_size(bulk),
-        "ess_tail": np.minimum(*(_effective_size(halves <= end) for end in ends)),
+        "ess_bulk": sizes[0],
+        "ess_tail": sizes[1:].min(axis=0),
     }
 
 
@@ -29,19 +35,35 @@ def _split(draws: np.ndarray) -> np.ndarray:
     return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
 
 
-def _normal_scores(draws: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank. `scipy.stats` takes longer to import than this to run."""
+def _quantile(ordered: np.ndarray, level: float) -> np.ndarray:
+    """Of sorted rows, shaped to broadcast against the draws."""
+    whole, part = divmod(level * (ordered.shape[1] - 1), 1)
+    below, above = ordered[:, int(whole) : int(whole) + 2].T[..., None, None]
+    return (below + above) / 2 if part == 0.5 else below + part * (above - below)  # type: ignore[no-any-return]
+
+
+def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Also each element's draws in order. Ties share their mean rank.
+
+    `scipy.stats` takes longer to import than this to run.
+    """
     pooled = draws.reshape(len(draws), -1)
-    count, order = pooled.shape[1], np.argsort(pooled)
+    count = pooled.shape[1]
+    order = (np.argsort(pooled) + count * np.arange(len(pooled))[:, None]).ravel()
+    ordered = pooled.take(order).reshape(pooled.shape)
     is_first = np.ones(pooled.shape, bool)
-    is_first[:, 1:] = np.diff(np.take_along_axis(pooled, order, axis=1)) != 0
+    is_first[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
     firsts = np.flatnonzero(is_first)
     lengths = np.diff(firsts, append=pooled.size)
-    by_half_rank = special.ndtri((np.arange(2 * count) / 2 + 5 / 8) / (count + 1 / 4))
-    ordered = np.repeat(by_half_rank[2 * (firsts % count) + lengths - 1], lengths)
-    scores = np.empty(pooled.shape)
-    np.put_along_axis(scores, order, ordered.reshape(pooled.shape), axis=1)
-    return scores.reshape(draws.shape)
+    half_ranks = 2 * (firsts - firsts // count * count) + lengths - 1
+    scores = np.empty(pooled.size)
+    scores[order] = _scores_by_half_rank(count).take(half_ranks).repeat(lengths)
+    return scores.reshape(draws.shape), ordered
+
+
+@functools.lru_cache(1)
+def _scores_by_half_rank(count: int) -> np.ndarray:
+    return special.ndtri((np.arange(2 * count) / 2 + 5 / 8) / (count + 1 / 4))  # type: ignore[no-any-return]
 
 
 def _variances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,23 +78,33 @@ def _r_hat(draws: np.ndarray) -> np.ndarray:
     return np.sqrt(overall / within)  # type: ignore[no-any-return]
 
 
-def _effective_size(draws: np.ndarray) -> np.ndarray:
+def _effective_size(draws: np.ndarray, most_lags: int = _FEW_LAGS) -> np.ndarray:
     """By Geyer's initial monotone sequence of the sums of autocorrelations at adjacent lags."""
-    draws = draws.astype(float, copy=False)
     length, count = draws.shape[2], draws[0].size
     within, overall = (x[:, None] for x in _variances(draws))
-    padded = fft.next_fast_len(2 * length, real=True)
-    spectrum = fft.rfft(draws - draws.mean(axis=2, keepdims=True), padded)
-    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    lags = 2 * max(1, (length - 1) // 2)
-    correlation = 1 - (within - fft.irfft(power, padded)[:, :lags] / length) / overall
+    all_lags = 2 * max(1, (length - 1) // 2)
+    correlation = 1 - (within - _autocovariances(draws, min(all_lags, most_lags))) / overall
     correlation[:, 0] = 1
     even, pairs = correlation[:, ::2], correlation[:, ::2] + correlation[:, 1::2]
     is_summed = np.logical_and.accumulate(pairs > 0, axis=1)
+    needs_more = is_summed[:, -1] & (most_lags < all_lags)
     is_summed[:, -1] = False
     last = np.arange(len(pairs)), is_summed.sum(axis=1)
     time = 2 * np.sum(np.minimum.accumulate(pairs, axis=1), axis=1, where=is_summed) - 1
     time += np.where(pairs[last] >= 0, even[last], even[last].clip(0))
     size: np.ndarray = count / time.clip(1 / np.log10(count))
     size[overall[:, 0] == 0] = count
+    if needs_more.any():
+        size[needs_more] = _effective_size(draws[needs_more], all_lags)
     return size
+
+
+def _autocovariances(draws: np.ndarray, lags: int) -> np.ndarray:
+    """The mean over the chains, shaped (elements, lags)."""
+    centred, (_, chains, length) = draws - draws.mean(axis=2, keepdims=True), draws.shape
+    if lags <= _FEW_LAGS:
+        sums = [np.vecdot(centred[..., k:], centred[..., : length - k]) for k in range(lags)]
+        return np.sum(sums, axis=2).T / (chains * length)  # type: ignore[no-any-return]
+    spectrum = fft.rfft(centred, padded := fft.next_fast_len(2 * length, real=True))
+    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
+    return fft.irfft(power, padded)[:, :lags] / length  # type: ignore[no-any-return]

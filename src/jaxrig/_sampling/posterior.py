@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -171,7 +172,8 @@ class Posterior(reports.Report):
         with settings.as_before(self._provenance), settings.allowing_nans():
             if (stepper := self._sequel.stepper(self._snapshot("extend"), devices)) is None:
                 raise _changed_model("extend")
-            longer = self._extended(stepper, count, progress)
+            with contextlib.closing(stepper):
+                longer = self._extended(stepper, count, progress)
         for doubt in longer.warnings:
             warn(doubt)
         return longer

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jaxrig._compile.kernel import moves
 from jaxrig._compile.kernel.arrays import Unrolled, cellwise, each, ravel, short, tabulate
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests
+
+Word = TypeVar("Word", Node, np.ndarray)
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -47,16 +49,20 @@ def unwrap(keys: Unrolled) -> Unrolled:
     return Unrolled((*keys.shape, 2), words.reshape(short((*keys.shape, 2))))
 
 
-def _hash(word: int, key0: Node, key1: Node, x0: Node, x1: Node) -> Node:
-    """One word of Threefry-2x32 with 20 rounds (Salmon and others, 2011)."""
+def threefry_words(key0: Word, key1: Word, x0: Word, x1: Word) -> tuple[Word, Word]:
+    """Threefry-2x32 with 20 rounds (Salmon and others, 2011), of nodes or of NumPy's arrays."""
     schedule = (key0, key1, key0 ^ key1 ^ _PARITY)
     x0, x1 = x0 + key0, x1 + key1
     for group in range(1, 6):
         for rotation in _ROTATIONS[(group - 1) % 2]:
-            x0 += x1
+            x0 = x0 + x1
             x1 = ((x1 << rotation) | (x1 >> (32 - rotation))) ^ x0
         x0, x1 = x0 + schedule[group % 3], x1 + schedule[(group + 1) % 3] + group
-    return (x0, x1)[word]
+    return x0, x1
+
+
+def _hash(word: int, *words: Node) -> Node:
+    return threefry_words(*words)[word]
 
 
 def _threefry(nests: Nests, eqn: JaxprEqn, *operands: Unrolled) -> list[Unrolled]:

@@ -94,6 +94,10 @@ class NativeProgram:
         self.layouts = Layouts(self.program, machine.host().register_bytes, steps)
         self._kernels: dict[Layout, NativeKernel] = {}
 
+    @property
+    def has_kernel(self) -> bool:
+        return bool(self._kernels)
+
     def kernel(self, batch_size: int, *, is_whole_job: bool = False) -> NativeKernel:
         """The one that suits batches of this size. Each takes any number of items."""
         choose = self.layouts.for_whole_job if is_whole_job else self.layouts.choose

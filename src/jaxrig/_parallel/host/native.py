@@ -19,6 +19,7 @@ from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.plan import Plan
 
 _HEAVY_PROLOGUE_WORK = 100_000_000  # XLA's libraries then repay its compiler
+_MOST_UNOPTIMISED_TICKS = 100_000  # some microseconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +113,11 @@ def _prologue(program: Program) -> NativeKernel | None:
     if not sizes.is_below(_HEAVY_PROLOGUE_WORK, program.prologue_cost, 1):
         return None
     try:
-        return NativeProgram(program.prologue, 0).kernel(1, is_whole_job=True)
+        native = NativeProgram(program.prologue, 0)
     except Unsupported:
         return None
+    layout = native.layouts.for_whole_job(1)
+    return NativeKernel(native.program, layout, is_optimised=layout.ticks > _MOST_UNOPTIMISED_TICKS)
 
 
 def _prologue_in_xla(program: Program, device: Device) -> executables.Executable:

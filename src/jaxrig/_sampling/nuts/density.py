@@ -98,9 +98,13 @@ class Density:
         body, consts = self.program.body, self.program.body_consts(self.broadcast_args(data_set))
         return lambda position: jax.core.eval_jaxpr(body, (), position, *consts)  # type: ignore[return-value]
 
-    def sites(self, position: Array, data_set: Array | None) -> dict[str, PyTree]:
-        """The values of the sampled and the deterministic sites."""
-        return self.model(position, _index(data_set), self.arrays)[2]  # type: ignore[no-any-return]
+    @property
+    def sites(self) -> Frozen:
+        """Gives only the values of the sampled and the deterministic sites."""
+        computation = self.model.computation
+        if "sites" not in computation.derived:
+            computation.derived["sites"] = computation.of_result(2)
+        return Frozen(self.model.captured, computation.derived["sites"])
 
 
 def _index(data_set: Array | None) -> Array:

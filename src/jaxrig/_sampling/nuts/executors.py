@@ -1,8 +1,10 @@
 """Two ways to compile the loop of `trajectories` with a density, and to run it for all chains."""
 
 import abc
+import contextlib
 import functools
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -37,7 +39,7 @@ _MOST_LINKED_CHAINS = 64  # more repay a kernel of their own, with a chain in ea
 _GRADIENTS = 10_000  # that a chain is taken to need, when its running is weighed against compiling
 _SECONDS_FOR_XLAS_LOOP = 1.0  # to compile it
 _SECONDS_OF_XLAS_STEP = 2e-6
-_LEAST_SECONDS_FOR_THREADS = 3e-4
+_LEAST_SECONDS_FOR_THREADS = 4e-4
 
 _LEAST_WIDTH, _WIDTH_STEP = 16, 8
 _LEAST_ROOM, _ROOM_VALUES = 16, 2**13
@@ -46,6 +48,9 @@ _LEAST_ROOM, _ROOM_VALUES = 16, 2**13
 class Executor(abc.ABC):
     room: int
     """The most draws in one call."""
+
+    def close(self) -> None:  # noqa: B027
+        """End any threads."""
 
     @abc.abstractmethod
     def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
@@ -57,7 +62,7 @@ class Executor(abc.ABC):
 
 
 def choose(density: Density, chains: int, depth: int, devices: Devices) -> Executor:
-    if chains <= _MOST_LINKED_CHAINS and _can_link(density, devices):
+    if _may_link(chains, devices) and routines.suits_native(density.program.cost):
         program, gradients = density.program, chains * _GRADIENTS
         xlas = backends.Xla(program).estimate(1).total(gradients)
         xlas += _SECONDS_FOR_XLAS_LOOP + gradients * _SECONDS_OF_XLAS_STEP
@@ -66,13 +71,22 @@ def choose(density: Density, chains: int, depth: int, devices: Devices) -> Execu
     return Mapped(density, chains, depth, devices)
 
 
-def _can_link(density: Density, devices: Devices) -> bool:
+@contextlib.contextmanager
+def compiling_ahead(size: int, chains: int, depth: int, devices: Devices) -> Iterator[None]:
+    """Compile the loop for a density of this size meanwhile, if that is likely to be linked."""
+    with ThreadPoolExecutor(1, "jaxrig") as pool:
+        if size and _may_link(chains, devices):
+            loop = _loop(*_padded_sizes(size), jax.dtypes.canonicalize_dtype(float), depth)
+            if not loop.native.has_kernel:  # if this fails, so will the first segment
+                pool.submit(settings.carry_scope(loop.native.kernel), 1)
+        yield
+
+
+def _may_link(chains: int, devices: Devices) -> bool:
     given = options.parse(devices=devices)
-    if given.spans_cluster or any(map(hardware.is_accelerator, given.devices or ())):
-        return False
-    if settings.current("deterministic") or _jax_internals.option("jax_disable_jit"):
-        return False
-    return routines.suits_native(density.program.cost)
+    is_elsewhere = given.spans_cluster or any(map(hardware.is_accelerator, given.devices or ()))
+    is_forbidden = settings.current("deterministic") or _jax_internals.option("jax_disable_jit")
+    return chains <= _MOST_LINKED_CHAINS and not (is_elsewhere or is_forbidden)
 
 
 class _Callee(NamedTuple):
@@ -134,16 +148,17 @@ class Linked(Executor):
 
     def __init__(self, density: Density, callee: _Callee, depth: int, devices: Devices) -> None:
         self._density, self._size = density, density.coordinates.size
-        self._width = max(_LEAST_WIDTH, -(-self._size // _WIDTH_STEP) * _WIDTH_STEP)
-        rank = metrics.rank(self._size)
-        self._rank = self._width if rank == self._size else rank
+        self._width, self._rank = _padded_sizes(self._size)
         self.room, self._depth = _room(self._width), depth
         self._kernel, self._columns = callee.native.kernel(1), callee.columns
         self._consts = functools.cache(self._compute_consts)
         self._links: dict[tuple[int, int], Link] = {}
         given = options.parse(devices=devices).devices
         self._threads = len(given) if given else settings.current("cores")
-        self._seconds_of_a_draw = 0.0
+        self._pool, self._seconds_of_a_draw = ThreadPoolExecutor(self._threads, "jaxrig"), 0.0
+
+    def close(self) -> None:
+        self._pool.shutdown()
 
     def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
         count, positions = len(positions), np.ascontiguousarray(positions)
@@ -159,30 +174,37 @@ class Linked(Executor):
         sets = np.zeros(count, int) if chains.data_set is None else chains.data_set
         links = np.stack([self._link(*pair).words for pair in enumerate(sets.tolist())])
         leaves = jax.tree.leaves((_padded(chains.state, self._width, self._rank), schedule, links))
-        inputs, results = list(map(np.ascontiguousarray, leaves)), loop.kernel.new_results(count)
-        waiting = iter(range(count))
-
-        def work(worker: int) -> float:
-            run, began = native_rows.bind(loop.kernel, inputs, results, count), time.perf_counter()
-            for row in waiting:
-                started = time.perf_counter()
-                run(np.array([row]))
-                _timeline.record(
-                    f"cpu:{worker}", "compute", started, time.perf_counter(), range(row, row + 1)
-                )
-            return time.perf_counter() - began
-
-        is_brief = draws * self._seconds_of_a_draw < _LEAST_SECONDS_FOR_THREADS
-        if is_brief or (threads := min(self._threads, count)) == 1:
-            seconds = work(0)
-        else:
-            with ThreadPoolExecutor(threads - 1, "jaxrig") as pool:
-                others = [pool.submit(settings.carry_scope(work), k) for k in range(1, threads)]
-                seconds = work(0) + sum(other.result() for other in others)
-        self._seconds_of_a_draw = seconds / draws
+        kernel = loop.native.kernel(1)
+        inputs, results = list(map(np.ascontiguousarray, leaves)), kernel.new_results(count)
+        self._run(kernel, inputs, results, draws)
         tuning, found = loop.results.unflatten(results)
         filled = slice(None), slice(draws), slice(self._size)
         return tuning, jax.tree.map(lambda x: x[filled[: x.ndim]], found)
+
+    def _run(
+        self, loop: NativeKernel, inputs: list[Array], results: list[Array], draws: int
+    ) -> None:
+        count, events = len(results[0]), []
+        waiting = iter(range(count))
+
+        def work(worker: int) -> None:
+            run = native_rows.bind(loop, inputs, results, count)
+            for row in waiting:
+                started = time.perf_counter()
+                run(np.array([row]))
+                events.append((worker, row, started, time.perf_counter()))
+
+        is_brief = draws * self._seconds_of_a_draw < _LEAST_SECONDS_FOR_THREADS
+        helpers = [
+            self._pool.submit(work, k)
+            for k in range(1, 1 if is_brief else min(self._threads, count))
+        ]
+        work(0)
+        for helper in helpers:
+            helper.result()
+        for worker, row, started, ended in events:
+            _timeline.record(f"cpu:{worker}", "compute", started, ended, range(row, row + 1))
+        self._seconds_of_a_draw = sum(ended - started for *_, started, ended in events) / draws
 
     def _compute_consts(self, index: int) -> list[np.ndarray]:
         program = self._density.program
@@ -200,7 +222,7 @@ class Linked(Executor):
 
 
 class _Loop(NamedTuple):
-    kernel: NativeKernel
+    native: NativeProgram
     results: Any
     """The structure of its results."""
 
@@ -228,8 +250,13 @@ def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
     schedule = Schedule(count, count, count, np.zeros(2, np.int32))
     with routines.own_settings(), without_collecting():
         jaxpr, results = jax.make_jaxpr(advance, return_shape=True)(state, schedule, Link.BLANK)
-        kernel = NativeProgram(jaxpr, 0, is_compact=True).kernel(1)
-    return _Loop(kernel, jax.tree.structure(results))
+    return _Loop(NativeProgram(jaxpr, 0, is_compact=True), jax.tree.structure(results))
+
+
+def _padded_sizes(size: int) -> tuple[int, int]:
+    """Of the loop's vectors, and of its metric's rank."""
+    width = max(_LEAST_WIDTH, -(-size // _WIDTH_STEP) * _WIDTH_STEP)
+    return width, width if (rank := metrics.rank(size)) == size else rank
 
 
 def _room(width: int) -> int:

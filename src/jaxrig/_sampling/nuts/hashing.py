@@ -4,14 +4,26 @@ NUTS tosses a coin in every leapfrog step. Threefry would cost more than a small
 and take XLA longer to compile than the rest of the sampler.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from jaxrig._compile.kernel.keys import threefry_words
+from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._parallel.inputs import Array
 
 Key = tuple[Array, Array]
 """Two words of 32 bits."""
+
+
+def seeds(key: Array, *numbers: np.ndarray) -> np.ndarray:
+    """The words of `jax.random.fold_in(key, number)`, for each number in turn, in NumPy."""
+    halves = np.asarray(key_bits(key)).reshape(-1, 2, 1)  # some kinds of key have four words
+    words = tuple(functools.reduce(lambda a, b: mix(a) ^ b, halves))
+    for number in numbers:
+        words = threefry_words(words[0], words[1], np.zeros_like(number), number)
+    return np.stack(words, axis=1)
 
 
 def mix(x: Array) -> Array:

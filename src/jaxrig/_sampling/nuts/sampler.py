@@ -1,6 +1,7 @@
 """`Nuts`: starts the chains, and takes their draws segment by segment."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,7 @@ from jaxrig._inputs import key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.cluster import division
+from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import arguments
@@ -22,7 +24,7 @@ from jaxrig._sampling import starts as given_starts
 from jaxrig._sampling.arguments import Sampler, Static
 from jaxrig._sampling.chains import Chain, Pace, Segment, Stepper
 from jaxrig._sampling.models import Snapshot
-from jaxrig._sampling.nuts import executors, starts, stored
+from jaxrig._sampling.nuts import executors, hashing, starts, stored
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts.checkpoint import Checkpoint
 from jaxrig._sampling.nuts.density import Coordinates, Density
@@ -93,8 +95,12 @@ class Nuts(Stepper):
         self._frozen, self._options, self._devices = frozen, Options.of(built), devices
         if frozen.init is None and built._init_strategy is not init_to_uniform:
             self._frozen = frozen._replace(init=Static.of(built._init_strategy))
-        self._density = Density.of(snapshot, is_forward=self._options.is_forward)
-        self._executor = executors.choose(self._density, chains, max(self._options.depths), devices)
+        depth, shapes = max(self._options.depths), snapshot.unconstrained or ()
+        with executors.compiling_ahead(
+            sum(math.prod(x) for _, x in shapes), chains, depth, devices
+        ):
+            self._density = Density.of(snapshot, is_forward=self._options.is_forward)
+            self._executor = executors.choose(self._density, chains, depth, devices)
         self._checkpoint: Checkpoint | None = None
         if folder:
             kernel = self._options._asdict()
@@ -103,6 +109,7 @@ class Nuts(Stepper):
             )
 
     def close(self) -> None:
+        self._executor.close()
         if self._checkpoint:
             self._checkpoint.close()
 
@@ -148,7 +155,7 @@ class Nuts(Stepper):
     def _first_state(self, chains: Chain) -> State:
         density, count = self._density, len(chains.number)
         size, dtype = density.coordinates.size, density.dtype
-        seeds = self._map(_seed, chains, self._frozen.key)
+        seeds = hashing.seeds(self._frozen.key, *chains.place)
 
         def propose(rest: Static, rows: np.ndarray, tries: np.ndarray) -> np.ndarray:
             items = _select(chains, rows), tries.astype(np.uint32)
@@ -204,10 +211,11 @@ class Nuts(Stepper):
         return Part(steps, chains, _join(1, *pieces))
 
     def _samples(self, part: Part, steps: slice) -> dict[str, PyTree]:
-        positions, sets = part.draws.point.position[:, steps], part.chains.data_set
+        positions = part.draws.point.position[:, steps]
         count, length, size = positions.shape
-        items = positions.reshape(-1, size), None if sets is None else sets.repeat(length)
-        found = self._map(_sites, items, self._density)
+        sets = np.zeros(count, np.uint32) if part.chains.data_set is None else part.chains.data_set
+        items = positions.reshape(-1, size), sets.repeat(length)
+        found = self._map(_sites, items, self._density.sites, self._density.arrays)
         found = key_order.map_leaves(lambda x: x.reshape(count, length, *x.shape[1:]), found)
         if self._checkpoint and part.samples is not None:
             found = self._checkpoint.with_stored_samples(found, part, steps)
@@ -227,10 +235,6 @@ class Nuts(Stepper):
         return state
 
 
-def _seed(chain: Chain, key: Array) -> Array:
-    return jax.random.bits(functools.reduce(jax.random.fold_in, chain.place, key), (2,), np.uint32)
-
-
 def _proposal(
     item: tuple[Chain, Array], frozen: Sampler, rest: Static, coordinates: Coordinates
 ) -> Array:
@@ -242,8 +246,8 @@ def _proposal(
     return jnp.concatenate([jnp.ravel(values[name]) for name, _ in coordinates.shapes], dtype=float)
 
 
-def _sites(item: tuple[Array, Array | None], density: Density) -> dict[str, PyTree]:
-    return density.sites(*item)
+def _sites(item: tuple[Array, Array], sites: Frozen, arrays: list[Array]) -> PyTree:
+    return sites(*item, arrays)
 
 
 def _select(tree: PyTree, rows: np.ndarray) -> Any:

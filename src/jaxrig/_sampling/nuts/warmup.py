@@ -50,14 +50,15 @@ class Warmup:
     """A window is the later half of the steps so far, which forgets the way in from the start."""
 
     def __init__(self, steps: int, done: int) -> None:
-        last = int(_LAST_END * steps)
+        self._steps, last = steps, int(_LAST_END * steps)
         ends = (last >> k for k in reversed(range(last.bit_length())))
         self._ends = [end for end in ends if end >= _FIRST_END and end > done]
         self._parts: list[_Window] = []
 
     def steps_to_go(self, done: int) -> int:
-        """Until the window ends."""
-        return self._ends[0] - done if self._ends else sys.maxsize
+        """Until the window ends, or the warm-up does."""
+        stop = self._ends[0] if self._ends else self._steps
+        return stop - done if done < stop else sys.maxsize
 
     def takes_in(self, steps: range, before: np.ndarray, draws: Draw) -> bool:
         """Keep some of the draws that followed a position. Returns whether the window ends."""
