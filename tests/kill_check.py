@@ -7,6 +7,7 @@ chunks. A job that finishes must give the results of one that was never killed.
 """
 
 import hashlib
+import itertools
 import random
 import shutil
 import sys
@@ -43,7 +44,7 @@ def model(X, y):
     beta = numpyro.sample("beta", dist.Normal(jnp.zeros(20)))
     numpyro.sample("y", dist.Bernoulli(logits=X @ beta), obs=y)
 rng = np.random.default_rng(0)
-data = rng.normal(size=(10_000, 20)), rng.integers(2, size=10_000)
+data = rng.normal(size=(40_000, 20)), rng.integers(2, size=40_000)
 result = jaxrig.sample(model, data, key=0, checkpoint=folder).samples["beta"]
 """,
 }
@@ -51,19 +52,20 @@ END = 'np.save(f"{folder}.npy", result)'
 
 
 def chunks_in(folder):
-    return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("chunk-*")}
+    paths = *folder.glob("chunk-*"), *folder.glob("chains-*")
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in paths}
 
 
 def check_none_was_repeated(chunks):
-    for parent in {path.parent for path in chunks}:
-        spans = sorted(
-            span
-            for path in chunks
-            if path.parent == parent
-            for span in np.load(path)["spans"].tolist()
-        )
-        starts, stops = np.transpose(spans)
-        assert (starts[1:] >= stops[:-1]).all(), f"Items in {parent} were computed twice."
+    spans = sorted(span for path in chunks for span in spans_in(path))
+    assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans)), "Items were computed twice."
+
+
+def spans_in(path):
+    """Of items, or for chains of their steps."""
+    if path.name.startswith("chains"):
+        return [[int(step) for step in path.stem.split("-")[1:]]]
+    return np.load(path)["spans"].tolist()
 
 
 def check(name, kills, python, rng):

@@ -284,3 +284,25 @@ def test_what_a_while_loop_computes_from_args_alone_is_computed_once(lowering):
     np.testing.assert_allclose(found, [fn(x, grid, np, in_python) for x in xs], rtol=1e-12)
     source = jaxrig.explain(fn, xs, args=(grid,), lowering="lanes").source
     assert ("cos(" in source, "log(" in source) == (True, False)
+
+
+@only_lanes
+@pytest.mark.parametrize("seed", range(6))
+def test_a_branch_that_changes_the_state_or_leaves_it(agrees, seed):
+    random = np.random.default_rng(seed)
+    first, second = random.choice(steps_on_a_vector(random), 2)
+
+    def change(state):
+        *arrays, other, key = state
+        v, m, i = second(*first(*arrays))
+        return other, m, i, v + jax.random.uniform(key), jax.random.split(key)[0]
+
+    def fn(v, m):
+        def step(k, state):
+            is_taken = (k + (v[0] > 0)) % 3 == 0
+            return lax.cond(is_taken, change, lambda same: same, state)
+
+        return lax.fori_loop(0, 20, step, (v, m, 0, -v, jax.random.key(seed)))[:-1]
+
+    xs = random.normal(size=(11, ROWS)), random.normal(size=(11, ROWS, COLUMNS))
+    agrees(lambda x: fn(*x), xs, rtol=1e-7, atol=1e-8)

@@ -7,6 +7,8 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
@@ -16,6 +18,9 @@ from jaxrig import _store, kernels
 from jaxrig._compile import guards
 from jaxrig._compile.triton import check, operations
 from jaxrig._hardware import devices as hardware
+from jaxrig._sampling.nuts import executors
+from jaxrig._sampling.nuts.density import Density
+from jaxrig._sampling.nuts.trajectories import Schedule, Sizes
 from jaxrig._triton import first_use, gpus
 from jaxrig.kernels import _choice
 
@@ -87,6 +92,40 @@ def test_float32_compiles_with_no_float64(gpu):
     with jax.enable_x64(False):
         code = stages(lambda p: every_operation(p)[0], gpu, np.float32)
     assert "f64" not in re.sub(r'"[^"]*"', "", code["ttir"])
+
+
+def chains_of_nuts():
+    """The arguments with which `map` takes a few draws of many chains."""
+
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal(0, 3))
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("scale", dist.HalfNormal())), obs=y)
+
+    with warnings.catch_warnings(action="ignore"):
+        found = jaxrig.sample_many(model, XS[:4], key=0, chains=2, warmup=50, draws=1)
+    density = Density.of(found._snapshot("extend"), is_forward=False)
+    schedule = Schedule(*np.int32([48, 51, 50]), np.int32([4, 4]))
+    return found._sequel.run.chains, (density, schedule, Sizes(16, 10, is_alone=False))
+
+
+def test_nuts_is_one_kernel_that_takes_the_same_steps_as_under_vmap():
+    chains, args = chains_of_nuts()
+    with jaxrig.override(kernels="interpret"):
+        found, expected = (
+            jaxrig.map(executors._advance, chains, args=args, lowering=name)
+            for name in ("triton", "vmap")
+        )
+    assert expected[1].stats.num_steps[:, :3].min() > 0
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-8, 1e-10), found, expected)
+
+
+def test_nuts_compiles_for_a_gpu():
+    chains, args = chains_of_nuts()
+    with kernels.target("cuda", 90) as target:
+        (code,) = target.compile(
+            lambda xs: jaxrig.map(executors._advance, xs, args=args, lowering="triton"), chains
+        )
+    assert "sm_90" in code["ptx"]
 
 
 def of_a_subnormal(x):

@@ -429,13 +429,18 @@ def test_the_choice_follows_what_was_measured_on_an_h100(problems, monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_platform_named")
-def test_small_chains_go_to_the_cpu(caplog):
+@pytest.mark.parametrize("adaptation", ["auto", "numpyro"])
+def test_small_chains_go_to_the_cpu(caplog, adaptation):
     def model(y):
         numpyro.sample("y", Normal(numpyro.sample("mean", Normal(0, 100)), 1), obs=y)
 
-    with jaxrig.override(log_level="debug"):
-        posterior = jaxrig.sample(model, (jnp.array([2.0, 4]),), key=0, warmup=300)
-    assert "The CPU is used" in caplog.messages[-1]
+    with jaxrig.override(log_level="debug"), jaxrig.timeline() as timeline:
+        y = jnp.array([2.0, 4])
+        posterior = jaxrig.sample(model, (y,), key=0, warmup=300, adaptation=adaptation)
+    if adaptation == "numpyro":
+        assert "The CPU is used" in caplog.messages[-1]
+    else:
+        assert {e.worker[:3] for e in timeline.events if len(e.items or ()) == 1} == {"cpu"}
     assert posterior.samples["mean"].mean() == pytest.approx(3, abs=0.1)
 
 

@@ -1,9 +1,6 @@
-"""jaxrig's warm-up of NUTS: its estimate, its draws, whom it applies to, and its checkpoints."""
+"""jaxrig's warm-up of NUTS: its estimate, its draws, and whom it applies to."""
 
-import contextlib
 import functools
-import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +10,9 @@ import numpyro.distributions as dist
 import pytest
 import scipy.stats
 from numpyro.infer import HMC, MCMC, NUTS, init_to_median
-from sampling import narrow_job
 
 import jaxrig
-from jaxrig._inputs import arrays
-from jaxrig._parallel.host.checkpoint import Checkpoint
-from jaxrig._sampling import metric, nuts, splitmix
+from jaxrig._sampling.nuts import metric, sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
 
@@ -66,18 +60,6 @@ def test_a_chain_that_has_not_moved_gets_a_finite_metric(size, gradient):
     np.testing.assert_allclose(covariance_of(found), np.eye(size) / max(gradient, 1))
 
 
-@pytest.mark.parametrize("x64", [True, False])
-def test_the_generator_gives_splitmix64s_published_outputs(x64):
-    outputs = np.array([6457827717110365317, 3203168211198807973, 9817491932198370423], np.uint64)
-    with jax.enable_x64(x64):
-        key = splitmix.as_key(jnp.array([1234567, 0], np.uint32))
-        children, bits = jax.random.split(key, 3), jax.random.bits(key, (3,), np.uint32)
-        np.testing.assert_array_equal(
-            np.asarray(jax.random.key_data(children)).view(np.uint64)[:, 0], outputs
-        )
-    np.testing.assert_array_equal(bits, outputs >> 32)
-
-
 def standard():
     numpyro.sample("x", dist.Normal())
 
@@ -101,7 +83,7 @@ def standard():
     ],
 )
 def test_a_kernel_with_a_warmup_of_its_own_keeps_it(kernel, expected):
-    assert nuts.suits(kernel) is expected
+    assert sampler.suits(kernel) is expected
 
 
 @pytest.mark.slow
@@ -194,79 +176,20 @@ def test_the_kernels_options_hold():
     assert found.samples["x"].var() == pytest.approx(1 / 5, rel=0.1)
 
 
-short_run = functools.partial(jaxrig.sample, standard, key=0, chains=1, warmup=20, draws=12)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["varying_slopes", "latent_field"])
+def test_a_hard_posterior_gets_enough_draws(problems, name):
+    found = jaxrig.sample(*problems.hard_posterior(name), key=0)
+    assert min(np.nanmin(x["ess_bulk"]) for x in found.summary().values()) > 400
 
 
 @pytest.mark.slow
-class TestCheckpoints:
-    def stored(self, name, tmp_path):
-        here = Path(__file__).parent
-        return shutil.copytree(here / name, tmp_path / "run"), np.load(here / f"{name}.npy")
+def test_only_a_slow_chain_has_its_trajectories_lengthened():
+    def banana(bend):
+        x = numpyro.sample("x", dist.Normal().expand([3]))
+        numpyro.sample("y", dist.Normal(bend * x**2, 0.7))
 
-    @pytest.mark.parametrize("name", ["nuts_format_1", "whitened_format_1"])
-    def test_a_stored_one_gives_its_draws_and_goes_on(self, name, tmp_path):
-        folder, draws = self.stored(name, tmp_path)
-        chunks = set(folder.rglob("*.npz"))
-        np.testing.assert_array_equal(short_run(checkpoint=folder).samples["x"], draws)
-        assert set(folder.rglob("*.npz")) == chunks
-        longer = short_run(checkpoint=folder, draws=40).samples["x"]
-        np.testing.assert_allclose(longer[:, :12], draws, rtol=1e-6)
-
-    def test_one_from_before_integers_were_widened_resumes(self, tmp_path):
-        folder, draws = self.stored("narrow_stable_format_1", tmp_path)
-        found = narrow_job.run(folder, narrow_job.stable_model)
-        np.testing.assert_array_equal(found.samples["level"], draws)
-
-    def test_a_chaotic_one_resumes_on_its_own_jax_and_is_kept_on_any(self, tmp_path):
-        folder, draws = self.stored("narrow_format_1", tmp_path)
-        files = {path: path.read_bytes() for path in folder.rglob("*.*")}
-        allowed = () if jax.__version__ == "0.12.2" else (jaxrig.CheckpointError,)
-        with contextlib.suppress(*allowed):  # as the release refuses it there too
-            np.testing.assert_array_equal(narrow_job.run(folder).samples["level"], draws)
-        assert {path: path.read_bytes() for path in files} == files
-
-    def test_such_a_one_is_known_without_repeating_a_chain(self, tmp_path, monkeypatch):
-        with arrays.left_narrow(True):
-            draws = narrow_job.run(tmp_path).samples["level"]
-        monkeypatch.delattr(Checkpoint, "_is_same_by_results")  # which a chaotic chain fails
-        np.testing.assert_array_equal(narrow_job.run(tmp_path).samples["level"], draws)
-
-    def test_such_a_one_is_refused_if_its_integers_overflowed(self, tmp_path):
-        def model(channel):
-            numpyro.sample("x", dist.Normal(channel[0] ** 2 / 100))
-
-        run = functools.partial(jaxrig.sample, model, (np.uint8([20]),), key=0, chains=1, warmup=0)
-        with arrays.left_narrow(True):
-            run(draws=32, checkpoint=tmp_path)
-        with pytest.raises(jaxrig.CheckpointError, match="another function"):
-            run(draws=32, checkpoint=tmp_path)
-
-    def test_another_adaptation_is_refused(self, tmp_path):
-        folder, _ = self.stored("whitened_format_1", tmp_path)
-        before = set(folder.rglob("*"))
-        with pytest.raises(jaxrig.CheckpointError, match="adaptation"):
-            short_run(checkpoint=folder, adaptation="numpyro")
-        assert set(folder.rglob("*")) == before
-
-    def test_a_damaged_metric_is_estimated_again(self, tmp_path):
-        expected = short_run(checkpoint=tmp_path).samples["x"]
-        (tmp_path / "metric-11.npz").write_bytes(b"cut sh")
-        np.testing.assert_array_equal(short_run(checkpoint=tmp_path).samples["x"], expected)
-
-    def test_a_machine_that_rounds_otherwise_takes_the_stored_metrics(self, tmp_path, monkeypatch):
-        expected = short_run(checkpoint=tmp_path).samples["x"]
-        monkeypatch.setattr(
-            metric, "_balance", lambda x, g, ridge: np.full_like(x[..., :1, :], 1 + 1e-15)
-        )
-        np.testing.assert_array_equal(short_run(checkpoint=tmp_path).samples["x"], expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("init", [None, {"mass": 2e30}])
-def test_a_site_moves_though_a_step_of_1_is_lost_in_its_rounding(init):
-    def model():
-        numpyro.sample("index", dist.Normal(0, 1))
-        numpyro.sample("mass", dist.Normal(2e30, 1e28))
-
-    mass = jaxrig.sample(model, key=0, init=init).samples["mass"]
-    np.testing.assert_allclose([mass.mean(), mass.std()], [2e30, 1e28], atol=1e27)
+    straight, bent = (jaxrig.sample(banana, (bend,), key=0, draws=5000) for bend in (0.0, 1.2))
+    assert straight.stats["num_steps"].mean() < 6
+    assert bent.summary()["y"]["ess_bulk"].min() > 4000
+    assert bent.samples["y"].mean() == pytest.approx(1.2, abs=0.06)

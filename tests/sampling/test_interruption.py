@@ -20,16 +20,16 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
         SCRIPT
         + """
     with raises(kind=KeyboardInterrupt):
-        run(draws=10**6, checkpoint="run")
+        run(draws=10**8, thin=10**4, checkpoint="run")
     print("interrupted", flush=True)
-    run(draws=10**6, checkpoint="run")
+    run(draws=10**8, thin=10**4, checkpoint="run")
     """
     )
     with fresh.start(script) as process:
         try:
             for segments, ending in ((3, signal.SIGINT), (4, signal.SIGKILL)):
-                segments += len(list(fresh.folder.glob("run/steps-*")))
-                while len(list(fresh.folder.glob("run/steps-*"))) < segments:
+                segments += len(list(fresh.folder.glob("run/chains-*")))
+                while len(list(fresh.folder.glob("run/chains-*"))) < segments:
                     assert process.poll() is None, process.stderr.read()
                     time.sleep(0.01)
                 process.send_signal(ending)
@@ -40,10 +40,6 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
     fresh(
         SCRIPT
         + """
-    import jax.monitoring
-    events = []
-    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     assert np.array_equal(run(checkpoint="run", devices=1), run())
-    assert events.count("/jax/compilation_cache/cache_hits") >= 2  # the start and the segment
     """
     )

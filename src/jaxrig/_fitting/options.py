@@ -1,6 +1,7 @@
-"""The options of `map` that many fits and bootstraps take."""
+"""The options that fits pass on to `map` and to `sample`."""
 
-from typing import TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypedDict
 
 from jaxrig._errors import did_you_mean
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lowering, Size
@@ -18,8 +19,24 @@ class MapOptions(TypedDict, total=False):
     checkpoint: Folder
 
 
-def check_options(options: MapOptions) -> None:
-    known = MapOptions.__annotations__
+class SampleOptions(TypedDict, total=False):
+    """Those of `jaxrig.sample`."""
+
+    chains: int
+    warmup: int
+    draws: int
+    ess: float | None
+    keep: str | Iterable[str] | None
+    thin: int
+    kernel: Callable[..., Any]
+    adaptation: Literal["auto", "numpyro"]
+    devices: Devices
+    progress: bool | str | None
+    checkpoint: Folder
+
+
+def check_options(options: Mapping[str, Any], kind: type = MapOptions) -> None:
+    known = kind.__annotations__
     for name in options.keys() - known.keys():
         raise TypeError(f"{name} is not an option.{did_you_mean(name, known)}")
 

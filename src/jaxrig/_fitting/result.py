@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import jax
@@ -24,7 +24,7 @@ from jaxrig._fitting.inference.levels import Optimum
 from jaxrig._fitting.inference.predictions import Quantity
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.options import MapOptions, check_options
+from jaxrig._fitting.options import MapOptions, SampleOptions, check_options
 from jaxrig._fitting.problems import bad_starts
 from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.problems.problem import Estimate
@@ -44,6 +44,9 @@ from jaxrig._types import ArrayLike, AxesArray, Text
 if TYPE_CHECKING:
     import pandas
     import xarray
+    from numpyro.distributions import Distribution
+
+    from jaxrig._sampling.posterior import Posterior
 
 
 _SHAPED_LIKE_P0 = ("params", "stderr", "at_bound")
@@ -471,6 +474,47 @@ class Fit(reports.Report):
         with settings.as_before(self._about.provenance):
             deviances = self.deviance, alternative.deviance
             return refits.likelihood_ratio(problems, deviances, n, key, options)
+
+    @hide_frames
+    def sample(
+        self,
+        priors: Mapping[str | int, Distribution] | None = None,
+        *,
+        key: int | jax.Array,
+        **options: Unpack[SampleOptions],
+    ) -> Posterior:
+        """Draw from the posterior of the free parameters, with this fit's likelihood and bounds.
+
+        The chains start around the best fit, spread by its covariance. If `sigma` was estimated, it
+        is sampled too, by default with a prior that is flat in its logarithm.
+
+        Args:
+            priors: a NumPyro distribution for each of some parameters, by name or index. The rest
+                are flat. All are cut off at the fit's bounds.
+            key: an int seed or a JAX key.
+            **options: those of `jaxrig.sample`, such as `draws` and `ess`.
+
+        Returns:
+            A `Posterior`, whose sites are named as the parameters are.
+
+        Examples:
+            >>> import numpyro.distributions as dist
+            >>> best = jaxrig.fit(lambda p, x: p * x, [3, 4], [6.0, 8.0], 1, sigma=0.5)
+            >>> draws = best.sample({"p": dist.Normal(3, 0.1)}, key=0).samples["p"]
+            >>> print(f"{draws.mean():.1f} +- {draws.std():.2f}")
+            2.5 +- 0.07
+        """
+        from jaxrig._fitting.inference import posteriors  # which imports NumPyro
+
+        check_options(options, SampleOptions)
+        problem = self._one(self._stored_batch("sample"), "sample").shared
+        if self.status != FitStatus.SINGULAR:  # which a prior can mend
+            self._check_converged("sample")
+        problem = dataclasses.replace(
+            problem, start=self._about.layout.ravel(self._estimate.params)
+        )
+        with settings.as_before(self._about.provenance):
+            return posteriors.sample(problem, self._estimate, priors, key, dict(options))
 
     @hide_frames
     def plot(

@@ -46,7 +46,7 @@ class ControlFlow:
         if index.known is not None:
             return self._run(branches[index.known], operands[1:])
         if len(branches) == 2 and not branches[0].eqns and self._is_costly(branches[1]):
-            return self._change_if(index.equals(1), branches, operands[1:])
+            return self._change_if(index, branches, operands[1:])
         outcomes = []
         for k, branch in enumerate(branches):
             with self._loops.within(None, index.equals(k)):
@@ -137,14 +137,15 @@ class ControlFlow:
     def _for_all_steps(self, consts: list[Unrolled]) -> list[Unrolled]:
         return list(map(self._nests.for_many_readers, consts))
 
-    def _change_if(self, is_taken: Node, branches: Any, operands: list[Unrolled]) -> list[Unrolled]:
+    def _change_if(self, index: Node, branches: Any, operands: list[Unrolled]) -> list[Unrolled]:
         """The second of two branches, where the first only passes on its operands."""
         otherwise = self._run(branches[0], operands)
-        with self._loops.within(None, is_taken):
+        choose = functools.partial(formulas.FORMULAS["select_n"], index)
+        with self._loops.within(None, index.equals(1)):
             with self._skippable(operands) as (loop, inside):
                 state = self._loops.enter(loop, otherwise)
                 pairs = zip(self._run(branches[1], inside), state, strict=True)
-                results = [each(is_taken.select, old.shape, new, old) for new, old in pairs]
+                results = [each(choose, old.shape, old, new) for new, old in pairs]
             return self._loops.leave(loop, state, results)
 
     def _run_if_taken(self, branch: Any, operands: list[Unrolled]) -> list[Unrolled]:

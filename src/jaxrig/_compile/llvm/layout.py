@@ -25,7 +25,7 @@ _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
 _SHORTEST_VECTOR_LOOP = 16
-_MOST_WIDE_SUMS = 4
+_MOST_WIDE_SUMS = 8
 _TICKS_OF_A_COPY = 4  # of one element into a lane or out of it
 _TICKS_OF_A_GATHER = 3  # for each lane
 _TICKS_OF_A_STOP = 150  # to refill lanes: mostly mispredicted branches
@@ -160,7 +160,7 @@ class Layouts:
         steps, sums = loop.steps or 0, len(self._program.carries(loop))
         while width > self._per_register and 4 * width > steps:
             width //= 2
-        while width > 4 * self._per_register and sums > _MOST_WIDE_SUMS:
+        while width > 2 * self._per_register and sums > _MOST_WIDE_SUMS:
             width //= 2
         return width
 

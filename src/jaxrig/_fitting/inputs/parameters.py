@@ -54,7 +54,7 @@ class ParameterLayout:
         return ParameterLayout(structure, shapes, bare_name, key_order.of(tree), static=static)
 
     @functools.cached_property
-    def _leaves(self) -> list[tuple[str, tuple[int, ...], range]]:
+    def leaves(self) -> list[tuple[str, tuple[int, ...], range]]:
         """The name, shape and places of each."""
         numbered = self.structure.unflatten(range(len(self.shapes)))
         found, start = [], 0
@@ -69,7 +69,7 @@ class ParameterLayout:
     def labels(self) -> list[str]:
         return [
             f"{name}{list(index) if index else ''}"
-            for name, shape, _ in self._leaves
+            for name, shape, _ in self.leaves
             for index in np.ndindex(shape)
         ]
 
@@ -147,7 +147,7 @@ class ParameterLayout:
     def places(self, name: Any, argument: str) -> np.ndarray:
         """Those of a subtree, a leaf, an element by its label, or an index into `names`."""
         known = {label: np.array(i) for i, label in enumerate(self.labels)}
-        known |= {leaf: np.reshape(places, shape) for leaf, shape, places in self._leaves}
+        known |= {leaf: np.reshape(places, shape) for leaf, shape, places in self.leaves}
         size = len(self.labels)
         if str(name) in known:
             return known[str(name)]
@@ -191,7 +191,7 @@ class ParameterLayout:
                 return source[..., places.start]
             return source[..., places.start : places.stop].reshape((*vector.shape[:-1], *shape))
 
-        tree = self.structure.unflatten(leaf(shape, places) for _, shape, places in self._leaves)
+        tree = self.structure.unflatten(leaf(shape, places) for _, shape, places in self.leaves)
         return key_order.restore(tree, self.order)
 
 

@@ -85,9 +85,9 @@ class Regression(Problem):
 
     def total(self, values: Array) -> Array:
         """The sum over the points that count."""
-        return self._counted(values).sum()
+        return self.counted(values).sum()
 
-    def _counted(self, values: Array) -> Array:
+    def counted(self, values: Array) -> Array:
         if self.weights is None:
             return values
         return arrays.library(values, self.weights).where(self.weights, values * self.weights, 0)
@@ -141,7 +141,7 @@ class Regression(Problem):
 
     def _of_each_set(self, free: jax.Array, is_known: Array) -> PyTree:
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
-        pieces = self.data_layout.split(self._counted(self.point_deviances(free, mean)))
+        pieces = self.data_layout.split(self.counted(self.point_deviances(free, mean)))
         return self.data_layout.tree(jnp.where(is_known, x.sum(), jnp.nan) for x in pieces)
 
     def begin(self, start: Array) -> Search:

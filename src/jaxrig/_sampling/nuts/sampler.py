@@ -169,7 +169,7 @@ class Nuts(Stepper):
         if init is not None:
             first = functools.partial(propose, Static(init_to_uniform))
         point, units = start = starts.find(np.arange(count), size, first, evaluate)
-        if not isinstance(init, Static):
+        if not isinstance(init, Static) and set(init or ()) < set(dict(density.coordinates.shapes)):
             from_prior = functools.partial(propose, Static(init_to_sample))
             starts.mend_far_units(start, density.broadcast_args(None), from_prior, evaluate)
         numbers = np.log(self._options.step_size), self._options.target, 0

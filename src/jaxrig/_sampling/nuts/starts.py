@@ -92,7 +92,8 @@ def mend_far_units(
     if not len(rows := rows[_is_far(sizes) | _is_far(start.units) | (nearer < near - _STEEP)]):
         return
     # With flat priors, only a descent to the mode itself finds a scatter that is far below 1.
-    for steep, allowance in ((_STEEP, _FAR_BETTER + _STEEP * size), (_GENTLE, -_FAR_BETTER)):
+    doubt = _FAR_BETTER + _STEEP * size
+    for steep, allowance in ((_STEEP, doubt), (_GENTLE, -doubt)):
         other = find(rows, size, from_prior, evaluate, steep)
         is_taken = other.free_energy < start.free_energy[rows] + allowance
         for whole, part in zip(*map(jax.tree.leaves, (start, other)), strict=True):

@@ -1,0 +1,157 @@
+"""`Fit.sample` against posteriors that are known exactly."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+import scipy.stats
+
+import jaxrig
+
+pytestmark = pytest.mark.slow
+
+X = np.linspace(0, 3, 12)
+Y = np.random.default_rng(0).normal(1 + 2 * X, 0.3)
+START = {"slope": 1.0, "offset": 0.0}
+
+
+def line(p, x):
+    return p["offset"] + p["slope"] * x
+
+
+def assert_follows(draws, exact):
+    levels = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+    np.testing.assert_allclose(exact.cdf(np.quantile(draws, levels)), levels, atol=0.025)
+
+
+def drawn(best, priors=None):
+    return best.sample(priors, key=0, draws=4000)
+
+
+@pytest.mark.parametrize("origin", [0, 2_460_000.5])
+def test_a_line_has_the_normal_of_least_squares(origin):
+    posterior = drawn(jaxrig.fit(line, X + origin, Y, START, sigma=0.3))
+    (slope, offset), covariance = np.polyfit(X, Y, 1, w=np.full(12, 1 / 0.3), cov="unscaled")
+    assert posterior.latent == ("slope", "offset")
+    assert posterior.warnings == ()
+    assert_follows(posterior.samples["slope"], scipy.stats.norm(slope, covariance[0, 0] ** 0.5))
+    at_origin = line(posterior.samples, origin)
+    assert_follows(at_origin, scipy.stats.norm(offset, covariance[1, 1] ** 0.5))
+
+
+def test_an_estimated_sigma_is_sampled_and_gives_students_t():
+    posterior, exact = drawn(jaxrig.fit(line, X, Y, START)), scipy.stats.linregress(X, Y)
+    assert_follows(posterior.samples["slope"], scipy.stats.t(10, exact.slope, exact.stderr))
+    squares = np.sum((Y - exact.intercept - exact.slope * X) ** 2)
+    assert_follows(squares / posterior.samples["sigma"] ** 2, scipy.stats.chi2(10))
+    means = line({k: x[..., None] for k, x in posterior.samples.items()}, X)
+    expected = scipy.stats.norm(means, posterior.samples["sigma"][..., None]).logpdf(Y)
+    (pointwise,) = posterior.log_likelihood().values()
+    np.testing.assert_allclose(pointwise - expected, np.log(2 * np.pi) / 2)
+
+
+def test_sigma_takes_a_prior():
+    best = jaxrig.fit(line, X, Y, START)
+    sigma = drawn(best, {"sigma": dist.Uniform(1, 1.001)}).samples["sigma"]
+    assert 1 < sigma.min() < sigma.max() < 1.001
+
+
+@pytest.mark.parametrize(
+    ("counts", "prior", "shape", "rate"),
+    [([3, 0, 2], None, 6, 3), ([3, 0, 2], dist.Gamma(2.0, 4.0), 7, 7), ([0, 0, 0], None, 1, 3)],
+)
+def test_a_rate_has_its_gamma_even_from_a_bound(counts, prior, shape, rate):
+    best = jaxrig.fit(lambda p, x: p, None, counts, 1.0, likelihood="poisson", bounds=(0, None))
+    posterior = drawn(best, prior and {"p": prior})
+    assert_follows(posterior.samples["p"], scipy.stats.gamma(shape, scale=1 / rate))
+
+
+def test_each_element_keeps_its_own_bounds_prior_or_fixed_value():
+    bounds = [0, -np.inf, -np.inf, -1, -np.inf], [np.inf, 0.5, np.inf, 1, np.inf]
+    best = jaxrig.fit(
+        lambda p, x: p, None, np.zeros(5), [1, 0, 7, 0, 0], sigma=1, bounds=bounds, fixed=2
+    )
+    found = drawn(best, {4: dist.Normal(2, 1)}).samples
+    for i in (0, 1, 3):
+        assert_follows(found[f"p[{i}]"], scipy.stats.truncnorm(bounds[0][i], bounds[1][i]))
+    assert_follows(found["p"][..., 4], scipy.stats.norm(1, 0.5**0.5))
+    assert (found["p"][..., 2] == 7).all()
+
+
+def test_an_array_is_one_site_and_takes_a_joint_prior():
+    best = jaxrig.fit(lambda p, x: p["w"], None, [1.0, 1.0], {"w": np.zeros(2)}, sigma=1)
+    covariance = np.array([[1, 0.9], [0.9, 1]])
+    w = drawn(best, {"w": dist.MultivariateNormal(np.zeros(2), covariance)}).samples["w"]
+    exact = np.linalg.inv(np.eye(2) + np.linalg.inv(covariance))
+    np.testing.assert_allclose(np.cov(w.reshape(-1, 2).T), exact, atol=0.03)
+
+
+def test_minimize_samples_any_log_density():
+    best = jaxrig.minimize(
+        lambda p, shape: p["x"] - (shape - 1) * jnp.log(p["x"]),
+        {"x": 1.0},
+        args=(2.5,),
+        bounds=(0, None),
+    )
+    posterior = drawn(best)
+    assert_follows(posterior.samples["x"], scipy.stats.gamma(2.5))
+    assert posterior.extend(100).draws == pickle.loads(pickle.dumps(posterior)).draws + 100
+
+
+def test_a_masked_nan_and_a_while_loop_are_differentiated_forwards():
+    def looped(p, x):
+        return jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, p + 0 * x), (0, x))[1]
+
+    y = np.array([1.0, np.nan, 3.0])
+    masked = jaxrig.fit(lambda p, x: p + 0 * x, y, y, 0.0, sigma=1, mask=np.isfinite(y))
+    for best in (masked, jaxrig.fit(looped, np.zeros(2), y[::2], 0.0, sigma=1)):
+        assert_follows(drawn(best).samples["p"], scipy.stats.norm(2, 0.5**0.5))
+
+
+def test_a_joint_fit_and_a_loaded_one(tmp_path):
+    def model(p, x):
+        return {"a": p["level"] + 0 * x["a"], "b": p["level"] + 0 * x["b"]}
+
+    ys = {"a": np.array([1.0, 2.0]), "b": np.array([3.0, 6.0])}
+    jaxrig.fit(model, ys, ys, {"level": 0.0}, sigma=2).save(tmp_path / "fit.npz")
+    best = jaxrig.load(tmp_path / "fit.npz", model=model)
+    assert_follows(drawn(best).samples["level"], scipy.stats.norm(3, 1))
+
+
+@pytest.mark.filterwarnings("ignore:The fit failed with the status SINGULAR")
+def test_an_undetermined_parameter_needs_a_prior():
+    best = jaxrig.fit(lambda p, x: p["a"] + 0 * p["b"], None, [1.0, 2.0], {"a": 0, "b": 0}, sigma=1)
+    with pytest.raises(ValueError, match="do not determine b"):
+        best.sample(key=0)
+    assert_follows(drawn(best, {"b": dist.Normal(5, 2)}).samples["b"], scipy.stats.norm(5, 2))
+
+
+@pytest.mark.parametrize(
+    ("priors", "kind", "words"),
+    [
+        ([dist.Normal()], TypeError, "must be a dict"),
+        ({"slope": (0, 1)}, TypeError, "NumPyro distribution"),
+        ({"slop": dist.Normal()}, ValueError, "Did you mean 'slope'"),
+        ({"offset": dist.Normal()}, ValueError, "which is fixed"),
+        ({"slope": dist.Normal(), 0: dist.Normal()}, ValueError, "twice"),
+        ({"slope": dist.Normal().expand([2])}, ValueError, r"has shape \(2,\)"),
+        ({"slope": dist.Poisson(1.0)}, ValueError, "only an interval"),
+        ({"slope": dist.Uniform(-2, -1)}, ValueError, "no value within"),
+    ],
+)
+def test_bad_priors(priors, kind, words):
+    best = jaxrig.fit(line, X, Y, START, sigma=0.3, fixed="offset", bounds={"slope": (0, None)})
+    with pytest.raises(kind, match=words):
+        best.sample(priors, key=0)
+
+
+def test_it_takes_one_fit_and_the_options_of_sample():
+    fits = jaxrig.fit_many(line, X, [Y, Y + 1], START, sigma=0.3)
+    with pytest.raises(ValueError, match=r"fits\[i\].sample"):
+        fits.sample(key=0)
+    with pytest.raises(TypeError, match="Did you mean 'draws'"):
+        fits[1].sample(key=0, draw=5)
+    assert fits[1].sample(key=0, chains=2, thin=2).samples["offset"].shape == (2, 500)
