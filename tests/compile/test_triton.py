@@ -104,8 +104,8 @@ def chains_of_nuts():
     with warnings.catch_warnings(action="ignore"):
         found = jaxrig.sample_many(model, XS[:4], key=0, chains=2, warmup=50, draws=1)
     density = Density.of(found._snapshot("extend"), is_forward=False)
-    schedule = Schedule(*np.int32([48, 51, 50]), np.int32([4, 4]))
-    return found._sequel.run.chains, (density, schedule, Sizes(16, 10, is_alone=False))
+    schedule = Schedule(*np.int32([49, 51, 50]), np.int32([3, 3]))
+    return found._sequel.run.chains, (density, schedule, Sizes(2, 3, is_alone=False))
 
 
 def test_nuts_is_one_kernel_that_takes_the_same_steps_as_under_vmap():
@@ -115,7 +115,7 @@ def test_nuts_is_one_kernel_that_takes_the_same_steps_as_under_vmap():
             jaxrig.map(executors._advance, chains, args=args, lowering=name)
             for name in ("triton", "vmap")
         )
-    assert expected[1].stats.num_steps[:, :3].min() > 0
+    assert expected[1].stats.num_steps.min() > 0
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-8, 1e-10), found, expected)
 
 

@@ -29,6 +29,7 @@ _STEEP, _GENTLE, _SHARP, _FAINT = 10.0, 0.3, 100.0, 1e-5
 _GROWTH, _SHRINKAGE = 1.6, 0.3
 _MOST_MOVES, _MOST_PROBES, _MOST_ROUNDS = 1000, 40, 4
 _ORDINARY_DECADES = 4.5  # by which a unit may differ from 1
+_VALUES_SEEN = 1000
 _MOST_CHANGE = 100.0  # of a unit, after one probe
 
 
@@ -50,9 +51,14 @@ class Start(NamedTuple):
 
     @property
     def free_energy(self) -> np.ndarray:
-        """Minus the logarithm of the probability nearby, by which a funnel's neck is no gain."""
+        """Minus the logarithm of the probability nearby, by which a funnel's neck is no gain.
+
+        It is infinite where the point is not finite, or rounding hides how narrow that neck is.
+        """
+        rounding = np.finfo(self.units.dtype).eps ** 0.8 * abs(self.point.position)
+        is_known = is_finite(self.point) & (self.units > rounding).all(axis=1)
         energy = self.point.potential - np.log(self.units).sum(axis=1)
-        return np.asarray(np.where(is_finite(self.point), energy, np.inf))
+        return np.asarray(np.where(is_known, energy, np.inf))
 
 
 @np.errstate(all="ignore")
@@ -83,11 +89,8 @@ def mend_far_units(
     Such units show in the data or in the start. But heavy tails hide a narrow peak from the
     descent, so this also looks for one at 0.
     """
-    (count, size), reals = (
-        start.units.shape,
-        [x for x in data if jnp.issubdtype(jnp.result_type(x), np.floating)],
-    )
-    rows, sizes = np.arange(count), [np.nanmax(abs(np.asarray(x)), initial=0) for x in reals]
+    (count, size), sizes = start.units.shape, list(map(_typical_size, data))
+    rows = np.arange(count)
     near, nearer = (evaluate(rows, start.point.position * x).potential for x in (1e-7, 1e-30))
     if not len(rows := rows[_is_far(sizes) | _is_far(start.units) | (nearer < near - _STEEP)]):
         return
@@ -98,6 +101,14 @@ def mend_far_units(
         is_taken = other.free_energy < start.free_energy[rows] + allowance
         for whole, part in zip(*map(jax.tree.leaves, (start, other)), strict=True):
             whole[rows[is_taken]] = part[is_taken]
+
+
+def _typical_size(x: Array) -> float:
+    """Of an array's first real numbers, or 0 if it has none or lies on several devices."""
+    is_sharded = isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
+    if is_sharded or not (np.size(x) and jnp.issubdtype(jnp.result_type(x), np.floating)):
+        return 0
+    return float(np.median(np.nan_to_num(abs(np.asarray(x).flat[:_VALUES_SEEN]))))
 
 
 def _is_far(sizes: Any) -> Any:
