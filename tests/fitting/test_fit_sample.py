@@ -101,7 +101,7 @@ def test_minimize_samples_any_log_density():
     assert posterior.extend(100).draws == pickle.loads(pickle.dumps(posterior)).draws + 100
 
 
-def test_a_masked_nan_and_a_while_loop_are_differentiated_forwards():
+def test_a_masked_nan_and_a_while_loop_do_not_spoil_the_gradient():
     def looped(p, x):
         return jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, p + 0 * x), (0, x))[1]
 
@@ -109,6 +109,57 @@ def test_a_masked_nan_and_a_while_loop_are_differentiated_forwards():
     masked = jaxrig.fit(lambda p, x: p + 0 * x, y, y, 0.0, sigma=1, mask=np.isfinite(y))
     for best in (masked, jaxrig.fit(looped, np.zeros(2), y[::2], 0.0, sigma=1)):
         assert_follows(drawn(best).samples["p"], scipy.stats.norm(2, 0.5**0.5))
+
+
+def test_empty_bins_in_which_the_mean_underflows_change_nothing():
+    def peak(p, x):
+        return p["height"] * jnp.exp(-0.5 * (x / p["width"]) ** 2)
+
+    x, start = np.linspace(-40, 40, 161), {"height": 20.0, "width": 1.0}
+    counts = np.random.default_rng(0).poisson(peak(start, x))
+    near, whole = (
+        drawn(jaxrig.fit(peak, x[kept], counts[kept], start, likelihood="poisson")).samples["width"]
+        for kept in (abs(x) < 10, slice(None))
+    )
+    assert_follows(whole, scipy.stats.rv_histogram(np.histogram(near, 100), density=False))
+
+
+def test_a_slope_of_zero_times_infinity_is_mended_as_in_the_fit():
+    best = jaxrig.fit(lambda p, x: jnp.sqrt(p * x), [0, 1], [0.0, 20.0], 300, sigma=1)
+    roots = np.sqrt(drawn(best).samples["p"])
+    assert_follows(roots, scipy.stats.norm(20.05, 1))  # flat in p, so with a weight of its root
+
+
+def test_bounds_that_are_very_far_away_cost_no_digits():
+    bounds = {"offset": (-1e30, 1e30), "slope": (-1e20, None)}
+    best = jaxrig.fit(line, X, Y, START, sigma=0.3, bounds=bounds)
+    for name, draws in drawn(best).samples.items():
+        assert_follows(draws, scipy.stats.norm(best.params[name], best.stderr[name]))
+
+
+def test_a_prior_of_an_array_passes_over_its_fixed_elements():
+    best = jaxrig.fit(lambda p, x: p, None, [0.0, 0.0], [-1.0, 1.0], sigma=1, fixed=0)
+    assert_follows(
+        drawn(best, {"p": dist.HalfNormal()}).samples["p[1]"], scipy.stats.halfnorm(0, 0.5**0.5)
+    )
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_many_parameters(is_masked):
+    y, mask = np.r_[np.arange(20.0), np.nan if is_masked else 0], np.arange(21) < 20
+    best = jaxrig.fit(lambda p, x: jnp.append(p, p[0]), None, y, np.zeros(20), sigma=1, mask=mask)
+    assert_follows(best.sample(key=0).samples["p"] - y[:20], scipy.stats.norm())
+
+
+def test_models_that_differ_only_in_their_code_or_captured_numbers_are_told_apart():
+    one, two = jnp.array(1.0), jnp.array(2.0)
+    for model, mean in (
+        (lambda p, x: p * one + two, 2),
+        (lambda p, x: p * two + one, 1.5),
+        (lambda p, x: p * two - one, 2.5),
+    ):
+        draws = jaxrig.fit(model, None, [4.0], 0.0, sigma=0.01).sample(key=0).samples["p"]
+        assert draws.mean() == pytest.approx(mean, abs=0.01)
 
 
 def test_a_joint_fit_and_a_loaded_one(tmp_path):

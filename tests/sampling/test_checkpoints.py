@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import NUTS, init_to_median
+from numpyro.infer import NUTS, init_to_median, init_to_value
 from sampling import narrow_job, whitened_jobs
 
 import jaxrig
@@ -60,6 +60,8 @@ CHANGES = [
     ({"init": {"scale": 2.0}}, "another init"),
     ({"chains": 3}, "number of chains"),
     ({"warmup": 70}, "another warmup"),
+    ({"warmup": 61}, "another warmup"),
+    ({"kernel": functools.partial(NUTS, max_tree_depth=2)}, "options of the kernel"),
     ({"warmup": 50}, "another warmup"),
     ({"kernel": functools.partial(NUTS, target_accept_prob=0.9)}, "options of the kernel"),
     ({"adaptation": "numpyro"}, "adaptation"),
@@ -124,6 +126,13 @@ def test_another_run_is_refused(tmp_path, change, words):
     with pytest.raises(jaxrig.CheckpointError, match=words):
         whitened_jobs.finished(tmp_path, **change)
     assert contents(tmp_path) == before
+
+
+def test_a_strategy_with_other_values_is_refused(tmp_path):
+    for _ in range(2):
+        short_run(checkpoint=tmp_path, init=init_to_value(values={"x": 1.0}))
+    with pytest.raises(jaxrig.CheckpointError, match="another init"):
+        short_run(checkpoint=tmp_path, init=init_to_value(values={"x": 2.0}))
 
 
 def test_a_folder_in_use_is_refused(tmp_path):

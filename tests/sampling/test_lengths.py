@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -106,7 +107,15 @@ def test_leaving_out_a_deterministic_site_still_allows_predictions():
     assert run(draws=50, keep=["mu", "sigma"]).predict(key=0)["y"].shape == (4, 50, 3)
 
 
-def test_draws_too_many_to_store_fit_once_they_are_thinned():
+def test_a_site_that_is_not_kept_is_never_computed():
+    def with_image():
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.deterministic("image", jnp.broadcast_to(x, (10**4, 10**4)))
+
+    assert jaxrig.sample(with_image, key=0, keep="x").samples["x"].shape == (4, 1000)
+
+
+def test_draws_too_many_to_store_are_refused_with_the_mend():
     with pytest.raises(jaxrig.MemoryLimitError, match="thin="):
         run(draws=10**12)
 

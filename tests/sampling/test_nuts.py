@@ -204,6 +204,14 @@ def test_a_site_in_a_scan_and_one_with_moving_bounds():
     assert_mean(np.log(found["walk"][..., 3]) ** 2, 1)
 
 
+def test_a_param_may_draw_its_value_from_a_key():
+    def model():
+        numpyro.sample("x", dist.Normal(numpyro.param("w", jax.random.normal), 0.01))
+
+    x = jaxrig.sample(model, key=0).samples["x"]
+    assert x.std() == pytest.approx(0.01, rel=0.1)
+
+
 def test_a_site_that_nuts_cannot_take_gets_numpyros_error():
     with pytest.raises(RuntimeError, match="enumerate support"):
         jaxrig.sample(lambda: numpyro.sample("n", dist.Poisson(3.0)), key=0)

@@ -45,12 +45,12 @@ class Computation:
         """What its users have worked out from it, for as long as its trace is kept."""
         return {}
 
-    def of_result(self, place: int) -> "Computation":
-        """What computes only the result at this place in the tuple of them."""
-        outvars = key_order.restore(self.results.unflatten(self.jaxpr.outvars), self.order)[place]
+    def part(self, choose: Callable[[PyTree], PyTree]) -> "Computation":
+        """What computes only those of its results that a function picks out."""
+        outvars = choose(key_order.restore(self.results.unflatten(self.jaxpr.outvars), self.order))
         leaves, structure = jax.tree.flatten(outvars)
         jaxpr = self.jaxpr.replace(outvars=leaves, eqns=prune(self.jaxpr.eqns, leaves)[0])
-        live = (whole := self.live) and (lambda *arrays: whole(*arrays)[place])
+        live = (whole := self.live) and (lambda *arrays: choose(whole(*arrays)))
         return Computation(
             jaxpr, Fingerprint([jaxpr], None), structure, key_order.of(outvars), live
         )

@@ -86,10 +86,11 @@ def sample(
         chains: how many chains to run, on any number of devices.
         warmup: the steps in which each chain adapts. They are not kept.
         draws: the steps that each chain takes after that.
-        ess: go on until the least bulk and tail effective sample sizes of the sampled sites reach
-            this, or the chains have taken 32 times `draws`.
+        ess: go on until the least bulk and tail effective sample sizes reach this, or the chains
+            have taken 32 times `draws`. It counts the sampled sites that are stored.
         keep: the names of the sites to store. By default it stores all.
-        thin: store only the last of every so many draws.
+        thin: store only the last of every so many draws, which leaves `draws // thin`. It counts as
+            diverging if any of them did.
         kernel: takes the model and returns a NumPyro kernel.
         adaptation: with "auto", jaxrig runs NUTS itself, and estimates the mass matrix from the
             draws and their gradients, unless the kernel has options for it. "numpyro" runs
@@ -155,10 +156,11 @@ def sample_many(
         chains: how many chains each set gets.
         warmup: the steps in which each chain adapts. They are not kept.
         draws: the steps that each chain takes after that.
-        ess: go on until the least bulk and tail effective sample sizes of the sampled sites reach
-            this, or the chains have taken 32 times `draws`.
+        ess: go on until the least bulk and tail effective sample sizes reach this, or the chains
+            have taken 32 times `draws`. It counts the sampled sites that are stored.
         keep: the names of the sites to store. By default it stores all.
-        thin: store only the last of every so many draws.
+        thin: store only the last of every so many draws, which leaves `draws // thin`. It counts as
+            diverging if any of them did.
         kernel: takes the model and returns a NumPyro kernel.
         adaptation: "auto" for jaxrig's NUTS and warm-up, or "numpyro" for NumPyro's own.
         init: starting values by site, or a NumPyro strategy. A value may have a row for each set,

@@ -15,6 +15,7 @@ from jaxrig._inputs import arrays, labels, trees
 from jaxrig._jaxpr.changes import Pinned
 from jaxrig._jaxpr.reachable import Walk
 from jaxrig._parallel import inputs
+from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 
 Tree = TypeVar("Tree")
@@ -90,13 +91,13 @@ class Static:
 def freeze(name: str, tree: PyTree) -> PyTree:
     """Wrap what is static, and copy arrays to a device once for all segments."""
     leaf = functools.partial(_freeze_leaf, name)
-    return jax.tree.map_with_path(leaf, tree, is_leaf=trees.is_list_of_numbers)
+    return jax.tree.map_with_path(leaf, tree, is_leaf=_is_leaf)
 
 
 def freeze_call(call: Call) -> Call:
     """One walk covers the model and its arguments, since the model names what it reads of them."""
     parts = {name: _in_order(getattr(call, name)) for name in ("model", "args", "kwargs", "data")}
-    leaves, structure = jax.tree.flatten(tuple(parts.values()), trees.is_list_of_numbers)
+    leaves, structure = jax.tree.flatten(tuple(parts.values()), _is_leaf)
     static = [x for x in leaves if _is_static(x)]
     is_function = jax.tree_util.all_leaves([call.model])  # and so is called as it is
     walk = Walk(*static, structure) if is_function else Walk(None, *static, structure)
@@ -135,16 +136,21 @@ def thaw(frozen: Tree) -> Tree:
     return jax.tree.map(lambda x: x.value if is_static(x) else x, frozen, is_leaf=is_static)  # type: ignore[no-any-return]
 
 
+def _is_leaf(node: Any) -> bool:
+    """A frozen function's list of arrays must stay as it is."""
+    return isinstance(node, Frozen) or trees.is_list_of_numbers(node)
+
+
 def _is_static(leaf: Any) -> bool:
     return isinstance(leaf, _WHOLE_NUMBERS) or not (
-        isinstance(leaf, list) or arrays.is_numeric(leaf)
+        isinstance(leaf, list | Frozen) or arrays.is_numeric(leaf)
     )
 
 
 def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
     if _is_static(leaf):
         return Static(leaf)
-    if isinstance(leaf, float | complex):
+    if isinstance(leaf, float | complex | Frozen):
         return leaf
     array = arrays.as_array(leaf, name + jax.tree_util.keystr(path))
     if isinstance(array, jax.Array):

@@ -15,7 +15,9 @@ LEAST_STRIDE = 32
 _SEGMENT_SECONDS = 0.5
 _CHAINS_TIMED = 16  # the seconds are for this many, as `map` can be interrupted between chains
 _MOST_GROWTH = 4
-_PARTS_AT_RISK = 8  # stored checkpoints are cut by this
+_PARTS_AT_RISK = (
+    8  # a fixed segment is this part of the steps so far. Stored checkpoints rely on it
+)
 
 
 class Chain(NamedTuple):
@@ -38,8 +40,8 @@ class Segment(NamedTuple):
     chains: Chain
     """After those steps."""
     stats: dict[str, np.ndarray]
-    samples: Callable[[slice], dict[str, Any]]
-    """The sites' values at some of the steps, which may be computed only now."""
+    samples: Callable[[slice, tuple[str, ...]], dict[str, Any]]
+    """The values of some sites at some of the steps, which may be computed only now."""
 
 
 class Stepper(abc.ABC):

@@ -84,7 +84,7 @@ class NumPyroKernel(Stepper):
             with pace.timing(span), spot_checks.waived(if_=span.start > 0):
                 chains, draws = self._map(name, _advance, chains, len(span))
                 draws = _rows(draws, slice(len(span)))
-            yield Segment(span, chains, draws.stats, functools.partial(_rows, draws.samples))
+            yield Segment(span, chains, draws.stats, functools.partial(_some, draws.samples))
             steps = steps[len(span) :]
 
     def _compile_segment(self, start: traces.Trace, length: int) -> None:
@@ -180,6 +180,10 @@ def _field_of(state: PyTree, field: str) -> list[Array]:
 
 def _rows(draws: PyTree, steps: slice) -> PyTree:
     return jax.tree.map(lambda x: np.asarray(x)[:, steps], draws)
+
+
+def _some(samples: dict[str, PyTree], steps: slice, sites: tuple[str, ...]) -> dict[str, PyTree]:
+    return {site: _rows(samples[site], steps) for site in sites}
 
 
 def _blank_results(trace: traces.Trace, length: int) -> PyTree:

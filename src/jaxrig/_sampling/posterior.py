@@ -108,7 +108,7 @@ class Posterior(reports.Report):
 
     @functools.cached_property
     def warnings(self) -> tuple[str, ...]:
-        """The reasons to doubt the draws, judged on the sampled sites."""
+        """The reasons to doubt the draws, judged on the sampled sites that are stored."""
         facts = (self.chains, self.draws), self._divergences, self._started, self.ok is not None
         return tuple(diagnostics.doubts(self._mixing, *facts))
 

@@ -88,7 +88,10 @@ class Run:
                 f"keep names {site!r}, which is not a sampled or deterministic site."
                 f"{did_you_mean(str(site), samples)} Choose from {', '.join(map(repr, samples))}."
             )
-        return {site: x for site, x in samples.items() if self.keep is None or site in self.keep}
+        kept = {site: x for site, x in samples.items() if self.keep is None or site in self.keep}
+        if self.keep and not any(x.size for x in jax.tree.leaves(kept)):
+            raise ValueError(f"keep={list(self.keep)!r} names no site that has a value. Add one.")
+        return kept
 
     def _store(
         self, segment: Segment, samples: PyTree, stats: PyTree, ok: np.ndarray, first: int
@@ -101,7 +104,7 @@ class Run:
             target = slice(start := numbers[rows[0]] // self.thin, start + len(rows))
             kept = {name: x[:, source] for name, x in segment.stats.items() if name != "diverging"}
             wholes = samples, {name: stats[name] for name in kept}
-            parts = self._kept(segment.samples(source)), kept
+            parts = segment.samples(source, tuple(samples)), kept
             for whole, part in zip(*map(jax.tree.leaves, (wholes, parts)), strict=True):
                 whole[ok, target] = part
         if "diverging" in stats:

@@ -50,6 +50,10 @@ class Objective(NewtonProblem):
         values = self.whole(free, self.start)
         return callbacks.forgiving(self.differentiated)(self.nll, values, self.arguments, basis)
 
+    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        value, gradient, _ = self._derivatives(free, jnp.eye(len(free), dtype=free.dtype))
+        return 2 * value, 2 * gradient
+
     def deviance(self, free: jax.Array) -> jax.Array:
         value: jax.Array = callbacks.forgiving(self.nll)(self.params(free), *self.arguments)
         return 2 * value

@@ -17,6 +17,7 @@ import numpy as np
 from jaxrig._compile import routines
 from jaxrig._compile.runners import TRACED, Caller, Runner
 from jaxrig._fitting.inputs.parameters import ParameterLayout
+from jaxrig._fitting.problems.derivatives import Slopes
 from jaxrig._fitting.solver import restarts
 from jaxrig._fitting.solver.conclusions import Solution, Survey
 from jaxrig._fitting.solver.search import (
@@ -84,6 +85,14 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def deviance(self, free: jax.Array) -> jax.Array:
         """The deviance alone, without derivatives."""
+
+    def shares(self, free: jax.Array) -> jax.Array:
+        """The terms that add up to the deviance: one for each point, if it has points."""
+        return self.deviance(free)
+
+    @abc.abstractmethod
+    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, Slopes]:
+        """`shares`, and their derivatives by each free parameter in turn."""
 
     @property
     @abc.abstractmethod

@@ -135,6 +135,26 @@ class Regression(Problem):
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
         return self.total(self.point_deviances(free, mean))  # type: ignore[no-any-return]
 
+    def shares(self, free: jax.Array) -> jax.Array:
+        mean = callbacks.forgiving(self.model)(self.params(free), self.x)
+        return self._shares_at(free, mean)
+
+    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        mean, slopes = self._linearise(free)
+        along = functools.partial(jax.jvp, self._shares_at, (free, self._off_the_ends(free, mean)))
+        tangents = (
+            jnp.eye(len(free), dtype=free.dtype),
+            self._mended(self._linearise, free, mean, slopes),
+        )
+        return self._shares_at(free, mean), jax.vmap(along)(tangents)[1]
+
+    def _shares_at(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        return self.counted(self.point_deviances(free, mean))  # type: ignore[no-any-return]
+
+    def _off_the_ends(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        """The mean at which to differentiate the deviance."""
+        return mean
+
     def deviances(self, run: Runner, free: Array, is_known: Array) -> PyTree:
         is_joint = self.data_layout.is_joint
         return run(Regression._of_each_set, self, free, is_known) if is_joint else None

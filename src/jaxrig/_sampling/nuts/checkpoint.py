@@ -78,7 +78,7 @@ class Checkpoint:
             "warmup": frozen.settings.warmup,
             "kernel": kernel,
             "arguments": _digest(frozen),
-            "strategy": getattr(getattr(strategy, "func", strategy), "__name__", None),
+            "strategy": strategy and _describe(strategy),
         }
         with self._reading():
             self._earlier = format_1.Folder(
@@ -123,7 +123,7 @@ class Checkpoint:
             now[part.rows] = then
             return now
 
-        return jax.tree.map(merged, computed, part.samples)
+        return jax.tree.map(merged, computed, {site: part.samples[site] for site in computed})
 
     def add(self, part: Part) -> None:
         with options.cluster_call(self._devices), file_errors(self._folder):
@@ -181,8 +181,14 @@ def _files(folder: Path) -> set[range]:
     return {range(int(match[1]), int(match[2])) for match in matches}
 
 
-def _digest(frozen: Sampler) -> str:
-    """Of the model's arrays, `init` and the key, as `map` takes that of its `args`."""
-    leaves = frozen_functions.numeric_leaves(frozen)
+def _describe(strategy: Any) -> str:
+    """Its name, and a digest of the numbers that it was given."""
+    name = getattr(getattr(strategy, "func", strategy), "__name__", "")
+    return f"{name} {_digest(getattr(strategy, 'keywords', None))}"
+
+
+def _digest(tree: PyTree) -> str:
+    """Of its arrays and numbers, as `map` takes that of its `args`."""
+    leaves = frozen_functions.numeric_leaves(tree)
     arrays = (x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype) for x in leaves)
     return digest.join(map(digest.of_array, arrays))

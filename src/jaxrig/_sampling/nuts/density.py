@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer.util import initialize_model, potential_energy
+from numpyro.primitives import Messenger
 
 from jaxrig._compile.program import Program
 from jaxrig._parallel import frozen, traces
@@ -98,13 +99,22 @@ class Density:
         body, consts = self.program.body, self.program.body_consts(self.broadcast_args(data_set))
         return lambda position: jax.core.eval_jaxpr(body, (), position, *consts)  # type: ignore[return-value]
 
-    @property
-    def sites(self) -> Frozen:
-        """Gives only the values of the sampled and the deterministic sites."""
+    def sites(self, names: tuple[str, ...]) -> Frozen:
+        """Takes what `model` does, and computes only the values of these sites."""
         computation = self.model.computation
-        if "sites" not in computation.derived:
-            computation.derived["sites"] = computation.of_result(2)
-        return Frozen(self.model.captured, computation.derived["sites"])
+        if names not in computation.derived:
+            computation.derived[names] = computation.part(
+                lambda found: {k: found[2][k] for k in names}
+            )
+        return Frozen(self.model.captured, computation.derived[names])
+
+
+class _WithDefaultKey(Messenger):  # type: ignore[misc]
+    """Gives `numpyro.prng_key` a fixed key, as NumPyro's NUTS does, for a `param` or a module."""
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] == "prng_key" and message["value"] is None:
+            message["value"] = jax.random.key(0)
 
 
 def _index(data_set: Array | None) -> Array:
@@ -128,7 +138,7 @@ def _evaluate(position: Array, index: Array, given: Call, coordinates: Coordinat
 
 def _plainly(call: Call, values: dict[str, Array]) -> tuple[Array, PyTree]:
     """One run of the model gives both its potential and its sites' values."""
-    recorder = handlers.trace(call.model)
+    recorder = handlers.trace(_WithDefaultKey(call.model))
     energy = potential_energy(recorder, call.args, call.kwargs, values)
     sites = recorder.trace.items()
     return energy, {k: x["value"] for k, x in sites if k in values or x["type"] == "deterministic"}

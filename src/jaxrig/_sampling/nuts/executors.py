@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from jaxrig._compile.llvm.links import Link
 from jaxrig._compile.program import Program
 from jaxrig._config import state as settings
 from jaxrig._hardware import devices as hardware
+from jaxrig._inputs import key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.host import native
@@ -82,6 +83,17 @@ def compiling_ahead(size: int, chains: int, depth: int, devices: Devices) -> Ite
         yield
 
 
+def mapped(fn: Callable[..., PyTree], items: PyTree, *args: Any, devices: Devices) -> Any:
+    """`map`, with NumPy's arrays as its results."""
+    found = parallel.map_pytree(fn, items, args, devices=devices, progress=False)
+    return key_order.map_leaves(np.asarray, found)
+
+
+def local(devices: Devices) -> Devices:
+    """For the search for starts, in which the processes of a cluster may take different turns."""
+    return "local" if options.spans_cluster(devices) else devices
+
+
 def _may_link(chains: int, devices: Devices) -> bool:
     given = options.parse(devices=devices)
     is_elsewhere = given.spans_cluster or any(map(hardware.is_accelerator, given.devices or ()))
@@ -104,9 +116,8 @@ def _callee(program: Program) -> _Callee | None:
         native = NativeProgram(columns.jaxpr, 0)
     except Unsupported:
         return None
-    return _Callee(
-        native, columns, backends.Llvm.estimate_of(native.layouts, native.layouts.along_data, 1)
-    )
+    estimate = backends.Llvm.estimate_of(native.layouts, native.layouts.along_data, 1)
+    return _Callee(native, columns, estimate)
 
 
 class Mapped(Executor):
@@ -118,16 +129,16 @@ class Mapped(Executor):
         self._sizes = Sizes(self.room, depth, is_alone=False)
 
     def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
-        return Point(positions, *self._map(_potential, (positions, sets)))
+        return Point(
+            positions,
+            *mapped(_potential, (positions, sets), self._density, devices=local(self._devices)),
+        )
 
     def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
-        tuning, draws = self._map(_advance, chains, schedule, self._sizes)
+        tuning, draws = mapped(
+            _advance, chains, self._density, schedule, self._sizes, devices=self._devices
+        )
         return tuning, jax.tree.map(lambda x: x[:, : schedule.stop - schedule.first], draws)
-
-    def _map(self, fn: Any, items: PyTree, *args: Any) -> PyTree:
-        given = self._density, *args
-        found = parallel.map_pytree(fn, items, given, devices=self._devices, progress=False)
-        return jax.tree.map(np.asarray, found)
 
 
 def _potential(item: tuple[Array, Array | None], density: Density) -> tuple[Array, Array]:
@@ -195,10 +206,8 @@ class Linked(Executor):
                 events.append((worker, row, started, time.perf_counter()))
 
         is_brief = draws * self._seconds_of_a_draw < _LEAST_SECONDS_FOR_THREADS
-        helpers = [
-            self._pool.submit(work, k)
-            for k in range(1, 1 if is_brief else min(self._threads, count))
-        ]
+        threads = 1 if is_brief else min(self._threads, count)
+        helpers = [self._pool.submit(work, k) for k in range(1, threads)]
         work(0)
         for helper in helpers:
             helper.result()
@@ -210,9 +219,8 @@ class Linked(Executor):
         program = self._density.program
         typed = zip(self._density.broadcast_args(index), program.broadcast_types, strict=True)
         args = [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
-        return self._columns.arranged(
-            native.body_consts(program, hardware.default_devices()[0], args)
-        )
+        consts = native.body_consts(program, hardware.default_devices()[0], args)
+        return self._columns.arranged(consts)
 
     def _link(self, row: int, index: int) -> Link:
         if (row, index) not in self._links:
@@ -234,19 +242,13 @@ def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
             found = calls.call(link, position, width + 1)
             return found[width], found[:width]
 
-        return trajectories.advance(
-            state, schedule, potential, Sizes(_room(width), depth, is_alone=True)
-        )
+        sizes = Sizes(_room(width), depth, is_alone=True)
+        return trajectories.advance(state, schedule, potential, sizes)
 
     x, number, count = np.zeros(width, dtype), np.zeros((), dtype), np.int32(0)
     metric = Metric(x[None], np.zeros((width, rank), dtype), np.zeros((1, rank), dtype))
-    state = State(
-        Point(x, number, x),
-        Tuning(*[number] * 4),
-        metric,
-        np.zeros(2, dtype),
-        np.zeros(2, np.uint32),
-    )
+    reach, seed = np.zeros(2, dtype), np.zeros(2, np.uint32)
+    state = State(Point(x, number, x), Tuning(*[number] * 4), metric, reach, seed)
     schedule = Schedule(count, count, count, np.zeros(2, np.int32))
     with routines.own_settings(), without_collecting():
         jaxpr, results = jax.make_jaxpr(advance, return_shape=True)(state, schedule, Link.BLANK)

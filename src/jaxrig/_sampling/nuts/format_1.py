@@ -19,7 +19,8 @@ from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, Tuning
 
 _START = "start-whitened"
 _SEGMENT = re.compile(r"steps-(\d+)-(\d+)")
-_MOST_STEADY_STEPS = 2  # in which a step size that is being tuned may round to the same number
+_FIRST_END, _LAST_END = 4, 0.55  # of the windows, as format 1 had them
+_MOST_STEADY_STEPS = 2  # in which a step size that is being tuned may round to the same float32
 
 
 def has_begun_in(folder: Path) -> bool:
@@ -70,6 +71,8 @@ class Folder:
         accept_prob, diverging, energy, num_steps, potential, step_size = map(drawn, types)
         position, whitened = drawn(real, size), drawn(real, size)
         self._check_warmup(steps, step_size)
+        if num_steps.max() >= 2 ** max(self._run["kernel"]["depths"]):
+            raise OtherRunError("kernel")
         point = Point(position, potential, _restored(chains.state.metric, whitened))
         stats = Stats(diverging, accept_prob, num_steps.astype(np.int32), step_size, energy)
         return Part(steps, chains, Draw(point, stats), rows, samples)
@@ -91,10 +94,13 @@ class Folder:
         return Chain(number, data_set, State(point, tuning, metric, reach, seed))
 
     def _check_warmup(self, steps: range, step_size: np.ndarray) -> None:
-        """Its length was not stored, but the step size changes until it ends."""
-        changes = np.diff(step_size).any(axis=0)
-        is_warming = np.array(steps[:-1]) < self._run["warmup"]
-        if changes[~is_warming].any() or np.sum(~changes[is_warming]) > _MOST_STEADY_STEPS:
+        """Its length was not stored. But its windows end segments, and the step size then stays."""
+        warmup, changes = self._run["warmup"], np.diff(step_size).any(axis=0)
+        ends = (int(_LAST_END * warmup) >> k for k in range(warmup.bit_length()))
+        is_cut_otherwise = any(end >= _FIRST_END and end in steps[1:] for end in ends)
+        steady = _MOST_STEADY_STEPS * (step_size.dtype == np.float32)
+        is_warming = np.array(steps[:-1]) < warmup
+        if is_cut_otherwise or changes[~is_warming].any() or np.sum(~changes[is_warming]) > steady:
             raise OtherRunError("warmup")
 
 

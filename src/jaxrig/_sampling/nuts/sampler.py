@@ -13,7 +13,6 @@ from numpyro.infer import NUTS, init_to_sample, init_to_uniform
 
 from jaxrig import _peers
 from jaxrig._inputs import key_order
-from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.cluster import division
 from jaxrig._parallel.frozen import Frozen
@@ -95,10 +94,9 @@ class Nuts(Stepper):
         self._frozen, self._options, self._devices = frozen, Options.of(built), devices
         if frozen.init is None and built._init_strategy is not init_to_uniform:
             self._frozen = frozen._replace(init=Static.of(built._init_strategy))
-        depth, shapes = max(self._options.depths), snapshot.unconstrained or ()
-        with executors.compiling_ahead(
-            sum(math.prod(x) for _, x in shapes), chains, depth, devices
-        ):
+        depth = max(self._options.depths)
+        size = sum(math.prod(shape) for _, shape in snapshot.unconstrained or ())
+        with executors.compiling_ahead(size, chains, depth, devices):
             self._density = Density.of(snapshot, is_forward=self._options.is_forward)
             self._executor = executors.choose(self._density, chains, depth, devices)
         self._checkpoint: Checkpoint | None = None
@@ -155,11 +153,15 @@ class Nuts(Stepper):
     def _first_state(self, chains: Chain) -> State:
         density, count = self._density, len(chains.number)
         size, dtype = density.coordinates.size, density.dtype
-        seeds = hashing.seeds(self._frozen.key, *chains.place)
+        seeds, local = (
+            hashing.seeds(self._frozen.key, *chains.place),
+            executors.local(self._devices),
+        )
 
         def propose(rest: Static, rows: np.ndarray, tries: np.ndarray) -> np.ndarray:
             items = _select(chains, rows), tries.astype(np.uint32)
-            return self._map(_proposal, items, self._frozen, rest, density.coordinates)  # type: ignore[no-any-return]
+            args = self._frozen, rest, density.coordinates
+            return np.asarray(executors.mapped(_proposal, items, *args, devices=local))
 
         def evaluate(rows: np.ndarray, positions: np.ndarray) -> Point:
             sets = None if chains.data_set is None else chains.data_set[rows]
@@ -186,11 +188,11 @@ class Nuts(Stepper):
         missing = np.setdiff1d(np.arange(len(chains.number)), part.rows)
         if not len(missing):
             return part
-        rest, order = (
-            self._take(_select(chains, missing), part.steps),
-            np.argsort([*part.rows, *missing]),
+        rest = self._take(_select(chains, missing), part.steps)
+        order = np.argsort([*part.rows, *missing])
+        chains, draws = _select(
+            _join(0, (part.chains, part.draws), (rest.chains, rest.draws)), order
         )
-        chains, draws = _select(_join(0, part[1:3], rest[1:3]), order)
         return part._replace(chains=chains, draws=draws)
 
     def _new(self, chains: Chain, steps: range) -> Part:
@@ -210,20 +212,18 @@ class Nuts(Stepper):
             pieces.append(draws)
         return Part(steps, chains, _join(1, *pieces))
 
-    def _samples(self, part: Part, steps: slice) -> dict[str, PyTree]:
+    def _samples(self, part: Part, steps: slice, sites: tuple[str, ...]) -> dict[str, PyTree]:
         positions = part.draws.point.position[:, steps]
         count, length, size = positions.shape
         sets = np.zeros(count, np.uint32) if part.chains.data_set is None else part.chains.data_set
         items = positions.reshape(-1, size), sets.repeat(length)
-        found = self._map(_sites, items, self._density.sites, self._density.arrays)
+        found = executors.mapped(
+            _sites, items, self._density.sites(sites), self._density.arrays, devices=self._devices
+        )
         found = key_order.map_leaves(lambda x: x.reshape(count, length, *x.shape[1:]), found)
         if self._checkpoint and part.samples is not None:
             found = self._checkpoint.with_stored_samples(found, part, steps)
         return found  # type: ignore[no-any-return]
-
-    def _map(self, fn: Callable[..., PyTree], items: PyTree, *args: Any) -> Any:
-        found = parallel.map_pytree(fn, items, args, devices=self._devices, progress=False)
-        return key_order.map_leaves(np.asarray, found)
 
     def _agreed(self, state: State) -> State:
         """Process 0's result. Machines round differently, and a cluster needs the same bits."""

@@ -35,7 +35,7 @@ _MOST_CHANGE = 100.0  # of a unit, after one probe
 
 def at_random(seeds: np.ndarray, size: int, dtype: np.dtype) -> Propose:
     def propose(rows: np.ndarray, tries: np.ndarray) -> np.ndarray:
-        # Draws are numbered from 0 up.
+        # Negative numbers keep these apart from the chain's draws.
         key = hashing.fold_in((seeds[rows, :1], seeds[rows, 1:]), -1 - tries[:, None])
         return _RADIUS * (2 * hashing.uniform(key, np.arange(size), dtype) - 1)  # type: ignore[no-any-return]
 
@@ -51,9 +51,10 @@ class Start(NamedTuple):
 
     @property
     def free_energy(self) -> np.ndarray:
-        """Minus the logarithm of the probability nearby, by which a funnel's neck is no gain.
+        """Minus the logarithm of the probability near each point: its density times its volume.
 
-        It is infinite where the point is not finite, or rounding hides how narrow that neck is.
+        A funnel's neck has a high density, but little volume. The result is infinite where the
+        point is not finite, or the volume is lost in rounding.
         """
         rounding = np.finfo(self.units.dtype).eps ** 0.8 * abs(self.point.position)
         is_known = is_finite(self.point) & (self.units > rounding).all(axis=1)

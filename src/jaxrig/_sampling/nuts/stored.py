@@ -34,7 +34,7 @@ class Part(NamedTuple):
     """In format 1, the sites' values."""
 
     def cut(self, length: int) -> Self:
-        """With at most so many steps, which reach past the warm-up."""
+        """Only its first steps. They must include all of the warm-up that it holds."""
         if length >= len(self.steps):
             return self
         draws, samples = jax.tree.map(lambda x: x[:, :length], (self.draws, self.samples))

@@ -281,7 +281,7 @@ def _check_parts(tree: _Tree, leaf: tuple[Array, Array]) -> tuple[Array, Array]:
         counts = 2 * length - 1 >= tree.start.least_steps
         return 2 * length, height - 1, has_turned | (counts & _has_turned(place, momentum, *leaf))
 
-    # The count of steps is that number after a leading 1, which stands for the tree before.
+    # `count` is that number plus the subtree's length, whose binary digit must not be read.
     count, carry = tree.num_steps + 1, (np.int32(1), tree.height, np.False_)
     with jax.named_scope(SELDOM_REPEATS):
         _, height, has_turned = lax.while_loop(

@@ -1,0 +1,115 @@
+"""A fit's problem as a NumPyro model."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.distributions import Distribution, ImproperUniform, constraints
+
+from jaxrig._fitting.problems.problem import Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._parallel.inputs import Array
+
+
+class Site(NamedTuple):
+    """Some parameters, by their places in the vector of all."""
+
+    name: str
+    places: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def of(self, vector: Array) -> Array:
+        """Leading axes are kept."""
+        whole = slice(first := self.places[0], first + len(self.places))
+        is_one_piece = self.places == tuple(range(whole.start, whole.stop))
+        found = vector[..., whole if is_one_piece else np.array(self.places)]
+        return found.reshape((*vector.shape[:-1], *self.shape))
+
+
+class Sampled(NamedTuple):
+    """A site, with the sides on which NumPyro's transform keeps it within its bounds."""
+
+    site: Site
+    has_lower: bool
+    has_upper: bool
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["problem", "bounds", "priors"],
+    meta_fields=["sampled", "assembled", "with_priors", "sigma", "uses_slopes"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """Its vectors hold every parameter, fixed or free, and then any estimated sigma.
+
+    Attributes:
+        sampled: all that is free, in the vector's order.
+        assembled: the arrays in `p0` whose elements are sampled one by one.
+        with_priors: what each of the `priors` is for.
+        sigma: the name of its site, if it is estimated.
+        uses_slopes: whether to differentiate the deviance as the fit does, and not in reverse.
+    """
+
+    problem: Problem
+    bounds: tuple[Array, Array]
+    priors: tuple[Distribution, ...]
+    sampled: tuple[Sampled, ...]
+    assembled: tuple[Site, ...]
+    with_priors: tuple[Site, ...]
+    sigma: str | None
+    uses_slopes: bool
+
+    def __call__(self) -> None:
+        drawn = [numpyro.sample(x.site.name, self._flat(x)).ravel() for x in self.sampled]
+        free, sigma = jnp.split(jnp.concatenate(drawn), [len(self.problem.layout.free)])
+        vector = jnp.concatenate([self.problem.whole(free, self.problem.start), sigma])
+        for site in self.assembled:
+            numpyro.deterministic(site.name, site.of(vector))
+        numpyro.factor("log prior", self._log_prior(vector))
+        numpyro.factor("log likelihood", self._log_likelihood(free, sigma))
+
+    def _flat(self, sampled: Sampled) -> Distribution:
+        (site, has_lower, has_upper), support = sampled, constraints.real
+        lower, upper = map(site.of, self.bounds)
+        if has_lower and has_upper:
+            support = constraints.interval(lower, upper)
+        elif has_lower or has_upper:
+            support = constraints.greater_than(lower) if has_lower else constraints.less_than(upper)
+        return ImproperUniform(support, (), site.shape, validate_args=False)
+
+    def _log_prior(self, vector: jax.Array) -> jax.Array:
+        is_free = ~np.isin(np.arange(len(vector)), list(self.problem.layout.fixed))
+        is_inside = (self.bounds[0] <= vector) & (vector <= self.bounds[1])
+        total = jnp.where(jnp.all(is_inside | ~is_free), 0, -np.inf)
+        for site, prior in zip(self.with_priors, self.priors, strict=True):
+            counts = True if prior.event_dim else site.of(is_free)
+            total += jnp.where(counts, prior.log_prob(site.of(vector)), 0).sum()
+        has_own_prior = any(site.name == self.sigma for site in self.with_priors)
+        return total - jnp.log(vector[-1]) if self.sigma and not has_own_prior else total
+
+    def _log_likelihood(self, free: jax.Array, sigma: jax.Array) -> jax.Array:
+        """Of each point, if there are points and they are independent."""
+        problem = self.problem
+        terms = -(_with_slopes(problem, free) if self.uses_slopes else problem.shares(free)) / 2
+        if not isinstance(problem, Regression):
+            return terms
+        if self.sigma:
+            terms = problem.counted(terms / sigma[0] ** 2 - jnp.log(sigma[0]))
+        return terms if problem.likelihood.traits.is_independent else terms.sum()
+
+
+@jax.custom_jvp
+def _with_slopes(problem: Problem, free: jax.Array) -> jax.Array:
+    """`shares`, whose reverse derivative would be spoilt by a masked NaN or an empty bin."""
+    return problem.shares(free)
+
+
+@functools.partial(_with_slopes.defjvp, symbolic_zeros=True)
+def _along_slopes(primals: tuple[Problem, jax.Array], tangents: Any) -> tuple[Array, Array]:
+    shares, slopes = primals[0].shares_and_slopes(primals[1])
+    return shares, jnp.tensordot(tangents[1], jnp.asarray(slopes), 1, precision="highest")
