@@ -52,7 +52,8 @@ def test_many_lengths_need_few_executables(compilations, lowering):
             lambda x: jnp.cos(x * np.ones(900)).sum(), np.zeros(length), lowering=lowering
         )
         np.testing.assert_allclose(found, 900, rtol=1e-14)
-    assert len(compilations) == 1
+    # On a processor with wide registers the shortest job is brief, and gets narrower vectors.
+    assert 1 <= len(compilations) <= (2 if lowering == "lanes" else 1)
 
 
 def in_a_loop(fn):

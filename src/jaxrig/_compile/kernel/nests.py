@@ -11,6 +11,7 @@ from jaxrig._compile.kernel import bounds
 from jaxrig._compile.kernel.arrays import Cells, Shape, Unrolled, by_word, ravel
 from jaxrig._compile.kernel.costs import weight
 from jaxrig._compile.kernel.graph import BUFFERS, Graph, Loop, Node, Unsupported, Write
+from jaxrig._compile.kernel.simplify import AS_LOGIC
 
 _IN_PARALLEL = ("add", "max", "min")
 _MOST_PLAIN_TERMS = {"float32": 128, "float64": 2**14}
@@ -201,7 +202,7 @@ def _running(loop: Loop, op: str, element: Node) -> Node:
     graph, dtype = element.graph, element.dtype
     total = graph.carry(loop, _identity(graph, "max" if op == "logaddexp" else op, dtype))
     if loop.reductions is not None:
-        loop.reductions[total] = op
+        loop.reductions[total] = AS_LOGIC.get(op, op) if dtype.kind == "b" else op
     if op != "add" or (loop.steps or 0) <= _MOST_PLAIN_TERMS.get(dtype.name, math.inf):
         loop.nexts[total] = combine(op, total, element)
         return total

@@ -13,7 +13,7 @@ Node: TypeAlias = Any  # of `graph`, which calls this module
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
-_AS_LOGIC = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+AS_LOGIC = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _NEUTRAL_BOUNDS = {"min": np.inf, "max": -np.inf}
 
 # Where NumPy's result is XLA's. That is enough to resolve every static index.
@@ -32,8 +32,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 def simplify(op: str, operands: tuple[Node, ...], dtype: Any) -> Node | None:
     """A simpler node for an elementwise operation, if there is one."""
     first, last = operands[0], operands[-1]
-    if op in _AS_LOGIC and dtype.kind == "b":
-        return first.then(_AS_LOGIC[op], last)
+    if op in AS_LOGIC and dtype.kind == "b":
+        return first.then(AS_LOGIC[op], last)
     if all(x.op == "constant" for x in operands):
         with np.errstate(all="ignore"):
             if (value := _fold(op, [x.detail for x in operands], dtype)) is not None:
