@@ -21,16 +21,18 @@ _EARLY_STEPS, _EARLY_STEP_SIZES = 200, (0.05, 2.0)
 # Of the rejections that the target allows, this share is given up where the misfit is this large.
 _MOST_CAUTION, _CAUTIOUS_MISFIT = 0.55, 0.1
 _HIGHEST_TARGET = 0.97
+_STRAY_DIVERGENCES = 2  # in a window, which that caution is enough to end
 
 # The longest trajectory on a Gaussian, and the misfit at which that is e times as long.
 _HALF_ORBIT = 0.9 * np.pi, 0.02
-_SHORT_HOP = 0.27 * np.pi, 0.06
+_SHORT_HOP = 0.27 * np.pi, 0.12
 
 # A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
 # than its metric has it. Past the second number of draws, its steps are made shorter too.
-_SLOW_DRAWS, _VERY_SLOW_DRAWS, _WIDE = 3, 5, 1.5
-_LEAST_LENGTHENING, _TIME_TO_CROSS = 1.1, 4
+_SLOW_DRAWS, _VERY_SLOW_DRAWS, _WIDE = 2.5, 5, 1.4
+_LEAST_LENGTHENING, _TIME_TO_CROSS = 0.95, 5
 
+_MOST_WITHOUT_THREADS = 16  # dimensions, for which BLAS starts none and need not be held back
 _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
 
 
@@ -88,7 +90,8 @@ class Warmup:
         def join(old: Array, *parts: Array) -> PyTree:
             return np.concatenate(parts, dtype=old.dtype)
 
-        with np.errstate(all="ignore"), blas.single_threaded(if_=True):
+        is_large = window.positions.shape[2] > _MOST_WITHOUT_THREADS
+        with np.errstate(all="ignore"), blas.single_threaded(if_=is_large):
             return jax.tree.map(join, state, *map(block, range(0, len(window.times), size)))  # type: ignore[no-any-return]
 
 
@@ -147,5 +150,6 @@ def _cautious(
     rejections = (1 - target) * (
         1 - _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
     )
+    divergences = np.where(slowness > 0, divergences, divergences - _STRAY_DIVERGENCES)
     fewer = rejections / np.maximum(1, divergences) / np.maximum(1, slowness / _VERY_SLOW_DRAWS)
     return np.maximum(1 - rejections, np.minimum(1 - fewer, _HIGHEST_TARGET))  # type: ignore[no-any-return]
