@@ -14,7 +14,7 @@ BARS = {
     "65,536 Poisson fits": ("65,536 spectra", {"optimistix": "optimistix", "iminuit": "iminuit"}),
     "one fit of a million points": ("one peak of 10^6", {"curve_fit": "curve_fit"}),
     "one fit of 160 points": ("a warm fit", {"lmfit": "the peers"}),
-    "effective draws": ("geometric mean", {"nutpie": "nutpie, warm"}),
+    "effective draws of a regression": ("kidiq", {"nutpie": "nutpie, warm"}),
     "a first small analysis": ("a whole analysis", {"lmfit, iminuit and SciPy": "the peers"}),
     "a first posterior": ("geometric mean", {"NumPyro": "NumPyro, first call"}),
 }

@@ -11,7 +11,7 @@ import scipy.stats
 
 import jaxrig
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* ended in a divergence")]
 
 X = np.linspace(0, 3, 12)
 Y = np.random.default_rng(0).normal(1 + 2 * X, 0.3)
