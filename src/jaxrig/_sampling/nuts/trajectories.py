@@ -325,9 +325,8 @@ def _has_turned(first: Array, first_momentum: Array, last: Array, last_momentum:
 
 
 def _as_draw(tree: _Tree) -> Draw:
-    accept_prob = tree.acceptance / lax.max(tree.num_steps, np.int32(1)).astype(
-        tree.acceptance.dtype
-    )
+    steps = lax.max(tree.num_steps, np.int32(1))
+    accept_prob = tree.acceptance / steps.astype(tree.acceptance.dtype)
     stats = tree.diverging, accept_prob, tree.num_steps, tree.start.step_size, tree.chosen.energy
     return Draw(tree.chosen.point, Stats(*stats))
 

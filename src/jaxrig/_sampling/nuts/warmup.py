@@ -21,16 +21,19 @@ _EARLY_STEPS, _EARLY_STEP_SIZES = 200, (0.05, 2.0)
 # Of the rejections that the target allows, this share is given up where the misfit is this large.
 _MOST_CAUTION, _CAUTIOUS_MISFIT = 0.55, 0.1
 _HIGHEST_TARGET = 0.97
-_STRAY_DIVERGENCES = 2  # in a window, which that caution is enough to end
+_STRAY_DIVERGENCES = 2  # in a window. So few need no further caution, unless the chain is slow
 
 # The longest trajectory on a Gaussian, and the misfit at which that is e times as long.
 _HALF_ORBIT = 0.9 * np.pi, 0.02
 _SHORT_HOP = 0.27 * np.pi, 0.12
 
 # A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
-# than its metric has it. Past the second number of draws, its steps are made shorter too.
-_SLOW_DRAWS, _VERY_SLOW_DRAWS, _WIDE = 2.5, 5, 1.4
-_LEAST_LENGTHENING, _TIME_TO_CROSS = 0.95, 5
+# than its metric has it.
+_SLOW_DRAWS, _WIDE = 2.5, 1.4
+_VERY_SLOW_DRAWS = 5  # beyond which its trajectories grow further, and its steps shrink
+# Of the window's mean trajectory. Trees end on a power of 2, so this usually doubles them.
+_LEAST_LENGTHENING = 0.95
+_TIME_TO_CROSS = 5  # for each unit of width
 
 _MOST_WITHOUT_THREADS = 16  # dimensions, for which BLAS starts none and need not be held back
 _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
@@ -77,9 +80,8 @@ class Warmup:
 
     def adapted(self, state: State) -> State:
         """After the window that has ended."""
-        window = _Window._make(
-            np.concatenate(x, 1, dtype=float) for x in zip(*self._parts, strict=True)
-        )
+        fields = zip(*self._parts, strict=True)
+        window = _Window._make(np.concatenate(parts, axis=1, dtype=float) for parts in fields)
         done, self._parts = self._ends.pop(0), []
         size = max(1, _BLOCK_VALUES // window.positions[0].size)
 
@@ -98,17 +100,12 @@ class Warmup:
 def _adapted(state: State, window: _Window, done: int, *, is_last: bool) -> State:
     old, (draws, gradients) = Metric._make(x.astype(float) for x in state.metric), window[:2]
     # That of the old metric, which these draws have not shaped. The new one's would flatter it.
-    misfit = metrics.misfit(
-        old.whiten_draws(draws - draws[:, -1:]), old.whiten_gradients(gradients)
-    )
-    mean_misfit = misfit.mean(axis=2, keepdims=True)
-    log_step, target, eps = (
-        state.tuning.average,
-        state.tuning.target,
-        np.finfo(state.reach.dtype).eps,
-    )
-    # What it guesses for a coordinate that has not moved is then in units of that one's step.
+    whitened = old.whiten_draws(draws - draws[:, -1:]), old.whiten_gradients(gradients)
+    mean_misfit = (misfit := metrics.misfit(*whitened)).mean(axis=2, keepdims=True)
+    log_step, target = state.tuning.average, state.tuning.target
+    # The scale that is guessed for a coordinate that has not moved is then relative to its step.
     units = old.widths * np.exp(log_step.clip(max=0))[:, None, None]
+    eps = np.finfo(state.reach.dtype).eps
     metric = metrics.estimate(draws / units, gradients * units, mean_misfit, eps)
     metric = metric._replace(scale=metric.scale * units)
     if done < _EARLY_STEPS:
@@ -147,9 +144,8 @@ def _cautious(
 ) -> np.ndarray:
     """A higher acceptance rate. Where curvature varies, a step that suits its average diverges."""
     root_mean_square = np.mean(misfit**2, axis=(1, 2)) ** 0.5
-    rejections = (1 - target) * (
-        1 - _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
-    )
+    caution = _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
+    rejections = (1 - target) * (1 - caution)
     divergences = np.where(slowness > 0, divergences, divergences - _STRAY_DIVERGENCES)
     fewer = rejections / np.maximum(1, divergences) / np.maximum(1, slowness / _VERY_SLOW_DRAWS)
     return np.maximum(1 - rejections, np.minimum(1 - fewer, _HIGHEST_TARGET))  # type: ignore[no-any-return]
