@@ -30,10 +30,9 @@ _SHORT_HOP = 0.27 * np.pi, 0.12
 # A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
 # than its metric has it.
 _SLOW_DRAWS, _WIDE = 2.5, 1.4
-_VERY_SLOW_DRAWS = 5  # beyond which its trajectories grow further, and its steps shrink
-# Of the window's mean trajectory. Trees end on a power of 2, so this usually doubles them.
-_LEAST_LENGTHENING = 0.95
-_TIME_TO_CROSS = 5  # for each unit of width
+# Its trajectories then last this long for each unit of width beyond the second number, and at least
+# this share of the window's. Trees end on a power of 2, so even that usually doubles their steps.
+_TIME_PER_WIDTH, _WIDTH_CROSSED, _LEAST_SHARE = 4.2, 0.8, 0.95
 
 _MOST_WITHOUT_THREADS = 16  # dimensions, for which BLAS starts none and need not be held back
 _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
@@ -117,15 +116,15 @@ def _adapted(state: State, window: _Window, done: int, *, is_last: bool) -> Stat
     time, unit = _SHORT_HOP if metric.is_dense and not is_last else _HALF_ORBIT
     reach = np.stack([np.zeros(len(draws)), time * np.exp(mean_misfit.ravel() / unit)], axis=1)
     if is_last:
-        slowness, duration = _slowness(window, metric)
-        reach[slowness > 0] = duration[slowness > 0, None]
-        target = _cautious(target, misfit, window.diverging.sum(axis=1), slowness)
+        is_slow, duration = _slow_chains(window, metric)
+        reach[is_slow] = duration[is_slow, None]
+        target = _cautious(target, misfit, window.diverging.sum(axis=1), is_slow)
     tuning = Tuning(log_step, log_step, np.zeros_like(log_step), target)
     return state._replace(tuning=tuning, metric=metric, reach=reach)
 
 
-def _slowness(window: _Window, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
-    """Each slow chain's autocorrelation time in draws, or else 0, and the trajectory that it needs.
+def _slow_chains(window: _Window, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
+    """Which chains mix slowly, and how long their trajectories must be.
 
     No linear map whitens a curved or heavy-tailed posterior, so some coordinates stay wide. The
     others turn first, and end the trajectory, which leaves the wide ones to a random walk.
@@ -133,19 +132,20 @@ def _slowness(window: _Window, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
     variances = window.positions.var(axis=1)
     draws = np.fmax.reduce(4 * variances / np.mean(window.jumps**2, axis=1) - 1, axis=1)
     width = np.fmax.reduce(np.sqrt(variances) / metric.widths[:, 0], axis=1)
-    # A random walk's time falls with the square of its step.
-    lengthening = np.maximum(_LEAST_LENGTHENING, np.sqrt(draws / _VERY_SLOW_DRAWS))
-    duration = np.minimum(lengthening * window.times.mean(axis=1), _TIME_TO_CROSS * width)
-    return np.where((draws > _SLOW_DRAWS) & (width > _WIDE), draws, 0), duration
+    to_cross = _TIME_PER_WIDTH * (width - _WIDTH_CROSSED)
+    duration = np.maximum(to_cross, _LEAST_SHARE * window.times.mean(axis=1))
+    return (draws > _SLOW_DRAWS) & (width > _WIDE), duration
 
 
 def _cautious(
-    target: np.ndarray, misfit: np.ndarray, divergences: np.ndarray, slowness: np.ndarray
+    target: np.ndarray, misfit: np.ndarray, divergences: np.ndarray, is_slow: np.ndarray
 ) -> np.ndarray:
     """A higher acceptance rate. Where curvature varies, a step that suits its average diverges."""
     root_mean_square = np.mean(misfit**2, axis=(1, 2)) ** 0.5
     caution = _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
     rejections = (1 - target) * (1 - caution)
-    divergences = np.where(slowness > 0, divergences, divergences - _STRAY_DIVERGENCES)
-    fewer = rejections / np.maximum(1, divergences) / np.maximum(1, slowness / _VERY_SLOW_DRAWS)
+    # Longer trajectories will diverge more often than the window's did.
+    fewer = rejections / np.maximum(
+        1, np.where(is_slow, 2 * divergences, divergences - _STRAY_DIVERGENCES)
+    )
     return np.maximum(1 - rejections, np.minimum(1 - fewer, _HIGHEST_TARGET))  # type: ignore[no-any-return]
