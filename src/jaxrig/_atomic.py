@@ -31,6 +31,11 @@ def replacing(path: Path, *, draft: Path | None = None, sync: bool = False) -> I
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(path)
+    except ValueError as error:
+        # A zip file that Ctrl-C stops in the middle of a member fails to close, and says only that.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -17,7 +17,7 @@ from sample_speed import least_ess, seconds_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "shared"))
 
-FIRST_SEED = 2000  # the warm-up was tuned on lower ones
+FIRST_SEED = 2000
 
 
 def measure(name, adaptation):

@@ -1,5 +1,11 @@
+import contextlib
 import signal
 import time
+import zipfile
+
+import pytest
+
+from jaxrig import _atomic
 
 SCRIPT = """
     import signal
@@ -43,3 +49,19 @@ def test_a_run_that_is_interrupted_and_then_killed_resumes_to_the_same_draws(fre
     assert np.array_equal(run(checkpoint="run", devices=1), run())
     """
     )
+
+
+def test_ctrl_c_in_the_middle_of_an_archive_stays_an_interrupt(tmp_path):
+    opened = []
+
+    def write():
+        with _atomic.replacing(tmp_path / "a.npz") as file, zipfile.ZipFile(file, "w") as archive:
+            opened.extend([archive, archive.open("member", "w")])
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert not list(tmp_path.iterdir())
+    with contextlib.suppress(ValueError):
+        opened[1].close()
+    opened[0].fp = None  # or it would try to close again when it is collected
