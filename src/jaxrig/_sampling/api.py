@@ -18,6 +18,7 @@ from jaxrig._errors import warn
 from jaxrig._inputs import arrays
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
+from jaxrig._parallel.host import chunks
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
 from jaxrig._results import settings
@@ -47,7 +48,7 @@ class _Sizes(NamedTuple):
     chains: int
     warmup: int
     draws: int
-    """That are stored."""
+    """How many of each chain's draws are stored, after thinning."""
     ess: float | None
     keep: tuple[str, ...] | None
     thin: int
@@ -281,9 +282,7 @@ def _is_own(kernel: Any, adaptation: Adaptation, warmup: int, folder: Path | Non
     """Whether jaxrig's NUTS takes the kernel's place. A folder goes on as it began."""
     is_own = adaptation == "auto" and warmup >= LEAST_STEPS and nuts.suits(kernel)
     if folder and not is_own and nuts_checkpoint.has_begun_in(folder):
-        raise nuts_checkpoint.refusal(
-            folder, "is from a run with another kernel, warmup or adaptation"
-        )
+        raise chunks.refusal(folder, "is from a run with another kernel, warmup or adaptation")
     return is_own and not kernels.has_begun_in(folder)
 
 

@@ -109,7 +109,7 @@ class Body:
         return self._code.apply(node.op, *operands, dtype=node.dtype)
 
     def _call(self, node: Node) -> None:
-        """Of the kernel that a `Link` names, whose vectors are copied in and out."""
+        """Call the kernel that a `Link` names, copying its vectors in and out."""
         code, (link, x) = self._code, (self.buffers[operand] for operand in node.operands)
         places = (code.offset(link.pointer, constant(k, INT32), POINTER) for k in range(5))
         kernel, arrays, clock, given, found = (code.load(place, POINTER) for place in places)

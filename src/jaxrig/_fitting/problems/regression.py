@@ -160,8 +160,7 @@ class Regression(Problem):
         return run(Regression._of_each_set, self, free, is_known) if is_joint else None
 
     def _of_each_set(self, free: jax.Array, is_known: Array) -> PyTree:
-        mean = callbacks.forgiving(self.model)(self.params(free), self.x)
-        pieces = self.data_layout.split(self.counted(self.point_deviances(free, mean)))
+        pieces = self.data_layout.split(self.shares(free))
         return self.data_layout.tree(jnp.where(is_known, x.sum(), jnp.nan) for x in pieces)
 
     def begin(self, start: Array) -> Search:

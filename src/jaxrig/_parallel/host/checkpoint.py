@@ -21,7 +21,7 @@ from jaxrig._jaxpr import callbacks, digest
 from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.host import identity, revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
-from jaxrig._parallel.host.chunks import MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
+from jaxrig._parallel.host.chunks import LOCK, MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
 from jaxrig._parallel.host.locks import FolderLock
 from jaxrig._parallel.host.spot_checks import SpotChecks
 from jaxrig._parallel.inputs import Job
@@ -29,7 +29,6 @@ from jaxrig._parallel.traces import Trace
 
 FORMAT = 1
 
-_LOCK = "jaxrig-checkpoint.lock"
 _SUPERSEDED = "superseded-"
 _PARTIALS = re.compile(rf"{PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
@@ -86,7 +85,7 @@ class Checkpoint(ChunkFiles):
         self._manifest |= {"traced_with": tracer, "digests": self._identity.of_parts()}
         self._manifest["by_value"] = self._identity.by_value()
         self._manifest["variables"] = dict(self._variables)
-        self._lock = FolderLock(folder / _LOCK)
+        self._lock = FolderLock(folder / LOCK)
 
     def __enter__(self) -> Self:
         own = self._manifest
@@ -135,7 +134,7 @@ class Checkpoint(ChunkFiles):
     def _survey(self) -> bool:
         """Whether the folder holds this job already. Raises if it holds anything else."""
         names = self._list()
-        ours = {MANIFEST, _LOCK, *(path.name for path in self._chunks)}
+        ours = {MANIFEST, LOCK, *(path.name for path in self._chunks)}
         ours.update(filter(_PARTIALS.fullmatch, names))
         ours.update(name for name in names if name.startswith(_SUPERSEDED))
         if others := [name for name in names if name not in ours and not _LITTER.fullmatch(name)]:

@@ -21,6 +21,7 @@ from jaxrig._parallel.traces import Trace
 
 MANIFEST = "jaxrig-checkpoint.json"
 PARTIAL = "jaxrig-checkpoint.tmp"
+LOCK = "jaxrig-checkpoint.lock"
 
 _CHUNK = re.compile(r"chunk-(\d+)-(\d+)-[0-9a-f]{8}\.npz")
 _FLUSH_SECONDS = 0.7
@@ -149,11 +150,16 @@ class ChunkFiles:
         with _atomic.replacing(self._folder / name, draft=partial, sync=name == MANIFEST) as file:
             write(file)
 
-    def _refusal(self, fault: str, mend: str = "Delete it to start again, or") -> CheckpointError:
-        return CheckpointError(
-            f"checkpoint={str(self._folder)!r} {fault}, and was left untouched. "
-            f"{mend} name another folder."
-        )
+    def _refusal(self, *words: str) -> CheckpointError:
+        return refusal(self._folder, *words)
+
+
+def refusal(
+    folder: Path, fault: str, mend: str = "Delete it to start again, or"
+) -> CheckpointError:
+    return CheckpointError(
+        f"checkpoint={str(folder)!r} {fault}, and was left untouched. {mend} name another folder."
+    )
 
 
 @contextlib.contextmanager

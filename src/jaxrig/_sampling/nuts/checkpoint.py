@@ -14,11 +14,11 @@ import jax
 import numpy as np
 
 from jaxrig import _peers
-from jaxrig._errors import CheckpointError, LoadError
+from jaxrig._errors import LoadError
 from jaxrig._jaxpr import digest
 from jaxrig._parallel import frozen as frozen_functions
 from jaxrig._parallel import options
-from jaxrig._parallel.host.chunks import file_errors
+from jaxrig._parallel.host.chunks import LOCK, file_errors, refusal
 from jaxrig._parallel.host.locks import FolderLock
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices
@@ -34,7 +34,6 @@ from jaxrig._sampling.nuts.trajectories import Point
 FORMAT = 2
 
 _FILE = re.compile(r"chains-(\d+)-(\d+)\.npz")
-_LOCK = "jaxrig-checkpoint.lock"
 _DRAWS_CHECKED = 16  # of each chain, in each part
 _OTHER_MODEL = "is from another model or data set, with other log densities"
 _DIFFERENCES = {
@@ -46,16 +45,8 @@ _DIFFERENCES = {
 }
 
 
-def has_begun_in(folder: Path | None) -> bool:
-    return folder is not None and bool(_files(folder) or format_1.has_begun_in(folder))
-
-
-def refusal(
-    folder: Path, fault: str, mend: str = "Delete it to start again, or"
-) -> CheckpointError:
-    return CheckpointError(
-        f"checkpoint={str(folder)!r} {fault}, and was left untouched. {mend} name another folder."
-    )
+def has_begun_in(folder: Path) -> bool:
+    return bool(_files(folder) or format_1.has_begun_in(folder))
 
 
 class Checkpoint:
@@ -71,7 +62,7 @@ class Checkpoint:
         devices: Devices,
     ) -> None:
         self._folder, self._density, self._devices = folder, density, devices
-        self._files, self._lock = _files(folder), FolderLock(folder / _LOCK)
+        self._files, self._lock = _files(folder), FolderLock(folder / LOCK)
         strategy = getattr(frozen.init, "value", None)
         self._run = {
             "chains": chains,

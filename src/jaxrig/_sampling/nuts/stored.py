@@ -21,7 +21,7 @@ class OtherRunError(Exception):
 
 
 class Part(NamedTuple):
-    """Some steps of the chains. The names of its fields' fields are part of the stored formats."""
+    """Some steps of the chains. Files store the field names of `chains` and `draws`."""
 
     steps: range
     chains: Chain
@@ -55,7 +55,7 @@ def draws_from(fields: Mapping[str, Any] | None) -> Draw | None:
 
 
 def is_at_potentials(density: Density, executor: Executor, chains: Chain) -> bool:
-    """`has_potentials` of the points at which the chains are."""
+    """Whether the model gives the potential that each chain has at its current point."""
     return has_potentials(
         density, executor, chains, Point._make(x[:, None] for x in chains.state.point)
     )
