@@ -1,5 +1,7 @@
 """Native kernels for one item at a time: how they arrange their data, and call each other."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jaxrig._compile.kernel import calls
 from jaxrig._compile.llvm.columns import ByColumns
 from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._compile.llvm.links import Link
+from jaxrig._compile.program import Program
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +39,34 @@ def test_transposed_tables_recursions_and_scatters_give_xlas_gradient(size):
     found = kernel_of(columns.jaxpr).evaluate(1, [x, *arranged])
     for y, expected in zip(found, fn(x, *consts), strict=True):
         np.testing.assert_allclose(y[0], expected, 1e-11)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [7, 8, 9, 11, 15, 20, 42])
+def test_loops_shorter_than_a_few_vectors_give_numpys_products(size, dtype):
+    random = np.random.default_rng(size)
+    a, x = (random.normal(size=shape).astype(dtype) for shape in ((size, size), size))
+
+    def fn(xp, a, x):
+        return a @ x, xp.cos(x @ a), xp.max(xp.exp(x) * (a @ x)), xp.cumsum(x * x)
+
+    jaxpr = jax.make_jaxpr(functools.partial(fn, jnp))(a, x).jaxpr
+    kernel = kernel_of(jaxpr, is_compact=True)
+    assert bool(kernel.layout.vector_loops) == (size >= 8)
+    for y, expected in zip(kernel.evaluate(1, [a, x]), fn(np, a, x), strict=True):
+        np.testing.assert_allclose(y[0], expected, *[200 * np.finfo(dtype).eps] * 2)
+
+
+def test_a_fixed_column_of_a_table_is_the_only_one_that_its_gradient_changes():
+    random = np.random.default_rng(0)
+    table, group = random.normal(size=(30, 3)), random.integers(-30, 30, 200)
+    fn = jax.grad(lambda table, group: jnp.sin(table[group, 1]).sum())
+    program = Program.from_jaxpr(jax.make_jaxpr(fn)(table, group).jaxpr, 0, 1)
+    kernel = kernel_of(program.body)
+    consts = list(map(np.asarray, program.body_consts([group])))
+    np.testing.assert_allclose(kernel.evaluate(1, [table, *consts])[0][0], fn(table, group))
+    written = [x for x in kernel.program.state if x.scope.writes.get(x)]
+    assert len(written) == 1
 
 
 @pytest.mark.parametrize("size", [1, 5, 24])

@@ -123,8 +123,10 @@ class Program:
 def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
     """Split off the costly work that is the same for all items, as `vmap` would do it once.
 
-    Cheap steps stay in the body, where XLA fuses them and never stores their results.
+    Cheap steps stay in the body, where XLA fuses them and never stores their results. So does the
+    joining of indices, as in `a[group, 0]`, or a kernel would not know that the column is fixed.
     """
+    indices = set(variables([eqn.invars[1] for eqn in jaxpr.eqns if _is_indexing(eqn)]))
     item, broadcast = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
     known, invariant, remaining = set(broadcast), [], []
     for eqn in (part for whole in jaxpr.eqns for part in _hoist_from_loop(whole, known)):
@@ -132,7 +134,8 @@ def _hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
         if is_invariant:
             known.update(eqn.outvars)
             invariant.append(eqn)
-        if not is_invariant or eqn.primitive.name in CHEAP:
+        joins_indices = eqn.primitive.name == "concatenate" and eqn.outvars[0] in indices
+        if not is_invariant or eqn.primitive.name in CHEAP or joins_indices:
             remaining.append(eqn)
     body_eqns, needed = prune(remaining, jaxpr.outvars)
     passed = [var for var in broadcast if var in needed]
@@ -175,6 +178,10 @@ def _hoist_from_loop(eqn: JaxprEqn, known: set[Var]) -> list[JaxprEqn]:
     }
     invars = [*test_consts, *hoisted, *consts, *start]
     return [*eqns, eqn.replace(invars=invars, params=eqn.params | params)]
+
+
+def _is_indexing(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name.startswith(("gather", "scatter"))
 
 
 def _is_pinned(eqn: JaxprEqn) -> bool:

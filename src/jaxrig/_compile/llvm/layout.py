@@ -24,8 +24,9 @@ _BUSY = 10  # independent operations that a core can have under way
 _UNEVEN = 1.3  # how much longer lanes take if their loops differ in length
 _MOST_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # ticks, for which Ctrl-C may have to wait
-_SHORTEST_VECTOR_LOOP = 16
+_SHORTEST_VECTOR_LOOP = 8
 _MOST_WIDE_SUMS = 8
+_HEAVIEST_PRODUCT = 10  # in the weights of one step of its inner loop
 _TICKS_OF_A_COPY = 4  # of one element into a lane or out of it
 _TICKS_OF_A_GATHER = 3  # for each lane
 _TICKS_OF_A_STOP = 150  # to refill lanes: mostly mispredicted branches
@@ -156,9 +157,16 @@ class Layouts:
         return Layout(width, 1, tuple(widths.items()), called=self._called, ticks=ticks)
 
     def _width_along(self, loop: Loop, width: int) -> int:
-        """Narrower for a loop that is short, or whose many sums would not stay in registers."""
+        """Narrower for a loop that is short, or whose many sums would not stay in registers.
+
+        A matrix product waits for each step of its inner sum, so there idle lanes cost nothing.
+        """
         steps, sums = loop.steps or 0, len(self._program.carries(loop))
-        while width > self._per_register and 4 * width > steps:
+        inner = [x for x in self._program.within(loop) if x.scope is not loop]
+        is_product = 0 < sum(map(weight, inner)) <= _HEAVIEST_PRODUCT
+        while width > steps:
+            width //= 2
+        while width > self._per_register and 4 * width > steps and not is_product:
             width //= 2
         while width > 2 * self._per_register and sums > _MOST_WIDE_SUMS:
             width //= 2
@@ -220,7 +228,7 @@ class Layouts:
         return 2 * count / self._per_register
 
     def _best(self, loop: Loop) -> list[Loop]:
-        """The loops of a nest to take in vectors: the outermost with the fewest gathers."""
+        """The loops of a nest to take in vectors: the outermost, unless its gathers cost more."""
         program = self._program
         inner = [x for y in program.steps(loop) if isinstance(y, Loop) for x in self._best(y)]
         if loop.reductions is None or (loop.steps or 0) < _SHORTEST_VECTOR_LOOP:
@@ -229,7 +237,10 @@ class Layouts:
             y.operands[0].length for y in program.after(loop, "stacked")
         ):
             return inner
-        return inner if inner and self._gathers(loop) > sum(map(self._gathers, inner)) else [loop]
+        gathers = self._gathers(loop) - sum(map(self._gathers, inner))
+        left_scalar = set(program.within(loop)).difference(*map(program.within, inner))
+        is_worse = _TICKS_OF_A_GATHER * gathers > sum(map(self._ticks.__getitem__, left_scalar))
+        return inner if inner and is_worse else [loop]
 
     def _gathers(self, loop: Loop) -> float:
         counter = self._program.counter(loop)
