@@ -13,6 +13,8 @@ from numpyro.infer import HMC, MCMC, NUTS, init_to_median
 
 import jaxrig
 from jaxrig._sampling.nuts import metric, sampler
+from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, Tuning
+from jaxrig._sampling.nuts.warmup import Warmup
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
 
@@ -177,10 +179,53 @@ def test_the_kernels_options_hold():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["varying_slopes", "latent_field"])
+@pytest.mark.parametrize("name", ["horseshoe", "varying_slopes", "latent_field"])
 def test_a_hard_posterior_gets_enough_draws(problems, name):
     runs = (jaxrig.sample(*problems.hard_posterior(name), key=key) for key in range(3))
-    assert np.median([found._least_ess for found in runs]) > 400
+    least = [min(x["ess_bulk"].min() for x in found.summary().values()) for found in runs]
+    assert np.median(least) > 400
+
+
+def adapted(draws_of, steps=1000):
+    """Two chains' state after a warm-up on 2 coordinates that is fed with made-up draws."""
+    zeros, log_step = np.zeros((2, 2)), np.full(2, np.log(0.5))
+    tuning = Tuning(log_step, log_step, np.zeros(2), np.full(2, 0.8))
+    point, first = Point(zeros, zeros[0], zeros), metric.first(zeros + 1, zeros)
+    state, warmup, done = State(point, tuning, first, zeros, zeros), Warmup(steps, 0, 10), 0
+    while done < steps:
+        span = range(done, done := done + warmup.steps_to_go(done))
+        x, gradient, diverging = draws_of(span)
+        ones = np.ones(diverging.shape)
+        draws = Draw(Point(x, ones, gradient), Stats(diverging, ones, 7 * ones, ones / 2, ones))
+        state = warmup.after(span, x[:, 0], draws, state) or state
+    return state
+
+
+def test_late_divergences_shrink_only_their_own_chains_step():
+    rng = np.random.default_rng(0)
+
+    def draws_of(span):
+        x = rng.normal(size=(2, len(span), 2))
+        return x, x, np.outer([True, False], np.isin(span, [600, 700, 800, 900]))
+
+    shrunk, kept = np.exp(adapted(draws_of).tuning.average)
+    assert kept == pytest.approx(0.5)
+    assert 0.15 < shrunk < 0.25
+
+
+def test_only_a_slow_chain_takes_its_metric_from_after_the_last_window():
+    rng = np.random.default_rng(0)
+
+    def draws_of(span):
+        x = rng.normal(size=(2, len(span), 2))
+        gradient = x.copy()
+        x[0, :, 0], gradient[0, :, 0] = 9 * np.sin(np.array(span) / 9), 4 * gradient[0, :, 0]
+        scale = 1 if span.start < 550 else 10
+        return x * scale, gradient / scale, np.zeros((2, len(span)), bool)
+
+    state = adapted(draws_of)
+    assert (state.reach[:, 0] > 0).tolist() == [True, False]
+    np.testing.assert_allclose(state.metric.widths[:, 0, 1], [10, 1], rtol=0.1)
 
 
 @pytest.mark.slow

@@ -137,15 +137,15 @@ class Nuts(Stepper):
         return self._density.site_types, stats
 
     def segments(self, chains: Chain, steps: range) -> Iterator[Segment]:
-        warmup = Warmup(self._frozen.settings.warmup, steps.start)
+        warmup = Warmup(self._frozen.settings.warmup, steps.start, self._options.depths[1])
         pace = Pace(len(chains.number), follows_clock=not self._checkpoint and _peers.count == 1)
         room = self._executor.room * (_CALLS_FOR_A_FILE if self._checkpoint else 1)
         while span := steps[: min(pace.stride, room, warmup.steps_to_go(steps.start))]:
             with pace.timing(span):
                 part = self._stored(chains, steps) or self._new(chains, span)
             before, chains, draws = chains.state.point.position, part.chains, part.draws
-            if warmup.takes_in(part.steps, before, draws):
-                chains = chains._replace(state=self._agreed(warmup.adapted(chains.state)))
+            if adapted := warmup.after(part.steps, before, draws, chains.state):
+                chains = chains._replace(state=self._agreed(adapted))
             stats = draws.stats._asdict() | {"potential_energy": draws.point.potential}
             yield Segment(part.steps, chains, stats, functools.partial(self._samples, part))
             steps = steps[len(part.steps) :]

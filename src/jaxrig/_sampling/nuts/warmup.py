@@ -1,6 +1,8 @@
 """Adapts the chains at the end of each window of their warm-up. Each chain adapts alone."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -33,6 +35,14 @@ _SLOW_DRAWS, _WIDE = 2.5, 1.4
 # Its trajectories then last this long for each unit of width beyond the second number, and at least
 # this share of the window's. Trees end on a power of 2, so even that usually doubles their steps.
 _TIME_PER_WIDTH, _WIDTH_CROSSED, _LEAST_SHARE = 4.2, 0.8, 0.95
+# Its extra window ends at this share of the warm-up, if it then has this many steps.
+_EXTRA_END, _LEAST_EXTRA_STEPS = 0.78, 100
+_LEAST_EXTRA_SHARE = 0.8  # of the duration that it had in that window
+_EXTRA_COUNT = 20  # as if the step size had been tuned so often, since it is nearly right already
+
+# Divergences shrink the final step by a power of their number. But a share of it is kept, and the
+# deepest tree must still last for a share of a slow chain's duration.
+_DIVERGENCE_POWER, _LEAST_STEP_KEPT, _LEAST_DURATION_KEPT = 0.4, 0.33, 0.7
 
 _MOST_WITHOUT_THREADS = 16  # dimensions, for which BLAS starts none and need not be held back
 _BLOCK_VALUES = 2**17  # of the windows that are worked on at once
@@ -51,62 +61,88 @@ class _Window(NamedTuple):
 
 
 class Warmup:
-    """A window is the later half of the steps so far, which forgets the way in from the start."""
+    """Collects each window's draws, and adapts the chains at its end.
 
-    def __init__(self, steps: int, done: int) -> None:
-        self._steps, last = steps, int(_LAST_END * steps)
+    A window is the later half of the steps so far, which forgets the way in from the start. Chains
+    that are slow in the last of those get one more, in which their trajectories are long.
+    """
+
+    def __init__(self, steps: int, done: int, depth: int) -> None:
+        self._steps, self._most_leaves = steps, 2**depth - 1
+        self._last_end = last = int(_LAST_END * steps)
         ends = (last >> k for k in reversed(range(last.bit_length())))
-        self._ends = [end for end in ends if end >= _FIRST_END and end > done]
+        self._windows = [range(end // 2, end) for end in ends if end >= _FIRST_END and end > done]
         self._parts: list[_Window] = []
+        self._divergences: Array = 0  # of each chain, since `_last_end`
 
     def steps_to_go(self, done: int) -> int:
         """Until the window ends, or the warm-up does."""
-        stop = self._ends[0] if self._ends else self._steps
+        stop = self._windows[0].stop if self._windows else self._steps
         return stop - done if done < stop else sys.maxsize
 
-    def takes_in(self, steps: range, before: np.ndarray, draws: Draw) -> bool:
-        """Keep some of the draws that followed a position. Returns whether the window ends."""
-        if not self._ends:
-            return False
-        (positions, _, gradients), stats, end = draws.point, draws.stats, self._ends[0]
-        rows = min(metrics.most_rows(positions.shape[2]), end - end // 2)
-        wanted = np.linspace(end // 2, end - 1, rows).round().astype(int)
+    def after(self, steps: range, before: np.ndarray, draws: Draw, state: State) -> State | None:
+        """Take in the draws from the position `before` to `state`. Returns any adapted state."""
+        if self._last_end <= steps.start < self._steps:
+            self._divergences += draws.stats.diverging.sum(axis=1)
+        if self._windows:
+            self._collect(steps, before, draws)
+            if steps.stop >= self._windows[0].stop:
+                return self._end_window(state)
+        elif steps.stop == self._steps and np.any(self._divergences):
+            return _with_smaller_steps(state, self._divergences, self._most_leaves)
+        return None
+
+    def _collect(self, steps: range, before: np.ndarray, draws: Draw) -> None:
+        (positions, _, gradients), stats, span = draws.point, draws.stats, self._windows[0]
+        rows = min(metrics.most_rows(positions.shape[2]), len(span))
+        wanted = np.linspace(span[0], span[-1], rows).round().astype(int)
         places = wanted[(steps.start <= wanted) & (wanted < steps.stop)] - steps.start
         jumps = np.diff(positions, axis=1, prepend=before[:, None])
         kept = positions, gradients, jumps, stats.num_steps * stats.step_size, stats.diverging
         self._parts.append(_Window._make(x[:, places] for x in kept))
-        return steps.stop >= end
 
-    def adapted(self, state: State) -> State:
-        """After the window that has ended."""
+    def _end_window(self, state: State) -> State:
         fields = zip(*self._parts, strict=True)
         window = _Window._make(np.concatenate(parts, axis=1, dtype=float) for parts in fields)
-        done, self._parts = self._ends.pop(0), []
-        size = max(1, _BLOCK_VALUES // window.positions[0].size)
-
-        def block(first: int) -> State:
-            some, own = jax.tree.map(lambda x: x[first : first + size], (state, window))
-            return _adapted(some, own, done, is_last=not self._ends)
-
-        def join(old: Array, *parts: Array) -> PyTree:
-            return np.concatenate(parts, dtype=old.dtype)
-
-        is_large = window.positions.shape[2] > _MOST_WITHOUT_THREADS
-        with np.errstate(all="ignore"), blas.single_threaded(if_=is_large):
-            return jax.tree.map(join, state, *map(block, range(0, len(window.times), size)))  # type: ignore[no-any-return]
+        done, self._parts = self._windows.pop(0).stop, []
+        if done > self._last_end:
+            return _by_blocks(_refined, state, window)
+        adapt = functools.partial(_adapted, done=done, is_last=done == self._last_end)
+        state, extra = _by_blocks(adapt, state, window), range(done, int(_EXTRA_END * self._steps))
+        if _is_slow(state).any() and len(extra) >= _LEAST_EXTRA_STEPS:
+            self._windows.append(extra)
+        return state
 
 
-def _adapted(state: State, window: _Window, done: int, *, is_last: bool) -> State:
+def _by_blocks(adapt: Callable[[State, _Window], State], state: State, window: _Window) -> State:
+    size = max(1, _BLOCK_VALUES // window.positions[0].size)
+
+    def block(first: int) -> State:
+        return adapt(*jax.tree.map(lambda x: x[first : first + size], (state, window)))
+
+    def join(old: Array, *parts: Array) -> PyTree:
+        return np.concatenate(parts, dtype=old.dtype)
+
+    is_large = window.positions.shape[2] > _MOST_WITHOUT_THREADS
+    with np.errstate(all="ignore"), blas.single_threaded(if_=is_large):
+        return jax.tree.map(join, state, *map(block, range(0, len(window.times), size)))  # type: ignore[no-any-return]
+
+
+def _new_metric(state: State, window: _Window) -> tuple[Metric, np.ndarray]:
+    """Also the misfit of the old metric. That of the new one on the same draws is biased low."""
     old, (draws, gradients) = Metric._make(x.astype(float) for x in state.metric), window[:2]
-    # That of the old metric, which these draws have not shaped. The new one's would flatter it.
-    whitened = old.whiten_draws(draws - draws[:, -1:]), old.whiten_gradients(gradients)
-    mean_misfit = (misfit := metrics.misfit(*whitened)).mean(axis=2, keepdims=True)
-    log_step, target = state.tuning.average, state.tuning.target
+    misfit = metrics.misfit(
+        old.whiten_draws(draws - draws[:, -1:]), old.whiten_gradients(gradients)
+    )
     # The scale that is guessed for a coordinate that has not moved is then relative to its step.
-    units = old.widths * np.exp(log_step.clip(max=0))[:, None, None]
-    eps = np.finfo(state.reach.dtype).eps
+    units = old.widths * np.exp(state.tuning.average.clip(max=0))[:, None, None]
+    mean_misfit, eps = misfit.mean(axis=2, keepdims=True), np.finfo(state.reach.dtype).eps
     metric = metrics.estimate(draws / units, gradients * units, mean_misfit, eps)
-    metric = metric._replace(scale=metric.scale * units)
+    return metric._replace(scale=metric.scale * units), misfit
+
+
+def _adapted(state: State, window: _Window, *, done: int, is_last: bool) -> State:
+    (metric, misfit), (_, log_step, _, target) = _new_metric(state, window), state.tuning
     if done < _EARLY_STEPS:
         # The step that made up for a bad metric would hold a good one back.
         log_step = log_step.clip(*np.log(_EARLY_STEP_SIZES))
@@ -114,27 +150,58 @@ def _adapted(state: State, window: _Window, done: int, *, is_last: bool) -> Stat
     # next completes the orbit, and NUTS misses the U-turn again and again. Before the last window a
     # hop will do, since a Gaussian's dense metric is exact however little the draws have moved.
     time, unit = _SHORT_HOP if metric.is_dense and not is_last else _HALF_ORBIT
-    reach = np.stack([np.zeros(len(draws)), time * np.exp(mean_misfit.ravel() / unit)], axis=1)
+    longest = time * np.exp(misfit.mean(axis=(1, 2)) / unit)
+    reach = np.stack([np.zeros(len(longest)), longest], axis=1)
     if is_last:
-        is_slow, duration = _slow_chains(window, metric)
+        is_slow = _mixes_slowly(window, metric)
+        duration = np.maximum(_time_to_cross(window, metric), _LEAST_SHARE * window.times.mean(1))
         reach[is_slow] = duration[is_slow, None]
         target = _cautious(target, misfit, window.diverging.sum(axis=1), is_slow)
     tuning = Tuning(log_step, log_step, np.zeros_like(log_step), target)
     return state._replace(tuning=tuning, metric=metric, reach=reach)
 
 
-def _slow_chains(window: _Window, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
-    """Which chains mix slowly, and how long their trajectories must be.
+def _refined(state: State, window: _Window) -> State:
+    """The slow chains with a new metric. Their old one is fitted to the little that they saw."""
+    metric, (_, log_step, count, target) = _new_metric(state, window)[0], state.tuning
+    duration = np.maximum(_time_to_cross(window, metric), _LEAST_EXTRA_SHARE * state.reach[:, 0])
+    tuning = Tuning(log_step, log_step, np.full_like(count, _EXTRA_COUNT), target)
+    new = state._replace(tuning=tuning, metric=metric, reach=np.stack([duration] * 2, axis=1))
+    return jax.tree.map(lambda x, old: np.where(_is_slow(state), x.T, old.T).T, new, state)  # type: ignore[no-any-return]
+
+
+def _is_slow(state: State) -> np.ndarray:
+    return np.asarray(state.reach[:, 0] > 0)
+
+
+def _mixes_slowly(window: _Window, metric: Metric) -> np.ndarray:
+    """Which chains need longer trajectories than NUTS would give them.
 
     No linear map whitens a curved or heavy-tailed posterior, so some coordinates stay wide. The
     others turn first, and end the trajectory, which leaves the wide ones to a random walk.
     """
-    variances = window.positions.var(axis=1)
-    draws = np.fmax.reduce(4 * variances / np.mean(window.jumps**2, axis=1) - 1, axis=1)
-    width = np.fmax.reduce(np.sqrt(variances) / metric.widths[:, 0], axis=1)
-    to_cross = _TIME_PER_WIDTH * (width - _WIDTH_CROSSED)
-    duration = np.maximum(to_cross, _LEAST_SHARE * window.times.mean(axis=1))
-    return (draws > _SLOW_DRAWS) & (width > _WIDE), duration
+    mean_square_jumps = np.mean(window.jumps**2, axis=1)
+    draws = np.fmax.reduce(4 * window.positions.var(axis=1) / mean_square_jumps - 1, axis=1)
+    return np.asarray((draws > _SLOW_DRAWS) & (_greatest_width(window, metric) > _WIDE))
+
+
+def _greatest_width(window: _Window, metric: Metric) -> np.ndarray:
+    """Of each chain's coordinates, as a multiple of the width that the metric gives it."""
+    return np.asarray(np.fmax.reduce(window.positions.std(axis=1) / metric.widths[:, 0], axis=1))
+
+
+def _time_to_cross(window: _Window, metric: Metric) -> np.ndarray:
+    return np.asarray(_TIME_PER_WIDTH * (_greatest_width(window, metric) - _WIDTH_CROSSED))
+
+
+def _with_smaller_steps(state: State, divergences: np.ndarray, most_leaves: int) -> State:
+    """The acceptance rate hardly shows a divergence that ends a long trajectory, so count them."""
+    log_step = state.tuning.average
+    share_of_tree = state.reach[:, 0] / np.exp(log_step) / most_leaves
+    least = np.clip(_LEAST_DURATION_KEPT * share_of_tree, _LEAST_STEP_KEPT, 1)
+    factor = np.maximum(least, (1 + 2 * divergences) ** -_DIVERGENCE_POWER)
+    average = (log_step + np.log(factor)).astype(log_step.dtype)
+    return state._replace(tuning=state.tuning._replace(average=average))
 
 
 def _cautious(
