@@ -98,7 +98,16 @@ def test_minimize_samples_any_log_density():
     )
     posterior = drawn(best)
     assert_follows(posterior.samples["x"], scipy.stats.gamma(2.5))
-    assert posterior.extend(100).draws == pickle.loads(pickle.dumps(posterior)).draws + 100
+    longer, unpickled = (x.extend(100) for x in (posterior, pickle.loads(pickle.dumps(posterior))))
+    assert longer.draws == posterior.draws + 100
+    np.testing.assert_array_equal(unpickled.samples["x"], longer.samples["x"])
+
+
+@pytest.mark.parametrize("inputs", [(), (X,)])
+def test_predicting_is_refused_with_what_to_do_instead(inputs):
+    posterior = jaxrig.fit(line, X, Y, START, sigma=0.3).sample(key=0)
+    with pytest.raises((TypeError, ValueError), match=r"Fit\.sample.*all your model at"):
+        posterior.predict(*inputs, key=0)
 
 
 def test_a_masked_nan_and_a_while_loop_do_not_spoil_the_gradient():

@@ -130,10 +130,10 @@ def _in_order(tree: Any) -> Any:
 
 
 def thaw(frozen: Tree) -> Tree:
-    def is_static(x: Any) -> bool:
-        return isinstance(x, Static)
+    def is_leaf(x: Any) -> bool:  # a flattened `Frozen` could no longer be pickled
+        return isinstance(x, Static | Frozen)
 
-    return jax.tree.map(lambda x: x.value if is_static(x) else x, frozen, is_leaf=is_static)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: x.value if isinstance(x, Static) else x, frozen, is_leaf=is_leaf)  # type: ignore[no-any-return]
 
 
 def _is_leaf(node: Any) -> bool:

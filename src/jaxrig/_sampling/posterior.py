@@ -511,7 +511,7 @@ class Posterior(reports.Report):
         if not self._model.is_whole:
             raise ValueError(
                 f"{method} needs the model, which this posterior does not have. Open a saved one "
-                "with jaxrig.load(path, model=model)."
+                "with jaxrig.load(path, model=model), or if it is from Fit.sample, sample again."
             )
         if (snapshot := self._model.unchanged()) is None:
             raise _changed_model(method)

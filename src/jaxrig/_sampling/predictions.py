@@ -114,7 +114,7 @@ def _draw_sites(
     if not chosen:
         raise ValueError(
             "The model has no observed site to draw. A factor cannot be drawn from: pass the data "
-            "to numpyro.sample as obs=."
+            "to numpyro.sample as obs=. After Fit.sample, call your model at the draws instead."
         )
     keys = dict(zip(sites, jax.random.split(key, len(sites)), strict=True))
     return {name: _draw(sites[name], keys[name]) for name in chosen}

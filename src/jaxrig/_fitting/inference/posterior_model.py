@@ -64,7 +64,12 @@ class Model:
     sigma: str | None
     uses_slopes: bool
 
-    def __call__(self) -> None:
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if args or kwargs:
+            raise TypeError(
+                "A posterior from Fit.sample takes no new inputs. Call your model at its draws, "
+                "or use Fit.band."
+            )
         drawn = [numpyro.sample(x.site.name, self._flat(x)).ravel() for x in self.sampled]
         free, sigma = jnp.split(jnp.concatenate(drawn), [len(self.problem.layout.free)])
         vector = jnp.concatenate([self.problem.whole(free, self.problem.start), sigma])
