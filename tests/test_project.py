@@ -15,7 +15,7 @@ README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
-    "_atomic _errors _types _versions",
+    "_atomic _collector _errors _types _versions",
     "_jax_internals",
     "_figures _interrupts _tables",
     "_fork _peers _timeline _store _tracebacks",

@@ -26,7 +26,10 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    public = _load(name)
+    from jaxrig._collector import without_collecting
+
+    with without_collecting():
+        public = _load(name)
     if isinstance(public, types.FunctionType):
         from jaxrig import _tracebacks  # not at import, which `typing` would slow
 

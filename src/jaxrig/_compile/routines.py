@@ -19,9 +19,9 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
 from jaxrig import _interrupts, _jax_internals, _versions
+from jaxrig._collector import without_collecting
 from jaxrig._compile import backends, executables, lowering
 from jaxrig._compile.kernel.graph import Unsupported
-from jaxrig._compile.kernel.unroll import without_collecting
 from jaxrig._compile.llvm import rows as native_rows
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram, longest_unrolled
 from jaxrig._config import state

@@ -1,5 +1,6 @@
 """NumPy arrays that XLA can use in place, and copies that a user's later writes cannot reach."""
 
+import ctypes
 import math
 from typing import Any
 
@@ -14,7 +15,14 @@ _ALIGNMENT = 64
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _ALIGNMENT)
+    return np.ndarray(shape, dtype, room, -address_of(room) % _ALIGNMENT)
+
+
+def address_of(array: np.ndarray) -> int:
+    try:  # a quarter of the time of the other way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # it is read-only or empty
+        return int(array.__array_interface__["data"][0])
 
 
 def owner_of(array: Any) -> Any:

@@ -1,11 +1,9 @@
 """The pass itself: it walks a jaxpr, and finds a rule for each equation."""
 
 import collections
-import contextlib
 import functools
-import gc
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxrig import _jax_internals
+from jaxrig._collector import without_collecting
 from jaxrig._compile.kernel import (
     calls,
     formulas,
@@ -81,18 +80,6 @@ def unroll(
             return _unroll(jaxpr, num_item_leaves, _Unroller(native, nests), is_serial)
     finally:
         longest_unrolled.reset(token)
-
-
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """Most of what a compiler makes stays in use, so collecting garbage would be in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _unroll(

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import Jaxpr
 
+from jaxrig._collector import without_collecting
 from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram
-from jaxrig._compile.kernel.unroll import rough_size, unroll, without_collecting
+from jaxrig._compile.kernel.unroll import rough_size, unroll
 from jaxrig._compile.llvm import items, machine, operations
 from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._hardware import host_arrays
+from jaxrig._hardware.host_arrays import address_of
 
 _SIGNATURE = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32
@@ -115,10 +117,3 @@ def longest_unrolled(jaxpr: Jaxpr) -> tuple[int, int]:
     if size > _LARGE and 2 * (smaller := rough_size(jaxpr, _LONGEST_IF_LARGE)) < size:
         return _LONGEST_IF_LARGE, smaller
     return LONGEST_UNROLLED, size
-
-
-def address_of(array: np.ndarray) -> int:
-    try:  # a quarter of the time of the other way
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):  # it is read-only or empty
-        return int(array.__array_interface__["data"][0])

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrig._compile.llvm.launch import STOPPED_CLOCK, NativeKernel, address_of
+from jaxrig._compile.llvm.launch import STOPPED_CLOCK, NativeKernel
+from jaxrig._hardware.host_arrays import address_of
 
 
 class Link:

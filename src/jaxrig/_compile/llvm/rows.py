@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxrig._compile.llvm import machine
-from jaxrig._compile.llvm.launch import STOPPED_CLOCK, NativeKernel, address_of
+from jaxrig._compile.llvm.launch import STOPPED_CLOCK, NativeKernel
+from jaxrig._hardware.host_arrays import address_of
 
 _TEXT = """
 define void @for_rows(ptr %kernel, ptr %clock, i64 %count, ptr %rows, i64 %size, ptr %arrays,

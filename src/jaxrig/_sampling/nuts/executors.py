@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jaxrig import _jax_internals, _timeline
+from jaxrig._collector import without_collecting
 from jaxrig._compile import backends, executables, routines
 from jaxrig._compile.kernel import calls
 from jaxrig._compile.kernel.graph import Unsupported
-from jaxrig._compile.kernel.unroll import without_collecting
 from jaxrig._compile.llvm import rows as native_rows
 from jaxrig._compile.llvm.columns import ByColumns
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
@@ -42,8 +42,8 @@ _SECONDS_FOR_XLAS_LOOP = 1.0  # to compile it
 _SECONDS_OF_XLAS_STEP = 2e-6
 _LEAST_SECONDS_FOR_THREADS = 4e-4
 
-_LEAST_WIDTH, _WIDTH_STEP = 16, 8
-_LEAST_ROOM, _ROOM_VALUES = 16, 2**13
+_WIDTH_STEP = 8
+_LEAST_ROOM, _MOST_ROOM, _ROOM_VALUES = 16, 512, 2**13
 
 
 class Executor(abc.ABC):
@@ -242,11 +242,15 @@ def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
             found = calls.call(link, position, width + 1)
             return found[width], found[:width]
 
+        if rank < width:  # `_padded` has transposed them
+            state = state._replace(
+                metric=state.metric._replace(directions=state.metric.directions.T)
+            )
         sizes = Sizes(_room(width), depth, is_alone=True)
         return trajectories.advance(state, schedule, potential, sizes)
 
     x, number, count = np.zeros(width, dtype), np.zeros((), dtype), np.int32(0)
-    metric = Metric(x[None], np.zeros((width, rank), dtype), np.zeros((1, rank), dtype))
+    metric = Metric(x[None], np.zeros((rank, width), dtype), np.zeros((1, rank), dtype))
     reach, seed = np.zeros(2, dtype), np.zeros(2, np.uint32)
     state = State(Point(x, number, x), Tuning(*[number] * 4), metric, reach, seed)
     schedule = Schedule(count, count, count, np.zeros(2, np.int32))
@@ -257,15 +261,17 @@ def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
 
 def _padded_sizes(size: int) -> tuple[int, int]:
     """Of the loop's vectors, and of its metric's rank."""
-    width = max(_LEAST_WIDTH, -(-size // _WIDTH_STEP) * _WIDTH_STEP)
+    width = -(-size // _WIDTH_STEP) * _WIDTH_STEP
     return width, width if (rank := metrics.rank(size)) == size else rank
 
 
 def _room(width: int) -> int:
-    return max(_LEAST_ROOM, _ROOM_VALUES // max(width, _LEAST_WIDTH))
+    return min(max(_LEAST_ROOM, _ROOM_VALUES // width), _MOST_ROOM)
 
 
 def _padded(state: State, width: int, rank: int) -> State:
+    """As the loop takes it. A low rank has its directions as rows, for vectors to run along."""
+
     def padded(x: np.ndarray, *sizes: int) -> np.ndarray:
         whole = np.zeros((*x.shape[: -len(sizes)], *sizes), x.dtype)
         whole[tuple(map(slice, x.shape))] = x
@@ -276,7 +282,7 @@ def _padded(state: State, width: int, rank: int) -> State:
         point=Point(padded(position, width), potential, padded(gradient, width)),
         metric=Metric(
             padded(metric.scale, width),
-            padded(metric.directions, width, rank),
+            padded(metric.directions.mT if rank < width else metric.directions, rank, width),
             padded(metric.stretch, rank),
         ),
     )
