@@ -1,4 +1,4 @@
-"""Posteriors for the benchmarks of `sample`, on simulated data. Each function returns a model."""
+"""Posteriors for the benchmarks of `sample`, mostly on simulated data. Each function returns a model."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +100,35 @@ def spline():
     return model
 
 
+def centred_schools():
+    """Rubin's eight schools, in the form that has a funnel."""
+    effects = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+    errors = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+    def model():
+        mean, spread = sample("mean", dist.Normal(0, 5)), sample("spread", dist.HalfCauchy(5))
+        true = sample("true", dist.Normal(mean, spread).expand([8]))
+        sample("effects", dist.Normal(true, errors), obs=effects)
+
+    return model
+
+
+def regularised_horseshoe():
+    """30 slopes, of which 4 are not 0, from 80 points."""
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(80, 30))
+    y = rng.normal(design[:, :4] @ [1.5, -1, 0.7, 0.3], 0.7)
+
+    def model():
+        local = sample("local", dist.HalfCauchy().expand([30]))
+        scale = sample("overall", dist.HalfCauchy(0.1)) * local
+        slab = sample("slab", dist.InverseGamma(2.0, 8.0))
+        slopes = sample("unit", dist.Normal().expand([30])) * scale / jnp.sqrt(1 + scale**2 / slab)
+        sample("y", dist.Normal(design @ slopes, sample("noise", dist.HalfNormal())), obs=y)
+
+    return model
+
+
 def gaussian():
     scales = np.random.default_rng(0).lognormal(size=5000)
     return lambda: sample("x", dist.Normal(0, scales))
@@ -118,8 +147,6 @@ def logistic():
     return model
 
 
-HARD = {
-    make.__name__: make
-    for make in (hierarchical, centred, funnel, banana, heavy_tails, two_decays, crossed, spline)
-}
+_HARD = hierarchical, centred, funnel, banana, heavy_tails, two_decays, crossed, spline
+HARD = {make.__name__: make for make in (*_HARD, centred_schools, regularised_horseshoe)}
 LARGE = {make.__name__: make for make in (gaussian, logistic)}

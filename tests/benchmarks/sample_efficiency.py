@@ -17,7 +17,7 @@ from sample_speed import least_ess, seconds_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "shared"))
 
-FIRST_SEED = 2000
+FIRST_SEED = 5000
 
 
 def measure(name, adaptation):
@@ -27,9 +27,9 @@ def measure(name, adaptation):
     import posteriors
     import problems
 
-    args, kwargs, seeds = (), {}, 7
+    args, kwargs, seeds = (), {}, 11
     if name in problems.POSTERIORS:
-        model, kwargs, seeds = problems.posterior(name).model, problems.posterior(name).data, 31
+        model, kwargs, seeds = problems.posterior(name).model, problems.posterior(name).data, 200
     elif name in problems.HARD_POSTERIORS:
         model, args = problems.hard_posterior(name)
     else:

@@ -238,3 +238,14 @@ def test_only_a_slow_chain_has_its_trajectories_lengthened():
     assert straight.stats["num_steps"].mean() < 6
     assert bent.summary()["y"]["ess_bulk"].min() > 2500
     assert bent.samples["y"].mean() == pytest.approx(1.2, abs=0.1)
+
+
+@pytest.mark.slow
+def test_a_funnels_trajectories_end_at_their_u_turns():
+    def funnel():
+        scale = jnp.exp(numpyro.sample("v", dist.Normal(0, 3)) / 2)
+        numpyro.sample("x", dist.Normal(0, scale).expand([9]))
+
+    stats = jaxrig.sample(funnel, key=0, chains=20).stats
+    steps = np.ma.masked_array(stats["num_steps"], stats["diverging"])
+    assert np.mean(steps.std(axis=1) > 0) > 0.8

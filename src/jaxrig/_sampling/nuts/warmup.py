@@ -32,6 +32,7 @@ _SHORT_HOP = 0.27 * np.pi, 0.12
 # A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
 # than its metric has it.
 _SLOW_DRAWS, _WIDE = 2.5, 1.4
+_LEAST_BFMI = 0.3  # at which longer trajectories help
 # Its trajectories then last this long for each unit of width beyond the second number, and at least
 # this share of the window's. Trees end on a power of 2, so even that usually doubles their steps.
 _TIME_PER_WIDTH, _WIDTH_CROSSED, _LEAST_SHARE = 4.2, 0.8, 0.95
@@ -58,6 +59,7 @@ class _Window(NamedTuple):
     times: np.ndarray
     """For which the trajectories were integrated."""
     diverging: np.ndarray
+    energies: np.ndarray
 
 
 class Warmup:
@@ -98,7 +100,8 @@ class Warmup:
         wanted = np.linspace(span[0], span[-1], rows).round().astype(int)
         places = wanted[(steps.start <= wanted) & (wanted < steps.stop)] - steps.start
         jumps = np.diff(positions, axis=1, prepend=before[:, None])
-        kept = positions, gradients, jumps, stats.num_steps * stats.step_size, stats.diverging
+        times = stats.num_steps * stats.step_size
+        kept = positions, gradients, jumps, times, stats.diverging, stats.energy
         self._parts.append(_Window._make(x[:, places] for x in kept))
 
     def _end_window(self, state: State) -> State:
@@ -109,7 +112,7 @@ class Warmup:
             return _by_blocks(_refined, state, window)
         adapt = functools.partial(_adapted, done=done, is_last=done == self._last_end)
         state, extra = _by_blocks(adapt, state, window), range(done, int(_EXTRA_END * self._steps))
-        if _is_slow(state).any() and len(extra) >= _LEAST_EXTRA_STEPS:
+        if _is_lengthened(state).any() and len(extra) >= _LEAST_EXTRA_STEPS:
             self._windows.append(extra)
         return state
 
@@ -155,7 +158,8 @@ def _adapted(state: State, window: _Window, *, done: int, is_last: bool) -> Stat
     if is_last:
         is_slow = _mixes_slowly(window, metric)
         duration = np.maximum(_time_to_cross(window, metric), _LEAST_SHARE * window.times.mean(1))
-        reach[is_slow] = duration[is_slow, None]
+        is_lengthened = is_slow & (_energy_bfmi(window) > _LEAST_BFMI)
+        reach[is_lengthened] = duration[is_lengthened, None]
         target = _cautious(target, misfit, window.diverging.sum(axis=1), is_slow)
     tuning = Tuning(log_step, log_step, np.zeros_like(log_step), target)
     return state._replace(tuning=tuning, metric=metric, reach=reach)
@@ -167,10 +171,11 @@ def _refined(state: State, window: _Window) -> State:
     duration = np.maximum(_time_to_cross(window, metric), _LEAST_EXTRA_SHARE * state.reach[:, 0])
     tuning = Tuning(log_step, log_step, np.full_like(count, _EXTRA_COUNT), target)
     new = state._replace(tuning=tuning, metric=metric, reach=np.stack([duration] * 2, axis=1))
-    return jax.tree.map(lambda x, old: np.where(_is_slow(state), x.T, old.T).T, new, state)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x, old: np.where(_is_lengthened(state), x.T, old.T).T, new, state)  # type: ignore[no-any-return]
 
 
-def _is_slow(state: State) -> np.ndarray:
+def _is_lengthened(state: State) -> np.ndarray:
+    """Whether each chain's trajectories have a fixed, long duration."""
     return np.asarray(state.reach[:, 0] > 0)
 
 
@@ -183,6 +188,16 @@ def _mixes_slowly(window: _Window, metric: Metric) -> np.ndarray:
     mean_square_jumps = np.mean(window.jumps**2, axis=1)
     draws = np.fmax.reduce(4 * window.positions.var(axis=1) / mean_square_jumps - 1, axis=1)
     return np.asarray((draws > _SLOW_DRAWS) & (_greatest_width(window, metric) > _WIDE))
+
+
+def _energy_bfmi(window: _Window) -> np.ndarray:
+    """The Bayesian fraction of missing information of each chain's energy (E-BFMI).
+
+    It is the variance of the energy's change in a draw, which equals the dimension, over that of
+    the energy. Where it is low, as in a funnel, long trajectories gain nothing, as they keep
+    their energy.
+    """
+    return np.asarray(window.positions.shape[2] / window.energies.var(axis=1))
 
 
 def _greatest_width(window: _Window, metric: Metric) -> np.ndarray:
