@@ -193,7 +193,7 @@ def adapted(draws_of, steps=1000):
     point, first = Point(zeros, zeros[0], zeros), metric.first(zeros + 1, zeros)
     state, warmup, done = State(point, tuning, first, zeros, zeros), Warmup(steps, 0, 10), 0
     while done < steps:
-        span = range(done, done := done + warmup.steps_to_go(done))
+        span = range(done, done := done + warmup.steps_to_go(done, state))
         x, gradient, diverging = draws_of(span)
         ones = np.ones(diverging.shape)
         draws = Draw(Point(x, ones, gradient), Stats(diverging, ones, 7 * ones, ones / 2, ones))

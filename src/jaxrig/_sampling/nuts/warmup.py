@@ -32,10 +32,10 @@ _SHORT_HOP = 0.27 * np.pi, 0.12
 # A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
 # than its metric has it.
 _SLOW_DRAWS, _WIDE = 2.5, 1.4
-_LEAST_BFMI = 0.3  # at which longer trajectories help
 # Its trajectories then last this long for each unit of width beyond the second number, and at least
 # this share of the window's. Trees end on a power of 2, so even that usually doubles their steps.
 _TIME_PER_WIDTH, _WIDTH_CROSSED, _LEAST_SHARE = 4.2, 0.8, 0.95
+_LEAST_BFMI = 0.3  # below which they stay as they are
 # Its extra window ends at this share of the warm-up, if it then has this many steps.
 _EXTRA_END, _LEAST_EXTRA_STEPS = 0.78, 100
 _LEAST_EXTRA_SHARE = 0.8  # of the duration that it had in that window
@@ -73,12 +73,17 @@ class Warmup:
         self._steps, self._most_leaves = steps, 2**depth - 1
         self._last_end = last = int(_LAST_END * steps)
         ends = (last >> k for k in reversed(range(last.bit_length())))
-        self._windows = [range(end // 2, end) for end in ends if end >= _FIRST_END and end > done]
+        windows = [range(end // 2, end) for end in ends if end >= _FIRST_END]
+        if len(extra := range(last, int(_EXTRA_END * steps))) >= _LEAST_EXTRA_STEPS:
+            windows.append(extra)
+        self._windows = [window for window in windows if window.stop > done]
         self._parts: list[_Window] = []
         self._divergences: Array = 0  # of each chain, since `_last_end`
 
-    def steps_to_go(self, done: int) -> int:
-        """Until the window ends, or the warm-up does."""
+    def steps_to_go(self, done: int, state: State) -> int:
+        """Until the window ends, or the warm-up does, for chains that are now in this state."""
+        if done == self._last_end and not _is_lengthened(state).any():
+            self._windows = []
         stop = self._windows[0].stop if self._windows else self._steps
         return stop - done if done < stop else sys.maxsize
 
@@ -111,10 +116,7 @@ class Warmup:
         if done > self._last_end:
             return _by_blocks(_refined, state, window)
         adapt = functools.partial(_adapted, done=done, is_last=done == self._last_end)
-        state, extra = _by_blocks(adapt, state, window), range(done, int(_EXTRA_END * self._steps))
-        if _is_lengthened(state).any() and len(extra) >= _LEAST_EXTRA_STEPS:
-            self._windows.append(extra)
-        return state
+        return _by_blocks(adapt, state, window)
 
 
 def _by_blocks(adapt: Callable[[State, _Window], State], state: State, window: _Window) -> State:
@@ -166,7 +168,7 @@ def _adapted(state: State, window: _Window, *, done: int, is_last: bool) -> Stat
 
 
 def _refined(state: State, window: _Window) -> State:
-    """The slow chains with a new metric. Their old one is fitted to the little that they saw."""
+    """A new metric for the lengthened chains, whose old one is fitted to the little they saw."""
     metric, (_, log_step, count, target) = _new_metric(state, window)[0], state.tuning
     duration = np.maximum(_time_to_cross(window, metric), _LEAST_EXTRA_SHARE * state.reach[:, 0])
     tuning = Tuning(log_step, log_step, np.full_like(count, _EXTRA_COUNT), target)
@@ -180,7 +182,7 @@ def _is_lengthened(state: State) -> np.ndarray:
 
 
 def _mixes_slowly(window: _Window, metric: Metric) -> np.ndarray:
-    """Which chains need longer trajectories than NUTS would give them.
+    """Which chains take many draws to cross a coordinate that their metric has too narrow.
 
     No linear map whitens a curved or heavy-tailed posterior, so some coordinates stay wide. The
     others turn first, and end the trajectory, which leaves the wide ones to a random walk.
