@@ -100,6 +100,8 @@ def test_minimize_samples_any_log_density():
     assert_follows(posterior.samples["x"], scipy.stats.gamma(2.5))
     longer, unpickled = (x.extend(100) for x in (posterior, pickle.loads(pickle.dumps(posterior))))
     assert longer.draws == posterior.draws + 100
+    (terms,), x = posterior.log_likelihood().values(), posterior.samples["x"]
+    np.testing.assert_allclose(terms[..., 0], 1.5 * np.log(x) - x)
     np.testing.assert_array_equal(unpickled.samples["x"], longer.samples["x"])
 
 

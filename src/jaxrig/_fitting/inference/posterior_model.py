@@ -76,7 +76,8 @@ class Model:
         for site in self.assembled:
             numpyro.deterministic(site.name, site.of(vector))
         numpyro.factor("log prior", self._log_prior(vector))
-        numpyro.factor("log likelihood", self._log_likelihood(free, sigma))
+        # `Posterior.log_likelihood` tells it from the prior by its having an axis.
+        numpyro.factor("log likelihood", jnp.atleast_1d(self._log_likelihood(free, sigma)))
 
     def _flat(self, sampled: Sampled) -> Distribution:
         (site, has_lower, has_upper), support = sampled, constraints.real
