@@ -165,6 +165,7 @@ def test_a_density_that_has_no_kernel_runs_under_xla(used):
     assert found.samples["x"].var() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.cpu  # on a GPU, XLA computes the sites from the draws
 def test_an_edit_compiles_only_the_density_and_new_lengths_nothing(monkeypatch, compilations):
     jaxrig.sample(stretched_normal, key=0, draws=10)
     texts, load = [], machine.load

@@ -103,6 +103,7 @@ class TestOneCompiledModel:
         assert 0.7 < posterior.stats["accept_prob"].mean() < 1
         assert not np.ptp(posterior.stats["step_size"], axis=1).any()
 
+    @pytest.mark.cpu  # on a GPU, XLA computes the sites for each new number of draws
     def test_new_data_and_sizes_trace_no_kernel_and_compile_nothing(self, compilations):
         jaxrig.sample(location, (Y,), key=0, draws=4)
         compilations.clear()
@@ -111,6 +112,7 @@ class TestOneCompiledModel:
         assert (compilations, traces) == ([], [])
         assert_exact(posterior, Y + 5)
 
+    @pytest.mark.cpu  # naming a GPU moves the chains there, where they round otherwise
     def test_a_chain_depends_on_its_number_and_not_on_the_run(self, tmp_path):
         run = functools.partial(jaxrig.sample, location, (Y,), key=3, draws=50)
         expected = run(chains=5).samples["mu"]
