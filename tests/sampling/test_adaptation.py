@@ -182,8 +182,7 @@ def test_the_kernels_options_hold():
 @pytest.mark.parametrize("name", ["horseshoe", "varying_slopes", "latent_field"])
 def test_a_hard_posterior_gets_enough_draws(problems, name):
     runs = (jaxrig.sample(*problems.hard_posterior(name), key=key) for key in range(3))
-    least = [min(x["ess_bulk"].min() for x in found.summary().values()) for found in runs]
-    assert np.median(least) > 400
+    assert np.median([found._least_ess for found in runs]) > 400
 
 
 def adapted(draws_of, steps=1000):
@@ -236,8 +235,8 @@ def test_only_a_slow_chain_has_its_trajectories_lengthened():
 
     straight, bent = (jaxrig.sample(banana, (bend,), key=0, draws=5000) for bend in (0.0, 1.2))
     assert straight.stats["num_steps"].mean() < 6
-    assert bent.summary()["y"]["ess_bulk"].min() > 2500
-    assert bent.samples["y"].mean() == pytest.approx(1.2, abs=0.1)
+    assert bent.summary()["y"]["ess_bulk"].min() > 4000
+    assert bent.samples["y"].mean() == pytest.approx(1.2, abs=0.06)
 
 
 @pytest.mark.slow
