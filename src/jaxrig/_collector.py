@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Around an import or a compilation, which make many objects and hardly any garbage."""
+    """Pause the garbage collector, as an import or a compilation makes hardly any garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

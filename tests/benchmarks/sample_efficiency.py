@@ -17,7 +17,7 @@ from sample_speed import least_ess, seconds_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "shared"))
 
-FIRST_SEED = 5000
+FIRST_SEED = 5000  # the warm-up was tuned on lower ones
 
 
 def measure(name, adaptation):

@@ -270,7 +270,10 @@ def _room(width: int) -> int:
 
 
 def _padded(state: State, width: int, rank: int) -> State:
-    """As the loop takes it. A low rank has its directions as rows, for vectors to run along."""
+    """Pad the chains' state with zeros, to the sizes of the compiled loop.
+
+    A low-rank metric's directions are transposed, so that vectors run along the longer axis.
+    """
 
     def padded(x: np.ndarray, *sizes: int) -> np.ndarray:
         whole = np.zeros((*x.shape[: -len(sizes)], *sizes), x.dtype)

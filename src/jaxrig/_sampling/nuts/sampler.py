@@ -140,9 +140,8 @@ class Nuts(Stepper):
         warmup = Warmup(self._frozen.settings.warmup, steps.start, self._options.depths[1])
         pace = Pace(len(chains.number), follows_clock=not self._checkpoint and _peers.count == 1)
         room = self._executor.room * (_CALLS_FOR_A_FILE if self._checkpoint else 1)
-        while span := steps[
-            : min(pace.stride, room, warmup.steps_to_go(steps.start, chains.state))
-        ]:
+        while steps:
+            span = steps[: min(pace.stride, room, warmup.steps_to_go(steps.start, chains.state))]
             with pace.timing(span):
                 part = self._stored(chains, steps) or self._new(chains, span)
             before, chains, draws = chains.state.point.position, part.chains, part.draws

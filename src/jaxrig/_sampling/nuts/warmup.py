@@ -81,7 +81,10 @@ class Warmup:
         self._divergences: Array = 0  # of each chain, since `_last_end`
 
     def steps_to_go(self, done: int, state: State) -> int:
-        """Until the window ends, or the warm-up does, for chains that are now in this state."""
+        """The number of steps until the window ends, or the warm-up does.
+
+        It drops the extra window, once that is next, if no chain's trajectories were lengthened.
+        """
         if done == self._last_end and not _is_lengthened(state).any():
             self._windows = []
         stop = self._windows[0].stop if self._windows else self._steps
@@ -134,7 +137,10 @@ def _by_blocks(adapt: Callable[[State, _Window], State], state: State, window: _
 
 
 def _new_metric(state: State, window: _Window) -> tuple[Metric, np.ndarray]:
-    """Also the misfit of the old metric. That of the new one on the same draws is biased low."""
+    """The metric that a window's draws give, and the old metric's misfit on them.
+
+    The new metric's misfit on the same draws would be biased low.
+    """
     old, (draws, gradients) = Metric._make(x.astype(float) for x in state.metric), window[:2]
     misfit = metrics.misfit(
         old.whiten_draws(draws - draws[:, -1:]), old.whiten_gradients(gradients)
@@ -168,7 +174,10 @@ def _adapted(state: State, window: _Window, *, done: int, is_last: bool) -> Stat
 
 
 def _refined(state: State, window: _Window) -> State:
-    """A new metric for the lengthened chains, whose old one is fitted to the little they saw."""
+    """Estimate the metric of each lengthened chain again, from the extra window.
+
+    Its short trajectories covered little of the posterior, so the old metric is overfitted.
+    """
     metric, (_, log_step, count, target) = _new_metric(state, window)[0], state.tuning
     duration = np.maximum(_time_to_cross(window, metric), _LEAST_EXTRA_SHARE * state.reach[:, 0])
     tuning = Tuning(log_step, log_step, np.full_like(count, _EXTRA_COUNT), target)
@@ -203,7 +212,7 @@ def _energy_bfmi(window: _Window) -> np.ndarray:
 
 
 def _greatest_width(window: _Window, metric: Metric) -> np.ndarray:
-    """Of each chain's coordinates, as a multiple of the width that the metric gives it."""
+    """Each chain's largest ratio of a coordinate's standard deviation to the metric's."""
     return np.asarray(np.fmax.reduce(window.positions.std(axis=1) / metric.widths[:, 0], axis=1))
 
 
@@ -212,7 +221,10 @@ def _time_to_cross(window: _Window, metric: Metric) -> np.ndarray:
 
 
 def _with_smaller_steps(state: State, divergences: np.ndarray, most_leaves: int) -> State:
-    """The acceptance rate hardly shows a divergence that ends a long trajectory, so count them."""
+    """Shrink each chain's final step size by its number of divergences since the last window.
+
+    Tuning misses them, as one that ends a long trajectory hardly lowers the acceptance rate.
+    """
     log_step = state.tuning.average
     share_of_tree = state.reach[:, 0] / np.exp(log_step) / most_leaves
     least = np.clip(_LEAST_DURATION_KEPT * share_of_tree, _LEAST_STEP_KEPT, 1)
