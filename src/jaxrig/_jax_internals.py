@@ -172,6 +172,11 @@ def definition(primitive: Any) -> Callable[..., Any] | None:
     return None
 
 
+def dimension_at(dimension: Any, **values: Any) -> Any:
+    """The value of a symbolic dimension, given those of its variables, which may be traced."""
+    return dimension._evaluate(values)
+
+
 def registered_platforms() -> list[str]:
     """Load the installed plugins and name every platform, best first. Starts none."""
     _required("xla_bridge:_discover_and_register_pjrt_plugins")()

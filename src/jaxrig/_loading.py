@@ -52,7 +52,7 @@ def load(
         if kind == "Fit":
             has_root = "covariance_root" in result
             call = result["call"] and saved_fits.Call(result["call"], inputs, has_root)
-            return Fit._made(*saved_fits.restore(result), Loaded(call))
+            return Fit._made(*saved_fits.restore(result), Loaded(call, result.get("p_value")))
         if kind == "Bootstrap":
             return Bootstrap._restored(result)
         posterior = Posterior._restored(result, inputs | arguments)

@@ -45,27 +45,29 @@ def curve_fit(
     nan_policy: str | None = None,
     **kwargs: object,
 ) -> tuple[PyTree, ...]:
-    """Fit as `scipy.optimize.curve_fit` does, but with exact derivatives and jaxrig's solver.
+    """Fit as `scipy.optimize.curve_fit` does, but with jaxrig's solver.
 
-    It always works in float64.
+    It always works in float64. Its derivatives are exact if `f` can be traced.
 
     Args:
-        f: the model `f(x, *params)`, written with `jax.numpy`.
+        f: the model `f(x, *params)`, written with NumPy, JAX or any other library.
         xdata: the independent variable.
-        ydata: the observations.
+        ydata: the observations, or 0 if `f` returns the residuals.
         p0: the start. By default each parameter starts at 1, or inside its bounds.
-        sigma: the standard deviations of `ydata`, or its covariance matrix.
+        sigma: the standard deviations of `ydata`, or its covariance matrix. A point whose
+            deviation is infinite has no weight.
         absolute_sigma: if false, the covariance is scaled by the reduced chi-squared.
         check_finite: is not used, since the data are always checked.
         bounds: `(lower, upper)`, or SciPy's `Bounds`.
-        method: is not used.
+        method: is checked, but all take the same solver.
         jac: is not used.
         full_output: whether to return the further results below.
         nan_policy: "omit" leaves out the points that hold a NaN. Otherwise they are an error.
-        **kwargs: `maxfev` or `max_nfev` limits the steps. SciPy's tolerances are not used.
+        **kwargs: `loss` and `f_scale` make the fit robust, and `maxfev` or `max_nfev` limits the
+            steps. SciPy's tolerances are not used.
 
     Returns:
-        `popt` and `pcov`. With `full_output`, also a dict of `nfev` and `fvec`, a message, and 1.
+        `popt` and `pcov`. With `full_output`, also SciPy's `infodict`, a message, and 1.
 
     Raises:
         RuntimeError: if no minimum is found.
@@ -79,7 +81,8 @@ def curve_fit(
     from jaxrig._fitting.curve_fit import solve  # it imports JAX, which the helpers must not
 
     _fork.refuse_if_forked()
-    *found, report = solve(f, xdata, ydata, p0, sigma, absolute_sigma, bounds, nan_policy, kwargs)
+    given = p0, sigma, absolute_sigma, bounds, method, nan_policy, kwargs
+    *found, report = solve(f, xdata, ydata, *given)
     return (*found, *report()) if full_output else tuple(found)
 
 

@@ -65,3 +65,60 @@ def test_it_fails_as_scipy_does():
         curve_fit(lambda t, *p: p[0] * t, T, Y)
     with pytest.raises(ValueError, match="robust"):
         curve_fit(decay, T, Y, loss="huber")
+
+
+OUTLYING = np.random.default_rng(3).standard_t(2, 40) * 0.05 + 3 * np.exp(
+    -np.linspace(0, 5, 40) / 2
+)
+
+
+def _square_root_loss(z):
+    return np.array([2 * (np.sqrt(1 + z) - 1), (1 + z) ** -0.5, -0.5 * (1 + z) ** -1.5])
+
+
+@pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan", _square_root_loss])
+@pytest.mark.parametrize("sigma", [None, np.linspace(1, 2, 40), np.eye(40) + 0.2])
+@pytest.mark.parametrize("convert", [lambda b: b, float], ids=["traced", "black box"])
+def test_a_robust_loss(loss, sigma, convert):
+    given = lambda t, a, b: a * np.exp(-t / convert(b)), np.linspace(0, 5, 40), OUTLYING, [2.8, 2.1]
+    options = {"loss": loss, "f_scale": 0.1, "sigma": sigma, "method": "trf"}
+    tight = {"ftol": 1e-14, "xtol": 1e-14, "gtol": 1e-14, "jac": "3-point"}
+    found, expected = curve_fit(*given, **options), optimize.curve_fit(*given, **options, **tight)
+    assert_allclose(found[0], expected[0], rtol=1e-5)
+    assert_allclose(found[1], expected[1], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"absolute_sigma": True}, {"loss": "huber", "method": "trf"}]
+)
+def test_an_infinite_sigma_gives_a_point_no_weight(options):
+    t = np.linspace(0, 5, 40)
+    given = lambda t, a, b: a * np.exp(-t / b), t, OUTLYING, [3, 2], np.where(t > 4, np.inf, 0.1)
+    found, expected = (
+        fit(*given, **options, full_output=True) for fit in (curve_fit, optimize.curve_fit)
+    )
+    assert_allclose(found[0], expected[0], rtol=1e-5)
+    assert_allclose(found[1], expected[1], rtol=1e-3)
+    assert_allclose(found[2]["fvec"], expected[2]["fvec"], atol=1e-4)
+
+
+def test_the_factorisation_in_the_full_output_gives_the_covariance():
+    given = lambda t, a, b: a + 9 * b * t, np.linspace(0, 5, 40), OUTLYING
+    _, covariance, found, *_ = curve_fit(*given, absolute_sigma=True, full_output=True)
+    root = np.triu(found["fjac"].T[:2]) @ np.eye(2)[found["ipvt"] - 1]
+    assert_allclose(np.linalg.inv(root.T @ root), covariance)
+
+
+@pytest.mark.parametrize(
+    ("f", "column"),
+    [
+        (lambda x, a, b: a * np.exp(-x / b), "t"),
+        (lambda x, a, b: a * np.exp(-x / b / x.std()), "t"),
+        (lambda x, a, b: a * np.exp(-x.values / b), "t"),
+        (lambda x, a, b: a * np.exp(-x.t / b) + (x["name"] == "a"), ["t", "name"]),
+    ],
+)
+def test_pandas_means_what_it_does_in_scipy(f, column):
+    table = pd.DataFrame({"t": np.linspace(0, 5, 40), "name": ["a", "b"] * 20})
+    found, expected = (fit(f, table[column], OUTLYING) for fit in (curve_fit, optimize.curve_fit))
+    assert_allclose(found[0], expected[0], rtol=1e-4)

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.ode import odeint
 from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
-from scipy import optimize, sparse, stats
+from scipy import optimize, sparse
 
 import jaxrig
 from jaxrig import FitStatus
@@ -211,14 +211,12 @@ def test_a_sparse_matrix_as_x(form):
 @pytest.mark.parametrize(
     ("model", "advice"),
     [
-        (lambda p, t: np.exp(-p[0] * t), r"test_models.py:\d+ .* jnp.exp for np.exp"),
-        (lambda p, t: stats.norm.pdf(t, p[0]), r"test_models.py:\d+ .* jax.scipy"),
-        (lambda p, t: t if p[0] > 0 else -t, "jnp.where"),
+        (lambda p, t: t.at[0].set(0) if p[0] > 0 else t, r"test_models.py:\d+ .* jnp.where"),
         (lambda t, a, b: a * t + b, r"lambda p, x: f\(x, \*p\)"),
         (lambda t, *p: p[0] * t + p[1], r"lambda p, x: f\(x, \*p\)"),
     ],
 )
-def test_a_model_that_jax_cannot_call_is_told_what_to_change(model, advice):
+def test_a_model_that_cannot_be_called_is_told_what_to_change(model, advice):
     with pytest.raises(TypeError, match=advice):
         jaxrig.fit(model, T, NOISE, [1, 1])
 

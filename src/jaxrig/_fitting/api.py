@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, Unpack
 
 import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._fitting import cautions, solve
+from jaxrig._fitting import cautions, multistart, solve
+from jaxrig._fitting.display import captions
+from jaxrig._fitting.inference import sandwich
 from jaxrig._fitting.inputs import spec
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.inputs.spec import FitSpec, Model, PerSet, StartPerSet
+from jaxrig._fitting.inputs.table import Table
 from jaxrig._fitting.likelihoods.custom import Distribution
 from jaxrig._fitting.likelihoods.families import Name
 from jaxrig._fitting.likelihoods.public import Likelihood
-from jaxrig._fitting.options import MapOptions, check_options, for_later
+from jaxrig._fitting.options import MapOptions, check_options
 from jaxrig._fitting.problems import bad_starts, overruns
 from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.objective import Objective
+from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import edits, trees
+from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._types import ArrayLike, BoundsLike, Names
 
 LikelihoodLike: TypeAlias = Name | Likelihood | Distribution
 LikelihoodByName: TypeAlias = Mapping[Any, LikelihoodLike]
+Errors: TypeAlias = Literal["model", "sandwich"]
 
 MAX_STEPS = 2000
 
@@ -44,6 +51,8 @@ def fit(
     bounds: BoundsLike = None,
     fixed: Names = (),
     max_steps: int = MAX_STEPS,
+    starts: int | None = None,
+    errors: Errors = "model",
 ) -> Fit:
     """Fit `model(params, x)` to the observations `y`, by maximum likelihood.
 
@@ -51,8 +60,9 @@ def fit(
     `JaxrigWarning`, and says why in its `status` and `message`.
 
     Args:
-        model: gives the expected value of each `y`. Write it with `jax.numpy`. It sees its
-            globals as they are now, and the result keeps it as it was then.
+        model: gives the expected value of each `y`. Write it with NumPy or `jax.numpy`. One that
+            cannot be traced is a black box, and gets finite differences. It sees its globals as
+            they are now, and the result keeps it as it was then.
         x: the model's second argument, as an array or any pytree. It need not line up with `y`.
         y: the observations, real or complex. The masked points of a masked array do not count.
             For a joint fit it is a dict of data sets. Then the model returns a dict with the same
@@ -69,6 +79,9 @@ def fit(
             limit.
         fixed: the names or indices of the parameters that stay at `p0`.
         max_steps: the most steps that the solver may try.
+        starts: a number of further starting points, spread over the bounds, or where there are none
+            within a factor of 10 of `p0`. The lowest minimum wins.
+        errors: "sandwich" gives Huber-White errors, for weighted or overdispersed data.
 
     Returns:
         A `Fit`, with the parameters, their errors, and methods for intervals, bands and plots.
@@ -84,7 +97,9 @@ def fit(
         True 2.00 +- 0.06
     """
     data = {"x": x, "y": y, "likelihood": likelihood, "sigma": sigma, "mask": mask}
-    return _solve(spec.fit(model, **data, p0=p0, bounds=bounds, fixed=fixed, max_steps=max_steps))
+    start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
+    method = _Method.of(starts, errors, x, y)
+    return _solve(spec.fit(model, **data, **start), method)
 
 
 def fit_many(
@@ -93,6 +108,7 @@ def fit_many(
     ys: ArrayLike,
     p0: PyTree,
     *,
+    groups: ArrayLike | None = None,
     per_set: Collection[PerSet] | PerSet = (),
     set_axes: int = 1,
     dim: Hashable | Sequence[Hashable] = None,
@@ -102,6 +118,8 @@ def fit_many(
     bounds: BoundsLike = None,
     fixed: Names = (),
     max_steps: int = MAX_STEPS,
+    starts: int | None = None,
+    errors: Errors = "model",
     **options: Unpack[MapOptions],
 ) -> Fit:
     """Fit one model to each of many data sets, in parallel.
@@ -115,6 +133,9 @@ def fit_many(
         ys: the data sets, one in each row. An array of h5py, zarr, dask or xarray is read a slice
             at a time.
         p0: the starting parameters, as a dict, an array or an Equinox module.
+        groups: for a long table, the label of each row, or a table of such columns. `ys` is then
+            one column, as are the arrays in `x`, `sigma` and `mask`. Each label gets a fit, in
+            sorted order, and the model sees only its rows.
         per_set: the arguments that differ from set to set, and so have leading axes like `ys`:
             any of "x", "p0", "sigma", "mask", "bounds" and "likelihood".
         set_axes: how many leading axes count the sets, such as 2 for a (row, column, time) cube.
@@ -126,22 +147,41 @@ def fit_many(
             limit.
         fixed: the names or indices of the parameters that stay at `p0`.
         max_steps: the most steps that the solver may try.
+        starts: a number of further starting points, spread over the bounds, or where there are none
+            within a factor of 10 of `p0`. The lowest minimum wins.
+        errors: "sandwich" gives Huber-White errors, for weighted or overdispersed data.
         **options: those of `jaxrig.map`, such as `progress`, `checkpoint` and `max_memory`.
 
     Returns:
-        A `Fit` in which every field has the leading axes of the sets. `fits[i]` is one fit.
+        A `Fit` in which every field has the leading axes of the sets. `fits[i]` is one fit, as
+            is `fits.loc[label]`.
 
     Examples:
         >>> counts = [[4, 5, 6], [0, 1, 2]]
         >>> fits = jaxrig.fit_many(lambda rate, x: rate, None, counts, 3, likelihood="poisson")
         >>> fits.params.round(6).tolist()
         [5.0, 1.0]
+        >>> wells = ["B", "A", "B", "A", "A"]
+        >>> fits = jaxrig.fit_many(lambda p, x: p, None, [4.0, 1, 6, 2, 3], 0, groups=wells)
+        >>> print(f"{fits.loc['B'].params:.1f}")
+        5.0
     """
     check_options(options)
-    axes = SetAxes.of(ys := trees.with_columns(ys, "ys"), set_axes, dim, "ys")
+    method = _Method.of(starts, errors, x, ys)
     data = {"x": x, "ys": ys, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    return _solve_many(spec.fit_many(model, axes, per_set=per_set, **data, **start), axes, options)
+    if groups is None:
+        data["ys"] = trees.with_columns(ys, "ys")
+        axes = SetAxes.of(data["ys"], set_axes, dim, "ys")
+        sets = spec.fit_many(model, axes, per_set=per_set, **data, **start)
+        return _solve_many(sets, axes, options, method)
+    if set_axes != 1 or dim is not None:
+        raise TypeError("groups says which points each fit has, so leave set_axes and dim out.")
+    parallel.refuse_under_transformations("fit_many with groups")
+    table, labels = Table.read(groups, spec.names_in_per_set(per_set, PerSet), **data, **start)
+    posed = Groups.of(model, table, spec.units_and_columns(x), options)
+    estimate = method.estimates(posed)
+    return method.result(estimate, posed.with_options(), SetAxes(posed.shape, labels))
 
 
 def minimize(
@@ -152,17 +192,20 @@ def minimize(
     bounds: BoundsLike = None,
     fixed: Names = (),
     max_steps: int = MAX_STEPS,
+    starts: int | None = None,
 ) -> Fit:
     """Minimise a negative log-likelihood of your own.
 
     Args:
-        nll: `nll(params, *args)` gives one number. Write it with `jax.numpy`.
+        nll: `nll(params, *args)` gives one number. It may use NumPy, JAX or any other library.
         p0: the starting values, as a dict, an array or an Equinox module. Results keep its form.
         args: further arguments, such as the data. Their numbers and arrays are traced.
         bounds: `{name: (low, high)}` for some parameters, or `(lower, upper)` for all. `None` is no
             limit.
         fixed: the names or indices of the parameters that stay at `p0`.
         max_steps: the most steps that the solver may try.
+        starts: a number of further starting points, spread over the bounds, or where there are none
+            within a factor of 10 of `p0`. The lowest minimum wins.
 
     Returns:
         A `Fit`. Its covariance is the inverse Hessian of `nll`, and its deviance is twice `nll`.
@@ -174,7 +217,7 @@ def minimize(
         3.000 +- 1.500
     """
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    return _solve(spec.minimize(nll, args=args, **start))
+    return _solve(spec.minimize(nll, args=args, **start), _Method.of(starts))
 
 
 def minimize_many(
@@ -189,6 +232,7 @@ def minimize_many(
     bounds: BoundsLike = None,
     fixed: Names = (),
     max_steps: int = MAX_STEPS,
+    starts: int | None = None,
     **options: Unpack[MapOptions],
 ) -> Fit:
     """Minimise a negative log-likelihood for each of many data sets, in parallel.
@@ -205,6 +249,8 @@ def minimize_many(
             limit.
         fixed: the names or indices of the parameters that stay at `p0`.
         max_steps: the most steps that the solver may try.
+        starts: a number of further starting points, spread over the bounds, or where there are none
+            within a factor of 10 of `p0`. The lowest minimum wins.
         **options: those of `jaxrig.map`, such as `progress`, `checkpoint` and `max_memory`.
 
     Returns:
@@ -222,31 +268,62 @@ def minimize_many(
     )
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     sets = spec.minimize_many(nll, axes, data=data, args=args, per_set=per_set, **start)
-    return _solve_many(sets, axes, options)
+    return _solve_many(sets, axes, options, _Method.of(starts))
+
+
+class _Method(NamedTuple):
+    """What a call asks for beyond a plain fit, as the fields of `About`."""
+
+    starts: int = 0
+    errors: Errors = "model"
+    captions: tuple[str | None, str | None] = None, None
+
+    @classmethod
+    def of(cls, starts: Any, errors: Errors = "model", x: Any = None, y: Any = None) -> Self:
+        check_choice("errors", errors, Errors)
+        count = 0 if starts is None else as_count("starts", starts, least=0)
+        if count > multistart.MOST_STARTS:
+            raise ValueError(f"starts={count} is more than {multistart.MOST_STARTS:,}. Lower it.")
+        return cls(count, errors, (captions.of(x), captions.of(y)))
+
+    def estimates(self, posed: Batch | Groups) -> Estimate:
+        if self.errors == "sandwich":
+            sandwich.check(posed.shared)
+        else:
+            cautions.warn_of_fractional_counts(posed)
+        return posed.for_each_fit(self._of_batch)  # type: ignore[no-any-return]
+
+    def result(self, estimate: Estimate, posed: Batch | Groups, axes: SetAxes | None = None) -> Fit:
+        cautions.warn_of_failures(found := Fit._of(estimate, posed, axes, **self._asdict()))
+        return found
+
+    def _of_batch(self, batch: Batch) -> Estimate:
+        checked = overruns.checked(batch)
+        found = (
+            multistart.best_of(checked, self.starts) if self.starts else solve.estimates(checked)
+        )
+        is_one = not (batch.shape or _jax_internals.is_transforming())
+        if is_one and int(found.status) == FitStatus.BAD_START:
+            if isinstance(batch.shared, Objective):
+                batch.shared.refuse_nans()
+            bad_starts.raise_as_the_function_does(batch.shared)
+        if self.errors == "sandwich":
+            return sandwich.with_errors(batch.with_options(), found)
+        return found
 
 
 def solve_quietly(batch: Batch) -> Fit:
     """Solve one problem, with no warning if that fails."""
-    estimate = solve.estimates(overruns.checked(batch))
-    if not _jax_internals.is_transforming() and int(estimate.status) == FitStatus.BAD_START:
-        if isinstance(batch.shared, Objective):
-            batch.shared.refuse_nans()
-        bad_starts.raise_as_the_function_does(batch.shared)
-    return Fit._of(estimate, batch)
+    return Fit._of(_Method().estimates(batch), batch)
 
 
-def _solve(given: FitSpec) -> Fit:
-    cautions.warn_of_fractional_counts(batch := Batch.of(given))
-    cautions.warn_of_failures(found := solve_quietly(batch))
-    return found
+def _solve(given: FitSpec, method: _Method) -> Fit:
+    return method.result(method.estimates(batch := Batch.of(given)), batch)
 
 
-def _solve_many(given: FitSpec, axes: SetAxes, options: MapOptions) -> Fit:
+def _solve_many(given: FitSpec, axes: SetAxes, options: MapOptions, method: _Method) -> Fit:
     # A file's rows get their checksums as they are read.
     batch = Batch.of(given, options).protected(edits.is_in_a_file)
-    cautions.warn_of_fractional_counts(batch)
-    estimate = solve.estimates(overruns.checked(batch))
-    later = dataclasses.replace(batch, options=for_later(options))
-    later = later.protected(lambda x: isinstance(x, np.ndarray))
-    cautions.warn_of_failures(found := Fit._of(estimate, later, axes))
-    return found
+    estimate = method.estimates(batch)
+    later = batch.with_options().protected(lambda x: isinstance(x, np.ndarray))
+    return method.result(estimate, later, axes)

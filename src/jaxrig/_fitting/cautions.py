@@ -1,5 +1,6 @@
 """The warnings that a fitting call gives about its data and its outcome."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from jaxrig._errors import warn
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
@@ -39,11 +41,12 @@ def warn_of_failures(fit: Fit) -> None:
     )
 
 
-def warn_of_fractional_counts(batch: Batch) -> None:
+def warn_of_fractional_counts(batch: Batch | Groups) -> None:
     """Give one warning if a likelihood for counts has data that are not whole numbers."""
     if _jax_internals.is_transforming() or not isinstance(batch.shared, Regression):
         return
-    for name, counts, is_kept in _counts(batch):
+    batches = [x.batch for x in batch.buckets] if isinstance(batch, Groups) else [batch]
+    for name, counts, is_kept in itertools.chain.from_iterable(map(_counts, batches)):
         if counts.dtype.kind == "f" and not np.array_equal(whole := np.rint(counts), counts):
             with np.errstate(invalid="ignore"):
                 is_fraction = (np.abs(counts - whole) > _ROUNDING * np.abs(counts)) & is_kept
@@ -53,7 +56,8 @@ def warn_of_fractional_counts(batch: Batch) -> None:
                     f"{name} holds counts that are not whole numbers, such as {example:.6g}. The "
                     "errors assume that each has a variance equal to its mean. That is right for "
                     "expected counts, but wrong for weighted events or rates. For those, fit the "
-                    "raw counts and put the scale in the model, or give sigma to a Gaussian fit."
+                    "raw counts and put the scale in the model, give sigma to a Gaussian fit, or "
+                    'pass errors="sandwich".'
                 )
                 return
 

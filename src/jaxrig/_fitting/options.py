@@ -1,6 +1,7 @@
 """The options that fits pass on to `map` and to `sample`."""
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from jaxrig._errors import did_you_mean
@@ -44,3 +45,9 @@ def check_options(options: Mapping[str, Any], kind: type = MapOptions) -> None:
 def for_later(options: MapOptions) -> MapOptions:
     """The options that also suit a job that follows from this one."""
     return {"devices": options.get("devices"), "max_memory": options.get("max_memory")}
+
+
+def in_subfolder(options: MapOptions, name: str) -> MapOptions:
+    """The options for one of several jobs of a call, each of which has its own checkpoint."""
+    folder = options.get("checkpoint")
+    return options if folder is None else options | {"checkpoint": Path(folder) / name}

@@ -19,19 +19,21 @@ from jaxrig._fitting.bootstrap import refits
 from jaxrig._fitting.bootstrap.replicates import ONE_SIGMA, Bootstrap
 from jaxrig._fitting.display import descriptions, exports, plots
 from jaxrig._fitting.display.descriptions import About
-from jaxrig._fitting.inference import contours, levels, predictions, profiles
+from jaxrig._fitting.inference import contours, goodness, levels, predictions, profiles
 from jaxrig._fitting.inference.levels import Optimum
 from jaxrig._fitting.inference.predictions import Quantity
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods.joint import families_of
+from jaxrig._fitting.models import freezing
 from jaxrig._fitting.options import MapOptions, SampleOptions, check_options
 from jaxrig._fitting.problems import bad_starts
 from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus, Statuses
 from jaxrig._fitting.storage import saved_fits, signatures
-from jaxrig._fitting.storage.stored_model import Loaded, Pickled, StoredModel
+from jaxrig._fitting.storage.stored_model import Loaded, OneGroup, StoredModel
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
@@ -81,6 +83,19 @@ def _in_order_of_names(fit: Fit, matrix: Any) -> Any:
         return jax.device_put(reordered) if isinstance(matrix, jax.Array) else reordered
 
 
+@dataclasses.dataclass(frozen=True)
+class _ByLabel:
+    fits: Fit
+
+    def __getitem__(self, label: Any) -> Fit:
+        if not (labels := self.fits._about.labels) or not labels.dims:
+            raise KeyError(
+                "These fits have no labels. Select by index, as fits[i], or give fit_many groups, "
+                "a table or a DataArray."
+            )
+        return self.fits[labels.find(label)]
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(reports.Report):
     """A fit, or many along leading axes, of which `fits[i]` is one. It prints as a table.
@@ -103,6 +118,7 @@ class Fit(reports.Report):
         covariance_root: a matrix `L` for which `L @ L.T` is `covariance`. Errors propagated with
             it keep their digits where parameters are almost collinear. An undetermined
             parameter's row is infinite.
+        starts_reached: with `starts`, how many of them and `p0` reached this minimum. Else `None`.
     """
 
     params: PyTree
@@ -115,13 +131,17 @@ class Fit(reports.Report):
     steps: jax.Array
     deviances: PyTree
     covariance_root: jax.Array
+    starts_reached: jax.Array | None
     _about: About
     _stored: StoredModel
     _on_host: set[str] = dataclasses.field(default_factory=set)
     """The fields that become JAX's arrays when first read, which would slow a small fit."""
 
     @classmethod
-    def _of(cls, estimate: Estimate, batch: Batch, axes: SetAxes | None = None) -> Self:
+    def _of(
+        cls, estimate: Estimate, batch: Batch | Groups, axes: SetAxes | None = None, **more: Any
+    ) -> Self:
+        """`more` holds further fields of `About`."""
         problem, axes = batch.shared, axes or SetAxes(())
         likelihood: Any = None
         if isinstance(problem, Regression):
@@ -129,11 +149,14 @@ class Fit(reports.Report):
             likelihood = names if problem.data_layout.is_joint else names[0]
             key_order.restore(estimate.deviances, problem.data_layout.order)
         facts = problem.layout, likelihood, problem.estimates_sigma, provenance()
-        about = About(*facts, axes.labels, axes.point_dims)
+        more["model_kind"], more["untraced_line"] = freezing.kind_of(problem.function)
+        about = About(*facts, axes.labels, axes.point_dims, **more)
         return cls(*estimate, about, StoredModel(batch), set(Estimate._fields))
 
     @classmethod
-    def _made(cls, estimate: Estimate, about: About, stored: Batch | StoredModel | None) -> Self:
+    def _made(
+        cls, estimate: Estimate, about: About, stored: Batch | Groups | StoredModel | None
+    ) -> Self:
         return cls(
             *estimate, about, stored if isinstance(stored, StoredModel) else StoredModel(stored)
         )
@@ -166,6 +189,46 @@ class Fit(reports.Report):
         scale = xp.where(spread == 0, 1, xp.where(xp.isinf(spread), np.nan, spread))
         found = covariance / scale[..., None] / scale[..., None, :]
         return xp.where(xp.eye(len(self.names), dtype=bool) & (scale > 0)[..., None], 1, found)
+
+    @functools.cached_property
+    def p_value(self) -> Array | None:
+        """The goodness of fit: the chance of a higher deviance, if the model is right.
+
+        It is known where the deviance has a chi-squared distribution: for Gaussian data with a
+        `sigma`, and for Poisson counts that are large enough. Otherwise it is `None`, or NaN for
+        some of many fits. A parametric `bootstrap` has a `p_value` for the other likelihoods.
+        """
+        needs_model = goodness.needs_model(self._about)
+        if needs_model and isinstance(self._stored, Loaded):
+            found = self._stored.p_value
+            return None if found is None or (not np.ndim(found) and np.isnan(found)) else found
+        with settings.as_before(self._about.provenance):
+            return goodness.p_value(
+                self._estimate, self._about, self._batch if needs_model else None
+            )
+
+    @property
+    def model_kind(self) -> str:
+        """How the model or `nll` was differentiated.
+
+        "jax" and "numpy" were traced, and have exact derivatives. A "black box" could not be, and
+        has finite differences.
+        """
+        return self._about.model_kind
+
+    @property
+    def untraced_line(self) -> str | None:
+        """For a black box, the line of code that could not be traced. Otherwise `None`."""
+        return self._about.untraced_line
+
+    @property
+    def loc(self) -> _ByLabel:
+        """Selects from many fits by label, as pandas does: `fits.loc["A1"]` is one group's fit.
+
+        The labels are those of `groups`, or of the rows of a table or a `DataArray`. A tuple gives
+        one for each level or axis, and a list selects several fits.
+        """
+        return _ByLabel(self)
 
     @property
     def aic(self) -> Array:
@@ -202,7 +265,7 @@ class Fit(reports.Report):
         """
         batch = self._with_model("residuals")
         with settings.as_before(self._about.provenance):
-            return on_device(predictions.residuals(batch, self._estimate))
+            return on_device(batch.for_each_point(predictions.residuals, self._estimate))
 
     @functools.cached_property
     def message(self) -> Text:
@@ -232,6 +295,9 @@ class Fit(reports.Report):
         about = dataclasses.replace(about, labels=about.labels and about.labels.select(rows))
         if isinstance(self._stored, Loaded):
             return self._made(estimate, about, self._stored.of_sets(rows, np.shape(self.deviance)))
+        if isinstance(self._batch, Groups) and not np.ndim(estimate.status):
+            number = int(np.arange(*self._batch.shape)[rows])
+            return self._made(estimate, about, OneGroup(self._batch, number))
         with settings.as_before(about.provenance):
             return self._made(estimate, about, self._batch and self._batch[rows])
 
@@ -294,7 +360,8 @@ class Fit(reports.Report):
             4.00 +- 0.40
         """
         with settings.as_before(self._about.provenance):
-            quantity = Quantity.of_params(fn, self._about.layout)
+            layout = self._about.layout
+            quantity = Quantity.of_params(fn, layout, layout.ravel(self._estimate.params))
             return on_device(predictions.derived(quantity, self._estimate))  # type: ignore[no-any-return]
 
     @hide_frames
@@ -321,15 +388,15 @@ class Fit(reports.Report):
             3.61 to 4.41
         """
         batch = self._stored_batch("profile")
+        self._refuse_sandwich("profile")
         if not batch.shape:
             self._check_converged("profile")
         optimum = Optimum.of(self._estimate, self._about, level)
+        method: Any = profiles.of_function if callable(name) else profiles.of_parameter
         with settings.as_before(self._about.provenance):
             if name is None:
-                return profiles.of_all_parameters(batch, optimum)
-            if callable(name):
-                return profiles.of_function(batch, optimum, name)
-            return profiles.of_parameter(batch, optimum, name)
+                return batch.for_each_fit(profiles.of_all_parameters, optimum)  # type: ignore[no-any-return]
+            return batch.for_each_fit(lambda *given: method(*given, name), optimum)  # type: ignore[no-any-return]
 
     @hide_frames
     def scan(
@@ -381,6 +448,7 @@ class Fit(reports.Report):
             [[-1.45, 2.0], [1.0, -0.45], [3.45, 2.0], [1.0, 4.45], [-1.45, 2.0]]
         """
         batch = self._one(self._stored_batch("contour"), "contour")
+        self._refuse_sandwich("contour")
         self._check_converged("contour")
         optimum = Optimum.of(self._estimate, self._about, level, dimensions=2)
         with settings.as_before(self._about.provenance):
@@ -522,12 +590,13 @@ class Fit(reports.Report):
     ) -> AxesArray:
         """Draw the data, the model with its `band`, and the residuals. This needs matplotlib.
 
-        Data with two axes are drawn as images. Many fits are drawn as a histogram of each
-        parameter.
+        A histogram's fit is drawn as steps. The axes are labelled with the names and units that
+        the data had. Data with two axes are drawn as images. Many fits are drawn as a histogram of
+        each parameter.
 
         Args:
             axes: two matplotlib axes, or one for each histogram. By default a new figure is made.
-            x: the position of each point, if the model's own `x` is not that.
+            x: the position of each point, or the edges of the bins, if the model's `x` is not that.
             level: the probability that the band should cover. By default it is 68.3%.
 
         Returns:
@@ -545,7 +614,7 @@ class Fit(reports.Report):
         problem = self._at_best("plot", needs_minimum=False)
         width = np.sqrt(levels.threshold(self._estimate, self._about, level))
         with settings.as_before(self._about.provenance):
-            return plots.draw(problem, self._estimate.covariance_root, width, x, axes)
+            return plots.draw(problem, self._estimate, self._about, width, x, axes)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Give the results as a table with a row for each fit, which keeps the labels of the data.
@@ -592,7 +661,8 @@ class Fit(reports.Report):
         parallel.refuse_under_transformations("Fit.save")
         with settings.as_before(self._about.provenance):
             stored = self._stored.call if isinstance(self._stored, Loaded) else self._batch
-            saved_fits.save(path, self._estimate, self._about, stored, data)
+            p_value = self.p_value if goodness.needs_model(self._about) else None
+            saved_fits.save(path, self._estimate, self._about, stored, p_value, data)
 
     def to_dict(self) -> dict[str, Any]:
         """Give the results as plain lists and numbers, ready for JSON.
@@ -610,15 +680,19 @@ class Fit(reports.Report):
         layout, fields = self._about.layout, self._estimate._asdict()
         fields |= {name: layout.in_order(fields[name]) for name in _SHAPED_LIKE_P0}
         fields |= {name: getattr(self, name) for name in _MATRICES}
-        if self.deviances is None:
-            del fields["deviances"]
+        for name in "deviances", "starts_reached":
+            if fields[name] is None:
+                del fields[name]
         words = {
             "message": np.asarray(self.message).tolist(),
             "likelihood": np.asarray(self._about.likelihood).tolist(),
+            "errors": self._about.errors,
+            "model_kind": self.model_kind,
+            "untraced_line": self.untraced_line,
             "names": layout.names,
             "fixed": [layout.labels[i] for i in layout.written if i in layout.fixed],
         }
-        numbers = reports.plain(fields | {"converged": self.converged})
+        numbers = reports.plain(fields | {"converged": self.converged, "p_value": self.p_value})
         return numbers | words | copy.deepcopy(self._about.provenance)
 
     @property
@@ -656,37 +730,28 @@ class Fit(reports.Report):
         return self._made(copy.deepcopy(self._fields, memo), self._about, self._stored)
 
     @functools.cached_property
-    def _batch(self) -> Batch | None:
+    def _batch(self) -> Batch | Groups | None:
         return self._stored.batch(self._estimate, self._about)
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
         def message(index: Any) -> Any:
             return (self[index] if np.ndim(self.deviance) else self).message
 
-        return descriptions.report(self._estimate, self._about, message)
+        return descriptions.report(self._estimate, self._about, message, lambda: self.p_value)
 
     def _aligned(self, x: PyTree) -> PyTree:
         return SetAxes((), None, self._about.point_dims).align(trees.with_columns(x, "x"))
 
-    def _stored_batch(self, method: str) -> Batch:
+    def _stored_batch(self, method: str) -> Batch | Groups:
         _fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
         if self._batch is not None:
             with settings.as_before(self._about.provenance):
                 signatures.refuse_changed_callbacks(self._batch, self._estimate)
             return self._batch
-        if isinstance(self._stored, Pickled):
-            raise ValueError(
-                f"{method} needs the model and the data, but they could not be pickled, or the "
-                "model has changed since the fit. Use save, and jaxrig.load(path, model=model)."
-            )
-        raise ValueError(
-            f"{method} needs the model and the data, which a Fit leaves behind when it passes "
-            "through jit, map or jax.tree.map. Call fit or fit_many directly. For a saved fit, "
-            "pass the model: jaxrig.load(path, model=model)."
-        )
+        raise ValueError(f"{method} needs the model and the data, {self._stored.absence}")
 
-    def _with_model(self, method: str) -> Batch:
+    def _with_model(self, method: str) -> Batch | Groups:
         batch = self._stored_batch(method)
         if not isinstance(batch.shared, Regression):
             raise ValueError(
@@ -696,10 +761,17 @@ class Fit(reports.Report):
         return batch
 
     @staticmethod
-    def _one(batch: Batch, method: str) -> Batch:
-        if batch.shape:
+    def _one(batch: Batch | Groups, method: str) -> Batch:
+        if isinstance(batch, Groups) or batch.shape:
             raise ValueError(f"{method} takes one fit. Choose it first: fits[i].{method}(...).")
         return batch
+
+    def _refuse_sandwich(self, method: str) -> None:
+        if self._about.errors == "sandwich":
+            raise ValueError(
+                f"{method} trusts the likelihood's own variance, which a fit with sandwich errors "
+                'does not. Use stderr, derive, or bootstrap with method="pairs".'
+            )
 
     def _check_converged(self, method: str) -> None:
         if not self.converged:
@@ -720,7 +792,7 @@ Fit.at_bound = _Shown("at_bound", lambda fit, tree: fit._about.layout.in_order(t
 Fit.covariance = _Shown("covariance", _in_order_of_names)  # type: ignore[assignment]
 Fit.covariance_root = _Shown("covariance_root", _in_order_of_names)  # type: ignore[assignment]
 Fit.status = _Shown("status", _with_names)
-for _name in ("deviance", "dof", "steps", "deviances"):
+for _name in ("deviance", "dof", "steps", "deviances", "starts_reached"):
     setattr(Fit, _name, _Shown(_name))
 jax.tree_util.register_pytree_with_keys(Fit, Fit._flatten, Fit._unflatten)
 

@@ -42,6 +42,7 @@ LEAST_FUSED_FITS = 256  # fewer take about as long on the host, whose routines s
 _LEAST_FUSED_REFITS = 4096  # of a fit whose routines are there already
 _LEAST_LEAN_WORK = 10**6  # in products of a step, for one fit on the host
 _MOST_ROWS_ON_HOST = 2048  # at once, so that their state stays in the cache
+_MOST_BLACK_BOXES = 64  # at once, so that progress shows
 
 OwnFields = Callable[..., Fields]
 """From an item and the `args` of `fit_each`, to the fields of that item's problem."""
@@ -108,6 +109,8 @@ def _suits_host(
     problem: Problem, count: int, are_refits: bool, options: map_options.Options
 ) -> bool:
     """Under `deterministic`, a result must not depend on whether `devices` was given."""
+    if problem.box:
+        return True
     if options.batch_size or options.devices or state.current("deterministic"):
         return False
     if hardware.is_accelerator(hardware.default_devices()[0]):
@@ -172,7 +175,8 @@ class _Job:
     def on_host(self, xs: PyTree, rows: np.ndarray, is_lean: bool) -> PyTree:
         found = []
         with progress.report(len(rows), self.options.get("progress")) as advance:
-            for part in self.slices(xs, rows, _MOST_ROWS_ON_HOST):
+            most = _MOST_BLACK_BOXES if self.problem.box else _MOST_ROWS_ON_HOST
+            for part in self.slices(xs, rows, most):
                 own = self.fields(batches.take(xs, part))
                 found.append(self.keep(_on_host(self.problem, own, len(part), is_lean)))
                 advance(len(part))

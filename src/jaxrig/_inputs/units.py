@@ -11,7 +11,7 @@ from jaxrig._types import PyTree
 
 def sigma_factor(y: Any, sigma: Any) -> float:
     """What brings `sigma` to the unit of `y`. A plain `sigma` is in that already."""
-    wanted, given = _unit(y), _unit(sigma)
+    wanted, given = of(y), of(sigma)
     if wanted is None or given is None:  # but either may be a list of quantities
         if given is not None and not _quantities(y=y):
             warn(f"sigma is in {given}, but y has no unit. Give a unit to both, or to neither.")
@@ -27,7 +27,7 @@ def sigma_factor(y: Any, sigma: Any) -> float:
 
 def covariance_factor(y: Any, covariance: Any) -> float:
     """The same for a covariance, whose unit is a square."""
-    unit = _unit(covariance)
+    unit = of(covariance)
     return sigma_factor(y, None if unit is None else 1.0 * unit**0.5) ** 2
 
 
@@ -74,8 +74,8 @@ def warn_of_parameters(**arguments: PyTree) -> None:
         )
 
 
-def _unit(value: Any) -> Any:
-    """`None` for plain numbers, and for a data frame with a column that is named "unit"."""
+def of(value: Any) -> Any:
+    """Its unit. `None` for plain numbers, and for a data frame with a column named "unit"."""
     if not callable(getattr(value, "to", None)):
         return None
     return getattr(value, "unit", getattr(value, "units", None))
@@ -83,13 +83,13 @@ def _unit(value: Any) -> Any:
 
 def _quantities(**arguments: PyTree) -> list[tuple[str, Any]]:
     """The name and the unit of each."""
-    if all(_unit(leaf) is None for leaf in jax.tree.leaves(arguments)):
+    if all(of(leaf) is None for leaf in jax.tree.leaves(arguments)):
         return []  # the paths in a long list take far longer
     return [
         (name + jax.tree_util.keystr(path), unit)
         for name, tree in arguments.items()
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if (unit := _unit(leaf)) is not None
+        if (unit := of(leaf)) is not None
     ]
 
 
@@ -104,4 +104,4 @@ def _factor(source: Any, target: Any) -> float | None:
 
 def _of_difference(unit: Any) -> Any:
     """It is another for magnitudes, and for temperatures such as Celsius."""
-    return getattr(unit, "function_unit", None) or _unit(1.0 * unit - 1.0 * unit)
+    return getattr(unit, "function_unit", None) or of(1.0 * unit - 1.0 * unit)

@@ -38,6 +38,7 @@ class Names(NamedTuple):
     """For each variable, the attribute that is taken of it at each use, or `None`."""
     tested_kinds: frozenset[str]
     """Each `dtype.kind` that it tests for in a way that is silently false of a tracer."""
+    catches_errors: bool
 
 
 @functools.lru_cache(4096)
@@ -63,6 +64,8 @@ def names_in(code: types.CodeType) -> Names:
     appended = (name for name, attributes in uses.items() if attributes & _APPENDS)
     strings = (x for step in steps if step.opname == "LOAD_CONST" for x in _strings(step.argval))
     words = frozenset(operands(*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS))
+    pairs = {(a.opname, b.opname) for a, b in itertools.pairwise(steps)}
+    has_except = bool(operands("CHECK_EXC_MATCH")) or ("PUSH_EXC_INFO", "POP_TOP") in pairs  # bare
     if operands("MATCH_CLASS"):  # it takes attributes by `__match_args__`
         words |= {"getattr"}
     return Names(
@@ -73,6 +76,7 @@ def names_in(code: types.CodeType) -> Names:
         logs=frozenset(name for name, attributes in uses.items() if attributes <= _APPENDS),
         written=frozenset((*operands(*_STORES), *indexed, *appended)),
         attributes=uses,
+        catches_errors=has_except or "suppress" in words,
         tested_kinds=frozenset("".join(_tested_kinds(steps))),
     )
 

@@ -127,7 +127,7 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
     """Trace `fn(*args)` as it is now. A `jax.ShapeDtypeStruct` may stand for an array."""
     structure: Any
     leaves, structure = jax.tree.flatten(args)
-    types = {i: _type(x) for i, x in enumerate(leaves) if _is_array(x)}
+    types = {i: _type(x) for i, x in enumerate(leaves) if is_array(x)}
     static, order = [None if i in types else x for i, x in enumerate(leaves)], key_order.of(args)
     results = []
 
@@ -165,7 +165,7 @@ def numeric_leaves(tree: PyTree) -> list[Array]:
 
 def without_static_leaves(tree: PyTree) -> PyTree:
     """All that a frozen function needs of its arguments."""
-    return key_order.map_leaves(lambda x: x if _is_array(x) else None, tree)
+    return key_order.map_leaves(lambda x: x if is_array(x) else None, tree)
 
 
 def is_among(tree: PyTree) -> bool:
@@ -187,7 +187,8 @@ def _type_of_struct(struct: jax.ShapeDtypeStruct, context: Any) -> Any:
     return type_of(struct)
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is traced: it is numeric, or the type of an array."""
     return isinstance(leaf, jax.ShapeDtypeStruct) or is_numeric(leaf)
 
 

@@ -14,6 +14,7 @@ from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel.inputs import PyTree
 
 _MOST_ROWS = 60
+_MOST_DIGITS = 15
 
 
 class Report(abc.ABC):
@@ -43,6 +44,21 @@ def number(value: Any, error: Any = math.nan) -> str:
     if math.isfinite(value) and value and 0 < error < math.inf:
         digits = min(17, max(digits, 3 + math.ceil(math.log10(abs(value)) - math.log10(error))))
     return f"{value:.{digits}g}"
+
+
+def with_error(value: Any, error: Any) -> tuple[str, str]:
+    """An error to two digits, and the value to the same decimal place."""
+    value, error = float(value), float(error)
+    if not (math.isfinite(value) and 0 < error < math.inf):
+        return f"{value:.{6 if error else _MOST_DIGITS}g}", f"{error:.2g}"
+    error_exponent = int(f"{error:.1e}".partition("e")[2])
+    exponent = math.floor(math.log10(max(abs(value), error)))
+    place = max(error_exponent - 1, exponent + 1 - _MOST_DIGITS)
+    if not (-4 <= exponent < 6 or place < 0 <= exponent):
+        digits = max(0, math.floor(math.log10(abs(value))) - place) if value else 0
+        return f"{value:.{digits}e}", f"{error:.1e}"
+    shown = [f"{round(x, -place) + 0:.{max(0, -place)}f}" for x in (value, error)]
+    return shown[0], shown[1] if error_exponent >= -5 else f"{error:.1e}"
 
 
 def plain(tree: dict[str, PyTree]) -> dict[str, Any]:

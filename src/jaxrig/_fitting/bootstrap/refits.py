@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -16,7 +15,7 @@ from jaxrig._fitting.bootstrap.replicates import Bootstrap, jackknife_groups
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.options import MapOptions, for_later
+from jaxrig._fitting.options import MapOptions, for_later, in_subfolder
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.linear_algebra import negligible
@@ -78,10 +77,8 @@ def likelihood_ratio(
         )
 
     def refit(name: str, problem: Regression) -> np.ndarray:
-        folder = options.get("checkpoint")
-        own = options | ({} if folder is None else {"checkpoint": Path(folder) / name})
         args = as_key(key), problem, (null, deviances[0])
-        return np.asarray(_refit(_from_null, Indices(n), args, own)[1])
+        return np.asarray(_refit(_from_null, Indices(n), args, in_subfolder(options, name))[1])
 
     count = null.y.size if null.weights is None else int(np.sum(null.weights))
 

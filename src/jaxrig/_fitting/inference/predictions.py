@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,14 +15,17 @@ from jaxrig._fitting.inputs import functions
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.inputs.spec import Fields
+from jaxrig._fitting.models import black_box, freezing
+from jaxrig._fitting.models.freezing import Example
+from jaxrig._fitting.models.functions import Floats
 from jaxrig._fitting.problems import derivatives
 from jaxrig._fitting.problems.batch import Batch, flatten, unflatten
+from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.linear_algebra import lengths
 from jaxrig._fitting.storage import signatures
 from jaxrig._inputs import arrays, key_order, labels, trees, units
-from jaxrig._jaxpr import untraceable
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen, without_static_leaves
@@ -49,21 +52,30 @@ class Quantity:
         )
 
     @classmethod
-    def of(cls, fn: Callable[..., PyTree], layout: ParameterLayout, x: PyTree, name: str) -> Self:
-        """Of `fn(params, x)`."""
-        with untraceable.explained(name), settings.allowing_nans(), traces.nested(True):
-            floats = functools.partial(_floats, fn, layout, name)
-            raw = frozen.freeze(floats, layout.types, x)
-            types = jax.eval_shape(raw.__call__, layout.types, without_static_leaves(x))
-            results = DataLayout.of(key_order.restore(types, raw.computation.order))
-            packed = frozen.freeze(functools.partial(_packed, results, floats), layout.types, x)
+    def of(cls, function: Floats, x: PyTree, values: Array, bounds: Any = None) -> Self:
+        """Of `function(params, x)`, which must work at the best `values` of a fit, or of many."""
+        layout = function.layout
+
+        def examples() -> list[Example]:
+            return [Example(_first_known(values), (x,))]
+
+        with settings.allowing_nans(), traces.nested(True):
+            fn = freezing.freeze(function, (x,), examples, bounds)
+            if box := black_box.of(fn):
+                results = box.results
+            else:
+                results = DataLayout.of(fn.result_types)
+                packed = functools.partial(_packed, results, fn.function)
+                fn = frozen.freeze(packed, layout.types, x)
             x = without_static_leaves(x)
-            return cls(layout, results, packed, derivatives.of_model(packed, layout, x), x)
+            return cls(layout, results, fn, derivatives.of_model(fn, layout, x), x)
 
     @classmethod
-    def of_params(cls, fn: Callable[[PyTree], PyTree], layout: ParameterLayout) -> Self:
+    def of_params(
+        cls, fn: Callable[[PyTree], PyTree], layout: ParameterLayout, values: Array
+    ) -> Self:
         functions.check_callable(fn, "fn")
-        return cls.of(functools.partial(_of_params, fn), layout, None, "fn")
+        return cls.of(Floats(functools.partial(_of_params, fn), layout, "fn"), None, values)
 
     def value(self, values: Array) -> jax.Array:
         """In the real form."""
@@ -107,30 +119,45 @@ def _packed(results: DataLayout, fn: Callable[..., PyTree], *args: PyTree) -> Ar
     return results.pack(fn(*args))
 
 
-def _floats(fn: Any, layout: ParameterLayout, name: str, params: PyTree, x: PyTree) -> PyTree:
-    found = functions.call_model(fn, layout, params, x)
-    if name == "model" and not isinstance(found, Mapping):
-        found = jnp.asarray(found)
-    if not jax.tree.leaves(found):
-        raise ValueError(f"{name} returned {found!r}. It must return numbers.")
-    return key_order.map_leaves(
-        lambda y: jnp.asarray(y, complex if jnp.iscomplexobj(y) else float), found
-    )
+def _first_known(values: Array) -> Array:
+    """The vector of parameters of the first fit that has one."""
+    if not len(values := values.reshape(-1, values.shape[-1])):
+        return np.ones(values.shape[-1])
+    return values[0 if arrays.is_traced(values) else np.argmax(np.isfinite(values).all(axis=1))]
 
 
-def curve(batch: Batch, estimate: Estimate, x: PyTree) -> PyTree:
+def curve(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> PyTree:
     """The model's values for each fit, at the data's own `x` or at another."""
-    quantity, own_x = _model_at(batch, estimate, x)
-    return quantity.results.unpack(_for_each_fit(_value, quantity, estimate, own_x))
+
+    def at(quantity: Quantity, own_x: Fields, estimate: Estimate) -> PyTree:
+        return quantity.results.unpack(_for_each_fit(_value, quantity, estimate, own_x))
+
+    return _with_model(at, batch, x, estimate)
 
 
-def band(batch: Batch, estimate: Estimate, x: PyTree, width: Array) -> tuple[PyTree, PyTree]:
+def band(batch: Batch | Groups, estimate: Estimate, x: PyTree, width: Array) -> PyTree:
     """The edges that lie `width` standard errors from each fit's `curve`."""
-    quantity, own_x = _model_at(batch, estimate, x)
-    middle, error = _for_each_fit(Quantity.spread, quantity, estimate, own_x)
-    with np.errstate(all="ignore"):
-        half = (np.asarray(width, error.dtype).T * error.T).T
-        return quantity.results.unpack(middle - half), quantity.results.unpack(middle + half)
+
+    def at(quantity: Quantity, own_x: Fields, estimate: Estimate, width: Array) -> PyTree:
+        middle, error = _for_each_fit(Quantity.spread, quantity, estimate, own_x)
+        with np.errstate(all="ignore"):
+            half = (np.asarray(width, error.dtype).T * error.T).T
+            return quantity.results.unpack(middle - half), quantity.results.unpack(middle + half)
+
+    return _with_model(at, batch, x, estimate, np.broadcast_to(width, batch.shape))
+
+
+def _with_model(fn: Any, batch: Batch | Groups, x: PyTree, estimate: Estimate, *more: Array) -> Any:
+    """`fn` of the model as a quantity, each set's own `x` if it takes that, and the rest."""
+
+    def at_data(batch: Batch, *each: PyTree) -> PyTree:
+        assert isinstance(batch.shared, Regression)
+        own_x = {name: x for name, x in batch.own.items() if name == "x"}
+        return fn(Quantity.of_model(batch.shared), own_x, *each)
+
+    if x is None:
+        return batch.for_each_point(at_data, estimate, *more)
+    return fn(model_at(batch, estimate, x), {}, estimate, *more)
 
 
 def derived(quantity: Quantity, estimate: Estimate) -> tuple[PyTree, PyTree]:
@@ -161,33 +188,31 @@ def _on_row(item: Any, method: Callable[..., PyTree], quantity: Quantity) -> PyT
     return method(dataclasses.replace(quantity, **own_x), runners.TRACED, *each)
 
 
-def _model_at(batch: Batch, estimate: Estimate, x: PyTree) -> tuple[Quantity, Fields]:
-    """The model as a quantity, and the `x` of each set if that is what it takes."""
+def model_at(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> Quantity:
+    """The model as a quantity, at a new `x`."""
     problem = batch.shared
     assert isinstance(problem, Regression)
-    if x is None:
-        return Quantity.of_model(problem), {k: v for k, v in batch.own.items() if k == "x"}
     if not signatures.is_unchanged(batch, estimate):
         raise ValueError(
             "For a new x the model is called again, but it no longer gives what it gave in the "
             "fit: a global or an attribute that it reads has changed. Restore that, or fit again."
         )
-    units.warn_if_other(x, problem.model.function.x_units)
+    mean = freezing.as_given(problem.model)
+    units.warn_if_other(x, mean.x_units)
     labels.check({}, {"x": x})
     if "x" not in batch.own:
-        labels.check_columns(x, problem.model.function.x_columns)
+        labels.check_columns(x, mean.x_columns)
     x = trees.map_arrays(functools.partial(arrays.as_numbers, may_be_complex=True), x, "x")
     x = key_order.restore(trees.copied(x), key_order.written(problem.model.examples[1]))
-    quantity = Quantity.of(problem.model.function.model, problem.layout, x, "model")
-    _refuse_overruns(quantity, estimate)
-    return quantity, {}
+    values, bounds = problem.layout.ravel(estimate.params), batch.own.get("bounds", problem.bounds)
+    quantity = Quantity.of(Floats(mean.fn, problem.layout, "model"), x, values, bounds)
+    _refuse_overruns(quantity, values)
+    return quantity
 
 
-def _refuse_overruns(quantity: Quantity, estimate: Estimate) -> None:
-    """At the first fit that has values."""
-    values = np.reshape(quantity.layout.ravel(estimate.params), (-1, len(quantity.layout.labels)))
-    if overruns.may_look_up(quantity.fn) and len(values):
-        point = values[np.argmax(np.isfinite(values).all(axis=1))]
+def _refuse_overruns(quantity: Quantity, values: Array) -> None:
+    if overruns.may_look_up(quantity.fn) and values.size:
+        point = _first_known(values)
         with routines.own_settings():
             whole = frozen.freeze(Quantity.value, quantity, point)
         overruns.refuse(

@@ -42,7 +42,7 @@ def of_all_parameters(batch: Batch, optimum: Optimum) -> tuple[PyTree, PyTree]:
 
 
 def of_function(batch: Batch, optimum: Optimum, fn: Callable[..., Any]) -> tuple[Array, Array]:
-    quantity = Quantity.of_params(fn, batch.shared.layout)
+    quantity = Quantity.of_params(fn, batch.shared.layout, optimum.values)
     if (count := math.prod(quantity.results.shape)) != 1:
         raise ValueError(f"fn gives {count} numbers. Profile one real number at a time.")
     name = repr(getattr(fn, "__name__", "fn"))

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxrig._errors import did_you_mean
 from jaxrig._inputs import arrays, key_order, lazy
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.labels import has_dims
 from jaxrig._inputs.trees import is_list_of_numbers
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import as_count
+
+_MOST_SUGGESTED = 1000
 
 
 class Labels(NamedTuple):
@@ -29,6 +32,38 @@ class Labels(NamedTuple):
         names = [dim] if index.nlevels == 1 else index.to_frame().columns
         levels = (index.get_level_values(i).to_numpy() for i in range(index.nlevels))
         return cls((dim,), {name: ((dim,), x) for name, x in zip(names, levels, strict=True)})
+
+    def find(self, label: Any) -> Any:
+        """The index of the set with a label, or of those with a list of labels.
+
+        A tuple has a label for each axis, or for each level of one. It may leave the last out.
+        """
+        if isinstance(label, list | np.ndarray) or hasattr(label, "to_numpy"):
+            if len(self.dims) > 1:
+                raise TypeError("For sets with several axes, select from to_xarray() or by index.")
+            return np.concatenate([np.atleast_1d(self.find(x)) for x in label] or [[]]).astype(int)
+        levels = [(dim, x) for dim in self.dims for x in self._levels(dim)]
+        parts = label if isinstance(label, tuple) else (label,)
+        if not 0 < len(parts) <= len(levels):
+            raise KeyError(f"{label!r} has {len(parts)} parts, but the labels have {len(levels)}.")
+        matches: dict[Hashable, Any] = {}
+        for part, (dim, values) in zip(parts, levels, strict=False):
+            wanted = np.array(part, values.dtype.kind) if values.dtype.kind in "mM" else part
+            matches[dim] = matches.get(dim, True) & (values == wanted)
+            if not matches[dim].any():
+                hint = did_you_mean(str(part), map(str, values[:_MOST_SUGGESTED]))
+                raise KeyError(f"No fit has the label {label!r}.{hint}")
+        is_whole = len(parts) == len(levels) or len(self.dims) > 1
+        found = (np.flatnonzero(x) for x in matches.values())
+        index = tuple(int(x[0]) if len(x) == 1 and is_whole else x for x in found)
+        return index if len(index) > 1 else index[0]
+
+    def _levels(self, dim: Hashable) -> list[np.ndarray]:
+        if dim in self.coords:
+            return [self.coords[dim][1]]
+        if levels := [values for dims, values in self.coords.values() if dims == (dim,)]:
+            return levels
+        raise KeyError(f"The dimension {dim!r} has no labels. Select by index: fits[i].")
 
     def select(self, rows: Any) -> "Labels | None":
         """`None` where an array indexes several axes, which leaves them no names."""

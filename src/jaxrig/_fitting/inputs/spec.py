@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
@@ -13,10 +14,14 @@ from jaxrig._compile import runners
 from jaxrig._fitting.inputs import data, dimensions, functions, parameters
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods import families
+from jaxrig._fitting.models import freezing
+from jaxrig._fitting.models.freezing import Example
+from jaxrig._fitting.models.functions import Mean, NegativeLogLikelihood
+from jaxrig._fitting.models.ragged import RaggedMean
 from jaxrig._inputs import key_order, labels, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces
-from jaxrig._parallel.frozen import without_static_leaves
+from jaxrig._parallel.frozen import numeric_leaves, without_static_leaves
 from jaxrig._parallel.inputs import Array, PyTree, type_of
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._results import settings
@@ -49,7 +54,7 @@ def fit(model: Model, **given: Any) -> FitSpec:
 
 
 def fit_many(model: Model, axes: SetAxes, *, ys: Any, per_set: Any, **given: Any) -> FitSpec:
-    names = "y", *_names(per_set, PerSet)
+    names = "y", *names_in_per_set(per_set, PerSet)
     given = dimensions.matched(_with_columns(given | {"y": ys}), axes, names)
     for name in ("x", "y", "p0", "sigma", "mask", "bounds", "likelihood"):
         value, label = given[name], "ys" if name == "y" else name
@@ -72,7 +77,7 @@ def minimize(nll: Callable[..., Array], **given: Any) -> FitSpec:
 def minimize_many(
     nll: Callable[..., Array], axes: SetAxes, *, data: PyTree, per_set: Any, **given: Any
 ) -> FitSpec:
-    names = _names(per_set, StartPerSet)
+    names = names_in_per_set(per_set, StartPerSet)
     given, data = _with_columns(given), trees.with_columns(data, "data")
     trees.refuse_lists_of_arrays(data, "data")
     shared = {name: given[name] for name in ("args", "p0", "bounds") if name not in names}
@@ -82,9 +87,14 @@ def minimize_many(
     rows, length = inputs.as_items(axes.flatten(data, "data"), "data")
     leads: dict[str, tuple[int, ...]] = dict.fromkeys(names, (length,))
     with traces.nested(True):
-        fields, own = _objective(nll, (key_order.map_leaves(_one_row, rows),), leads, **given)
+        fields, own = _objective(nll, (rows,), leads, **given)
     shape = axes.shape if len(axes.shape) > 1 else (length,)
     return FitSpec(fields, {**own, "data": (rows,)}, shape)
+
+
+def units_and_columns(x: PyTree) -> tuple[Any, Any]:
+    """What a new `x` is checked against."""
+    return units.names(x), labels.columns_of(x)
 
 
 def _is_bare(given: dict[str, Any]) -> bool:
@@ -105,7 +115,7 @@ def _with_columns(given: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _names(per_set: Collection[str] | str, choices: Any) -> tuple[str, ...]:
+def names_in_per_set(per_set: Collection[str] | str, choices: Any) -> tuple[str, ...]:
     names = (per_set,) if isinstance(per_set, str) else tuple(per_set)
     for name in names:
         check_choice("per_set", name, choices)
@@ -157,7 +167,7 @@ def _holding_options_if_needed(pose: Callable[..., Posed]) -> Callable[..., Pose
 @_holding_options_if_needed
 def _objective(
     nll: Callable[..., Array],
-    one_set: tuple[Any, ...],
+    rows: tuple[Any, ...],
     leads: dict[str, tuple[int, ...]],
     *,
     args: Sequence[Any],
@@ -166,7 +176,10 @@ def _objective(
     _check_call(nll, "nll")
     shared, own = _parameters(leads, **given)
     args, layout = functions.as_arguments(args), shared["layout"]
-    frozen = functions.freeze_objective(nll, layout, one_set, args)
+    function = NegativeLogLikelihood(nll, layout, "nll", has_data=bool(rows))
+    examples = functools.partial(_examples, (shared | own)["start"], rows, args)
+    types = key_order.map_leaves(_one_row, rows)
+    frozen = freezing.freeze(function, (*types, *args), examples, (shared | own)["bounds"])
     return shared | {"nll": frozen, "args": without_static_leaves(args)}, own
 
 
@@ -180,11 +193,16 @@ def _regression(
     likelihood: Any,
     sigma: Any,
     mask: Any,
+    about_x: Any = None,
+    least_length: int | None = None,
     **given: Any,
 ) -> tuple[Fields, Fields]:
-    """What all sets share, and each set's own fields. A fault in the first is an error."""
+    """What all sets share, and each set's own fields. A fault in the first is an error.
+
+    With `least_length`, the sets have been padded, and `x` is as a `RaggedMean` takes it.
+    """
     _check_call(model, "model")
-    reader, about_x = data.Reader(y, per_set), (units.names(x), labels.columns_of(x))
+    reader, about_x = data.Reader(y, per_set), about_x or units_and_columns(x)
     shared, own_parameters = _parameters(dict.fromkeys(per_set, reader.sets), **given)
     layout = shared["layout"]
     fields, own = reader.read(x, likelihood, sigma, mask, layout)
@@ -197,11 +215,34 @@ def _regression(
                 fault.refuse()
     shared["x"], shared["weights"] = trees.copied((shared["x"], shared["weights"]))
 
+    own |= own_parameters
     x = key_order.map_leaves(_one_row, own["x"]) if "x" in own else shared["x"]
-    mean = functions.Mean(model, layout, reader.layout, bool(per_set), *about_x)
-    shared["model"] = functions.freeze_model(mean, x)
-    shared["x"], own = without_static_leaves((shared["x"], own | own_parameters))
+    mean = Mean(model, layout, "model", reader.layout, bool(per_set), *about_x)
+    if least_length is not None:
+        mean = RaggedMean(**vars(mean), least_length=least_length)
+    arguments = ((own["x"],), ()) if "x" in own else ((), (x,))
+    examples = functools.partial(_examples, (shared | own)["start"], *arguments)
+    shared["model"] = freezing.freeze(mean, (x,), examples, (shared | own)["bounds"])
+    shared["x"], own = without_static_leaves((shared["x"], own))
     return shared, own
+
+
+def _examples(
+    start: Array, own: tuple[PyTree, ...], shared: tuple[PyTree, ...]
+) -> Iterator[Example]:
+    """The start and the arguments of a few sets, since the data of any one may be bad."""
+    has_own_start = start.ndim > 1
+    count = next((len(x) for x in numeric_leaves((own, [start] * has_own_start))), 1)
+    if not count:  # there are no sets, but the function is still traced
+        ones = key_order.map_leaves(lambda x: _ones(_one_row(x)), own)
+        yield Example(np.ones(start.shape[-1]) if has_own_start else start, (*ones, *shared))
+    for i in sorted({0, count // 2, count - 1}) if count else ():
+        row = key_order.map_leaves(lambda x: x[i] if is_numeric(x) else x, own)  # noqa: B023
+        yield Example(start[i] if has_own_start else start, (*row, *shared))
+
+
+def _ones(leaf: Any) -> Any:
+    return np.ones(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
 def _one_row(leaf: Any) -> Any:

@@ -13,8 +13,9 @@ from jaxrig._compile import routines, runners
 from jaxrig._compile.routines import Batched
 from jaxrig._compile.runners import OnHost
 from jaxrig._fitting.inputs.spec import Fields, FitSpec
-from jaxrig._fitting.options import MapOptions
+from jaxrig._fitting.options import MapOptions, for_later
 from jaxrig._fitting.problems import blocks, derivatives
+from jaxrig._fitting.problems.black_boxes import BlackBoxObjective, BlackBoxRegression
 from jaxrig._fitting.problems.custom_regression import CustomRegression
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Problem
@@ -29,6 +30,10 @@ from jaxrig._results import settings
 SLICE_BYTES = 2**27  # of data that are drawn or read at once, with the solver's state for them
 
 _MOST_ALWAYS_BOUNDED = 32  # parameters, beyond which needless bounds would slow a step
+_FOR_BLACK_BOX: dict[type, type[Problem]] = {
+    Regression: BlackBoxRegression,
+    Objective: BlackBoxObjective,
+}
 _ARGUMENTS = {"y": "ys", "weights": "mask", "likelihood": "sigma or the background"}
 
 
@@ -71,6 +76,18 @@ class Batch:
         )
         return dataclasses.replace(self, own=own, shape=places.shape)
 
+    def problem_at(self, index: tuple[int, ...]) -> Problem:
+        return self[index].shared
+
+    def with_options(self, change: Callable[[MapOptions], MapOptions] = for_later) -> "Batch":
+        return dataclasses.replace(self, options=change(self.options))
+
+    def for_each_fit(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
+        """`fn(self, *each)`. For `Groups`, this and `for_each_point` call it batch by batch."""
+        return fn(self, *each)
+
+    for_each_point = for_each_fit
+
     def flat(self) -> "Batch":
         return dataclasses.replace(self, shape=(self.size,))
 
@@ -110,6 +127,8 @@ def for_host(problem: Problem, *, has_own_bounds: bool = False) -> Problem:
     """A small one always has bounds, so that a fit and its profiles share their routines."""
     if not has_own_bounds and len(problem.layout.free) <= _MOST_ALWAYS_BOUNDED:
         problem = dataclasses.replace(problem, bounds=bounds_of(problem))
+    if problem.box and (kind := _FOR_BLACK_BOX.get(type(problem))):
+        return kind(**vars(problem))
     is_large = isinstance(problem, Regression) and blocks.is_suitable(problem)
     return blocks.InBlocks(**vars(problem)) if is_large else problem
 

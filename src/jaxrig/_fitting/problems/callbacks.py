@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxrig._fitting.models import black_box
 from jaxrig._jaxpr.traversal import rewrite
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
@@ -21,7 +22,12 @@ logger = logging.getLogger(__name__)
 
 
 def forgiving(fn: Frozen) -> Callable[..., PyTree]:
-    return fn if fn.computation.live else functools.partial(fn.evaluate, forgiving_jaxpr(fn))
+    """A black box needs no help, and tells a bug from a failure."""
+    return (
+        fn
+        if fn.computation.live or black_box.of(fn)
+        else functools.partial(fn.evaluate, forgiving_jaxpr(fn))
+    )
 
 
 def forgiving_jaxpr(fn: Frozen) -> Jaxpr:

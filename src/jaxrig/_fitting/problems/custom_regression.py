@@ -37,8 +37,7 @@ class CustomRegression(NewtonProblem, Regression):
         return jnp.where(jnp.isfinite(jax.jvp(slope, (mean,), (ones,))[1]), mean, moved)
 
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
-        mean, slopes = self._linearise(free)
-        slopes = self._mended(self._linearise, free, mean, slopes)
+        mean, slopes = self.mean_and_slopes(free)
         inside = self._off_the_ends(free, mean)
         directions = jnp.eye(len(free), dtype=free.dtype)
 

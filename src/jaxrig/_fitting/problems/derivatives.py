@@ -18,6 +18,7 @@ from jaxrig._compile.kernel.arrays import Unrolled
 from jaxrig._compile.kernel.graph import Graph
 from jaxrig._compile.kernel.nests import Nests
 from jaxrig._fitting.inputs.parameters import ParameterLayout
+from jaxrig._fitting.models import black_box
 from jaxrig._fitting.solver.search import Bounds, room_along
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
@@ -39,6 +40,8 @@ _MOST_TUNINGS = 8
 
 def of_model(model: Frozen, layout: ParameterLayout, x: PyTree) -> Frozen:
     """A function of `model`, the vector of all parameters and `x`, to the mean and its `Slopes`."""
+    if black_box.of(model):
+        return _first_that_works((_of_black_box,), model, layout.vector_type, x)
     cost, count = model.computation.cost, len(layout.free)
     is_elementwise = not (cost.is_foreign or cost.lapack_work or cost.primitives & _BETTER_BATCHED)
     is_small = count <= _MOST_SINGLY and count * cost.num_equations <= _MOST_EQUATIONS_SINGLY
@@ -73,7 +76,17 @@ def of_objective(nll: Frozen, layout: ParameterLayout, args: PyTree) -> Frozen:
     """
     values = layout.vector_type
     basis = jax.ShapeDtypeStruct((len(layout.free),) * 2, values.dtype)
+    if black_box.of(nll):
+        return _first_that_works((_of_black_box,), nll, values, args, basis)
     return _first_that_works(_OBJECTIVE_METHODS, nll, values, args, basis, layout)
+
+
+def _of_black_box(fn: Frozen, values: Array, args: PyTree, basis: Array = None) -> PyTree:
+    box = black_box.of(fn)
+    assert box is not None
+    if basis is None:
+        return box.linearise(values, args)
+    return box.differentiate(values, args, None, basis)
 
 
 def _first_that_works(methods: Sequence[Callable[..., PyTree]], fn: Frozen, *args: Any) -> Frozen:

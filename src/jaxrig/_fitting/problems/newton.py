@@ -27,7 +27,7 @@ class NewtonProblem(Problem):
 
     def expand(self, run: Runner, search: Search, survey: Survey) -> tuple[Expansion, Refinement]:
         found = run(NewtonProblem._with_hessian, self, search.trial, search.refinement)
-        return run(hessians.expand, found, search, survey.bounds)
+        return run(hessians.expand, found, search, survey.bounds, survey.noise)
 
     def conclude(self, run: Runner, search: Search, survey: Survey) -> Solution:
         is_contradicted = run(NewtonProblem._is_contradicted, self, search)
@@ -37,7 +37,8 @@ class NewtonProblem(Problem):
         value, gradient, product = self._derivatives(free, refinement.basis)
         eps = jnp.finfo(free.dtype).eps
         if product is not None:
-            return Derivatives(value, gradient, product, eps**0.4)
+            least_accurate = box.noise.relative**0.2 if (box := self.box) else eps**0.4
+            return Derivatives(value, gradient, product, jnp.asarray(least_accurate, free.dtype))
         product = derivatives.hessian_by_differences(
             lambda free: self._derivatives(free, refinement.basis)[1],
             *(free, refinement.basis, self.free_bounds, hessians.unit_of(value, refinement)),

@@ -31,6 +31,10 @@ class Objective(NewtonProblem):
         return *self.data, *self.args
 
     @property
+    def function(self) -> Frozen:
+        return self.nll
+
+    @property
     def cost(self) -> Cost:
         return self.differentiated.computation.cost
 
@@ -48,10 +52,13 @@ class Objective(NewtonProblem):
 
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         values = self.whole(free, self.start)
+        if box := self.box:
+            return box.differentiate(values, self.arguments, self.bounds, basis)
         return callbacks.forgiving(self.differentiated)(self.nll, values, self.arguments, basis)
 
     def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
-        value, gradient, _ = self._derivatives(free, jnp.eye(len(free), dtype=free.dtype))
+        basis: Any = None if self.box else jnp.eye(len(free), dtype=free.dtype)
+        value, gradient, _ = self._derivatives(free, basis)
         return 2 * value, 2 * gradient
 
     def deviance(self, free: jax.Array) -> jax.Array:

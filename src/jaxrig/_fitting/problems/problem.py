@@ -17,6 +17,8 @@ import numpy as np
 from jaxrig._compile import routines
 from jaxrig._compile.runners import TRACED, Caller, Runner
 from jaxrig._fitting.inputs.parameters import ParameterLayout
+from jaxrig._fitting.models import black_box
+from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.problems.derivatives import Slopes
 from jaxrig._fitting.solver import restarts
 from jaxrig._fitting.solver.conclusions import Solution, Survey
@@ -34,6 +36,7 @@ from jaxrig._fitting.solver.search import (
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost
+from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 
 
@@ -50,6 +53,7 @@ class Estimate(NamedTuple):
     steps: Array
     deviances: PyTree
     covariance_root: Array
+    starts_reached: Array | None = None
 
 
 class Penalty(Protocol):
@@ -100,6 +104,16 @@ class Problem(abc.ABC):
         """Of the user's function and its derivatives."""
 
     @property
+    @abc.abstractmethod
+    def function(self) -> Frozen:
+        """The user's model or `nll`."""
+
+    @property
+    def box(self) -> BlackBox | None:
+        """That function, if it is a black box."""
+        return black_box.of(self.function)
+
+    @property
     def estimates_sigma(self) -> bool:
         return False
 
@@ -129,7 +143,10 @@ class Problem(abc.ABC):
         refusal = first_that_holds(refusals, otherwise=np.int32(RUNNING))
         allowed_steps = xp.where(refusal == RUNNING, self.max_steps, 0).astype(np.int32)
         start, flag = self.free(self.start), np.bool_(self.estimates_sigma)
-        return Survey(start, self.free_bounds, refusal, allowed_steps, estimates_sigma=flag)
+        survey = Survey(start, self.free_bounds, refusal, allowed_steps, estimates_sigma=flag)
+        if box := self.box:
+            return survey._replace(noise=box.dtype.type(box.noise.relative))
+        return survey
 
     def _refusals(self) -> dict[FitStatus, Array]:
         """The reasons in the data not to begin."""
@@ -159,7 +176,7 @@ class Problem(abc.ABC):
             there, refinement = self.expand(run, search, survey)
             if penalty is not None:
                 there = run(type(penalty).added_to, penalty, there, search.trial)
-            limits = survey.bounds, survey.allowed_steps
+            limits = survey.bounds, survey.allowed_steps, survey.noise
             return run.update(restarts.step, search, there, refinement, *limits)
 
         def review(search: Search) -> Search:

@@ -19,7 +19,7 @@ from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.solver import conclusions
 from jaxrig._fitting.solver.conclusions import Solution, Survey
 from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
-from jaxrig._fitting.solver.search import Expansion, Refinement, Search, begin
+from jaxrig._fitting.solver.search import Expansion, Refinement, Search, begin, relative_error
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import arrays
@@ -61,7 +61,7 @@ class Regression(Problem):
 
     @property
     def can_be_lean(self) -> bool:
-        return self.likelihood.traits.has_information
+        return self.likelihood.traits.has_information and not self.box
 
     def of_set(self, run: Caller, own: Mapping[str, PyTree]) -> Self:
         likelihood = self.likelihood.updated(own.get("likelihood"))
@@ -70,6 +70,10 @@ class Regression(Problem):
 
     def lean(self) -> Self:
         return dataclasses.replace(self, is_lean=True)
+
+    @property
+    def function(self) -> Frozen:
+        return self.model
 
     @property
     def cost(self) -> Cost:
@@ -139,13 +143,15 @@ class Regression(Problem):
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
         return self._shares_at(free, mean)
 
-    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def mean_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The mean, and its derivatives by each free parameter in turn, with any NaNs mended."""
         mean, slopes = self._linearise(free)
+        return mean, self._mended(self._linearise, free, mean, slopes)
+
+    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        mean, slopes = self.mean_and_slopes(free)
         along = functools.partial(jax.jvp, self._shares_at, (free, self._off_the_ends(free, mean)))
-        tangents = (
-            jnp.eye(len(free), dtype=free.dtype),
-            self._mended(self._linearise, free, mean, slopes),
-        )
+        tangents = jnp.eye(len(free), dtype=free.dtype), slopes
         return self._shares_at(free, mean), jax.vmap(along)(tangents)[1]
 
     def _shares_at(self, free: jax.Array, mean: jax.Array) -> jax.Array:
@@ -222,7 +228,7 @@ class Regression(Problem):
         unit, terms = jnp.ones_like(deviance), survey.size
         if self.is_gaussian:  # so that the overall size of sigma does not matter
             unit, terms = deviance / self._points(survey), survey.size * jnp.sqrt(deviance)
-        rounding = 8 * jnp.finfo(unit.dtype).eps * (terms + deviance)
+        rounding = 8 * relative_error(unit.dtype, survey.noise) * (terms + deviance)
         return Expansion(deviance, quadratic, unit, rounding, is_floored=is_floored)
 
     def sums(
@@ -265,4 +271,6 @@ class Regression(Problem):
 
     def _linearise(self, free: jax.Array) -> tuple[jax.Array, derivatives.Slopes]:
         values = self.whole(free, self.start)
+        if box := self.box:
+            return box.linearise(values, self.x, self.bounds)  # type: ignore[no-any-return]
         return callbacks.forgiving(self.linearised)(self.model, values, self.x)  # type: ignore[no-any-return]

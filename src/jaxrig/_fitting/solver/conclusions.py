@@ -39,6 +39,8 @@ class Survey(NamedTuple):
     estimates_sigma: Array = np.False_
     may_underflow: Array = np.False_
     """Whether Gaussian data are so small that their rounding errors would square to 0."""
+    noise: Array = None
+    """The relative error of a black box's values. `None` if the derivatives are exact."""
 
 
 class Solution(NamedTuple):

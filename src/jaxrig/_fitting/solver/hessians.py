@@ -24,6 +24,7 @@ from jaxrig._fitting.solver.search import (
     Search,
     choose,
     held,
+    relative_error,
     room_along,
 )
 from jaxrig._fitting.solver.status import FitStatus
@@ -54,7 +55,9 @@ def unit_of(value: Array, refinement: Refinement) -> jax.Array:
 
 
 @routines.compact
-def expand(found: Derivatives, search: Search, bounds: Bounds) -> tuple[Expansion, Refinement]:
+def expand(
+    found: Derivatives, search: Search, bounds: Bounds, noise: Array | None = None
+) -> tuple[Expansion, Refinement]:
     """The expansion at the trial, and how the next Hessian is to be computed."""
     last, point = search.refinement, search.trial
     assert last is not None
@@ -76,7 +79,7 @@ def expand(found: Derivatives, search: Search, bounds: Bounds) -> tuple[Expansio
         deviance=deviance,
         quadratic=Orthogonal(root, residual, descent),
         unit=unit_of(found.value, last),
-        rounding=16 * eps * jnp.abs(deviance),
+        rounding=16 * relative_error(point.dtype, noise) * jnp.abs(deviance),
         hessian=Hessian(matrix, last.basis, last.inverse_basis, scale),
     )
 

@@ -39,11 +39,17 @@ _LONGEST_SECANT = 0.3  # in standard errors
 _SHORTEST_PERTURBED_STEP = 0.1  # in standard errors
 # How many steps without progress end a search that is near the minimum, and one that is not.
 _PATIENCE_NEAR, _PATIENCE_FAR = 6, 40
+# In units of deviance. Finite differences find a minimum less precisely, and each step is costly.
+# The least tolerance is still below a perturbation's rise, so a saddle is still noticed.
+_BLACK_BOX_TOLERANCES = 1e-8, 1e-3
+_BLACK_BOX_NEAR = 1e-2  # an adaptive integrator's result jumps, which may bar the last of the way
 
 
-def step(search: Search, there: Expansion, bounds: Bounds, max_steps: Array) -> Search:
-    """Take in the expansion at the trial, and choose the next."""
-    last, search = search, _conclude(_judge(search, there), bounds, max_steps)
+def step(
+    search: Search, there: Expansion, bounds: Bounds, max_steps: Array, noise: Array | None = None
+) -> Search:
+    """Take in the expansion at the trial, and choose the next. `noise` is a black box's."""
+    last, search = search, _conclude(_judge(search, there), bounds, max_steps, noise)
     is_first = jnp.isinf(last.here.deviance)
     quadratic = search.here.quadratic
     begun = search._replace(damping=_first_damping(search), first_lengths=quadratic.lengths)
@@ -155,7 +161,7 @@ def _perturbation(search: Search) -> float:
     return float(jnp.finfo(search.point.dtype).eps ** 0.22)
 
 
-def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
+def _conclude(search: Search, bounds: Bounds, max_steps: Array, noise: Array | None) -> Search:
     """Decide from the predicted reduction: how far an undamped step would lower the deviance."""
     here, eps = search.here, jnp.finfo(search.point.dtype).eps
     is_free = ~held(search.point, here.quadratic.descent, bounds)
@@ -170,6 +176,9 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array) -> Search:
         jnp.minimum(predicted_reduction / search.least_predicted_reduction, 1), eps**0.15
     )
     tolerance = here.quadratic.tolerance * here.unit / shrinkage
+    if noise is not None:
+        tolerance = jnp.fmax(tolerance, here.unit * jnp.clip(100 * noise, *_BLACK_BOX_TOLERANCES))
+        near += _BLACK_BOX_NEAR * here.unit
     # With large residuals, Gauss-Newton overstates even the gain from the nearest float.
     is_there = predicted_reduction <= tolerance + jnp.minimum(16 * last_place, near)
     is_there &= (search.steps > 0) & ~is_invalid  # at 0, no step has been perturbed

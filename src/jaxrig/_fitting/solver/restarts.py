@@ -49,12 +49,13 @@ def step(
     refinement: Refinement | None,
     bounds: Bounds,
     max_steps: Array,
+    noise: Array | None = None,
 ) -> Search:
     """A Levenberg-Marquardt step that marks an end for review. Few need one.
 
     If the Hessian is to be computed again, the search stays at its trial.
     """
-    stepped = levenberg_marquardt.step(search, there, bounds, max_steps)
+    stepped = levenberg_marquardt.step(search, there, bounds, max_steps, noise)
     if isinstance(there.quadratic, Orthogonal):  # the normal equations give up on such an end
         doubts = _doubts(stepped, bounds)
         has_doubts = doubts.is_unconfirmed.any() | doubts.is_switch.any()

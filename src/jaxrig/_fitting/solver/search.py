@@ -1,6 +1,6 @@
 """The state of a search for the least deviance, which the solver's parts share."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -130,6 +130,12 @@ def begin(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> 
         restarts=np.int32(0),
         refinement=refinement,
     )
+
+
+def relative_error(dtype: Any, noise: Array | None) -> Array:
+    """Of the user's function: the rounding of its type, or the noise of a black box."""
+    eps = jnp.finfo(dtype).eps
+    return eps if noise is None else jnp.maximum(eps, noise)
 
 
 def choose(condition: Array, a: T, b: T) -> T:

@@ -17,12 +17,14 @@ from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.inputs.set_axes import Labels, SetAxes
 from jaxrig._fitting.inputs.spec import Fields, FitSpec
+from jaxrig._fitting.inputs.table import Table
 from jaxrig._fitting.likelihoods.backgrounds import OverBackground
 from jaxrig._fitting.likelihoods.correlated import Correlated
 from jaxrig._fitting.likelihoods.custom import Custom
 from jaxrig._fitting.likelihoods.families import Family, Gaussian
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.problems.batch import Batch, unflatten
+from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.storage import signatures
@@ -35,6 +37,8 @@ _POSES: dict[str, Callable[..., FitSpec]] = {
     pose.__name__: pose for pose in (spec.fit, spec.fit_many, spec.minimize, spec.minimize_many)
 }
 _ARGUMENTS = {"start": "p0", "bounds": "bounds", "weights": "mask", "x": "x"}
+_LATER_FACTS = "errors", "starts", "model_kind", "untraced_line", "captions"
+"""The fields of `About` that a file may lack."""
 
 
 class Call(NamedTuple):
@@ -53,6 +57,12 @@ class Call(NamedTuple):
             is_own = isinstance(x, np.ndarray) and x.shape[: len(shape)] == shape
             return x.reshape(-1, *x.shape[len(shape) :])[places] if is_own else x
 
+        if "groups" in self.arguments:
+            table = Table(self.arguments).of_groups(places.ravel())
+            if places.shape:
+                return self._replace(arguments=table.arguments)
+            given = table.select(np.arange(*table.lengths), np.array(0))
+            return self._replace(arguments=given)._of_one_set()
         own = {"ys", "data", *self.arguments["per_set"]}
         arguments = {
             name: key_order.map_leaves(choose, x) if name in own else x
@@ -70,15 +80,21 @@ class Call(NamedTuple):
         else:
             given.pop("args", None)
         names = [{"ys": "y"}.get(name, name) for name in self.facts["arguments"]]
-        names = [name for name in names if name not in ("data", "per_set")]
+        names = [name for name in names if name not in ("data", "groups", "per_set")]
         facts = self.facts | {"name": self.facts["name"].removesuffix("_many"), "arguments": names}
         return Call(facts, {name: given[name] for name in names if name in given}, self.has_root)
 
 
 def save(
-    path: archive.File, estimate: Estimate, about: About, stored: Batch | Call | None, data: bool
+    path: archive.File,
+    estimate: Estimate,
+    about: About,
+    stored: Batch | Groups | Call | None,
+    p_value: Any,
+    data: bool,
 ) -> None:
-    call = _call(stored, estimate, about) if isinstance(stored, Batch) else stored
+    """`p_value` is given if it cannot be computed again without the model."""
+    call = _call(stored, estimate, about) if isinstance(stored, Batch | Groups) else stored
     result = estimate._asdict() | {
         "params": about.layout.in_order(estimate.params),
         "fixed": sorted(about.layout.fixed),
@@ -87,6 +103,8 @@ def save(
         "labels": about.labels and about.labels._asdict(),
         "provenance": about.provenance,
         "call": call and call.facts,
+        "p_value": p_value,
+        **{name: getattr(about, name) for name in _LATER_FACTS},
     }
     if call and not call.has_root:
         del result["covariance_root"]
@@ -101,16 +119,17 @@ def _holds_observations(name: str, value: Any) -> bool:
     return name in ("y", "ys", "data")
 
 
-def _call(batch: Batch, estimate: Estimate, about: About) -> Call | None:
+def _call(batch: Batch | Groups, estimate: Estimate, about: About) -> Call | None:
     if not np.size(estimate.status):
         return None
     name = "minimize" if isinstance(batch.shared, Objective) else "fit"
-    arguments = _arguments(batch.spec)
+    arguments = batch.table.arguments if isinstance(batch, Groups) else _arguments(batch.spec)
     facts = {
         "name": name + "_many" * bool(batch.shape),
         "arguments": list(arguments),
         "point_dims": about.point_dims,
-        "signature": signatures.of(batch, estimate),
+        # That of groups would depend on how they are padded.
+        "signature": signatures.of(batch, estimate) if isinstance(batch, Batch) else None,
     }
     return Call(facts, arguments)
 
@@ -132,7 +151,7 @@ def _restore(result: dict[str, Any]) -> tuple[Estimate, About, np.ndarray]:
     if "covariance_root" not in result:
         root, is_lost = root_of_covariance(result["covariance"])
         result = result | {"covariance_root": root}
-    estimate = Estimate(*(result[name] for name in Estimate._fields))
+    estimate = Estimate(**{name: result[name] for name in Estimate._fields if name in result})
     layout = ParameterLayout.of(estimate.params, "p", np.ndim(estimate.status))
     about = About(
         dataclasses.replace(layout, fixed=frozenset(result["fixed"])),
@@ -141,13 +160,14 @@ def _restore(result: dict[str, Any]) -> tuple[Estimate, About, np.ndarray]:
         result["provenance"],
         result["labels"] and Labels(**result["labels"]),
         result["call"]["point_dims"] if result["call"] else (),
+        **{name: result[name] for name in _LATER_FACTS if name in result},
     )
     return estimate, about, is_lost
 
 
 def pose_again(
     result: dict[str, Any], inputs: dict[str, Any], model: Callable[..., Any]
-) -> tuple[Estimate, About, Batch]:
+) -> tuple[Estimate, About, Batch | Groups]:
     (estimate, about, is_root_lost), call = _restore(result), result["call"]
     if call is None:
         raise LoadError("This fit was saved without its model and data. Load it without model.")
@@ -166,7 +186,7 @@ def pose_again(
     )
     with settings.as_before(about.provenance):
         try:
-            batch = Batch.of(pose(model, *axes, **inputs))
+            batch = _posed(pose, model, axes, inputs)
         except Exception as error:  # whatever another model makes of these parameters and data
             raise LoadError(different.format(f"it fails with {error!r}")) from error
         layout = batch.shared.layout
@@ -187,12 +207,19 @@ def pose_again(
         if not is_same:
             raise LoadError(different.format("it gives other values at the best fit"))
         if is_root_lost.any():
+            assert isinstance(batch, Batch)
             roots = solve.estimates(
                 batch.starting_at(layout.ravel(estimate.params))
             ).covariance_root
             roots = np.where(is_root_lost[..., None, None], roots, estimate.covariance_root)
             estimate = estimate._replace(covariance_root=roots)
     return estimate, dataclasses.replace(about, layout=layout), batch
+
+
+def _posed(pose: Any, model: Any, axes: tuple[Any, ...], inputs: dict[str, Any]) -> Batch | Groups:
+    if "groups" not in inputs:
+        return Batch.of(pose(model, *axes, **inputs))
+    return Groups.of(model, Table.read(**inputs)[0], spec.units_and_columns(inputs["x"]), {})
 
 
 def _arguments(given: FitSpec) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrig._compile import runners
 from jaxrig._fitting.problems import callbacks
 from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate, Problem
 from jaxrig._fitting.problems.regression import Regression
@@ -23,7 +24,7 @@ _MOST_SETS = 8
 _NOISE = 1e-3  # as a share of the deviance, or of its rise over a standard error
 
 
-def of(batch: Batch, estimate: Estimate) -> np.ndarray:
+def of(batch: Batch | Groups, estimate: Estimate) -> np.ndarray:
     """For each of a few sets and each of two points, a deviance and then some means."""
     return np.array([_of(*_one_fit(batch, estimate, index)) for index in _some(estimate)])
 
@@ -38,7 +39,7 @@ def agree(saved: np.ndarray, fresh: np.ndarray) -> bool:
     return bool(np.isclose(saved, fresh, rtol=0, atol=tolerance, equal_nan=True).all())
 
 
-def is_unchanged(batch: Batch, estimate: Estimate) -> bool:
+def is_unchanged(batch: Batch | Groups, estimate: Estimate) -> bool:
     """Whether the user's model, called now, gives what the frozen one does."""
     problem, points = _one_fit(batch, estimate, _some(estimate)[0])
     assert isinstance(problem, Regression)
@@ -46,7 +47,7 @@ def is_unchanged(batch: Batch, estimate: Estimate) -> bool:
     return now.model.is_same_as(problem.model) or agree(_of(problem, points), _of(now, points))
 
 
-def has_deviances(batch: Batch, estimate: Estimate) -> bool:
+def has_deviances(batch: Batch | Groups, estimate: Estimate) -> bool:
     """Whether the fits' deviances are those of this batch, where no signature was saved."""
     fresh = of(batch, estimate)
     saved = fresh.copy()
@@ -54,7 +55,7 @@ def has_deviances(batch: Batch, estimate: Estimate) -> bool:
     return agree(saved, fresh)
 
 
-def refuse_changed_callbacks(batch: Batch, estimate: Estimate) -> None:
+def refuse_changed_callbacks(batch: Batch | Groups, estimate: Estimate) -> None:
     """Raise if the deviances have moved, since a host callback cannot be frozen with its model."""
     nodes = jax.tree.leaves(batch.shared, lambda node: isinstance(node, Frozen))
     has_callbacks = any(isinstance(x, Frozen) and of_users(x.computation.jaxpr) for x in nodes)
@@ -72,7 +73,7 @@ def refuse_changed_callbacks(batch: Batch, estimate: Estimate) -> None:
         )
 
 
-def _deviances(batch: Batch, estimate: Estimate, signature: np.ndarray) -> np.ndarray:
+def _deviances(batch: Batch | Groups, estimate: Estimate, signature: np.ndarray) -> np.ndarray:
     """Those that the fits reported, as a signature holds them. A NaN takes the signature's."""
     reported = np.array(
         [np.asarray(estimate.deviance)[index] for index in _some(estimate)], signature.dtype
@@ -89,9 +90,11 @@ def _some(estimate: Estimate) -> list[tuple[int, ...]]:
     return list(map(tuple, indices[rows].tolist()))
 
 
-def _one_fit(batch: Batch, estimate: Estimate, index: Any) -> tuple[Problem, list[np.ndarray]]:
+def _one_fit(
+    batch: Batch | Groups, estimate: Estimate, index: Any
+) -> tuple[Problem, list[np.ndarray]]:
     """With its best point and one nearby, where a part that is switched off has an effect."""
-    problem = batch[index].shared
+    problem = batch.problem_at(index)
     best, errors = (problem.layout.ravel(x)[index] for x in (estimate.params, estimate.stderr))
     best = np.where(np.isfinite(best), best, problem.start)
     steps = np.where(np.isfinite(errors), errors, 0) + 1e-3 * np.abs(best)

@@ -1,0 +1,26 @@
+"""The text for an axis, from the name and the unit that an array of another library carries."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrig._inputs import units
+
+
+def of(value: Any) -> str | None:
+    """Such as "flux (Jy)", or `None` if it has neither."""
+    if isinstance(value, Mapping):
+        return None
+    attrs = getattr(value, "attrs", None) or {}
+    is_table = hasattr(value, "columns")  # whose attributes are its columns
+    name = attrs.get("long_name") or (None if is_table else getattr(value, "name", None))
+    unit = str(units.of(value) or attrs.get("units") or "")
+    if not isinstance(name, str):
+        return f"({unit})" if unit else None
+    return f"{name} ({unit})" if unit else name
+
+
+def label(caption: str | None, default: str) -> str:
+    """With a name, if the caption has none."""
+    if caption is None:
+        return default
+    return f"{default} {caption}" if caption.startswith("(") and caption.endswith(")") else caption

@@ -1,0 +1,100 @@
+"""Huber-White ("sandwich") errors, which hold even where the likelihood has the wrong variance.
+
+The covariance is `H^-1 (S'S) H^-1`. `H` is the Hessian of the negative log-likelihood, and `S` has
+a row for each point, which is its score. That is what statsmodels calls HC0. Both are computed in
+units of the model's own covariance root, where `H` is near the identity and keeps its digits.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrig._fitting.problems.batch import Batch
+from jaxrig._fitting.problems.problem import Estimate, Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver import linear_algebra
+from jaxrig._inputs import arrays
+from jaxrig._parallel.inputs import Array
+
+
+def check(problem: Problem) -> None:
+    assert isinstance(problem, Regression)
+    if not problem.likelihood.traits.is_independent:
+        raise ValueError(
+            'errors="sandwich" needs independent points, but these are correlated. Leave it out.'
+        )
+
+
+def with_errors(batch: Batch, estimate: Estimate) -> Estimate:
+    """The estimate, with these errors in place of the model's."""
+    layout = batch.shared.layout
+    each = layout.ravel(estimate.params), estimate.covariance_root, estimate.deviance
+    xp = arrays.library(root := batch.map(_covariance_root, each))
+    root = xp.asarray(root)
+    is_open = xp.isinf(root).any(axis=-1)
+    finite = xp.where(is_open[..., None], 0, root)
+    unknown = xp.where(np.eye(len(layout.labels), dtype=bool), np.inf, np.nan)
+    is_unknown = is_open[..., None] | is_open[..., None, :]
+    covariance = xp.where(is_unknown, unknown, xp.einsum("...ik,...jk->...ij", finite, finite))
+    covariance = xp.where(estimate.covariance == 0, 0, covariance) if layout.fixed else covariance
+    covariance = covariance.astype(root.dtype)
+    stderr = layout.unravel(xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1)))
+    return estimate._replace(stderr=stderr, covariance=covariance, covariance_root=root)
+
+
+def _covariance_root(
+    problem: Regression, values: Array, whole_root: Array, deviance: Array
+) -> Array:
+    layout, free = problem.layout, problem.free(values)
+    problem = dataclasses.replace(problem, start=values)
+    model_root = layout.take_free(layout.take_free(whole_root).T).T
+    is_open = jnp.isinf(model_root).any(axis=1, keepdims=True)
+    basis = jnp.where(is_open, 0, model_root)
+    identity = jnp.eye(len(free), dtype=free.dtype)
+
+    slopes = _scores(problem, free)
+    scores = jnp.matmul(basis.T, slopes, precision="highest")
+    unit = deviance / problem.dof if problem.estimates_sigma else 1
+    upper = lax.linalg.cholesky(
+        _hessian(problem, free, basis) / unit + identity * ~basis.any(axis=0)
+    ).T
+    # On a bound the Hessian need not be positive. The expected information then stands in for it.
+    inverse = linear_algebra.invert_upper(jnp.where(jnp.isfinite(upper).all(), upper, identity))
+    spread = linear_algebra.triangle(jnp.vstack([scores, jnp.zeros_like(scores[0])]))[:, :-1]
+    root = jnp.linalg.multi_dot([basis, inverse, inverse.T, spread.T], precision="highest")
+    root /= jnp.where(unit > 0, unit, 1)
+    # If an undetermined parameter has an effect, it shares directions that the basis has lost.
+    is_lost = (is_open & (slopes != 0)).any()
+    root = jnp.where(is_open | (problem.dof == 0), jnp.inf, jnp.where(is_lost, jnp.nan, root))
+    root = jnp.where(jnp.isnan(model_root), jnp.nan, root)
+    for _ in range(2):
+        root = layout.put_free(root, jnp.zeros_like(values)).T
+    return root
+
+
+def _scores(problem: Regression, free: jax.Array) -> jax.Array:
+    """A row for each parameter. The two parts of a complex point are one observation."""
+    slopes, data = jnp.asarray(problem.shares_and_slopes(free)[1]) / 2, problem.data_layout
+    parts = zip(data.parts, data.split(slopes), strict=True)
+    pieces = [
+        (x.sum(axis=-1) if part.is_complex else x).reshape(len(free), -1) for part, x in parts
+    ]
+    return jnp.concatenate(pieces, axis=1)
+
+
+def _hessian(problem: Regression, free: jax.Array, basis: jax.Array) -> jax.Array:
+    """In that basis, by central differences of the gradient. NaN if those leave the bounds."""
+    step = 0.1 if problem.box else float(jnp.finfo(free.dtype).eps) ** 0.2  # in standard errors
+    lower, upper = problem.free_bounds or (-jnp.inf, jnp.inf)
+
+    def gradient(point: jax.Array) -> jax.Array:
+        inside = jnp.clip(point, lower, upper)
+        found = jnp.matmul(basis.T, _scores(problem, inside), precision="highest").sum(axis=1)
+        return jnp.where((inside == point).all(), found, jnp.nan)
+
+    ahead, behind = jnp.split(lax.map(gradient, free + step * jnp.vstack([basis.T, -basis.T])), 2)
+    matrix = (ahead - behind) / (2 * step)
+    return (matrix + matrix.T) / 2

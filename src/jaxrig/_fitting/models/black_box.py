@@ -1,0 +1,159 @@
+"""A function that cannot be traced, and so is called on the host with NumPy's arrays."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._fitting.inputs.data_layout import DataLayout
+from jaxrig._fitting.models import differences
+from jaxrig._fitting.models.differences import Noise
+from jaxrig._fitting.models.functions import HostArguments, UserFunction
+from jaxrig._jaxpr.callbacks import of_users
+from jaxrig._parallel.frozen import Frozen, numeric_leaves
+from jaxrig._parallel.inputs import Array, PyTree
+
+logger = logging.getLogger(__name__)
+
+# A trial step may leave a function's domain, and it may say so in any way. But these are bugs.
+_BUGS = (AttributeError, ImportError, KeyError, MemoryError, NameError, TypeError)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlackBox:
+    """Its methods take the vector of all parameters, and the arrays of the further arguments.
+
+    Calling it, as a function of the parameters and those arguments, adds a callback to a trace.
+    """
+
+    function: UserFunction
+    arguments: HostArguments
+    results: DataLayout
+    """The form of what the function returns. The methods give that as one real array."""
+    dtype: np.dtype[Any]
+    bounds: tuple[tuple[float, ...], ...]
+    """The lower and the upper ones of the fit, or the widest of many fits'."""
+    line: str
+    """The one that could not be traced."""
+    noise: Noise = Noise(0, 1)  # noqa: RUF009
+    lock: Any = dataclasses.field(default_factory=threading.RLock, compare=False, init=False)
+
+    def __call__(self, params: PyTree, *args: PyTree) -> Array:
+        values = jnp.asarray(self.function.layout.ravel(params))
+        return self.traced(BlackBox.value, [self.results.shape], values, args)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlackBox, tuple(getattr(self, x.name) for x in dataclasses.fields(self) if x.init)
+
+    def with_noise(self, values: np.ndarray, args: PyTree, value: PyTree) -> "BlackBox":
+        """With the noise measured at a point where the function has given this value."""
+        known, bounds = self.results.pack(value), self._bounds(None)
+        is_fixed = np.isin(np.arange(len(values)), list(self.function.layout.fixed))
+        bounds = np.where(is_fixed, values, bounds[0]), np.where(is_fixed, values, bounds[1])
+        with self.lock, np.errstate(all="ignore"):
+            noise = differences.measure_noise(self._at(args), values, np.asarray(known), bounds)
+        return dataclasses.replace(self, noise=noise)
+
+    def value(self, values: Array, args: PyTree) -> tuple[np.ndarray]:
+        """The function's value in float64, or NaN if it fails."""
+        with self.lock, np.errstate(all="ignore"):
+            return (self._at(args)(np.asarray(values, float)),)
+
+    def slopes(self, values: Array, args: PyTree, bounds: Any, value: np.ndarray) -> np.ndarray:
+        """Its derivatives by each free parameter, where it has that `value`."""
+        point, places = np.asarray(values, float), self.function.layout.free
+        with self.lock, np.errstate(all="ignore"):
+            given = point, np.asarray(value), places, self._bounds(bounds), self.noise
+            return differences.forward(self._at(args), *given)
+
+    def value_and_slopes(self, values: Array, args: PyTree, bounds: Any) -> PyTree:
+        (value,) = self.value(values, args)
+        return value, self.slopes(values, args, bounds, value)
+
+    def linearise(self, values: Array, args: PyTree, bounds: Any = None) -> PyTree:
+        """`value_and_slopes`, in a trace."""
+        shapes = self.results.shape, (len(self.function.layout.free), *self.results.shape)
+        return self.traced(BlackBox.value_and_slopes, shapes, values, args, bounds)
+
+    def derivatives(self, values: Array, args: PyTree, bounds: Any, basis: Array | None) -> PyTree:
+        """A scalar function's value, its gradient, and its Hessian times any `basis`."""
+        point, places = np.asarray(values, float), self.function.layout.free
+        columns = np.eye(len(places)) if basis is None else np.asarray(basis, float)
+        with self.lock, np.errstate(all="ignore"):
+            given = point, columns, places, self._bounds(bounds), self.noise
+            found = differences.central(self._at(args), *given, has_hessian=basis is not None)
+        return tuple(np.asarray(x, self.dtype) for x in found)
+
+    def differentiate(self, values: Array, args: PyTree, bounds: Any, basis: Array) -> PyTree:
+        """`derivatives`, in a trace."""
+        count = len(self.function.layout.free)
+        shapes = (), (count,), (count, count)
+        return self.traced(BlackBox.derivatives, shapes, values, args, bounds, basis)
+
+    def traced(
+        self, method: Any, shapes: Sequence[Any], values: Array, args: PyTree, *rest: PyTree
+    ) -> tuple[jax.Array, ...]:
+        """Call a method that returns arrays of these shapes, as a callback."""
+        leaves, structure = jax.tree.flatten((values, tuple(numeric_leaves(args)), *rest))
+        leaves = list(map(jnp.asarray, leaves))
+        callback = _Callback(self, method, structure, tuple((x.shape, x.dtype) for x in leaves))
+        types = [jax.eval_shape(_as_words, jax.ShapeDtypeStruct(x, self.dtype)) for x in shapes]
+        found = jax.pure_callback(
+            callback, types, *map(_as_words, leaves), vmap_method="sequential"
+        )
+        return tuple(y.view(self.dtype).reshape(x) for y, x in zip(found, shapes, strict=True))
+
+    def _at(self, args: PyTree) -> differences.Evaluate:
+        leaves = numeric_leaves(args)
+
+        def evaluate(values: np.ndarray) -> np.ndarray:
+            try:
+                found = self.function.on_host(values, self.arguments.of(leaves))
+            except _BUGS:
+                raise
+            except Exception:
+                logger.info("The function raised, so this step fails.", exc_info=True)
+                return np.full(self.results.shape, np.nan)
+            return np.asarray(self.results.pack(found))
+
+        return evaluate
+
+    def _bounds(self, given: Any) -> differences.Bounds:
+        """A profile holds a parameter by closing its bounds, but still needs its slope."""
+        own = np.array(self.bounds)
+        lower, upper = own if given is None else np.where(given[0] < given[1], given, own)
+        return lower, upper
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Callback:
+    box: BlackBox
+    method: Callable[..., Any]
+    structure: Any
+    types: tuple[Any, ...]
+
+    def __call__(self, *words: Array) -> list[np.ndarray]:
+        typed = zip(map(np.asarray, words), self.types, strict=True)
+        leaves = [x.view(dtype).reshape(shape) for x, (shape, dtype) in typed]
+        found = self.method(self.box, *self.structure.unflatten(leaves))
+        return [_as_words(np.ascontiguousarray(y, self.box.dtype)) for y in found]
+
+
+def _as_words(x: Array) -> Array:
+    """XLA may call back from a thread of its own, in which JAX would cut float64 to float32."""
+    return x.ravel().view(np.uint32) if x.dtype.itemsize > 4 else x.ravel()
+
+
+def of(fn: Frozen) -> BlackBox | None:
+    """The black box that a frozen function is, if it is one."""
+    computation = fn.computation
+    if BlackBox not in computation.derived:
+        callbacks = of_users(computation.jaxpr) if computation.cost.is_foreign else ()
+        boxes = (x.box for x in callbacks if isinstance(x, _Callback))
+        computation.derived[BlackBox] = next(boxes, None)
+    return computation.derived[BlackBox]  # type: ignore[no-any-return]

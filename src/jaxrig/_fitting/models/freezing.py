@@ -1,0 +1,309 @@
+"""Freezes a user's function by the first means that works.
+
+1. JAX traces it.
+2. It is traced through NumPy's dispatch protocols.
+3. The same, with the data that all fits share as constants. That allows `np.asarray(x)`.
+4. It is a black box.
+
+A trace of the second or third kind is kept only if it gives what NumPy gives at the start. So is
+one of the first, if the function may have caught the error that JAX raised in it.
+"""
+
+import dataclasses
+import functools
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxrig import _jax_internals
+from jaxrig._compile import runners
+from jaxrig._errors import JaxrigError
+from jaxrig._fitting.inputs.data_layout import DataLayout
+from jaxrig._fitting.models import black_box
+from jaxrig._fitting.models.black_box import BlackBox
+from jaxrig._fitting.models.functions import HostArguments, UserFunction
+from jaxrig._fitting.models.numpy_dispatch import Dispatching
+from jaxrig._inputs import key_order
+from jaxrig._jaxpr import changes, untraceable
+from jaxrig._jaxpr.reachable import Scope, Walk
+from jaxrig._jaxpr.traversal import prune
+from jaxrig._parallel import frozen
+from jaxrig._parallel.frozen import Frozen, numeric_leaves, without_static_leaves
+from jaxrig._parallel.inputs import Array, PyTree
+
+Kind: TypeAlias = Literal["jax", "numpy", "black box"]
+
+_CURVE_FIT = (
+    "A model takes all its parameters as one argument, and then x: model(params, x). For a "
+    "function f(x, a, b) that suits curve_fit, pass lambda p, x: f(x, *p), or call "
+    "jaxrig.compat.curve_fit."
+)
+_NAMES_OF_PARAMS = ("p", "pars", "params", "parameters", "theta")
+_NOT_OF_TRACING = (JaxrigError, MemoryError, OverflowError, Warning)
+_MOST_REMEMBERED = 64
+_IN_PLACE_OF_ZERO = 1e-3  # an amplitude of 0 would hide a part of the function from the check
+
+
+class Example(NamedTuple):
+    """What a function may be called with. Any of the arrays may be a tracer."""
+
+    values: Array
+    """The vector of all parameters."""
+    args: tuple[PyTree, ...]
+
+
+class _Progress(NamedTuple):
+    """How far a function that JAX cannot trace has had to go down the list of means."""
+
+    failures: int
+    """Of the two traces through NumPy."""
+    line: str
+    """At which the last of those failed."""
+
+
+def freeze(
+    function: UserFunction,
+    args: tuple[PyTree, ...],
+    examples: Callable[[], Iterable[Example]],
+    bounds: tuple[Array, Array] | None = None,
+) -> Frozen:
+    """Freeze `function(params, *args)`.
+
+    Types stand in `args` for the arrays that differ from fit to fit, which come first. If the
+    function must be called on the host, it has to work on one of the `examples`.
+    """
+    fn: Any = function.fn
+    remembered = _remembered(getattr(fn, "__code__", fn.__class__))
+    before = remembered.get(_key(function, args)) if remembered else None
+    start = _Start(function, args, examples, bounds)
+    if before is None:
+        try:
+            found = function.freeze(*args)
+        except Exception as error:
+            if isinstance(error, _NOT_OF_TRACING) or "_promotion" in str(error):  # a strict setting
+                raise
+            start.raise_if_broken(error)
+        else:
+            if start.is_sound(found):
+                return found
+
+    found, progress = _without_jax(start, before or _Progress(0, ""))
+    if progress != before and (key := _key(function, args)) is not None:
+        if len(remembered) >= _MOST_REMEMBERED:
+            remembered.clear()
+        remembered[key] = progress
+    return found
+
+
+def _without_jax(start: "_Start", progress: _Progress) -> tuple[Frozen, _Progress]:
+    function, (failures, line) = start.function, progress
+    for has_constants in (False, True)[failures : 1 + bool(start.shared)]:
+        constants = start.call.args[-start.shared :] if has_constants else ()
+        dispatching = dataclasses.replace(function, fn=Dispatching(function.fn, constants))
+        try:
+            if start.agrees(found := dispatching.freeze(*start.args)):
+                return found, _Progress(failures, line)
+            line = f"{_first_line(function.fn)}, which computes something else when it is traced"
+        except Exception as error:
+            line = _line_of(error) or _first_line(function.fn)
+        failures += 1
+    box = start.black_box(line)
+    return frozen.freeze(box, function.layout.types, *start.args), _Progress(failures, line)
+
+
+def as_given(fn: Frozen) -> Any:
+    """The `UserFunction` that was frozen."""
+    function = fn.function.function if isinstance(fn.function, BlackBox) else fn.function
+    if isinstance(function.fn, Dispatching):
+        return dataclasses.replace(function, fn=function.fn.fn)
+    return function
+
+
+def kind_of(fn: Frozen) -> tuple[Kind, str | None]:
+    """How a function was frozen, and for a black box the line that could not be traced."""
+    if box := black_box.of(fn):
+        return "black box", box.line
+    return "numpy" if isinstance(fn.function.fn, Dispatching) else "jax", None
+
+
+@functools.lru_cache(256)
+def _remembered(code: Any) -> dict[Hashable, _Progress]:
+    """For the functions of this code that JAX could not trace. Failing again would take long."""
+    return {}
+
+
+def _key(function: UserFunction, args: tuple[PyTree, ...]) -> Any:
+    """All that the function reads, but for what it also writes, such as a count of its calls."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(args)
+    types = tuple((np.shape(x), type(x)) for x in leaves if frozen.is_array(x))
+    walk = Walk(function, *(x for x in leaves if not frozen.is_array(x)))
+    if (state := changes.state(walk)) is None:
+        return None
+    if walk.written:
+        state = tuple(x for x in state if walk.written.isdisjoint(re.findall(r"\w+", x[0])))
+    return state, structure, types, _jax_internals.trace_context()
+
+
+class _HostCall(NamedTuple):
+    values: np.ndarray
+    arguments: HostArguments
+    leaves: list[Array]
+    result: PyTree
+
+    @property
+    def args(self) -> tuple[PyTree, ...]:
+        return self.arguments.of(self.leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """The function on the host, at the start of the fit. It is called only if need be."""
+
+    function: UserFunction
+    args: tuple[PyTree, ...]
+    examples: Callable[[], Iterable[Example]]
+    bounds: tuple[Array, Array] | None
+
+    @functools.cached_property
+    def shared(self) -> int:
+        """How many of the last arguments are concrete, or 0 if those hold no array."""
+        count = 0
+        for arg in reversed(self.args):
+            leaves = jax.tree.leaves(arg)
+            if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves):
+                break
+            count += 1
+        return count if count and numeric_leaves(self.args[-count:]) else 0
+
+    @functools.cached_property
+    def call(self) -> _HostCall:
+        """The first that succeeds."""
+        errors = []
+        for example in self.examples():
+            leaves = [_concrete(x) for x in numeric_leaves(example.args)]
+            values = np.clip(np.asarray(_concrete(example.values), float), *self._limits)
+            has_integers = any(np.asarray(x).dtype.kind in "iu" for x in leaves)
+            integers = [float, int][: 1 + has_integers] if self.function.takes_floats else [int]
+            for integer in integers:
+                arguments = HostArguments.like(self.args, integer)
+                try:
+                    result = self._evaluate(values, arguments.of(leaves))
+                except Exception as error:
+                    errors.append(error)
+                else:
+                    return _HostCall(values, arguments, leaves, result)
+        raise errors[len(integers) - 1]
+
+    def raise_if_broken(self, of_tracing: Exception) -> None:
+        """Raise the error that shows the function's bug, if it fails on the host too."""
+        try:
+            self.call  # noqa: B018
+            return
+        except Exception as on_host:
+            needs_jax = isinstance(on_host, AttributeError) and on_host.name == "at"
+            is_alike = _line_of(on_host) == _line_of(of_tracing)
+            is_alike &= not untraceable.fault_of(of_tracing)
+            error = of_tracing if needs_jax or is_alike else on_host
+        if error is not of_tracing:
+            error.__suppress_context__ = error.__context__ in (of_tracing, None)
+        needed = _needed_arguments(self.function.fn) if self.function.name == "model" else []
+        if len(needed) > 2 or (len(needed) == 2 and needed[1].startswith("*")):
+            raise TypeError(f"model failed with {error!r}. {_CURVE_FIT}") from error
+        if len(needed) == 2 and needed[1] in _NAMES_OF_PARAMS:
+            error.add_note("A model takes its parameters first, and then x: model(params, x).")
+        with untraceable.explained(self.function.name):
+            raise error
+
+    def is_sound(self, found: Frozen) -> bool:
+        """Whether JAX's own trace of the function can be trusted."""
+        derived, jaxpr = found.computation.derived, found.computation.jaxpr
+        if "is sound" not in derived:
+            params = jaxpr.invars[len(found.captured) :][: len(self.function.layout.shapes)]
+            is_constant = prune(jaxpr.eqns, jaxpr.outvars)[1].keys().isdisjoint(params)
+            is_doubtful = is_constant or Walk(self.function.fn, scope=Scope.NAMED).catches_errors
+            try:
+                derived["is sound"] = not is_doubtful or self.agrees(found)
+            except Exception:  # it works only with JAX's arrays
+                derived["is sound"] = True
+        return derived["is sound"]  # type: ignore[no-any-return]
+
+    def agrees(self, found: Frozen) -> bool:
+        """Whether a trace gives what the function gives on the host."""
+        if "agrees" not in (derived := found.computation.derived):
+            values, arguments, leaves, expected = self.call
+            dtype, layout = self.function.layout.vector_type.dtype, self.function.layout
+            if (values == 0).any():
+                values = np.clip(np.where(values == 0, _IN_PLACE_OF_ZERO, values), *self._limits)
+                expected = self._evaluate(values, arguments.of(leaves))
+            given = layout.unravel(values.astype(dtype)), without_static_leaves(leaves)
+            with jax.core.eval_context():
+                result = runners.call_once(Frozen.__call__, found, *given)
+            pairs = zip(*map(jax.tree.leaves, (result, expected)), strict=True)
+            derived["agrees"] = all(_is_close(a, b, dtype) for a, b in pairs)
+        return derived["agrees"]  # type: ignore[no-any-return]
+
+    def black_box(self, line: str) -> BlackBox:
+        values, arguments, leaves, result = self.call
+        facts = DataLayout.of(result), self.function.layout.vector_type.dtype
+        bounds = tuple(tuple(side.tolist()) for side in self._limits)
+        box = BlackBox(self.function, arguments, *facts, bounds, line)
+        return box.with_noise(values, leaves, result)
+
+    @functools.cached_property
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The widest of the bounds, which may have a row for each set."""
+        count = len(self.function.layout.labels)
+        if self.bounds is None or any(isinstance(x, jax.core.Tracer) for x in self.bounds):
+            return np.full(count, -np.inf), np.full(count, np.inf)
+        lower, upper = (np.asarray(side, float).reshape(-1, count) for side in self.bounds)
+        return np.fmin.reduce(lower, initial=np.inf), np.fmax.reduce(upper, initial=-np.inf)
+
+    def _evaluate(self, values: np.ndarray, args: tuple[PyTree, ...]) -> PyTree:
+        with jax.core.eval_context(), np.errstate(all="ignore"):
+            return key_order.map_leaves(np.asarray, self.function.on_host(values, args))
+
+
+def _concrete(x: Array) -> Array:
+    """Under `jit`, plausible numbers stand in for those that are not known yet."""
+    if not isinstance(x, jax.core.Tracer):
+        return x
+    return np.linspace(0.5, 1, x.size).reshape(x.shape).astype(x.dtype)
+
+
+def _is_close(found: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:
+    """Wherever the expected values are finite, which padding is not."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = found[is_finite := np.isfinite(expected)], expected[is_finite]
+    share, sizes = float(np.finfo(dtype).eps) ** 0.5, np.abs(expected)
+    least = share * np.median(sizes) + share**1.5 * sizes.max() if len(sizes) else 0
+    return np.allclose(found, expected, rtol=share, atol=least)
+
+
+def _line_of(error: Exception) -> str | None:
+    if (line := untraceable.users_line(error)) is None:
+        return None
+    code = linecache.getline(line.file, line.number).strip()
+    return f"{line}: {code}" if code else str(line)
+
+
+def _first_line(fn: Any) -> str:
+    codes = (x for _, x in Walk(fn, scope=Scope.NAMED).leaves if inspect.iscode(x))
+    code = next(codes, None)
+    return f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}" if code else repr(fn)
+
+
+def _needed_arguments(model: Callable[..., Array]) -> list[str]:
+    """The positional ones that have no default, such as `["x", "*p"]`."""
+    try:
+        parameters = inspect.signature(model).parameters.values()
+    except ValueError:  # it is built in
+        return []
+    needed = (p for p in parameters if p.default is p.empty and p.kind <= p.VAR_POSITIONAL)
+    return ["*" * (p.kind == p.VAR_POSITIONAL) + p.name for p in needed]

@@ -1,0 +1,186 @@
+"""Traces a function that is written with NumPy, through NumPy's dispatch protocols.
+
+JAX's tracers do not implement `__array_ufunc__` and `__array_function__` (NEP 13 and NEP 18). So
+the function gets a `TracedArray` around each tracer, which passes NumPy's calls on to JAX.
+"""
+
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrig._fitting.models import numpy_functions
+from jaxrig._inputs import arrays, key_order
+from jaxrig._parallel.inputs import Array, PyTree
+
+_PLAIN = (
+    *(bool, int, float, complex, str, slice, type, np.generic, np.dtype, jax.Array),
+    *(types.NoneType, types.EllipsisType),
+)
+_METHODS = frozenset(
+    """all any argmax argmin argsort clip conj conjugate copy cumprod cumsum diagonal dot max mean
+    min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+    """.split()  # noqa: SIM905
+)
+"""Those of an array that are NumPy's function of the same name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dispatching:
+    """A function of the parameters and further arguments, made able to take JAX's tracers."""
+
+    fn: Callable[..., PyTree]
+    constants: tuple[PyTree, ...] = ()
+    """Values that stand for its last arguments. Any library can compute with these."""
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        traced = args[: len(args) - len(self.constants)]
+        given = key_order.map_leaves(_wrapped, traced, is_leaf=arrays.is_sparse)
+        constants = key_order.map_leaves(_copied, self.constants)
+        return key_order.map_leaves(_value_of, self.fn(*given, *constants), is_leaf=_is_wrapped)
+
+
+class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """An array of JAX's that behaves as one of NumPy's, or raises where it cannot."""
+
+    def __init__(self, value: Array) -> None:
+        self.value = value
+        self.shares_memory = False
+        """Whether it would be a view in NumPy, or have one. A write would then change both."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        (target,) = options.pop("out", (None,))
+        if method == "reduce" and (name := numpy_functions.REDUCTIONS.get(ufunc.__name__)):
+            found = _apply(getattr(np, name), inputs, {"axis": 0} | options)
+        elif method == "outer":
+            spread = np.reshape(inputs[0], np.shape(inputs[0]) + (1,) * np.ndim(inputs[1]))
+            found = _apply(ufunc, (spread, inputs[1]), options)
+        elif method == "__call__":
+            found = _apply(ufunc, inputs, options)
+        else:
+            raise TypeError(f"JAX has no {ufunc.__name__}.{method}.")
+        if not (isinstance(target, TracedArray) and target.ndim):
+            return found  # `+=` binds its name to this, as it does for a scalar
+        target._write(jnp.broadcast_to(found.value, target.shape))
+        return target
+
+    def __array_function__(self, fn: Any, _: Any, args: Any, options: dict[str, Any]) -> Any:
+        return _apply(fn, args, options)
+
+    def __jax_array__(self) -> Array:
+        return self.value
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.asarray(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __iter__(self) -> Iterator["TracedArray"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "TracedArray":
+        return self._view(self.value[_index(index)])
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        index, new = _index(index), _operand(new)
+        is_mask = isinstance(index, jax.Array) and index.dtype == bool and index.shape == self.shape
+        if is_mask and not jnp.ndim(new):
+            self._write(jnp.where(index, new, self.value))
+        else:
+            self._write(self.value.at[index].set(new))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "ndim", "shape", "size"):
+            return getattr(self.value, name)
+        if name in ("T", "imag", "real"):
+            return self._view(getattr(self.value, name))
+        if name in ("reshape", "transpose"):
+            return lambda *args: self._view(getattr(self.value, name)(*args))
+        if name in ("astype", "flatten"):
+            return lambda *args: TracedArray(getattr(self.value, name)(*args))
+        if name in _METHODS:
+            return functools.partial(getattr(np, name), self)
+        raise AttributeError(f"A traced array has no attribute {name!r}.")
+
+    def _view(self, value: Array) -> "TracedArray":
+        view = TracedArray(value)
+        if view.ndim:
+            self.shares_memory = view.shares_memory = True
+        return view
+
+    def _write(self, value: Array) -> None:
+        if self.shares_memory:
+            raise TypeError("JAX cannot write to an array that shares its memory with another.")
+        self.value = value.astype(self.dtype)
+
+
+# So that it can be given to the functions of `jax.numpy`, which are jitted.
+jax.tree_util.register_pytree_node(
+    TracedArray, lambda x: ((x.value,), None), lambda _, values: TracedArray(*values)
+)
+
+
+def _apply(fn: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    if (counterpart := numpy_functions.counterpart(fn)) is None:
+        raise TypeError(f"JAX has no {fn.__name__} that jaxrig can use.")
+    read = functools.partial(_operand, is_sequence=fn.__name__ in numpy_functions.OF_SEQUENCES)
+    found = counterpart(*map(read, args), **{name: read(x) for name, x in options.items()})
+    found = jax.tree.map(_wrapped, found)
+    if fn.__name__ in numpy_functions.VIEWS:
+        for array in filter(_is_wrapped, jax.tree.leaves((args, found), _is_wrapped)):
+            array.shares_memory = True
+    return found
+
+
+def _operand(x: Any, is_sequence: bool = False) -> Any:
+    """An argument of NumPy's, as JAX takes it. JAX would drop a subclass's mask or unit."""
+    if isinstance(x, TracedArray):
+        return x.value
+    if type(x) is np.ndarray:
+        return arrays.in_native_order(x).copy()  # the function may write to it later
+    if isinstance(x, list | tuple):
+        entries = [_operand(entry) for entry in x]
+        is_array = isinstance(x, list) or any(isinstance(e, float | jax.Array) for e in entries)
+        return jnp.asarray(entries) if is_array and not is_sequence else tuple(entries)
+    if isinstance(x, _PLAIN) or jax.export.is_symbolic_dim(x):
+        return x
+    raise TypeError(f"JAX cannot compute with a {type(x).__name__}.")
+
+
+def _index(index: Any) -> Any:
+    return _operand(index, is_sequence=isinstance(index, tuple))
+
+
+def _is_wrapped(node: Any) -> bool:
+    return isinstance(node, TracedArray)
+
+
+def _wrapped(leaf: Any) -> Any:
+    return TracedArray(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
+def _value_of(leaf: Any) -> Any:
+    return leaf.value if _is_wrapped(leaf) else leaf
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -1,0 +1,91 @@
+"""The model of data sets that have been padded to one length, which sees only their real points."""
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrig._errors import JaxrigError
+from jaxrig._fitting.models import padding
+from jaxrig._fitting.models.functions import Mean
+from jaxrig._fitting.models.numpy_dispatch import Dispatching
+from jaxrig._inputs import key_order
+from jaxrig._inputs.arrays import is_numeric
+from jaxrig._parallel.inputs import Array, PyTree
+
+
+class LengthNeededError(JaxrigError):
+    """JAX can trace the model, but only for one length at a time."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedMean(Mean):
+    """Its `x` is a pair: the model's own, padded along each array's first axis, and the length."""
+
+    least_length: int
+
+    def __call__(self, params: PyTree, *args: PyTree) -> Array:
+        ((x, length),) = args
+        try:
+            return self._for_any_length(params, x, length)
+        except Exception as error:
+            if isinstance(self.fn, Dispatching):  # a black box is quicker than a program for each
+                raise
+            jax.eval_shape(lambda: self._of_length(self._padded_length)(params, x))
+            raise LengthNeededError from error
+
+    def on_host(self, values: np.ndarray, args: tuple[PyTree, ...]) -> np.ndarray:
+        """The padding is NaN."""
+        ((x, length),) = args
+        x = key_order.map_leaves(lambda x: x[: int(length)] if _is_column(x) else x, x)
+        mean = np.full(self.data_layout.shape, np.nan)
+        mean[: int(length)] = self._of_length(int(length)).on_host(values, (x,))
+        return mean
+
+    @property
+    def _padded_length(self) -> int:
+        return self.data_layout.shape[0]
+
+    def _of_length(self, length: Any) -> Mean:
+        (part,) = self.data_layout.parts
+        layout = dataclasses.replace(self.data_layout, parts=(part._replace(shape=(length,)),))
+        return Mean(self.fn, self.layout, self.name, layout, False, self.x_units, self.x_columns)
+
+    def _for_any_length(self, params: PyTree, x: PyTree, length: Array) -> Array:
+        n = padding.symbol(self.least_length)
+        mean = dataclasses.replace(self._of_length(n), fn=_with_symbolic_len(self.fn))
+        inputs = [leaf for leaf in jax.tree.leaves((params, x)) if is_numeric(leaf)]
+        columns = len(jax.tree.leaves(params))
+        shapes = [
+            (n, *y.shape[1:]) if k >= columns and y.ndim else y.shape for k, y in enumerate(inputs)
+        ]
+
+        def call(*arrays: Array) -> Array:
+            given = iter(arrays)
+            return mean(
+                *key_order.map_leaves(lambda y: next(given) if is_numeric(y) else y, (params, x))
+            )
+
+        jaxpr = jax.make_jaxpr(call)(
+            *(jax.ShapeDtypeStruct(s, y.dtype) for s, y in zip(shapes, inputs, strict=True))
+        )
+        return padding.Padding(length, self._padded_length).evaluate(jaxpr, inputs)[0]
+
+
+def _is_column(leaf: Any) -> bool:
+    return is_numeric(leaf) and np.ndim(leaf) > 0
+
+
+def _with_symbolic_len(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Python's `len` must give an int. So a function that uses it is copied, with another `len`."""
+    if isinstance(fn, Dispatching):
+        return dataclasses.replace(fn, fn=_with_symbolic_len(fn.fn))
+    if not isinstance(fn, types.FunctionType) or "len" not in fn.__code__.co_names:
+        return fn
+    names = {"len": lambda x: x.shape[0] if getattr(x, "ndim", 0) else len(x)} | fn.__globals__
+    copy = types.FunctionType(fn.__code__, names, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy

@@ -1,0 +1,115 @@
+"""Fits from further starting points, of which the lowest minimum wins.
+
+The points are Richtmyer's quasi-random sequence: the fractional parts of k times the square root
+of a prime, with one prime for each parameter. So each parameter's values are evenly spread for any
+number of starts, and more starts only add to those of fewer.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrig._fitting import solve
+from jaxrig._fitting.options import in_subfolder
+from jaxrig._fitting.problems.batch import Batch, bounds_of, unflatten
+from jaxrig._fitting.problems.problem import Estimate, Problem
+from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import arrays
+from jaxrig._parallel.inputs import Array
+
+MOST_STARTS = 10**6
+
+_FACTOR = 10  # by which a start may differ from p0, on a side that has no bound
+_WIDE = 100  # the ratio of bounds from which the starts are spread evenly in the logarithm
+_TIE = 1e-3  # as a share of the rise of the deviance over a standard error
+
+
+def best_of(batch: Batch, count: int) -> Estimate:
+    """The best estimate of each problem, from its own start and from `count` more."""
+    problem, fractions = batch.shared, _fractions(count, len(batch.shared.layout.labels))
+    if not batch.shape:
+        points = _spread(problem, {}, fractions)
+        starts = arrays.library(points).concatenate([problem.start[None], points])
+        return _lowest(solve.estimates(Batch(problem, {"start": starts}, (1 + count,))), problem)
+
+    # Each start is a batch of all the sets, so their data are not repeated.
+    def of_start(k: int) -> Batch:
+        return batch.flat().with_options(lambda options: in_subfolder(options, f"start-{k}"))
+
+    best = solve.estimates(of_start(0))
+    for k, fraction in enumerate(fractions, 1):
+        starts = _spread(problem, batch.own, np.tile(fraction, (batch.size, 1)))
+        found = solve.estimates(of_start(k).starting_at(starts))
+        pair = (_counted(x, best.status) for x in (best, found))
+        best = _lowest(jax.tree.map(lambda *x: arrays.library(x).stack(x), *pair), problem)
+    return unflatten(best, batch.shape)  # type: ignore[no-any-return]
+
+
+def _fractions(count: int, size: int) -> np.ndarray:
+    primes = (n for n in itertools.count(2) if all(n % k for k in range(2, math.isqrt(n) + 1)))
+    roots = np.sqrt(list(itertools.islice(primes, size)))
+    return np.outer(np.arange(1, count + 1), roots) % 1  # type: ignore[no-any-return]
+
+
+def _spread(problem: Problem, own: Any, fractions: np.ndarray) -> Array:
+    """The points that lie at these fractions of each parameter's range."""
+    start, (lower, upper) = own.get("start", problem.start), own.get("bounds", bounds_of(problem))
+    xp = arrays.library(start, lower, upper)
+    has_lower, has_upper, signed = xp.isfinite(lower), xp.isfinite(upper), 2 * fractions - 1
+    with np.errstate(all="ignore"):
+        is_wide = (lower * upper > 0) & (xp.maximum(upper / lower, lower / upper) >= _WIDE)
+        between = xp.where(
+            is_wide, lower * (upper / lower) ** fractions, lower + (upper - lower) * fractions
+        )
+        # With one bound it is the distance from that bound that is scaled, and with none from 0.
+        origin = xp.where(has_lower, lower, xp.where(has_upper, upper, 0))
+        inward = xp.where(has_lower, 1, -1) * _FACTOR**signed
+        unscaled = xp.where(has_lower | has_upper, inward, np.pi * signed)  # as suits a phase
+        around = origin + xp.where(start == origin, unscaled, (start - origin) * _FACTOR**signed)
+        points = xp.clip(xp.where(has_lower & has_upper, between, around), lower, upper)
+    return problem.whole(problem.free(points.astype(start.dtype)), start)
+
+
+def _counted(found: Estimate, like: Array) -> Estimate:
+    if found.starts_reached is not None:
+        return found
+    return found._replace(starts_reached=np.ones(like.shape, np.int32))
+
+
+def _lowest(found: Estimate, problem: Problem) -> Estimate:
+    """The best along the first axis. Of those that tie it is the first that has converged."""
+    xp = arrays.library(found)
+    found = _counted(jax.tree.map(xp.asarray, found), found.status)
+    has_converged = found.status == FitStatus.CONVERGED.value
+    is_minimum = has_converged | (found.status == FitStatus.SINGULAR.value)
+    is_candidate = (is_minimum | ~is_minimum.any(axis=0)) & xp.isfinite(found.deviance)
+    with np.errstate(all="ignore"):
+        is_tie = is_candidate & _ties_with_least(found, is_candidate, problem)
+    winner = (is_tie.astype(int) + (is_tie & has_converged)).argmax(axis=0)
+    count = xp.where(is_tie & is_minimum, found.starts_reached, 0).sum(axis=0, dtype=np.int32)
+    return jax.tree.map(lambda x: _at(winner, x), found)._replace(starts_reached=count)  # type: ignore[no-any-return]
+
+
+def _ties_with_least(found: Estimate, is_candidate: Array, problem: Problem) -> Array:
+    xp, eps = arrays.library(found), np.finfo(found.deviance.dtype).eps
+    deviances = xp.where(is_candidate, found.deviance, np.inf)
+    least = deviances.min(axis=0)
+    unit = xp.minimum(1, xp.where(is_candidate, abs(deviances), 0).max(axis=0))
+    if isinstance(problem, Regression) and problem.is_gaussian:
+        unit = least / xp.maximum(xp.max(found.dof, axis=0), 1)
+    # The deviances of exact fits are rounding errors, so those tie only by their parameters.
+    values = problem.layout.ravel(found.params)
+    best = _at(deviances.argmin(axis=0), values)
+    starts = xp.abs(problem.start if problem.start is not None else best)
+    is_same = (abs(values - best) <= eps**0.75 * xp.maximum(abs(best), starts)).all(axis=-1)
+    return is_same | (deviances <= least + _TIE * unit + 64 * eps * abs(least))
+
+
+def _at(index: Array, x: Array) -> Array:
+    """For each problem, the entry at its index along the first axis."""
+    index = index.reshape(1, *index.shape, *[1] * (x.ndim - 1 - index.ndim))
+    return arrays.library(index, x).take_along_axis(x, index, 0)[0]

@@ -1,0 +1,66 @@
+"""SciPy's robust losses, for `curve_fit`, as transformations of the residuals.
+
+A loss `rho` of `z = (r / scale)**2` asks for the least sum of `scale**2 * rho(z)`. That is the sum
+of the squares of `r * sqrt(rho(z) / z)`, which is smooth in `r`, so least squares finds it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxrig._inputs import arrays
+from jaxrig._parallel.inputs import Array
+
+_LEAST_SQUARE = 1e-30  # keeps rho(z) / z from 0 / 0
+
+# For each, rho(z) / z with either array library, and the curvature rho'(z) + 2 z rho''(z).
+_NAMED: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "soft_l1": (lambda z, xp: 2 / (1 + xp.sqrt(1 + z)), lambda z: (1 + z) ** -1.5),
+    "huber": (
+        lambda z, xp: xp.where(z <= 1, 1, (2 * xp.sqrt(z) - 1) / z),
+        lambda z: 1.0 * (z <= 1),
+    ),
+    "cauchy": (lambda z, xp: xp.log1p(z) / z, lambda z: (1 - z) / (1 + z) ** 2),
+    "arctan": (lambda z, xp: xp.arctan(z) / z, lambda z: (1 - 3 * z**2) / (1 + z**2) ** 2),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    rho: str | Callable[[Array], Array]
+    """A name, or a function that gives rho and its first two derivatives."""
+    scale: float
+
+    def root(self, residuals: Array) -> Array:
+        """The residuals whose squares are the loss."""
+        xp = arrays.library(residuals)
+        residuals = xp.asarray(residuals)
+        z = xp.maximum((residuals / self.scale) ** 2, _LEAST_SQUARE)
+        if isinstance(self.rho, str):
+            return residuals * xp.sqrt(_NAMED[self.rho][0](z, xp))
+        return residuals * xp.sqrt(self.rho(z.ravel())[0].reshape(z.shape) / z)
+
+    def covariance(self, residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+        """SciPy's: each point counts by the curvature of the loss, where that is positive."""
+        z = (residuals / self.scale) ** 2
+        if isinstance(self.rho, str):
+            curvature = _NAMED[self.rho][1](z)
+        else:
+            _, slope, bend = self.rho(z)
+            curvature = slope + 2 * z * bend
+        scaled = jacobian * np.sqrt(np.maximum(curvature, np.finfo(float).eps))[:, None]
+        inverse = np.linalg.pinv(scaled / (lengths := np.linalg.norm(scaled, axis=0)))
+        return inverse @ inverse.T / np.outer(lengths, lengths)  # type: ignore[no-any-return]
+
+
+def of(loss: Any, scale: Any) -> Loss | None:
+    """`None` for plain least squares."""
+    if loss == "linear":
+        return None
+    if not (callable(loss) or loss in _NAMED):
+        raise ValueError(f"loss={loss!r} must be one of {['linear', *_NAMED]}, or a function.")
+    if not 0 < scale < np.inf:
+        raise ValueError(f"f_scale={scale!r} must be positive and finite.")
+    return Loss(loss, float(scale))
