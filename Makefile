@@ -53,8 +53,8 @@ calibration: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) joblib nutpie parajax pymc
-	set -e; for name in map_speed costs start_up nan_speed analysis_speed fit_speed sample_speed \
-		sample_efficiency cluster_speed; do \
+	set -e; for name in map_speed costs start_up nan_speed analysis_speed fit_speed model_speed \
+		sample_speed sample_efficiency cluster_speed; do \
 		$(BIN)/python tests/benchmarks/$$name.py; \
 	done
 

@@ -41,6 +41,9 @@ PORTABLE = (
     "fitting/test_curve_fit.py",
     "fitting/test_likelihoods.py",
     "fitting/test_order.py",
+    "fitting/test_reports.py",
+    "fitting/test_sandwich.py",
+    "fitting/test_starts.py",
     "fitting/test_statuses.py",
     "fitting/test_units.py",
     "fitting/test_warnings.py",
@@ -55,6 +58,7 @@ PORTABLE = (
 # are short-lived, so they are compiled as jaxrig compiles a small fit.
 UNOPTIMISED = (
     *PORTABLE,
+    "fitting/test_black_boxes.py",
     "fitting/test_bootstrap.py",
     "fitting/test_checkpoints.py",
     "fitting/test_models.py",

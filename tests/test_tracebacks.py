@@ -70,7 +70,7 @@ def test_a_library_that_the_function_called_keeps_its_frames():
 
 def test_the_cause_of_an_explained_error_is_shortened_too():
     with pytest.raises(TypeError, match=r"jnp\.exp for np\.exp") as caught:
-        jaxrig.fit(lambda p, x: np.exp(p * x), X, X, 1.0)
+        jaxrig.fit(lambda p, x: np.exp(p * x.at[0].set(0)), X, X, 1.0)
     assert frames_of(caught.value) == []
     cause = traceback.extract_tb(caught.value.__cause__.__traceback__)
     assert cause[0].name == "<lambda>"

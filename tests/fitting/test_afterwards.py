@@ -258,7 +258,13 @@ def test_a_whole_number_that_the_model_can_vary_is_a_parameter():
 def test_the_plot_has_the_band(best):
     top, _ = best.plot(Figure().subplots(2), level=0.9)
     outline = top.collections[-1].get_paths()[0].vertices
-    assert_allclose(np.unique(outline[:, 1]), np.unique(best.band(level=0.9)))
+    band = best.band(np.unique(outline[:, 0]), level=0.9)
+    assert_allclose(
+        [outline[outline[:, 0] == x, 1].min() for x in np.unique(outline[:, 0])], band[0]
+    )
+    assert_allclose(
+        [outline[outline[:, 0] == x, 1].max() for x in np.unique(outline[:, 0])], band[1]
+    )
 
 
 def test_an_image_plots_as_an_image_and_named_sets_by_name():

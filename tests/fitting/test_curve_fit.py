@@ -63,8 +63,8 @@ def test_it_fails_as_scipy_does():
         curve_fit(decay, T, Y * np.nan)
     with pytest.raises(ValueError, match="Give p0"):
         curve_fit(lambda t, *p: p[0] * t, T, Y)
-    with pytest.raises(ValueError, match="robust"):
-        curve_fit(decay, T, Y, loss="huber")
+    with pytest.raises(ValueError, match="must be one of"):
+        curve_fit(decay, T, Y, loss="hubert")
 
 
 OUTLYING = np.random.default_rng(3).standard_t(2, 40) * 0.05 + 3 * np.exp(

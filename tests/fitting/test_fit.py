@@ -284,7 +284,7 @@ def test_reports():
     assert (record["converged"], record["names"]) == (True, ["height", "life"])
     assert record["settings"]["progress"] is False
     assert record["versions"]["jax"] == jax.__version__
-    assert f"{found.params['life']:.6g}" in repr(found)
+    assert f"{found.params['life']:.2f}      {found.stderr['life']:.2f}" in repr(found)
     assert "38 degrees of freedom" in found._repr_html_()
     assert jax.tree.structure(found) == jax.tree.structure(fit_decay())
 
@@ -294,7 +294,9 @@ def test_the_plot_shows_the_points_that_count():
     top, bottom = found.plot(Figure().subplots(2))
     mean = decay(found.params, T[1:])
     assert_allclose(top.lines[0].get_xydata().astype(float).T, [T[1:], Y[1:]])
-    assert_allclose(top.lines[-1].get_ydata(), mean)
+    x, curve = top.lines[-1].get_data()
+    assert (x.min(), x.max()) == (T[1:].min(), T[1:].max())
+    assert_allclose(curve, decay(found.params, x))
     assert_allclose(bottom.lines[-1].get_ydata(), (Y[1:] - mean) / SIGMA[1:])
 
 

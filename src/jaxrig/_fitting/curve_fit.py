@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -170,7 +171,7 @@ def _feasible(lower: np.ndarray, upper: np.ndarray) -> Any:
 
 
 def _read(f: Any, x: Any, y: Any, sigma: Any, start: np.ndarray, nan_policy: str | None) -> _Data:
-    if not np.size(y):
+    if not (size := math.prod(np.shape(y))):
         raise ValueError("ydata must not be empty.")
     given, x = x, dict(x) if hasattr(x, "columns") else x
     if isinstance(x, list | tuple | range | np.ndarray):
@@ -181,7 +182,7 @@ def _read(f: Any, x: Any, y: Any, sigma: Any, start: np.ndarray, nan_policy: str
     elif _needs_labels(f, given, x, start):
         labels.check({"ydata": y}, {"xdata": x}, are_rows_apart=False)
         f, x = functools.partial(_with_own_x, f, given), None
-    if np.size(y) == 1:  # as in SciPy, f may return residuals, for a ydata of 0
+    if size == 1:  # as in SciPy, f may return residuals, for a ydata of 0
         with np.errstate(all="ignore"):
             y = np.full(np.shape(f(x, *start)) or 1, np.ravel(y)[0])
     if sigma is None:

@@ -348,8 +348,7 @@ class Fit(reports.Report):
         """Compute a quantity from the parameters, with its error propagated from the covariance.
 
         Args:
-            fn: takes the parameters and returns a number, an array or a dict of them. Write it with
-                `jax.numpy`.
+            fn: takes the parameters and returns a number, an array or a dict of them.
 
         Returns:
             The value and its standard error, with leading axes if there are many fits.

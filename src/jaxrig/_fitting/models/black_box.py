@@ -119,7 +119,7 @@ class BlackBox:
             except Exception:
                 logger.info("The function raised, so this step fails.", exc_info=True)
                 return np.full(self.results.shape, np.nan)
-            return np.asarray(self.results.pack(found))
+            return np.asarray(found if self.results.is_plain else self.results.pack(found))
 
         return evaluate
 

@@ -181,7 +181,7 @@ def _within(at: np.ndarray, length: np.ndarray, lower: np.ndarray, upper: np.nda
 
 def _scales(point: np.ndarray, size: float) -> np.ndarray:
     """How large each parameter may be. One at 0 may be as large as any other, or as the result."""
-    return np.maximum(1, np.where(point == 0, max(size, np.abs(point).max()), np.abs(point)))
+    return np.maximum(1, np.where(point == 0, max(size, np.abs(point).max()), np.abs(point)))  # type: ignore[no-any-return]
 
 
 def _limited(length: np.ndarray, at: np.ndarray, longest: np.ndarray) -> np.ndarray:

@@ -46,7 +46,10 @@ class UserFunction(abc.ABC):
 
     def on_host(self, values: np.ndarray, args: tuple[PyTree, ...]) -> PyTree:
         """Call it with NumPy's arrays, given the vector of all parameters."""
-        params = key_order.map_leaves(lambda x: x[()], self.layout.unravel(values.copy()))
+        params = self.layout.structure.unflatten(
+            values[places].reshape(shape) if shape else values[places[0]]
+            for _, shape, places in self.layout.leaves
+        )
         return self.checked(self.fn(self.layout.complete(params), *args), np)
 
     def freeze(self, *args: PyTree) -> Frozen:
@@ -108,6 +111,8 @@ class Mean(UserFunction):
 
     def checked(self, found: Any, xp: Any) -> Array:
         data = self.data_layout
+        if data.is_plain and type(found) is np.ndarray and found.shape == data.shape and xp is np:
+            return self._as_floats(found, xp)  # quickly, since a black box comes here at each call
         means = zip(data.parts, self._by_data_set(found), strict=True)
         return data.pack([self._like(part, mean, xp) for part, mean in means])
 

@@ -52,7 +52,8 @@ def step(
     last, search = search, _conclude(_judge(search, there), bounds, max_steps, noise)
     is_first = jnp.isinf(last.here.deviance)
     quadratic = search.here.quadratic
-    begun = search._replace(damping=_first_damping(search), first_lengths=quadratic.lengths)
+    damping = _first_damping(search, noise)
+    begun = search._replace(damping=damping, first_lengths=quadratic.lengths)
     search = choose(is_first, begun, search)
     if isinstance(quadratic, Normal):
         # The final step is never tried, so it skips the BFGS update.
@@ -147,9 +148,11 @@ def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Arra
     return found & (search.steps == 0) & (search.restarts == 0)
 
 
-def _first_damping(search: Search) -> jax.Array:
+def _first_damping(search: Search, noise: Array | None) -> jax.Array:
     """It rises steeply as the misfit nears the most that any parameter contributes."""
-    if search.here.hessian is not None:  # there is no curve to compare the misfit with
+    # An nll has no curve to compare the misfit with. And a bold step costs a black box little,
+    # since a rejected one takes no differences.
+    if search.here.hessian is not None or noise is not None:
         return jnp.full_like(search.damping, _FIRST_DAMPINGS[0])
     signal = jnp.max((search.point * search.here.quadratic.lengths) ** 2)
     misfit = jnp.where(signal > 0, search.least_predicted_reduction / signal, 0)
