@@ -51,6 +51,7 @@ def by_scipy(model, rows):
     return optimize.curve_fit(f, *given, xtol=1e-13, ftol=1e-13)
 
 
+BLUR = np.array([0.1, 0.8, 0.1])
 MODELS = {
     "pointwise": ("numpy", decay),
     "mean": ("numpy", lambda p, t: decay(p, t - t.mean())),
@@ -58,7 +59,12 @@ MODELS = {
     "len": ("numpy", lambda p, t: decay(p, t) * len(t) / 10),
     "normalised": ("numpy", lambda p, t: p["height"] * (y := np.exp(-t / p["life"])) / y.max()),
     "jax": ("jax", lambda p, t: p["height"] * jnp.exp((jnp.median(t) - t) / p["life"])),
-    "each length": ("jax", lambda p, t: p["height"] * jnp.exp(-t / p["life"]) + t[t.size // 2] / 9),
+    "middle": ("jax", lambda p, t: p["height"] * jnp.exp(-t / p["life"]) + t[len(t) // 2] / 9),
+    "each length": (
+        "jax",
+        lambda p, t: jnp.convolve(p["height"] * jnp.exp(-t / p["life"]), BLUR, "same"),
+    ),
+    "parity": ("black box", lambda p, t: decay(p, t) * (2 if t.size % 2 == 0 else 1)),
     "asarray": ("black box", lambda p, t: decay(p, np.asarray(t) - t[-1])),
 }
 
@@ -149,6 +155,7 @@ def test_some_of_the_groups():
     assert list(some.to_pandas().index) == ["w004", "w001"]
     assert_allclose(some.predict(), fits.predict()[is_chosen])
     assert_allclose(some[0].predict(), fits.loc["w004"].predict())
+    assert list(fits.loc[fits.dof < 5].to_pandas().dof) == [x for x in fits.dof if x < 5]
     with pytest.raises(KeyError, match="Did you mean 'w004'"):
         fits.loc["W004"]
 

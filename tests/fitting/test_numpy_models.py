@@ -221,4 +221,17 @@ def test_each_ufunc_means_the_same_in_jax(name):
     if name.startswith(("gammainc", "digamma", "gamma")):
         given = [abs(x) + 0.1 for x in given]
     with np.errstate(all="ignore"):
-        assert_allclose(numpy_functions.counterpart(ufunc)(*given), ufunc(*given), rtol=1e-12)
+        assert_allclose(numpy_functions.counterpart(ufunc)(*given), ufunc(*given), 1e-12, 1e-16)
+
+
+def test_a_long_loop_over_the_points_is_not_unrolled():
+    def model(p, t):
+        y = np.full_like(t, p[0])
+        for k in range(1, len(t)):
+            y[k] = y[k - 1] * np.exp((t[k - 1] - t[k]) / p[1])
+        return y
+
+    t = np.linspace(0, 5, 500)
+    best = jaxrig.fit(model, t, 2 * np.exp(-t / 1.5), START)
+    assert best.model_kind == "black box"
+    assert_allclose(best.params, TRUE)

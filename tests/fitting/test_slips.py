@@ -38,3 +38,8 @@ def test_in_a_cube(ys, options, mend):
 def test_in_one_fit(model, y, mend):
     with pytest.raises((TypeError, ValueError), match=mend):
         jaxrig.fit(model, T, y, {"slope": 1})
+
+
+def test_a_frame_whose_columns_are_read_by_name():
+    with pytest.raises(TypeError, match=r"dict\(table\)"):
+        jaxrig.fit(lambda p, x: p * x["t"], pd.DataFrame({"t": T}), T, 1)

@@ -104,7 +104,6 @@ class Walk:
         self.is_complete = True
         """Whether the leaves are all that the callable's results depend on."""
         self.has_tracers = False
-        self.catches_errors = False
         self.has_logs = False
         """Whether it appends to a list or a set that it never reads. Those are not entered."""
         self.generators: list[Any] = []
@@ -200,7 +199,6 @@ class Walk:
         self._is_direct = False
         self.leaves.append((name, code))
         self.written |= names.written
-        self.catches_errors |= names.catches_errors
         if names.tested_kinds and ownership.installed_package(module) in (None, self._package):
             self.tested_kinds |= names.tested_kinds
         self.may_draw |= "rvs" in names.words  # SciPy's distributions use NumPy's generator
@@ -453,6 +451,11 @@ class Walk:
                     visited.add(key)
                     self._note_use(namespace[key], self._words)
                     self._visit(f"{name}.{key}", namespace[key])
+
+
+def users_code(fn: Any) -> list[types.CodeType]:
+    """That of each function of the user's own that a callable can reach, the outermost first."""
+    return [x for _, x in Walk(fn, scope=Scope.NAMED).leaves if isinstance(x, types.CodeType)]
 
 
 @functools.lru_cache(1024)

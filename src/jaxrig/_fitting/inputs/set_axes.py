@@ -34,13 +34,17 @@ class Labels(NamedTuple):
         return cls((dim,), {name: ((dim,), x) for name, x in zip(names, levels, strict=True)})
 
     def find(self, label: Any) -> Any:
-        """The index of the set with a label, or of those with a list of labels.
+        """The index of the set with a label, or of several by a list of labels or by a mask.
 
         A tuple has a label for each axis, or for each level of one. It may leave the last out.
         """
-        if isinstance(label, list | np.ndarray) or hasattr(label, "to_numpy"):
+        if isinstance(label, slice):
+            raise TypeError("loc takes labels, or a list of them. For a slice, use fits[i:j].")
+        if not isinstance(label, tuple) and (isinstance(label, list) or np.ndim(label)):
             if len(self.dims) > 1:
                 raise TypeError("For sets with several axes, select from to_xarray() or by index.")
+            if len(label) and all(np.asarray(x).dtype == bool and not np.ndim(x) for x in label):
+                return np.asarray(label)
             return np.concatenate([np.atleast_1d(self.find(x)) for x in label] or [[]]).astype(int)
         levels = [(dim, x) for dim in self.dims for x in self._levels(dim)]
         parts = label if isinstance(label, tuple) else (label,)

@@ -9,6 +9,7 @@ A trace of the second or third kind is kept only if it gives what NumPy gives at
 one of the first, if the function may have caught the error that JAX raised in it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -29,8 +30,8 @@ from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import HostArguments, UserFunction
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
-from jaxrig._jaxpr import changes, untraceable
-from jaxrig._jaxpr.reachable import Scope, Walk
+from jaxrig._jaxpr import bytecode, changes, untraceable
+from jaxrig._jaxpr.reachable import Walk, users_code
 from jaxrig._jaxpr.traversal import prune
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen, numeric_leaves, without_static_leaves
@@ -183,22 +184,34 @@ class _Start:
 
     @functools.cached_property
     def call(self) -> _HostCall:
-        """The first that succeeds."""
-        errors = []
+        """The first that gives a finite number, or else the first that raises no error."""
+        calls, errors = [], []
         for example in self.examples():
-            leaves = [_concrete(x) for x in numeric_leaves(example.args)]
-            values = np.clip(np.asarray(_concrete(example.values), float), *self._limits)
-            has_integers = any(np.asarray(x).dtype.kind in "iu" for x in leaves)
-            integers = [float, int][: 1 + has_integers] if self.function.takes_floats else [int]
-            for integer in integers:
-                arguments = HostArguments.like(self.args, integer)
-                try:
-                    result = self._evaluate(values, arguments.of(leaves))
-                except Exception as error:
-                    errors.append(error)
-                else:
-                    return _HostCall(values, arguments, leaves, result)
-        raise errors[len(integers) - 1]
+            try:
+                calls.append(found := self._call(example))
+            except Exception as error:
+                errors.append(error)
+                continue
+            if any(np.isfinite(x).any() for x in jax.tree.leaves(found.result)):
+                return found
+        if not calls:
+            raise errors[0]
+        return calls[0]
+
+    def _call(self, example: Example) -> _HostCall:
+        leaves = [_concrete(x) for x in numeric_leaves(example.args)]
+        values = np.clip(np.asarray(_concrete(example.values), float), *self._limits)
+
+        def call(integer: type) -> _HostCall:
+            arguments = HostArguments.like(self.args, integer)
+            return _HostCall(
+                values, arguments, leaves, self._evaluate(values, arguments.of(leaves))
+            )
+
+        if self.function.takes_floats and any(np.asarray(x).dtype.kind in "iu" for x in leaves):
+            with contextlib.suppress(Exception):
+                return call(float)
+        return call(int)
 
     def raise_if_broken(self, of_tracing: Exception) -> None:
         """Raise the error that shows the function's bug, if it fails on the host too."""
@@ -217,6 +230,8 @@ class _Start:
             raise TypeError(f"model failed with {error!r}. {_CURVE_FIT}") from error
         if len(needed) == 2 and needed[1] in _NAMES_OF_PARAMS:
             error.add_note("A model takes its parameters first, and then x: model(params, x).")
+        if getattr(self.function, "x_columns", ()):
+            error.add_note("A data frame is a matrix here. For its columns, pass dict(table) as x.")
         with untraceable.explained(self.function.name):
             raise error
 
@@ -226,7 +241,8 @@ class _Start:
         if "is sound" not in derived:
             params = jaxpr.invars[len(found.captured) :][: len(self.function.layout.shapes)]
             is_constant = prune(jaxpr.eqns, jaxpr.outvars)[1].keys().isdisjoint(params)
-            is_doubtful = is_constant or Walk(self.function.fn, scope=Scope.NAMED).catches_errors
+            codes = users_code(self.function.fn)
+            is_doubtful = is_constant or any(bytecode.names_in(x).catches_errors for x in codes)
             try:
                 derived["is sound"] = not is_doubtful or self.agrees(found)
             except Exception:  # it works only with JAX's arrays
@@ -294,8 +310,7 @@ def _line_of(error: Exception) -> str | None:
 
 
 def _first_line(fn: Any) -> str:
-    codes = (x for _, x in Walk(fn, scope=Scope.NAMED).leaves if inspect.iscode(x))
-    code = next(codes, None)
+    code = next(iter(users_code(fn)), None)
     return f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}" if code else repr(fn)
 
 

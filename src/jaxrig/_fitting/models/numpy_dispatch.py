@@ -4,6 +4,7 @@ JAX's tracers do not implement `__array_ufunc__` and `__array_function__` (NEP 1
 the function gets a `TracedArray` around each tracer, which passes NumPy's calls on to JAX.
 """
 
+import contextvars
 import dataclasses
 import functools
 import operator
@@ -30,6 +31,11 @@ _METHODS = frozenset(
 )
 """Those of an array that are NumPy's function of the same name."""
 
+# A Python loop over the points would take far longer to trace and compile than to call.
+_MOST_OPERATIONS = 2000
+_OPERATIONS_PER_WRITE = 50  # of some elements, which copies the whole array
+_operations = contextvars.ContextVar("operations", default=0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Dispatching:
@@ -40,6 +46,7 @@ class Dispatching:
     """Values that stand for its last arguments. Any library can compute with these."""
 
     def __call__(self, *args: PyTree) -> PyTree:
+        _operations.set(0)
         traced = args[: len(args) - len(self.constants)]
         given = key_order.map_leaves(_wrapped, traced, is_leaf=arrays.is_sparse)
         constants = key_order.map_leaves(_copied, self.constants)
@@ -98,9 +105,11 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> "TracedArray":
+        _count(1)
         return self._view(self.value[_index(index)])
 
     def __setitem__(self, index: Any, new: Any) -> None:
+        _count(_OPERATIONS_PER_WRITE)
         index, new = _index(index), _operand(new)
         is_mask = isinstance(index, jax.Array) and index.dtype == bool and index.shape == self.shape
         if is_mask and not jnp.ndim(new):
@@ -142,6 +151,7 @@ jax.tree_util.register_pytree_node(
 def _apply(fn: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     if (counterpart := numpy_functions.counterpart(fn)) is None:
         raise TypeError(f"JAX has no {fn.__name__} that jaxrig can use.")
+    _count(1)
     read = functools.partial(_operand, is_sequence=fn.__name__ in numpy_functions.OF_SEQUENCES)
     found = counterpart(*map(read, args), **{name: read(x) for name, x in options.items()})
     found = jax.tree.map(_wrapped, found)
@@ -166,7 +176,15 @@ def _operand(x: Any, is_sequence: bool = False) -> Any:
     raise TypeError(f"JAX cannot compute with a {type(x).__name__}.")
 
 
+def _count(operations: int) -> None:
+    _operations.set(count := _operations.get() + operations)
+    if count > _MOST_OPERATIONS:
+        raise TypeError("The function has too many operations to compile.")
+
+
 def _index(index: Any) -> Any:
+    if jax.export.is_symbolic_dim(index):
+        return jnp.asarray(index)
     return _operand(index, is_sequence=isinstance(index, tuple))
 
 

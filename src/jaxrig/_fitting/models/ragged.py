@@ -1,5 +1,6 @@
 """The model of data sets that have been padded to one length, which sees only their real points."""
 
+import contextlib
 import dataclasses
 import types
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from jaxrig._fitting.models.functions import Mean
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
+from jaxrig._jaxpr import bytecode
+from jaxrig._jaxpr.reachable import users_code
 from jaxrig._parallel.inputs import Array, PyTree
 
 
@@ -29,13 +32,14 @@ class RaggedMean(Mean):
 
     def __call__(self, params: PyTree, *args: PyTree) -> Array:
         ((x, length),) = args
-        try:
+        if isinstance(self.fn, Dispatching):  # if this fails, a black box is the quicker
             return self._for_any_length(params, x, length)
-        except Exception as error:
-            if isinstance(self.fn, Dispatching):  # a black box is quicker than a program for each
-                raise
-            jax.eval_shape(lambda: self._of_length(self._padded_length)(params, x))
-            raise LengthNeededError from error
+        with contextlib.suppress(Exception):
+            return self._for_any_length(params, x, length)
+        jax.eval_shape(lambda: self._of_length(self._padded_length)(params, x))  # JAX's own error
+        with contextlib.suppress(Exception):  # a `TracedArray` takes an index such as n // 2
+            return dataclasses.replace(self, fn=Dispatching(self.fn))(params, *args)
+        raise LengthNeededError
 
     def on_host(self, values: np.ndarray, args: tuple[PyTree, ...]) -> np.ndarray:
         """The padding is NaN."""
@@ -55,6 +59,9 @@ class RaggedMean(Mean):
         return Mean(self.fn, self.layout, self.name, layout, False, self.x_units, self.x_columns)
 
     def _for_any_length(self, params: PyTree, x: PyTree, length: Array) -> Array:
+        # A symbolic length is unequal to any number, so `if len(t) % 2 == 0` would be wrong.
+        if any(bytecode.names_in(code).may_branch_on_shape for code in users_code(self.fn)):
+            raise NotImplementedError("a branch that may depend on the length")
         n = padding.symbol(self.least_length)
         mean = dataclasses.replace(self._of_length(n), fn=_with_symbolic_len(self.fn))
         inputs = [leaf for leaf in jax.tree.leaves((params, x)) if is_numeric(leaf)]
