@@ -57,7 +57,7 @@ def curve_fit(
         sigma: the standard deviations of `ydata`, or its covariance matrix. A point whose
             deviation is infinite has no weight.
         absolute_sigma: if false, the covariance is scaled by the reduced chi-squared.
-        check_finite: is not used, since the data are always checked.
+        check_finite: if false, `xdata` may hold a NaN. `ydata` is always checked.
         bounds: `(lower, upper)`, or SciPy's `Bounds`.
         method: is checked, but all take the same solver.
         jac: is not used.
@@ -81,7 +81,7 @@ def curve_fit(
     from jaxrig._fitting.curve_fit import solve  # it imports JAX, which the helpers must not
 
     _fork.refuse_if_forked()
-    given = p0, sigma, absolute_sigma, bounds, method, nan_policy, kwargs
+    given = p0, sigma, absolute_sigma, check_finite, bounds, method, nan_policy, kwargs
     *found, report = solve(f, xdata, ydata, *given)
     return (*found, *report()) if full_output else tuple(found)
 

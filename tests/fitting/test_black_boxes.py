@@ -237,6 +237,7 @@ def test_a_failure_in_a_trial_step_is_forgiven():
         (lambda p, t: opaque(p, t) + 1 / int(p["life"] - 1), ZeroDivisionError),
         (lambda p, t: np.exp(-t / p["life"]) + t[1:], ValueError),
         (lambda p, t: opaque(p, t) if p["life"] < 1.5 else misspelt, NameError),  # noqa: F821
+        (lambda p, t: opaque(p, t) if p["life"] < 1.5 else t[99], IndexError),
     ],
 )
 def test_a_bug_is_raised_as_itself(model, kind):
@@ -245,6 +246,17 @@ def test_a_bug_is_raised_as_itself(model, kind):
     assert type(caught.value) is kind
     with pytest.raises(kind):
         jaxrig.minimize(lambda p: ((model(p, T) - Y) ** 2).sum(), START)
+
+
+@allows_failed_fits
+def test_a_search_that_stalls_probes_only_nearby():
+    def model(p, t):
+        seen.append(life := float(p["life"]))
+        return p["height"] * np.exp(-t / 2) + 9 * abs(life - 2) * t + 1
+
+    seen = []
+    assert not jaxrig.fit(model, T, Y, {"height": 1, "life": 2.01}).converged
+    assert 0.9 < min(seen) < max(seen) < 3.1
 
 
 def test_a_model_that_has_changed_is_refused():

@@ -122,3 +122,32 @@ def test_pandas_means_what_it_does_in_scipy(f, column):
     table = pd.DataFrame({"t": np.linspace(0, 5, 40), "name": ["a", "b"] * 20})
     found, expected = (fit(f, table[column], OUTLYING) for fit in (curve_fit, optimize.curve_fit))
     assert_allclose(found[0], expected[0], rtol=1e-4)
+
+
+def test_a_minimum_on_a_kink():
+    def f(t, slope, corner, floor):
+        return slope * abs(t - corner) + floor
+
+    t, on_the_kink = np.arange(12.0), 0
+    for seed in range(30):
+        y = np.random.default_rng(seed).normal(f(t, 1, 5, 0), 0.3)
+        found, expected = (fit(f, t, y, (1, 4.5, 0)) for fit in (curve_fit, optimize.curve_fit))
+        on_the_kink += abs(found[0][1] - 5) < 1e-6
+        assert (abs(found[0] - expected[0]) < 0.3 * np.sqrt(np.diag(expected[1]))).all()
+        assert_allclose(np.diag(found[1]), np.diag(expected[1]), rtol=0.3)
+    assert on_the_kink
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "options"),
+    [
+        (lambda x, a: a * x, T, {"max_nfev": 1e5, "method": "trf"}),
+        (lambda x, a: a * x.day.values, pd.date_range("2026-01-01", periods=20), {}),
+        (lambda x, a: a * (x == "a"), pd.Series(["a", "b"] * 10), {}),
+        (lambda x, a: a * np.nan_to_num(x), np.where(T > 1, T, np.nan), {"check_finite": False}),
+    ],
+)
+def test_more_that_scipy_takes(f, x, options):
+    assert_allclose(
+        curve_fit(f, x, Y, **options)[0], optimize.curve_fit(f, x, Y, **options)[0], 1e-6
+    )

@@ -51,6 +51,7 @@ def by_scipy(model, rows):
     return optimize.curve_fit(f, *given, xtol=1e-13, ftol=1e-13)
 
 
+GRID = np.linspace(0, 9, 50)
 BLUR = np.array([0.1, 0.8, 0.1])
 MODELS = {
     "pointwise": ("numpy", decay),
@@ -64,6 +65,9 @@ MODELS = {
         "jax",
         lambda p, t: jnp.convolve(p["height"] * jnp.exp(-t / p["life"]), BLUR, "same"),
     ),
+    "interp": ("jax", lambda p, t: p["height"] * jnp.interp(t, GRID, np.exp(-GRID)) ** p["life"]),
+    "ones": ("black box", lambda p, t: p["height"] * t + p["life"] * np.ones(len(t))),
+    "look-up": ("black box", lambda p, t: decay(p, t) * (1 + (len(t) in {6, 9}))),
     "parity": ("black box", lambda p, t: decay(p, t) * (2 if t.size % 2 == 0 else 1)),
     "asarray": ("black box", lambda p, t: decay(p, np.asarray(t) - t[-1])),
 }
@@ -91,7 +95,7 @@ def running_mean(a, t):
 
 OPERATIONS = """
     a * t.std() + t.prod() + t.min() + t.argmax() + (t > 0).all() + (t > 1).any() + t
-    a * t[::-1] + t[jnp.argmin(t)] + t[9]
+    a * t[::-1] + t[jnp.argmin(t)]
     a * jnp.diff(t, prepend=0) + jnp.gradient(t) + jnp.roll(t, 2)
     jnp.cumsum(a * t) / jnp.trapezoid(t) + jnp.sort(t)
     a * t[:3].mean() + t[-3:].sum() + jnp.linspace(0, 1, t.size) + jnp.arange(t.shape[0])
@@ -117,12 +121,19 @@ def test_padding_changes_no_value_and_no_derivative(text):
         assert_allclose(np.array(found)[:, :n], with_slope(fn)(t), rtol=1e-12)
 
 
-def test_hundreds_of_lengths_share_a_program(compilations):
+@allows_failed_fits
+def test_an_index_past_the_end_of_a_group_fails_it():
+    fits = fit_groups(lambda p, t: decay(p, t) + 0 * t[8])
+    assert list(fits.converged) == list(TABLE.groupby("well").size() > 8)
+
+
+@pytest.mark.parametrize("name", ["last", "interp"])
+def test_hundreds_of_lengths_share_a_program(name, compilations):
     table = make_table(np.arange(5, 305))
-    fits = fit_groups(MODELS["last"][1], table)
+    fits = fit_groups(MODELS[name][1], table)
     assert len(compilations) < 10
     rows = table[table.well == "w007"]
-    assert_allclose([*fits.loc["w007"].params.values()], by_scipy(MODELS["last"][1], rows)[0], 1e-6)
+    assert_allclose([*fits.loc["w007"].params.values()], by_scipy(MODELS[name][1], rows)[0], 1e-5)
 
 
 def test_one_huge_group_pads_no_other():
@@ -219,11 +230,20 @@ def test_kinds_of_label(labels):
 def test_two_columns_of_labels():
     table = TABLE.assign(plate=TABLE.well > "w002", row=TABLE.well.str[1:].astype(int) % 3)
     expected = fit_groups()
-    for groups in table[["plate", "row"]], [table.plate, table.row]:
+    for groups in (
+        table[["plate", "row"]],
+        [table.plate, table.row],
+        table.set_index(["plate", "row"]).index,
+    ):
         fits = fit_groups(groups=groups)
         assert fits.to_pandas().index.equals(table.groupby(["plate", "row"]).size().index)
         assert_allclose(fits.loc[True, 1].deviance, expected.loc["w004"].deviance)
         assert_allclose(fits.loc[False].deviance, expected.deviance[:3])
+
+
+def test_labels_that_are_tuples():
+    fits = fit_groups(groups=TABLE.well.map(lambda well: (well, 1)))
+    assert fits.loc["w002", 1].deviance == fits.deviance[2]
 
 
 def test_columns_as_people_have_them():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.special
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import optimize, stats
 
 import jaxrig
 from jaxrig._fitting.models import numpy_functions
@@ -52,7 +52,16 @@ def with_a_buffer(p, t):
     return y
 
 
+def with_a_default(p, t):
+    try:
+        floor = {}["floor"]
+    except KeyError:
+        floor = 0
+    return p[0] * np.exp(-t / p[1]) + floor
+
+
 TRACED = {
+    "caught": with_a_default,
     "exp": lambda p, t: p[0] * np.exp(-t / p[1]),
     "where": lambda p, t: np.where(t < 2, p[0] * t, 2 * p[0] * np.exp((2 - t) / p[1])),
     "erf": lambda p, t: p[0] * scipy.special.erf(t / p[1]),
@@ -107,6 +116,14 @@ def swallowing(p, t):
     return p[0] * decay
 
 
+def swallowing_with_the_same_value_at_the_start(p, t):
+    try:
+        height = max(p[0], START[0])
+    except TypeError:
+        height = START[0]
+    return height * np.exp(-t / p[1]) + p[0] * t
+
+
 LENGTH = np.ones(len(T)) * u.km
 
 
@@ -117,6 +134,7 @@ LENGTH = np.ones(len(T)) * u.km
         through_a_helper,
         by_type,
         swallowing,
+        swallowing_with_the_same_value_at_the_start,
         lambda p, t: (p[0] * LENGTH + np.exp(-t / p[1]) * 1000 * u.m).to_value(u.km),
         lambda p, t: p[0] * np.ma.array(np.exp(-t / p[1]), mask=t > 4).filled(0),
         lambda p, t: np.piecewise(t, [t < 2], [lambda t: p[0] * t.mean(), lambda t: p[1] / t]),
@@ -235,3 +253,20 @@ def test_a_long_loop_over_the_points_is_not_unrolled():
     best = jaxrig.fit(model, t, 2 * np.exp(-t / 1.5), START)
     assert best.model_kind == "black box"
     assert_allclose(best.params, TRUE)
+
+
+def test_an_index_past_the_end_of_x():
+    with pytest.raises(IndexError, match="out of bounds"):
+        jaxrig.fit(lambda p, t: p * (t - t[10]), T[:5], T[:5], 1)
+
+
+def test_the_tail_of_a_steep_logistic_may_overflow():
+    def fermi(t, height, edge, width):
+        return height / (1 + np.exp((t - edge) / width))
+
+    t, start = np.linspace(-1, 1, 2001), [1, 0, 8.6e-4]
+    y = stats.logistic.sf(t, 0, 1e-3) + np.random.default_rng(0).normal(0, 0.01, len(t))
+    with np.errstate(over="ignore"):
+        expected = optimize.curve_fit(fermi, t, y, start)
+        found = jaxrig.compat.curve_fit(fermi, t, y, start)
+    assert (abs(found[0] - expected[0]) < 0.01 * np.sqrt(np.diag(expected[1]))).all()

@@ -59,6 +59,21 @@ def test_it_agrees_with_statsmodels(model, y, given, family):
     assert "Huber-White" in str(best)
 
 
+@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "black box"])
+@pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+def test_the_scale_of_the_weights_cancels(convert, likelihood):
+    def errors(scale):
+        def model(p, t):
+            return scale * np.exp(convert(p[0]) + p[1] * t)
+
+        given = {"sigma": 1} if likelihood == "gaussian" else {"likelihood": likelihood}
+        return jaxrig.fit(
+            model, T, scale * OVERDISPERSED, [1, 1], errors="sandwich", **given
+        ).stderr
+
+    assert_allclose(errors(1e-6), errors(1), rtol=1e-3)
+
+
 def test_julian_dates_masks_fixed_parameters_and_jit():
     kept = T < 1.7
     expected = sm.OLS(UNEQUAL[kept], DESIGN[kept]).fit(cov_type="HC0").bse[1]

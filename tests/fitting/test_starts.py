@@ -83,3 +83,13 @@ def test_a_bad_start_does_not_stop_the_others():
 def test_bad_counts(starts):
     with pytest.raises((TypeError, ValueError), match="starts="):
         jaxrig.minimize(wells, 1.0, starts=starts)
+
+
+@allows_failed_fits
+def test_no_minimum_beats_a_lower_point_at_which_a_start_has_stalled():
+    def nll(p):
+        return jnp.minimum(jnp.maximum(3 * (p - 1), 1 - p), 1 + (p + 2) ** 2)
+
+    assert not jaxrig.minimize(nll, 1.2).converged
+    best = jaxrig.minimize(nll, 1.2, bounds=(-3, 3), starts=9)
+    assert_allclose(best.params, 1, atol=1e-3)

@@ -18,6 +18,7 @@ from jaxrig._fitting.inputs.table import Table
 from jaxrig._fitting.likelihoods.custom import Distribution
 from jaxrig._fitting.likelihoods.families import Name
 from jaxrig._fitting.likelihoods.public import Likelihood
+from jaxrig._fitting.models import black_box
 from jaxrig._fitting.options import MapOptions, check_options
 from jaxrig._fitting.problems import bad_starts, overruns
 from jaxrig._fitting.problems.batch import Batch
@@ -299,10 +300,16 @@ class _Method(NamedTuple):
 
     def _of_batch(self, batch: Batch) -> Estimate:
         checked = overruns.checked(batch)
-        found = (
-            multistart.best_of(checked, self.starts) if self.starts else solve.estimates(checked)
-        )
+        with black_box.last_error() as errors:
+            found = (
+                multistart.best_of(checked, self.starts)
+                if self.starts
+                else solve.estimates(checked)
+            )
         is_one = not (batch.shape or _jax_internals.is_transforming())
+        if is_one and errors and int(found.status) in (FitStatus.STALLED, FitStatus.MAX_STEPS):
+            errors[0].add_note("The fit could not get past this. If it is no bug, set bounds.")
+            raise errors[0]
         if is_one and int(found.status) == FitStatus.BAD_START:
             if isinstance(batch.shared, Objective):
                 batch.shared.refuse_nans()

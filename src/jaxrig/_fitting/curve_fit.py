@@ -28,6 +28,7 @@ _IGNORED = {
     *("tr_options", "tr_solver", "verbose", "workers", "x_scale", "xtol"),
 }
 _USED = {"f_scale", "loss", "max_nfev", "maxfev"}
+_MOST_FORESEEN_FALL = 9  # by a Gauss-Newton step, in units of the residuals' variance
 
 
 class _Data(NamedTuple):
@@ -46,6 +47,7 @@ def solve(
     p0: Any,
     sigma: Any,
     absolute_sigma: bool,
+    check_finite: bool | None,
     bounds: Any,
     method: str | None,
     nan_policy: str | None,
@@ -56,7 +58,9 @@ def solve(
     _check_options(options, method, is_bounded=limits is not None)
     loss = robust_losses.of(options.get("loss", "linear"), options.get("f_scale", 1.0))
     data = _read(f, x, y, sigma, start, nan_policy)
-    max_steps = options.get("maxfev") or options.get("max_nfev") or api.MAX_STEPS
+    if check_finite is False and type(data.x) is np.ndarray and np.isnan(data.x).any():
+        data = data._replace(f=functools.partial(_with_own_x, f, data.x), x=None)
+    max_steps = int(min(options.get("maxfev") or options.get("max_nfev") or api.MAX_STEPS, 2**31))
     pose = functools.partial(_pose, bounds=limits, max_steps=max_steps)
     with override(x64=True):
         robust = pose(data, start) if loss is None else pose(_with_loss(data, loss), start)
@@ -65,8 +69,6 @@ def solve(
         raise TypeError(
             f"The number of func parameters={len(start)} must not exceed the number of data points."
         )
-    if not (best.converged or best.status == FitStatus.SINGULAR):
-        raise RuntimeError(f"Optimal parameters not found: {best.message}")
     params, covariance = np.array(best.params), np.array(best.covariance)
 
     @functools.cache
@@ -75,6 +77,10 @@ def solve(
             problem = (robust if loss is None else pose(data, params)).shared
             return runners.call_once(_linearised, dataclasses.replace(problem, start=params))
 
+    if best.status == FitStatus.STALLED and _is_near_minimum(best, robust.shared):
+        covariance = robust_losses.inverse_of_normal_matrix(linearised()[1])
+    elif not (best.converged or best.status == FitStatus.SINGULAR):
+        raise RuntimeError(f"Optimal parameters not found: {best.message}")
     if loss is not None and np.isfinite(covariance).all():
         covariance = loss.covariance(*linearised())
     # SciPy counts a point whose sigma is infinite.
@@ -100,6 +106,18 @@ def _linearised(problem: Regression) -> tuple[jax.Array, jax.Array]:
     weigh, residuals = problem.likelihood.standardise(problem.observed, mean, 0)
     slopes = problem.counted(weigh(slopes)).reshape(len(slopes), -1)
     return -problem.counted(residuals).ravel(), slopes.T
+
+
+def _is_near_minimum(best: Fit, problem: Any) -> bool:
+    """Whether a search has stalled on a kink or in noise, where SciPy's reports success."""
+    with override(x64=True):
+        problem = dataclasses.replace(problem, start=np.array(best.params))
+        residuals, jacobian = map(np.asarray, runners.call_once(_linearised, problem))
+    jacobian = jacobian[:, ~np.asarray(best.at_bound)]
+    if not (np.isfinite(jacobian).all() and jacobian.any(axis=0).all()):
+        return False
+    foreseen = np.sum((np.linalg.qr(jacobian)[0].T @ residuals) ** 2)
+    return bool(foreseen < _MOST_FORESEEN_FALL * best.deviance / max(1, int(best.dof or 0)))
 
 
 def _information(best: Fit, residuals: np.ndarray, jacobian: np.ndarray) -> dict[str, Any]:
@@ -198,8 +216,10 @@ def _read(f: Any, x: Any, y: Any, sigma: Any, start: np.ndarray, nan_policy: str
 
 def _needs_labels(f: Callable[..., Any], given: Any, x: Any, start: np.ndarray) -> bool:
     """Whether f must get pandas's or xarray's own objects, as it does if it calls `x.std()`."""
-    if not any(hasattr(leaf, "iloc") or hasattr(leaf, "isel") for leaf in jax.tree.leaves(x)):
+    if not (columns := [leaf for leaf in jax.tree.leaves(x) if hasattr(leaf, "to_numpy")]):
         return False
+    if x is columns[0] and not arrays.holds_numbers(x):
+        return True
     expected = None
     try:
         with np.errstate(all="ignore"):

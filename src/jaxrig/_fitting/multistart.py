@@ -81,16 +81,18 @@ def _counted(found: Estimate, like: Array) -> Estimate:
 
 
 def _lowest(found: Estimate, problem: Problem) -> Estimate:
-    """The best along the first axis. Of those that tie it is the first that has converged."""
+    """The best along the first axis. Of those that tie it is the first that has converged.
+
+    A failed search that has gone lower wins too, since it shows that no other found the least.
+    """
     xp = arrays.library(found)
     found = _counted(jax.tree.map(xp.asarray, found), found.status)
     has_converged = found.status == FitStatus.CONVERGED.value
-    is_minimum = has_converged | (found.status == FitStatus.SINGULAR.value)
-    is_candidate = (is_minimum | ~is_minimum.any(axis=0)) & xp.isfinite(found.deviance)
+    is_candidate = xp.isfinite(found.deviance)
     with np.errstate(all="ignore"):
         is_tie = is_candidate & _ties_with_least(found, is_candidate, problem)
     winner = (is_tie.astype(int) + (is_tie & has_converged)).argmax(axis=0)
-    count = xp.where(is_tie & is_minimum, found.starts_reached, 0).sum(axis=0, dtype=np.int32)
+    count = xp.where(is_tie, found.starts_reached, 0).sum(axis=0, dtype=np.int32)
     return jax.tree.map(lambda x: _at(winner, x), found)._replace(starts_reached=count)  # type: ignore[no-any-return]
 
 

@@ -50,9 +50,14 @@ class Loss:
         else:
             _, slope, bend = self.rho(z)
             curvature = slope + 2 * z * bend
-        scaled = jacobian * np.sqrt(np.maximum(curvature, np.finfo(float).eps))[:, None]
-        inverse = np.linalg.pinv(scaled / (lengths := np.linalg.norm(scaled, axis=0)))
-        return inverse @ inverse.T / np.outer(lengths, lengths)  # type: ignore[no-any-return]
+        weights = np.sqrt(np.maximum(curvature, np.finfo(float).eps))
+        return inverse_of_normal_matrix(jacobian * weights[:, None])
+
+
+def inverse_of_normal_matrix(jacobian: np.ndarray) -> np.ndarray:
+    """The inverse of `J'J`, whatever the units of its columns."""
+    inverse = np.linalg.pinv(jacobian / (lengths := np.linalg.norm(jacobian, axis=0)))
+    return inverse @ inverse.T / np.outer(lengths, lengths)  # type: ignore[no-any-return]
 
 
 def of(loss: Any, scale: Any) -> Loss | None:

@@ -35,7 +35,7 @@ from jaxrig._parallel.host import progress, revisions
 from jaxrig._parallel.inputs import Array, PyTree
 
 # Raise the number if a change to the solver moves the last digits of its results.
-_SOLVER_SCOPE = f"{revisions.SCOPE}solver_4"
+_SOLVER_SCOPE = f"{revisions.SCOPE}solver_5"
 
 LEAST_LEAN_FITS = 256  # in a `map`; fewer gain less than they could lose in compiling both solvers
 LEAST_FUSED_FITS = 256  # fewer take about as long on the host, whose routines serve each fit later

@@ -67,7 +67,7 @@ def names_in(code: types.CodeType) -> Names:
     words = frozenset(operands(*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS))
     pairs = {(a.opname, b.opname) for a, b in itertools.pairwise(steps)}
     has_except = bool(operands("CHECK_EXC_MATCH")) or ("PUSH_EXC_INFO", "POP_TOP") in pairs  # bare
-    has_if = any(step.opname.endswith(("_IF_TRUE", "_IF_FALSE")) for step in steps)
+    has_if = any(step.opname.endswith(("_IF_TRUE", "_IF_FALSE", "CONTAINS_OP")) for step in steps)
     if operands("MATCH_CLASS"):  # it takes attributes by `__match_args__`
         words |= {"getattr"}
     return Names(
@@ -79,7 +79,8 @@ def names_in(code: types.CodeType) -> Names:
         written=frozenset((*operands(*_STORES), *indexed, *appended)),
         attributes=uses,
         catches_errors=has_except or "suppress" in words,
-        may_branch_on_shape=has_if and not words.isdisjoint(("len", "shape", "size")),
+        may_branch_on_shape=(has_if or "get" in words)
+        and not words.isdisjoint(("len", "shape", "size")),
         tested_kinds=frozenset("".join(_tested_kinds(steps))),
     )
 

@@ -1,8 +1,11 @@
 """Explains why a user's function cannot be traced: at which line, and what to write instead."""
 
 import contextlib
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType, FrameType
+from typing import Any
 
 import jax
 
@@ -42,3 +45,20 @@ def users_line(error: Exception) -> source.Line | None:
     frames = traceback.extract_tb(error.__traceback__)[::-1]
     lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
     return source.users_line(x for x in lines if _tracebacks.is_users(x.file))
+
+
+def errors_in(codes: Collection[CodeType], call: Callable[[], object]) -> set[source.Line]:
+    """The lines of this code at which an error arose during a call, even if it was caught."""
+    seen, before = set(), sys.gettrace()
+
+    def watch(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
+            seen.add(source.Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        return watch if frame.f_code in codes else None
+
+    sys.settrace(watch)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return seen

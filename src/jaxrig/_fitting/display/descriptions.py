@@ -109,6 +109,7 @@ def _quality(estimate: Estimate, about: About, p_value: Any) -> str:
     if about.estimates_sigma:
         return f"{text}: reduced {deviance / dof:.3g}, so sigma is {(deviance / dof) ** 0.5:.3g}."
     chance = "" if p_value is None else f", p-value {float(p_value):.2g}"
+    chance = ", p-value below 1e-300" if p_value == 0 else chance
     return f"{text}: reduced {deviance / dof:.3g}{chance}."
 
 

@@ -58,12 +58,13 @@ def _covariance_root(
     slopes = _scores(problem, free)
     scores = jnp.matmul(basis.T, slopes, precision="highest")
     unit = deviance / problem.dof if problem.estimates_sigma else 1
-    upper = lax.linalg.cholesky(
-        _hessian(problem, free, basis) / unit + identity * ~basis.any(axis=0)
-    ).T
+    spread = linear_algebra.triangle(jnp.vstack([scores, jnp.zeros_like(scores[0])]))[:, :-1]
+    is_unused = ~basis.any(axis=0)
+    errors = jnp.where(is_unused, 1, linear_algebra.lengths(spread) / unit)
+    hessian = _hessian(problem, free, basis * errors) / jnp.outer(errors, errors)
+    upper = lax.linalg.cholesky(hessian / unit + identity * is_unused).T
     # On a bound the Hessian need not be positive. The expected information then stands in for it.
     inverse = linear_algebra.invert_upper(jnp.where(jnp.isfinite(upper).all(), upper, identity))
-    spread = linear_algebra.triangle(jnp.vstack([scores, jnp.zeros_like(scores[0])]))[:, :-1]
     root = jnp.linalg.multi_dot([basis, inverse, inverse.T, spread.T], precision="highest")
     root /= jnp.where(unit > 0, unit, 1)
     # If an undetermined parameter has an effect, it shares directions that the basis has lost.
@@ -86,8 +87,8 @@ def _scores(problem: Regression, free: jax.Array) -> jax.Array:
 
 
 def _hessian(problem: Regression, free: jax.Array, basis: jax.Array) -> jax.Array:
-    """In that basis, by central differences of the gradient. NaN if those leave the bounds."""
-    step = 0.1 if problem.box else float(jnp.finfo(free.dtype).eps) ** 0.2  # in standard errors
+    """In a basis of standard errors, by differences of the gradient. NaN if on a bound."""
+    step = 0.03 if problem.box else float(jnp.finfo(free.dtype).eps) ** 0.2  # in standard errors
     lower, upper = problem.free_bounds or (-jnp.inf, jnp.inf)
 
     def gradient(point: jax.Array) -> jax.Array:

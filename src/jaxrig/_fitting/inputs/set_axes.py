@@ -47,6 +47,12 @@ class Labels(NamedTuple):
                 return np.asarray(label)
             return np.concatenate([np.atleast_1d(self.find(x)) for x in label] or [[]]).astype(int)
         levels = [(dim, x) for dim in self.dims for x in self._levels(dim)]
+        if (
+            isinstance(label, tuple)
+            and len(levels) == 1
+            and label in (whole := levels[0][1].tolist())
+        ):
+            return whole.index(label)
         parts = label if isinstance(label, tuple) else (label,)
         if not 0 < len(parts) <= len(levels):
             raise KeyError(f"{label!r} has {len(parts)} parts, but the labels have {len(levels)}.")

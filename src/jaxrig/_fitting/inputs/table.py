@@ -119,6 +119,7 @@ class _ColumnReader:
 
 def _numbered(groups: Any, length: int) -> tuple[np.ndarray, Labels]:
     """Each row's group, in the sorted order of the labels, and those labels."""
+    groups = groups.to_frame() if getattr(groups, "nlevels", 1) > 1 else groups
     is_sequence = isinstance(groups, list | tuple) and len(groups) > 0
     if isinstance(groups, Mapping) or hasattr(groups, "columns"):
         keys = {name: groups[name] for name in getattr(groups, "columns", groups)}

@@ -1,9 +1,11 @@
 """A function that cannot be traced, and so is called on the host with NumPy's arrays."""
 
+import contextlib
+import contextvars
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # A trial step may leave a function's domain, and it may say so in any way. But these are bugs.
 _BUGS = (AttributeError, ImportError, KeyError, MemoryError, NameError, TypeError)
+_forgiven: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("forgiven")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,7 +119,8 @@ class BlackBox:
                 found = self.function.on_host(values, self.arguments.of(leaves))
             except _BUGS:
                 raise
-            except Exception:
+            except Exception as error:
+                _forgiven.get([])[:] = [error]
                 logger.info("The function raised, so this step fails.", exc_info=True)
                 return np.full(self.results.shape, np.nan)
             return np.asarray(found if self.results.is_plain else self.results.pack(found))
@@ -147,6 +151,16 @@ class _Callback:
 def _as_words(x: Array) -> Array:
     """XLA may call back from a thread of its own, in which JAX would cut float64 to float32."""
     return x.ravel().view(np.uint32) if x.dtype.itemsize > 4 else x.ravel()
+
+
+@contextlib.contextmanager
+def last_error() -> Iterator[list[Exception]]:
+    """A list that holds the last error with which a black box has failed a step, if any has."""
+    token = _forgiven.set(errors := list[Exception]())
+    try:
+        yield errors
+    finally:
+        _forgiven.reset(token)
 
 
 def of(fn: Frozen) -> BlackBox | None:

@@ -5,8 +5,8 @@
 3. The same, with the data that all fits share as constants. That allows `np.asarray(x)`.
 4. It is a black box.
 
-A trace of the second or third kind is kept only if it gives what NumPy gives at the start. So is
-one of the first, if the function may have caught the error that JAX raised in it.
+A trace of the second or third kind is kept only if it gives what NumPy gives at the start. None is
+kept if the function has caught an error that only tracing raises.
 """
 
 import contextlib
@@ -30,9 +30,9 @@ from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import HostArguments, UserFunction
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
-from jaxrig._jaxpr import bytecode, changes, untraceable
+from jaxrig._jaxpr import bytecode, changes, source, untraceable
 from jaxrig._jaxpr.reachable import Walk, users_code
-from jaxrig._jaxpr.traversal import prune
+from jaxrig._jaxpr.traversal import prune, variables
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen, numeric_leaves, without_static_leaves
 from jaxrig._parallel.inputs import Array, PyTree
@@ -90,7 +90,7 @@ def freeze(
                 raise
             start.raise_if_broken(error)
         else:
-            if start.is_sound(found):
+            if not start.flaw(function, found):
                 return found
 
     found, progress = _without_jax(start, before or _Progress(0, ""))
@@ -107,9 +107,9 @@ def _without_jax(start: "_Start", progress: _Progress) -> tuple[Frozen, _Progres
         constants = start.call.args[-start.shared :] if has_constants else ()
         dispatching = dataclasses.replace(function, fn=Dispatching(function.fn, constants))
         try:
-            if start.agrees(found := dispatching.freeze(*start.args)):
+            found = dispatching.freeze(*start.args)
+            if not (line := start.flaw(dispatching, found)):
                 return found, _Progress(failures, line)
-            line = f"{_first_line(function.fn)}, which computes something else when it is traced"
         except Exception as error:
             line = _line_of(error) or _first_line(function.fn)
         failures += 1
@@ -221,7 +221,9 @@ class _Start:
         except Exception as on_host:
             needs_jax = isinstance(on_host, AttributeError) and on_host.name == "at"
             is_alike = _line_of(on_host) == _line_of(of_tracing)
-            is_alike &= not untraceable.fault_of(of_tracing)
+            is_alike &= not (
+                untraceable.fault_of(of_tracing) or isinstance(on_host, AttributeError)
+            )
             error = of_tracing if needs_jax or is_alike else on_host
         if error is not of_tracing:
             error.__suppress_context__ = error.__context__ in (of_tracing, None)
@@ -235,34 +237,53 @@ class _Start:
         with untraceable.explained(self.function.name):
             raise error
 
-    def is_sound(self, found: Frozen) -> bool:
-        """Whether JAX's own trace of the function can be trusted."""
-        derived, jaxpr = found.computation.derived, found.computation.jaxpr
-        if "is sound" not in derived:
-            params = jaxpr.invars[len(found.captured) :][: len(self.function.layout.shapes)]
-            is_constant = prune(jaxpr.eqns, jaxpr.outvars)[1].keys().isdisjoint(params)
-            codes = users_code(self.function.fn)
-            is_doubtful = is_constant or any(bytecode.names_in(x).catches_errors for x in codes)
-            try:
-                derived["is sound"] = not is_doubtful or self.agrees(found)
-            except Exception:  # it works only with JAX's arrays
-                derived["is sound"] = True
-        return derived["is sound"]  # type: ignore[no-any-return]
+    def flaw(self, function: UserFunction, found: Frozen) -> str:
+        """The line at which a function's trace cannot be trusted, or "" if it can."""
+        if "flaw" not in (derived := found.computation.derived):
+            derived["flaw"] = self._caught_error(found.function) or self._disagreement(
+                function, found
+            )
+        return derived["flaw"]  # type: ignore[no-any-return]
 
-    def agrees(self, found: Frozen) -> bool:
-        """Whether a trace gives what the function gives on the host."""
-        if "agrees" not in (derived := found.computation.derived):
-            values, arguments, leaves, expected = self.call
-            dtype, layout = self.function.layout.vector_type.dtype, self.function.layout
-            if (values == 0).any():
-                values = np.clip(np.where(values == 0, _IN_PLACE_OF_ZERO, values), *self._limits)
-                expected = self._evaluate(values, arguments.of(leaves))
-            given = layout.unravel(values.astype(dtype)), without_static_leaves(leaves)
-            with jax.core.eval_context():
-                result = runners.call_once(Frozen.__call__, found, *given)
-            pairs = zip(*map(jax.tree.leaves, (result, expected)), strict=True)
-            derived["agrees"] = all(_is_close(a, b, dtype) for a, b in pairs)
-        return derived["agrees"]  # type: ignore[no-any-return]
+    def _caught_error(self, function: UserFunction) -> str:
+        codes = users_code(self.function.fn)
+        if not any(bytecode.names_in(code).catches_errors for code in codes):
+            return ""
+        lines = untraceable.errors_in(codes, lambda: function.trace(*self.args))
+        try:
+            if lines:
+                values, args = self.call.values, self.call.args
+                lines -= untraceable.errors_in(codes, lambda: self._evaluate(values, args))
+        except Exception:  # it works only with JAX's arrays
+            return ""
+        return _with_code(min(lines)) if lines else ""
+
+    def _disagreement(self, function: UserFunction, found: Frozen) -> str:
+        """JAX's own trace is checked only if it ignores the parameters, or indexes past an end."""
+        jaxpr = found.computation.jaxpr
+        if not isinstance(function.fn, Dispatching):
+            params = jaxpr.invars[len(found.captured) :][: len(function.layout.shapes)]
+            is_constant = prune(jaxpr.eqns, jaxpr.outvars)[1].keys().isdisjoint(params)
+            if not (is_constant or _indexes_past_an_end(jaxpr, {*jaxpr.invars} - {*params})):
+                return ""
+            try:
+                self.call  # noqa: B018
+            except IndexError:
+                raise
+            except Exception:  # it works only with JAX's arrays
+                return ""
+        values, arguments, leaves, expected = self.call
+        dtype = function.layout.vector_type.dtype
+        if (values == 0).any():
+            values = np.clip(np.where(values == 0, _IN_PLACE_OF_ZERO, values), *self._limits)
+            expected = self._evaluate(values, arguments.of(leaves))
+        given = function.layout.unravel(values.astype(dtype)), without_static_leaves(leaves)
+        with jax.core.eval_context():
+            result = runners.call_once(Frozen.__call__, found, *given)
+        pairs = zip(*map(jax.tree.leaves, (result, expected)), strict=True)
+        if all(_is_close(a, b, dtype) for a, b in pairs):
+            return ""
+        return f"{_first_line(self.function.fn)}, which computes something else when it is traced"
 
     def black_box(self, line: str) -> BlackBox:
         values, arguments, leaves, result = self.call
@@ -302,9 +323,29 @@ def _is_close(found: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:
     return np.allclose(found, expected, rtol=share, atol=least)
 
 
+def _indexes_past_an_end(jaxpr: Any, arrays: set[Any]) -> bool:
+    """Whether it has `t[k]` for one of these arrays and a number beyond it, which JAX clamps."""
+    numbers = {
+        eqn.outvars[0]: eqn.invars[1].val
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "select_n" and hasattr(eqn.invars[1], "val")
+    }
+    return any(
+        not -size <= numbers.get(index, 0) < size
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "dynamic_slice"
+        and not {*variables(eqn.invars[:1])}.isdisjoint(arrays)
+        for index, size in zip(eqn.invars[1:], eqn.invars[0].aval.shape, strict=True)
+        if not hasattr(index, "val")
+    )
+
+
 def _line_of(error: Exception) -> str | None:
-    if (line := untraceable.users_line(error)) is None:
-        return None
+    line = untraceable.users_line(error)
+    return line and _with_code(line)
+
+
+def _with_code(line: source.Line) -> str:
     code = linecache.getline(line.file, line.number).strip()
     return f"{line}: {code}" if code else str(line)
 

@@ -55,6 +55,19 @@ class UserFunction(abc.ABC):
     def freeze(self, *args: PyTree) -> Frozen:
         return frozen.freeze(self, self.layout.types, *args)
 
+    def trace(self, *args: PyTree) -> None:
+        """Trace it again, even if a trace has been kept."""
+        arrays_in = [x for x in jax.tree.leaves(args) if frozen.is_array(x)]
+
+        def call(params: PyTree, *traced: Array) -> PyTree:
+            given = iter(traced)
+            return self(
+                params,
+                *key_order.map_leaves(lambda x: next(given) if frozen.is_array(x) else x, args),
+            )
+
+        jax.eval_shape(call, self.layout.types, *arrays_in)
+
     @abc.abstractmethod
     def checked(self, found: Any, xp: Any) -> PyTree:
         """What `fn` returned, as floats of the library `xp`."""

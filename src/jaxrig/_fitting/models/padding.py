@@ -27,9 +27,10 @@ _LOCAL = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     broadcast_in_dim cbrt ceil clamp complex conj convert_element_type copy cos cosh cumlogsumexp
     cummax cummin cumprod cumsum digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
-    igammac imag integer_pow iota is_finite le lgamma log log1p log2 logistic lt max min mul ne neg
-    not one_minus_square or polygamma polynomial pow real rem round rsqrt select_n sign sin sinh
-    sqrt square squeeze stack stop_gradient sub tan tanh transpose xor""".split()  # noqa: SIM905
+    igammac imag integer_pow iota is_finite le le_to lgamma log log1p log2 logistic lt lt_to max
+    min mul ne neg not one_minus_square or polygamma polynomial pow real rem round rsqrt select_n
+    sign sin sinh sqrt square squeeze stack stop_gradient sub tan tanh transpose xor
+    """.split()  # noqa: SIM905
 )
 _IDENTITIES = {
     **dict.fromkeys(("reduce_sum", "reduce_or"), 0),
@@ -130,10 +131,26 @@ class Padding:
 
     def _dynamic_slice_rule(self, eqn: JaxprEqn, x: Array, *starts: Array) -> list[Array]:
         sizes = eqn.params["slice_sizes"]
-        lasts = (self._true(whole - size) for whole, size in zip(_shape(eqn), sizes, strict=True))
-        return self._window(
-            x, [jnp.clip(a, 0, b) for a, b in zip(starts, lasts, strict=True)], sizes
-        )
+        lasts = [self._true(whole - size) for whole, size in zip(_shape(eqn), sizes, strict=True)]
+        inside = [jnp.clip(start, 0, last) for start, last in zip(starts, lasts, strict=True)]
+        (window,) = self._window(x, inside, sizes)
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return [window]
+        # JAX would clamp `t[10]` in a group of five points. This fails that group.
+        pairs = zip(starts, inside, _shape(eqn), strict=True)
+        is_outside = jnp.array([a != b for a, b, size in pairs if _is_symbolic(size)], bool).any()
+        return [jnp.where(is_outside, np.nan, window)]
+
+    def _call_hi_primitive_rule(self, eqn: JaxprEqn, *operands: Array) -> list[Array]:
+        """Only `searchsorted` in a table that is not padded, as `interp` does."""
+        primitive, result = eqn.params["_prim"], eqn.outvars[0].aval
+        if (
+            type(primitive).__name__ != "SearchSorted"
+            or len(_shape(eqn)) > 1
+            or _is_symbolic(_shape(eqn)[0])
+        ):
+            raise NotImplementedError(type(primitive).__name__)
+        return [jnp.searchsorted(*operands, side=primitive.side).astype(result.dtype)]  # type: ignore[attr-defined,misc]
 
     def _gather_rule(self, eqn: JaxprEqn, x: Array, indices: Array) -> list[Array]:
         shape, sizes = _shape(eqn), eqn.params["slice_sizes"]

@@ -16,8 +16,11 @@ from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._jaxpr import bytecode
-from jaxrig._jaxpr.reachable import users_code
+from jaxrig._jaxpr.reachable import Walk, users_code
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._tracebacks import FRAMEWORKS
+
+_OF_JAX = frozenset(FRAMEWORKS) - {"jaxrig"}
 
 
 class LengthNeededError(JaxrigError):
@@ -32,7 +35,8 @@ class RaggedMean(Mean):
 
     def __call__(self, params: PyTree, *args: PyTree) -> Array:
         ((x, length),) = args
-        if isinstance(self.fn, Dispatching):  # if this fails, a black box is the quicker
+        if isinstance(self.fn, Dispatching) or not _uses_jax(self.fn):
+            # If this fails, a black box is quicker than a program for each length.
             return self._for_any_length(params, x, length)
         with contextlib.suppress(Exception):
             return self._for_any_length(params, x, length)
@@ -80,6 +84,12 @@ class RaggedMean(Mean):
             *(jax.ShapeDtypeStruct(s, y.dtype) for s, y in zip(shapes, inputs, strict=True))
         )
         return padding.Padding(length, self._padded_length).evaluate(jaxpr, inputs)[0]
+
+
+def _uses_jax(fn: Callable[..., PyTree]) -> bool:
+    """Whether it reaches a module or a function of JAX's, or of a library that is built on it."""
+    names = (x for _, leaf in Walk(fn).leaves if type(leaf) is tuple for x in leaf[1:3])
+    return any(isinstance(x, str) and x.partition(".")[0] in _OF_JAX for x in names)
 
 
 def _is_column(leaf: Any) -> bool:

@@ -239,6 +239,7 @@ def mend(
     """Put a finite difference in place of each slope that is NaN where the mean is finite.
 
     The chain rule gives 0 times infinity for `sqrt(D * t)` at `t = 0`, where the slope is just 0.
+    An overflow gives infinity in the flat tail of `1 / (1 + exp(t))`, which is mended too.
     """
     slopes, eps = jnp.asarray(slopes), jnp.finfo(free.dtype).eps
     steps = eps**0.5 * jnp.where(free == 0, 1, jnp.abs(free))
@@ -251,10 +252,13 @@ def mend(
         is_moved = jnp.arange(len(free)) == k
         change = linearise(jnp.where(is_moved, free + steps, free))[0] - mean
         slope = jnp.where(jnp.abs(change) <= 4 * eps * jnp.abs(mean), 0, change / steps[k])
-        slope = jnp.where(jnp.isnan(slopes[k]), slope, slopes[k])
+        is_level = jnp.abs(change) <= eps * jnp.max(jnp.abs(mean), where=counts, initial=0)
+        slope = jnp.where(
+            jnp.isnan(slopes[k]) | (jnp.isinf(slopes[k]) & is_level), slope, slopes[k]
+        )
         return lax.dynamic_update_index_in_dim(slopes, slope, k, 0), is_due & ~is_moved
 
-    is_due = jnp.any((jnp.isnan(slopes) & counts).reshape(len(free), -1), axis=1)
+    is_due = jnp.any((~jnp.isfinite(slopes) & counts).reshape(len(free), -1), axis=1)
     is_due &= jnp.all(jnp.isfinite(mean), where=counts)
     return lax.while_loop(lambda state: state[1].any(), replace_next, (slopes, is_due))[0]
 

@@ -255,4 +255,11 @@ def _review(search: Search, problem: Problem, penalty: Penalty | None) -> Search
     def deviance(free: jax.Array) -> jax.Array:
         return problem.deviance(free) + (0 if penalty is None else penalty.value(free))
 
-    return restarts.review(search, deviance, problem.free_bounds)
+    def nearby(free: jax.Array) -> jax.Array:
+        """Far from the fit a black box may never return, as when its ODE has become stiff."""
+        size = jnp.maximum(jnp.abs(search.point), jnp.abs(search.start))
+        is_near = jnp.all(jnp.abs(free - search.point) <= jnp.where(size > 0, size / 2, 1))
+        unknown = jnp.full((), np.nan, free.dtype)
+        return jax.lax.cond(is_near | search.is_misscaled, deviance, lambda _: unknown, free)  # type: ignore[no-any-return]
+
+    return restarts.review(search, nearby if problem.box else deviance, problem.free_bounds)

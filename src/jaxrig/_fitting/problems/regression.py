@@ -205,7 +205,7 @@ class Regression(Problem):
     def _unmended(self, free: jax.Array, survey: Survey, is_last: Array) -> tuple[Expansion, Array]:
         """The expansion with the slopes as they are, and whether any may need mending."""
         found = self._expansion(free, survey, is_last, mends=False)
-        has_nans = jnp.isfinite(found.deviance) & jnp.isnan(found.quadratic.descent).any()
+        has_nans = jnp.isfinite(found.deviance) & ~jnp.isfinite(found.quadratic.descent).all()
         return found, has_nans & (not self.is_lean)
 
     def margin(self, survey: Survey, is_last: Array) -> Array:

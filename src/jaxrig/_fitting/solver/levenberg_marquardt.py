@@ -42,14 +42,16 @@ _PATIENCE_NEAR, _PATIENCE_FAR = 6, 40
 # In units of deviance. Finite differences find a minimum less precisely, and each step is costly.
 # The least tolerance is still below a perturbation's rise, so a saddle is still noticed.
 _BLACK_BOX_TOLERANCES = 1e-8, 1e-3
-_BLACK_BOX_NEAR = 1e-2  # an adaptive integrator's result jumps, which may bar the last of the way
+# An adaptive integrator's result jumps, which may bar the last of the way. So steps that gain less
+# than the first of these are idle, and a search that they hold within the second has converged.
+_BLACK_BOX_PROGRESS, _BLACK_BOX_NEAR = 1e-4, 0.25
 
 
 def step(
     search: Search, there: Expansion, bounds: Bounds, max_steps: Array, noise: Array | None = None
 ) -> Search:
     """Take in the expansion at the trial, and choose the next. `noise` is a black box's."""
-    last, search = search, _conclude(_judge(search, there), bounds, max_steps, noise)
+    last, search = search, _conclude(_judge(search, there, noise), bounds, max_steps, noise)
     is_first = jnp.isinf(last.here.deviance)
     quadratic = search.here.quadratic
     damping = _first_damping(search, noise)
@@ -68,7 +70,7 @@ def step(
     )
 
 
-def _judge(search: Search, there: Expansion) -> Search:
+def _judge(search: Search, there: Expansion, noise: Array | None) -> Search:
     """Move to the trial or stay, and change the damping by how well the model foresaw it."""
     here, step, is_first = search.here, search.trial - search.point, jnp.isinf(search.here.deviance)
     old, new = here.quadratic, there.quadratic
@@ -108,14 +110,16 @@ def _judge(search: Search, there: Expansion) -> Search:
         is_repeated, search.damping, jnp.fmax(search.damping * search.growth, halving)
     )
     eps = jnp.finfo(step.dtype).eps
+    has_fallen, is_timid = fall > slight, gain > 1.5
+    if noise is not None:  # it could otherwise creep along a jump for thousands of calls
+        has_fallen = fall > slight + _BLACK_BOX_PROGRESS * here.unit
+        is_timid &= has_fallen
     moved = search._replace(
         point=search.trial,
         here=there,
-        least_predicted_reduction=jnp.where(
-            fall > slight, jnp.inf, search.least_predicted_reduction
-        ),
+        least_predicted_reduction=jnp.where(has_fallen, jnp.inf, search.least_predicted_reduction),
         # A model that is far too timid makes progress that its predictions do not show.
-        idle_steps=jnp.where(gain > 1.5, 0, search.idle_steps),
+        idle_steps=jnp.where(is_timid, 0, search.idle_steps),
         is_fading=is_slight & (new.curvature(step) < 0.7 * curvature),
     )
     chosen = choose(moves, moved, search)
@@ -171,8 +175,9 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array, noise: Array | N
     predicted_reduction = here.quadratic.reduction(bounds and is_free)
     last_place = here.last_place(jnp.where(is_free, search.point, 0))
     near, is_invalid = NEAR * here.unit + here.rounding, jnp.isinf(here.deviance)
+    share = 1 if noise is None else 0.9  # to which it must fall, to count as progress
     idle_steps = jnp.where(
-        predicted_reduction < search.least_predicted_reduction, 0, search.idle_steps + 1
+        predicted_reduction < share * search.least_predicted_reduction, 0, search.idle_steps + 1
     )
     # The step that is still to be taken will shrink the predicted reduction as the last one did.
     shrinkage = jnp.fmax(
@@ -180,8 +185,9 @@ def _conclude(search: Search, bounds: Bounds, max_steps: Array, noise: Array | N
     )
     tolerance = here.quadratic.tolerance * here.unit / shrinkage
     if noise is not None:
-        tolerance = jnp.fmax(tolerance, here.unit * jnp.clip(100 * noise, *_BLACK_BOX_TOLERANCES))
-        near += _BLACK_BOX_NEAR * here.unit
+        unit = jnp.minimum(here.unit, jnp.abs(here.deviance))  # which counts of tiny weight lower
+        tolerance = jnp.fmax(tolerance, unit * jnp.clip(100 * noise, *_BLACK_BOX_TOLERANCES))
+        near += _BLACK_BOX_NEAR * unit
     # With large residuals, Gauss-Newton overstates even the gain from the nearest float.
     is_there = predicted_reduction <= tolerance + jnp.minimum(16 * last_place, near)
     is_there &= (search.steps > 0) & ~is_invalid  # at 0, no step has been perturbed
