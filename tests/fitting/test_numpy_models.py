@@ -73,6 +73,7 @@ TRACED = {
     "fft": lambda p, t: np.fft.irfft(np.fft.rfft(np.exp(-t / p[1])) * p[0]),
     "interp": lambda p, t: p[0] * np.interp(t / p[1], [0, 1, 9], [0, 1, 2]),
     "with jax": lambda p, t: p[0] * np.exp(-t / p[1]) * jnp.cos(t),
+    "huge int": lambda p, t: p[0] * 10**30 * np.exp(-t / p[1]) / 1e30,
     "in place": in_place,
     "asarray": with_asarray,
     "buffer": with_a_buffer,

@@ -277,3 +277,17 @@ def test_a_jackknife_that_fails_is_warned_of_and_the_rest_is_saved(tmp_path):
     with pytest.warns(jaxrig.JaxrigWarning, match="no BCa interval"):
         found.save(tmp_path / "saved")
     np.testing.assert_array_equal(jaxrig.load(tmp_path / "saved").replicates, found.replicates)
+
+
+def test_a_stored_long_table_opens():
+    """It was fitted with `starts=2` and sandwich errors to X and Y, whose rows alternate."""
+
+    def line(p, x):
+        return p["a"] + p["b"] * np.abs(x)
+
+    fits = jaxrig.load(STORED / "groups.npz", model=line)
+    slope, offset = np.polyfit(X[1::2], Y[1::2], 1)
+    np.testing.assert_allclose([*fits.loc["odd"].params.values()], [offset, slope])
+    np.testing.assert_allclose(fits.predict()[1::2], offset + slope * X[1::2])
+    assert (fits.model_kind, fits.starts_reached.tolist()) == ("numpy", [3, 3])
+    assert "sandwich" in str(fits)

@@ -307,7 +307,7 @@ class _Method(NamedTuple):
                 else solve.estimates(checked)
             )
         is_one = not (batch.shape or _jax_internals.is_transforming())
-        if is_one and errors and int(found.status) in (FitStatus.STALLED, FitStatus.MAX_STEPS):
+        if is_one and errors and int(found.status) not in (FitStatus.CONVERGED, FitStatus.SINGULAR):
             errors[0].add_note("The fit could not get past this. If it is no bug, set bounds.")
             raise errors[0]
         if is_one and int(found.status) == FitStatus.BAD_START:

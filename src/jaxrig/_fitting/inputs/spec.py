@@ -15,9 +15,9 @@ from jaxrig._fitting.inputs import data, dimensions, functions, parameters
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods import families
 from jaxrig._fitting.models import freezing
-from jaxrig._fitting.models.freezing import Example
 from jaxrig._fitting.models.functions import Mean, NegativeLogLikelihood
 from jaxrig._fitting.models.ragged import RaggedMean
+from jaxrig._fitting.models.trial import Example
 from jaxrig._inputs import key_order, labels, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces

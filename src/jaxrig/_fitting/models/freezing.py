@@ -9,11 +9,8 @@ A trace of the second or third kind is kept only if it gives what NumPy gives at
 kept if the function has caught an error that only tracing raises.
 """
 
-import contextlib
 import dataclasses
 import functools
-import inspect
-import linecache
 import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -22,40 +19,22 @@ import jax
 import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._compile import runners
 from jaxrig._errors import JaxrigError
-from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.models import black_box
 from jaxrig._fitting.models.black_box import BlackBox
-from jaxrig._fitting.models.functions import HostArguments, UserFunction
+from jaxrig._fitting.models.functions import UserFunction
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
-from jaxrig._inputs import key_order
-from jaxrig._jaxpr import bytecode, changes, source, untraceable
-from jaxrig._jaxpr.reachable import Walk, users_code
-from jaxrig._jaxpr.traversal import prune, variables
+from jaxrig._fitting.models.trial import Example, Trial, first_line, line_of
+from jaxrig._jaxpr import changes
+from jaxrig._jaxpr.reachable import Walk
 from jaxrig._parallel import frozen
-from jaxrig._parallel.frozen import Frozen, numeric_leaves, without_static_leaves
+from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 
 Kind: TypeAlias = Literal["jax", "numpy", "black box"]
 
-_CURVE_FIT = (
-    "A model takes all its parameters as one argument, and then x: model(params, x). For a "
-    "function f(x, a, b) that suits curve_fit, pass lambda p, x: f(x, *p), or call "
-    "jaxrig.compat.curve_fit."
-)
-_NAMES_OF_PARAMS = ("p", "pars", "params", "parameters", "theta")
-_NOT_OF_TRACING = (JaxrigError, MemoryError, OverflowError, Warning)
+_NOT_OF_TRACING = (JaxrigError, MemoryError, Warning)
 _MOST_REMEMBERED = 64
-_IN_PLACE_OF_ZERO = 1e-3  # an amplitude of 0 would hide a part of the function from the check
-
-
-class Example(NamedTuple):
-    """What a function may be called with. Any of the arrays may be a tracer."""
-
-    values: Array
-    """The vector of all parameters."""
-    args: tuple[PyTree, ...]
 
 
 class _Progress(NamedTuple):
@@ -81,19 +60,19 @@ def freeze(
     fn: Any = function.fn
     remembered = _remembered(getattr(fn, "__code__", fn.__class__))
     before = remembered.get(_key(function, args)) if remembered else None
-    start = _Start(function, args, examples, bounds)
+    trial = Trial(function, args, examples, bounds)
     if before is None:
         try:
             found = function.freeze(*args)
         except Exception as error:
             if isinstance(error, _NOT_OF_TRACING) or "_promotion" in str(error):  # a strict setting
                 raise
-            start.raise_if_broken(error)
+            trial.raise_if_broken(error)
         else:
-            if not start.flaw(function, found):
+            if not trial.flaw(found):
                 return found
 
-    found, progress = _without_jax(start, before or _Progress(0, ""))
+    found, progress = _without_jax(trial, before or _Progress(0, ""))
     if progress != before and (key := _key(function, args)) is not None:
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()
@@ -101,20 +80,20 @@ def freeze(
     return found
 
 
-def _without_jax(start: "_Start", progress: _Progress) -> tuple[Frozen, _Progress]:
-    function, (failures, line) = start.function, progress
-    for has_constants in (False, True)[failures : 1 + bool(start.shared)]:
-        constants = start.call.args[-start.shared :] if has_constants else ()
+def _without_jax(trial: Trial, progress: _Progress) -> tuple[Frozen, _Progress]:
+    function, (failures, line) = trial.function, progress
+    for has_constants in (False, True)[failures : 1 + bool(trial.shared)]:
+        constants = trial.call.args[-trial.shared :] if has_constants else ()
         dispatching = dataclasses.replace(function, fn=Dispatching(function.fn, constants))
         try:
-            found = dispatching.freeze(*start.args)
-            if not (line := start.flaw(dispatching, found)):
+            found = dispatching.freeze(*trial.args)
+            if not (line := trial.flaw(found)):
                 return found, _Progress(failures, line)
         except Exception as error:
-            line = _line_of(error) or _first_line(function.fn)
+            line = line_of(error) or first_line(function.fn)
         failures += 1
-    box = start.black_box(line)
-    return frozen.freeze(box, function.layout.types, *start.args), _Progress(failures, line)
+    box = trial.black_box(line)
+    return frozen.freeze(box, function.layout.types, *trial.args), _Progress(failures, line)
 
 
 def as_given(fn: Frozen) -> Any:
@@ -149,217 +128,3 @@ def _key(function: UserFunction, args: tuple[PyTree, ...]) -> Any:
     if walk.written:
         state = tuple(x for x in state if walk.written.isdisjoint(re.findall(r"\w+", x[0])))
     return state, structure, types, _jax_internals.trace_context()
-
-
-class _HostCall(NamedTuple):
-    values: np.ndarray
-    arguments: HostArguments
-    leaves: list[Array]
-    result: PyTree
-
-    @property
-    def args(self) -> tuple[PyTree, ...]:
-        return self.arguments.of(self.leaves)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Start:
-    """The function on the host, at the start of the fit. It is called only if need be."""
-
-    function: UserFunction
-    args: tuple[PyTree, ...]
-    examples: Callable[[], Iterable[Example]]
-    bounds: tuple[Array, Array] | None
-
-    @functools.cached_property
-    def shared(self) -> int:
-        """How many of the last arguments are concrete, or 0 if those hold no array."""
-        count = 0
-        for arg in reversed(self.args):
-            leaves = jax.tree.leaves(arg)
-            if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves):
-                break
-            count += 1
-        return count if count and numeric_leaves(self.args[-count:]) else 0
-
-    @functools.cached_property
-    def call(self) -> _HostCall:
-        """The first that gives a finite number, or else the first that raises no error."""
-        calls, errors = [], []
-        for example in self.examples():
-            try:
-                calls.append(found := self._call(example))
-            except Exception as error:
-                errors.append(error)
-                continue
-            if any(np.isfinite(x).any() for x in jax.tree.leaves(found.result)):
-                return found
-        if not calls:
-            raise errors[0]
-        return calls[0]
-
-    def _call(self, example: Example) -> _HostCall:
-        leaves = [_concrete(x) for x in numeric_leaves(example.args)]
-        values = np.clip(np.asarray(_concrete(example.values), float), *self._limits)
-
-        def call(integer: type) -> _HostCall:
-            arguments = HostArguments.like(self.args, integer)
-            return _HostCall(
-                values, arguments, leaves, self._evaluate(values, arguments.of(leaves))
-            )
-
-        if self.function.takes_floats and any(np.asarray(x).dtype.kind in "iu" for x in leaves):
-            with contextlib.suppress(Exception):
-                return call(float)
-        return call(int)
-
-    def raise_if_broken(self, of_tracing: Exception) -> None:
-        """Raise the error that shows the function's bug, if it fails on the host too."""
-        try:
-            self.call  # noqa: B018
-            return
-        except Exception as on_host:
-            needs_jax = isinstance(on_host, AttributeError) and on_host.name == "at"
-            is_alike = _line_of(on_host) == _line_of(of_tracing)
-            is_alike &= not (
-                untraceable.fault_of(of_tracing) or isinstance(on_host, AttributeError)
-            )
-            error = of_tracing if needs_jax or is_alike else on_host
-        if error is not of_tracing:
-            error.__suppress_context__ = error.__context__ in (of_tracing, None)
-        needed = _needed_arguments(self.function.fn) if self.function.name == "model" else []
-        if len(needed) > 2 or (len(needed) == 2 and needed[1].startswith("*")):
-            raise TypeError(f"model failed with {error!r}. {_CURVE_FIT}") from error
-        if len(needed) == 2 and needed[1] in _NAMES_OF_PARAMS:
-            error.add_note("A model takes its parameters first, and then x: model(params, x).")
-        if getattr(self.function, "x_columns", ()):
-            error.add_note("A data frame is a matrix here. For its columns, pass dict(table) as x.")
-        with untraceable.explained(self.function.name):
-            raise error
-
-    def flaw(self, function: UserFunction, found: Frozen) -> str:
-        """The line at which a function's trace cannot be trusted, or "" if it can."""
-        if "flaw" not in (derived := found.computation.derived):
-            derived["flaw"] = self._caught_error(found.function) or self._disagreement(
-                function, found
-            )
-        return derived["flaw"]  # type: ignore[no-any-return]
-
-    def _caught_error(self, function: UserFunction) -> str:
-        codes = users_code(self.function.fn)
-        if not any(bytecode.names_in(code).catches_errors for code in codes):
-            return ""
-        lines = untraceable.errors_in(codes, lambda: function.trace(*self.args))
-        try:
-            if lines:
-                values, args = self.call.values, self.call.args
-                lines -= untraceable.errors_in(codes, lambda: self._evaluate(values, args))
-        except Exception:  # it works only with JAX's arrays
-            return ""
-        return _with_code(min(lines)) if lines else ""
-
-    def _disagreement(self, function: UserFunction, found: Frozen) -> str:
-        """JAX's own trace is checked only if it ignores the parameters, or indexes past an end."""
-        jaxpr = found.computation.jaxpr
-        if not isinstance(function.fn, Dispatching):
-            params = jaxpr.invars[len(found.captured) :][: len(function.layout.shapes)]
-            is_constant = prune(jaxpr.eqns, jaxpr.outvars)[1].keys().isdisjoint(params)
-            if not (is_constant or _indexes_past_an_end(jaxpr, {*jaxpr.invars} - {*params})):
-                return ""
-            try:
-                self.call  # noqa: B018
-            except IndexError:
-                raise
-            except Exception:  # it works only with JAX's arrays
-                return ""
-        values, arguments, leaves, expected = self.call
-        dtype = function.layout.vector_type.dtype
-        if (values == 0).any():
-            values = np.clip(np.where(values == 0, _IN_PLACE_OF_ZERO, values), *self._limits)
-            expected = self._evaluate(values, arguments.of(leaves))
-        given = function.layout.unravel(values.astype(dtype)), without_static_leaves(leaves)
-        with jax.core.eval_context():
-            result = runners.call_once(Frozen.__call__, found, *given)
-        pairs = zip(*map(jax.tree.leaves, (result, expected)), strict=True)
-        if all(_is_close(a, b, dtype) for a, b in pairs):
-            return ""
-        return f"{_first_line(self.function.fn)}, which computes something else when it is traced"
-
-    def black_box(self, line: str) -> BlackBox:
-        values, arguments, leaves, result = self.call
-        facts = DataLayout.of(result), self.function.layout.vector_type.dtype
-        bounds = tuple(tuple(side.tolist()) for side in self._limits)
-        box = BlackBox(self.function, arguments, *facts, bounds, line)
-        return box.with_noise(values, leaves, result)
-
-    @functools.cached_property
-    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """The widest of the bounds, which may have a row for each set."""
-        count = len(self.function.layout.labels)
-        if self.bounds is None or any(isinstance(x, jax.core.Tracer) for x in self.bounds):
-            return np.full(count, -np.inf), np.full(count, np.inf)
-        lower, upper = (np.asarray(side, float).reshape(-1, count) for side in self.bounds)
-        return np.fmin.reduce(lower, initial=np.inf), np.fmax.reduce(upper, initial=-np.inf)
-
-    def _evaluate(self, values: np.ndarray, args: tuple[PyTree, ...]) -> PyTree:
-        with jax.core.eval_context(), np.errstate(all="ignore"):
-            return key_order.map_leaves(np.asarray, self.function.on_host(values, args))
-
-
-def _concrete(x: Array) -> Array:
-    """Under `jit`, plausible numbers stand in for those that are not known yet."""
-    if not isinstance(x, jax.core.Tracer):
-        return x
-    return np.linspace(0.5, 1, x.size).reshape(x.shape).astype(x.dtype)
-
-
-def _is_close(found: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:
-    """Wherever the expected values are finite, which padding is not."""
-    if found.shape != expected.shape:
-        return False
-    found, expected = found[is_finite := np.isfinite(expected)], expected[is_finite]
-    share, sizes = float(np.finfo(dtype).eps) ** 0.5, np.abs(expected)
-    least = share * np.median(sizes) + share**1.5 * sizes.max() if len(sizes) else 0
-    return np.allclose(found, expected, rtol=share, atol=least)
-
-
-def _indexes_past_an_end(jaxpr: Any, arrays: set[Any]) -> bool:
-    """Whether it has `t[k]` for one of these arrays and a number beyond it, which JAX clamps."""
-    numbers = {
-        eqn.outvars[0]: eqn.invars[1].val
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name == "select_n" and hasattr(eqn.invars[1], "val")
-    }
-    return any(
-        not -size <= numbers.get(index, 0) < size
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name == "dynamic_slice"
-        and not {*variables(eqn.invars[:1])}.isdisjoint(arrays)
-        for index, size in zip(eqn.invars[1:], eqn.invars[0].aval.shape, strict=True)
-        if not hasattr(index, "val")
-    )
-
-
-def _line_of(error: Exception) -> str | None:
-    line = untraceable.users_line(error)
-    return line and _with_code(line)
-
-
-def _with_code(line: source.Line) -> str:
-    code = linecache.getline(line.file, line.number).strip()
-    return f"{line}: {code}" if code else str(line)
-
-
-def _first_line(fn: Any) -> str:
-    code = next(iter(users_code(fn)), None)
-    return f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}" if code else repr(fn)
-
-
-def _needed_arguments(model: Callable[..., Array]) -> list[str]:
-    """The positional ones that have no default, such as `["x", "*p"]`."""
-    try:
-        parameters = inspect.signature(model).parameters.values()
-    except ValueError:  # it is built in
-        return []
-    needed = (p for p in parameters if p.default is p.empty and p.kind <= p.VAR_POSITIONAL)
-    return ["*" * (p.kind == p.VAR_POSITIONAL) + p.name for p in needed]

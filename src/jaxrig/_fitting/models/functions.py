@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxrig._errors import warn
 from jaxrig._fitting.inputs import functions as inputs
@@ -55,8 +56,8 @@ class UserFunction(abc.ABC):
     def freeze(self, *args: PyTree) -> Frozen:
         return frozen.freeze(self, self.layout.types, *args)
 
-    def trace(self, *args: PyTree) -> None:
-        """Trace it again, even if a trace has been kept."""
+    def trace(self, *args: PyTree) -> ClosedJaxpr:
+        """Trace it anew, as a function of the parameters and of the arrays in `args`."""
         arrays_in = [x for x in jax.tree.leaves(args) if frozen.is_array(x)]
 
         def call(params: PyTree, *traced: Array) -> PyTree:
@@ -66,7 +67,7 @@ class UserFunction(abc.ABC):
                 *key_order.map_leaves(lambda x: next(given) if frozen.is_array(x) else x, args),
             )
 
-        jax.eval_shape(call, self.layout.types, *arrays_in)
+        return jax.make_jaxpr(call)(self.layout.types, *arrays_in)
 
     @abc.abstractmethod
     def checked(self, found: Any, xp: Any) -> PyTree:

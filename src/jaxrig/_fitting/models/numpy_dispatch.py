@@ -171,6 +171,8 @@ def _operand(x: Any, is_sequence: bool = False) -> Any:
         entries = [_operand(entry) for entry in x]
         is_array = isinstance(x, list) or any(isinstance(e, float | jax.Array) for e in entries)
         return jnp.asarray(entries) if is_array and not is_sequence else tuple(entries)
+    if type(x) is int and abs(x) >= 2**31:  # such as 10**30
+        return float(x)
     if isinstance(x, _PLAIN) or jax.export.is_symbolic_dim(x):
         return x
     raise TypeError(f"JAX cannot compute with a {type(x).__name__}.")

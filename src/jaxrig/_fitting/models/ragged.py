@@ -17,6 +17,7 @@ from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._jaxpr import bytecode
 from jaxrig._jaxpr.reachable import Walk, users_code
+from jaxrig._parallel.frozen import numeric_leaves
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._tracebacks import FRAMEWORKS
 
@@ -68,21 +69,12 @@ class RaggedMean(Mean):
             raise NotImplementedError("a branch that may depend on the length")
         n = padding.symbol(self.least_length)
         mean = dataclasses.replace(self._of_length(n), fn=_with_symbolic_len(self.fn))
-        inputs = [leaf for leaf in jax.tree.leaves((params, x)) if is_numeric(leaf)]
-        columns = len(jax.tree.leaves(params))
-        shapes = [
-            (n, *y.shape[1:]) if k >= columns and y.ndim else y.shape for k, y in enumerate(inputs)
-        ]
 
-        def call(*arrays: Array) -> Array:
-            given = iter(arrays)
-            return mean(
-                *key_order.map_leaves(lambda y: next(given) if is_numeric(y) else y, (params, x))
-            )
+        def of_any_length(y: Any) -> Any:
+            return jax.ShapeDtypeStruct((n, *y.shape[1:]), y.dtype) if _is_column(y) else y
 
-        jaxpr = jax.make_jaxpr(call)(
-            *(jax.ShapeDtypeStruct(s, y.dtype) for s, y in zip(shapes, inputs, strict=True))
-        )
+        jaxpr = mean.trace(key_order.map_leaves(of_any_length, x))
+        inputs = numeric_leaves((params, x))
         return padding.Padding(length, self._padded_length).evaluate(jaxpr, inputs)[0]
 
 

@@ -63,8 +63,8 @@ class Groups:
 
     @property
     def shared(self) -> Problem:
-        """That of one bucket. It has the layout, the likelihood and the model of all."""
-        return self.buckets[0].batch.shared
+        """That of one bucket, for the layout and the model. It is a black box if any is."""
+        return max((x.batch.shared for x in self.buckets), key=lambda problem: bool(problem.box))
 
     @property
     def own(self) -> Fields:
