@@ -8,6 +8,7 @@ import json
 import statistics
 import sys
 import time
+import unittest.mock
 
 import harness
 import numpy as np
@@ -80,7 +81,8 @@ def groups(name, solver):
     t = np.concatenate([(np.arange(n) + random.random(n)) * 8 / n for n in lengths])
     table = pd.DataFrame({"well": np.repeat([f"well {k}" for k in range(len(lengths))], lengths)})
     table = table.assign(t=t, y=random.normal(decay(t, 3, 2, 0.5), 0.02))
-    f = {"decay": lambda t, *p: decay(t, *p), "from_the_end": from_the_end}[name]
+    table = table.sample(frac=1, random_state=0) if name == "shuffled" else table
+    f = from_the_end if name == "from_the_end" else lambda t, *p: decay(t, *p)
     if solver == "peer":
         from scipy.optimize import curve_fit
 
@@ -115,7 +117,10 @@ def starts(count, solver):
 CASES = [
     *[(twin, sets, "its `jnp` twin") for sets in ("1", "10000")],
     *[(black_box, name, "lmfit") for name in BLACK_BOXES],
-    *[(groups, name, "`groupby` over `curve_fit`") for name in ("decay", "from_the_end")],
+    *[
+        (groups, name, "`groupby` over `curve_fit`")
+        for name in ("decay", "shuffled", "from_the_end")
+    ],
     (starts, "50", "a loop of `least_squares`"),
 ]
 
@@ -129,6 +134,19 @@ def measure(case, which, solver):
             np.asarray(call())
         clock.append(time.perf_counter())
     return [clock[2] - clock[0], clock[2] - clock[1], np.diff(clock[2:]).min()]
+
+
+def print_calls():
+    """Of each black box in a first fit, those with tracers included."""
+    import lmfit
+
+    harness.print_header("black box", "calls", "lmfit's")
+    for name, (f, true, start) in BLACK_BOXES.items():
+        y, counted = f(X, *true) + 0.03 * NOISE, unittest.mock.create_autospec(f, side_effect=f)
+        configured().fit(lambda p, x: counted(x, **p), X, y, start)  # noqa: B023
+        ours = counted.call_count
+        lmfit.Model(counted).fit(y, x=X, **start)
+        harness.print_row(name, ours, counted.call_count - ours)
 
 
 def main():
@@ -149,6 +167,7 @@ def main():
             for ours, theirs in rounds.T
         ]
         harness.print_row(f"{case.__name__} {which}", peer, *(float(x) for c in cells for x in c))
+    print_calls()
 
 
 if __name__ == "__main__":
