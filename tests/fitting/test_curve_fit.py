@@ -1,5 +1,6 @@
 """`compat.curve_fit` beside SciPy's."""
 
+import astropy.units as u
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -151,3 +152,8 @@ def test_more_that_scipy_takes(f, x, options):
     assert_allclose(
         curve_fit(f, x, Y, **options)[0], optimize.curve_fit(f, x, Y, **options)[0], 1e-6
     )
+
+
+def test_a_robust_loss_converts_the_unit_of_sigma():
+    found = curve_fit(decay, T, Y * u.m, sigma=5 * u.cm, loss="huber")
+    assert_allclose(found[0], curve_fit(decay, T, Y, sigma=0.05, loss="huber")[0])

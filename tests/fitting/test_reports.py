@@ -2,6 +2,7 @@
 
 import astropy.table
 import astropy.units as u
+import dask.array
 import matplotlib
 import numpy as np
 import pandas as pd
@@ -118,6 +119,7 @@ COLUMNS = astropy.table.Table({"time": T * u.day, "flux": Y * u.Jy})
     ("x", "y", "labels"),
     [
         (T, Y, ("x", "y")),
+        (dask.array.from_array(T), Y, ("x", "y")),
         (pd.Series(T, name="$5 or $\\oops"), pd.Series(Y, name="_y"), ("$5 or $\\oops", "_y")),
         (SPECTRUM.t, SPECTRUM, ("t (s)", "Flux")),
         (COLUMNS["time"], COLUMNS["flux"], ("time (d)", "flux (Jy)")),

@@ -20,7 +20,7 @@ from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._inputs import arrays, key_order, labels, masks, trees
+from jaxrig._inputs import arrays, key_order, labels, masks, trees, units
 
 # They tune SciPy's solvers and finite differences, which change no minimum.
 _IGNORED = {
@@ -134,6 +134,9 @@ def _with_loss(data: _Data, loss: robust_losses.Loss) -> _Data:
     mask = data.mask if masked is None else ~masked & (True if data.mask is None else data.mask)
     sigma = arrays.as_numbers(data.sigma, "sigma")
     is_matrix = y.ndim == 1 and sigma.shape == 2 * y.shape
+    sigma = sigma * (units.covariance_factor if is_matrix else units.sigma_factor)(
+        data.y, data.sigma
+    )
     weights = np.linalg.inv(np.linalg.cholesky(sigma)) if is_matrix else 1 / sigma
 
     def transformed(given: Any, *params: Any) -> Any:

@@ -11,8 +11,9 @@ def of(value: Any) -> str | None:
     if isinstance(value, Mapping):
         return None
     attrs = getattr(value, "attrs", None) or {}
-    is_table = hasattr(value, "columns")  # whose attributes are its columns
-    name = attrs.get("long_name") or (None if is_table else getattr(value, "name", None))
+    # A table's attributes are its columns, and the name of a dask array is a hash.
+    has_name = not (hasattr(value, "columns") or hasattr(value, "dask"))
+    name = attrs.get("long_name") or (getattr(value, "name", None) if has_name else None)
     unit = str(units.of(value) or attrs.get("units") or "")
     if not isinstance(name, str):
         return f"({unit})" if unit else None
