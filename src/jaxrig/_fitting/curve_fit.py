@@ -192,7 +192,7 @@ def _feasible(lower: np.ndarray, upper: np.ndarray) -> Any:
 
 
 def _read(f: Any, x: Any, y: Any, sigma: Any, start: np.ndarray, nan_policy: str | None) -> _Data:
-    if not (size := math.prod(np.shape(y))):
+    if not (size := math.prod(np.shape(y := arrays.unrolled(y, "ydata")))):
         raise ValueError("ydata must not be empty.")
     given, x = x, dict(x) if hasattr(x, "columns") else x
     if isinstance(x, list | tuple | range | np.ndarray):

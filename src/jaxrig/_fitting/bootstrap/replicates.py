@@ -286,11 +286,11 @@ class Bootstrap(reports.Report):
         rows = [
             (
                 label,
-                reports.number(value, error),
-                f"{error:.3g}",
-                *(reports.number(x, error) for x in ends),
+                *reports.with_error(value, error),
+                # A few wild replicates can make the error far wider than the interval.
+                *(reports.with_error(x, min(error, high - low))[0] for x in (low, high)),
             )
-            for label, value, error, *ends in zip(self._layout.names, *columns, strict=True)
+            for label, value, error, low, high in zip(self._layout.names, *columns, strict=True)
         ]
         notes = [f"{len(self.ok):,} replicates ({self.method}), of which {self.failed:,} failed."]
         if self.p_value is not None:
