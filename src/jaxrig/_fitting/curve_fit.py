@@ -72,17 +72,18 @@ def solve(
     params, covariance = np.array(best.params), np.array(best.covariance)
 
     @functools.cache
-    def linearised() -> tuple[Any, Any]:
+    def linearised(with_loss: bool) -> tuple[np.ndarray, ...]:
         with override(x64=True):
-            problem = (robust if loss is None else pose(data, params)).shared
-            return runners.call_once(_linearised, dataclasses.replace(problem, start=params))
+            batch = robust if with_loss or loss is None else pose(data, params)
+            problem = dataclasses.replace(batch.shared, start=params)
+            return tuple(map(np.asarray, runners.call_once(_linearised, problem)))
 
-    if best.status == FitStatus.STALLED and _is_near_minimum(best, robust.shared):
-        covariance = robust_losses.inverse_of_normal_matrix(linearised()[1])
+    if best.status == FitStatus.STALLED and _is_near_minimum(best, *linearised(loss is not None)):
+        covariance = robust_losses.inverse_of_normal_matrix(linearised(False)[1])
     elif not (best.converged or best.status == FitStatus.SINGULAR):
         raise RuntimeError(f"Optimal parameters not found: {best.message}")
     if loss is not None and np.isfinite(covariance).all():
-        covariance = loss.covariance(*linearised())
+        covariance = loss.covariance(*linearised(False))
     # SciPy counts a point whose sigma is infinite.
     dof = int(best.dof) + (0 if data.mask is None else np.count_nonzero(~data.mask))  # type: ignore[arg-type]
     if not np.isfinite(covariance).all() or not (absolute_sigma or dof):
@@ -91,7 +92,7 @@ def solve(
         warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=4)
     elif not absolute_sigma:
         covariance *= float(best.deviance) / dof
-    return params, covariance, lambda: (_information(best, *linearised()), best.message, 1)
+    return params, covariance, lambda: (_information(best, *linearised(False)), best.message, 1)
 
 
 def _pose(data: _Data, start: np.ndarray, **limits: Any) -> Batch:
@@ -108,11 +109,8 @@ def _linearised(problem: Regression) -> tuple[jax.Array, jax.Array]:
     return -problem.counted(residuals).ravel(), slopes.T
 
 
-def _is_near_minimum(best: Fit, problem: Any) -> bool:
+def _is_near_minimum(best: Fit, residuals: np.ndarray, jacobian: np.ndarray) -> bool:
     """Whether a search has stalled on a kink or in noise, where SciPy's reports success."""
-    with override(x64=True):
-        problem = dataclasses.replace(problem, start=np.array(best.params))
-        residuals, jacobian = map(np.asarray, runners.call_once(_linearised, problem))
     jacobian = jacobian[:, ~np.asarray(best.at_bound)]
     if not (np.isfinite(jacobian).all() and jacobian.any(axis=0).all()):
         return False

@@ -183,12 +183,7 @@ class Fit(reports.Report):
 
         A fixed parameter's entries are 0, and an undetermined one's are NaN.
         """
-        xp = arrays.library(covariance := self.covariance)
-        covariance = xp.asarray(covariance)
-        spread = xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1))
-        scale = xp.where(spread == 0, 1, xp.where(xp.isinf(spread), np.nan, spread))
-        found = covariance / scale[..., None] / scale[..., None, :]
-        return xp.where(xp.eye(len(self.names), dtype=bool) & (scale > 0)[..., None], 1, found)
+        return descriptions.correlation_of(self.covariance)
 
     @functools.cached_property
     def p_value(self) -> Array | None:

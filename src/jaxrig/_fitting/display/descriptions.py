@@ -12,6 +12,8 @@ from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.inputs.set_axes import Labels
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.solver.status import FitStatus
+from jaxrig._inputs import arrays
+from jaxrig._parallel.inputs import Array
 from jaxrig._results import reports
 
 _STRONG_CORRELATION = 0.8
@@ -31,11 +33,11 @@ class About:
     point_dims: tuple[Hashable, ...] = ()
     errors: str = "model"
     starts: int = 0
-    """How many there were beside `p0`."""
+    """The number of starting points beside `p0`."""
     model_kind: str = dataclasses.field(default="jax", compare=False)
     untraced_line: str | None = dataclasses.field(default=None, compare=False)
     captions: tuple[str | None, str | None] = dataclasses.field(default=(None, None), compare=False)
-    """Of `x` and `y`, for plots."""
+    """The axis labels of `x` and `y`."""
 
     @property
     def likelihoods(self) -> set[str | None]:
@@ -113,13 +115,22 @@ def _quality(estimate: Estimate, about: About, p_value: Any) -> str:
     return f"{text}: reduced {deviance / dof:.3g}{chance}."
 
 
+def correlation_of(covariance: Array) -> Array:
+    """The correlation matrix. It is 0 for a fixed parameter, and NaN for an undetermined one."""
+    xp = arrays.library(covariance)
+    covariance = xp.asarray(covariance)
+    spread = xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1))
+    scale = xp.where(spread == 0, 1, xp.where(xp.isinf(spread), np.nan, spread))
+    found = covariance / scale[..., None] / scale[..., None, :]
+    return xp.where(xp.eye(spread.shape[-1], dtype=bool) & (scale > 0)[..., None], 1, found)
+
+
 def _correlations(estimate: Estimate, about: About) -> list[str]:
-    """A sentence on the strongest, if any are strong."""
+    """A sentence that lists the strongest correlations, if any are strong."""
     layout = about.layout
     covariance = np.asarray(estimate.covariance)[np.ix_(layout.written, layout.written)]
     with np.errstate(all="ignore"):
-        spread = np.sqrt(np.diag(covariance))
-        values = np.triu(np.nan_to_num(covariance / spread / spread[:, None]), 1)
+        values = np.triu(np.nan_to_num(correlation_of(covariance)), 1)
     pairs = np.argwhere(np.abs(values) >= _STRONG_CORRELATION)
     pairs = pairs[np.argsort(-np.abs(values[tuple(pairs.T)]), kind="stable")]
     listed = [

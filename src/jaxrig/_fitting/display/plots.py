@@ -129,7 +129,7 @@ def _is_monotonic(x: np.ndarray) -> bool:
 
 
 def _edges(along: np.ndarray, part: Part, family: Family) -> np.ndarray | None:
-    """Of a histogram's bins: those that were given, or between counts at even spaces."""
+    """The edges of a histogram's bins, if they were given or the counts are evenly spaced."""
     if part.shape == (len(along) - 1,):
         return along
     is_counts = family.counted(None) and len(part.shape) == 1 and len(along) > 2
@@ -171,7 +171,7 @@ def _finer(problem: Regression, estimate: Estimate, width: float, series: _Serie
 
 
 def _points(series: _Series, along: np.ndarray, label: str, top: Any, bottom: Any) -> Any:
-    """Returns their colour."""
+    """Draw the data and their residuals, and return their colour."""
     order = np.argsort(along)
     order = order[np.ravel(series.counts)[order]]
     y, sigma, residuals = (np.ravel(v)[order] for v in (series.y, series.sigma, series.residuals))

@@ -26,7 +26,7 @@ def needs_model(about: About) -> bool:
 
 
 def p_value(estimate: Estimate, about: About, batch: Batch | Groups | None) -> Array | None:
-    """It is NaN for a fit that failed or has too few counts, and `None` for a lone such one."""
+    """The p-value. With a failure or too few counts it is `None`, or NaN among many fits."""
     if not _is_possible(about) or (needs_model(about) and batch is None):
         return None
     xp = arrays.library(estimate)

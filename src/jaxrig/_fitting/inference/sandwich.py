@@ -77,7 +77,7 @@ def _covariance_root(
 
 
 def _scores(problem: Regression, free: jax.Array) -> jax.Array:
-    """A row for each parameter. The two parts of a complex point are one observation."""
+    """Each point's score, with a row for each parameter. A complex point counts as one."""
     slopes, data = jnp.asarray(problem.shares_and_slopes(free)[1]) / 2, problem.data_layout
     parts = zip(data.parts, data.split(slopes), strict=True)
     pieces = [
@@ -87,7 +87,7 @@ def _scores(problem: Regression, free: jax.Array) -> jax.Array:
 
 
 def _hessian(problem: Regression, free: jax.Array, basis: jax.Array) -> jax.Array:
-    """In a basis of standard errors, by differences of the gradient. NaN if on a bound."""
+    """The Hessian in a basis of standard errors, by differences. It is NaN on a bound."""
     step = 0.03 if problem.box else float(jnp.finfo(free.dtype).eps) ** 0.2  # in standard errors
     lower, upper = problem.free_bounds or (-jnp.inf, jnp.inf)
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array
 
 
@@ -22,3 +23,11 @@ class BadValues(NamedTuple):
             place = f"{self.name}{list(own) if own else ''}"
             others = f", the first of {count} bad values" if count > 1 and own else ""
             raise ValueError(f"{place} is {values[where]}{others}. {self.mend}")
+
+
+def as_mask(array: Array, name: str) -> Array:
+    """Return a mask as booleans. A value other than 0 or 1 is an error."""
+    if array.dtype != bool and not arrays.is_traced(array):
+        rule = "A mask is true where a point counts, and false elsewhere."
+        BadValues(name, array, (array != 0) & (array != 1), rule).refuse()
+    return array.astype(bool, copy=False)

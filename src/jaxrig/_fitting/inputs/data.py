@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrig._errors import did_you_mean
-from jaxrig._fitting.inputs.bad_values import BadValues
+from jaxrig._fitting.inputs.bad_values import as_mask
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.likelihoods import custom, families
@@ -263,13 +263,7 @@ class _PartReader:
 
     def read_mask(self, mask: Any) -> None:
         name = f"mask{self.path}"
-
-        def truths(array: Array) -> Array:
-            if array.dtype != bool and not arrays.is_traced(array):
-                rule = "A mask is true where a point counts, and false elsewhere."
-                BadValues(name, array, (array != 0) & (array != 1), rule).refuse()
-            return array.astype(bool, copy=False)
-
+        truths = functools.partial(as_mask, name=name)
         self._keep(lazy.apply(truths, self._like_y(mask, name, "mask")), "mask")
 
     def note_mask(self, masked: Array | None, name: str, argument: str) -> None:

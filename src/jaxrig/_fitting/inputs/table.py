@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxrig._fitting.inputs import dimensions
-from jaxrig._fitting.inputs.bad_values import BadValues
+from jaxrig._fitting.inputs.bad_values import as_mask
 from jaxrig._fitting.inputs.set_axes import Labels, SetAxes
 from jaxrig._inputs import arrays, key_order, labels, trees, units
 from jaxrig._parallel.inputs import PyTree
@@ -22,7 +22,7 @@ _OF_GROUPS = "p0", "bounds"
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     arguments: dict[str, Any]
-    """Those of `fit_many`, as plain arrays of our own. `groups` numbers them from 0, in order."""
+    """The arguments of `fit_many`, as plain copies. `groups` holds each row's group number."""
 
     @classmethod
     def read(cls, groups: Any, per_set: Collection[str], **given: Any) -> tuple[Self, Labels]:
@@ -109,10 +109,7 @@ class _ColumnReader:
     def mask(self, given: Any) -> np.ndarray | None:
         """True where a row counts, by the given mask and by those of the columns."""
         if given is not None:
-            mask = self(given, "mask")
-            rule = "A mask is true where a point counts, and false elsewhere."
-            BadValues("mask", mask, (mask != 0) & (mask != 1), rule).refuse()
-            self._masks.append(mask.astype(bool))
+            self._masks.append(as_mask(self(given, "mask"), "mask"))
         everywhere = np.ones(self._length, bool)
         return functools.reduce(np.logical_and, self._masks, everywhere) if self._masks else None
 

@@ -29,8 +29,9 @@ _forgiven: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("for
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BlackBox:
-    """Its methods take the vector of all parameters, and the arrays of the further arguments.
+    """An untraceable function, with its finite differences.
 
+    Its methods take the vector of all parameters, and the arrays of the further arguments.
     Calling it, as a function of the parameters and those arguments, adds a callback to a trace.
     """
 
@@ -39,10 +40,11 @@ class BlackBox:
     results: DataLayout
     """The form of what the function returns. The methods give that as one real array."""
     dtype: np.dtype[Any]
+    """The precision of the fit. A callback's thread may have another setting."""
     bounds: tuple[tuple[float, ...], ...]
-    """The lower and the upper ones of the fit, or the widest of many fits'."""
+    """The fit's lower and upper bounds, or the widest of many fits'."""
     line: str
-    """The one that could not be traced."""
+    """The line of code that could not be traced."""
     noise: Noise = Noise(0, 1)  # noqa: RUF009
     lock: Any = dataclasses.field(default_factory=threading.RLock, compare=False, init=False)
 
@@ -54,23 +56,23 @@ class BlackBox:
         return BlackBox, tuple(getattr(self, x.name) for x in dataclasses.fields(self) if x.init)
 
     def with_noise(self, values: np.ndarray, args: PyTree, value: PyTree) -> "BlackBox":
-        """With the noise measured at a point where the function has given this value."""
+        """Return a copy whose noise is measured at a point where the function gave `value`."""
         known, bounds = self.results.pack(value), self._bounds(None)
         is_fixed = np.isin(np.arange(len(values)), list(self.function.layout.fixed))
         bounds = np.where(is_fixed, values, bounds[0]), np.where(is_fixed, values, bounds[1])
-        with self.lock, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             noise = differences.measure_noise(self._at(args), values, np.asarray(known), bounds)
         return dataclasses.replace(self, noise=noise)
 
     def value(self, values: Array, args: PyTree) -> tuple[np.ndarray]:
         """The function's value in float64, or NaN if it fails."""
-        with self.lock, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             return (self._at(args)(np.asarray(values, float)),)
 
     def slopes(self, values: Array, args: PyTree, bounds: Any, value: np.ndarray) -> np.ndarray:
-        """Its derivatives by each free parameter, where it has that `value`."""
+        """The forward differences by each free parameter, at a point whose `value` is known."""
         point, places = np.asarray(values, float), self.function.layout.free
-        with self.lock, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             given = point, np.asarray(value), places, self._bounds(bounds), self.noise
             return differences.forward(self._at(args), *given)
 
@@ -87,7 +89,7 @@ class BlackBox:
         """A scalar function's value, its gradient, and its Hessian times any `basis`."""
         point, places = np.asarray(values, float), self.function.layout.free
         columns = np.eye(len(places)) if basis is None else np.asarray(basis, float)
-        with self.lock, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             given = point, columns, places, self._bounds(bounds), self.noise
             found = differences.central(self._at(args), *given, has_hessian=basis is not None)
         return tuple(np.asarray(x, self.dtype) for x in found)
@@ -116,7 +118,8 @@ class BlackBox:
 
         def evaluate(values: np.ndarray) -> np.ndarray:
             try:
-                found = self.function.on_host(values, self.arguments.of(leaves))
+                with self.lock:
+                    found = self.function.on_host(values, self.arguments.of(leaves))
             except _BUGS:
                 raise
             except Exception as error:
@@ -128,7 +131,7 @@ class BlackBox:
         return evaluate
 
     def _bounds(self, given: Any) -> differences.Bounds:
-        """A profile holds a parameter by closing its bounds, but still needs its slope."""
+        """The bounds on a step. Where a profile has closed the given ones, they are the fit's."""
         own = np.array(self.bounds)
         lower, upper = own if given is None else np.where(given[0] < given[1], given, own)
         return lower, upper

@@ -33,11 +33,16 @@ class Noise(NamedTuple):
     unit: float
     """For a scalar function, the change that matters: 1, unless it is far smaller throughout."""
 
+    @property
+    def least_accurate_eigenvalue(self) -> float:
+        """The least eigenvalue of a scaled Hessian that differences give with enough digits."""
+        return float(self.relative**0.2)
+
 
 def measure_noise(
     evaluate: Evaluate, point: np.ndarray, value: np.ndarray, bounds: Bounds
 ) -> Noise:
-    """Estimate it from the second difference over two steps that are too short to bend it."""
+    """Estimate a function's noise from a second difference over steps too short to bend it."""
     sizes, share, noise = np.where(point == 0, 1, np.abs(point)), 1e-7, _LEAST_NOISE
     is_counted = np.isfinite(value)
     for _ in range(_MOST_TRIES):

@@ -41,9 +41,9 @@ class _Progress(NamedTuple):
     """How far a function that JAX cannot trace has had to go down the list of means."""
 
     failures: int
-    """Of the two traces through NumPy."""
+    """How many of the two traces through NumPy have failed."""
     line: str
-    """At which the last of those failed."""
+    """The line of code at which the last trace failed."""
 
 
 def freeze(
@@ -113,7 +113,7 @@ def kind_of(fn: Frozen) -> tuple[Kind, str | None]:
 
 @functools.lru_cache(256)
 def _remembered(code: Any) -> dict[Hashable, _Progress]:
-    """For the functions of this code that JAX could not trace. Failing again would take long."""
+    """The progress of each untraceable function with this code, to spare it failing again."""
     return {}
 
 

@@ -37,7 +37,7 @@ class UserFunction(abc.ABC):
     fn: Callable[..., PyTree]
     layout: ParameterLayout
     name: str
-    """What the user calls it."""
+    """The name of the function in error messages, such as "model"."""
 
     takes_floats: ClassVar[bool] = True
     """Whether integers among its arguments become floats, unless it needs them as they are."""
@@ -46,7 +46,7 @@ class UserFunction(abc.ABC):
         return self.checked(self._traced(self.layout.complete(params), *args), jnp)
 
     def on_host(self, values: np.ndarray, args: tuple[PyTree, ...]) -> PyTree:
-        """Call it with NumPy's arrays, given the vector of all parameters."""
+        """Call the function with NumPy's arrays, given the vector of all parameters."""
         params = self.layout.structure.unflatten(
             values[places].reshape(shape) if shape else values[places[0]]
             for _, shape, places in self.layout.leaves
@@ -57,7 +57,7 @@ class UserFunction(abc.ABC):
         return frozen.freeze(self, self.layout.types, *args)
 
     def trace(self, *args: PyTree) -> ClosedJaxpr:
-        """Trace it anew, as a function of the parameters and of the arrays in `args`."""
+        """Trace the function anew, for the parameters and the arrays in `args`."""
         arrays_in = [x for x in jax.tree.leaves(args) if frozen.is_array(x)]
 
         def call(params: PyTree, *traced: Array) -> PyTree:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._fitting.models import numpy_functions
-from jaxrig._inputs import arrays, key_order
+from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._parallel.inputs import Array, PyTree
 
 _PLAIN = (
@@ -29,7 +29,7 @@ _METHODS = frozenset(
     min prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var
     """.split()  # noqa: SIM905
 )
-"""Those of an array that are NumPy's function of the same name."""
+"""The methods of an array that do what NumPy's function of the same name does."""
 
 # A Python loop over the points would take far longer to trace and compile than to call.
 _MOST_OPERATIONS = 2000
@@ -49,7 +49,7 @@ class Dispatching:
         _operations.set(0)
         traced = args[: len(args) - len(self.constants)]
         given = key_order.map_leaves(_wrapped, traced, is_leaf=arrays.is_sparse)
-        constants = key_order.map_leaves(_copied, self.constants)
+        constants = trees.copied(self.constants)
         return key_order.map_leaves(_value_of, self.fn(*given, *constants), is_leaf=_is_wrapped)
 
 
@@ -200,7 +200,3 @@ def _wrapped(leaf: Any) -> Any:
 
 def _value_of(leaf: Any) -> Any:
     return leaf.value if _is_wrapped(leaf) else leaf
-
-
-def _copied(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

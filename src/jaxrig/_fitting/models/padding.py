@@ -53,7 +53,7 @@ class Padding:
     padded_length: int
 
     def evaluate(self, callee: Any, inputs: Sequence[Array]) -> list[Array]:
-        """Raises `NotImplementedError` for an operation that has no rule."""
+        """Evaluate a jaxpr on padded arrays. An operation with no rule is `NotImplementedError`."""
         return traversal.walk(callee, inputs, self._apply)
 
     def _true(self, size: Any) -> Array:
@@ -87,7 +87,7 @@ class Padding:
         return list(found) if eqn.primitive.multiple_results else [found]
 
     def _filled(self, x: Array, shape: Sequence[Any], axes: Sequence[int], value: float) -> Array:
-        """With this value in the padding of some axes."""
+        """Return `x` with `value` in the padding of these axes."""
         if not np.isfinite(value) and not jnp.issubdtype(x.dtype, jnp.inexact):
             limits = (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
             value = limits[not value < 0]
@@ -98,7 +98,7 @@ class Padding:
         return x
 
     def _extended(self, x: Array, sizes: Sequence[Any]) -> Array:
-        """With room for a padded window of these sizes to start at any real entry."""
+        """Lengthen `x`, so that a padded window of these sizes can start at any real entry."""
         widths = [(0, self._padded(size) * _is_symbolic(size), 0) for size in sizes]
         return lax.pad(x, np.zeros((), x.dtype), widths) if any(w[1] for w in widths) else x
 

@@ -30,7 +30,7 @@ class LengthNeededError(JaxrigError):
 
 @dataclasses.dataclass(frozen=True)
 class RaggedMean(Mean):
-    """Its `x` is a pair: the model's own, padded along each array's first axis, and the length."""
+    """A model of padded sets. Its `x` is a pair of the padded columns and the true length."""
 
     least_length: int
 
@@ -47,7 +47,7 @@ class RaggedMean(Mean):
         raise LengthNeededError
 
     def on_host(self, values: np.ndarray, args: tuple[PyTree, ...]) -> np.ndarray:
-        """The padding is NaN."""
+        """Call the model on the real points alone, and pad its result with NaN."""
         ((x, length),) = args
         x = key_order.map_leaves(lambda x: x[: int(length)] if _is_column(x) else x, x)
         mean = np.full(self.data_layout.shape, np.nan)

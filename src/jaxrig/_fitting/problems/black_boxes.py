@@ -22,7 +22,7 @@ from jaxrig._parallel.inputs import Array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class BlackBoxRegression(Regression):
-    """It takes no differences at a trial that the solver is sure to reject."""
+    """The fit of a black-box model, which skips the differences at a trial sure to be rejected."""
 
     def expand(
         self, run: Runner, search: Search, survey: Survey
@@ -76,7 +76,7 @@ class BlackBoxObjective(Objective):
 
         def differentiate(free: Array, start: Array, *rest: Any) -> Derivatives:
             found = box.derivatives(layout.put_free(free, start), *rest)
-            return Derivatives(*found, box.dtype.type(box.noise.relative**0.2))  # type: ignore[call-arg]
+            return Derivatives(*found, box.dtype.type(box.noise.least_accurate_eigenvalue))  # type: ignore[call-arg]
 
         inputs = search.trial, self.start, self.arguments, self.bounds, search.refinement.basis
         found = run.by_row(differentiate, *inputs)

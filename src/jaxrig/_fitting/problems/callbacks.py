@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def forgiving(fn: Frozen) -> Callable[..., PyTree]:
-    """A black box needs no help, and tells a bug from a failure."""
+    """The function, giving NaN where a callback raises. A black box does that itself."""
     return (
         fn
         if fn.computation.live or black_box.of(fn)

@@ -32,7 +32,7 @@ class Bucket(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Groups:
-    """It stands in for a `Batch` that has one axis."""
+    """The fits of a table's groups, with the methods of a `Batch` that has one axis."""
 
     table: Table
     buckets: tuple[Bucket, ...]
@@ -63,12 +63,12 @@ class Groups:
 
     @property
     def shared(self) -> Problem:
-        """That of one bucket, for the layout and the model. It is a black box if any is."""
+        """One bucket's shared problem, for its layout and model. It is a black box if any is."""
         return max((x.batch.shared for x in self.buckets), key=lambda problem: bool(problem.box))
 
     @property
     def own(self) -> Fields:
-        """Only the bounds, if they differ, and in no particular order."""
+        """The groups' own bounds, if they have any, in no particular order."""
         bounds = [x.batch.own["bounds"] for x in self.buckets if "bounds" in x.batch.own]
         return {"bounds": jax.tree.map(lambda *x: np.concatenate(x), *bounds)} if bounds else {}
 

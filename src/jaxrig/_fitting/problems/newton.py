@@ -37,7 +37,7 @@ class NewtonProblem(Problem):
         value, gradient, product = self._derivatives(free, refinement.basis)
         eps = jnp.finfo(free.dtype).eps
         if product is not None:
-            least_accurate = box.noise.relative**0.2 if (box := self.box) else eps**0.4
+            least_accurate = box.noise.least_accurate_eigenvalue if (box := self.box) else eps**0.4
             return Derivatives(value, gradient, product, jnp.asarray(least_accurate, free.dtype))
         product = derivatives.hessian_by_differences(
             lambda free: self._derivatives(free, refinement.basis)[1],
