@@ -19,7 +19,7 @@ import types
 
 import lazy_loader
 
-from jaxrig import _fork  # it must be there before a fork to see it
+from jaxrig._fork import guarded as _guarded  # not lazy: its hook must be in place before a fork
 
 __version__ = "0.3.0"
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
@@ -31,9 +31,9 @@ def __getattr__(name: str) -> object:
     with without_collecting():
         public = _load(name)
     if isinstance(public, types.FunctionType):
-        from jaxrig import _tracebacks  # not at import, which `typing` would slow
+        from jaxrig._tracebacks import hide_frames  # lazy, since it imports the slow `typing`
 
-        public = _tracebacks.hide_frames(_fork.guarded(public))
+        public = hide_frames(_guarded(public))
         public.__module__ = __name__  # where `pickle` will find it
     globals()[name] = public
     return public

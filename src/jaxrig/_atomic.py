@@ -45,7 +45,7 @@ def _copy_permissions(earlier: os.stat_result, path: Path) -> None:
     if earlier.st_gid != path.stat().st_gid:
         try:
             os.chown(path, -1, earlier.st_gid)
-        except PermissionError:  # what one group was allowed must not pass to another
+        except PermissionError:  # never give one group's permissions to another group
             mode &= ~stat.S_IRWXG
     with contextlib.suppress(PermissionError):  # some file systems have no permissions
         path.chmod(mode)

@@ -12,7 +12,7 @@ TYPE_CHECKING = False  # importing `typing` would be a large part of `import jax
 if TYPE_CHECKING:
     from typing import Any
 
-# A worker may call these. `load` computes only when it is given a model, and refuses that itself.
+# A forked worker may call these. `load` computes only if given a model, and checks that itself.
 _NEVER_COMPUTE = ("load", "load_ipython_extension", "override", "require", "settings", "timeline")
 
 

@@ -30,7 +30,7 @@ def protect() -> None:
 @functools.cache
 def _protect_once() -> None:
     _jax_internals.around_compiling(_compile_in_a_thread)
-    _jax_internals.around_dispatching_callbacks(_dispatch_whole)
+    _jax_internals.around_dispatching_callbacks(_dispatch_deferring_interrupt)
 
 
 def came_in_a_callback(error: BaseException) -> bool:
@@ -88,7 +88,7 @@ def _wait_at_exit(wait: Callable[[], None]) -> None:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
 
-    atexit.register(wait_or_die)  # after JAX's own, so it runs first
+    atexit.register(wait_or_die)  # registered after JAX's handler, so it runs first
 
 
 @functools.cache
@@ -105,7 +105,7 @@ def _finish_arrays_at_exit() -> None:
     _wait_at_exit(wait)
 
 
-def _dispatch_whole(dispatch: Callable[[], T]) -> T:
+def _dispatch_deferring_interrupt(dispatch: Callable[[], T]) -> T:
     """Hold back what the handler of Ctrl-C raises until JAX has recorded the dispatch.
 
     A callback that runs in this thread is interrupted at once, which ends its program.
@@ -116,7 +116,7 @@ def _dispatch_whole(dispatch: Callable[[], T]) -> T:
         return dispatch()
     raised: list[BaseException] = []
 
-    def hold_back(number: int, frame: FrameType | None) -> Any:
+    def defer(number: int, frame: FrameType | None) -> Any:
         try:
             handler(number, frame)
         except BaseException as error:
@@ -125,10 +125,10 @@ def _dispatch_whole(dispatch: Callable[[], T]) -> T:
                 raise
 
     try:
-        signal.signal(signal.SIGINT, hold_back)
+        signal.signal(signal.SIGINT, defer)
         return dispatch()
     finally:
-        if signal.getsignal(signal.SIGINT) is hold_back:  # the handler may have replaced itself
+        if signal.getsignal(signal.SIGINT) is defer:  # the handler may have replaced itself
             signal.signal(signal.SIGINT, handler)
         if raised:
             raise raised.pop() from None

@@ -192,7 +192,7 @@ def has_tpu_library() -> bool:
     return os.path.isfile(path) or importlib.util.find_spec("libtpu") is not None  # noqa: PTH113
 
 
-def keep_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
+def snapshot_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
     """Return a function that brings back the backends that are up now, or their absence.
 
     It calls `restore_options` while none is up, since JAX refuses some options at other times.
@@ -277,7 +277,7 @@ def use_compile_cache(store: Any | None) -> None:
         compilation_cache._cache, compilation_cache._cache_initialized = store, True
 
 
-def keep_compile_cache() -> Callable[[], None]:
+def snapshot_compile_cache() -> Callable[[], None]:
     """Return a function that brings back the store that JAX uses now."""
     return functools.partial(use_compile_cache, _cache_store())
 

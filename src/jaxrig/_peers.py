@@ -48,8 +48,8 @@ def barrier(message: Any = None, decide: Callable[[list[Any]], Any] = lambda mes
     else:
         messages = [json.loads(json.dumps(message)), *map(_wait_for, range(1, count))]
         _publish({"decision": decide(messages)})
-        store.key_value_delete(f"jaxrig/{_round - 1}")  # all have come, so all have read it
-    return _conclude(_wait_for("verdict"))
+        store.key_value_delete(f"jaxrig/{_round - 1}")  # every process has left that round
+    return _end_round(_wait_for("verdict"))
 
 
 def check() -> None:
@@ -92,14 +92,14 @@ def _key(name: int | str) -> str:
 
 
 def _publish(verdict: dict[str, Any]) -> None:
-    with _unless("ALREADY_EXISTS"):  # the first verdict of a round stands
+    with _ignoring_status("ALREADY_EXISTS"):  # the first verdict of a round stands
         _jax_internals.coordinator_store().key_value_set(_key("verdict"), json.dumps(verdict))
 
 
 def _wait_for(name: int | str) -> Any:
     store = _jax_internals.coordinator_store()
     while True:
-        with _unless("DEADLINE_EXCEEDED"):
+        with _ignoring_status("DEADLINE_EXCEEDED"):
             return json.loads(store.blocking_key_value_get(_key(name), 1000 * _POLL_SECONDS))
         if name != "verdict":
             _check_verdict()
@@ -107,11 +107,13 @@ def _wait_for(name: int | str) -> Any:
 
 def _check_verdict() -> None:
     """Before all have come, only a failure can have been published."""
-    with _unless("NOT_FOUND"):
-        _conclude(json.loads(_jax_internals.coordinator_store().key_value_try_get(_key("verdict"))))
+    with _ignoring_status("NOT_FOUND"):
+        _end_round(
+            json.loads(_jax_internals.coordinator_store().key_value_try_get(_key("verdict")))
+        )
 
 
-def _conclude(verdict: dict[str, Any]) -> Any:
+def _end_round(verdict: dict[str, Any]) -> Any:
     global _round, _departure
     if "departure" in verdict:
         _departure = (
@@ -121,13 +123,13 @@ def _conclude(verdict: dict[str, Any]) -> Any:
         raise ClusterError(_departure)
     _round += 1
     if "failure" in verdict:
-        error = _rebuild(verdict["rank"], **verdict["failure"])
+        error = _rebuild_error(verdict["rank"], **verdict["failure"])
         vars(error)["failed_process"] = verdict["rank"]
         raise error
     return verdict["decision"]
 
 
-def _rebuild(failed: int, module: str, name: str, text: str) -> BaseException:
+def _rebuild_error(failed: int, module: str, name: str, text: str) -> BaseException:
     """Of the same class if it can be, so that the same `except` clause runs in every process."""
     kind = getattr(sys.modules.get(module), name, None)
     if isinstance(kind, type) and issubclass(kind, Exception | KeyboardInterrupt):
@@ -137,7 +139,7 @@ def _rebuild(failed: int, module: str, name: str, text: str) -> BaseException:
 
 
 @contextlib.contextmanager
-def _unless(status: str) -> Iterator[None]:
+def _ignoring_status(status: str) -> Iterator[None]:
     import jax
 
     try:

@@ -54,7 +54,7 @@ class Store:
                     self.folder.mkdir(exist_ok=True)
                     stack.enter_context(filelock.FileLock(self.folder / f"{name}.lock"))
                     path = self.folder / f"{name}.json"
-                except (OSError, NotImplementedError) as error:  # the latter if it has no locks
+                except (OSError, NotImplementedError) as error:  # the latter if locks are missing
                     _report(self.folder, error)
             yield StoredRecord(json.loads(text)[1], path)
 

@@ -15,13 +15,13 @@ from jaxrig._errors import JaxrigError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A list, since the user's own code may be an installed package too.
+# Listed by name, since the user's own code may be an installed package too.
 FRAMEWORKS = (
     *("jax", "jaxlib", "jaxrig", "numpyro", "blackjax", "flax", "optax"),
     *("diffrax", "equinox", "jaxtyping", "lineax", "optimistix"),
 )
-_HELPERS = ("numpy", "scipy", "filelock", "threadpoolctl", "tqdm")
-_REFUSALS = (JaxrigError, TypeError, ValueError)
+_OTHER_LIBRARIES = ("numpy", "scipy", "filelock", "threadpoolctl", "tqdm")
+_USAGE_ERRORS = (JaxrigError, TypeError, ValueError)
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def is_frameworks(file: str) -> bool:
 
 
 def is_users(file: str) -> bool:
-    return not (is_frameworks(file) or _is_in(file, *_HELPERS))
+    return not (is_frameworks(file) or _is_in(file, *_OTHER_LIBRARIES))
 
 
 def hide_frames(fn: Callable[P, T]) -> Callable[P, T]:
@@ -67,21 +67,23 @@ def _shorten(error: BaseException | None, seen: set[int]) -> None:
     while entry:
         entries.append(entry)
         entry = entry.tb_next
-    for kept in reversed(_worth_showing(error, entries)):
+    for kept in reversed(_entries_to_show(error, entries)):
         entry = TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
     error.with_traceback(entry)
     _shorten(error.__cause__, seen)
     _shorten(error.__context__, seen)
 
 
-def _worth_showing(error: BaseException, entries: list[TracebackType]) -> list[TracebackType]:
+def _entries_to_show(error: BaseException, entries: list[TracebackType]) -> list[TracebackType]:
     """An error that neither the user's code nor a check raised may be jaxrig's, and stays whole."""
     if isinstance(error, KeyboardInterrupt):
         return [x for x in entries if is_users(_file(x))]
     if from_users := list(itertools.dropwhile(lambda x: not is_users(_file(x)), entries)):
         return [x for x in from_users if not _is_in(_file(x), "jaxrig")]
-    is_refusal = entries and isinstance(error, _REFUSALS) and _is_in(_file(entries[-1]), "jaxrig")
-    return [] if is_refusal else entries
+    is_usage_error = (
+        entries and isinstance(error, _USAGE_ERRORS) and _is_in(_file(entries[-1]), "jaxrig")
+    )
+    return [] if is_usage_error else entries
 
 
 def _file(entry: TracebackType) -> str:

@@ -112,7 +112,7 @@ def set_jax_platform(platform: str | None = None) -> None:
         'cpu'
     """
     if platform is None:
-        platform = record.users_variable("JAX_PLATFORM_NAME") or "cpu"
+        platform = record.user_variable("JAX_PLATFORM_NAME") or "cpu"
     _set("platform", platform, "set_jax_platform")
 
 
@@ -179,11 +179,11 @@ def _is_importing() -> bool:
 
 def _at_most(n: SupportsIndex | float | str, available: int, things: str) -> int:
     try:
-        count = int(n)  # ELISA drops a fraction, as of os.cpu_count() / 2
+        count = int(n)  # ELISA truncates a float, such as os.cpu_count() / 2
     except (TypeError, ValueError, OverflowError):
         raise TypeError(f"n={n!r} must be a number of {things}.") from None
     if count <= 0:
         raise ValueError(f"n={n!r} must be at least 1.")
-    if count > available and not _is_importing():  # the user could not mend a library's n
+    if count > available and not _is_importing():  # the user cannot change a library's n
         warn(f"n={count} is more than the {available} {things} available, so {available} is used.")
     return min(count, available)

@@ -13,8 +13,9 @@ Examples:
 import copy
 from typing import Any
 
-from jaxrig._config import sources, state
+from jaxrig._config import state
 from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX
+from jaxrig._config.sources import precedence
 from jaxrig._errors import did_you_mean
 
 _SETTINGS = {setting.variable: setting for setting in DECLARATIONS.values()}
@@ -25,7 +26,7 @@ def __getattr__(name: str) -> Any:
         return state.kernel_modes().get(name.removeprefix(KERNEL_PREFIX).lower())
     if name not in _SETTINGS:
         raise AttributeError(f"jaxrig.env has no variable {name!r}.{did_you_mean(name, _SETTINGS)}")
-    choice = sources.from_variable(_SETTINGS[name])
+    choice = precedence.from_variable(_SETTINGS[name])
     return choice.value if choice else copy.copy(_SETTINGS[name].default)
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import jaxrig
-from jaxrig._config import launchers, sharing
+from jaxrig._config.cluster import launchers, sharing
 from jaxrig._hardware import cpu
 
 

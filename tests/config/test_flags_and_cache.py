@@ -5,7 +5,8 @@ import filelock
 import pytest
 
 from jaxrig._config import cache
-from jaxrig._config.cache_files import CacheFiles
+from jaxrig._config.caching.files import CacheFiles
+from jaxrig._config.caching.setting import MOST_BYTES
 
 COMPILE = """
         import jax, jax.numpy as jnp
@@ -159,7 +160,7 @@ def test_the_cache_is_capped_and_can_move_or_be_turned_off(fresh):
             jaxrig.configure(cache_dir=root)
             compute()
             assert programs(root) >= 2
-        assert jax.config.jax_compilation_cache_max_size == {cache.MOST_BYTES}
+        assert jax.config.jax_compilation_cache_max_size == {MOST_BYTES}
         before = programs("second")
         assert jaxrig.configure(cache_dir="off").cache_dir == "off"
         jax.jit(jnp.tanh)(1.0)

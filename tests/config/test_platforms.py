@@ -2,12 +2,12 @@
 
 import pytest
 
-from jaxrig._config import platforms
+from jaxrig._config.startup import platforms
 from jaxrig._hardware import vendors
 
 pytestmark = pytest.mark.skipif(
     platforms.installed("auto") != ["cpu"]
-    or not all(map(vendors.gpu_absence, vendors.GPU_PLATFORMS)),
+    or not all(map(vendors.why_no_gpu, vendors.GPU_PLATFORMS)),
     reason="the stand-ins need a machine with no accelerator",
 )
 

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrig
-from jaxrig._config import flags, sources, state, values
+from jaxrig._config import flags, state, values
 from jaxrig._config.record import Record, record
+from jaxrig._config.sources import precedence
 from jaxrig._errors import warn_once
 
 from support import clean_environment
@@ -18,7 +19,7 @@ from support import clean_environment
 
 @pytest.fixture
 def unconfigured(monkeypatch, tmp_path):
-    """`sources.resolve` as a new process would see it, in an empty folder."""
+    """`precedence.resolve` as a new process would see it, in an empty folder."""
     for variable in os.environ.keys() - clean_environment().keys():
         monkeypatch.delenv(variable)
     for field, value in vars(Record()).items():
@@ -26,7 +27,7 @@ def unconfigured(monkeypatch, tmp_path):
             monkeypatch.setattr(record, field, value)
     monkeypatch.chdir(tmp_path)
     warn_once.cache_clear()
-    return sources.resolve
+    return precedence.resolve
 
 
 def test_each_source_beats_the_next(fresh):

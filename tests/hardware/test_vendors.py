@@ -31,17 +31,17 @@ def test_which_gpus_can_be_seen(platform, variables, count):
     os.environ.update(variables)
     found = vendors.visible_gpus(platform)
     assert (None if found is None else len(found)) == count
-    assert bool(vendors.gpu_absence(platform)) == (count == 0)
+    assert bool(vendors.why_no_gpu(platform)) == (count == 0)
 
 
 def test_under_wsl_the_makers_libraries_are_the_sign(monkeypatch, tmp_path):
     monkeypatch.setattr(vendors, "_DRIVERS", dict.fromkeys(("cuda", "rocm"), (tmp_path / "no",)))
     monkeypatch.setattr(vendors, "_WSL_LIBRARIES", {"cuda": tmp_path / "no", "rocm": tmp_path})
     monkeypatch.setattr(vendors, "_WSL_DEVICE", tmp_path / "dxg")
-    assert vendors.gpu_absence("rocm")
+    assert vendors.why_no_gpu("rocm")
     (tmp_path / "dxg").touch()
-    assert vendors.gpu_absence("cuda")
-    assert not vendors.gpu_absence("rocm")
+    assert vendors.why_no_gpu("cuda")
+    assert not vendors.why_no_gpu("rocm")
 
 
 @pytest.mark.parametrize(("name", "found"), [("cuda", "cuda"), ("rocm", "rocm"), ("oneapi", None)])

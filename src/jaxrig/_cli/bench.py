@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _check_writable(arguments.json.expanduser())
     rows = arguments.rows or (10**7 if jax.default_backend() == "gpu" else 10**6)
-    _check_room(rows, arguments.columns)
+    _check_memory(rows, arguments.columns)
     report = measure(rows, arguments.columns)
     print(_as_text(report))
     if arguments.json:
@@ -60,7 +60,7 @@ def _writing(path: Path) -> Iterator[None]:
         raise JaxrigError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _check_room(rows: int, columns: int) -> None:
+def _check_memory(rows: int, columns: int) -> None:
     # The data, a trial's data, and XLA's temporaries.
     needed = 4 * rows * (columns + 2) * jnp.result_type(float).itemsize
     if (memory := jaxrig.devices()[0].memory) and needed > memory:

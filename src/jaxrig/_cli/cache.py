@@ -5,24 +5,25 @@ import shutil
 from pathlib import Path
 
 from jaxrig import _store, _tables
-from jaxrig._config import cache, sources, values
+from jaxrig._config import cache, values
+from jaxrig._config.sources import precedence
 from jaxrig._errors import JaxrigError
 
 
 def main(arguments: argparse.Namespace) -> int:
-    choice = sources.resolve()["cache_dir"]
+    choice = precedence.resolve()["cache_dir"]
     root = cache.root_for(choice.value)
     print(f"cache_dir: {root} ({choice.source})")
     if values.is_url(root):
         raise JaxrigError("a remote cache is JAX's own. Manage it with that store's tools.")
     folders = [] if root == "off" else cache.folders_under(root)
     if arguments.action == "info":
-        rows = [(folder.name, *_contents(folder), _tunings(folder)) for folder in folders]
+        rows = [(folder.name, *_contents(folder), _count_tunings(folder)) for folder in folders]
         header = ("folder", "programs", "size", "tuning results")
         print(_tables.as_text([header, *rows]) if rows else "It is empty.")
         return 0
     programs = sum(_contents(folder)[0] for folder in folders)
-    tunings = sum(map(_tunings, folders))
+    tunings = sum(map(_count_tunings, folders))
     try:
         for folder in folders:
             shutil.rmtree(folder)
@@ -34,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _tunings(folder: Path) -> int:
+def _count_tunings(folder: Path) -> int:
     return len(_store.Store(folder / _store.FOLDER).items())
 
 

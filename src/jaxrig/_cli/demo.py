@@ -13,7 +13,7 @@ _OBSERVATIONS = 1000
 _REPLICATES = 4000
 
 
-def _chance(p: dict[str, float], x: dict[str, np.ndarray]) -> jax.Array:
+def _probability(p: dict[str, float], x: dict[str, np.ndarray]) -> jax.Array:
     return jax.nn.sigmoid(p["intercept"] + p["dose"] * x["dose"] + p["age"] * x["age"])
 
 
@@ -24,10 +24,10 @@ def main() -> int:
 
     random = np.random.default_rng(0)
     x = {name: random.normal(size=_OBSERVATIONS) for name in ("age", "dose")}
-    outcome = random.random(_OBSERVATIONS) < _chance(_TRUTH, x)
+    outcome = random.random(_OBSERVATIONS) < _probability(_TRUTH, x)
     truth = ", ".join(f"{name} = {value}" for name, value in _TRUTH.items())
     print(f"\njaxrig.fit, to {_OBSERVATIONS:,} outcomes simulated with {truth}:\n")
-    best = jaxrig.fit(_chance, x, outcome, dict.fromkeys(_TRUTH, 0.0), likelihood="bernoulli")
+    best = jaxrig.fit(_probability, x, outcome, dict.fromkeys(_TRUTH, 0.0), likelihood="bernoulli")
     print(best, "\n\nFit.bootstrap, on resamples of them:\n", sep="")
 
     seconds = []

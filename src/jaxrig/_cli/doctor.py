@@ -9,7 +9,7 @@ from typing import Any
 
 import jaxrig
 from jaxrig import _jax_internals, _tables
-from jaxrig._config import sources
+from jaxrig._config.sources import precedence
 from jaxrig._errors import JaxrigError, JaxrigWarning
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "numpyro", "scipy", "triton")
@@ -28,10 +28,10 @@ def examine() -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", JaxrigWarning)
         try:
-            # The wishes stand in the report if JAX cannot say what is in effect.
+            # If `configure` fails, the report shows the values that were asked for.
             report["settings"] = {
                 name: {"value": choice.value, "source": f"{choice.source} (not applied)"}
-                for name, choice in sources.resolve().items()
+                for name, choice in precedence.resolve().items()
             }
             settings = jaxrig.configure()
             report["settings"] = {

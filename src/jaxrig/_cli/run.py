@@ -18,9 +18,10 @@ from typing import IO, Any
 import jaxrig
 from jaxrig import _jax_internals, _peers
 from jaxrig._cli import setting_flags
-from jaxrig._config import sources, state
+from jaxrig._config import state
 from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Rank, choose_all
 from jaxrig._config.record import record
+from jaxrig._config.sources import precedence
 from jaxrig._errors import ConfigError, JaxrigError
 from jaxrig._hardware import cpu
 
@@ -34,7 +35,7 @@ _POLL_SECONDS = 0.02
 def main(arguments: argparse.Namespace) -> int:
     script = _python_arguments(arguments)
     given = setting_flags.given_in(arguments)
-    choices = sources.resolve() | choose_all(given, "argument", Rank.ARGUMENT)
+    choices = precedence.resolve() | choose_all(given, "argument", Rank.ARGUMENT)
     if arguments.processes is not None:
         if clashes := [DECLARATIONS[name].flag for name in MEMBERSHIP if name in given]:
             raise ConfigError(f"--processes starts a cluster of its own. Leave out {clashes[0]}.")
@@ -46,13 +47,13 @@ def main(arguments: argparse.Namespace) -> int:
         return _run_as_member(given, script)
 
     jaxrig.configure(**given)
-    if "JAX_PLATFORMS" not in os.environ:  # JAX alone might take a device that was passed over
+    if "JAX_PLATFORMS" not in os.environ:  # JAX might pick a platform that "auto" skipped
         record.export("JAX_PLATFORMS", _jax_internals.option("jax_platforms"))
         record.publish()
 
     # JAX has not started in the new process, so the script's own set-up still works.
     command = [sys.executable, *script]
-    if sys.platform != "win32":  # there, exec returns to the shell at once
+    if sys.platform != "win32":  # on Windows, exec returns to the shell at once
         os.execv(sys.executable, command)
     return subprocess.call(command)
 
@@ -73,7 +74,8 @@ def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     """In this process, since membership of a cluster would not survive an exec."""
     if _peers.LAUNCHER_VARIABLE in os.environ:
         _end_with_launcher()
-    from jaxrig._config import api, cluster
+    from jaxrig._config import api
+    from jaxrig._config.cluster import membership  # after `api`, which must import JAX first
 
     api.configure_for_script(given)
     kind, name, *rest = script
@@ -85,11 +87,13 @@ def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
         else:
             runpy.run_path(name, run_name="__main__")
     except SystemExit as ending:
-        cluster.exit_code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+        membership.exit_code = (
+            ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+        )
         raise
     except JaxrigError as error:  # the command would print it without its traceback
         sys.excepthook(type(error), error, error.__traceback__)
-        cluster.exit_code = 1
+        membership.exit_code = 1
         return 1
     return 0
 
@@ -122,11 +126,11 @@ def _launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
 
 def _end_with_launcher() -> None:
     """In a launched process. The launcher holds its standard input, which closes if that dies."""
-    lifeline = os.dup(0)
+    pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        os.read(pipe, 1)
         _signal_group(os.getpid(), _KILL)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -137,14 +141,14 @@ _signal_group = getattr(os, "killpg", os.kill)
 
 
 def _start(words: list[str]) -> Process:
-    watcher = "terminal" if sys.stderr.isatty() else "file"
+    output = "terminal" if sys.stderr.isatty() else "file"
     return subprocess.Popen(
         [sys.executable, "-u", "-P", "-m", "jaxrig", *words],
-        env=os.environ | {_peers.LAUNCHER_VARIABLE: watcher},
+        env=os.environ | {_peers.LAUNCHER_VARIABLE: output},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        start_new_session=True,  # a group, so that its own children end with it
+        start_new_session=True,  # a process group, so that signals reach its children too
     )
 
 
@@ -172,11 +176,11 @@ def _supervise(processes: list[Process]) -> int:
     failures = {rank: code for rank, process in enumerate(processes) if (code := process.poll())}
     if not failures:
         return 0
-    # Those who lose a peer raise an error, or are aborted by JAX. Any other ending is the cause.
+    # A process that loses a peer exits with 1 or is aborted by JAX, so blame any other exit first.
     rank = min(failures, key=lambda r: (failures[r] == -signal.SIGABRT, failures[r] == 1))
     code = failures[rank]
-    fate = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-    print(f"jaxrig: process {rank} {fate}, which ends the run.", file=sys.stderr)
+    outcome = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
+    print(f"jaxrig: process {rank} {outcome}, which ends the run.", file=sys.stderr)
     return code if code > 0 else 128 - code
 
 

@@ -34,7 +34,7 @@ def normalise(words: list[str]) -> list[str]:
     while rest and rest[0].startswith("--") and rest[0] not in ("--", "--help"):
         key, has_value, value = rest.pop(0).removeprefix("--").partition("=")
         is_negated = key.startswith(("no-", "no_")) and not has_value
-        if key == "processes":  # of the command, and no setting
+        if key == "processes":  # an option of the command, not a setting
             flags.append(f"--processes={value if has_value or not rest else rest.pop(0)}")
             continue
         setting = declaration(key[3:] if is_negated else key, "the command line")
@@ -73,7 +73,7 @@ def _magic(line: str) -> "jaxrig.Settings":
     given: dict[str, Any] = {}
     words = shlex.split(line, comments=True)
     while words:
-        is_pair = "=" in words[0]  # `restart=True` is no setting, so it cannot be a flag
+        is_pair = "=" in words[0]  # `restart=True` is not a setting, so it cannot be a flag
         word, *words = words if is_pair else normalise(words)
         name, has_value, value = word.removeprefix("--").partition("=")
         if not has_value:

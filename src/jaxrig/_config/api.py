@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
 
-from jaxrig._config import first_import  # noqa: F401
+from jaxrig._config.sources import first_import  # noqa: F401
 
 # isort: split
 from jaxrig import _fork, _jax_internals
-from jaxrig._config import applying, flags, platforms, sources, state, values
+from jaxrig._config import applying, flags, state, values
 from jaxrig._config.cache import root_for
 from jaxrig._config.declarations import (
     DECLARATIONS,
@@ -24,7 +24,9 @@ from jaxrig._config.declarations import (
 from jaxrig._config.keywords import Keywords, ScopedKeywords
 from jaxrig._config.record import record
 from jaxrig._config.scopes import Scope
-from jaxrig._config.startup import Restart
+from jaxrig._config.sources import precedence
+from jaxrig._config.startup import platforms
+from jaxrig._config.startup.restart import Restart
 from jaxrig._config.transaction import transaction
 from jaxrig._errors import ConfigError
 
@@ -125,16 +127,16 @@ def configure_one(name: str, value: Any, source: str) -> None:
 
 def suggest_one(name: str, value: Any, source: str) -> None:
     """The same for a library that is being imported. It gives way to the user."""
-    wish = choose_all({name: value}, source, Rank.PREFERRED)
-    met = record.applied.get(name)
-    if met and met.rank > Rank.PREFERRED:
+    preference = choose_all({name: value}, source, Rank.PREFERRED)
+    applied = record.applied.get(name)
+    if applied and applied.rank > Rank.PREFERRED:
         return
-    if met and met.rank == Rank.DEFAULT and _is_too_late(name, wish[name].value):
+    if applied and applied.rank == Rank.DEFAULT and _is_too_late(name, preference[name].value):
         return
-    excusable = (ConfigError,) if _jax_internals.is_running() else ()
-    with contextlib.suppress(*excusable), _changing() as change:
-        record.preferred.update(wish)
-        applying.apply([name], change)  # the user's variable or file, if there is one
+    ignored = (ConfigError,) if _jax_internals.is_running() else ()
+    with contextlib.suppress(*ignored), _changing() as change:
+        record.preferred.update(preference)
+        applying.apply([name], change)  # a variable or a settings file may still win
 
 
 def settings() -> Settings:
@@ -203,27 +205,31 @@ def prefer(**settings: Unpack[Keywords]) -> None:
         >>> jaxrig.settings().source("matmul_precision")
         'prefer'
     """
-    wishes = choose_all(settings, "prefer", Rank.PREFERRED)
-    if names := [name for name in MEMBERSHIP if name in wishes]:
+    preferences = choose_all(settings, "prefer", Rank.PREFERRED)
+    if names := [name for name in MEMBERSHIP if name in preferences]:
         raise ConfigError(f"{names[0]} is no matter of preference. Give it to jaxrig.configure.")
     with _changing() as change:
-        timely = {name: wish for name, wish in wishes.items() if not _is_too_late(name, wish.value)}
-        record.preferred = timely | record.preferred
-        applying.apply([name for name in timely if _needs_applying(name)], change)
+        in_time = {
+            name: preference
+            for name, preference in preferences.items()
+            if not _is_too_late(name, preference.value)
+        }
+        record.preferred = in_time | record.preferred
+        applying.apply([name for name in in_time if _needs_applying(name)], change)
 
 
-def _is_too_late(name: str, wish: Any) -> bool:
-    if name == "x64" and not wish:  # float64 results may already be relied on
+def _is_too_late(name: str, preference: Any) -> bool:
+    if name == "x64" and not preference:  # float64 results may already be relied on
         return name in record.applied and bool(record.applied[name].value)
     if name == "platform" and not _jax_internals.is_running():
-        return not platforms.likely(wish)  # a preference is no requirement
-    was_started = record.flags_read is not None if name == "xla_flags" else False
+        return not platforms.available(preference)  # a missing platform is skipped, not an error
+    was_started = name == "xla_flags" and record.flags_read is not None
     return DECLARATIONS[name].timing == "start-up" and (was_started or _jax_internals.is_running())
 
 
 def _needs_applying(name: str) -> bool:
     applied = record.applied.get(name)
-    return applied is None or applied.rank < sources.resolve()[name].rank
+    return applied is None or applied.rank < precedence.resolve()[name].rank
 
 
 def require(**settings: Unpack[Keywords]) -> None:
@@ -257,10 +263,10 @@ def require(**settings: Unpack[Keywords]) -> None:
 def _is_met(name: str, need: Any, found: Any) -> bool:
     match name:
         case "platform":
-            expected = platforms.likely("auto")[0].lower() if found == "auto" else found
+            expected = platforms.available("auto")[0].lower() if found == "auto" else found
             return platforms.satisfies(expected, need)
         case "xla_flags":
-            added = [*found.items(), *flags.without_count(need).items()]
+            added = [*found.items(), *flags.without_device_count(need).items()]
             return bool(values.combine_flags(added) == found)
         case "cache_dir":
             return bool(root_for(need) == found)

@@ -1,44 +1,53 @@
 """Putting settings into effect, and reading them back from JAX to see that it took them."""
 
+import collections
 import logging
 from collections.abc import Collection
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxrig import _jax_internals
-from jaxrig._config import platforms, sources, startup, state
+from jaxrig._config import state
 from jaxrig._config.declarations import DECLARATIONS, Change, Choice, Choices, Rank, Settings
 from jaxrig._config.record import record
+from jaxrig._config.sources import precedence
+from jaxrig._config.startup import platforms, restart
 from jaxrig._config.transaction import write_option
 from jaxrig._errors import ConfigError, warn
+
+_SHAPES_SHOWN = 5
 
 logger = logging.getLogger(__name__)
 
 
 def apply(names: Collection[str], change: Change) -> None:
     """Put the winning choice for each of these settings into effect, inside a transaction."""
-    resolved = sources.resolve()
+    resolved = precedence.resolve()
     choices = {name: resolved[name] for name in names}
     turns_x64_on = (
         "x64" in choices and choices["x64"].value and not _jax_internals.option("jax_enable_x64")
     )
-    # Counted now: a restart takes the arrays off JAX's list.
-    stranded = startup.float32_warning() if turns_x64_on and _jax_internals.is_running() else None
+    # Count the arrays first, because a restart removes them from `jax.live_arrays`.
+    float32_warning = _float32_warning() if turns_x64_on and _jax_internals.is_running() else None
 
-    # Joining a cluster reads XLA's flags. The platform is last, since applying it may start JAX.
+    # The order matters. `xla_flags` follows `cache_dir`, where the result of its trial is cached,
+    # and precedes joining a cluster, which reads the flags. `platform` is last: it may start JAX.
     late = [n for n in choices if DECLARATIONS[n].timing == "start-up" and n != "xla_flags"]
     early = [name for name in choices if name not in late]
-    for name in sorted(early, key=lambda name: name == "xla_flags"):  # its trial is cached
+    for name in sorted(early, key=lambda name: name == "xla_flags"):
         choices[name] = _apply_one(name, choices[name], change)
-    choices |= startup.settle({name: choices[name] for name in late}, change)
+    choices |= restart.prepare({name: choices[name] for name in late}, change)
     for name in sorted(late, key=lambda name: name == "platform"):
         choices[name] = _apply_one(name, choices[name], change)
-    if turns_x64_on and _jax_internals.is_running() and platforms.lacks_precision():
-        raise platforms.no_precision(resolved["platform"]._replace(value=platforms.in_use()))
+    if turns_x64_on and _jax_internals.is_running() and platforms.lacks_float64():
+        raise platforms.float64_error(resolved["platform"]._replace(value=platforms.in_use()))
 
     record.applied.update(choices)
     _verify(choices)
-    if stranded:
-        warn(stranded)
+    if float32_warning:
+        warn(float32_warning)
     for name, choice in choices.items():
         logger.info("%s = %r (%s)", name, choice.value, choice.source)
 
@@ -92,10 +101,24 @@ def _verify(choices: Choices) -> None:
 def _source(name: str, value: Any) -> str:
     if name in state.overrides() and value == state.overrides()[name]:
         return "override"
-    choice = state.standing(name)
+    choice = state.unscoped(name)
     is_applied = name in record.applied or not (
         DECLARATIONS[name].option or DECLARATIONS[name].read
     )
     if value == choice.value and (is_applied or choice.rank > Rank.DEFAULT):
         return choice.source
     return "changed outside jaxrig" if is_applied else "JAX, not configured"
+
+
+def _float32_warning() -> str | None:
+    narrow = (np.float32, np.complex64)
+    shapes = collections.Counter(x.shape for x in jax.live_arrays() if x.dtype in narrow)
+    if not shapes:
+        return None
+    listed = [f"{n} x {shape}" if n > 1 else str(shape) for shape, n in shapes.most_common()]
+    shown = ", ".join(listed[:_SHAPES_SHOWN] + ["..."] * (len(listed) > _SHAPES_SHOWN))
+    count = shapes.total()
+    return (
+        f"x64 is now on, but {count} float32 array{' was' if count == 1 else 's were'} made "
+        f"earlier and will stay float32: {shown}. Call jaxrig.configure() before making arrays."
+    )

@@ -43,7 +43,7 @@ class Declaration:
     """The type of its keyword argument, if that is not the type of its field."""
     variables: str | None = None
     """Yields (variable, value) for other programs' variables. By default there is the option's."""
-    their_parser: values.Parser | None = None
+    variable_parser: values.Parser | None = None
     """For those variables, if they allow more than `parser` does."""
     read: str | None = None
     """Returns the value in effect. By default that is the option's, or else the one chosen."""
@@ -100,9 +100,9 @@ class Settings:
         "Where to compute: cpu, gpu, cuda, rocm, tpu or a plugin's name. It is an error if a named "
         "one is missing, while auto takes the best that has the precision.",
         option="jax_platforms",
-        variables="sources:platform_variables",
-        read="platforms:in_use",
-        apply="platforms:apply",
+        variables="sources.jax_variables:for_platform",
+        read="startup.platforms:in_use",
+        apply="startup.platforms:apply",
     )
     cores: int = _setting(
         "auto",
@@ -111,8 +111,8 @@ class Settings:
         "How many cores XLA and BLAS may use. With auto, that is all that the CPU affinity, the "
         "container and the batch scheduler allow.",
         accepts='int | Literal["auto"]',
-        variables="sources:core_variables",
-        apply="startup:apply_cores",
+        variables="sources.jax_variables:for_cores",
+        apply="startup.resources:apply_cores",
     )
     cpu_devices: int = _setting(
         "auto",
@@ -121,9 +121,9 @@ class Settings:
         "How many devices the CPU is split into. With auto there is one for each core, up to 64.",
         option="jax_num_cpu_devices",
         accepts='int | Literal["auto"]',
-        variables="sources:cpu_device_variables",
-        read="startup:cpu_devices",
-        apply="startup:apply_cpu_devices",
+        variables="sources.jax_variables:for_cpu_devices",
+        read="startup.resources:cpu_devices",
+        apply="startup.resources:apply_cpu_devices",
     )
     debug_nans: bool = _setting(
         False,
@@ -170,10 +170,10 @@ class Settings:
         values.word_or("grow", values.fraction),
         "start-up",
         "With grow, GPU memory is taken as it is needed. A fraction reserves that share at once.",
-        variables="sources:gpu_memory_variables",
-        their_parser=values.word_or("grow", values.positive),  # over 1 asks for unified memory
-        read="startup:gpu_memory",
-        apply="startup:apply_gpu_memory",
+        variables="sources.jax_variables:for_gpu_memory",
+        variable_parser=values.word_or("grow", values.positive),  # over 1 asks for unified memory
+        read="startup.resources:gpu_memory",
+        apply="startup.resources:apply_gpu_memory",
     )
     xla_flags: Mapping[str, str] = _setting(
         {},
@@ -198,9 +198,9 @@ class Settings:
         "Where compiled programs are kept between runs: a folder, auto for your cache, or off.",
         option="jax_compilation_cache_dir",
         accepts="str | os.PathLike[str]",
-        variables="sources:cache_variables",
-        read="cache:root_in_use",
-        apply="cache:apply",
+        variables="sources.jax_variables:for_cache_dir",
+        read="caching.setting:root_in_use",
+        apply="caching.setting:apply",
     )
     kernels: str = _setting(
         "auto",
@@ -209,7 +209,7 @@ class Settings:
         "What runs GPU kernels: auto, xla, triton, or interpret for Triton's source on a CPU.",
         accepts='Literal["auto", "xla", "triton", "interpret"]',
         is_in_jit_key=True,
-        variables="sources:kernel_variables",
+        variables="sources.jax_variables:for_kernels",
     )
     progress: bool | Literal["auto"] = _setting(
         "auto",
@@ -238,28 +238,28 @@ class Settings:
         values.optional(values.word_or("auto", values.address)),
         "start-up",
         "The host:port of a cluster's process 0. With auto, SLURM or Open MPI says which it is.",
-        read="cluster:coordinator",
+        read="cluster.membership:coordinator",
     )
     num_processes: int | None = _setting(
         None,
         values.optional(values.whole(1)),
         "start-up",
         "How many processes the cluster has.",
-        read="cluster:num_processes",
+        read="cluster.membership:num_processes",
     )
     process_id: int | None = _setting(
         None,
         values.optional(values.whole(0)),
         "start-up",
         "This process's number in the cluster, counted from 0.",
-        read="cluster:process_id",
+        read="cluster.membership:process_id",
     )
     local_process_id: int | None = _setting(
         None,
         values.optional(values.whole(0)),
         "start-up",
         "This process's number on its machine, which picks its GPU and its share of the cores.",
-        read="cluster:local_process_id",
+        read="cluster.membership:local_process_id",
     )
     cluster_timeout: int = _setting(
         120,

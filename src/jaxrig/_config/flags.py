@@ -18,7 +18,7 @@ from jaxrig._errors import ConfigError, warn_once
 DEVICE_COUNT = "xla_force_host_platform_device_count"
 
 _START_XLA = "from jaxlib import xla_client; xla_client.make_cpu_client()"
-_COMPLAINT = re.compile(r"(Unknown flag|Couldn't interpret|Illegal value).*")
+_FLAG_ERROR = re.compile(r"(Unknown flag|Couldn't interpret|Illegal value).*")
 _ACCEPTED = "accepted\n"
 
 _verdicts: dict[str, str] = {}
@@ -58,20 +58,20 @@ def in_environment() -> dict[str, str]:
     return _parse(os.environ.get("XLA_FLAGS"))
 
 
-def users() -> dict[str, str]:
+def from_user() -> dict[str, str]:
     """The user's flags. People append to the variable, so jaxrig's are told apart one by one."""
     ours, before = map(_parse, record.exported.get("XLA_FLAGS", (None, None)))
     found = {n: before.get(n) if ours.get(n) == v else v for n, v in in_environment().items()}
     return {name: value for name, value in found.items() if value is not None}
 
 
-def without_count(flags: Mapping[str, str]) -> dict[str, str]:
+def without_device_count(flags: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in flags.items() if name != DEVICE_COUNT}
 
 
 def merge(choice: Choice) -> Choice:
-    theirs = without_count(users())
-    ours = without_count(choice.value)
+    theirs = without_device_count(from_user())
+    ours = without_device_count(choice.value)
     if not theirs:
         return choice._replace(value=ours)
     first, last = (theirs, ours) if choice.rank > Rank.JAX_VARIABLE else (ours, theirs)
@@ -84,22 +84,24 @@ def export(flags: Mapping[str, str]) -> None:
     """Add flags to the variable, in the place of any of the same name."""
     now = in_environment()
     changed = {name: value for name, value in flags.items() if now.get(name) != value}
-    # The rest stay as they are, with their repeats, of which only XLA knows the meaning.
+    # Other flags stay as they are, repeats included, since only XLA knows what a repeat means.
     kept = [flag for flag in _split(os.environ.get("XLA_FLAGS")) if flag[0] not in changed]
-    before, text = as_text(users()), _join([*kept, *changed.items()])
+    before, text = as_text(from_user()), _join([*kept, *changed.items()])
     if text:
         os.environ["XLA_FLAGS"] = text
         record.exported["XLA_FLAGS"] = (text, before)
 
 
 def in_effect() -> dict[str, str]:
-    return without_count(in_environment()) if record.flags_read is None else record.flags_read
+    return (
+        without_device_count(in_environment()) if record.flags_read is None else record.flags_read
+    )
 
 
 def note_flags_read() -> None:
     """Call outside a transaction: that XLA has read its flags cannot be undone."""
     if record.flags_read is None and _jax_internals.is_running():
-        record.flags_read = without_count(in_environment())
+        record.flags_read = without_device_count(in_environment())
 
 
 def apply(choice: Choice, change: Change) -> Choice:
@@ -131,9 +133,9 @@ def _check(choice: Choice, folder: Path | None) -> None:
     if not text:
         return
     file = folder and folder / f"flags-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
-    verdict = _verdicts.get(text) or _recall(file)
+    verdict = _verdicts.get(text) or _read_verdict(file)
     if verdict is None:
-        verdict = _verdicts[text] = _try(text)
+        verdict = _verdicts[text] = _try_in_subprocess(text)
         if file:
             with contextlib.suppress(OSError):
                 file.write_text(verdict)
@@ -145,15 +147,15 @@ def _check(choice: Choice, folder: Path | None) -> None:
         )
 
 
-def _recall(file: Path | None) -> str | None:
+def _read_verdict(file: Path | None) -> str | None:
     with contextlib.suppress(OSError, UnicodeError):
         verdict = file.read_text() if file else ""
-        if verdict == _ACCEPTED or _COMPLAINT.match(verdict):
+        if verdict == _ACCEPTED or _FLAG_ERROR.match(verdict):
             return verdict
     return None
 
 
-def _try(text: str) -> str:
+def _try_in_subprocess(text: str) -> str:
     trial = subprocess.run(
         [sys.executable, "-P", "-c", _START_XLA],
         env=os.environ | {"XLA_FLAGS": text, "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -164,5 +166,5 @@ def _try(text: str) -> str:
     )
     if trial.returncode == 0:
         return _ACCEPTED
-    complaint = _COMPLAINT.search(trial.stderr)
-    return complaint[0] if complaint else f"{trial.stderr[-500:]} (with {text})"
+    error = _FLAG_ERROR.search(trial.stderr)
+    return error[0] if error else f"{trial.stderr[-500:]} (with {text})"

@@ -16,10 +16,10 @@ _retired: list[tuple[int, int]] = []
 """The process of each earlier fork server, and the descriptor that keeps it alive."""
 
 
-def retire() -> None:
+def invalidate() -> None:
     """Have the next pool start from the environment as it is now. Running pools go on."""
     for loky in filter(None, map(sys.modules.get, _LOKY)):
-        # To shut its pool down could deadlock a job. It ends by itself once nobody holds it.
+        # A shutdown could deadlock a running job. The pool ends once nothing refers to it.
         vars(loky)["_executor"] = None
     if module := sys.modules.get("multiprocessing.forkserver"):
         _retire_fork_server(module._forkserver)

@@ -28,7 +28,7 @@ class Record:
     is_member: bool = False
     """Whether it has joined a cluster. Its children must not try to take its place there."""
 
-    def users_variable(self, variable: str) -> str | None:
+    def user_variable(self, variable: str) -> str | None:
         """A variable as the user set it, seen past jaxrig's exports; `None` if unset or empty."""
         value = os.environ.get(variable)
         if variable in self.exported and value == self.exported[variable][0]:
@@ -36,7 +36,7 @@ class Record:
         return value if value and value.strip() else None
 
     def export(self, variable: str, value: str | None) -> None:
-        self.exported[variable] = (value, self.users_variable(variable))
+        self.exported[variable] = (value, self.user_variable(variable))
         if value is None:
             os.environ.pop(variable, None)
         else:

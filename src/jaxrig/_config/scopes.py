@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 import threading
+import types
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -20,7 +21,7 @@ Steps: TypeAlias = Generator[Any, Any, Any]
 
 
 class _Running(threading.local):
-    body: "_Body | None" = None
+    body: "_Resumable | None" = None
     """The decorated generator or coroutine that this thread is taking a step of."""
 
 
@@ -51,7 +52,7 @@ class Scope:
         def call(*args: Any, **kwargs: Any) -> Any:
             with _overriding(settings):
                 result = fn(*args, **kwargs)
-            return _Body(settings).wrap(result)
+            return _Resumable(settings).wrap(result)
 
         # Frameworks such as pytest and FastAPI choose how to call a function by its kind.
         def generator(*args: Any, **kwargs: Any) -> Any:
@@ -84,19 +85,19 @@ class _Layer:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._in_jax: dict[str, Any] = {}
-        """JAX's values when the body was last suspended, which its own blocks may have set."""
+        """JAX's values at the last suspension, which `with` blocks in the body may have set."""
         self.exits = contextlib.ExitStack()
 
     def apply(self) -> None:
         self.exits.enter_context(_overriding(self._settings, is_inherited=False))
         self.exits.enter_context(state.jax_scope(self._in_jax))
 
-    def lift(self) -> None:
+    def suspend(self) -> None:
         self._in_jax = {name: x for name, x in state.in_jax().items() if name in self._settings}
         self.exits.close()
 
 
-class _Body:
+class _Resumable:
     """One run of a generator or a coroutine."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -131,7 +132,7 @@ class _Body:
         return result
 
     async def wait_for(self, awaitable: Any) -> Any:
-        return await _Awaitable(self._drive(awaitable.__await__(), has_started=False))
+        return await _awaitable(self._drive(awaitable.__await__(), has_started=False))
 
     def _drive(self, steps: Steps, has_started: bool) -> Steps:
         """`yield from steps`, with the settings in effect only while `steps` runs."""
@@ -157,23 +158,20 @@ class _Body:
             return resume(value)
         finally:
             for layer in reversed(self._layers):
-                layer.lift()
+                layer.suspend()
             _running.body = outer
 
 
-class _Awaitable:
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
-
-    def __await__(self) -> Steps:
-        return self._steps
+@types.coroutine
+def _awaitable(steps: Steps) -> Steps:
+    return (yield from steps)
 
 
 def _async_generator_function(
     fn: Callable[..., AsyncGenerator[Any, Any]], settings: Mapping[str, Any]
 ) -> Callable[..., AsyncGenerator[Any, Any]]:
     async def generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        items, body = fn(*args, **kwargs), _Body(settings)
+        items, body = fn(*args, **kwargs), _Resumable(settings)
         step = _first_step_without_hooks(items)
         while True:
             try:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from jaxrig import _jax_internals
-from jaxrig._config import sources
 from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX, Choice, Choices
 from jaxrig._config.record import record
+from jaxrig._config.sources import precedence
 from jaxrig._hardware import cpu
 
 P = ParamSpec("P")
@@ -31,7 +31,7 @@ class _Block:
 
 _innermost: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
 
-_IN_JAX = [setting for setting in DECLARATIONS.values() if setting.scope]
+_SCOPED_BY_JAX = [setting for setting in DECLARATIONS.values() if setting.scope]
 
 
 def overrides() -> Mapping[str, Any]:
@@ -45,17 +45,17 @@ def overrides() -> Mapping[str, Any]:
 def current(name: str) -> Any:
     """The value of a setting that jaxrig itself acts on, with or without `configure`."""
     scoped = overrides()
-    return scoped[name] if name in scoped else standing(name).value
+    return scoped[name] if name in scoped else unscoped(name).value
 
 
-def standing(name: str) -> Choice:
+def unscoped(name: str) -> Choice:
     """The same outside any `override`."""
     return record.applied.get(name) or unapplied()[name]
 
 
 @functools.cache
 def unapplied() -> Choices:
-    choices = sources.resolve()
+    choices = precedence.resolve()
     return choices | {"cores": with_core_count(choices["cores"])}
 
 
@@ -75,7 +75,7 @@ def scope(settings: Mapping[str, Any], *, is_inherited: bool = True) -> Iterator
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax_scope(settings))
         for name in jit_keys().keys() & settings.keys():
-            stack.enter_context(jit_keys()[name](_as_key(name, settings[name])))
+            stack.enter_context(jit_keys()[name](_jit_key_value(name, settings[name])))
         if not is_inherited:
             block.thread = threading.get_ident()
             stack.callback(setattr, block, "thread", _NO_THREAD)
@@ -91,7 +91,7 @@ def jit_keys() -> dict[str, Any]:
     return {s.name: jax.make_user_context() for s in DECLARATIONS.values() if s.is_in_jit_key}
 
 
-def _as_key(name: str, value: Any) -> Any:
+def _jit_key_value(name: str, value: Any) -> Any:
     """An override of `kernels` beats one kernel's variable, so it differs from an equal setting."""
     return f"override {value}" if name == "kernels" else value
 
@@ -102,7 +102,7 @@ def jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
     import jax
 
     with contextlib.ExitStack() as stack:
-        for setting in _IN_JAX:
+        for setting in _SCOPED_BY_JAX:
             if setting.name in settings:
                 stack.enter_context(getattr(jax, str(setting.scope))(settings[setting.name]))
         yield
@@ -110,7 +110,7 @@ def jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def in_jax() -> dict[str, Any]:
     """The values in this thread of the settings that JAX can scope."""
-    return {setting.name: _jax_internals.option(str(setting.option)) for setting in _IN_JAX}
+    return {setting.name: _jax_internals.option(str(setting.option)) for setting in _SCOPED_BY_JAX}
 
 
 def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:
@@ -129,7 +129,7 @@ def kernel_modes() -> dict[str, str]:
     """The modes that `JAXRIG_KERNEL_<NAME>` variables set, by kernel."""
     return {
         variable.removeprefix(KERNEL_PREFIX).lower(): DECLARATIONS["kernels"].parse(text, variable)
-        for variable, text in sources.own_variables().items()
+        for variable, text in precedence.own_variables().items()
         if variable.startswith(KERNEL_PREFIX)
     }
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config import pools, sources, state
+from jaxrig._config import pools, state, values
 from jaxrig._config.declarations import Rank
 from jaxrig._config.record import record
 
@@ -28,7 +28,7 @@ def set_option(option: str, value: Any, rank: Rank = Rank.DEFAULT) -> None:
 def write_option(option: str, value: Any, rank: Rank = Rank.DEFAULT) -> None:
     """Set one of JAX's options, for this process and for children that know nothing of jaxrig."""
     set_option(option, value, rank)
-    record.export(option.upper(), sources.as_variable(value))
+    record.export(option.upper(), values.as_variable(value))
 
 
 @contextlib.contextmanager
@@ -39,13 +39,13 @@ def transaction() -> Iterator[contextlib.ExitStack]:
         undo.callback(state.unapplied.cache_clear)
         undo.callback(vars(record).update, copy.deepcopy(vars(record)))
         undo.callback(_restore_environment, environment := dict(os.environ))
-        undo.callback(_jax_internals.keep_compile_cache())
-        undo.callback(_jax_internals.keep_backends(_restore_options))
+        undo.callback(_jax_internals.snapshot_compile_cache())
+        undo.callback(_jax_internals.snapshot_backends(_restore_options))
         yield undo
         record.publish()
         state.unapplied.cache_clear()
         if environment != os.environ:
-            pools.retire()
+            pools.invalidate()
         undo.pop_all()
 
 

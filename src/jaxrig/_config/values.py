@@ -16,7 +16,7 @@ _VALUE = r""""(?:\\.|[^"\\])*"|'[^']*'|(?!["'])\S*"""
 _FLAG = re.compile(rf"--([\w-]+)(?:=({_VALUE}))?(?!\S)|\S+")
 _LIST_FLAGS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only", "xla_backend_extra_options")
 
-# Each costs a thread, and XLA ends the process when it can make no more.
+# Each core or CPU device costs a thread, and XLA aborts the process when it can start no more.
 _MOST_THREADS = 4096
 
 
@@ -185,3 +185,8 @@ def _flag_value(value: Any) -> str:
     if re.fullmatch(_VALUE, text):
         return text
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def as_variable(value: Any) -> str | None:
+    """A value of one of JAX's options, as its variable spells it."""
+    return None if value is None else str(int(value) if isinstance(value, bool) else value)

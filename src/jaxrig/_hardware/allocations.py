@@ -29,8 +29,8 @@ def is_per_task(variable: str) -> bool:
 
 def memory() -> int | None:
     """In bytes. SLURM enforces it only where it has been set up to."""
-    megabytes = number("SLURM_MEM_PER_NODE")
-    megabytes = megabytes or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
+    megabytes = int_variable("SLURM_MEM_PER_NODE")
+    megabytes = megabytes or int_variable("SLURM_MEM_PER_CPU") * int_variable("SLURM_CPUS_ON_NODE")
     return megabytes * 2**20 or None
 
 
@@ -39,7 +39,7 @@ def excludes_gpus() -> bool:
     return "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, _SLURM_GPUS))
 
 
-def number(variable: str) -> int:
+def int_variable(variable: str) -> int:
     """0 if it is unset, or is no number."""
     return _total([os.environ.get(variable, "").strip()])
 
@@ -48,13 +48,13 @@ def _slurm() -> list[Cores]:
     step = os.environ.get("SLURM_STEP_ID", "")
     is_task = _is_mpi_rank() or (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP)
     counts = _counts("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
-    return counts if is_task else counts[::-1]  # the batch script has all of its node's
+    return counts if is_task else counts[::-1]  # a batch script gets all the node's cores
 
 
 def _pbs() -> list[Cores]:
     """`NCPUS` is for one rank, and the file has a line for each."""
     ranks = len(_on_this_host((row[0], "1") for row in _rows("PBS_NODEFILE")))
-    whole = number("NCPUS") * ranks if ranks > 1 and not _is_mpi_rank() else 0
+    whole = int_variable("NCPUS") * ranks if ranks > 1 and not _is_mpi_rank() else 0
     return [(whole, "PBS_NODEFILE"), *_counts("NCPUS", "PBS_NUM_PPN", "PBS_NP")]
 
 
@@ -76,7 +76,7 @@ def _is_mpi_rank() -> bool:
 
 
 def _counts(*variables: str) -> list[Cores]:
-    return [(number(variable), variable) for variable in variables]
+    return [(int_variable(variable), variable) for variable in variables]
 
 
 def _total(texts: Iterable[str]) -> int:
@@ -85,7 +85,7 @@ def _total(texts: Iterable[str]) -> int:
 
 def _rows(variable: str) -> list[list[str]]:
     """The words of each line of the file that it names."""
-    text = cgroups.read(Path(os.environ[variable])) if variable in os.environ else ""
+    text = cgroups.read_or_empty(Path(os.environ[variable])) if variable in os.environ else ""
     return [row for row in map(str.split, text.splitlines()) if row]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 def folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
     """The version and folder of this process's group, and of each above it, since all apply."""
-    for line in read(root / "proc/self/cgroup").splitlines():
+    for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
@@ -16,7 +16,7 @@ def folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
             yield version, root / "sys/fs/cgroup" / mount / level
 
 
-def read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     """A file of the system or the scheduler; empty if it is not there."""
     try:
         return path.read_text(errors="replace")

@@ -33,14 +33,14 @@ def core_budget(root: Path = Path("/")) -> tuple[int, str]:
 def _cgroup_quotas(root: Path) -> Iterator[tuple[int, str]]:
     for version, folder in cgroups.folders("cpu", root):
         files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        match " ".join(cgroups.read(folder / file) for file in files).split():
+        match " ".join(cgroups.read_or_empty(folder / file) for file in files).split():
             case [quota, period] if quota.isdecimal():
                 yield math.ceil(int(quota) / int(period)), "cgroup quota"
 
 
 @functools.cache
 def _first_processor() -> dict[str, str]:
-    block = cgroups.read(Path("/proc/cpuinfo")).partition("\n\n")[0]
+    block = cgroups.read_or_empty(Path("/proc/cpuinfo")).partition("\n\n")[0]
     fields = (line.partition(":") for line in block.splitlines())
     return {name.strip(): value.strip() for name, _, value in fields}
 

@@ -130,7 +130,7 @@ def supports(device: Device, dtype: np.dtype[Any]) -> bool:
         return listed
     try:
         found = _probe(device, dtype)
-    except Exception as error:  # a plugin refuses a type in any way it likes
+    except Exception as error:  # a plugin may raise anything for a type that it lacks
         if "RESOURCE_EXHAUSTED" in str(error):
             return listed
         logger.info("%s refused %s: %s", device, dtype, error)

@@ -19,7 +19,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def address_of(array: np.ndarray) -> int:
-    try:  # a quarter of the time of the other way
+    try:  # four times as fast as `__array_interface__`
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):  # it is read-only or empty
         return int(array.__array_interface__["data"][0])

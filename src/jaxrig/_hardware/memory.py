@@ -21,7 +21,7 @@ _CGROUP_FILES = {
 
 
 def host_total() -> int:
-    import psutil  # not at start-up, which it would slow
+    import psutil  # lazy, since it would slow start-up
 
     return int(psutil.virtual_memory().total)
 
@@ -30,7 +30,9 @@ def host_free(root: Path = Path("/")) -> float:
     """In bytes: the least that the system, a control group, `ulimit` or SLURM has left."""
     import psutil
 
-    return min([int(psutil.virtual_memory().available), *_cgroup_room(root), *_process_room()])
+    return min(
+        [int(psutil.virtual_memory().available), *_cgroup_headroom(root), *_process_headroom()]
+    )
 
 
 def free(device: Any) -> float:
@@ -40,11 +42,11 @@ def free(device: Any) -> float:
     return float(stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0))
 
 
-def require(need: float, what: str, mend: str) -> None:
+def require(need: float, what: str, advice: str) -> None:
     """Raise `MemoryLimitError` unless the host has room for `what`, which is plural."""
     if need > ALWAYS_FREE and need > (room := host_free()):
         raise MemoryLimitError(
-            f"{what} need {describe(need)}, and {describe(room)} is free. {mend}"
+            f"{what} need {describe(need)}, and {describe(room)} is free. {advice}"
         )
 
 
@@ -53,18 +55,18 @@ def describe(size: float) -> str:
     return f"{size / 1000**power:.3g} {PREFIXES[power].upper().replace('K', 'k')}B"
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
+def _cgroup_headroom(root: Path) -> Iterator[int]:
     for version, folder in cgroups.folders("memory", root):
         limit_files, use_file, prefix = _CGROUP_FILES[version]
-        texts = (cgroups.read(folder / file).strip() for file in limit_files)
+        texts = (cgroups.read_or_empty(folder / file).strip() for file in limit_files)
         limits = [int(text) for text in texts if text.isdecimal()]
-        if limits and (used := cgroups.read(folder / use_file).strip()).isdecimal():
-            stat = _figures(folder / "memory.stat")
+        if limits and (used := cgroups.read_or_empty(folder / use_file).strip()).isdecimal():
+            stat = _read_counters(folder / "memory.stat")
             cached = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
-            yield max(0, min(limits) - int(used) + cached)  # cached files make way
+            yield max(0, min(limits) - int(used) + cached)  # the page cache can be reclaimed
 
 
-def _process_room() -> Iterator[int]:
+def _process_headroom() -> Iterator[int]:
     import psutil
 
     if sys.platform != "linux":
@@ -79,6 +81,6 @@ def _process_room() -> Iterator[int]:
         yield room
 
 
-def _figures(path: Path) -> dict[str, int]:
-    rows = map(str.split, cgroups.read(path).splitlines())
+def _read_counters(path: Path) -> dict[str, int]:
+    rows = map(str.split, cgroups.read_or_empty(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

@@ -10,12 +10,12 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-# Per platform: its driver's device file, and the variables that each list the devices to be seen.
+# Per platform: its driver's device file, and the variables that list the visible devices.
 _DRIVERS = {
     "cuda": ("/dev/nvidiactl", "CUDA_VISIBLE_DEVICES"),
     "rocm": ("/dev/kfd", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
 }
-# Under WSL the device file is every maker's, so the maker's libraries are the sign.
+# Under WSL all vendors share one device file, so their libraries tell them apart.
 _WSL_DEVICE = "/dev/dxg"
 _WSL_LIBRARIES = {"cuda": "/usr/lib/wsl/lib/libcuda.so.1", "rocm": "/opt/rocm"}
 
@@ -60,7 +60,7 @@ def identify(description: str) -> Vendor:
     return Vendor("unknown")
 
 
-def gpu_absence(platform: str) -> str | None:
+def why_no_gpu(platform: str) -> str | None:
     """Why no GPU of this platform can be seen, or `None` if one can."""
     file, *variables = _DRIVERS[platform]
     is_in_wsl = Path(_WSL_DEVICE).exists() and Path(_WSL_LIBRARIES[platform]).exists()
@@ -80,7 +80,7 @@ def visible_gpus(platform: str) -> list[str] | None:
 
 def _listed(variable: str) -> list[str] | None:
     """Drivers stop at an entry that names no device, such as -1 or SLURM's NoDevFiles."""
-    if os.environ.get(variable, "all") == "all":  # a word of NVIDIA's containers
+    if os.environ.get(variable, "all") == "all":  # NVIDIA's containers use "all"
         return None
     entries = map(str.strip, os.environ[variable].split(","))
     return list(itertools.takewhile(re.compile(r"\d|GPU-|MIG-").match, entries))

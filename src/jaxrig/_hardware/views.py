@@ -18,6 +18,6 @@ def numpy_view(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
-def is_only_memory(x: Any) -> bool:
+def backs_a_view(x: Any) -> bool:
     """Whether a JAX array is alive only as the memory of a `numpy_view`."""
     return id(x) in _viewed

@@ -13,7 +13,7 @@ from jaxrig._hardware import allocations, cpu, vendors
 
 
 class Place(NamedTuple):
-    """Among the processes that can reach the same cores, or the same GPUs."""
+    """Among the processes that can resources the same cores, or the same GPUs."""
 
     number: int = 0
     sharers: int = 1
@@ -27,9 +27,9 @@ def negotiate(local_process_id: Choice) -> None:
     global _at_cores
     visible = {name: vendors.visible_gpus(name) for name in vendors.GPU_PLATFORMS}
     # Under a cgroup, SLURM shows each task its own GPUs under the same numbers.
-    reach = cpu.affinity(), [visible, os.environ.get("SLURM_STEP_GPUS")]
+    resources = cpu.affinity(), [visible, os.environ.get("SLURM_STEP_GPUS")]
     is_known = local_process_id.value is not None
-    pools = [json.dumps([platform.node() if is_known else _peers.rank, part]) for part in reach]
+    pools = [json.dumps([platform.node() if is_known else _peers.rank, part]) for part in resources]
     _at_cores, at_gpus = (Place(*found[_peers.rank]) for found in _peers.barrier(pools, _places))
     if not is_known:
         return
@@ -52,7 +52,7 @@ def own_gpus(count: int, place: Place, chosen: int | None) -> list[int] | None:
         return [chosen % count if count else chosen]
     if place.sharers == 1:
         return None
-    each = max(1, count // place.sharers)  # JAX wants as many in every process
+    each = max(1, count // place.sharers)  # JAX needs the same count in every process
     first = place.number * each % count if count else place.number
     return list(range(first, first + each))
 

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from jaxrig import _jax_internals, _peers
-from jaxrig._config import launchers, sharing
+from jaxrig._config.cluster import launchers, sharing
 from jaxrig._config.declarations import MEMBERSHIP, Choice, Choices, Rank
 from jaxrig._config.record import record
 from jaxrig._errors import ConfigError
@@ -45,7 +45,7 @@ def join(choices: Choices) -> Choices:
     if joined:
         _refuse_change(asked)
     elif any(asked[name].value is not None for name in MEMBERSHIP):
-        asked = _completed(asked)
+        asked = _complete(asked)
         _connect(**{n: choice.value for n, choice in asked.items() if n != "local_process_id"})
         joined.update(asked)
         sharing.negotiate(asked["local_process_id"])
@@ -64,7 +64,7 @@ def _joined_with(name: str) -> Any:
     return joined[name].value if joined else None
 
 
-# The readers of the settings of membership.
+# The `read` hooks of the membership settings.
 coordinator, num_processes, process_id, local_process_id = (
     functools.partial(_joined_with, name) for name in MEMBERSHIP
 )
@@ -79,7 +79,7 @@ def _refuse_change(asked: Choices) -> None:
             )
 
 
-def _completed(asked: Choices) -> Choices:
+def _complete(asked: Choices) -> Choices:
     coordinator = asked["coordinator"].value
     is_unnumbered = asked["num_processes"].value is None and asked["process_id"].value is None
     if coordinator == "auto" or (coordinator and is_unnumbered and launchers.find()):
@@ -126,7 +126,7 @@ def _connect(coordinator: str, num_processes: int, process_id: int, cluster_time
         _check_port(host if is_loopback else "", int(port))
     else:
         _wait_for_coordinator(host, int(port), cluster_timeout)
-    # It would catch SIGTERM, by which schedulers end a job, and carry on.
+    # This service would catch SIGTERM, by which schedulers end a job, and carry on.
     jax.config.update("jax_enable_preemption_service", False)
     with _without_proxy(host), _jax_internals.clients_wait_at_shutdown(_SHUTDOWN_SECONDS):
         jax.distributed.initialize(
@@ -142,13 +142,13 @@ def _connect(coordinator: str, num_processes: int, process_id: int, cluster_time
     if is_loopback:
         _jax_internals.bind_cpu_collectives(host)
     _peers.rank, _peers.count = process_id, num_processes
-    _prepare_to_leave()
+    _register_exit_handler()
 
 
 @contextlib.contextmanager
 def _without_proxy(host: str) -> Iterator[None]:
     """gRPC would reach even a loopback address through `http_proxy`."""
-    jax.config.update("jax_check_proxy_envs", False)  # it warns of just that
+    jax.config.update("jax_check_proxy_envs", False)  # JAX would warn about the proxy
     before = os.environ.get(_PROXY_EXEMPTIONS)
     os.environ[_PROXY_EXEMPTIONS] = host
     try:
@@ -181,8 +181,8 @@ def _wait_for_coordinator(host: str, port: int, timeout: int) -> None:
     deadline = time.monotonic() + timeout
     while True:
         try:
-            patience = max(deadline - time.monotonic(), _RETRY_SECONDS)
-            return socket.create_connection((host, port), patience).close()
+            remaining = max(deadline - time.monotonic(), _RETRY_SECONDS)
+            return socket.create_connection((host, port), remaining).close()
         except OSError as error:
             if time.monotonic() > deadline:
                 raise ConfigError(
@@ -193,10 +193,10 @@ def _wait_for_coordinator(host: str, port: int, timeout: int) -> None:
             time.sleep(_RETRY_SECONDS)
 
 
-def _prepare_to_leave() -> None:
+def _register_exit_handler() -> None:
     failures: queue.SimpleQueue[int] = queue.SimpleQueue()
 
-    def cut_short() -> None:
+    def exit_after_grace() -> None:
         code = failures.get()
         time.sleep(_GRACE_SECONDS)
         os._exit(code)
@@ -205,9 +205,9 @@ def _prepare_to_leave() -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         _peers.leave(f"ended with {error!r}" if error else "has ended")
         if code := exit_code or int(error is not None):
-            # JAX now waits for the others, who may be deep in work of their own.
+            # JAX's exit handler waits for the other processes, which may be busy for a long time.
             sys.stdout.flush()
             failures.put(code)
 
-    threading.Thread(target=cut_short, daemon=True).start()  # none can be started at exit
-    atexit.register(leave)  # after JAX's own, so it runs first
+    threading.Thread(target=exit_after_grace, daemon=True).start()  # no thread can start at exit
+    atexit.register(leave)  # registered after JAX's handler, so it runs first

@@ -3,11 +3,10 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from jaxrig import _jax_internals
-from jaxrig._config import flags, settings_file, values
+from jaxrig._config import flags, values
 from jaxrig._config.declarations import (
     DECLARATIONS,
     KERNEL_PREFIX,
@@ -18,16 +17,9 @@ from jaxrig._config.declarations import (
     choose,
 )
 from jaxrig._config.record import record
+from jaxrig._config.sources import jax_variables, settings_file
 from jaxrig._errors import ConfigError, did_you_mean, warn, warn_once
 from jaxrig._hardware import vendors
-
-Variables = Iterator[tuple[str, Any]]
-"""Other programs' variables for a setting, with their values, in their own order of precedence."""
-
-# JAX takes this share of a GPU unless it is told otherwise.
-JAX_GPU_FRACTION = 0.75
-GPU_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-GPU_PREALLOCATE_VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 def resolve() -> Choices:
@@ -78,61 +70,17 @@ def _check_variable_names() -> None:
 
 def _from_jax_variables(setting: Declaration) -> Choice | None:
     hook, options = setting.hook("variables"), [setting.option.upper()] if setting.option else []
-    as_theirs = dataclasses.replace(setting, parser=setting.their_parser or setting.parser)
-    for variable, raw in hook() if hook else map(_with_value, options):
+    lenient = dataclasses.replace(setting, parser=setting.variable_parser or setting.parser)
+    for variable, raw in hook() if hook else map(jax_variables.with_value, options):
         if raw is None:
             continue
         try:
-            return choose(as_theirs, _first_platform(setting, raw), variable, Rank.JAX_VARIABLE)
+            return choose(lenient, _first_platform(setting, raw), variable, Rank.JAX_VARIABLE)
         except ConfigError as error:
-            if setting.scope:  # JAX itself refuses a bad value of these, and of no other
+            if setting.scope:  # JAX itself rejects a bad value for these options only
                 raise
             warn_once(f"{error} It is ignored.")
     return None
-
-
-def platform_variables() -> Variables:
-    return map(_with_value, ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"))
-
-
-def core_variables() -> Variables:
-    yield _with_value("PJRT_NPROC")
-
-
-def cpu_device_variables() -> Variables:
-    variable, text = _with_value("JAX_NUM_CPU_DEVICES")
-    yield variable, None if text == "-1" else text  # JAX's own word for unset
-    yield "XLA_FLAGS", flags.users().get(flags.DEVICE_COUNT)
-
-
-def gpu_memory_variables() -> Variables:
-    preallocates = _switch(GPU_PREALLOCATE_VARIABLE)
-    yield GPU_PREALLOCATE_VARIABLE, "grow" if preallocates is False else None
-    yield from map(_with_value, GPU_FRACTION_VARIABLES)
-    yield GPU_PREALLOCATE_VARIABLE, JAX_GPU_FRACTION if preallocates else None
-
-
-def cache_variables() -> Variables:
-    if _switch("JAX_ENABLE_COMPILATION_CACHE") is False:
-        yield "JAX_ENABLE_COMPILATION_CACHE", "off"
-    yield _with_value("JAX_COMPILATION_CACHE_DIR")
-
-
-def kernel_variables() -> Variables:
-    yield "TRITON_INTERPRET", "interpret" if _switch("TRITON_INTERPRET") else None
-
-
-def _with_value(variable: str) -> tuple[str, str | None]:
-    return variable, record.users_variable(variable)
-
-
-def _switch(variable: str) -> bool | None:
-    text = record.users_variable(variable)
-    try:
-        return None if text is None else values.boolean(text)
-    except ValueError as allowed:
-        warn_once(f"{variable}={text!r} is not valid. Allowed: {allowed}. It is ignored.")
-        return None
 
 
 def _from_jax_config(setting: Declaration) -> Choice | None:
@@ -145,14 +93,9 @@ def _from_jax_config(setting: Declaration) -> Choice | None:
     written, rank = record.written.get(setting.option, (None, None))
     if raw == written:
         return record.applied.get(setting.name) if rank == Rank.JAX_CONFIG else None
-    if as_variable(raw) == os.environ.get(setting.option.upper()):
-        return None  # a parent's export
+    if values.as_variable(raw) == os.environ.get(setting.option.upper()):
+        return None  # JAX read it from a variable that the parent process exported
     return choose(setting, _first_platform(setting, raw), "jax.config", Rank.JAX_CONFIG)
-
-
-def as_variable(value: Any) -> str | None:
-    """A value of one of JAX's options, as its variable spells it."""
-    return None if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
 def _first_platform(setting: Declaration, raw: Any) -> Any:
@@ -160,4 +103,4 @@ def _first_platform(setting: Declaration, raw: Any) -> Any:
     if setting.name != "platform":
         return raw
     first, *others = raw.split(",")
-    return others[0] if first == "cuda" and others and vendors.gpu_absence("cuda") else first
+    return others[0] if first == "cuda" and others and vendors.why_no_gpu("cuda") else first

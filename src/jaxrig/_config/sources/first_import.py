@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 
-from jaxrig._config import sources
+from jaxrig._config import values
 from jaxrig._config.declarations import DECLARATIONS
 
 
@@ -20,7 +20,7 @@ def _as_jax_spells_them() -> dict[str, str | None]:
                 value = setting.parser(os.environ[variable])
             except ValueError:
                 value = None
-            spelt[variable] = None if value == "auto" else sources.as_variable(value)
+            spelt[variable] = None if value == "auto" else values.as_variable(value)
     return spelt
 
 

@@ -41,16 +41,16 @@ def installed(wanted: str) -> list[str]:
         for name in _jax_internals.registered_platforms()
         if satisfies(name.lower(), wanted)
         and (name != "tpu" or _jax_internals.has_tpu_library())
-        and (name, wanted) != ("proxy", "auto")  # a remote service, never ours to pick
+        and (name, wanted) != ("proxy", "auto")  # a remote service, used only when named
     ]
 
 
-def likely(wanted: str) -> list[str]:
+def available(wanted: str) -> list[str]:
     """Those of them that have a device, as far as can be told without starting them."""
-    return [name for name in installed(wanted) if not _absence(name)]
+    return [name for name in installed(wanted) if not _why_no_device(name)]
 
 
-def lacks_precision() -> bool:
+def lacks_float64() -> bool:
     device = jax.local_devices()[0]
     is_plain_cpu = devices.platform_name(device) == "cpu"
     needs_fp64 = _jax_internals.option("jax_enable_x64") and not is_plain_cpu
@@ -59,40 +59,40 @@ def lacks_precision() -> bool:
 
 def apply(choice: Choice, change: Change) -> Choice:
     if _jax_internals.is_running():
-        return choice._replace(value=_keep(choice))
-    select = _start_best if change.starts_jax else _name_for_later
+        return choice._replace(value=_keep_running(choice))
+    select = _start_best if change.starts_jax else _select_without_starting
     return choice._replace(value=select(choice))
 
 
-def must_leave(platform: str, choice: Choice) -> bool:
+def needs_restart(platform: str, choice: Choice) -> bool:
     """Whether the choice cannot be met on the platform that JAX is running on."""
     if choice.value != "auto":
         if not (satisfies(platform, choice.value) or installed(choice.value)):
-            raise _missing(choice)  # a restart would not help
+            raise _unavailable_error(choice)  # a restart would not help
         return not satisfies(platform, choice.value)
     was_named = bool(record.exported.get("JAX_PLATFORMS", (None,))[0])
-    is_best = platform == likely("auto")[0].lower()
-    return (was_named and not is_best) or lacks_precision()
+    is_best = platform == available("auto")[0].lower()
+    return (was_named and not is_best) or lacks_float64()
 
 
-def _keep(choice: Choice) -> str:
+def _keep_running(choice: Choice) -> str:
     name = in_use()
-    if lacks_precision():
-        raise no_precision(choice)
+    if lacks_float64():
+        raise float64_error(choice)
     if choice.value != "auto":
-        _name_for_later(choice._replace(value=name))
+        _select_without_starting(choice._replace(value=name))
     elif name == "cpu" and "platform" not in record.applied:
         _warn_of_idle_hardware({})
     return name
 
 
-def _name_for_later(choice: Choice) -> str:
+def _select_without_starting(choice: Choice) -> str:
     """Have JAX use a platform whenever it starts."""
     if choice.value == "auto":
         _select(None, choice)
         return "auto"
-    if not (names := likely(choice.value)):
-        raise _missing(choice)
+    if not (names := available(choice.value)):
+        raise _unavailable_error(choice)
     _select(names[0], choice)
     return names[0].lower()
 
@@ -103,15 +103,15 @@ def _start_best(choice: Choice) -> str:
     for name in installed(choice.value):
         if failure := _start(name, choice):
             failures[name] = failure
-        elif not lacks_precision():
+        elif not lacks_float64():
             break
         elif choice.value == "auto":
             warn(f"Passing over {name}, which has no float64. With x64=False it would be used.")
         else:
-            raise no_precision(choice)
+            raise float64_error(choice)
         jax.extend.backend.clear_backends()
     else:
-        raise _missing(choice, failures)
+        raise _unavailable_error(choice, failures)
     if choice.value == "auto" and name == "cpu":
         _warn_of_idle_hardware(failures)
     return name.lower()
@@ -133,9 +133,9 @@ def _select(name: str | None, choice: Choice) -> None:
     listed = name if name in (None, "cpu") else f"{name},cpu"
     set_option("jax_platforms", listed, choice.rank)
     if _jax_internals.global_option("jax_platform_name"):
-        set_option("jax_platform_name", "")  # JAX would obey it first
+        set_option("jax_platform_name", "")  # it overrides jax_platforms
         record.export("JAX_PLATFORM_NAME", None)
-    # A child of `auto` may be on another machine, and chooses for itself.
+    # Under "auto" a child process chooses for itself, since it may run on another machine.
     record.export("JAX_PLATFORMS", None if choice.value == "auto" else listed)
 
 
@@ -145,26 +145,28 @@ def _warn_of_idle_hardware(failures: dict[str, str]) -> None:
     present = [name for name in vendors.GPU_PLATFORMS if name not in installed("auto")]
     for name in (*present, *failures):
         # libtpu is often installed where there is no TPU.
-        if not _absence(name) and name != "tpu":
+        if not _why_no_device(name) and name != "tpu":
             warn(
-                f"A {name} device is present, but JAX runs on the CPU: {_causes(name, failures)} "
-                "Set platform='cpu' if that is what you want."
+                f"A {name} device is present, but JAX runs on the CPU: "
+                f"{_why_unavailable(name, failures)} Set platform='cpu' if that is what you want."
             )
 
 
-def no_precision(choice: Choice) -> ConfigError:
+def float64_error(choice: Choice) -> ConfigError:
     return ConfigError(
         f"platform={choice.value!r} (from {choice.source}) cannot compute in float64. "
         "Set x64=False to use it, or platform='auto' to take one that can."
     )
 
 
-def _missing(choice: Choice, failures: dict[str, str] | None = None) -> ConfigError:
+def _unavailable_error(choice: Choice, failures: dict[str, str] | None = None) -> ConfigError:
     names = [choice.value]
     if choice.value == "gpu":
-        present = [name for name in vendors.GPU_PLATFORMS if not _absence(name) or _plugins(name)]
+        present = [
+            name for name in vendors.GPU_PLATFORMS if not _why_no_device(name) or _plugins(name)
+        ]
         names = present or list(vendors.GPU_PLATFORMS)
-    causes = "".join(f"\n  {name}: {_causes(name, failures or {})}" for name in names)
+    causes = "".join(f"\n  {name}: {_why_unavailable(name, failures or {})}" for name in names)
     hint = did_you_mean(choice.value, {"auto", "cpu", "gpu", *_INSTALL, *installed("auto")})
     is_known = choice.value in ("gpu", *_INSTALL) or installed(choice.value)
     return ConfigError(
@@ -173,9 +175,9 @@ def _missing(choice: Choice, failures: dict[str, str] | None = None) -> ConfigEr
     )
 
 
-def _causes(name: str, failures: dict[str, str]) -> str:
+def _why_unavailable(name: str, failures: dict[str, str]) -> str:
     causes = []
-    if absence := _absence(name):
+    if absence := _why_no_device(name):
         causes.append(f"there is no device ({absence})")
     failure = next((text for failed, text in failures.items() if failed.lower() == name), None)
     if not installed(name):
@@ -190,8 +192,8 @@ def _causes(name: str, failures: dict[str, str]) -> str:
     return ", and ".join(causes) + "."
 
 
-def _absence(name: str) -> str | None:
-    return vendors.gpu_absence(name) if name in vendors.GPU_PLATFORMS else None
+def _why_no_device(name: str) -> str | None:
+    return vendors.why_no_gpu(name) if name in vendors.GPU_PLATFORMS else None
 
 
 def _plugins(name: str) -> list[str]:

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxrig._errors import ConfigError
-from jaxrig._hardware.allocations import number
+from jaxrig._hardware.allocations import int_variable
 
 _LOOPBACK = "127.0.0.1"
 _ORTE_ADDRESS = "OMPI_MCA_orte_hnp_uri"
-_PORTS = range(2**16 - 2**12, 2**16)  # those that JAX chooses from
+_PORTS = range(2**16 - 2**12, 2**16)  # the range that JAX chooses from
 
 
 class Launch(NamedTuple):
@@ -29,7 +29,10 @@ class Launch(NamedTuple):
     first_host: Callable[[], str]
 
     def coordinator(self) -> str:
-        port = number("JAX_COORDINATOR_PORT") or _PORTS[zlib.crc32(self.job.encode()) % len(_PORTS)]
+        port = (
+            int_variable("JAX_COORDINATOR_PORT")
+            or _PORTS[zlib.crc32(self.job.encode()) % len(_PORTS)]
+        )
         return f"{self.first_host()}:{port}"
 
 
@@ -39,12 +42,12 @@ def find() -> Launch | None:
 
 
 def _open_mpi() -> Launch | None:
-    if not (count := number("OMPI_COMM_WORLD_SIZE")):
+    if not (count := int_variable("OMPI_COMM_WORLD_SIZE")):
         return None
-    # Open MPI 4 has the first, and 5 only the second.
+    # Open MPI 4 sets the first variable, and Open MPI 5 only the second.
     job = os.environ.get(_ORTE_ADDRESS) or os.environ.get("PMIX_NAMESPACE", "")
-    is_on_one_host = number("OMPI_COMM_WORLD_LOCAL_SIZE") == count
-    ranks = number("OMPI_COMM_WORLD_RANK"), number("OMPI_COMM_WORLD_LOCAL_RANK")
+    is_on_one_host = int_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == count
+    ranks = int_variable("OMPI_COMM_WORLD_RANK"), int_variable("OMPI_COMM_WORLD_LOCAL_RANK")
     return Launch(
         "Open MPI", count, *ranks, job, lambda: _LOOPBACK if is_on_one_host else _mpi_host(job)
     )
@@ -67,11 +70,11 @@ def _mpi_host(job: str) -> str:
 
 
 def _slurm() -> Launch | None:
-    count = number("SLURM_STEP_NUM_TASKS") or number("SLURM_NTASKS")
-    hosts = os.environ.get("SLURM_STEP_NODELIST")  # the batch script itself has none
+    count = int_variable("SLURM_STEP_NUM_TASKS") or int_variable("SLURM_NTASKS")
+    hosts = os.environ.get("SLURM_STEP_NODELIST")  # unset in the batch script itself
     if not (count and hosts and "SLURM_PROCID" in os.environ):
         return None
-    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]  # of "node[03-09],gpu1"
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]  # "n[03-09],m" -> "n03"
     job = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
-    ranks = number("SLURM_PROCID"), number("SLURM_LOCALID")
+    ranks = int_variable("SLURM_PROCID"), int_variable("SLURM_LOCALID")
     return Launch("SLURM", count, *ranks, job, lambda: _LOOPBACK if first == hosts else first)

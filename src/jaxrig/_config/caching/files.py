@@ -32,7 +32,7 @@ class CacheFiles:
         except FileNotFoundError:
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)  # the least recently used go first
+            os.utime(path)  # eviction goes by the modification time
         return entry
 
     def write(self, key: str, entry: bytes) -> None:
@@ -41,7 +41,7 @@ class CacheFiles:
             return
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         chance = _TRIMS_PER_CAP * len(entry) / self._most_bytes
-        if random.SystemRandom().random() < chance:  # the user's own stream is left alone
+        if random.SystemRandom().random() < chance:  # leaves the user's global generator alone
             self._trim(_SHARE_KEPT * self._most_bytes - len(entry))
         # A child that uses JAX's own store cannot evict an entry that lacks this file.
         (self._folder / f"{key}{_TIME}").write_bytes(time.time_ns().to_bytes(8, "little"))

@@ -42,13 +42,13 @@ def _table(path: Path) -> dict[str, Any] | None:
         status = path.stat()
         if stat.S_ISFIFO(status.st_mode):  # reading would wait for a writer
             return None
-        if is_ours and _is_distrusted(path, status):
+        if is_ours and _is_unsafe(path, status):
             return None
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
         if not is_ours and b"jaxrig" not in content and len(content) <= MOST_BYTES:
             return None
-        table = _our_part(_parse(content), path)
+        table = _jaxrig_table(_parse(content), path)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
@@ -57,30 +57,30 @@ def _table(path: Path) -> dict[str, Any] | None:
             if len(content) > MOST_BYTES:
                 warn_once(f"Any settings in {path} are skipped, since {error}.")
             return None
-        if content and _is_distrusted(path, status):
+        if content and _is_unsafe(path, status):
             return None
         raise ConfigError(
             f"{path} cannot be read: {error}. It must be TOML, saved as UTF-8, with lines such as "
             'x64 = true and platform = "cpu".'
         ) from None
-    if table is None or _is_distrusted(path, status):
+    if table is None or _is_unsafe(path, status):
         return None
     if not isinstance(table, dict):
         raise ConfigError(f"{path} must hold its settings as a table, under [tool.jaxrig].")
     return table
 
 
-def _is_distrusted(path: Path, status: os.stat_result) -> bool:
+def _is_unsafe(path: Path, status: os.stat_result) -> bool:
     """Warns if it is. Whoever sets `cache_dir` or `coordinator` can run code as this user."""
     if sys.platform == "win32":
         return False
     if status.st_uid not in (os.geteuid(), 0):
-        fault, mend = "it belongs to another user", "Make a copy of your own, or use chown"
+        fault, advice = "it belongs to another user", "Make a copy of your own, or use chown"
     elif status.st_mode & stat.S_IWOTH:
-        fault, mend = "anyone can write to it", "To use it, run chmod o-w on it"
+        fault, advice = "anyone can write to it", "To use it, run chmod o-w on it"
     else:
         return False
-    warn_once(f"The settings in {path} are skipped, since {fault}. {mend}.")
+    warn_once(f"The settings in {path} are skipped, since {fault}. {advice}.")
     return True
 
 
@@ -101,7 +101,7 @@ def _depth(text: str) -> int:
     return max(itertools.chain(itertools.accumulate(steps), dots))
 
 
-def _our_part(document: dict[str, Any], path: Path) -> Any:
+def _jaxrig_table(document: dict[str, Any], path: Path) -> Any:
     is_ours = path.name == "jaxrig.toml"
     if is_ours and list(document) not in (["tool"], ["jaxrig"]):
         return document
