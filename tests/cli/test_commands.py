@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxrig._cli import setting_flags
+from jaxrig._cli import doctor, setting_flags
 from jaxrig._config import cache
 
 
@@ -121,6 +121,19 @@ def test_doctor_names_every_problem(fresh):
     assert done.returncode == 1
     assert "Problem: platform='nonesuch' (from JAXRIG_PLATFORM)" in done.stdout
     assert "Problem: The variable JAXRIG_CHECKOUT" in done.stdout
+
+
+def test_doctor_gives_the_version_that_is_imported(tmp_path, monkeypatch):
+    """An earlier folder on the path shadows a later one, and an interrupted pip leaves litter."""
+    for folder, name, version in [("b", "jax_extra", 1), ("a", "jax_extra", 2), ("a", "scipy", 99)]:
+        (info := tmp_path / folder / f"{name}-{version}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    found = doctor.versions()
+    assert (found["jax-extra"], found["scipy"]) == ("2", "99")
+    (tmp_path / "a" / "empty-1.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "a")
+    assert doctor.versions() == found
 
 
 def test_doctor_works_when_jax_is_broken(fresh):

@@ -1,4 +1,4 @@
-"""`jaxrig doctor`: what `configure` finds here, and each problem with its mend."""
+"""`jaxrig doctor`: what `configure` finds on this machine, and how to fix each problem."""
 
 import argparse
 import importlib.metadata
@@ -22,6 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def examine() -> dict[str, Any]:
+    """Configure JAX and return the report, in which errors and warnings are listed as problems."""
     report: dict[str, Any] = {"versions": versions(), "devices": [], "settings": {}}
     report |= {"kernels": [], "tuning": []}
     problems = []
@@ -60,9 +61,12 @@ def examine() -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    found = {
-        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
-    }
+    """Return the versions of the system, Python, jaxrig, its dependencies and JAX's plugins."""
+    found: dict[str, str] = {}
+    for distribution in importlib.metadata.distributions():
+        if "Name" in (metadata := distribution.metadata):  # an interrupted pip can leave none
+            # The first on the path is the one that Python imports.
+            found.setdefault(metadata["Name"].lower().replace("_", "-"), metadata["Version"])
     plugins = sorted(name for name in found if name.startswith("jax-") or name == "libtpu")
     packages = {name: found.get(name, "not installed") for name in (*_PACKAGES, *plugins)}
     system = {"system": platform.platform(), "python": platform.python_version()}

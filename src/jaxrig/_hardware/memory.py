@@ -10,7 +10,7 @@ from jaxrig._errors import MemoryLimitError
 from jaxrig._hardware import allocations, cgroups
 
 ALWAYS_FREE = 16 * 2**20
-"""Bytes that are taken to be free, since asking the system takes longer than a small job does."""
+"""The bytes assumed to be free, since asking the system takes longer than a small job does."""
 PREFIXES = ("", "k", "m", "g", "t")
 
 # Per version: the files of the limits and of the use, and the prefix of the totals in memory.stat.
@@ -27,7 +27,7 @@ def host_total() -> int:
 
 
 def host_free(root: Path = Path("/")) -> float:
-    """In bytes: the least that the system, a control group, `ulimit` or SLURM has left."""
+    """Return the free bytes: the least that the system, cgroups, `ulimit` or SLURM has left."""
     import psutil
 
     return min(
@@ -43,7 +43,7 @@ def free(device: Any) -> float:
 
 
 def require(need: float, what: str, advice: str) -> None:
-    """Raise `MemoryLimitError` unless the host has room for `what`, which is plural."""
+    """Raise `MemoryLimitError` unless `need` bytes are free. `what` is a plural noun phrase."""
     if need > ALWAYS_FREE and need > (room := host_free()):
         raise MemoryLimitError(
             f"{what} need {describe(need)}, and {describe(room)} is free. {advice}"
@@ -51,11 +51,14 @@ def require(need: float, what: str, advice: str) -> None:
 
 
 def describe(size: float) -> str:
+    """Format a number of bytes with three digits and a decimal prefix, as in "1.5 GB"."""
+    size = float(f"{size:.3g}")  # round first, or 999.9 MB would print as "1e+03 MB"
     power = min(int(math.log(max(size, 1), 1000)), len(PREFIXES) - 1)
     return f"{size / 1000**power:.3g} {PREFIXES[power].upper().replace('K', 'k')}B"
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:
+    """Yield the bytes left under the memory limit of each of this process's cgroups."""
     for version, folder in cgroups.folders("memory", root):
         limit_files, use_file, prefix = _CGROUP_FILES[version]
         texts = (cgroups.read_or_empty(folder / file).strip() for file in limit_files)
@@ -67,6 +70,7 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
 
 
 def _process_headroom() -> Iterator[int]:
+    """Yield the bytes left under each `ulimit`, and under the SLURM allocation."""
     import psutil
 
     if sys.platform != "linux":
