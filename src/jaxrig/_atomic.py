@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that a reader sees all of the old one or all of the new."""
+"""Atomic file replacement: a reader sees either the whole old file or the whole new one."""
 
 import contextlib
 import os
@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import IO
 
 DRAFTS = ".jaxrig-*.tmp"
-"""The pattern of the names of files being written, which a killed process may leave behind."""
+"""The glob pattern of the temporary files, which a killed process may leave behind."""
 
 
 @contextlib.contextmanager
 def replacing(path: Path, *, draft: Path | None = None, sync: bool = False) -> Iterator[IO[bytes]]:
-    """Yield a file that takes the place of `path` if no error is raised.
+    """Yield a temporary file, and rename it to `path` if the block raises no error.
 
-    It keeps the group and the permissions of an earlier file. With `sync`, a power cut cannot
-    damage it either. Only one writer at a time may name the same `draft`.
+    The new file keeps the old one's group and permissions. With `sync` it survives a power cut.
+    `draft` names the temporary file, and only one writer at a time may use that name.
     """
     draft = draft or path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
     earlier = path.stat() if path.exists() else None

@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector."""
+"""Pausing Python's garbage collector."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Pause the garbage collector, as an import or a compilation makes hardly any garbage."""
+    """Pause the garbage collector, for imports and compilations, which make little garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

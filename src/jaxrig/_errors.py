@@ -45,7 +45,7 @@ class JaxrigWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the innermost line outside jaxrig."""
+    """Issue a `JaxrigWarning`, attributed to the innermost frame outside jaxrig."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxrig":
         frame, level = frame.f_back, level + 1
@@ -54,11 +54,11 @@ def warn(message: str) -> None:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """For a fault of the environment, which is read again at many calls."""
+    """Warn once per message. Use this for problems in the environment, which many calls reread."""
     warn(message)
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
+    """Return " Did you mean ...?" with the closest choice, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Notices a fork of a running JAX, which would hang: XLA's threads are not copied with it."""
+"""Detection of a fork of a running JAX, which would hang because XLA's threads are not copied."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _NEVER_COMPUTE = ("load", "load_ipython_extension", "override", "require", "sett
 
 
 def _lacks_native_threads() -> bool:
+    """Return whether Linux lists only Python's threads, so XLA's were lost in a fork."""
     import threading
     from pathlib import Path
 
@@ -30,7 +31,7 @@ def _note_fork() -> None:
 
 
 def guarded(public: Any) -> Any:
-    """A public function that first refuses to run in a fork."""
+    """Wrap a public function so that it raises in a fork, unless it never computes."""
     if public.__name__ in _NEVER_COMPUTE:
         return public
 

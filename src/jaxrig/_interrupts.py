@@ -1,4 +1,4 @@
-"""Makes Ctrl-C safe at the two moments when JAX would lose track of work that goes on running.
+"""Protection against Ctrl-C at the two moments when JAX would lose track of running work.
 
 If Ctrl-C comes while JAX waits for the compiler, XLA's thread compiles on. At exit JAX destroys the
 client that the thread is using, and the process dies of SIGSEGV. If it comes while JAX dispatches
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def protect() -> None:
-    """Guard JAX's compiling and dispatching from now on. Does nothing until JAX is imported."""
+    """Install the guards around JAX's compiling and dispatching, if JAX has been imported."""
     if "jax" in sys.modules:
         _protect_once()
 
@@ -34,12 +34,12 @@ def _protect_once() -> None:
 
 
 def came_in_a_callback(error: BaseException) -> bool:
-    """Whether this is the error into which XLA turns a callback's `KeyboardInterrupt`."""
+    """Return whether `error` is XLA's wrapping of a `KeyboardInterrupt` in a host callback."""
     return type(error).__name__ == "JaxRuntimeError" and "KeyboardInterrupt" in str(error)
 
 
 def _is_main_thread() -> bool:
-    """No other thread is interrupted by a signal."""
+    """Return whether this is the main thread, the only one that a signal can interrupt."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -76,7 +76,7 @@ def _compile_in_a_thread(compile_program: Callable[[], T]) -> T:
 
 
 def _wait_at_exit(wait: Callable[[], None]) -> None:
-    """Call `wait` before JAX shuts down. Another Ctrl-C then ends the process at once."""
+    """Call `wait` at exit, before JAX shuts down. A second Ctrl-C ends the process at once."""
 
     def wait_or_die() -> None:
         try:
@@ -93,7 +93,10 @@ def _wait_at_exit(wait: Callable[[], None]) -> None:
 
 @functools.cache
 def _finish_arrays_at_exit() -> None:
-    """JAX records only the first call of a jitted function with pure callbacks."""
+    """Wait at exit for all live arrays.
+
+    JAX itself waits only for the first call of a jitted function with pure callbacks.
+    """
 
     def wait() -> None:
         import jax
@@ -106,7 +109,7 @@ def _finish_arrays_at_exit() -> None:
 
 
 def _dispatch_deferring_interrupt(dispatch: Callable[[], T]) -> T:
-    """Hold back what the handler of Ctrl-C raises until JAX has recorded the dispatch.
+    """Call `dispatch`, and defer any exception from Ctrl-C until JAX has recorded the dispatch.
 
     A callback that runs in this thread is interrupted at once, which ends its program.
     """

@@ -1,6 +1,6 @@
-"""All that jaxrig needs from JAX's private modules. Each function imports JAX when called.
+"""Every use of JAX's private modules. JAX is imported only when a function is called.
 
-A later JAX may rename any of them. A feature that only saves time is then turned off, and anything
+A later JAX may rename any private name. A feature in `_OPTIONAL` is then turned off, and anything
 else raises an error that says which JAX to install.
 """
 
@@ -51,6 +51,7 @@ _OPTIONAL = {
 
 
 def _find(path: str) -> Any:
+    """Import and return the object named by "module:attribute", relative to `jax._src`."""
     module, _, attributes = path.partition(":")
     found = importlib.import_module(f"jax._src.{module}")
     return functools.reduce(getattr, attributes.split("."), found)
@@ -58,7 +59,7 @@ def _find(path: str) -> Any:
 
 @functools.cache
 def has(feature: str) -> bool:
-    """Whether this JAX has the private names that an optional feature needs."""
+    """Return whether this JAX has the private names that an optional feature needs."""
     try:
         list(map(_find, _OPTIONAL[feature]))
     except (ImportError, AttributeError):
@@ -71,6 +72,7 @@ def missing_features() -> list[str]:
 
 
 def _required(path: str) -> Any:
+    """Return `_find(path)`, or raise a `ConfigError` that says which JAX to install."""
     import jax
 
     from jaxrig._errors import ConfigError
@@ -85,19 +87,19 @@ def _required(path: str) -> Any:
 
 
 def is_running() -> bool:
-    """Whether a backend is up. Imports nothing and takes no lock, so it is safe after a fork."""
+    """Return whether a JAX backend has started. Safe after a fork: no import and no lock."""
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
 def is_transforming() -> bool:
-    """Whether the caller is under `jit`, `grad`, `vmap` or another transformation."""
+    """Return whether the caller is under `jit`, `grad`, `vmap` or another transformation."""
     now, outermost = _trace_states()
     return bool(now() != outermost)
 
 
 @functools.cache
 def _trace_states() -> tuple[Callable[[], Any], Any]:
-    """A function that gives the present state, and the state outside any transformation."""
+    """Return a getter of JAX's current trace state, and the state outside any transformation."""
     import jax.extend
 
     with jax.core.eval_context():
@@ -105,7 +107,7 @@ def _trace_states() -> tuple[Callable[[], Any], Any]:
 
 
 def trace_context() -> Hashable:
-    """Every setting of JAX's that can change how a function is traced."""
+    """Return a hashable snapshot of every JAX setting that can change how a function is traced."""
     if has(_TRACE_CONTEXT):
         return sys.modules["jax._src.config"].trace_context()  # type: ignore[no-any-return]
     import jax
@@ -114,14 +116,14 @@ def trace_context() -> Hashable:
 
 
 def option(name: str) -> Any:
-    """An option's value in this thread. (`jax.config` hides its options from type checkers.)"""
+    """Return a JAX option's value in this thread. `jax.config` hides options from type checkers."""
     import jax
 
     return getattr(jax.config, name)
 
 
 def global_option(name: str) -> Any:
-    """An option's value outside any `with` block; `None` if this JAX lacks it."""
+    """Return a JAX option's value outside any `with` block, or `None` if this JAX lacks it."""
     import jax
 
     if not has(_GLOBAL_OPTIONS):
@@ -134,21 +136,21 @@ def global_option(name: str) -> Any:
 
 
 def swap_global(user_context: Any, value: Any) -> Any:
-    """Set a `jax.make_user_context` for all threads, and return its value before."""
+    """Set a `jax.make_user_context` for all threads, and return its previous value."""
     holder = user_context if hasattr(user_context, "set_global") else user_context._obj  # JAX 0.10
     before = holder.get_global()
     holder.set_global(value)
     return before
 
 
-def uncommitted(array: Any, aval: Any, here: Any, device: Any) -> Any:
-    """`jax.device_put` to the default `device`, whose sharding is `here`, at a sixth of the cost.
+def uncommitted(array: Any, aval: Any, sharding: Any, device: Any) -> Any:
+    """Put an array on the default `device`, uncommitted, at a sixth of `jax.device_put`'s cost.
 
-    The array is NumPy's, or lies on that device already and is then not copied.
+    `sharding` is that device's. The array is NumPy's, or is on the device already and not copied.
     """
     if has(_PLACING):
         pxla = sys.modules["jax._src.interpreters.pxla"]
-        return pxla.batched_device_put(aval, here, [array], [device], committed=False)
+        return pxla.batched_device_put(aval, sharding, [array], [device], committed=False)
     import jax
     import numpy as np
 
@@ -156,7 +158,7 @@ def uncommitted(array: Any, aval: Any, here: Any, device: Any) -> Any:
 
 
 def definition(primitive: Any) -> Callable[..., Any] | None:
-    """The JAX function of its operands and parameters that a primitive is lowered as, if any."""
+    """Return the JAX function `f(*operands, **params)` that a primitive is lowered as, if any."""
     import inspect
 
     lowerings = _find("interpreters.mlir:_lowerings") if has(_DEFINITIONS) else {}
@@ -173,12 +175,12 @@ def definition(primitive: Any) -> Callable[..., Any] | None:
 
 
 def dimension_at(dimension: Any, **values: Any) -> Any:
-    """The value of a symbolic dimension, given those of its variables, which may be traced."""
+    """Evaluate a symbolic dimension at the given values of its variables, which may be traced."""
     return dimension._evaluate(values)
 
 
 def registered_platforms() -> list[str]:
-    """Load the installed plugins and name every platform, best first. Starts none."""
+    """Load the installed plugins and return every platform's name, best first. Start none."""
     _required("xla_bridge:_discover_and_register_pjrt_plugins")()
     factories = _required("xla_bridge:_backend_factories")
     return sorted(factories, key=lambda name: -factories[name].priority)
@@ -193,34 +195,35 @@ def has_tpu_library() -> bool:
 
 
 def snapshot_backends(restore_options: Callable[[], None]) -> Callable[[], None]:
-    """Return a function that brings back the backends that are up now, or their absence.
+    """Return a function that restores the backends that are running now, or stops all if none is.
 
-    It calls `restore_options` while none is up, since JAX refuses some options at other times.
+    That function calls `restore_options` after it has stopped any new backends, since JAX rejects
+    changes to some options while a backend runs.
     """
     import jax.extend
 
     xla_bridge: Any = sys.modules["jax._src.xla_bridge"] if has(_ROLLBACK) else None
-    kept = xla_bridge and (dict(xla_bridge._backends), xla_bridge._default_backend)
+    saved = xla_bridge and (dict(xla_bridge._backends), xla_bridge._default_backend)
 
     def restore() -> None:
-        if not kept or xla_bridge._backends != kept[0]:
+        if not saved or xla_bridge._backends != saved[0]:
             jax.extend.backend.clear_backends()
         restore_options()
-        if kept:
-            xla_bridge._backends, xla_bridge._default_backend = kept
+        if saved:
+            xla_bridge._backends, xla_bridge._default_backend = saved
 
     return restore
 
 
 def with_verification(store: Any) -> Any:
-    """A compile cache's store, which checks its entries if JAX has been told to."""
+    """Wrap a compile cache's store in JAX's check of its entries, if the user turned that on."""
     is_asked = global_option("jax_compilation_cache_check_contents")
     return _required("compilation_cache:VerificationCache")(store) if is_asked else store
 
 
 @functools.cache
 def load_cached_programs_quietly() -> None:
-    """Keep XLA's log silent while it loads one. A real fault is raised, and JAX warns of it."""
+    """Silence XLA's log while it loads a cached program. JAX still warns of real failures."""
     import os
 
     from jaxlib import utils
@@ -255,7 +258,7 @@ def _cache_store() -> Any:
 
 
 def read_cache_entry(key: str) -> bytes | None:
-    """From the compile cache that JAX uses now, if there is one."""
+    """Return an entry of JAX's current compile cache, or `None` if there is no entry or cache."""
     entry = None if (store := _cache_store()) is None else store.get(key)
     return None if entry is None else bytes(_find("compilation_cache:decompress_executable")(entry))
 
@@ -266,7 +269,7 @@ def write_cache_entry(key: str, entry: bytes) -> None:
 
 
 def use_compile_cache(store: Any | None) -> None:
-    """Have JAX use `store`, or for `None` whatever its configuration names."""
+    """Make `store` JAX's compile cache. With `None`, JAX opens the cache that its options name."""
     if not has(COMPILE_CACHE):
         return
     from jax._src import compilation_cache
@@ -278,12 +281,12 @@ def use_compile_cache(store: Any | None) -> None:
 
 
 def snapshot_compile_cache() -> Callable[[], None]:
-    """Return a function that brings back the store that JAX uses now."""
+    """Return a function that restores the compile cache that JAX uses now."""
     return functools.partial(use_compile_cache, _cache_store())
 
 
 def around_compiling(run: Callable[[Callable[[], Any]], Any]) -> None:
-    """Have JAX pass each compilation to `run`, as a function of no arguments."""
+    """Patch JAX to pass each compilation to `run`, as a function of no arguments."""
     if not has(_SAFE_COMPILING):
         return
     from jax._src import compiler
@@ -297,7 +300,7 @@ def around_compiling(run: Callable[[Callable[[], Any]], Any]) -> None:
 
 
 def around_dispatching_callbacks(run: Callable[[Callable[[], Any]], Any]) -> None:
-    """Have JAX pass each dispatch of a program with host callbacks to `run`, likewise."""
+    """Patch JAX to pass each dispatch of a program with host callbacks to `run`, as a function."""
     if not has(_SAFE_DISPATCH):
         return
     from jax._src.interpreters import pxla
@@ -314,7 +317,7 @@ def around_dispatching_callbacks(run: Callable[[Callable[[], Any]], Any]) -> Non
 
 
 def default_mesh_of_programs(prefer: Callable[[Any], Any]) -> None:
-    """Have JAX try each program on the mesh that `prefer` gives for its jaxpr, if it gives one."""
+    """Patch JAX to try lowering a program that has no mesh on `prefer(jaxpr)`, unless `None`."""
     if not has(_DEFAULT_MESH):
         return
     from jax._src.interpreters import pxla
@@ -334,17 +337,20 @@ def default_mesh_of_programs(prefer: Callable[[Any], Any]) -> None:
 
 
 def mesh_axes_under_vmap() -> set[Hashable] | None:
-    """The mesh's axes along which the enclosing `vmap`s lie, or `None` if that is unknown."""
+    """Return the mesh axes that the enclosing `vmap`s map over, or `None` if that is unknown."""
     return set().union(*map(_find, _OPTIONAL[_VMAP_AXES])) if has(_VMAP_AXES) else None
 
 
 def expand_when_lowered(primitive: Any) -> None:
-    """Leave "high" operations in a primitive's jaxpr, such as `searchsorted`, to `lower_fun`."""
+    """Stop JAX from expanding a primitive whose jaxpr holds "high" operations before lowering.
+
+    The primitive's own `lower_fun` rule expands those operations, such as `searchsorted`.
+    """
     primitive.is_high = lambda *avals, **params: False
 
 
 def checkify_as(primitive: Any, equivalent: Callable[..., Any]) -> None:
-    """Have `checkify` check `equivalent(*operands, **params)` in the place of a primitive."""
+    """Make `checkify` check `equivalent(*operands, **params)` in place of a primitive."""
     import inspect
 
     import jax
@@ -367,20 +373,23 @@ def checkify_as(primitive: Any, equivalent: Callable[..., Any]) -> None:
 
 
 def is_in_callback(frame: FrameType | None) -> bool:
-    """Whether a frame belongs to a host callback, or to something that one has called."""
+    """Return whether a frame belongs to a host callback, or to a function that one has called."""
     while frame and frame.f_globals.get("__name__") != "jax._src.callback":
         frame = frame.f_back
     return frame is not None
 
 
 def coordinator_store() -> Any:
-    """The client of `jax.distributed`, which has the coordinator's key-value store."""
+    """Return the client of `jax.distributed`, which reaches the coordinator's key-value store."""
     return _required("distributed:global_state.client")
 
 
 @contextlib.contextmanager
 def clients_wait_at_shutdown(seconds: int) -> Iterator[None]:
-    """JAX gives its own timeout to the coordinator alone, and a client gives up after 300 s."""
+    """Give the distributed clients made in this block a shutdown timeout.
+
+    JAX passes its own timeout only to the coordinator, so a client would give up after 300 s.
+    """
     module, make = _required("lib:_jax"), _required("lib:_jax.get_distributed_runtime_client")
     module.get_distributed_runtime_client = functools.partial(make, shutdown_timeout=seconds)
     try:
@@ -390,6 +399,7 @@ def clients_wait_at_shutdown(seconds: int) -> Iterator[None]:
 
 
 def before_backends_start(prepare: Callable[[], None]) -> None:
+    """Patch JAX to call `prepare` before it starts each backend."""
     from jax._src import xla_bridge
 
     start = _required("xla_bridge:_init_backend")
@@ -402,7 +412,7 @@ def before_backends_start(prepare: Callable[[], None]) -> None:
 
 
 def bind_cpu_collectives(host: str) -> None:
-    """Have Gloo listen on this address, instead of the one that the machine's name resolves to."""
+    """Make Gloo listen on `host`, instead of the address that the machine's name resolves to."""
     import jax.extend
 
     make_collectives = _required("lib:_jax.make_gloo_tcp_collectives")

@@ -1,9 +1,12 @@
 """The other processes of a cluster, and the barrier at which they wait for each other.
 
 The barrier carries small messages through the key-value store of JAX's coordinator. Unlike a
-collective it waits as long as it takes, and can be interrupted or refused. So one comes before each
-collective, and a process that fails says so in place of its message. Messages are JSON: the
-coordinator's port is unauthenticated, so nothing from it is unpickled.
+collective, it has no time limit, can be interrupted, and can carry an error. So a barrier comes
+before each collective.
+
+Barriers are numbered in rounds, and each round ends with one *verdict* that all processes read:
+process 0's decision, a process's failure, or a process's departure. Messages are JSON, never
+pickles, because the coordinator's port is unauthenticated.
 """
 
 import contextlib
@@ -18,7 +21,7 @@ from jaxrig import _jax_internals
 from jaxrig._errors import ClusterError, ConfigError
 
 LAUNCHER_VARIABLE = "_JAXRIG_LAUNCHER"
-"""Set by `jaxrig run --processes`: "terminal" if its own output goes to one."""
+"""Set by `jaxrig run --processes`: "terminal" if the launcher writes to one, or else "file"."""
 
 _POLL_SECONDS = 1
 
@@ -39,7 +42,7 @@ def check_system(processes: int) -> None:
 
 
 def barrier(message: Any = None, decide: Callable[[list[Any]], Any] = lambda messages: None) -> Any:
-    """Wait for all. Process 0 gives their messages to `decide`, and all get what that returns."""
+    """Wait for all processes, and return `decide(messages)`, which process 0 computes for all."""
     if _departure:
         raise ClusterError(_departure)
     store = _jax_internals.coordinator_store()
@@ -53,7 +56,7 @@ def barrier(message: Any = None, decide: Callable[[list[Any]], Any] = lambda mes
 
 
 def check() -> None:
-    """During long work: raise if another process has already failed."""
+    """Raise if another process has failed. This polls at most once a second, so call it freely."""
     global _polled
     if time.monotonic() - _polled > _POLL_SECONDS:
         _polled = time.monotonic()
@@ -62,7 +65,7 @@ def check() -> None:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """A stretch of a call that all processes make. An exception in it reaches the others."""
+    """Enclose a call that every process makes, so that an exception in one is raised in all."""
     global _round
     if not _call_lock.acquire(blocking=False):
         raise ClusterError(
@@ -83,7 +86,7 @@ def together() -> Iterator[None]:
 
 
 def leave(reason: str) -> None:
-    """Tell whoever waits at the next barrier that this process will never come."""
+    """Tell the processes that wait at the next barrier that this one will never arrive."""
     _publish({"departure": f"Process {rank} {reason}"})
 
 
@@ -97,6 +100,7 @@ def _publish(verdict: dict[str, Any]) -> None:
 
 
 def _wait_for(name: int | str) -> Any:
+    """Wait for a process's message or for the verdict, and raise if a process fails meanwhile."""
     store = _jax_internals.coordinator_store()
     while True:
         with _ignoring_status("DEADLINE_EXCEEDED"):
@@ -106,7 +110,7 @@ def _wait_for(name: int | str) -> Any:
 
 
 def _check_verdict() -> None:
-    """Before all have come, only a failure can have been published."""
+    """Raise if this round has a verdict already, which can only be a failure or a departure."""
     with _ignoring_status("NOT_FOUND"):
         _end_round(
             json.loads(_jax_internals.coordinator_store().key_value_try_get(_key("verdict")))
@@ -114,6 +118,7 @@ def _check_verdict() -> None:
 
 
 def _end_round(verdict: dict[str, Any]) -> Any:
+    """Return the verdict's decision, or raise the failure or departure that it reports."""
     global _round, _departure
     if "departure" in verdict:
         _departure = (
@@ -130,7 +135,7 @@ def _end_round(verdict: dict[str, Any]) -> Any:
 
 
 def _rebuild_error(failed: int, module: str, name: str, text: str) -> BaseException:
-    """Of the same class if it can be, so that the same `except` clause runs in every process."""
+    """Rebuild a peer's exception, in its own class if possible so that the same `except` runs."""
     kind = getattr(sys.modules.get(module), name, None)
     if isinstance(kind, type) and issubclass(kind, Exception | KeyboardInterrupt):
         with contextlib.suppress(TypeError):

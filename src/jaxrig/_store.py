@@ -1,4 +1,4 @@
-"""Small JSON records on disk, which any number of processes may share."""
+"""Small JSON records on disk, such as tuning results, which any number of processes may share."""
 
 import contextlib
 import dataclasses
@@ -13,20 +13,22 @@ from jaxrig import _atomic
 
 FORMAT = 1
 FOLDER = "tuning"
-"""Within a machine's folder of the cache."""
+"""The records' subfolder within a machine's cache folder."""
 
 
 class StoredRecord:
+    """The record for one key. Use it only inside `Store.record`, which holds its lock."""
+
     def __init__(self, key: dict[str, Any], path: Path | None) -> None:
         self._key, self._path = key, path
 
     def read(self) -> Any:
-        """The value; `None` if there is none, or it is damaged."""
+        """Return the stored value, or `None` if it is missing or damaged."""
         document = self._path and _load(self._path)
         return document["value"] if document and document["key"] == self._key else None
 
     def write(self, value: Any) -> None:
-        """A record only saves work, so a failure to write it is logged and no more."""
+        """Store a value. A record only saves work, so a failure is logged and not raised."""
         if self._path is not None:
             text = json.dumps({"format": FORMAT, "key": self._key, "value": value})
             try:
@@ -39,11 +41,11 @@ class StoredRecord:
 @dataclasses.dataclass(frozen=True)
 class Store:
     folder: Path | None
-    """With `None`, nothing is kept."""
+    """The folder of the records, or `None` to store nothing."""
 
     @contextlib.contextmanager
     def record(self, key: dict[str, Any]) -> Iterator[StoredRecord]:
-        """Hold a record's lock, so that others wait for its value and do not compute it too."""
+        """Lock and yield a record, so that other processes wait for its value."""
         import filelock
 
         text, path = json.dumps([FORMAT, key], sort_keys=True), None
@@ -59,7 +61,7 @@ class Store:
             yield StoredRecord(json.loads(text)[1], path)
 
     def items(self) -> list[tuple[dict[str, Any], Any]]:
-        """The key and value of every sound record."""
+        """Return the key and the value of every undamaged record."""
         paths = sorted(self.folder.glob("*.json")) if self.folder else []
         return [(d["key"], d["value"]) for d in map(_load, paths) if d]
 

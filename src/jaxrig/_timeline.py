@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from jaxrig import _figures, _tables
+from jaxrig import _tables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +26,7 @@ class Event(NamedTuple):
     worker: str
     kind: Kind
     start: float
-    """In seconds since the timeline began, as is `end`."""
+    """The start in seconds since the timeline began. `end` is on the same clock."""
     end: float
     items: range | None
 
@@ -86,7 +86,7 @@ class Timeline:
         """
         workers = self._workers()
         if ax is None:
-            ax = _figures.subplots(figsize=(9, 1.3 + 0.35 * len(workers)))
+            ax = _tables.subplots(figsize=(9, 1.3 + 0.35 * len(workers)))
         for row, worker in enumerate(workers):
             for kind, colour in _COLOURS.items():
                 bars = [(e.start, e.end - e.start) for e in self._select(worker, kind)]
@@ -150,6 +150,7 @@ def timeline(*, tiles: bool = False) -> Iterator[Timeline]:
 
 @functools.cache
 def _jit_key() -> Any:
+    """Return a context that is part of `jit`'s cache key, so that `tiles=True` traces again."""
     import jax
 
     return jax.make_user_context()
@@ -160,7 +161,7 @@ def is_recording() -> bool:
 
 
 def record(worker: str, kind: Kind, start: float, end: float, items: range | None = None) -> None:
-    """Times are those of `time.perf_counter`."""
+    """Add an event to every open timeline. `start` and `end` come from `time.perf_counter`."""
     for recording in _open.get():
         origin = recording._origin
         recording.events.append(Event(worker, kind, start - origin, end - origin, items))
@@ -171,9 +172,9 @@ def wants_tiles() -> bool:
 
 
 def record_tiles(kernel: str, stamps: Sequence[Sequence[int]]) -> None:
-    """Each program's start and end in nanoseconds, and the unit of the GPU that ran it.
+    """Add an event for each program of a Triton kernel, from its (start, end, GPU unit) stamps.
 
-    The GPU's clock is not the host's, so the last program is taken to have ended just now.
+    The stamps are nanoseconds on the GPU's clock, so the last program is taken to have just ended.
     """
     now, last = time.perf_counter(), max(end for _, end, _ in stamps)
     for recording in list(_open_for_tiles):

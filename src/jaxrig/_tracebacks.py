@@ -1,4 +1,4 @@
-"""Tells the user's frames from those of libraries, and keeps jaxrig's own out of tracebacks."""
+"""Telling the user's frames from those of libraries, and hiding jaxrig's own in tracebacks."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ _USAGE_ERRORS = (JaxrigError, TypeError, ValueError)
 
 @functools.cache
 def is_frameworks(file: str) -> bool:
-    """Whether it belongs to Python itself, to JAX, or to a library that is built on JAX."""
+    """Return whether a source file belongs to Python, to JAX, or to a library built on JAX."""
     path = Path(file)
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and not any(
         part.endswith("-packages") for part in path.parts
@@ -60,6 +60,7 @@ def hide_frames(fn: Callable[P, T]) -> Callable[P, T]:
 
 
 def _shorten(error: BaseException | None, seen: set[int]) -> None:
+    """Filter the tracebacks of an error and of the errors chained to it, in place."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
@@ -75,7 +76,11 @@ def _shorten(error: BaseException | None, seen: set[int]) -> None:
 
 
 def _entries_to_show(error: BaseException, entries: list[TracebackType]) -> list[TracebackType]:
-    """An error that neither the user's code nor a check raised may be jaxrig's, and stays whole."""
+    """Return the traceback entries that help the user.
+
+    An error raised by neither the user's code nor an argument check may be a bug in jaxrig, so it
+    keeps every entry.
+    """
     if isinstance(error, KeyboardInterrupt):
         return [x for x in entries if is_users(_file(x))]
     if from_users := list(itertools.dropwhile(lambda x: not is_users(_file(x)), entries)):

@@ -1,4 +1,8 @@
-"""The `jaxrig` command. Each subcommand imports what it needs, so `doctor` survives a bad JAX."""
+"""The `jaxrig` command, with a module for each subcommand.
+
+JAX is imported only by the subcommands that need it, so that `doctor` works when JAX is broken.
+`setting_flags` parses settings for `run` and for the IPython magic.
+"""
 
 import argparse
 import contextlib
@@ -26,7 +30,7 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _count(text: str) -> int:
-    """As in 1000000, 1_000_000, 1,000,000 or 1e6."""
+    """Parse a positive count, such as 1000000, 1_000_000, 1,000,000 or 1e6."""
     with contextlib.suppress(ValueError):
         if (number := float(re.sub(r",(?=\d{3}\b)", "", text))).is_integer() and number >= 1:
             return int(number)

@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check_writable(path: Path) -> None:
-    """Before the minutes of work."""
+    """Check that the report can be written, before the benchmark spends minutes on it."""
     with _writing(path):
         existed = os.path.lexists(path)
         path.open("a").close()
@@ -71,6 +71,7 @@ def _check_memory(rows: int, columns: int) -> None:
 
 
 def measure(rows: int, columns: int) -> dict[str, Any]:
+    """Time every kernel in every mode, and return the report."""
     X = jax.random.normal(jax.random.key(0), (rows, columns))
     copy = jax.jit(jnp.negative)  # XLA may skip a true copy
     bandwidth = 2 * X.nbytes / seconds_per_call(lambda: copy(X))
@@ -103,7 +104,7 @@ def _cases(X: jax.Array) -> Iterator[_Case]:
 
 
 def _time(case: _Case, bandwidth: float) -> dict[str, Any]:
-    """The bytes are the least that must move: each input read once, and each result written."""
+    """Time a kernel in each mode. Its bandwidth counts each input and each output once."""
     function, seconds, refusal = jax.jit(case.function), dict.fromkeys(_MODES), None
     for mode in _MODES:
         try:

@@ -40,5 +40,6 @@ def _count_tunings(folder: Path) -> int:
 
 
 def _contents(folder: Path) -> tuple[int, str]:
+    """Return the number of compiled programs in a folder, and their size as text."""
     sizes = [entry.stat().st_size for entry in folder.glob("*-cache")]
     return len(sizes), f"{sum(sizes) / 1e6:.1f} MB"

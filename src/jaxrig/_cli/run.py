@@ -1,4 +1,4 @@
-"""`jaxrig run`: configure and become the script's process, or start a local cluster of them."""
+"""`jaxrig run`: configure and `exec` a script, or start a local cluster of processes to run it."""
 
 import argparse
 import contextlib
@@ -59,7 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _python_arguments(arguments: argparse.Namespace) -> list[str]:
-    """`["-m", module, *args]` or `["--", script, *args]`, for `python` or for this command."""
+    """Return `["-m", module, *args]` or `["--", script, *args]`, for `python` or for `run`."""
     script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not script:
         raise JaxrigError("name the script: jaxrig run [settings] (script.py | -m module) [args]")
@@ -71,7 +71,7 @@ def _python_arguments(arguments: argparse.Namespace) -> list[str]:
 
 
 def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
-    """In this process, since membership of a cluster would not survive an exec."""
+    """Join a cluster and run the script in this process, since an `exec` would drop out."""
     if _peers.LAUNCHER_VARIABLE in os.environ:
         _end_with_launcher()
     from jaxrig._config import api
@@ -99,6 +99,7 @@ def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
 
 
 def _launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
+    """Run the script in `count` local processes as a cluster, and return the exit code."""
     with socket.create_server((_LOOPBACK, 0)) as server:
         port = server.getsockname()[1]
     flags = [*flags, f"--coordinator={_LOOPBACK}:{port}", f"--num-processes={count}"]
@@ -125,7 +126,7 @@ def _launch(count: int, cores: int, flags: list[str], script: list[str]) -> int:
 
 
 def _end_with_launcher() -> None:
-    """In a launched process. The launcher holds its standard input, which closes if that dies."""
+    """Kill this process's group when the launcher dies, which closes the pipe on standard input."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -156,6 +157,8 @@ _output_lock = threading.Lock()
 
 
 def _relay(source: IO[bytes] | None, descriptor: int, rank: int) -> threading.Thread:
+    """Start a thread that copies a process's output to `descriptor`, with its rank on each line."""
+
     def copy(source: Any) -> None:
         # Latin-1 passes every byte through; a progress bar's lines end in a carriage return.
         with open(descriptor, "w", encoding="latin-1", newline="", closefd=False) as sink:
@@ -170,6 +173,7 @@ def _relay(source: IO[bytes] | None, descriptor: int, rank: int) -> threading.Th
 
 
 def _supervise(processes: list[Process]) -> int:
+    """Wait until all processes end or one fails, and return the run's exit code."""
     while not (_have_ended(processes) or any(process.poll() for process in processes)):
         time.sleep(_POLL_SECONDS)
     _wait(lambda: _have_ended(processes), _GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""Settings as words on a line: the flags of `jaxrig run`, and the `%jaxrig` magic."""
+"""Parsing settings from a command line: the flags of `jaxrig run`, and the `%jaxrig` magic."""
 
 import argparse
 import shlex

@@ -110,7 +110,7 @@ def configure(*, restart: Restart = "auto", **settings: Unpack[Keywords]) -> Set
 
 
 def configure_for_script(settings: Mapping[str, Any]) -> None:
-    """As `configure`, but leave JAX for the script to start, and let its own settings win."""
+    """Apply all settings for `jaxrig run`, without starting JAX. The script can override them."""
     given = choose_all(settings, "inherited", Rank.INHERITED)
     with _changing() as change:
         record.given.update(given)
@@ -126,7 +126,7 @@ def configure_one(name: str, value: Any, source: str) -> None:
 
 
 def suggest_one(name: str, value: Any, source: str) -> None:
-    """The same for a library that is being imported. It gives way to the user."""
+    """Set one setting for a library that is being imported, unless the user has chosen a value."""
     preference = choose_all({name: value}, source, Rank.PREFERRED)
     applied = record.applied.get(name)
     if applied and applied.rank > Rank.PREFERRED:
@@ -219,6 +219,7 @@ def prefer(**settings: Unpack[Keywords]) -> None:
 
 
 def _is_too_late(name: str, preference: Any) -> bool:
+    """Return whether a preference can no longer be met, and so must be dropped."""
     if name == "x64" and not preference:  # float64 results may already be relied on
         return name in record.applied and bool(record.applied[name].value)
     if name == "platform" and not _jax_internals.is_running():
@@ -275,6 +276,7 @@ def _is_met(name: str, need: Any, found: Any) -> bool:
 
 @contextlib.contextmanager
 def _changing(restart: Restart = "auto", starts_jax: bool = False) -> Iterator[Change]:
+    """Open a transaction, and yield the `Change` that the settings' hooks receive."""
     _fork.refuse_if_forked()
     flags.note_flags_read()
     with transaction() as undo:

@@ -1,4 +1,4 @@
-"""Putting settings into effect, and reading them back from JAX to see that it took them."""
+"""Putting settings into effect, and reading them back from JAX to check that they took effect."""
 
 import collections
 import logging
@@ -53,7 +53,7 @@ def apply(names: Collection[str], change: Change) -> None:
 
 
 def values() -> dict[str, Any]:
-    """Of all settings. It starts no backend."""
+    """Return the value in effect of every setting, without starting a backend."""
     return {name: _read(name) for name in DECLARATIONS}
 
 
@@ -63,6 +63,7 @@ def settings() -> Settings:
 
 
 def _apply_one(name: str, choice: Choice, change: Change) -> Choice:
+    """Put one choice into effect, and return it with the value that was actually used."""
     setting = DECLARATIONS[name]
     if setting.is_in_jit_key:
         key = state.jit_keys()[name]
@@ -83,6 +84,7 @@ def _read(name: str) -> Any:
 
 
 def matmul_precision() -> str:
+    """Read the `matmul_precision` setting, which JAX reports as `None` while it is unset."""
     return _jax_internals.option("jax_default_matmul_precision") or "default"
 
 
@@ -99,6 +101,7 @@ def _verify(choices: Choices) -> None:
 
 
 def _source(name: str, value: Any) -> str:
+    """Describe where a setting's value in effect came from."""
     if name in state.overrides() and value == state.overrides()[name]:
         return "override"
     choice = state.unscoped(name)
@@ -111,6 +114,7 @@ def _source(name: str, value: Any) -> str:
 
 
 def _float32_warning() -> str | None:
+    """Return a warning that lists the live 32-bit arrays, or `None` if there are none."""
     narrow = (np.float32, np.complex64)
     shapes = collections.Counter(x.shape for x in jax.live_arrays() if x.dtype in narrow)
     if not shapes:

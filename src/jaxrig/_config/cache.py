@@ -1,6 +1,6 @@
-"""JAX's persistent compile cache: capped, and never a reason for a run to fail.
+"""The folders of the persistent compile cache, and jaxrig's own entries in it.
 
-Each jaxlib and processor model has a folder of its own under one root.
+Each pair of a jaxlib version and a processor model has its own folder under one root.
 """
 
 import functools
@@ -19,6 +19,7 @@ _NAME = re.compile(r"jaxlib-.+-[0-9a-f]{12}")
 
 
 def root_for(setting: str) -> str:
+    """Return the cache's root for a value of `cache_dir`, where "auto" is the user's cache."""
     if setting != "auto":
         return setting
     import platformdirs
@@ -38,7 +39,7 @@ def folder_name() -> str:
 
 
 def folders_under(root: str) -> list[Path]:
-    """Only jaxrig's folders: the root may hold the user's own files too."""
+    """Return the folders that jaxrig made under a root, which may hold the user's files too."""
     return sorted(path for path in Path(root).glob("jaxlib-*") if _NAME.fullmatch(path.name))
 
 
@@ -58,11 +59,12 @@ def prepare_folder(root: str) -> Path:
 
 
 def read_entry(key: Sequence[str]) -> bytes | None:
-    """What `write_entry` kept beside JAX's programs, under the same cap."""
+    """Return the bytes that `write_entry` stored under `key`, or `None`."""
     return _jax_internals.read_cache_entry(_entry_name(key))
 
 
 def write_entry(key: Sequence[str], entry: bytes) -> None:
+    """Store bytes beside JAX's programs, under the same size cap. `key[0]` names their kind."""
     _jax_internals.write_cache_entry(_entry_name(key), entry)
 
 

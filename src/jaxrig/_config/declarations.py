@@ -27,31 +27,36 @@ _resolve = functools.cache(pkgutil.resolve_name)  # each fit reads every setting
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
+    """The definition of one setting.
+
+    `variables`, `read` and `apply` name optional hooks as "module:function", within this package.
+    """
+
     name: str
     default: Any
     parser: values.Parser
     timing: Timing
-    """Whether it is fixed when JAX starts, can change later, or can also be given to `override`."""
+    """When the setting can change: before JAX starts, at any time, or also within `override`."""
     help: str
     option: str | None = None
-    """JAX's own name for it. In capitals, that is JAX's variable."""
+    """The name of the matching JAX option. In capitals, it is also JAX's variable."""
     scope: str | None = None
     """The name of JAX's context manager for that option."""
     is_in_jit_key: bool = False
-    """Whether jaxrig reads it while tracing, so that a change must reach jitted functions."""
+    """Whether jaxrig reads the setting while tracing, so that a change must retrace `jit`."""
     accepts: str | None = None
-    """The type of its keyword argument, if that is not the type of its field."""
+    """The type of the keyword argument, if it differs from the type of the field."""
     variables: str | None = None
-    """Yields (variable, value) for other programs' variables. By default there is the option's."""
+    """A hook that yields other programs' (variable, value) pairs. The default is the option's."""
     variable_parser: values.Parser | None = None
-    """For those variables, if they allow more than `parser` does."""
+    """The parser for other programs' variables, if they allow more than `parser` does."""
     read: str | None = None
-    """Returns the value in effect. By default that is the option's, or else the one chosen."""
+    """A hook that returns the value in effect. The default reads `option`, or else the choice."""
     apply: str | None = None
-    """From a `Choice` and a `Change` to the choice as it was met. By default, sets the option."""
+    """A hook that applies a `Choice` and returns the one used. The default sets `option`."""
 
     def hook(self, role: Literal["variables", "read", "apply"]) -> Callable[..., Any] | None:
-        """They are named as "module:function", and loaded at first use, since most import JAX."""
+        """Return a hook, or `None`. Hooks are imported at first use, since most import JAX."""
         name = getattr(self, role)
         return _resolve(f"{__package__}.{name}") if name else None
 
@@ -73,7 +78,7 @@ class Declaration:
 
 
 def _setting(*declaration: Any, **more: Any) -> Any:
-    """A field, from the arguments of `Declaration` after its name."""
+    """Return a field of `Settings`, from the arguments of `Declaration` that follow `name`."""
     return dataclasses.field(metadata={"declaration": declaration, "more": more})
 
 
@@ -316,6 +321,7 @@ DECLARATIONS = {
 
 
 def declaration(key: str, source: str = "argument") -> Declaration:
+    """Look a setting up by any spelling of its name, or raise an error that suggests one."""
     name = key.strip().lower().replace("-", "_")
     if name not in DECLARATIONS:
         by_option = {d.option: d.name for d in DECLARATIONS.values()}
@@ -328,7 +334,7 @@ def declaration(key: str, source: str = "argument") -> Declaration:
 
 
 class Rank(enum.IntEnum):
-    """Of two choices, the higher wins."""
+    """The precedence of a setting's sources. The higher rank wins."""
 
     DEFAULT = enum.auto()
     PREFERRED = enum.auto()
@@ -341,6 +347,8 @@ class Rank(enum.IntEnum):
 
 
 class Choice(NamedTuple):
+    """A value for a setting, with a description of its source and that source's precedence."""
+
     value: Any
     source: str
     rank: Rank
@@ -350,7 +358,7 @@ Choices = dict[str, Choice]
 
 
 def choose(setting: Declaration, raw: Any, source: str, rank: Rank, base: Path = Path()) -> Choice:
-    """Parse a value. A relative path is taken from `base`."""
+    """Parse a raw value into a `Choice`. A relative folder is resolved against `base`."""
     value = setting.parse(raw, source)
     is_folder = setting.parser in (values.folder, values.cache_folder)
     if is_folder and value not in (None, "auto", "off") and not values.is_url(value):
@@ -370,11 +378,11 @@ def choose_all(given: Mapping[str, Any], source: str, rank: Rank, base: Path = P
 
 @dataclasses.dataclass
 class Change:
-    """One call that puts settings into effect."""
+    """The context of one call that puts settings into effect."""
 
     undo: contextlib.ExitStack
-    """Takes the steps that restore what was there, should the call fail."""
+    """The rollback steps, which run if the call fails."""
     restart: bool | Literal["auto"] = "auto"
     starts_jax: bool = False
     cache_folder: Path | None = None
-    """This machine's, once `cache_dir` has been applied."""
+    """This machine's cache folder, once `cache_dir` has been applied."""

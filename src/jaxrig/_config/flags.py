@@ -1,4 +1,4 @@
-"""`XLA_FLAGS`: the user's own, merged with the `xla_flags` setting, and tried before use."""
+"""`XLA_FLAGS`: the user's flags, merged with the `xla_flags` setting and validated before use."""
 
 import contextlib
 import hashlib
@@ -25,6 +25,7 @@ _verdicts: dict[str, str] = {}
 
 
 def _split(text: str | None) -> list[tuple[str, str]]:
+    """Return the (name, value) pairs that XLA would read from a value of `XLA_FLAGS`."""
     text = (text or "").strip()
     if text and not text.startswith("-"):
         if not os.path.isfile(text):  # noqa: PTH113  (a Path raises if it is too long)
@@ -59,7 +60,10 @@ def in_environment() -> dict[str, str]:
 
 
 def from_user() -> dict[str, str]:
-    """The user's flags. People append to the variable, so jaxrig's are told apart one by one."""
+    """Return the flags in `XLA_FLAGS` that the user set.
+
+    People append to the variable, so each flag is compared with what jaxrig exported.
+    """
     ours, before = map(_parse, record.exported.get("XLA_FLAGS", (None, None)))
     found = {n: before.get(n) if ours.get(n) == v else v for n, v in in_environment().items()}
     return {name: value for name, value in found.items() if value is not None}
@@ -70,6 +74,7 @@ def without_device_count(flags: Mapping[str, str]) -> dict[str, str]:
 
 
 def merge(choice: Choice) -> Choice:
+    """Combine the `xla_flags` choice with the user's `XLA_FLAGS`, flag by flag and by rank."""
     theirs = without_device_count(from_user())
     ours = without_device_count(choice.value)
     if not theirs:
@@ -81,7 +86,7 @@ def merge(choice: Choice) -> Choice:
 
 
 def export(flags: Mapping[str, str]) -> None:
-    """Add flags to the variable, in the place of any of the same name."""
+    """Add flags to `XLA_FLAGS`, replacing any of the same name."""
     now = in_environment()
     changed = {name: value for name, value in flags.items() if now.get(name) != value}
     # Other flags stay as they are, repeats included, since only XLA knows what a repeat means.
@@ -93,18 +98,20 @@ def export(flags: Mapping[str, str]) -> None:
 
 
 def in_effect() -> dict[str, str]:
+    """Return the flags that XLA has read, or those that it will read when it starts."""
     return (
         without_device_count(in_environment()) if record.flags_read is None else record.flags_read
     )
 
 
 def note_flags_read() -> None:
-    """Call outside a transaction: that XLA has read its flags cannot be undone."""
+    """Record the flags once JAX has started. Call this outside a transaction: XLA never rereads."""
     if record.flags_read is None and _jax_internals.is_running():
         record.flags_read = without_device_count(in_environment())
 
 
 def apply(choice: Choice, change: Change) -> Choice:
+    """Validate and export the flags, or raise if XLA has already read different ones."""
     if record.flags_read is None:
         _check(choice, change.cache_folder)
     else:
@@ -123,9 +130,9 @@ def apply(choice: Choice, change: Change) -> Choice:
 
 
 def _check(choice: Choice, folder: Path | None) -> None:
-    """Try the flags in a subprocess, because XLA ends a process that gives it an unknown one.
+    """Raise if XLA rejects the flags. They are tried in a subprocess, since a bad flag aborts XLA.
 
-    The verdict is kept in `folder`, which is one jaxlib's.
+    The verdict is cached in `folder`, which belongs to one version of jaxlib.
     """
     import jaxlib.version
 
@@ -156,6 +163,7 @@ def _read_verdict(file: Path | None) -> str | None:
 
 
 def _try_in_subprocess(text: str) -> str:
+    """Start XLA with the flags in a subprocess, and return `_ACCEPTED` or XLA's error message."""
     trial = subprocess.run(
         [sys.executable, "-P", "-c", _START_XLA],
         env=os.environ | {"XLA_FLAGS": text, "PYTHONPATH": os.pathsep.join(sys.path)},

@@ -1,4 +1,4 @@
-"""The logger named `jaxrig`."""
+"""The logger named `jaxrig`, and the hooks of the `log_level` and `log_dir` settings."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger("jaxrig")
 
 
 class _Console(logging.StreamHandler):  # type: ignore[type-arg]
-    """Like `logging.lastResort`, it speaks only if the application has no handlers of its own."""
+    """A handler that, like `logging.lastResort`, prints only if the application has no handlers."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:

@@ -1,8 +1,8 @@
-"""Keeps pools of processes from handing out workers with settings that have since changed.
+"""Stopping process pools from reusing workers whose settings are out of date.
 
 Children get the settings through the environment. But a fork server gives its children the
-environment that it started with, and joblib and loky use one pool again for every job. None has a
-public way to start afresh without disturbing the work in hand, so this sets their private names.
+environment that it started with, and joblib and loky reuse one pool for every job. None has a
+public way to start afresh without disturbing running work, so this sets their private attributes.
 """
 
 import os
@@ -13,11 +13,11 @@ from typing import Any
 _LOKY = "joblib.externals.loky.reusable_executor", "loky.reusable_executor"
 
 _retired: list[tuple[int, int]] = []
-"""The process of each earlier fork server, and the descriptor that keeps it alive."""
+"""The pid of each retired fork server, and the file descriptor that keeps it alive."""
 
 
 def invalidate() -> None:
-    """Have the next pool start from the environment as it is now. Running pools go on."""
+    """Make the next pool start from the current environment. Running pools are not disturbed."""
     for loky in filter(None, map(sys.modules.get, _LOKY)):
         # A shutdown could deadlock a running job. The pool ends once nothing refers to it.
         vars(loky)["_executor"] = None

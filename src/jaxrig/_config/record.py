@@ -1,4 +1,4 @@
-"""What this process has been told and has done, and the part of that which its children inherit."""
+"""The process's record of the settings asked for and applied, and what its children inherit."""
 
 import dataclasses
 import json
@@ -13,29 +13,30 @@ _INHERITANCE = "_JAXRIG_INHERITED"
 @dataclasses.dataclass
 class Record:
     given: Choices = dataclasses.field(default_factory=dict)
-    """Arguments, this process's or inherited."""
+    """The choices given as arguments, in this process or in a parent."""
     preferred: Choices = dataclasses.field(default_factory=dict)
     file: str | None = None
     """The settings file that was last read, here or by the parent."""
     exported: dict[str, tuple[str | None, str | None]] = dataclasses.field(default_factory=dict)
-    """For each variable that jaxrig set: its value, and the user's before that."""
+    """The (value, user's earlier value) of each environment variable that jaxrig set."""
     applied: Choices = dataclasses.field(default_factory=dict)
     """The values that jaxrig put into effect, with no "auto" left."""
     written: dict[str, tuple[Any, Rank]] = dataclasses.field(default_factory=dict)
-    """For each option of JAX's that jaxrig set: its value, and the rank of the choice behind it."""
+    """The (value, rank of the choice) of each JAX option that jaxrig set."""
     flags_read: dict[str, str] | None = None
     """The flags that XLA read, if it is known to have started."""
     is_member: bool = False
-    """Whether it has joined a cluster. Its children must not try to take its place there."""
+    """Whether this process has joined a cluster. Its children must not join under its rank."""
 
     def user_variable(self, variable: str) -> str | None:
-        """A variable as the user set it, seen past jaxrig's exports; `None` if unset or empty."""
+        """Return a variable as the user set it, before jaxrig's export, or `None` if blank."""
         value = os.environ.get(variable)
         if variable in self.exported and value == self.exported[variable][0]:
             value = self.exported[variable][1]
         return value if value and value.strip() else None
 
     def export(self, variable: str, value: str | None) -> None:
+        """Set an environment variable, or unset it for `None`, and remember the user's value."""
         self.exported[variable] = (value, self.user_variable(variable))
         if value is None:
             os.environ.pop(variable, None)
@@ -43,6 +44,7 @@ class Record:
             os.environ[variable] = value
 
     def publish(self) -> None:
+        """Write the part that child processes inherit to an environment variable."""
         given = {name: choice.value for name, choice in self.given.items()}
         os.environ[_INHERITANCE] = json.dumps(
             {

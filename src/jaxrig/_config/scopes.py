@@ -1,4 +1,4 @@
-"""What `override` returns: a context manager, and a decorator for every kind of function.
+"""The result of `override`: a context manager, and a decorator for every kind of function.
 
 JAX keeps scoped settings for each thread. A generator or a coroutine shares its thread with
 whatever runs while it is suspended, so its settings are put into effect for one step at a time.
@@ -22,7 +22,7 @@ Steps: TypeAlias = Generator[Any, Any, Any]
 
 class _Running(threading.local):
     body: "_Resumable | None" = None
-    """The decorated generator or coroutine that this thread is taking a step of."""
+    """The decorated generator or coroutine that this thread is running, if any."""
 
 
 _running = _Running()
@@ -80,7 +80,7 @@ def _overriding(settings: Mapping[str, Any], is_inherited: bool = True) -> Itera
 
 
 class _Layer:
-    """Settings that are lifted while a body is suspended, and put back when it goes on."""
+    """One override, which is removed while a generator or coroutine is suspended."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
@@ -98,7 +98,7 @@ class _Layer:
 
 
 class _Resumable:
-    """One run of a generator or a coroutine."""
+    """A running generator or coroutine, whose overrides apply only while its own code runs."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
@@ -107,7 +107,7 @@ class _Resumable:
 
     @contextlib.contextmanager
     def overriding(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        """A `with override` in the body, which may stay open while that is suspended."""
+        """Enter a `with override` inside the body, which may stay open across suspensions."""
         layer = _Layer(settings)
         layer.apply()
         self._layers.append(layer)
@@ -118,7 +118,7 @@ class _Resumable:
             layer.exits.close()
 
     def wrap(self, result: Any) -> Any:
-        """A result whose code has yet to run will run under the settings. Others stay as is."""
+        """Wrap a generator or coroutine to run under the settings. Return other results as is."""
         if inspect.isgenerator(result):
             has_started = inspect.getgeneratorstate(result) == inspect.GEN_SUSPENDED
             driven = self._drive(result, has_started)
@@ -135,7 +135,7 @@ class _Resumable:
         return await _awaitable(self._drive(awaitable.__await__(), has_started=False))
 
     def _drive(self, steps: Steps, has_started: bool) -> Steps:
-        """`yield from steps`, with the settings in effect only while `steps` runs."""
+        """Delegate as `yield from steps` does, with the settings in effect only inside `steps`."""
         try:
             yielded = None if has_started else self._step(steps.send, None)
             while True:
@@ -149,6 +149,7 @@ class _Resumable:
             return stop.value
 
     def _step(self, resume: Callable[[Any], Any], value: Any) -> Any:
+        """Call `resume(value)` with every layer applied, and then remove the layers."""
         if sys.is_finalizing():  # a generator is being closed, and JAX may be gone
             return resume(value)
         outer, _running.body = _running.body, self
@@ -170,6 +171,8 @@ def _awaitable(steps: Steps) -> Steps:
 def _async_generator_function(
     fn: Callable[..., AsyncGenerator[Any, Any]], settings: Mapping[str, Any]
 ) -> Callable[..., AsyncGenerator[Any, Any]]:
+    """Wrap an async generator function so that each of its steps runs under the settings."""
+
     async def generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         items, body = fn(*args, **kwargs), _Resumable(settings)
         step = _first_step_without_hooks(items)
@@ -187,7 +190,7 @@ def _async_generator_function(
 
 
 def _first_step_without_hooks(items: AsyncGenerator[Any, Any]) -> Any:
-    """Hide a generator from the event loop, which would close it directly as it shuts down."""
+    """Start an async generator unseen by the event loop, which would close it at shutdown."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, lambda _: None)  # its wrapper closes it
     try:

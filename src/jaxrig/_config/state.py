@@ -1,4 +1,4 @@
-"""The values of settings at the moment of use, for the rest of jaxrig."""
+"""The current values of settings, with their overrides, for the rest of jaxrig to read."""
 
 import contextlib
 import contextvars
@@ -22,11 +22,13 @@ _NO_THREAD = -1
 
 @dataclasses.dataclass
 class _Block:
+    """One open `with override` block, linked to the block around it."""
+
     settings: Mapping[str, Any]
-    """Its own overrides, and those of the blocks around it."""
+    """The block's own overrides, merged with those of the blocks around it."""
     outer: "_Block | None"
     thread: int | None = None
-    """If set, no other thread sees the block. A new task or `to_thread` copies a `ContextVar`."""
+    """The only thread that sees the block, if set. Tasks and `to_thread` copy a `ContextVar`."""
 
 
 _innermost: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
@@ -35,7 +37,7 @@ _SCOPED_BY_JAX = [setting for setting in DECLARATIONS.values() if setting.scope]
 
 
 def overrides() -> Mapping[str, Any]:
-    """The settings that `override` has put into effect here."""
+    """Return the settings that `override` has put into effect in this thread or task."""
     block = _innermost.get()
     while block and block.thread not in (None, threading.get_ident()):
         block = block.outer
@@ -43,18 +45,19 @@ def overrides() -> Mapping[str, Any]:
 
 
 def current(name: str) -> Any:
-    """The value of a setting that jaxrig itself acts on, with or without `configure`."""
+    """Return the value of a setting that jaxrig itself acts on, with or without `configure`."""
     scoped = overrides()
     return scoped[name] if name in scoped else unscoped(name).value
 
 
 def unscoped(name: str) -> Choice:
-    """The same outside any `override`."""
+    """Return a setting's choice outside any `override`."""
     return record.applied.get(name) or unapplied()[name]
 
 
 @functools.cache
 def unapplied() -> Choices:
+    """Return every setting's winning choice, applied or not. It is cached between transactions."""
     choices = precedence.resolve()
     return choices | {"cores": with_core_count(choices["cores"])}
 
@@ -62,6 +65,7 @@ def unapplied() -> Choices:
 def with_core_count(
     cores: Choice, share: Callable[[int, str], int] = lambda count, limit: count
 ) -> Choice:
+    """Replace "auto" in a choice of `cores` by `share(count, name of the limit)` of the budget."""
     if cores.value != "auto":
         return cores
     count, limit = cpu.core_budget()
@@ -85,14 +89,17 @@ def scope(settings: Mapping[str, Any], *, is_inherited: bool = True) -> Iterator
 
 @functools.cache
 def jit_keys() -> dict[str, Any]:
-    """A context for each setting that changes a trace. JAX puts their values in `jit`'s key."""
+    """Return a JAX user context for each setting that changes a trace. They are in `jit`'s key."""
     import jax
 
     return {s.name: jax.make_user_context() for s in DECLARATIONS.values() if s.is_in_jit_key}
 
 
 def _jit_key_value(name: str, value: Any) -> Any:
-    """An override of `kernels` beats one kernel's variable, so it differs from an equal setting."""
+    """Return an override's value for `jit`'s key.
+
+    An override of `kernels` beats a kernel's own variable, so its key differs from the setting's.
+    """
     return f"override {value}" if name == "kernels" else value
 
 
@@ -109,12 +116,12 @@ def jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def in_jax() -> dict[str, Any]:
-    """The values in this thread of the settings that JAX can scope."""
+    """Return this thread's values of the settings that JAX can scope."""
     return {setting.name: _jax_internals.option(str(setting.option)) for setting in _SCOPED_BY_JAX}
 
 
 def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:
-    """Have `fn` see this thread's overrides, and JAX's scoped settings, in one other thread."""
+    """Wrap `fn` to see this thread's overrides and JAX's scoped settings, in one other thread."""
     context, jax_values = contextvars.copy_context(), in_jax()
     context.run(_innermost.set, _Block(overrides(), None))
 
@@ -126,7 +133,7 @@ def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:
 
 
 def kernel_modes() -> dict[str, str]:
-    """The modes that `JAXRIG_KERNEL_<NAME>` variables set, by kernel."""
+    """Return the mode that a `JAXRIG_KERNEL_<NAME>` variable sets, for each kernel that has one."""
     return {
         variable.removeprefix(KERNEL_PREFIX).lower(): DECLARATIONS["kernels"].parse(text, variable)
         for variable, text in precedence.own_variables().items()
@@ -135,6 +142,6 @@ def kernel_modes() -> dict[str, str]:
 
 
 def kernel_mode(name: str) -> str:
-    """An `override` comes first, then the kernel's own variable, then the setting."""
+    """Return a kernel's mode: from an `override`, else its own variable, else the setting."""
     chosen: str = current("kernels")
     return chosen if "kernels" in overrides() else kernel_modes().get(name.lower(), chosen)

@@ -1,4 +1,4 @@
-"""Changes JAX's options and the environment, all together or not at all."""
+"""Changing JAX's options and the environment in a transaction, which rolls back on failure."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ def write_option(option: str, value: Any, rank: Rank = Rank.DEFAULT) -> None:
 
 @contextlib.contextmanager
 def transaction() -> Iterator[contextlib.ExitStack]:
-    """Undo every change made inside if it fails. Yields a stack for further steps of undoing."""
+    """Roll back every change in the block if it raises. Yield a stack for more rollback steps."""
     with _lock, contextlib.ExitStack() as undo:
         _earlier_options.clear()
         undo.callback(state.unapplied.cache_clear)

@@ -31,6 +31,8 @@ def boolean(value: Any) -> bool:
 
 
 def whole(least: int, most: int = 1_000_000) -> Parser:
+    """Return a parser of whole numbers from `least` to `most`."""
+
     def parse(value: Any) -> int:
         if not (_word(value).isdecimal() and least <= int(_word(value)) <= most):
             raise ValueError(f"a whole number from {least} to {most}")
@@ -83,6 +85,8 @@ def one_of(*words: str) -> Parser:
 
 
 def word_or(word: str, otherwise: Parser) -> Parser:
+    """Return a parser that accepts `word`, or whatever `otherwise` accepts."""
+
     def parse(value: Any) -> Any:
         try:
             return word if _word(value) == word else otherwise(value)
@@ -120,7 +124,7 @@ def log_level(value: Any) -> str:
 
 
 def folder(value: Any) -> str | None:
-    """`None` for no folder. A relative path stays so, for its source to anchor."""
+    """Parse a folder, or "off" as `None`. A relative path is left for `choose` to resolve."""
     if _word(value) in ("none", "off", "false", "no", "0"):
         return None
     if not isinstance(value, str | os.PathLike) or _word(value) in ("", "true", "yes", "on", "1"):
@@ -138,7 +142,7 @@ def is_url(path: str) -> bool:
 
 
 def xla_flags(value: Any) -> dict[str, str]:
-    """From a mapping, or from text like that of `XLA_FLAGS`. Values are as XLA reads them."""
+    """Parse a mapping or `XLA_FLAGS`-style text into flags, with values spelt as XLA reads them."""
     allowed = "a dict of flags, or text such as '--xla_a=1 --xla_b'"
     if isinstance(value, Mapping):
         flags = {_flag_name(name): _flag_value(setting) for name, setting in value.items()}
@@ -154,7 +158,7 @@ def xla_flags(value: Any) -> dict[str, str]:
 
 
 def split_flags(text: str) -> tuple[list[tuple[str, str]], list[str]]:
-    """The names and values that XLA reads, in order, and the words from where it stops."""
+    """Return the (name, value) pairs that XLA reads, and the words from where it stops reading."""
     matches = list(_FLAG.finditer(text))
     read = list(itertools.takewhile(lambda match: match[1], matches))
     found = [(_flag_name(match[1]), "true" if match[2] is None else match[2]) for match in read]
@@ -162,7 +166,7 @@ def split_flags(text: str) -> tuple[list[tuple[str, str]], list[str]]:
 
 
 def combine_flags(flags: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """As in XLA, a flag that is repeated adds to a list, and replaces any other value."""
+    """Merge repeated flags as XLA does: a list flag accumulates, and for others the last wins."""
     combined: dict[str, str] = {}
     for name, value in flags:
         if name in _LIST_FLAGS and combined.get(name, value) != value:
@@ -177,6 +181,7 @@ def _flag_name(name: Any) -> str:
 
 
 def _flag_value(value: Any) -> str:
+    """Spell a flag's value for `XLA_FLAGS`, with quotes if it needs them."""
     if isinstance(value, bool):
         return _word(value)
     if not isinstance(value, str | numbers.Real | os.PathLike):
@@ -188,5 +193,5 @@ def _flag_value(value: Any) -> str:
 
 
 def as_variable(value: Any) -> str | None:
-    """A value of one of JAX's options, as its variable spells it."""
+    """Spell the value of a JAX option as its environment variable does."""
     return None if value is None else str(int(value) if isinstance(value, bool) else value)

@@ -1,4 +1,4 @@
-"""What a batch scheduler says that it has given this job on this machine."""
+"""The cores, memory and GPUs that a batch scheduler has allocated to this job on this machine."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxrig._hardware import cgroups
 
 Cores = tuple[int, str]
-"""A count, and the variable that gave it."""
+"""A number of cores, and the environment variable that gave it."""
 
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES")
@@ -17,30 +17,30 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 def cores() -> Iterator[Cores]:
-    """From each scheduler, the count that is nearest to what this process may use."""
+    """Yield, for each scheduler in use, its most specific count of this process's cores."""
     for counts in (_slurm(), _pbs(), _grid_engine(), _lsf()):
         yield from [found for found in counts if found[0]][:1]
 
 
 def is_per_task(variable: str) -> bool:
-    """Whether that count is one task's, and not for all of this machine's tasks to share."""
+    """Return whether a variable counts one task's cores, and not those that all tasks share."""
     return variable == "SLURM_CPUS_PER_TASK" or (variable == "NCPUS" and _is_mpi_rank())
 
 
 def memory() -> int | None:
-    """In bytes. SLURM enforces it only where it has been set up to."""
+    """Return the SLURM allocation in bytes, if any. Only some sites enforce it."""
     megabytes = int_variable("SLURM_MEM_PER_NODE")
     megabytes = megabytes or int_variable("SLURM_MEM_PER_CPU") * int_variable("SLURM_CPUS_ON_NODE")
     return megabytes * 2**20 or None
 
 
 def excludes_gpus() -> bool:
-    """A SLURM job that asked for none may still land on a node that has some."""
+    """Return whether this is a SLURM job without GPUs, though its node may have some."""
     return "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, _SLURM_GPUS))
 
 
 def int_variable(variable: str) -> int:
-    """0 if it is unset, or is no number."""
+    """Return a variable's value as a whole number, or 0 if it is unset or is not one."""
     return _total([os.environ.get(variable, "").strip()])
 
 
@@ -52,20 +52,20 @@ def _slurm() -> list[Cores]:
 
 
 def _pbs() -> list[Cores]:
-    """`NCPUS` is for one rank, and the file has a line for each."""
+    """Return PBS's counts. `NCPUS` is for one rank, and the node file has a line for each rank."""
     ranks = len(_on_this_host((row[0], "1") for row in _rows("PBS_NODEFILE")))
     whole = int_variable("NCPUS") * ranks if ranks > 1 and not _is_mpi_rank() else 0
     return [(whole, "PBS_NODEFILE"), *_counts("NCPUS", "PBS_NUM_PPN", "PBS_NP")]
 
 
 def _grid_engine() -> list[Cores]:
-    """`NSLOTS` is for all of the job's machines."""
+    """Return Grid Engine's counts. `NSLOTS` comes last, since it covers all the job's machines."""
     slots = _on_this_host((row[0], row[1]) for row in _rows("PE_HOSTFILE") if row[1:])
     return [(_total(slots), "PE_HOSTFILE"), *_counts("NSLOTS")]
 
 
 def _lsf() -> list[Cores]:
-    """So is `LSB_DJOB_NUMPROC`."""
+    """Return LSF's counts. `LSB_DJOB_NUMPROC` is last, as it covers all the job's machines."""
     words = os.environ.get("LSB_MCPU_HOSTS", "").split()
     slots = _on_this_host(zip(words[::2], words[1::2], strict=False))
     return [(_total(slots), "LSB_MCPU_HOSTS"), *_counts("LSB_DJOB_NUMPROC")]
@@ -84,12 +84,14 @@ def _total(texts: Iterable[str]) -> int:
 
 
 def _rows(variable: str) -> list[list[str]]:
-    """The words of each line of the file that it names."""
+    """Return the words of each line of the file that a variable names."""
     text = cgroups.read_or_empty(Path(os.environ[variable])) if variable in os.environ else ""
     return [row for row in map(str.split, text.splitlines()) if row]
 
 
 def _on_this_host(slots: Iterable[tuple[str, str]]) -> list[str]:
+    """Return the counts of the (host, count) pairs that name this machine."""
+
     def short(host: str) -> str:
         return host.partition(".")[0].lower()
 

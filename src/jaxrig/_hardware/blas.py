@@ -1,4 +1,4 @@
-"""The threads of the BLAS libraries, which otherwise compete with XLA's for the same cores."""
+"""Limits on the BLAS libraries' threads, which otherwise compete with XLA's for the same cores."""
 
 import contextlib
 import functools
@@ -16,14 +16,14 @@ _lift_budget: Callable[[], None]
 
 @functools.lru_cache(maxsize=1)
 def _libraries(num_modules: int) -> list[Any]:
-    """The search takes milliseconds, so it is repeated only after new imports."""
+    """Find the loaded BLAS libraries. That takes milliseconds, so it is cached until an import."""
     import threadpoolctl
 
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def _limit(threads: int) -> Callable[[], None]:
-    """Lower the loaded libraries to at most `threads`. Returns a function that undoes it."""
+    """Limit the loaded libraries to `threads`, and return a function that undoes the limit."""
     counts = [(library, library.num_threads) for library in _libraries(len(sys.modules))]
     lowered = [(library, count) for library, count in counts if count > threads]
     for library, _ in lowered:
@@ -37,7 +37,7 @@ def _limit(threads: int) -> Callable[[], None]:
 
 
 def set_budget(threads: int | None) -> int | None:
-    """Lower the loaded libraries to a lasting limit, or lift it. Returns the one before."""
+    """Set a lasting limit on threads, or lift it for `None`, and return the previous limit."""
     global _budget, _lift_budget
     before, _budget = _budget, threads
     if before is not None:
@@ -49,7 +49,7 @@ def set_budget(threads: int | None) -> int | None:
 
 @contextlib.contextmanager
 def single_threaded(*, if_: bool) -> Iterator[None]:
-    """Hold BLAS to one thread until the last of any overlapping callers leaves."""
+    """Limit BLAS to one thread until the last of any overlapping blocks exits."""
     global _holders, _restore
     if not if_:
         yield

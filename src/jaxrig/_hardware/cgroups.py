@@ -1,11 +1,11 @@
-"""Linux's control groups, through which containers and schedulers ration a machine."""
+"""Linux's control groups, through which containers and schedulers limit cores and memory."""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 
 def folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
-    """The version and folder of this process's group, and of each above it, since all apply."""
+    """Yield the cgroup version and folder of this process's group and of each of its ancestors."""
     for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
@@ -17,7 +17,7 @@ def folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
 
 
 def read_or_empty(path: Path) -> str:
-    """A file of the system or the scheduler; empty if it is not there."""
+    """Return the text of a system or scheduler file, or "" if it cannot be read."""
     try:
         return path.read_text(errors="replace")
     except OSError:

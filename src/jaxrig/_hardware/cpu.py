@@ -11,7 +11,7 @@ from jaxrig._hardware import allocations, cgroups
 
 
 def visible_cores() -> int:
-    """The cores that this process can be scheduled on, by which XLA and BLAS size their pools."""
+    """Return how many cores this process can run on. XLA and BLAS size their pools by this."""
     return len(affinity()) or os.cpu_count() or 1
 
 
@@ -20,12 +20,12 @@ def affinity() -> list[int]:
 
 
 def share(cores: int, place: int, sharers: int) -> int:
-    """One process's part of some cores, which is at least one."""
+    """Return process `place`'s share of `cores` among `sharers` processes, and at least one."""
     return max(1, cores // sharers + (place < cores % sharers))
 
 
 def core_budget(root: Path = Path("/")) -> tuple[int, str]:
-    """The least of affinity, cgroup quota and scheduler allocation, and which of them it is."""
+    """Return the least of the affinity, cgroup quota and scheduler allocation, with its name."""
     limits = [(visible_cores(), "affinity"), *_cgroup_quotas(root), *allocations.cores()]
     return min(limits, key=lambda limit: limit[0])
 
@@ -53,6 +53,6 @@ def model() -> str:
 
 @functools.cache
 def features() -> frozenset[str]:
-    """The instruction-set extensions, where the system lists them."""
+    """Return the processor's instruction-set extensions, if the system lists them."""
     fields = _first_processor()
     return frozenset(fields.get("flags", fields.get("Features", "")).split())

@@ -77,7 +77,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def default_devices() -> tuple[Device, ...]:
-    """The local devices of the platform that `jax.default_device` names, that one first."""
+    """Return the local devices of the default device's platform, with the default device first."""
     first = _jax_internals.option("jax_default_device")
     if first is None or isinstance(first, str):
         return tuple(jax.local_devices(backend=first))
@@ -85,13 +85,13 @@ def default_devices() -> tuple[Device, ...]:
 
 
 def host_devices() -> tuple[Device, ...]:
-    """This process's CPU devices; none if `JAX_PLATFORMS` left them out."""
+    """Return this process's CPU devices, or none if `JAX_PLATFORMS` left the CPU out."""
     client = jax.extend.backend.backends().get("cpu")
     return tuple(client.local_devices()) if client else ()
 
 
 def is_accelerator(device: Device) -> bool:
-    """Whether its memory is apart from the host's. Tests say so of CPU devices, to plan for one."""
+    """Return whether a device has its own memory. Tests patch this to plan for a GPU on a CPU."""
     return bool(device.platform != "cpu")
 
 
@@ -101,7 +101,7 @@ def is_on_accelerator(x: Any) -> bool:
 
 
 def platform_name(device: Device) -> str:
-    """The name that selects this device's platform: "cuda", where `device.platform` is "gpu"."""
+    """Return the name that selects a device's platform: "cuda" where `device.platform` is "gpu"."""
     backends = jax.extend.backend.backends()
     return next((n for n, client in backends.items() if client is device.client), device.platform)
 
@@ -124,6 +124,7 @@ def as_dtype(name: DTypeLike) -> np.dtype[Any]:
 
 @functools.cache
 def supports(device: Device, dtype: np.dtype[Any]) -> bool:
+    """Return whether a device computes in a dtype, by a probe or else by the vendors' table."""
     vendor = _vendor(device)
     listed = dtype.name not in vendor.lacks
     if device.process_index != device.client.process_index():
@@ -144,7 +145,7 @@ jax.extend.backend.register_backend_cache(supports, "jaxrig's probes of devices"
 
 
 def _probe(device: Device, dtype: np.dtype[Any]) -> bool:
-    """Add numbers that need every bit of the type, to expose a narrower stand-in."""
+    """Check a sum that needs every bit of the dtype, to expose a narrower substitute."""
     if jnp.issubdtype(dtype, jnp.inexact):
         limits = jnp.finfo(dtype)
         left, right = [1, limits.max / 4], [limits.eps, limits.max / 4]

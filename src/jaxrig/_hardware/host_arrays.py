@@ -14,6 +14,7 @@ _ALIGNMENT = 64
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Return an uninitialised array whose alignment lets XLA use it without a copy."""
     room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -address_of(room) % _ALIGNMENT)
 
@@ -26,20 +27,24 @@ def address_of(array: np.ndarray) -> int:
 
 
 def owner_of(array: Any) -> Any:
-    """The array that this one is a view of, or else itself."""
+    """Return the array that `array` is a view of, or `array` itself if it is not a view."""
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
         array = array.base
     return array
 
 
 def file_of(array: Any) -> "np.memmap[Any, Any] | None":
-    """The memory map that an array is a view of, if any."""
+    """Return the memory map that an array is a view of, if any."""
     owner = owner_of(array)
     return owner if isinstance(owner, np.memmap) and owner.base is not None else None
 
 
 def snapshot(x: Any) -> Any:
-    """An array that later writes to `x` cannot reach. A read-only memory map stays in its file."""
+    """Return a copy of a NumPy array, so that later writes to `x` cannot change a result.
+
+    Read-only memory maps and other values are returned as they are. So is an array too large to
+    copy, with a warning.
+    """
     if not isinstance(x, np.ndarray) or getattr(file_of(x), "mode", None) == "r":
         return x
     if x.nbytes > memory.ALWAYS_FREE and x.nbytes > memory.host_free() / 2:

@@ -1,4 +1,4 @@
-"""Who makes a device, the number types that it is said to lack, and whether its driver is here.
+"""Device vendors, the dtypes that each is said to lack, and the detection of GPU drivers.
 
 The rows from Hygon to Sunrise follow the FlagGems project's table of its back ends, and those for
 Google and Apple follow JAX's issue tracker. A probe of the live device overrules them.
@@ -25,7 +25,7 @@ GPU_PLATFORMS = tuple(_DRIVERS)
 class Vendor(NamedTuple):
     name: str
     aliases: tuple[str, ...] = ()
-    """Other words for it in a platform's name or a device's kind."""
+    """Other words for the vendor in a platform's name or a device's kind."""
     lacks: tuple[str, ...] = ()
 
 
@@ -52,7 +52,7 @@ VENDORS = (
 
 
 def identify(description: str) -> Vendor:
-    """The first vendor that a description of a device names."""
+    """Return the first vendor that a description of a device names."""
     for vendor in VENDORS:
         words = "|".join((vendor.name, *vendor.aliases))
         if re.search(rf"(?<![a-z])({words})(?![a-z])", description, re.IGNORECASE):
@@ -61,7 +61,7 @@ def identify(description: str) -> Vendor:
 
 
 def why_no_gpu(platform: str) -> str | None:
-    """Why no GPU of this platform can be seen, or `None` if one can."""
+    """Return the reason that no GPU of a platform is visible, or `None` if one is."""
     file, *variables = _DRIVERS[platform]
     is_in_wsl = Path(_WSL_DEVICE).exists() and Path(_WSL_LIBRARIES[platform]).exists()
     if not (Path(file).exists() or is_in_wsl):
@@ -73,13 +73,16 @@ def why_no_gpu(platform: str) -> str | None:
 
 
 def visible_gpus(platform: str) -> list[str] | None:
-    """As the platform's variables list them; `None` if none is set."""
+    """Return the GPUs that a platform's variables list, or `None` if no variable is set."""
     lists = [_listed(variable) for variable in _DRIVERS[platform][1:]]
     return min((names for names in lists if names is not None), key=len, default=None)
 
 
 def _listed(variable: str) -> list[str] | None:
-    """Drivers stop at an entry that names no device, such as -1 or SLURM's NoDevFiles."""
+    """Return the devices that a variable lists, or `None` if it allows all.
+
+    Like the drivers, stop at an entry that names no device, such as -1 or SLURM's NoDevFiles.
+    """
     if os.environ.get(variable, "all") == "all":  # NVIDIA's containers use "all"
         return None
     entries = map(str.strip, os.environ[variable].split(","))

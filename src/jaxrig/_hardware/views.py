@@ -13,11 +13,11 @@ _viewed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def numpy_view(x: Any) -> np.ndarray:
-    """`np.asarray` of a JAX array that the user is never given."""
+    """Return `np.asarray(x)`, for a JAX array that is never handed to the user."""
     _viewed[id(x)] = x
     return np.asarray(x)
 
 
 def backs_a_view(x: Any) -> bool:
-    """Whether a JAX array is alive only as the memory of a `numpy_view`."""
+    """Return whether a JAX array is alive only as the memory of a `numpy_view`."""
     return id(x) in _viewed

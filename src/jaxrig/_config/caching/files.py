@@ -21,8 +21,9 @@ _ABANDONED_SECONDS = 3600
 
 
 class CacheFiles:
+    """A folder of entries with least-recently-used eviction. A `most_bytes` of -1 means no cap."""
+
     def __init__(self, folder: Path, most_bytes: int) -> None:
-        """-1 is no cap."""
         self._folder, self._most_bytes = folder, most_bytes
 
     def read(self, key: str) -> bytes | None:
@@ -36,7 +37,7 @@ class CacheFiles:
         return entry
 
     def write(self, key: str, entry: bytes) -> None:
-        """A reader sees all of it or nothing, even if this process is killed."""
+        """Write an entry atomically, unless it alone would fill the cache."""
         if 0 <= self._most_bytes <= len(entry):
             return
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -54,6 +55,7 @@ class CacheFiles:
                 (self._folder / f"{key}{suffix}").unlink()
 
     def _trim(self, room: float) -> None:
+        """Delete all but the most recently used `room` bytes, sparing writes under way."""
         files = []
         for path in (*self._folder.glob(f"*{_ENTRY}"), *self._folder.glob(_atomic.DRAFTS)):
             with contextlib.suppress(FileNotFoundError):  # another process may be trimming too

@@ -1,4 +1,4 @@
-"""x"""
+"""The hooks of the `cache_dir` setting, and the store that they install in JAX."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ def apply(choice: Choice, change: Change) -> Choice:
 
 
 def _with_folder(choice: Choice) -> tuple[Choice, Path | None]:
-    """The choice as it can be met, and this machine's folder if it is a local one."""
+    """Return the choice, turned "off" if it cannot be met, and its local folder if it has one."""
     root = cache.root_for(choice.value)
     if root == "off" or values.is_url(root):
         return choice, None
@@ -42,6 +42,7 @@ def _with_folder(choice: Choice) -> tuple[Choice, Path | None]:
 
 
 def _install(choice: Choice, folder: Path | None) -> None:
+    """Point JAX at the cache, and give it jaxrig's store if the cache is a local folder."""
     from jaxrig import _versions  # it imports jaxlib, which `jaxrig doctor` must do without
 
     store: Any = None
@@ -60,6 +61,7 @@ def _install(choice: Choice, folder: Path | None) -> None:
 
 
 def root_in_use() -> str:
+    """Read the `cache_dir` setting back from JAX's options."""
     location = _jax_internals.option("jax_compilation_cache_dir")
     if not (location and _jax_internals.option("jax_enable_compilation_cache")):
         return "off"
@@ -68,7 +70,7 @@ def root_in_use() -> str:
 
 
 class _FaultTolerantStore:
-    """In place of JAX's, which would warn at every fault and never replace a damaged entry."""
+    """A store that warns only once and replaces damaged entries, unlike JAX's own."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder  # JAX reads this attribute

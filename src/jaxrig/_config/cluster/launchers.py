@@ -1,6 +1,6 @@
-"""This process's place in a job that `srun` or `mpirun` started, from their variables.
+"""Detection of this process's rank in a job that `srun` or `mpirun` started, from their variables.
 
-Left to detect a cluster itself, JAX would go on to ask cloud metadata servers.
+JAX's own detection would go on to query cloud metadata servers.
 """
 
 import importlib.util
@@ -20,12 +20,14 @@ _PORTS = range(2**16 - 2**12, 2**16)  # the range that JAX chooses from
 
 
 class Launch(NamedTuple):
+    """A process's place in a job, as the launcher's variables give it."""
+
     launcher: str
     num_processes: int
     process_id: int
     local_process_id: int
     job: str
-    """The same in all of its processes, and different for another job."""
+    """An identifier that all the job's processes share, from which they derive the same port."""
     first_host: Callable[[], str]
 
     def coordinator(self) -> str:
@@ -37,7 +39,7 @@ class Launch(NamedTuple):
 
 
 def find() -> Launch | None:
-    """Open MPI comes first, since `mpirun` may be run inside a SLURM job."""
+    """Return this process's launch, if any. Open MPI wins, since `mpirun` may run inside SLURM."""
     return _open_mpi() or _slurm()
 
 
@@ -54,7 +56,10 @@ def _open_mpi() -> Launch | None:
 
 
 def _mpi_host(job: str) -> str:
-    """The variables name only the host of `mpirun`, where process 0 goes unless it is told not."""
+    """Return the host of process 0.
+
+    Open MPI's variables name only the host of `mpirun`, which is where process 0 runs by default.
+    """
     if address := re.search(r"tcp://([^,:]+)|tcp6://\[([^,\]]+)", job):
         return address[1] or f"[{address[2]}]"
     if importlib.util.find_spec("mpi4py"):

@@ -1,6 +1,6 @@
-"""Membership of a cluster, through `jax.distributed`.
+"""Joining and leaving a cluster, through `jax.distributed`.
 
-A member that ends tells the others, and if it failed it does not linger.
+A process that exits tells the others. If it failed, it does not wait for them to finish.
 """
 
 import atexit
@@ -30,17 +30,17 @@ _RETRY_SECONDS = 0.1
 _PROXY_EXEMPTIONS = "no_grpc_proxy"
 
 joined: Choices = {}
-"""It is kept out of `record`, since a failed transaction cannot undo it."""
+"""The settings that this process joined with. A rollback of `record` must not undo them."""
 
 # Long enough for the others to raise their own errors before the coordinator is gone.
 _GRACE_SECONDS = 3
 
 exit_code = 0
-"""For whoever runs the script to set, since `atexit` cannot see a `SystemExit`."""
+"""The script's exit code, which `jaxrig run` sets because `atexit` cannot see a `SystemExit`."""
 
 
 def join(choices: Choices) -> Choices:
-    """Join the cluster that these choices name, if any. Returns the settings as they were met."""
+    """Join the cluster that the choices name, if any, and return the cluster settings in effect."""
     asked = {name: choices[name] for name in (*MEMBERSHIP, "cluster_timeout")}
     if joined:
         _refuse_change(asked)
@@ -56,7 +56,7 @@ def join(choices: Choices) -> Choices:
 
 @functools.cache
 def wait_to_start() -> None:
-    """As they start, backends wait only minutes for their peers. So all meet here first, once."""
+    """Wait, once, for every process. A starting backend would wait only minutes for its peers."""
     _peers.barrier()
 
 
@@ -80,6 +80,7 @@ def _refuse_change(asked: Choices) -> None:
 
 
 def _complete(asked: Choices) -> Choices:
+    """Fill in the membership settings from the launcher, and check that they are complete."""
     coordinator = asked["coordinator"].value
     is_unnumbered = asked["num_processes"].value is None and asked["process_id"].value is None
     if coordinator == "auto" or (coordinator and is_unnumbered and launchers.find()):
@@ -113,6 +114,7 @@ def _with_detected(asked: Choices) -> Choices:
 
 
 def _connect(coordinator: str, num_processes: int, process_id: int, cluster_timeout: int) -> None:
+    """Start `jax.distributed` with no cluster detection, on loopback if the coordinator is."""
     _peers.check_system(num_processes)
     if _jax_internals.is_running() or jax.distributed.is_initialized():
         raise ConfigError(
@@ -147,7 +149,7 @@ def _connect(coordinator: str, num_processes: int, process_id: int, cluster_time
 
 @contextlib.contextmanager
 def _without_proxy(host: str) -> Iterator[None]:
-    """gRPC would reach even a loopback address through `http_proxy`."""
+    """Exempt `host` from `http_proxy`, which gRPC would use even for a loopback address."""
     jax.config.update("jax_check_proxy_envs", False)  # JAX would warn about the proxy
     before = os.environ.get(_PROXY_EXEMPTIONS)
     os.environ[_PROXY_EXEMPTIONS] = host
@@ -166,7 +168,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _check_port(host: str, port: int) -> None:
-    """JAX would end the process."""
+    """Raise a `ConfigError` if the coordinator cannot listen on the port, where JAX would abort."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()
@@ -177,7 +179,7 @@ def _check_port(host: str, port: int) -> None:
 
 
 def _wait_for_coordinator(host: str, port: int, timeout: int) -> None:
-    """JAX would end the process if it gave up, so wait here until there is someone to talk to."""
+    """Wait until the coordinator accepts connections. JAX would abort the process on a timeout."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -194,6 +196,7 @@ def _wait_for_coordinator(host: str, port: int, timeout: int) -> None:
 
 
 def _register_exit_handler() -> None:
+    """Tell the other processes when this one exits, and after a failure force the exit."""
     failures: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def exit_after_grace() -> None:

@@ -13,7 +13,7 @@ from jaxrig._hardware import allocations, cpu, vendors
 
 
 class Place(NamedTuple):
-    """Among the processes that can resources the same cores, or the same GPUs."""
+    """A process's index among the processes that can use the same cores, or the same GPUs."""
 
     number: int = 0
     sharers: int = 1
@@ -23,7 +23,10 @@ _at_cores = Place()
 
 
 def negotiate(local_process_id: Choice) -> None:
-    """Every member calls it, after joining and before JAX starts."""
+    """Find which processes share this one's cores and GPUs, and restrict JAX to its own GPUs.
+
+    Every process must call this, after joining and before JAX starts.
+    """
     global _at_cores
     visible = {name: vendors.visible_gpus(name) for name in vendors.GPU_PLATFORMS}
     # Under a cgroup, SLURM shows each task its own GPUs under the same numbers.
@@ -42,12 +45,15 @@ def negotiate(local_process_id: Choice) -> None:
 
 
 def share_of_cores(cores: int, limit: str) -> int:
-    """This process's part of a budget, unless the budget is a task's own already."""
+    """Return this process's share of `cores`, or all of them if `limit` is already per task."""
     return cores if allocations.is_per_task(limit) else cpu.share(cores, *_at_cores)
 
 
 def own_gpus(count: int, place: Place, chosen: int | None) -> list[int] | None:
-    """Of the `count` that are visible, which is 0 if it is not known. `None` stands for all."""
+    """Return the indices of this process's GPUs, or `None` for all of them.
+
+    `count` is the number of visible GPUs, or 0 if unknown. `chosen` is the user's local process id.
+    """
     if chosen is not None:
         return [chosen % count if count else chosen]
     if place.sharers == 1:
@@ -58,6 +64,8 @@ def own_gpus(count: int, place: Place, chosen: int | None) -> list[int] | None:
 
 
 def _places(pools_by_rank: list[Any]) -> list[list[Place]]:
+    """Return every process's `Place` for each resource. Processes with equal pools share it."""
+
     def within(pools: tuple[str, ...]) -> list[Place]:
         return [
             Place(pools[:rank].count(pool), pools.count(pool)) for rank, pool in enumerate(pools)

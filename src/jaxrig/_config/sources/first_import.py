@@ -1,6 +1,7 @@
-"""Imports JAX past variables that would stop its import, such as an empty `JAX_ENABLE_X64`.
+"""Imports JAX despite variables that would make the import fail, like an empty `JAX_ENABLE_X64`.
 
-They are hidden only meanwhile. `sources` then reads them as typed, or says what is wrong.
+The variables are changed only during the import. `precedence` later reads them as the user typed
+them, and reports any that are invalid.
 """
 
 import importlib
@@ -12,6 +13,7 @@ from jaxrig._config.declarations import DECLARATIONS
 
 
 def _as_jax_spells_them() -> dict[str, str | None]:
+    """Return JAX's variables respelt so that JAX accepts them, with `None` for those to hide."""
     spelt = {}
     for setting in DECLARATIONS.values():
         variable = str(setting.option).upper()

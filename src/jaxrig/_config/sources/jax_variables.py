@@ -1,4 +1,7 @@
-"""x"""
+"""The environment variables of JAX, XLA and Triton that stand for jaxrig's settings.
+
+Each `for_<setting>` function is that setting's `variables` hook.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +11,7 @@ from jaxrig._config.record import record
 from jaxrig._errors import warn_once
 
 Variables = Iterator[tuple[str, Any]]
-"""Other programs' variables for a setting, with their values, in their own order of precedence."""
+"""(variable, value) pairs, highest precedence first, with `None` for an unset variable."""
 
 # JAX takes this share of a GPU unless it is told otherwise.
 JAX_GPU_FRACTION = 0.75

@@ -1,4 +1,4 @@
-"""A setting's sources, from variables to the settings file, and the one that wins."""
+"""The choice among a setting's sources, in the order of `Rank`."""
 
 import dataclasses
 import os
@@ -23,6 +23,7 @@ from jaxrig._hardware import vendors
 
 
 def resolve() -> Choices:
+    """Return the winning choice for every setting. This rereads the environment and the file."""
     _check_variable_names()
     from_file = settings_file.read()
     choices = {
@@ -48,7 +49,10 @@ def from_variable(setting: Declaration) -> Choice | None:
 
 
 def own_variables() -> dict[str, str]:
-    """Those that are set and begin with `JAXRIG_`, but for what Kubernetes adds for a Service."""
+    """Return the `JAXRIG_*` variables that are set, except those that Kubernetes adds.
+
+    Kubernetes defines `JAXRIG_PORT` and the like if a Service is named jaxrig.
+    """
     found = {n: x for n, x in os.environ.items() if n.upper().startswith("JAXRIG_") and x.strip()}
     services = [n.removesuffix("_SERVICE_HOST") for n in found if n.endswith("_SERVICE_HOST")]
     added = tuple(f"{service}_{part}" for service in services for part in ("SERVICE_", "PORT"))
@@ -56,6 +60,7 @@ def own_variables() -> dict[str, str]:
 
 
 def _check_variable_names() -> None:
+    """Raise for a misspelt `JAXRIG_*` variable, and warn of one that resembles no setting."""
     known = [setting.variable for setting in DECLARATIONS.values()]
     for variable, text in own_variables().items():
         if variable.startswith(KERNEL_PREFIX):
@@ -69,6 +74,7 @@ def _check_variable_names() -> None:
 
 
 def _from_jax_variables(setting: Declaration) -> Choice | None:
+    """Return the choice from the first valid variable of JAX, XLA or Triton for a setting."""
     hook, options = setting.hook("variables"), [setting.option.upper()] if setting.option else []
     lenient = dataclasses.replace(setting, parser=setting.variable_parser or setting.parser)
     for variable, raw in hook() if hook else map(jax_variables.with_value, options):
@@ -84,7 +90,7 @@ def _from_jax_variables(setting: Declaration) -> Choice | None:
 
 
 def _from_jax_config(setting: Declaration) -> Choice | None:
-    """A value that was given to `jax.config.update`, by anyone but jaxrig."""
+    """Return the choice that anyone but jaxrig made through `jax.config.update`, if any."""
     if setting.option is None or "jax" not in sys.modules:
         return None
     raw = _jax_internals.global_option(setting.option)
@@ -99,7 +105,7 @@ def _from_jax_config(setting: Declaration) -> Choice | None:
 
 
 def _first_platform(setting: Declaration, raw: Any) -> Any:
-    """Of a list of platforms, JAX computes on the first, or passes over a cuda with no device."""
+    """Reduce a list of platforms to the one that JAX uses: the first, unless cuda has no GPU."""
     if setting.name != "platform":
         return raw
     first, *others = raw.split(",")

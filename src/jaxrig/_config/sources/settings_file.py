@@ -1,4 +1,4 @@
-"""Finds and reads `jaxrig.toml`, or `[tool.jaxrig]` in `pyproject.toml`."""
+"""The settings file: `jaxrig.toml`, or `[tool.jaxrig]` in `pyproject.toml`."""
 
 import itertools
 import os
@@ -21,7 +21,10 @@ _TEXT_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#.*""")
 
 
 def read() -> Choices:
-    """The nearest file's settings, looking upward; with none in sight, those of the last one."""
+    """Return the settings in the nearest file at or above the working folder.
+
+    If there is none, fall back on the file that this process or its parent last read.
+    """
     try:
         folders = [Path.cwd(), *Path.cwd().parents]
     except FileNotFoundError:  # the working folder has been deleted
@@ -36,6 +39,7 @@ def read() -> Choices:
 
 
 def _table(path: Path) -> dict[str, Any] | None:
+    """Return a file's table of settings, or `None` if the file has none or must be skipped."""
     is_ours = path.name == "jaxrig.toml"
     content = b""
     try:
@@ -71,7 +75,10 @@ def _table(path: Path) -> dict[str, Any] | None:
 
 
 def _is_unsafe(path: Path, status: os.stat_result) -> bool:
-    """Warns if it is. Whoever sets `cache_dir` or `coordinator` can run code as this user."""
+    """Return whether another user could have written the file, and warn if so.
+
+    Whoever sets `cache_dir` or `coordinator` can run code as this user.
+    """
     if sys.platform == "win32":
         return False
     if status.st_uid not in (os.geteuid(), 0):
@@ -94,7 +101,10 @@ def _parse(content: bytes) -> dict[str, Any]:
 
 
 def _depth(text: str) -> int:
-    """`tomllib` recurses on brackets, and takes quadratic time over the dots of a key."""
+    """Return the deepest nesting of brackets or dotted keys in TOML text, without parsing it.
+
+    `tomllib` recurses on brackets, and takes quadratic time in the dots of a key.
+    """
     bare = _TEXT_OR_COMMENT.sub("", text)
     steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", bare))
     dots = (piece.count(".") for piece in re.split(r"[=,\n]", bare))
@@ -102,6 +112,7 @@ def _depth(text: str) -> int:
 
 
 def _jaxrig_table(document: dict[str, Any], path: Path) -> Any:
+    """Return jaxrig's part of a TOML document: `None` if absent, and a non-dict if malformed."""
     is_ours = path.name == "jaxrig.toml"
     if is_ours and list(document) not in (["tool"], ["jaxrig"]):
         return document

@@ -1,4 +1,4 @@
-"""Starts JAX on a platform, and explains why one cannot be used."""
+"""Starting JAX on a platform, and explaining why a platform cannot be used."""
 
 import importlib
 import importlib.metadata
@@ -33,7 +33,7 @@ def satisfies(platform: str, wanted: str) -> bool:
 
 
 def installed(wanted: str) -> list[str]:
-    """The platforms that JAX could try for `wanted`, best first."""
+    """Return the platforms that JAX could try for `wanted`, best first."""
     if wanted == "cpu":
         return ["cpu"]
     return [
@@ -46,11 +46,12 @@ def installed(wanted: str) -> list[str]:
 
 
 def available(wanted: str) -> list[str]:
-    """Those of them that have a device, as far as can be told without starting them."""
+    """Return the installed platforms that seem to have a device, without starting any."""
     return [name for name in installed(wanted) if not _why_no_device(name)]
 
 
 def lacks_float64() -> bool:
+    """Return whether `x64` is on and the default device cannot compute in float64."""
     device = jax.local_devices()[0]
     is_plain_cpu = devices.platform_name(device) == "cpu"
     needs_fp64 = _jax_internals.option("jax_enable_x64") and not is_plain_cpu
@@ -65,7 +66,7 @@ def apply(choice: Choice, change: Change) -> Choice:
 
 
 def needs_restart(platform: str, choice: Choice) -> bool:
-    """Whether the choice cannot be met on the platform that JAX is running on."""
+    """Return whether meeting the choice means leaving `platform`, on which JAX is running."""
     if choice.value != "auto":
         if not (satisfies(platform, choice.value) or installed(choice.value)):
             raise _unavailable_error(choice)  # a restart would not help
@@ -76,6 +77,7 @@ def needs_restart(platform: str, choice: Choice) -> bool:
 
 
 def _keep_running(choice: Choice) -> str:
+    """Accept the platform that JAX is running on, and return its name."""
     name = in_use()
     if lacks_float64():
         raise float64_error(choice)
@@ -87,7 +89,7 @@ def _keep_running(choice: Choice) -> str:
 
 
 def _select_without_starting(choice: Choice) -> str:
-    """Have JAX use a platform whenever it starts."""
+    """Make JAX use the chosen platform whenever it starts, and return the platform's name."""
     if choice.value == "auto":
         _select(None, choice)
         return "auto"
@@ -118,7 +120,7 @@ def _start_best(choice: Choice) -> str:
 
 
 def _start(name: str, choice: Choice) -> str | None:
-    """Returns the reason if it fails."""
+    """Start JAX on a platform. Return the reason if that fails, and otherwise `None`."""
     _select(name, choice)
     try:
         started = devices.platform_name(jax.local_devices()[0])
@@ -129,6 +131,7 @@ def _start(name: str, choice: Choice) -> str | None:
 
 
 def _select(name: str | None, choice: Choice) -> None:
+    """Name a platform in JAX's options and in the environment. `None` lets JAX choose."""
     # The CPU stays available, for host callbacks.
     listed = name if name in (None, "cpu") else f"{name},cpu"
     set_option("jax_platforms", listed, choice.rank)
@@ -176,6 +179,7 @@ def _unavailable_error(choice: Choice, failures: dict[str, str] | None = None) -
 
 
 def _why_unavailable(name: str, failures: dict[str, str]) -> str:
+    """Explain why a platform cannot be used. `failures` has the errors of those that were tried."""
     causes = []
     if absence := _why_no_device(name):
         causes.append(f"there is no device ({absence})")
@@ -197,7 +201,7 @@ def _why_no_device(name: str) -> str | None:
 
 
 def _plugins(name: str) -> list[str]:
-    """The installed modules that would register this platform."""
+    """Return the installed plugin modules that would register a platform."""
     modules = {point.value for point in importlib.metadata.entry_points(group="jax_plugins")}
     if spec := importlib.util.find_spec("jax_plugins"):
         found = pkgutil.iter_modules(spec.submodule_search_locations, "jax_plugins.")
@@ -206,7 +210,7 @@ def _plugins(name: str) -> list[str]:
 
 
 def _loading_failure(name: str) -> str | None:
-    """JAX only logs why a plugin did not load, so load it again."""
+    """Load a platform's plugin again to get its error, which JAX only logs. `None` if no plugin."""
     for module in _plugins(name):
         try:
             importlib.import_module(module).initialize()
@@ -217,6 +221,7 @@ def _loading_failure(name: str) -> str | None:
 
 
 def in_use() -> str:
+    """Return the running platform's name, or else the one that JAX's options name, or "auto"."""
     if _jax_internals.is_running():
         return devices.platform_name(jax.local_devices()[0]).lower()
     named = _jax_internals.global_option("jax_platform_name") or _jax_internals.option(

@@ -1,4 +1,4 @@
-"""x"""
+"""The hooks of the `cores`, `cpu_devices` and `gpu_memory` settings."""
 
 import contextlib
 import os
@@ -19,6 +19,7 @@ _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_TH
 
 
 def with_counts(choices: Choices) -> Choices:
+    """Return the choices with "auto" replaced by a number in `cores` and `cpu_devices`."""
     choices = dict(choices)
     if "cores" in choices:
         choices["cores"] = state.with_core_count(choices["cores"], sharing.share_of_cores)
@@ -30,6 +31,7 @@ def with_counts(choices: Choices) -> Choices:
 
 
 def xla_threads() -> int:
+    """Return the number of cores by which XLA sizes its thread pools."""
     texts = (os.environ.get(variable, "").strip() for variable in ("PJRT_NPROC", "NPROC"))
     return next((int(text) for text in texts if text.isdecimal()), cpu.visible_cores())
 

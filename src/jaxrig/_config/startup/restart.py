@@ -1,4 +1,4 @@
-"""The settings that are fixed when JAX starts, and restarting it to change them."""
+"""Restarting JAX to change a start-up setting, when that is safe."""
 
 import gc
 import logging
@@ -20,9 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(choices: Choices, change: Change) -> Choices:
-    """Join the cluster, count the cores, and stop a running JAX if these choices need that.
+    """Join the cluster, count the cores, and stop a running JAX if the choices need a restart.
 
-    Returns the choices with no "auto" count left, and with the defaults that had to give way.
+    Return the choices with numbers for "auto" counts. If JAX cannot be stopped, its running values
+    replace the defaults that conflict with them.
     """
     if "coordinator" in choices:
         choices = choices | membership.join(choices)
@@ -36,7 +37,7 @@ def prepare(choices: Choices, change: Change) -> Choices:
 
 
 def _stop_if_needed(choices: Choices, restart: Restart) -> Choices:
-    """Stop JAX if a setting must change. Returns the defaults that gave way instead."""
+    """Stop JAX if a setting must change. If that is unsafe, return the running values instead."""
     conflicts = _conflicts(choices)
     if not conflicts:
         return {}
@@ -67,7 +68,7 @@ def _stop_if_needed(choices: Choices, restart: Restart) -> Choices:
 
 
 def _conflicts(choices: Choices) -> dict[str, Any]:
-    """The running JAX's value of each setting that differs from the choice."""
+    """Return the running JAX's value of each setting that differs from its choice."""
     platform = platforms.in_use()
     running: dict[str, Any] = {
         "cores": resources.xla_threads(),
@@ -84,7 +85,7 @@ def _conflicts(choices: Choices) -> dict[str, Any]:
 
 
 def _obstacle_to_restart() -> str | None:
-    """Why a restart is not safe, or `None` if it is."""
+    """Return the reason that a restart is unsafe, or `None` if it is safe."""
     if jax.distributed.is_initialized():
         return "it has joined a cluster"
     if others := [name for name in jax.extend.backend.backends() if name != "cpu"]:
@@ -104,6 +105,6 @@ def _obstacle_to_restart() -> str | None:
 
 
 def _count_placed_arrays() -> int:
-    """Other arrays move to the new devices when they are next used."""
+    """Count the live committed or sharded arrays. Other arrays survive a restart."""
     placed = (x for x in jax.live_arrays() if x.committed or len(x.devices()) > 1)
     return sum(not views.backs_a_view(x) for x in placed)
