@@ -57,7 +57,7 @@ def test_doctor_and_cache_show_the_kernels(fresh):
         from jaxrig._triton import first_use
         from jaxrig.kernels import _trials
         with first_use.open_store().record({"kernel": "chi2", "gpu": "G"}) as record:
-            record.write(_trials.Result({"BLOCK": 8}, 1.0, 3.0)._asdict())
+            record.write(_trials.TuningResult({"BLOCK": 8}, 1.0, 3.0)._asdict())
     """)
     done = fresh.python(
         "-m", "jaxrig", "doctor", "--json", JAX_PLATFORMS="cpu", JAXRIG_KERNEL_CHI2="triton"

@@ -1,4 +1,4 @@
-"""Launches through jax-triton, and compilation for a GPU that need not be here."""
+"""Runs a launch on a GPU through jax-triton, or compiles it for a GPU that need not be here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ _PTX_VERSION_UP_TO_HOPPER = 85
 
 
 def _amd_rint(x: Any, _semantic: Any = None) -> Any:
-    """Rounds to the nearest whole number. Triton 3.6 leaves this out of AMD's library."""
+    """Round to the nearest integer. Triton 3.6 leaves this out of AMD's library."""
     symbols = {(x.dtype,): (f"__ocml_rint_f{x.dtype.primitive_bitwidth}", x.dtype)}
     return core.extern_elementwise("", "", [x], symbols, is_pure=True, _semantic=_semantic)
 
@@ -52,7 +52,7 @@ def run(target: GpuType, launch: Launch, *arrays: jax.Array) -> Sequence[jax.Arr
 
 
 def stages(target: GpuType, launch: Launch) -> dict[str, Any]:
-    """The code at each stage of Triton's compiler."""
+    """Compile a launch, and return its code at each stage of Triton's compiler."""
     constants = _constants(target, launch) | launch.unused_outputs
     types = {name: _pointer(x) for name, x in launch.outputs.items()}
     types["inputs"] = tuple(map(_pointer, launch.inputs))
@@ -73,14 +73,14 @@ def stages(target: GpuType, launch: Launch) -> dict[str, Any]:
 
 
 def identity(launches: Sequence[Launch]) -> dict[str, Any]:
-    """What a tuning result depends on. A kernel's key covers the functions that it calls."""
+    """Return Triton's version and the kernels' hashes, which cover the functions that they call."""
     kernels = [frame.frame, *(launch.kernel for launch in launches)]
     with TRITON_LOCK:
         return {"triton": triton.__version__, "source": [kernel.cache_key for kernel in kernels]}
 
 
 def can_compile() -> bool:
-    """Not if `TRITON_INTERPRET` was set when Triton was imported."""
+    """Return whether Triton compiles, which it does not if imported under `TRITON_INTERPRET`."""
     return all(isinstance(f, triton.JITFunction) for f in (triton.language.sum, frame.frame))
 
 

@@ -1,6 +1,6 @@
-"""What the first use of any kernel on a GPU has in common, whether it is written or generated.
+"""Helpers for a kernel's first use on a GPU, whether it is handwritten or generated.
 
-It is tried beside XLA, since Triton's compiler can be wrong too, and the outcome is stored.
+Triton's compiler can be wrong, so each kernel is checked against XLA, and the outcome is stored.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 def open_store() -> _store.Store:
+    """Open the store of outcomes in the cache, or one that keeps nothing if there is no cache."""
     root = cache.root_for(state.current("cache_dir"))
     if root != "off" and not values.is_url(root):
         try:
@@ -29,23 +30,23 @@ def open_store() -> _store.Store:
 def record(
     store: _store.Store, gpu: Gpu, launches: Sequence[Launch], **key: Any
 ) -> contextlib.AbstractContextManager[_store.StoredRecord]:
-    """The record of an outcome, which holds for one model of GPU and one version of Triton."""
+    """Open the record of one outcome, keyed also by GPU model, Triton version and source."""
     from jaxrig._triton import compiler
 
     return store.record(key | {"gpu": gpu.model} | compiler.identity(launches))
 
 
 def attempt(run: Callable[[], T]) -> T | str:
-    """The result of `run`, or what went wrong. A lack of memory is no outcome, and is raised."""
+    """Return the result of `run`, or its error as text. A lack of memory is raised instead."""
     try:
         return run()
-    except Exception as error:  # Triton, its assembler and the driver each have their own
+    except Exception as error:  # Triton, its assembler and the driver each raise their own type
         if is_out_of_memory(error):
             raise
         return describe_error(error)
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """And not out of shared memory, which XLA reports with the same status."""
+    """Return whether memory ran out, other than shared memory, which has the same status."""
     is_exhausted = "RESOURCE_EXHAUSTED" in str(error) and "shared memory" not in str(error).lower()
     return is_exhausted or isinstance(error, MemoryError)

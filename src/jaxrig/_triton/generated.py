@@ -1,4 +1,4 @@
-"""Makes a Triton function of source that was generated, and so is in no file."""
+"""Loads a Triton kernel from generated source, which is in no file."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 
 @functools.lru_cache(128)
 def load(source: str, *, is_interpreted: bool) -> Any:
-    """The kernel `fused` that the source defines."""
+    """Execute the source as a module, and return the kernel `fused` that it defines."""
     name = f"jaxrig_fused_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     file, module = f"<{name}>", types.ModuleType(name)
     linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # Triton reads it
@@ -35,7 +35,7 @@ def load(source: str, *, is_interpreted: bool) -> Any:
 
 
 class _InterpretedLibdevice:
-    """The interpreter has no `libdevice` of its own."""
+    """A `libdevice` made of NumPy's and SciPy's functions, since the interpreter has none."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):

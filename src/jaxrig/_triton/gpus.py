@@ -1,4 +1,4 @@
-"""The GPU that Triton would run on, and whether Triton is there to do it."""
+"""Finds the GPU that Triton would run on, and whether Triton can be used here."""
 
 import contextvars
 import dataclasses
@@ -14,22 +14,25 @@ from jaxrig._hardware import devices, vendors
 from jaxrig._hardware.devices import Device
 from jaxrig._triton.launches import GpuType, Runner
 
-_LONGEST_FAULT = 400
+_LONGEST_MESSAGE = 400
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
+    """A place where kernels run: a model of GPU, or the interpreter."""
+
     platform: str
     model: str
-    runner: Runner = dataclasses.field(compare=False, repr=False)  # a repr is a key in the cache
+    runner: Runner = dataclasses.field(compare=False, repr=False)  # the repr is in cache keys
 
 
 target: contextvars.ContextVar[GpuType | None] = contextvars.ContextVar("target", default=None)
-"""The GPU to lower for, if that is not the one that is here."""
+"""The GPU that `kernels.target` has named, to lower for in place of the attached one."""
 
 
 @functools.cache
 def attached() -> Gpu | None:
+    """Return the first local device as a `Gpu`, or `None` if it is not a GPU."""
     device = jax.local_devices()[0]
     if (platform := devices.platform_name(device)) not in vendors.GPU_PLATFORMS:
         return None
@@ -41,7 +44,7 @@ jax.extend.backend.register_backend_cache(attached, "jaxrig's attached GPU")
 
 
 def mismatch(chosen: Sequence[Device]) -> str | None:
-    """Why a kernel, which is compiled for the first GPU, could not run on all of these."""
+    """Return why a kernel compiled for the first GPU could not run on all of `chosen`, if so."""
     first = jax.local_devices()[0]
     if other := next((d for d in chosen if _architecture(d) != _architecture(first)), None):
         return (
@@ -57,6 +60,8 @@ def _architecture(device: Device) -> str | None:
 
 
 def interpreter() -> Gpu:
+    """Return the `Gpu` that stands for Triton's interpreter."""
+
     def run(*args: Any) -> Any:
         from jaxrig._triton import interpreter
 
@@ -66,6 +71,8 @@ def interpreter() -> Gpu:
 
 
 def runner_for(gpu: GpuType) -> Runner:
+    """Return the runner that compiles for this GPU. It imports Triton when it is first called."""
+
     def run(*args: Any) -> Any:
         from jaxrig._triton import compiler
 
@@ -76,7 +83,7 @@ def runner_for(gpu: GpuType) -> Runner:
 
 @functools.cache
 def missing(*, to_compile: bool) -> str | None:
-    """Why Triton cannot compile here, or cannot interpret; `None` if it can."""
+    """Return why Triton cannot compile (or cannot interpret) here, or `None` if it can."""
     name = "compiler" if to_compile else "interpreter"
     try:
         module = importlib.import_module(f"jaxrig._triton.{name}")
@@ -91,10 +98,10 @@ def missing(*, to_compile: bool) -> str | None:
 
 
 def describe_error(error: BaseException) -> str:
-    """In one line. Triton's errors quote source, and only one among their causes has a message."""
+    """Describe an error in one line, without the source code that Triton's errors quote."""
     message = str(error)
     cause: BaseException | None = error
-    while cause is not None:
+    while cause is not None:  # only one error in the chain has the message
         message = getattr(cause, "error_message", None) or message
         cause = cause.__cause__
-    return f"{type(error).__name__}: {' '.join(message.split())[:_LONGEST_FAULT].rstrip('.')}"
+    return f"{type(error).__name__}: {' '.join(message.split())[:_LONGEST_MESSAGE].rstrip('.')}"

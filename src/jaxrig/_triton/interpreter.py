@@ -1,7 +1,7 @@
-"""Launches on the CPU, through Triton's interpreter.
+"""Runs a launch on the CPU, through Triton's interpreter.
 
-Triton chooses between compiling and interpreting as each function is decorated. Here functions that
-were made for the compiler are interpreted all the same, so the order of imports does not matter.
+Triton chooses between compiling and interpreting when a function is decorated. This module also
+interprets functions that were decorated for the compiler, so the order of imports does not matter.
 """
 
 import contextlib
@@ -26,7 +26,8 @@ from jaxrig._triton.launches import TRITON_LOCK, Launch
 
 
 def run(launch: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
-    # As bytes, since the callback's thread does not see a scoped x64 and would narrow the arrays.
+    """Interpret a launch in a host callback. This is the interpreter's `Runner`."""
+    # Pass bytes, since the callback's thread does not see a scoped x64 and would narrow the arrays.
     outputs = launch.outputs.values()
     sizes = [jax.ShapeDtypeStruct((x.size * x.dtype.itemsize,), np.uint8) for x in outputs]
     raw = [x.ravel().view(jnp.uint8) for x in arrays]
@@ -36,7 +37,7 @@ def run(launch: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
 
 def _on_bytes(launch: Launch, *raw: Any) -> list[Any]:
     inputs = [np.asarray(x).view(like.dtype) for x, like in zip(raw, launch.inputs, strict=True)]
-    # All ones are NaN, so an element that the kernel fails to write shows.
+    # A float with all bits set is NaN, so any element that the kernel fails to write shows.
     results = [np.full(x.size * x.dtype.itemsize, 255, np.uint8) for x in launch.outputs.values()]
     typed = zip(results, launch.outputs.values(), strict=True)
     on_numpy(launch, inputs, [y.view(like.dtype) for y, like in typed])
@@ -44,6 +45,7 @@ def _on_bytes(launch: Launch, *raw: Any) -> list[Any]:
 
 
 def on_numpy(launch: Launch, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """Interpret a launch on NumPy arrays, writing into `outputs`."""
     with _interpreting():
         interpreter.InterpretedFunction(frame.frame.fn)[launch.grid](
             inputs=tuple(map(_Tensor, inputs)),
@@ -55,6 +57,8 @@ def on_numpy(launch: Launch, inputs: Sequence[Any], outputs: Sequence[Any]) -> N
 
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
+    """Patch Triton so that calling any `triton.jit` function interprets it."""
+
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(function.fn)(*args, **kwargs)
 
@@ -86,7 +90,7 @@ def _clock() -> tuple[Any, int]:
 
 
 class _Tensor:
-    """As much of a PyTorch tensor as the interpreter asks for."""
+    """A NumPy array with as much of a PyTorch tensor's interface as the interpreter uses."""
 
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
         self._array, self.dtype = array, array.dtype.name

@@ -1,6 +1,7 @@
-"""One launch of a Triton kernel, for an item or a batch, as a JAX primitive.
+"""The JAX primitive for one launch of a Triton kernel, on an item or a batch.
 
-Under `vmap`, every array gains a leading axis: of the batch's size, or of 1 if it is shared.
+Each `vmap` gives every array a leading axis: of the batch's size, or of 1 if the array is shared.
+The number of those axes is the batch's *depth*.
 """
 
 import dataclasses
@@ -19,15 +20,15 @@ from jax.interpreters import batching, mlir
 
 from jaxrig import _timeline
 from jaxrig._jaxpr.traversal import equations
-from jaxrig._triton import kept
+from jaxrig._triton import compile_cache
 
 Launcher = Callable[..., Any]
-"""The `call` that a kernel's `launch` is given."""
+"""The type of the `call` that a kernel's `launch` receives."""
 
-# The interpreter patches Triton's language while it runs, and keeps its place in a global.
+# The interpreter patches Triton's language while it runs, and keeps its program id in a global.
 TRITON_LOCK = threading.RLock()
 
-_SLOTS = ("out0", "out1", "out2", "out3", "out4", "out5")
+_OUTPUT_NAMES = ("out0", "out1", "out2", "out3", "out4", "out5")
 _LONGEST_GRID_AXIS = 65_535  # for all but the first
 
 Types = tuple[jax.ShapeDtypeStruct, ...]
@@ -42,15 +43,25 @@ class GpuType:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
+    """Everything about a launch but the arrays' values.
+
+    It is a parameter of the primitive, so its `repr` is part of a jaxpr's digest.
+
+    Attributes:
+        inputs: the types of the inputs, including the batch's axes.
+        results: the types of one item's results.
+        programs: the size of the kernel's own grid, for one item.
+        constants: the kernel's `constexpr` arguments.
+        options: the options for Triton's compiler.
+        is_timed: whether each program records timestamps for `jaxrig.timeline`.
+    """
+
     kernel: Any
     inputs: Types
-    """With the axes of the batch."""
     results: Types
-    """Of one item."""
     programs: int
     constants: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
-    """For Triton's compiler."""
     is_timed: bool
     depth: int = 0
 
@@ -60,23 +71,25 @@ class Launch:
 
     @property
     def grid(self) -> tuple[int, int, int]:
+        """The grid of `frame`: the kernel's own programs, and then the items over two axes."""
         items = math.prod(self.batch)
         layers = -(-items // _LONGEST_GRID_AXIS)
         return self.programs, -(-items // layers), layers
 
     @property
     def outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """By parameter of `frame`. A stamp is three int64, which JAX may have turned off."""
-        types = dict(zip(_SLOTS, self.results, strict=False))
+        """The output types, by parameter of `frame`. Stamps are int32 pairs, as x64 may be off."""
+        types = dict(zip(_OUTPUT_NAMES, self.results, strict=False))
         if self.is_timed:
             types["stamps"] = jax.ShapeDtypeStruct((self.programs, 6), np.int32)
         return {k: jax.ShapeDtypeStruct(self.batch + x.shape, x.dtype) for k, x in types.items()}
 
     @property
     def unused_outputs(self) -> dict[str, int]:
-        return {name: 0 for name in (*_SLOTS, "stamps") if name not in self.outputs}
+        return {name: 0 for name in (*_OUTPUT_NAMES, "stamps") if name not in self.outputs}
 
     def frame_constants(self, constants: Callable[[], Any], clock: Any) -> dict[str, Any]:
+        """Return the `constexpr` arguments of `frame`."""
         arrays = [*self.inputs, *list(self.outputs.values())[: len(self.results)]]
         return {
             "KERNEL": self.kernel,
@@ -90,18 +103,20 @@ class Launch:
 
 
 Runner = Callable[..., Sequence[jax.Array]]
-"""From a `Launch` and its input arrays to its `outputs`."""
+"""A function that takes a `Launch` and its input arrays, and returns its `outputs`."""
 
 
 def launcher(runner: Runner | None, options: dict[str, Any], is_timed: bool) -> Launcher:
-    """Without a runner, the call can be traced and no more."""
+    """Make the `call` that launches kernels. Without a runner it can only be traced."""
 
     def call(*arrays: jax.Array, kernel: Any, out_type: Any, grid: int, **constants: Any) -> Any:
         if not all(isinstance(x, jax.Array | np.ndarray) for x in arrays):
             raise TypeError("call takes arrays by position. Pass other values by keyword.")
         results, structure = jax.tree.flatten(out_type)
-        if not 1 <= len(results) <= len(_SLOTS):
-            raise ValueError(f"out_type has {len(results)} arrays. It may have 1 to {len(_SLOTS)}.")
+        if not 1 <= len(results) <= len(_OUTPUT_NAMES):
+            raise ValueError(
+                f"out_type has {len(results)} arrays. It may have 1 to {len(_OUTPUT_NAMES)}."
+            )
         if not isinstance(grid, int | np.integer) or grid < 1:
             raise ValueError(f"grid={grid!r} must be one positive int, as a batch takes the rest.")
         count = len(arrays) + len(results)
@@ -117,10 +132,11 @@ def launcher(runner: Runner | None, options: dict[str, Any], is_timed: bool) -> 
 
 
 def launches_in(function: Callable[..., Any], types: Types) -> list[Launch]:
-    return launches_of(jax.make_jaxpr(function)(*types).jaxpr)
+    """Trace a function on these types, and return its launches."""
+    return find_launches(jax.make_jaxpr(function)(*types).jaxpr)
 
 
-def launches_of(jaxpr: Jaxpr) -> list[Launch]:
+def find_launches(jaxpr: Jaxpr) -> list[Launch]:
     return [eqn.params["launch"] for eqn in equations(jaxpr) if eqn.primitive is _launch_p]
 
 
@@ -128,19 +144,19 @@ def _run(*arrays: jax.Array, launch: Launch, runner: Runner) -> Sequence[jax.Arr
     if not launch.is_timed:
         return runner(launch, *arrays)
     *outputs, stamps = runner(launch, *arrays)
-    record = functools.partial(_record, launch.kernel.__name__)
+    record = functools.partial(_record_stamps, launch.kernel.__name__)
     is_recorded = jax.pure_callback(record, jax.ShapeDtypeStruct((), bool), stamps)
-    # So that the events are there once the results are.
+    # The results depend on the callback, so the events are recorded before they are ready.
     return [jnp.where(is_recorded, x, jnp.zeros_like(x)) for x in outputs]
 
 
-def _record(name: str, stamps: Any) -> np.bool_:
+def _record_stamps(name: str, stamps: Any) -> np.bool_:
     _timeline.record_tiles(name, np.asarray(stamps).view(np.int64).reshape(-1, 3).tolist())
     return np.True_
 
 
 def _lower(context: Any, *values: Any, **params: Any) -> Any:
-    with TRITON_LOCK, kept.between_runs():
+    with TRITON_LOCK, compile_cache.enabled():
         return mlir.lower_fun(_run)(context, *values, **params)
 
 
@@ -166,6 +182,7 @@ def types_of(arrays: Sequence[Any]) -> Types:
 
 
 def with_leading_axis(arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+    """Move each array's mapped axis to the front. An unmapped array gets an axis of length 1."""
     return [
         x[None] if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(arrays, axes, strict=True)
@@ -173,17 +190,17 @@ def with_leading_axis(arrays: Sequence[jax.Array], axes: Sequence[int | None]) -
 
 
 def batch_shape(types: Types, depth: int) -> tuple[int, ...]:
-    """The shape of the batch, after `depth` nested `vmap`s."""
+    """Return the shape of the batch, after `depth` nested `vmap`s."""
     return tuple(np.broadcast_shapes(*(x.shape[:depth] for x in types)))
 
 
 def strides(x: jax.ShapeDtypeStruct, depth: int) -> list[int]:
-    """In elements, along each axis of the batch."""
+    """Return an array's strides in elements along the batch's axes, with 0 where it is shared."""
     return [0 if x.shape[axis] == 1 else math.prod(x.shape[axis + 1 :]) for axis in range(depth)]
 
 
 def over_batch(function: Callable[..., Any], depth: int) -> Callable[..., Any]:
-    """Extend a function of one item to the batch."""
+    """Extend a function of one item to a batch of this depth."""
 
     def batched(*arrays: jax.Array) -> Any:
         (size,) = batch_shape(types_of(arrays), 1)

@@ -1,5 +1,9 @@
 """Likelihoods that run as Triton kernels on a GPU, and through XLA everywhere else."""
 
+# `_fit_statistics`, `_glm` and `_normal_equations` each pass a kernel to `_define`. A call makes an
+# `_instance` and binds the `_primitive`. When that is lowered, `_choice` picks Triton or XLA, for
+# which `_trials` checks and times the candidates from `_tuning`.
+
 from jaxrig.kernels._define import define
 from jaxrig.kernels._fit_statistics import chi2, cstat
 from jaxrig.kernels._glm import glm_loglike

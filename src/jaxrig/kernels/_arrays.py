@@ -1,4 +1,4 @@
-"""Turns what users pass into JAX arrays that the kernels can read."""
+"""Converts users' arguments into arrays that the kernels can read, and helps with their shapes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from jaxrig._inputs.arrays import as_array, in_native_order
 
 
 def read(named: Mapping[str, Any]) -> list[Any]:
-    """Python's numbers stay as they are: their types are weak, and promote nothing."""
+    """Convert arguments to arrays, except Python numbers, whose weak types promote nothing."""
     _fork.refuse_if_forked()  # every kernel's call comes here first
     if not all(isinstance(x, jax.Array | float) for x in named.values()):
         labels.check({}, named)
@@ -23,8 +23,8 @@ def read(named: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-def firmly_typed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Triton has no weak types, so a Python float takes the precision of the other arrays."""
+def without_weak_types(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Give each Python float the precision of the other arrays, as Triton has no weak types."""
     floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
     dtype = jnp.result_type(*floats, float)
     return [
@@ -33,7 +33,7 @@ def firmly_typed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def as_operands(**named: Any) -> list[jax.Array]:
-    """The first has the type of the result, float32 at the least.
+    """Convert the arguments to arrays, the first to the result's type, which is at least float32.
 
     The kernels convert the others as they read them, so data on the device is not copied.
     """
@@ -56,7 +56,7 @@ def _is_readable(x: Any) -> bool:
 
 
 def common_shape(**named: jax.Array) -> tuple[int, ...]:
-    """The shape of the first or the second array, to which all must broadcast."""
+    """Return the shape of the first or the second array, to which all must broadcast."""
     shapes = [x.shape for x in named.values()]
     for shape in shapes[:2]:
         if all(_fits(other, shape) for other in shapes):
@@ -74,7 +74,10 @@ def _fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Never in TF32. On an explicit mesh, JAX must be told where a sum over sharded rows goes."""
+    """Multiply at full precision, never in TF32.
+
+    On an explicit mesh, JAX must be told the sharding of a sum over sharded rows.
+    """
     left, right = jax.typeof(a).sharding, jax.typeof(b).sharding
     spec = jax.P(*tuple(left.spec)[:-1], *tuple(right.spec)[1:])
     sharding = left.update(spec=spec) if any(left.spec) else None
@@ -82,17 +85,17 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def nan_if_negative(x: jax.Array) -> jax.Array:
-    """Zero elsewhere. A constant NaN would trip `debug_nans` on valid data."""
+    """Return NaN where `x < 0` and zero elsewhere. A constant NaN would trip `debug_nans`."""
     return jnp.sqrt(jnp.minimum(jax.lax.stop_gradient(x), 0))
 
 
-def with_step(x: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, int]:
-    """An array that holds `x` broadcast to the shape, when it is read with this step."""
+def with_stride(x: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, int]:
+    """Broadcast `x` to a shape, as an array and its stride. One element has stride 0."""
     return (x, 0) if x.size == 1 else (jnp.broadcast_to(x, shape), 1)
 
 
-def split(length: int, block: int, most_programs: int) -> tuple[int, int]:
-    """How many programs share the blocks of an array, and how many blocks each takes."""
+def split_blocks(length: int, block: int, most_programs: int) -> tuple[int, int]:
+    """Return how many programs share the blocks of an array, and how many blocks each takes."""
     blocks = -(-length // block)
     steps = -(-blocks // most_programs)
     return -(-blocks // steps), steps

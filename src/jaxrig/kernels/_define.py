@@ -1,4 +1,4 @@
-"""`define`: a reference, a launch of Triton and a tuning space, as one JAX function."""
+"""`define`, which joins a JAX reference, a Triton launch and a tuning space into one function."""
 
 from __future__ import annotations
 
@@ -83,8 +83,8 @@ def define(
     defined[name] = kernel
 
     def apply(mode: str, options: tuple[tuple[str, Any], ...], _: Any, *arrays: jax.Array) -> Any:
-        firm = _arrays.firmly_typed(arrays)
-        return _apply(Instance(kernel, options, launches.types_of(firm)), mode, firm)
+        typed = _arrays.without_weak_types(arrays)
+        return _apply(Instance(kernel, options, launches.types_of(typed)), mode, typed)
 
     apply.__name__ = name
     jitted = jax.jit(apply, static_argnums=(0, 1, 2))
@@ -94,7 +94,7 @@ def define(
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arrays = _arrays.read(dict(zip(arguments, bound.args, strict=True)))
-        kinds = tuple(map(type, bound.kwargs.values()))  # since 4 == 4.0
+        kinds = tuple(map(type, bound.kwargs.values()))  # for jit's key, since 4 == 4.0
         return jitted(state.kernel_mode(name), tuple(bound.kwargs.items()), kinds, *arrays)
 
     function.__name__ = function.__qualname__ = name
@@ -112,14 +112,12 @@ def _array_parameters(signature: inspect.Signature) -> tuple[str, ...]:
 
 
 def _as_space(candidates: Mapping[str, Any]) -> dict[str, list[Any]]:
-    space = {
-        field: list(values)
-        if isinstance(values, Iterable) and type(values) is not str
-        else [values]
-        for field, values in candidates.items()
-    }
-    if empty := [field for field, values in space.items() if not values]:
-        raise ValueError(f"candidates has no value for {empty[0]}. List one at least.")
+    space = {}
+    for field, values in candidates.items():
+        is_list = isinstance(values, Iterable) and type(values) is not str
+        space[field] = list(values) if is_list else [values]
+        if not space[field]:
+            raise ValueError(f"candidates has no value for {field}. List one at least.")
     return space
 
 
@@ -130,12 +128,12 @@ def _apply(instance: Instance, mode: str, arrays: Sequence[jax.Array]) -> Any:
     request = _choice.request_for(instance.kernel.name, mode)
     if request is None:  # plain operations, which XLA can fuse and `find_nan` can see into
         return instance.on_item(*arrays)
-    return jax.tree.unflatten(
-        jax.tree.structure(results), _primitive.bind(instance, request, arrays)
-    )
+    leaves = _primitive.bind(instance, request, arrays)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
 def _check_slopes(instance: Instance, value: Any) -> None:
+    """Check that each argument with a slope holds floats, in a shape that extends the value's."""
     for place in instance.kernel.slopes:
         x, shape = instance.types[place], getattr(value, "shape", None)
         if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -151,6 +149,7 @@ def _check_slopes(instance: Instance, value: Any) -> None:
 
 
 def warn_of_misspelling(name: str) -> None:
+    """Warn of a `JAXRIG_KERNEL_*` variable that names no kernel but is close to this name."""
     for unknown in state.kernel_modes().keys() - defined.keys():
         if did_you_mean(unknown, [name], cutoff=0.7):
             warn(

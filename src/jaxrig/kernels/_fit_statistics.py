@@ -76,9 +76,10 @@ def _cstat_reference(rate: jax.Array, counts: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _log_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`log(a / b)`, to full precision when they are close, as they are in a fit to many counts.
+    """Compute `log(a / b)`, to full precision when `a` is close to `b`, as it is at high counts.
 
-    There it is the series of `2 * arctanh(s)`, which on a CPU is cheaper than `log1p`.
+    For close values this sums the series of `2 * arctanh(s)`, where `s = (a - b) / (a + b)`. On a
+    CPU that is cheaper than `log1p`.
     """
     s = (a - b) / (a + b)
     series = sum(2 / n * s**n for n in range(15, 0, -2))
@@ -102,11 +103,12 @@ def _launch(
     BLOCK: int,
     PROGRAMS: int,
 ) -> Any:
+    """Launch the kernel `name`, and add up the partial sums of its programs."""
     from jaxrig._triton import handwritten
 
     block = min(BLOCK, round_up(model.size))
-    programs, rounds = _arrays.split(model.size, block, PROGRAMS)
-    arrays, steps = zip(*(_arrays.with_step(x, model.shape) for x in data), strict=True)
+    programs, rounds = _arrays.split_blocks(model.size, block, PROGRAMS)
+    arrays, steps = zip(*(_arrays.with_stride(x, model.shape) for x in data), strict=True)
     shapes = [(programs,), model.shape if slopes else (1,)]
     sums, slope = call(
         model,

@@ -53,7 +53,7 @@ def glm_loglike(beta: ArrayLike, X: ArrayLike, y: ArrayLike, *, family: str) -> 
 
 
 def _bernoulli(eta: jax.Array, y: jax.Array) -> jax.Array:
-    # Each side is a smooth formula of its own, so derivatives are right at eta = 0 too.
+    # This avoids abs(eta): each side of 0 is a smooth formula, so derivatives are right at 0 too.
     side = jnp.where(eta > 0, 1, 0).astype(eta.dtype)
     terms = (y - side) * eta - jnp.log1p(jnp.exp((1 - 2 * side) * eta))
     return terms + _arrays.nan_if_negative(y * (1 - y))
@@ -97,7 +97,7 @@ def _launch(
     # A strip is no narrower than the 32 bytes that memory is read in.
     width = round_up(max(-(-p // STRIPS), min(p, 32 // X.dtype.itemsize)))
     block = min(max(TILE // round_up(p), 1), round_up(n))
-    programs, rounds = _arrays.split(n, block, PROGRAMS)
+    programs, rounds = _arrays.split_blocks(n, block, PROGRAMS)
     shapes = [(programs,), (programs, p) if slopes else (1,)]
     sums, gradients = call(
         beta,

@@ -1,4 +1,7 @@
-"""A kernel's definition, and one use of it on arrays of known types."""
+"""A kernel's `Definition`, and an `Instance` of it for arrays of known types.
+
+A kernel's *slopes* are the gradients that it computes in the same pass as its value.
+"""
 
 import dataclasses
 import math
@@ -21,12 +24,13 @@ _COMPILER_OPTIONS = ("num_warps", "num_stages")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Definition:
+    """The arguments of `define`, validated. `slopes` holds positions in `arguments`."""
+
     name: str
     reference: Callable[..., Any]
     launch: Callable[..., Any]
     arguments: tuple[str, ...]
     slopes: tuple[int, ...]
-    """Places among the arguments."""
     key: tuple[Size, ...]
     space: Space
     example: Callable[..., Sequence[jax.Array]]
@@ -34,12 +38,15 @@ class Definition:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Instance:
-    """Its results are the leaves of the reference's, and then the slopes if it has them."""
+    """A kernel with its static options and input types, as it is called in one place.
+
+    `types` include the `depth` leading axes that `vmap` has added. The results are the leaves of
+    the reference's result, and then the slopes if `has_slopes` is set.
+    """
 
     kernel: Definition
     options: tuple[tuple[str, Any], ...]
     types: Types
-    """With the axes of the batch."""
     depth: int = 0
     has_slopes: bool = False
 
@@ -51,19 +58,21 @@ class Instance:
         return tuple(jax.ShapeDtypeStruct(x.shape[self.depth :], x.dtype) for x in self.types)
 
     def on_item(self, *arrays: jax.Array) -> Any:
+        """Apply the user's reference to one item."""
         return self.kernel.reference(*arrays, **dict(self.options))
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Compute the results for the whole batch in plain JAX."""
         function = self._with_slopes if self.has_slopes else self.on_item
         return jax.tree.leaves(launches.over_batch(function, self.depth)(*arrays))
 
     def _with_slopes(self, *arrays: jax.Array) -> list[jax.Array]:
-        function, free = of_some(self.on_item, arrays, self.kernel.slopes)
+        function, free = with_free_arguments(self.on_item, arrays, self.kernel.slopes)
         value, pull_back = jax.vjp(function, *free)
         return [value, *pull_back(jnp.ones_like(value))]
 
     def tangent(self, results: Sequence[jax.Array], tangents: dict[int, jax.Array]) -> jax.Array:
-        """The value's, from the slopes among the results and some arguments' tangents, by place."""
+        """Return the value's tangent, from the results' slopes and the tangents by position."""
         value, *slopes = results
         terms = [
             (slope * tangents[i]).sum(range(value.ndim, slope.ndim)).astype(value.dtype)
@@ -75,6 +84,7 @@ class Instance:
     def in_triton(
         self, candidate: Candidate, runner: Runner | None, is_timed: bool = False
     ) -> Implementation:
+        """Return the function that computes the batch's results with this candidate."""
         options = {k: v for k, v in candidate.items() if k in _COMPILER_OPTIONS}
         keywords = {k: v for k, v in candidate.items() if k not in options} | dict(self.options)
         if self.kernel.slopes:
@@ -89,6 +99,7 @@ class Instance:
         return launches.over_batch(on_item, self.depth)
 
     def launches(self, is_timed: bool = False) -> list[Launch]:
+        """Return the launches that the default candidate makes."""
         function = self.in_triton(_tuning.default(self.kernel.space), None, is_timed)
         return launches.launches_in(function, self.types)
 
@@ -98,12 +109,12 @@ class Instance:
         if launches.types_of(results) != launches.types_of(expected):
             slopes = " and its slopes" if self.has_slopes else ""
             raise TypeError(
-                f"The launch of {self} returns {_spell(results)}, where the reference's "
-                f"value{slopes} would be {_spell(expected)}."
+                f"The launch of {self} returns {_describe_types(results)}, where the reference's "
+                f"value{slopes} would be {_describe_types(expected)}."
             )
 
     def bucket(self) -> str:
-        """The same for instances that share a tuning result."""
+        """Return the key of the tuning result, which instances of similar shapes share."""
         shapes = dict(zip(self.kernel.arguments, (x.shape for x in self.item_types), strict=True))
         fields = [
             "x".join(str(size.of(shapes)) for size in self.kernel.key),
@@ -118,10 +129,10 @@ class Instance:
         return " ".join(filter(None, fields))
 
 
-def of_some(
+def with_free_arguments(
     function: Callable[..., Any], arrays: Sequence[jax.Array], places: Sequence[int]
 ) -> tuple[Callable[..., Any], list[jax.Array]]:
-    """The function of the arrays at these places, the rest being fixed, and those arrays."""
+    """Fix a function's arguments except those at `places`. Return it and the free arrays."""
 
     def partial(*free: jax.Array) -> Any:
         return function(*(dict(enumerate(arrays)) | dict(zip(places, free, strict=True))).values())
@@ -129,5 +140,5 @@ def of_some(
     return partial, [arrays[i] for i in places]
 
 
-def _spell(arrays: Sequence[Any]) -> str:
+def _describe_types(arrays: Sequence[Any]) -> str:
     return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)

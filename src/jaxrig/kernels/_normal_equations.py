@@ -58,8 +58,8 @@ def _launch(
     is_dot = width >= _LEAST_FOR_DOT
     block = min(TILE // (width if is_dot else width**2), round_up(n))
     block = max(block, _LEAST_FOR_DOT)
-    parts, rounds = _arrays.split(n, block, max(PROGRAMS // squares, 1))
-    weights, step = _arrays.with_step(weights, r.shape)
+    parts, rounds = _arrays.split_blocks(n, block, max(PROGRAMS // squares, 1))
+    weights, step = _arrays.with_stride(weights, r.shape)
     matrices, vectors = call(
         J,
         r,

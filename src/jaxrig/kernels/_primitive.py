@@ -1,4 +1,4 @@
-"""A kernel as a JAX primitive, which is given to Triton or to XLA only when it is lowered.
+"""The JAX primitive for a kernel, which chooses between Triton and XLA only when it is lowered.
 
 By then the platform, the batch and the derivatives wanted are all known. The primitive carries the
 reference's jaxpr, which gives its types and lets `map` see its cost and what it computes.
@@ -21,20 +21,21 @@ from jaxrig._triton import launches
 from jaxrig._triton.launches import GpuType
 from jaxrig.kernels import _choice
 from jaxrig.kernels._choice import Request
-from jaxrig.kernels._instance import Instance, of_some
+from jaxrig.kernels._instance import Instance, with_free_arguments
 
 _kernel_p = Primitive("jaxrig_kernel")
 _kernel_p.multiple_results = True
 
 
 def bind(instance: Instance, request: Request, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    arrays = _varying_alike(arrays)
+    arrays = _match_varying_axes(arrays)
     call_jaxpr = jax.make_jaxpr(instance.reference)(*arrays)
     return list(_kernel_p.bind(*arrays, call_jaxpr=call_jaxpr, instance=instance, request=request))
 
 
 def compile_all(jaxpr: Jaxpr, target: GpuType) -> list[dict[str, Any]]:
-    planned = launches.launches_of(jaxpr)  # those that were generated
+    """Compile each Triton launch in a jaxpr for the target, and return the code of each."""
+    planned = launches.find_launches(jaxpr)  # generated kernels launch directly
     for params in (eqn.params for eqn in equations(jaxpr) if eqn.primitive is _kernel_p):
         planned += params["instance"].launches(params["request"].is_timed)
     if not planned:
@@ -44,8 +45,11 @@ def compile_all(jaxpr: Jaxpr, target: GpuType) -> list[dict[str, Any]]:
     return [stages(target, launch) for launch in planned]
 
 
-def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Under `shard_map`, the slope of a replicated argument would be a sum over the devices."""
+def _match_varying_axes(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Make all arrays vary over the same mesh axes under `shard_map`.
+
+    Otherwise the slope of a replicated argument would be summed over the devices.
+    """
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     missing = [tuple(sorted(frozenset().union(*varying) - axes, key=str)) for axes in varying]
     return [
@@ -62,12 +66,14 @@ def _jvp(
     instance: Instance,
     request: Request,
 ) -> Any:
-    """By the kernel's slopes where they suffice, and otherwise by the reference."""
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    if not instance.has_slopes and moving.keys() <= set(instance.kernel.slopes):
+    """Differentiate with the kernel's own slopes if they suffice, or else with the reference."""
+    nonzero = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    if not instance.has_slopes and nonzero.keys() <= set(instance.kernel.slopes):
         results = bind(dataclasses.replace(instance, has_slopes=True), request, primals)
-        return results[:1], [instance.tangent(results, moving)]
-    _, dots = jax.jvp(*of_some(instance.reference, primals, list(moving)), list(moving.values()))
+        return results[:1], [instance.tangent(results, nonzero)]
+    _, dots = jax.jvp(
+        *with_free_arguments(instance.reference, primals, list(nonzero)), list(nonzero.values())
+    )
     results = _kernel_p.bind(*primals, call_jaxpr=call_jaxpr, instance=instance, request=request)
     return results, [
         dot if jnp.issubdtype(y.dtype, jnp.inexact) else ad.Zero(jax.typeof(y).to_tangent_aval())
@@ -93,10 +99,12 @@ def _lower(
     request: Request,
 ) -> Any:
     is_empty = any(x.size == 0 for x in instance.types)
-    chosen = None if is_empty else _choice.choose(instance, request, platform, _is_split(context))
+    chosen = (
+        None if is_empty else _choice.choose(instance, request, platform, _is_partitioned(context))
+    )
     if chosen is None:
         return mlir.lower_fun(_reference)(context, *values, call_jaxpr=call_jaxpr)
-    # A launch knows nothing of meshes, which are part of these types.
+    # The input types name a mesh, which a launch cannot take.
     plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in instance.types]
     return mlir.lower_fun(chosen)(context.replace(avals_in=plain), *values)
 
@@ -105,8 +113,8 @@ def _reference(*arrays: jax.Array, call_jaxpr: ClosedJaxpr, **_: Any) -> Any:
     return jax.extend.core.jaxpr_as_fun(call_jaxpr)(*arrays)
 
 
-def _is_split(context: Any) -> bool:
-    """Whether XLA will partition the program over devices, as it cannot a Triton kernel."""
+def _is_partitioned(context: Any) -> bool:
+    """Return whether XLA will partition the program, which it cannot do to a Triton kernel."""
     axes = context.module_context.axis_context
     if hasattr(axes, "manual_axes"):
         return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)

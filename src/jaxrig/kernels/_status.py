@@ -1,4 +1,4 @@
-"""What each kernel would run on here, and why, for `jaxrig doctor`."""
+"""The tables about kernels that `jaxrig doctor` prints."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from jaxrig._config import state
 from jaxrig._triton import first_use
 from jaxrig.kernels import _choice, _define, _trials
 
-_UNHINDERED = {
+_IF_AVAILABLE = {
     "auto": ("either", "Triton for each shape where it agrees with XLA and is faster"),
     "triton": ("Triton", "the setting asks for it"),
     "interpret": ("Triton's interpreter", "the setting asks for it"),
@@ -14,16 +14,16 @@ _UNHINDERED = {
 
 
 def of_kernels() -> tuple[list[dict[str, str]], list[str]]:
-    """A row for each kernel, and the requirements that cannot be met."""
+    """Return a row that says what each kernel runs on and why, and the unmet requirements."""
     rows, unmet = [], []
     for name in _define.defined:
         mode = state.kernel_mode(name)
         reason = _choice.obstacle(mode)
         if reason is None:
-            uses, reason = _UNHINDERED[mode]
-        elif mode in _choice.REQUIREMENTS:
+            uses, reason = _IF_AVAILABLE[mode]
+        elif mode in _choice.REQUIRING_MODES:
             uses = "nothing"
-            unmet.append(str(_choice.refusal(name, mode, reason)))
+            unmet.append(str(_choice.unmet_requirement(name, mode, reason)))
         else:
             uses = "XLA"
         rows.append({"kernel": name, "mode": mode, "uses": uses, "reason": reason})
@@ -32,12 +32,12 @@ def of_kernels() -> tuple[list[dict[str, str]], list[str]]:
 
 
 def of_tuning() -> list[dict[str, Any]]:
-    """What earlier first uses found."""
+    """Return a row for each stored tuning result."""
     rows = []
     for key, value in first_use.open_store().items():
-        if result := _trials.as_result(value):
-            verdict = result.verdict()
-            uses = "XLA" if verdict.candidate is None else "Triton"
+        if result := _trials.parse_result(value):
+            decision = result.decision()
+            uses = "XLA" if decision.candidate is None else "Triton"
             fields = {name: key.get(name) for name in ("kernel", "gpu", "triton", "problem")}
-            rows.append(fields | {"auto uses": uses, "reason": verdict.reason})
+            rows.append(fields | {"auto uses": uses, "reason": decision.reason})
     return sorted(rows, key=str)

@@ -38,7 +38,7 @@ class Target(GpuType):
             >>> "sm_90" in code["ptx"]
             True
         """
-        with _aiming_at(self), state.scope({"kernels": "triton"}):
+        with _target_scope(self), state.scope({"kernels": "triton"}):
             return _primitive.compile_all(jax.make_jaxpr(fn)(*args).jaxpr, self)
 
 
@@ -59,9 +59,9 @@ def target(platform: str, architecture: int | str) -> contextlib.AbstractContext
     """
     text = str(architecture).strip().lower()
     if platform == "cuda" and (found := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text)):
-        return _aiming_at(Target(platform, int(found[1] + found[2])))
+        return _target_scope(Target(platform, int(found[1] + found[2])))
     if platform == "rocm" and re.fullmatch(r"gfx[0-9a-f]+", text):
-        return _aiming_at(Target(platform, text))
+        return _target_scope(Target(platform, text))
     raise ValueError(
         f"target({platform!r}, {architecture!r}) names no GPU. Give 'cuda' and a compute "
         "capability such as 90, or 'rocm' and an architecture such as 'gfx942'."
@@ -69,7 +69,8 @@ def target(platform: str, architecture: int | str) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
-def _aiming_at(gpu: Target) -> Iterator[Target]:
+def _target_scope(gpu: Target) -> Iterator[Target]:
+    """Set the GPU to lower for, and make it part of jit's cache keys."""
     token = gpus.target.set(gpu)
     try:
         with _jit_key()(gpu):
@@ -78,5 +79,5 @@ def _aiming_at(gpu: Target) -> Iterator[Target]:
         gpus.target.reset(token)
 
 
-# A new context empties jit's caches in effect, so only those who use `target` make it.
+# Making a user context in effect empties jit's caches, so it is made only once `target` is used.
 _jit_key = functools.cache(jax.make_user_context)

@@ -60,19 +60,19 @@ class Size:
 
 
 def candidates(name: str, space: Space) -> list[Candidate]:
-    """Every combination, with the values that the user's file adds. The first is the default."""
+    """List every combination of values, with those that the user's file adds. Defaults lead."""
     path = _nearest_file()
     tables = _read(path) if path else {}
     near = [heading for heading in tables if did_you_mean(heading.lower(), [name], cutoff=0.8)]
     if near and name not in tables:
         warn(f"{path} has [{near[0]}], which does not apply to {name}. Did you mean [{name}]?")
-    widened = _widen(space, tables.get(name, {}), f"[{name}] in {path}")
-    if (count := math.prod(map(len, widened.values()))) > MOST_CANDIDATES:
+    extended = _extend_space(space, tables.get(name, {}), f"[{name}] in {path}")
+    if (count := math.prod(map(len, extended.values()))) > MOST_CANDIDATES:
         raise ConfigError(
             f"{name} has {count} candidates, and each would be compiled and timed. "
             f"List fewer values{f' in {path}' if path else ''}: the limit is {MOST_CANDIDATES}."
         )
-    return [dict(zip(widened, row, strict=True)) for row in itertools.product(*widened.values())]
+    return [dict(zip(extended, row, strict=True)) for row in itertools.product(*extended.values())]
 
 
 def default(space: Space) -> Candidate:
@@ -98,8 +98,9 @@ def _read(path: Path) -> dict[str, Any]:
     return tables
 
 
-def _widen(space: Space, table: dict[str, Any], where: str) -> Space:
-    widened = dict(space)
+def _extend_space(space: Space, table: dict[str, Any], where: str) -> Space:
+    """Add the values from one table of the user's file to a tuning space."""
+    extended = dict(space)
     for field, given in table.items():
         if field not in space:
             raise ConfigError(
@@ -109,5 +110,5 @@ def _widen(space: Space, table: dict[str, Any], where: str) -> Space:
         values, first = given if isinstance(given, list) else [given], space[field][0]
         if any(type(x) is not type(first) or (type(x) is int and x < 1 <= first) for x in values):
             raise ConfigError(f"{where} has {field} = {given!r}. List values such as {first!r}.")
-        widened[field] = list(dict.fromkeys([*space[field], *values]))
-    return widened
+        extended[field] = list(dict.fromkeys([*space[field], *values]))
+    return extended

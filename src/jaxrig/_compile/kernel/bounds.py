@@ -1,4 +1,4 @@
-"""Interval arithmetic on integers, which proves indices to be in range and settles their tests."""
+"""Range analysis of integers by interval arithmetic, which removes most checks of an index."""
 
 import functools
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ Bounds = tuple[int, int]
 
 @functools.cache
 def of_type(dtype: np.dtype[Any]) -> Bounds | None:
+    """Return the range of an integer or boolean type, or `None` for a float type."""
     if dtype.kind == "f":
         return None
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def of_result(op: str, operands: Sequence[Any], dtype: np.dtype[Any]) -> Bounds | None:
-    """Given the bounds of the operands. A result that may wrap around can be anything."""
+    """Return the range of a result, given its operands' ranges. Overflow gives the type's range."""
     if (whole := of_type(dtype)) is None or not operands or None in operands:
         return whole
     (a, b), (c, d) = operands[1 if op == "select" else 0], operands[-1]
@@ -45,7 +46,7 @@ def of_result(op: str, operands: Sequence[Any], dtype: np.dtype[Any]) -> Bounds 
 
 
 def compare(op: str, x: Bounds, y: Bounds) -> bool | None:
-    """The outcome of a comparison, if the bounds decide it."""
+    """Return the outcome of a comparison if the ranges decide it, and otherwise `None`."""
     if op in ("eq", "ne"):
         return op == "ne" if x[1] < y[0] or y[1] < x[0] else None
     if op in ("gt", "le"):

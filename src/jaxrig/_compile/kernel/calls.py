@@ -1,4 +1,4 @@
-"""A primitive by which one native kernel calls another, so that the two are compiled apart."""
+"""A primitive by which one native kernel calls another, so that the two compile separately."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _call_p.def_abstract_eval(lambda link, x, size: jax.core.ShapedArray((size,), x.
 
 
 def call(link: jax.Array, x: jax.Array, size: int) -> jax.Array:
-    """The vector of this size that a linked kernel computes from the vector `x`.
+    """Apply a linked kernel to the vector `x`, and return its result of `size` elements.
 
     `link` must be an input of the calling kernel, which is then given the `words` of a `Link`.
     """

@@ -1,4 +1,4 @@
-"""What each operation of a kernel program weighs, in a CPU's additions."""
+"""The cost model of the IR: the weight of each operation, in units of one addition on a CPU."""
 
 from jaxrig._compile.kernel.graph import Node
 
@@ -9,9 +9,9 @@ _PLAIN = frozenset(
     """.split()  # noqa: SIM905
 )
 _WEIGHTS = {**dict.fromkeys(_FREE, 0), **dict.fromkeys(_PLAIN, 1), "div": 8, "sqrt": 12}
-_FUNCTION = 30
+_FUNCTION = 30  # any other operation, such as exp or log
 
 
 def weight(node: Node) -> int:
-    """For one element."""
+    """Return the cost of computing one element of a node from its operands."""
     return _WEIGHTS.get(node.op, _FUNCTION)

@@ -1,4 +1,4 @@
-"""Elementwise primitives in terms of the operations that the back ends have."""
+"""Rules for elementwise primitives, in terms of the operations that the back ends have."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ from jax.lax import RoundingMethod
 
 from jaxrig._compile.kernel.graph import Node, Unsupported
 
-# B(2), B(4), ...
+# The Bernoulli numbers B(2), B(4), ...
 _BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
 _BERNOULLI += [43867 / 798, -174611 / 330, 854513 / 138, -236364091 / 2730]
 _TERMS_BEFORE_SERIES = 10
-_LARGEST_PLAIN_POWER = 4
+_LARGEST_EXPANDED_POWER = 4
 
 
 def _select_n(which: Node, *cases: Node, **_: Any) -> Node:
@@ -27,6 +27,7 @@ def _select_n(which: Node, *cases: Node, **_: Any) -> Node:
 
 
 def _integer_pow(x: Node, *, y: int) -> Node:
+    """Raise `x` to a constant integer power, by repeated squaring."""
     if y < 0:
         return 1 / _integer_pow(x, y=-y)
     if y < 2:
@@ -35,27 +36,27 @@ def _integer_pow(x: Node, *, y: int) -> Node:
 
 
 def _pow(x: Node, y: Node) -> Node:
-    """The library's is not vectorised, and small constant powers such as `r ** -1.5` need none."""
-    if y.known is None or not abs(y.known) <= _LARGEST_PLAIN_POWER:
+    """Expand a small constant power, such as `r ** -1.5`, to avoid the costly general `pow`."""
+    if y.known is None or not abs(y.known) <= _LARGEST_EXPANDED_POWER:
         return x.then("pow", y.astype(x.dtype))
     whole, fraction = divmod(abs(float(y.known)), 1)
-    if y.known < 0 and not whole and fraction != 0.5:  # this spares a division
-        return x.equals(-math.inf).select(0, _root(x, -fraction))
+    if y.known < 0 and not whole and fraction != 0.5:  # saves a division
+        return x.equals(-math.inf).select(0, _fractional_power(x, -fraction))
     power = _integer_pow(x, y=int(whole))
     if fraction:
-        root = x.then("sqrt") if fraction == 0.5 else _root(x, fraction)
+        root = x.then("sqrt") if fraction == 0.5 else _fractional_power(x, fraction)
         power = x.equals(-math.inf).select(math.inf, abs(power * root))
     return 1 / power if y.known < 0 else power
 
 
-def _root(x: Node, y: float) -> Node:
-    """`exp(y * log(x))` for -1 < y < 1, with the exponent of `x` kept apart to lose no digits."""
+def _fractional_power(x: Node, y: float) -> Node:
+    """Return `exp(y * log(x))` for -1 < y < 1, with the exponent of `x` split off for accuracy."""
     info, bits = np.finfo(x.dtype), x.view(f"i{x.dtype.itemsize}")
     bias, is_normal = info.maxexp - 1, (x >= info.tiny) & (x < math.inf)
     exponent = is_normal.select((bits >> info.nmant) - bias, 0)
     mantissa = (bits - (exponent << info.nmant)).view(x.dtype)
     head = math.ldexp(math.floor(math.ldexp(y, info.nmant - info.nexp)), info.nexp - info.nmant)
-    twos = exponent.astype(np.int32).astype(x.dtype)  # whose product with `head` is exact
+    twos = exponent.astype(np.int32).astype(x.dtype)  # its product with `head` is exact
     whole = (twos * head).then("rint")
     rest: Node = y * mantissa.then("log") + (twos * head - whole + twos * (y - head)) * math.log(2)
     scale: Node = (whole.astype(np.int32).astype(bits.dtype) + bias) << info.nmant
@@ -82,14 +83,14 @@ def _bitcast(x: Node, *, new_dtype: Any) -> Node:
 
 
 def _reduce_precision(x: Node, *, exponent_bits: int, mantissa_bits: int) -> Node:
-    """`jax.checkpoint` leaves ones that change nothing."""
+    """Accept a `reduce_precision` that changes nothing, as those from `jax.checkpoint` do."""
     if exponent_bits < np.finfo(x.dtype).nexp or mantissa_bits < np.finfo(x.dtype).nmant:
         raise Unsupported
     return x
 
 
 def total_order(x: Node) -> Node:
-    """An integer that sorts as the float does, with -0.0 before 0.0 and NaN after infinity."""
+    """Map a float to an integer in IEEE 754's total order, where -0.0 < 0.0 and inf < NaN."""
     if x.dtype.kind != "f":
         return x
     bits = x.view(f"i{x.dtype.itemsize}")
@@ -116,21 +117,21 @@ def _is_pole(x: Node) -> Node:
 
 
 def _digamma(x: Node) -> Node:
-    """Reflection, the recurrence, and then the asymptotic series."""
+    """Compute digamma by reflection, the upward recurrence, and then the asymptotic series."""
     is_reflected = x < 0
     z = is_reflected.select(1 - x, x)
-    skipped = sum(1 / (z + k) for k in range(_TERMS_BEFORE_SERIES))
+    leading = sum(1 / (z + k) for k in range(_TERMS_BEFORE_SERIES))
     z += _TERMS_BEFORE_SERIES
     series: Any = 0
     for k in range(8, 0, -1):
         series = (series + _BERNOULLI[k - 1] / (2 * k)) * (1 / (z * z))
-    value = z.then("log") - 0.5 / z - series - skipped
+    value = z.then("log") - 0.5 / z - series - leading
     value = is_reflected.select(value - math.pi * _cospi(x) / _sinpi(x), value)
     return _is_pole(x).select(x.equals(0).select(-1 / x, math.nan), value)
 
 
 def _zeta(s: Node, q: Node) -> Node:
-    """Hurwitz's, by the Euler-Maclaurin formula."""
+    """Compute the Hurwitz zeta function by the Euler-Maclaurin formula."""
     value: Any = sum((q + k).then("pow", -s) for k in range(_TERMS_BEFORE_SERIES))
     z = q + _TERMS_BEFORE_SERIES
     power = z.then("pow", -s)
@@ -147,18 +148,19 @@ def _zeta(s: Node, q: Node) -> Node:
 
 
 def _polygamma(order: Node, x: Node) -> Node:
+    """Compute polygamma(n, x) = (-1)**(n + 1) n! zeta(n + 1, x)."""
     value = -_negated_if_odd(order, (order + 1).then("lgamma").then("exp") * _zeta(order + 1, x))
     value = order.equals(0).select(_digamma(x), value)
     return ((order < 0) | order.differs(order.then("floor"))).select(math.nan, value)
 
 
 def _cbrt(x: Node) -> Node:
-    root = _sign(x) * abs(x).then("pow", 1 / 3)  # as a third is rounded, Newton's step must follow
+    root = _sign(x) * abs(x).then("pow", 1 / 3)  # a Newton step makes up for the rounding of 1/3
     return (x.equals(0) | x.equals(root)).select(x, root - (root - x / (root * root)) / 3)
 
 
 def _population_count(x: Node) -> Node:
-    """Adds neighbouring groups of bits, which double in width each time."""
+    """Count the set bits, by adding neighbouring groups that double in width each time."""
     bits, width = 8 * x.dtype.itemsize, 1
     while width < bits:
         mask = (2**bits - 1) // (2**width + 1)
@@ -168,6 +170,7 @@ def _population_count(x: Node) -> Node:
 
 
 def _leading_zeros(x: Node) -> Node:
+    """Count the leading zeros, by setting every bit below the highest and counting the rest."""
     for power in range(x.dtype.itemsize.bit_length() + 2):
         x |= x >> 2**power
     return _population_count(~x)
@@ -187,7 +190,7 @@ def _mul(x: Node, y: Node, *, out_dtype: Any = None) -> Node:
     return x.astype(out_dtype or x.dtype) * y.astype(out_dtype or y.dtype)
 
 
-# Each takes a node for each operand, and the primitive's parameters.
+# A rule takes a node for each operand, and the primitive's parameters as keywords.
 FORMULAS: dict[str, Callable[..., Node]] = {
     "add_any": Node.__add__,
     "bitcast_convert_type": _bitcast,
@@ -222,4 +225,4 @@ STAND_INS: dict[str, Callable[..., Node]] = {
     "polygamma": _polygamma,
     "zeta": _zeta,
 }
-"""For a back end that lacks them."""
+"""The rules for primitives that a back end may have natively. They take no parameters."""

@@ -1,11 +1,12 @@
-"""The variables and loops of a kernel program, and the graph that shares and simplifies them.
+"""The nodes and loops of the IR, and `Graph`, which optimises them as it builds them.
 
-Every operation is pure and defined for any operands. So equal ones are one node, each belongs to
-the outermost loop that holds its operands, and both sides of a branch can be computed. Only loops
-need to know which items reach them.
+Every operation is pure, and is defined for all operands. So equal operations are one node
+(hash-consing, which eliminates common subexpressions), each node belongs to the outermost loop in
+which its operands are available (loop-invariant code motion), and both sides of a branch can be
+computed (if-conversion). Only loops need a mask of the items that reach them.
 
-It is not a jaxpr, because a loop here reads outer variables directly and can gain outputs after it
-is made, and because tracing thousands of scalar equations would take longer than compiling them.
+The IR is not a jaxpr, because a loop here reads outer variables directly and can gain outputs after
+it is made, and because tracing thousands of scalar equations would take longer than compiling them.
 """
 
 from __future__ import annotations
@@ -26,11 +27,11 @@ _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
 _INDEX = np.dtype(np.int32)
 
 BUFFERS = frozenset(("constant", "input", "carry", "final", "stacked", "call"))
-"""The vectors that `take` must read. Any other is a formula, of which it computes an element."""
+"""The operations whose vectors are buffers. Any other vector is a formula."""
 
 
 class Unsupported(Exception):
-    """What a kernel program cannot express, as a phrase such as "sorting 30 elements"."""
+    """Something that the IR cannot express. The message is a phrase: "sorting 30 elements"."""
 
 
 def _operator(op: str, *, is_reflected: bool = False) -> Callable[[Node, Any], Node]:
@@ -44,19 +45,20 @@ def _operator(op: str, *, is_reflected: bool = False) -> Callable[[Node, Any], N
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """A variable. Its operators build others, so NumPy can compute with an array of nodes.
+    """A variable of the IR. Its operators build new nodes, so NumPy can compute on arrays of them.
 
-    Beside the elementwise operations, `op` is one of:
+    `op` is an elementwise operation, or one of these:
         constant: the NumPy scalar or vector in `detail`.
-        input: all elements of the input whose place is `detail`, as a vector.
-        iota: the index along an array's long axis. `detail` says which of them, counting from 0.
-        take: the elements of a buffer at an index. Out of range, they may have any value.
-        reduce: a vector's elements combined. `detail` is the operation and their number.
-        counter, carry: the number of a loop's step, and a part of its state.
-        final: a carry after its loop.
-        stacked: a scalar or a buffer from each step of the loop `detail`, and its row.
-        call: the vector that another kernel computes from a buffer, after the link to it.
-        key: the two words of a random key, which no back end sees.
+        input: all elements of input number `detail`, as one vector.
+        iota: the index along long axis number `detail` of an array, counting only long axes.
+        take: a read of a buffer at an index. Out of range, the result is unspecified.
+        reduce: a vector reduced to a scalar. `detail` is the operation and the vector's length.
+        counter: a loop's induction variable, which counts its steps from 0.
+        carry: a loop-carried variable, as it is at the start of a step.
+        final: the value of a carry after the loop `detail` has ended.
+        stacked: the buffer that the loop `detail` fills. The operands are a row and its number.
+        call: the vector that another kernel returns. The operands are its link and its argument.
+        key: the pair of words in a random key. No back end sees this.
     """
 
     graph: Graph
@@ -64,13 +66,13 @@ class Node:
     operands: tuple[Node, ...]
     dtype: np.dtype[Any]
     extents: tuple[int, ...]
-    """The size of each long axis along which it varies, and 0 for any other before the last."""
+    """The size of each long axis, or 0 where the node is constant. Trailing zeros are dropped."""
     length: int
-    """0 for a scalar. Scalars broadcast against vectors."""
+    """The number of elements in a vector, or 0 for a scalar, which broadcasts against vectors."""
     scope: Loop
     stage: int
-    """How many loops must run, one after another, before it can be computed."""
     number: int
+    """A serial number. Operands are made before their users, so this is a topological order."""
     detail: Any = None
     bounds: bounds.Bounds | None = None
 
@@ -78,7 +80,7 @@ class Node:
     __mul__ = __rmul__ = _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", is_reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_reflected=True)
-    __floordiv__, __mod__ = _operator("div"), _operator("rem")  # Python's, unless it is negative
+    __floordiv__, __mod__ = _operator("div"), _operator("rem")  # these truncate, as in C
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right_logical")
@@ -98,6 +100,7 @@ class Node:
         raise TypeError("A node has no value yet. Use `select`, or `is None`.")
 
     def then(self, op: str, *others: Any) -> Node:
+        """Apply an elementwise operation to this node and any further operands."""
         return self.graph.apply(op, self, *others)
 
     def select(self, if_true: Any, if_false: Any) -> Node:
@@ -114,21 +117,24 @@ class Node:
 
     @property
     def known(self) -> Any:
-        """Its value if it is a constant scalar, and otherwise `None`."""
+        """The node's value if it is a constant scalar, and otherwise `None`."""
         return self.detail if self.op == "constant" and not self.length else None
 
     @property
     def arguments(self) -> tuple[Node, ...]:
-        """The operands with which it goes element by element: all but the buffer of a "take"."""
+        """The operands that are used element by element: all but the buffer of a "take"."""
         return self.operands[1:] if self.op == "take" else self.operands
 
     def is_within(self, size: int) -> bool:
-        """Whether it is proven to be an index into this many elements."""
+        """Return whether range analysis proves that `0 <= self < size`."""
         return self.bounds is not None and self.bounds[0] >= 0 and self.bounds[1] < size
 
 
 class Write(NamedTuple):
-    """Replaces a window of a buffer by a scalar or by another buffer, if `mask` holds."""
+    """An in-place update of a window of a buffer, which happens only where `mask` holds.
+
+    The window starts at the flat index `corner`. `source` is a scalar, or a buffer of its size.
+    """
 
     corner: Node
     source: Node
@@ -139,41 +145,48 @@ class Write(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Loop:
-    """Takes a number of `steps`, or else goes on while its carry `goes_on` holds.
+    """A counted loop of `steps` steps, or else a while loop.
 
-    The whole program is the loop that has no parent.
+    The root loop, which has no parent, stands for the whole program.
     """
 
     parent: Loop | None = None
     steps: int | None = None
     active: Node | None = None
-    """Whether an item reaches it, if not all do. What it computes for the others is not used."""
+    """The mask of the items that reach the loop, or `None` for all. Others' results are unused."""
     goes_on: Node | None = None
+    """The boolean carry that says whether a while loop takes another step."""
     starts: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    """The initial value of each carry."""
     nexts: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    """The value of each carry in the next step."""
     writes: dict[Node, list[Write]] = dataclasses.field(default_factory=dict)
-    """For a carry that is changed in place, when all else in a step is done."""
+    """The updates of the carries that change in place. They are applied last in each step."""
     stage: int = 0
     reductions: dict[Node, str] | None = None
-    """If its steps may run side by side: the operation that combines each carry's parts."""
+    """The operation that each carry reduces by, or `None` if the loop cannot be vectorised."""
 
     def __post_init__(self) -> None:
         self.depth: int = self.parent.depth + 1 if self.parent else 0
 
 
 class Graph:
-    """If it `fuses`, the back end has "multiply_add", and fuses no product with a sum by itself."""
+    """The builder of nodes, which folds constants, simplifies and hash-conses each new one.
 
-    def __init__(self, *, fuses: bool = False) -> None:
-        self.root, self.fuses = Loop(), fuses
-        self.stored: Callable[[Node, int], Node | None] = lambda formula, stage: None
-        """Finds a formula's elements in a buffer that is ready by a stage."""
+    `has_multiply_add` says that the back end has the operation "multiply_add", and never contracts
+    a product and a sum on its own.
+    """
+
+    def __init__(self, *, has_multiply_add: bool = False) -> None:
+        self.root, self.has_multiply_add = Loop(), has_multiply_add
+        self.find_stored: Callable[[Node, int], Node | None] = lambda formula, stage: None
+        """A hook by which `Nests` offers a stored copy of a formula that is ready by a stage."""
         self._count = 0
         self._nodes: dict[Hashable, Node] = {}
         self._taken: dict[tuple[Node, ...], dict[Node, Node]] = {}
 
     def constant(self, value: Any, dtype: Any = None) -> Node:
-        """A scalar or a vector. One whose elements are all alike becomes a scalar."""
+        """Return a constant scalar or vector. A vector of identical elements becomes a scalar."""
         array = np.asarray(value, dtype)
         data = array.tobytes()
         if array.ndim and data == data[: array.itemsize] * len(array):
@@ -195,27 +208,31 @@ class Graph:
         return node
 
     def apply(self, op: str, *given: Any, dtype: Any = None) -> Node:
-        """An elementwise operation. Python's numbers take the type of the other operands."""
+        """Apply an elementwise operation. Python numbers take the type of the last node given."""
         like = next(x for x in reversed(given) if isinstance(x, Node)).dtype
         operands = tuple([x if isinstance(x, Node) else self.constant(x, like) for x in given])
         dtype = np.dtype(dtype or (bool if op in COMPARISONS else like))
-        if op in _COMMUTATIVE:  # constants last, and otherwise in any one order
+        if op in _COMMUTATIVE:  # a canonical order, with constants last
             x, y = operands
             if (x.op == "constant", x.number) > (y.op == "constant", y.number):
                 operands = y, x
         simpler: Node | None = simplify(op, operands, dtype)
-        return self.shared(op, operands, dtype) if simpler is None else simpler
+        return self.intern(op, operands, dtype) if simpler is None else simpler
 
     def add_product(self, x: Node, product: Node, *, is_negated: bool = False) -> Node:
-        """`x + product` or `x - product`, with one rounding if that is a product and it can be."""
-        is_fused = self.fuses and product.op == "mul" and product.dtype.kind == "f"
+        """Return `x + product` or `x - product`, contracted to a multiply-add where that pays."""
+        is_fused = self.has_multiply_add and product.op == "mul" and product.dtype.kind == "f"
         if not is_fused or x is product or x.known == 0 or product.scope.depth < x.scope.depth:
             return x - product if is_negated else x + product
         a, b = product.operands
         return self.apply("multiply_add", a, -b if is_negated else b, x)
 
     def take(self, vector: Node, *index: Node) -> Node:
-        """Elements of a vector, at an index for each long axis. Only those are computed."""
+        """Return the element of a vector at an index for each long axis.
+
+        A buffer is read. A formula is rebuilt with the index substituted for its iotas, which
+        fuses it into its consumer, so that no other element is computed.
+        """
         if not vector.length:
             return vector
         taken = self.taken_at(index)
@@ -227,7 +244,7 @@ class Graph:
                 taken[x] = index[x.detail]
             elif x.op in BUFFERS:
                 taken[x] = self._read(x, index[0])
-            elif (stored := self.stored(x, vector.stage)) is not None:
+            elif (stored := self.find_stored(x, vector.stage)) is not None:
                 taken[x] = self.take(stored, *index)
             elif x.op == "take" and x.operands[1] in taken:
                 taken[x] = self._read(x.operands[0], taken[x.operands[1]])
@@ -238,7 +255,7 @@ class Graph:
         return taken[vector]
 
     def taken_at(self, index: tuple[Node, ...]) -> dict[Node, Node]:
-        """Each vector that has been taken at an index, with its element there."""
+        """Return the memo of `take` for an index, which maps each vector to its element there."""
         return self._taken.setdefault(index, {})
 
     def counter(self, loop: Loop) -> Node:
@@ -248,12 +265,13 @@ class Graph:
         return node
 
     def carry(self, loop: Loop, start: Node, length: int = 0) -> Node:
+        """Add a carry to a loop. It keeps its value until the caller sets `loop.nexts`."""
         node = self.new("carry", (), start.dtype, length, scope=loop)
         loop.starts[node], loop.nexts[node] = start, node
         return node
 
-    def after(self, loop: Loop, op: str, *operands: Node) -> Node:
-        """The "final" value of a carry, or a value "stacked", once the loop's `stage` is known."""
+    def loop_result(self, loop: Loop, op: str, *operands: Node) -> Node:
+        """Return a "final" or "stacked" node of a loop, whose `stage` must already be set."""
         first = operands[0]
         if op == "final" and loop.nexts[first] is first and first not in loop.writes:
             return loop.starts[first]
@@ -263,7 +281,8 @@ class Graph:
             node.stage = loop.stage + 1
         return node
 
-    def shared(self, op: str, operands: tuple[Node, ...], dtype: Any, detail: Any = None) -> Node:
+    def intern(self, op: str, operands: tuple[Node, ...], dtype: Any, detail: Any = None) -> Node:
+        """Return the one node with this operation and these operands, making it if it is new."""
         if (node := self._nodes.get(key := (op, operands, dtype, detail))) is None:
             node = self._nodes[key] = self.new(op, operands, dtype, 0, detail)
             node.bounds = bounds.of_result(op, [x.bounds for x in operands], dtype)
@@ -282,6 +301,7 @@ class Graph:
         detail: Any = None,
         scope: Loop | None = None,
     ) -> Node:
+        """Make a node, unshared and unsimplified. Its scope defaults to its operands' deepest."""
         self._count += 1
         if self._count > _MOST_NODES:
             raise Unsupported(f"more than {_MOST_NODES:,} operations once it is unrolled")
@@ -300,4 +320,4 @@ class Graph:
             return buffer
         if buffer.op == "constant" and index.op == "constant":
             return self.constant(buffer.detail.take(index.detail, mode="clip"))
-        return self.shared("take", (buffer, index), buffer.dtype)
+        return self.intern("take", (buffer, index), buffer.dtype)

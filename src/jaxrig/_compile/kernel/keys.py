@@ -1,4 +1,4 @@
-"""Rules for JAX's default random numbers. A key is one cell, which holds its two words."""
+"""Rules for Threefry, JAX's default random generator. A key is one cell of two 32-bit words."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl as threefry
 
 from jaxrig._compile.kernel import moves
-from jaxrig._compile.kernel.arrays import Unrolled, cellwise, each, ravel, short, tabulate
+from jaxrig._compile.kernel.arrays import Unrolled, cell_shape, cellwise, map_cells, ravel, tabulate
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests
 
@@ -25,32 +25,35 @@ def is_key(dtype: Any) -> bool:
 
 
 def is_default(dtype: Any) -> bool:
+    """Return whether a type is that of Threefry keys, the only keys that the IR has."""
     return str(dtype) == f"key<{threefry.tag}>"
 
 
 def as_words(aval: Any) -> Any:
-    """The type in which an array is passed to a kernel."""
+    """Return the type in which a kernel takes an array: keys become pairs of uint32."""
     return jax.core.ShapedArray((*aval.shape, 2), np.uint32) if is_key(aval.dtype) else aval
 
 
 def wrap(data: Unrolled) -> Unrolled:
+    """Turn an array whose last axis holds two words into an array of keys."""
     pair = cellwise(lambda first, second: first.then("key", second), 2)
     return Unrolled(data.shape[:-1], pair(data.cells[..., 0], data.cells[..., 1]))
 
 
 def zeros(graph: Graph, aval: Any) -> Unrolled:
-    """An array of any type, keys included, in which all bits are 0."""
+    """Return an array of any type, keys included, in which all bits are 0."""
     zero = graph.constant(0, np.uint32 if is_key(aval.dtype) else aval.dtype)
     return Unrolled(aval.shape, zero.then("key", zero) if is_key(aval.dtype) else zero)
 
 
 def unwrap(keys: Unrolled) -> Unrolled:
+    """Turn an array of keys into an array whose last axis holds their two words."""
     words = np.array([key.operands for key in keys.cells.flat], object)
-    return Unrolled((*keys.shape, 2), words.reshape(short((*keys.shape, 2))))
+    return Unrolled((*keys.shape, 2), words.reshape(cell_shape((*keys.shape, 2))))
 
 
 def threefry_words(key0: Word, key1: Word, x0: Word, x1: Word) -> tuple[Word, Word]:
-    """Threefry-2x32 with 20 rounds (Salmon and others, 2011), of nodes or of NumPy's arrays."""
+    """Apply Threefry-2x32 with 20 rounds (Salmon and others, 2011), to nodes or NumPy arrays."""
     schedule = (key0, key1, key0 ^ key1 ^ _PARITY)
     x0, x1 = x0 + key0, x1 + key1
     for group in range(1, 6):
@@ -61,18 +64,20 @@ def threefry_words(key0: Word, key1: Word, x0: Word, x1: Word) -> tuple[Word, Wo
     return x0, x1
 
 
-def _hash(word: int, *words: Node) -> Node:
+def _threefry_word(word: int, *words: Node) -> Node:
     return threefry_words(*words)[word]
 
 
 def _threefry(nests: Nests, eqn: JaxprEqn, *operands: Unrolled) -> list[Unrolled]:
     result: Any = eqn.outvars[0].aval
     words = moves.aligned(nests, result.shape, operands)
-    return [each(functools.partial(_hash, word), result.shape, *words) for word in (0, 1)]
+    return [
+        map_cells(functools.partial(_threefry_word, word), result.shape, *words) for word in (0, 1)
+    ]
 
 
-def _counts(nests: Nests, eqn: JaxprEqn) -> list[Unrolled]:
-    """The high and low words of each element's number."""
+def _iota_words(nests: Nests, eqn: JaxprEqn) -> list[Unrolled]:
+    """Return the high and the low word of each element's flat index."""
     graph, shape = nests.graph, eqn.params["shape"]
     low = tabulate(graph, lambda i: graph.index(ravel(i, shape)).astype(np.uint32), shape)
     return [Unrolled(shape, graph.constant(0, np.uint32)), low]
@@ -82,12 +87,12 @@ RULES: dict[str, Callable[..., list[Unrolled]]] = {
     "random_wrap": lambda nests, eqn, data: [wrap(data)],
     "random_unwrap": lambda nests, eqn, keys: [unwrap(keys)],
     "threefry2x32": _threefry,
-    "iota_2x32_shape": _counts,
+    "iota_2x32_shape": _iota_words,
 }
 
 
 def _for_each(fn: Callable[..., Any], *arrays: Any) -> Any:
-    """`fn` of each element of arrays that broadcast together. It is given the words of a key."""
+    """Map `fn` over the elements of arrays that broadcast together, passing keys as their words."""
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     arrays = tuple(jax.numpy.broadcast_to(x, shape) for x in arrays)
     mapped = functools.reduce(lambda inner, _: jax.vmap(inner), shape, fn)
@@ -104,7 +109,7 @@ def _bits(keys: Any, *, bit_width: int, shape: Any, num_streams: int = 1, **_: A
     return _for_each(lambda key: threefry.random_bits(key, bit_width, shape), keys)
 
 
-# JAX's own functions, which end in the primitives above and so give the same bits.
+# These trace JAX's own functions, which reduce to the primitives above and so give the same bits.
 DEFINITIONS: dict[str, Callable[..., Any]] = {
     "random_seed": lambda seeds, **_: _new_keys(threefry.seed, seeds),
     "random_split": lambda keys, shape, **_: _new_keys(lambda k: threefry.split(k, shape), keys),

@@ -1,59 +1,54 @@
-"""Rules for the primitives that only rearrange an array. Each says where an element comes from."""
+"""Rules for the primitives that only move data, such as `slice`, `reshape` and `concatenate`.
+
+Most copy nothing. They map an index of the result to an index of the operand.
+"""
 
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrig._compile.kernel import arrays
-from jaxrig._compile.kernel.arrays import (
-    Index,
-    Shape,
-    Unrolled,
-    long_axes,
-    ravel,
-    tabulate,
-    unravel,
-)
+from jaxrig._compile.kernel.arrays import Index, Shape, Unrolled, long_axes, ravel, tabulate
 from jaxrig._compile.kernel.graph import Node, Write
 from jaxrig._compile.kernel.nests import Nests
 
 _MOST_SELECTED_PARTS = 5
 
 Source = Callable[[Unrolled, list[Index]], Node]
-"""From an operand and an index into the result, to the element there."""
+"""A function that gives the result's element at an index, from the operand."""
 
 
 def broadcast(nests: Nests, x: Unrolled, shape: Shape, targets: Sequence[int]) -> Unrolled:
-    """`arrays.broadcast`, which first stores what a further long axis would compute again."""
+    """Broadcast an array, storing it first if a new long axis would recompute its elements."""
     is_repeated = len(long_axes(shape)) > len(x.long_axes)
-    return arrays.broadcast(nests.for_many_readers(x) if is_repeated else x, shape, targets)
+    return arrays.broadcast(nests.store_if_costly(x) if is_repeated else x, shape, targets)
 
 
 def aligned(nests: Nests, shape: Shape, operands: Sequence[Unrolled]) -> Sequence[Unrolled]:
-    """The operands of an elementwise primitive, with long axes counted as the result's are."""
+    """Renumber the long axes of an elementwise primitive's operands to match the result's."""
     if len(long_axes(shape)) < 2:
         return operands
     return [broadcast(nests, x, shape, range(len(x.shape))) for x in operands]
 
 
 def read(nests: Nests, x: Unrolled, shape: Shape, source: Source) -> Unrolled:
-    """An array of elements of `x`. Another reader, as in a stencil, may want the same ones."""
+    """Build an array of elements of `x`. A costly `x` is stored first, as a stencil rereads it."""
     if long_axes(shape):
-        x = nests.for_many_readers(x)
+        x = nests.store_if_costly(x)
     return tabulate(nests.graph, lambda index: source(x, index), shape)
 
 
 def _shapes(eqn: JaxprEqn) -> list[Shape]:
-    avals: list[Any] = [var.aval for var in eqn.outvars]
-    return [aval.shape for aval in avals]
+    return [aval.shape for aval in arrays.result_types(eqn)]
 
 
 def _window(nests: Nests, x: Unrolled, starts: Shape, steps: Shape, shape: Shape) -> Unrolled:
+    """Return the strided slice of `x` that begins at `starts` and has this shape."""
+
     def source(x: Unrolled, index: list[Index]) -> Node:
         return x.at([i * step + start for i, start, step in zip(index, starts, steps, strict=True)])
 
@@ -90,12 +85,13 @@ def _unstack(nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
     return list(itertools.starmap(part, enumerate(_shapes(eqn))))
 
 
-def _joined(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) -> Unrolled:
+def _join(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) -> Unrolled:
+    """Concatenate arrays by a chain of selects on the index, or by writes if that would be long."""
     parts = [x for x in parts if x.shape[axis]]
     starts = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
-    is_chain = len(parts) <= _MOST_SELECTED_PARTS or axis not in long_axes(shape)
-    if nests.has_buffers and not is_chain and parts[0].at([0] * len(shape)).op != "key":
-        return _assembled(nests, dict(zip(starts, parts, strict=False)), axis, shape)
+    uses_selects = len(parts) <= _MOST_SELECTED_PARTS or axis not in long_axes(shape)
+    if nests.has_buffers and not uses_selects and parts[0].at([0] * len(shape)).op != "key":
+        return _join_by_writes(nests, dict(zip(starts, parts, strict=False)), axis, shape)
 
     def element(index: list[Index]) -> Node:
         i, chosen = index[axis], list[Node]()
@@ -110,8 +106,8 @@ def _joined(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) ->
     return tabulate(nests.graph, element, shape)
 
 
-def _assembled(nests: Nests, parts: dict[int, Unrolled], axis: int, shape: Shape) -> Unrolled:
-    """Write each part at its start on a long axis, where a formula would compute them all."""
+def _join_by_writes(nests: Nests, parts: dict[int, Unrolled], axis: int, shape: Shape) -> Unrolled:
+    """Concatenate along a long axis by writing each part, keyed by its start, into a buffer."""
     graph, long = nests.graph, long_axes(shape)
     extents = tuple(shape[a] for a in long)
     steps = dict(zip(long, arrays.strides(extents), strict=True))
@@ -125,7 +121,7 @@ def _assembled(nests: Nests, parts: dict[int, Unrolled], axis: int, shape: Shape
             corner, always = graph.index((start + i) * steps[axis]), graph.constant(True)
             yield Write(corner, source, always, x.extents, tuple(steps[a] for a in x.long_axes))
 
-    cells = np.empty(arrays.short(shape), object)
+    cells = np.empty(arrays.cell_shape(shape), object)
     for place in np.ndindex(cells.shape):
         found = [write for start, x in parts.items() for write in writes(x, start, list(place))]
         cells[place] = nests.assemble(found, extents)
@@ -133,24 +129,22 @@ def _assembled(nests: Nests, parts: dict[int, Unrolled], axis: int, shape: Shape
 
 
 def _concatenate(nests: Nests, eqn: JaxprEqn, *parts: Unrolled) -> list[Unrolled]:
-    return [_joined(nests, parts, eqn.params["dimension"], *_shapes(eqn))]
+    return [_join(nests, parts, eqn.params["dimension"], *_shapes(eqn))]
 
 
 def _stack(nests: Nests, eqn: JaxprEqn, *parts: Unrolled) -> list[Unrolled]:
     axis, (shape,) = eqn.params["axis"], _shapes(eqn)
-    row, targets = (
-        (*shape[:axis], 1, *shape[axis + 1 :]),
-        [*range(axis), *range(axis + 1, len(shape))],
-    )
-    return [_joined(nests, [arrays.broadcast(x, row, targets) for x in parts], axis, shape)]
+    row = (*shape[:axis], 1, *shape[axis + 1 :])
+    targets = [*range(axis), *range(axis + 1, len(shape))]
+    return [_join(nests, [arrays.broadcast(x, row, targets) for x in parts], axis, shape)]
 
 
 def _pad(nests: Nests, eqn: JaxprEqn, x: Unrolled, value: Unrolled) -> list[Unrolled]:
+    padding = eqn.params["padding_config"]
+
     def source(x: Unrolled, index: list[Index]) -> Node:
         inner, is_inside = [], nests.graph.constant(math.prod(x.shape) > 0)
-        for i, size, (low, _, gap) in zip(
-            index, x.shape, eqn.params["padding_config"], strict=True
-        ):
+        for i, size, (low, _, gap) in zip(index, x.shape, padding, strict=True):
             offset, step = i - int(low), int(gap) + 1
             is_inside = is_inside & (offset >= 0) & (offset <= (size - 1) * step)
             if gap:
@@ -173,7 +167,7 @@ def _transposed(x: Unrolled, order: Shape) -> Unrolled:
 
 
 def _reshape(nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
-    """Serves `squeeze` too."""
+    """Translate `reshape` or `squeeze`."""
     (shape,), order = _shapes(eqn), eqn.primitive.name == "reshape" and eqn.params["dimensions"]
     x = _transposed(x, order) if order else x
     if x.table is not None:
@@ -181,19 +175,19 @@ def _reshape(nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
     if not (x.long_axes or long_axes(shape)):
         return [Unrolled(shape, x.cells.reshape(shape))]
     merges_axes = len(x.long_axes) > len(long_axes(shape)) and x.cells.size == 1
-    if nests.has_buffers and merges_axes and x.scalar.op != "key":  # this spares dividing indices
+    if nests.has_buffers and merges_axes and x.scalar.op != "key":  # saves dividing indices
         return [Unrolled(shape, table=nests.as_buffer(x.scalar, x.extents))]
 
     def element(index: list[Index]) -> Node:
-        groups = _groups(x.shape, shape)
-        parts = (unravel(ravel(index[new], shape[new]), x.shape[old]) for old, new in groups)
+        groups = _reshape_groups(x.shape, shape)
+        parts = (arrays.unravel(ravel(index[new], shape[new]), x.shape[old]) for old, new in groups)
         return x.at([i for part in parts for i in part])
 
     return [tabulate(nests.graph, element, shape)]
 
 
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements in two shapes."""
+def _reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """Yield the shortest runs of axes that hold the same elements in two shapes."""
     ends = [{math.prod(shape[:end]): end for end in range(len(shape) + 1)} for shape in (old, new)]
     cuts = [(0, 0), *((ends[0][size], ends[1][size]) for size in ends[0] if size in ends[1])]
     for (a, b), (c, d) in itertools.pairwise(cuts):

@@ -1,28 +1,26 @@
-"""`KernelProgram`: the part of a graph that the results need, in an order in which it can run."""
+"""`KernelProgram`: dead code elimination, scheduling, and the analyses that back ends need."""
 
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxrig._compile.kernel.arrays import Unrolled
 from jaxrig._compile.kernel.graph import Graph, Loop, Node
 
-T = TypeVar("T")
-
-GUESSED_STEPS, _MANY_STEPS = 32, 1024  # of a while loop, of which nothing is known
+GUESSED_STEPS, _PESSIMISTIC_STEPS = 32, 1024  # guesses at the trip count of a while loop
 
 
 class KernelProgram:
-    """What the back ends read.
+    """The nodes that a graph's results need, in an order in which they can run.
 
     Attributes:
-        results: the arrays that it returns.
-        outputs: their cells, each with the number of elements along the long axes, or 0.
-        nodes: all that are needed, in the order of their making.
-        varying: those that can differ from item to item.
-        stages: for the program and each loop, its operations in stages. A stage is the nodes that
-            need no further loop, and then the loops that need nothing more.
+        results: the arrays that the program returns.
+        outputs: the results' cells, each with its number of elements along the long axes, or 0.
+        nodes: all live nodes, in topological order.
+        varying: the nodes that can differ from item to item. The others are uniform.
+        stages: the schedule of the root and of each loop. Each stage has the nodes that are ready
+            at that point, and then the loops that are.
     """
 
     def __init__(
@@ -37,10 +35,10 @@ class KernelProgram:
         self.num_item_leaves, self.input_types = num_item_leaves, input_types
         self.results, self.result_types = results, result_types
         self.outputs = [(node, y.length) for y in results for node in y.cells.flat]
-        needed = _reach((node for node, _ in self.outputs), _needs)
+        needed = _reachable((node for node, _ in self.outputs), _dependencies_and_mask)
         self._users = collections.defaultdict(list)
         for node in needed:
-            for operand in _depends_on(node):
+            for operand in _dependencies(node):
                 self._users[operand].append(node)
         self.varying = self.dependents(
             x for x in needed if x.op == "input" and x.detail < num_item_leaves
@@ -70,11 +68,11 @@ class KernelProgram:
         return list(self._results_of)
 
     def steps(self, scope: Loop) -> list[Node | Loop]:
-        """What the program or a loop does, in order."""
+        """Return the nodes and inner loops of the root or of a loop, in the order that they run."""
         return [step for stage in self.stages[scope] for part in stage for step in part]
 
     def input_sizes(self, count: int) -> list[int]:
-        """How many elements each input has, for a batch of this many items."""
+        """Return the number of elements in each input, for a batch of `count` items."""
         leaves = self.num_item_leaves
         return [x.size * (count if k < leaves else 1) for k, x in enumerate(self.input_types)]
 
@@ -82,18 +80,18 @@ class KernelProgram:
         return self._carries[loop]
 
     def after(self, loop: Loop, op: str) -> list[Node]:
-        """The loop's "final" or "stacked" nodes."""
+        """Return a loop's "final" nodes or its "stacked" nodes, as `op` says."""
         return [node for node in self._results_of[loop] if node.op == op]
 
     def dependents(self, nodes: Iterable[Node]) -> set[Node]:
-        """These nodes, and all whose values they decide."""
-        return _reach(nodes, self._users.__getitem__)
+        """Return these nodes and all that depend on them, directly or not."""
+        return _reachable(nodes, self._users.__getitem__)
 
     def users(self, node: Node) -> list[Node]:
         return self._users[node]
 
     def within(self, loop: Loop) -> list[Node]:
-        """The nodes of a loop, and of the loops inside it."""
+        """Return the nodes of a loop, including those of its inner loops."""
         if loop not in self._within:
             nodes = [*self.carries(loop)]
             for step in self.steps(loop):
@@ -106,12 +104,12 @@ class KernelProgram:
 
     @functools.cached_property
     def size(self) -> int:
-        """How many operations there are to compile."""
+        """The number of operations to compile."""
         return sum(node.op not in ("constant", "input", "final") for node in self.nodes)
 
     @functools.cached_property
     def float_bytes(self) -> int:
-        """The size of its widest floats, or of a double if it has none."""
+        """The size of the program's widest float type, or of a float64 if it has no floats."""
         return max((x.dtype.itemsize for x in self.nodes if x.dtype.kind == "f"), default=8)
 
     @functools.cached_property
@@ -120,20 +118,21 @@ class KernelProgram:
         return [node for node in self.nodes if node.op == "carry"]
 
     def work(self, nodes: Iterable[Node], guessed_steps: int = GUESSED_STEPS) -> float:
-        """How many elements these nodes compute for an item, given a while loop's steps."""
+        """Count the elements that these nodes compute for an item, guessing while loops' steps."""
         return sum(repeats(node.scope, guessed_steps) * width(node) for node in nodes)
 
     @functools.cached_property
     def likely_work(self) -> float:
+        """The work of one item, if each while loop takes `GUESSED_STEPS` steps."""
         return self.work(self.nodes)
 
     @functools.cached_property
     def work_of_long_loops(self) -> float:
-        """What to allow for, where a batch should end soon."""
-        return self.work(self.nodes, _MANY_STEPS)
+        """The work of one item if its while loops are long, to size a batch that must end soon."""
+        return self.work(self.nodes, _PESSIMISTIC_STEPS)
 
     def listing(self) -> str:
-        """The program as text, for people to read."""
+        """Return the program as text, for `Plan.source`."""
         results = (" ".join(map(_name, y.cells.flat)) for y in self.results)
         return "\n".join([*self._lines(self.root), f"return {', '.join(results)}"]) + "\n"
 
@@ -154,26 +153,26 @@ class KernelProgram:
                     yield f"for step{loop.depth} in range({loop.steps}){mask}:"
                 else:
                     yield f"while {_name(loop.goes_on)}{mask}:"
-                nexts = (line for x in self.carries(loop) for line in _changes(x))
+                nexts = (line for x in self.carries(loop) for line in _update_lines(x))
                 yield from (f"    {line}" for line in (*self._lines(loop), *nexts))
                 yield from map(call, self._results_of[loop])
 
 
 def in_order(results: Iterable[Node]) -> list[Node]:
-    """The nodes that decide these, in the order of their making."""
-    return sorted(_reach(results, _depends_on), key=lambda x: x.number)
+    """Return these nodes and all that they depend on, in topological order."""
+    return sorted(_reachable(results, _dependencies), key=lambda x: x.number)
 
 
 def repeats(scope: Loop, guessed_steps: int = GUESSED_STEPS) -> int:
-    """How often a loop's body runs for an item, given a while loop's steps."""
+    """Return how often a loop's body runs for an item, guessing while loops' steps."""
     count = 1
     while scope.parent:
         count, scope = count * (scope.steps or guessed_steps), scope.parent
     return count
 
 
-def count_steps(loop: Loop, most: int) -> int | None:
-    """How many steps a while loop takes, if its test follows from constants and they are few."""
+def constant_trip_count(loop: Loop, most: int) -> int | None:
+    """Return a while loop's number of steps, if constant folding finds it to be at most `most`."""
     assert loop.goes_on is not None
     nodes = in_order([loop.goes_on])
     if any(x.op != "constant" and (x.scope is not loop or x.length) for x in nodes):
@@ -186,26 +185,23 @@ def count_steps(loop: Loop, most: int) -> int | None:
         for x in nodes:
             if x.op not in ("carry", "constant"):
                 operands = [values.get(operand, operand) for operand in x.operands]
-                graph = x.graph
-                is_take = x.op == "take"
-                values[x] = (
-                    graph.take(*operands)
-                    if is_take
-                    else graph.apply(x.op, *operands, dtype=x.dtype)
-                )
+                if x.op == "take":
+                    values[x] = x.graph.take(*operands)
+                else:
+                    values[x] = x.graph.apply(x.op, *operands, dtype=x.dtype)
         state = {x: values.get(loop.nexts[x], loop.nexts[x]) for x in state}
     return None
 
 
 def width(node: Node) -> int:
-    """How many elements it computes at once. What is only kept in memory computes none."""
+    """Return how many elements a node computes at once: 0 for one that only names memory."""
     if node.op == "reduce":
         return int(node.detail[1])
     return 0 if node.op in ("constant", "input", "stacked") else node.length or 1
 
 
-def _changes(carry: Node) -> Iterator[str]:
-    """What the end of a step does to a carry."""
+def _update_lines(carry: Node) -> Iterator[str]:
+    """Yield the lines of the listing that update a carry at the end of a step."""
     if carry.scope.nexts[carry] is not carry:
         yield f"{_name(carry)} <- {_name(carry.scope.nexts[carry])}"
     for corner, source, mask, sizes, strides in carry.scope.writes.get(carry, ()):
@@ -220,8 +216,8 @@ def _name(node: Node) -> str:
     return f"v{node.number}" if node.known is None else str(node.known)
 
 
-def _depends_on(node: Node) -> list[Node]:
-    """The nodes that decide its value, for an item that reaches it."""
+def _dependencies(node: Node) -> list[Node]:
+    """Return the nodes that decide a node's value, for an item that reaches it."""
     if node.op != "carry":
         return list(node.operands)
     loop = node.scope
@@ -230,12 +226,13 @@ def _depends_on(node: Node) -> list[Node]:
     return [loop.starts[node], loop.nexts[node], *written, *tests]
 
 
-def _needs(node: Node) -> list[Node]:
+def _dependencies_and_mask(node: Node) -> list[Node]:
+    """Return the nodes that a live node keeps alive, which include the mask of its loop."""
     is_masked = node.op in ("final", "stacked") and node.detail.active is not None
-    return [*_depends_on(node), *([node.detail.active] if is_masked else [])]
+    return [*_dependencies(node), *([node.detail.active] if is_masked else [])]
 
 
-def _reach(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+def _reachable(starts: Iterable[Node], neighbours: Callable[[Node], list[Node]]) -> set[Node]:
     reached = set(starts)
     pending = list(reached)
     while pending:

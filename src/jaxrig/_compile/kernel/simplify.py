@@ -1,4 +1,7 @@
-"""Constant folding and the algebraic identities that hold for every operand, NaN included."""
+"""Constant folding and algebraic simplification.
+
+Each identity also holds for NaNs and infinities, so `0 * x` is folded only for integers.
+"""
 
 import operator
 from collections.abc import Callable
@@ -8,15 +11,15 @@ import numpy as np
 
 from jaxrig._compile.kernel import bounds
 
-Node: TypeAlias = Any  # of `graph`, which calls this module
+Node: TypeAlias = Any  # `graph.Node`, whose import would be circular
 
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
-AS_LOGIC = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-_NEUTRAL_BOUNDS = {"min": np.inf, "max": -np.inf}
+_RIGHT_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
+_LEFT_IDENTITIES = {"min": np.inf, "max": -np.inf}
+ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
-# Where NumPy's result is XLA's. That is enough to resolve every static index.
+# The operations for which NumPy gives XLA's result. They suffice to resolve every static index.
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
     **{op: getattr(operator, op) for op in COMPARISONS},
@@ -30,10 +33,10 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 def simplify(op: str, operands: tuple[Node, ...], dtype: Any) -> Node | None:
-    """A simpler node for an elementwise operation, if there is one."""
+    """Return a simpler node for an elementwise operation, or `None` if there is none."""
     first, last = operands[0], operands[-1]
-    if op in AS_LOGIC and dtype.kind == "b":
-        return first.then(AS_LOGIC[op], last)
+    if op in ON_BOOLEANS and dtype.kind == "b":
+        return first.then(ON_BOOLEANS[op], last)
     if all(x.op == "constant" for x in operands):
         with np.errstate(all="ignore"):
             if (value := _fold(op, [x.detail for x in operands], dtype)) is not None:
@@ -44,20 +47,21 @@ def simplify(op: str, operands: tuple[Node, ...], dtype: Any) -> Node | None:
         if last.op == "key":
             words = zip(operands[1].operands, last.operands, strict=True)
             return first.graph.apply("key", *(first.select(*pair) for pair in words))
-    elif last.known is not None and last.known == _NEUTRAL.get(op):
+    elif last.known is not None and last.known == _RIGHT_IDENTITIES.get(op):
         return first
-    elif op in _NEUTRAL_BOUNDS and first.known == _NEUTRAL_BOUNDS[op]:
+    elif op in _LEFT_IDENTITIES and first.known == _LEFT_IDENTITIES[op]:
         return last
     elif op in ("and", "or") and dtype.kind == "b" and last.known is not None:
         return first if last.known == (op == "and") else last
     elif op == "not" and first.op == "not":
         return first.operands[0]
     elif first.dtype.kind in "iu":
-        return _of_integers(op, first, last, dtype)
+        return _simplify_integers(op, first, last, dtype)
     return None
 
 
-def _of_integers(op: str, x: Node, y: Node, dtype: Any) -> Node | None:
+def _simplify_integers(op: str, x: Node, y: Node, dtype: Any) -> Node | None:
+    """Simplify an operation on integers, by their ranges and by reassociating constants."""
     assert x.bounds is not None
     assert y.bounds is not None
     if op in COMPARISONS:
@@ -82,7 +86,7 @@ def _of_integers(op: str, x: Node, y: Node, dtype: Any) -> Node | None:
 
 
 def _fold(op: str, values: list[Any], dtype: Any) -> Any:
-    """`None` for what is left to the back end."""
+    """Evaluate an operation on constants, or return `None` if NumPy might differ from XLA."""
     if op == "convert" and (values[0].dtype.kind != "f" or dtype.kind == "f"):
         return values[0].astype(dtype)
     if op == "div" and dtype.kind == "f":

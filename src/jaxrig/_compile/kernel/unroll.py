@@ -1,4 +1,4 @@
-"""The pass itself: it walks a jaxpr, and finds a rule for each equation."""
+"""The translation of a jaxpr into a kernel program, by applying a rule to each equation."""
 
 import collections
 import functools
@@ -12,34 +12,26 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxrig import _jax_internals
 from jaxrig._collector import without_collecting
-from jaxrig._compile.kernel import (
-    calls,
-    formulas,
-    indexing,
-    keys,
-    linalg,
-    moves,
-    qr,
-    reductions,
-    rowwise,
-)
+from jaxrig._compile.kernel import calls, formulas, keys, moves
 from jaxrig._compile.kernel.arrays import (
     LONGEST_UNROLLED,
     LONGEST_VECTOR,
     Unrolled,
-    each,
     long_axes,
     longest_unrolled,
+    map_cells,
+    result_types,
 )
-from jaxrig._compile.kernel.control import ControlFlow
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
-from jaxrig._compile.kernel.loops import Loops
+from jaxrig._compile.kernel.loops import LoopBuilder
 from jaxrig._compile.kernel.nests import Nests
 from jaxrig._compile.kernel.program import KernelProgram
+from jaxrig._compile.kernel.rules import indexing, large_linalg, linalg, qr, reductions
+from jaxrig._compile.kernel.rules.control import ControlFlow
 from jaxrig._jaxpr import source
 from jaxrig._jaxpr.traversal import CALLS, equations, variables, walk
 
-_LARGEST = 20_000
+_MOST_OPERATIONS = 20_000
 _PRODUCTS = ("integer_pow", "mul", "square")
 _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
@@ -58,50 +50,40 @@ def unroll(
     has_buffers: bool = False,
     longest: int = LONGEST_UNROLLED,
 ) -> KernelProgram:
-    """The kernel program of a jaxpr that takes an item's leaves first.
+    """Translate the jaxpr of one item into a kernel program.
 
     Args:
-        jaxpr: what to compute for one item.
+        jaxpr: what to compute. It takes the item's leaves first, and then the shared inputs.
         num_item_leaves: how many of its inputs differ from item to item.
         native: the elementwise operations that the back end has.
-        is_serial: whether to go along a long axis in a loop wherever that is possible.
-        has_buffers: whether an item has memory that is cheap to index. Then no vector is left but
-            in a buffer, and arrays may have any number of long axes.
+        is_serial: whether to reduce and store vectors in loops over their elements. Otherwise the
+            back end operates on whole vectors, as Triton does on a tile.
+        has_buffers: whether an item has memory that is cheap to index, as on a CPU. Then every
+            vector that remains is a buffer, and arrays may have any number of long axes.
         longest: the longest axis to unroll. Loops compile sooner, and run more slowly.
 
     Raises:
-        Unsupported: with the operation that stands in the way, and the user's line.
+        Unsupported: naming the operation that cannot be translated, and the user's line.
     """
-    graph = Graph(fuses="multiply_add" in native)
-    nests = Nests(graph, is_serial=is_serial, has_buffers=has_buffers, is_lone=not num_item_leaves)
-    token = longest_unrolled.set(longest)
+    graph = Graph(has_multiply_add="multiply_add" in native)
+    nests = Nests(
+        graph, is_serial=is_serial, has_buffers=has_buffers, is_single_item=not num_item_leaves
+    )
+    unroller, token = _Unroller(native, nests), longest_unrolled.set(longest)
     try:
         with without_collecting():
-            return _unroll(jaxpr, num_item_leaves, _Unroller(native, nests), is_serial)
+            program = unroller.translate(jaxpr, num_item_leaves)
     finally:
         longest_unrolled.reset(token)
-
-
-def _unroll(
-    jaxpr: Jaxpr, num_item_leaves: int, unroller: "_Unroller", is_serial: bool
-) -> KernelProgram:
-    inputs = [unroller.input(place, var.aval) for place, var in enumerate(jaxpr.invars)]
-    types: list[Any] = [var.aval for var in jaxpr.outvars]
-    typed = zip(unroller.run(jaxpr, inputs), types, strict=True)
-    results = [keys.unwrap(y) if keys.is_key(aval.dtype) else y for y, aval in typed]
-    if is_serial:
-        results = list(map(unroller.stored, results))
-    given, found = ([keys.as_words(x.aval) for x in xs] for xs in (jaxpr.invars, jaxpr.outvars))
-    program = KernelProgram(unroller.graph, num_item_leaves, given, results, found)
-    if program.size > _LARGEST:
+    if (size := program.size) > _MOST_OPERATIONS:
         raise Unsupported(
-            f"{program.size:,} operations once it is unrolled, where the most is {_LARGEST:,}"
+            f"{size:,} operations once it is unrolled, where the most is {_MOST_OPERATIONS:,}"
         )
     return program
 
 
 def rough_size(jaxpr: Jaxpr, longest: int = LONGEST_UNROLLED) -> int:
-    """About how many operations its kernel program would have, without making that."""
+    """Estimate the number of operations in a jaxpr's kernel program, without building it."""
     size = 0
     for eqn in equations(jaxpr):
         name, avals = eqn.primitive.name, list[Any](x.aval for x in (*eqn.invars, *eqn.outvars))
@@ -114,12 +96,12 @@ def rough_size(jaxpr: Jaxpr, longest: int = LONGEST_UNROLLED) -> int:
         elif name in linalg.RULES:
             size += math.prod(shapes[-1]) * max(shapes[0], default=1)
         else:
-            size += math.prod(result) // 2  # many fold, or are shared
+            size += math.prod(result) // 2  # about half are folded or shared
     return size
 
 
-class _Obstacle(Unsupported):
-    """The equation that cannot be unrolled, with the user's line if that has been found."""
+class _UnsupportedEquation(Unsupported):
+    """An `Unsupported` that names the primitive, and the user's line once that is found."""
 
     def __init__(self, primitive: str, detail: str, line: source.Line | None) -> None:
         self._what, self.line = f"`{primitive}`" + f" with {detail}" * bool(detail), line
@@ -129,27 +111,34 @@ class _Obstacle(Unsupported):
 
 
 class _Unroller:
+    """An interpreter of jaxprs whose values are `Unrolled` arrays."""
+
     def __init__(self, native: Collection[str], nests: Nests) -> None:
-        self.graph, self._nests, self._loops, self._native = (
-            nests.graph,
-            nests,
-            Loops(nests),
-            native,
-        )
-        self._lone_products: set[Var] = set()
+        self.graph, self._nests, self._native = nests.graph, nests, native
+        self._loops = LoopBuilder(nests)
+        self._single_use_products: set[Var] = set()
         flow = ControlFlow(self._loops, self.run)
         self._control = {"cond": flow.cond, "scan": flow.scan, "while": flow.while_loop}
 
-    def input(self, place: int, aval: Any) -> Unrolled:
+    def translate(self, jaxpr: Jaxpr, num_item_leaves: int) -> KernelProgram:
+        inputs = [self._input(place, var.aval) for place, var in enumerate(jaxpr.invars)]
+        typed = zip(self.run(jaxpr, inputs), result_types(jaxpr), strict=True)
+        results = [keys.unwrap(y) if keys.is_key(aval.dtype) else y for y, aval in typed]
+        if self._nests.is_serial:
+            results = list(map(self._stored, results))
+        ins, outs = ([keys.as_words(x.aval) for x in xs] for xs in (jaxpr.invars, jaxpr.outvars))
+        return KernelProgram(self.graph, num_item_leaves, ins, results, outs)
+
+    def _input(self, place: int, aval: Any) -> Unrolled:
         _check_type(aval)
         if keys.is_key(aval.dtype):
-            return keys.wrap(self.input(place, keys.as_words(aval)))
+            return keys.wrap(self._input(place, keys.as_words(aval)))
         if not aval.size:
             return Unrolled.of_constant(self.graph, np.empty(aval.shape, aval.dtype))
         return Unrolled(aval.shape, table=self.graph.new("input", (), aval.dtype, aval.size, place))
 
-    def stored(self, x: Unrolled) -> Unrolled:
-        """A result, with each vector as a buffer."""
+    def _stored(self, x: Unrolled) -> Unrolled:
+        """Return a result of the program with each of its vectors stored in a buffer."""
 
         def store(cell: Node) -> Node:
             if self._nests.has_buffers:
@@ -157,14 +146,15 @@ class _Unroller:
             is_stored = cell.op == "stacked" and cell.length == x.length
             return cell if is_stored else self._nests.store(cell, x.extents)
 
-        return each(store, x.shape, x) if x.length else x
+        return map_cells(store, x.shape, x) if x.length else x
 
     def run(self, callee: Any, inputs: Sequence[Unrolled]) -> list[Unrolled]:
-        self._lone_products |= _lone_products(getattr(callee, "jaxpr", callee))
+        """Translate a jaxpr, open or closed, and return its results."""
+        self._single_use_products |= _single_use_products(getattr(callee, "jaxpr", callee))
         return walk(
             callee,
             inputs,
-            self._apply_naming_faults,
+            self._apply_or_explain,
             constant=lambda var, value: self._constant(var.aval, value),
             literal=lambda atom: self._constant(atom.aval, atom.val),
         )
@@ -179,19 +169,19 @@ class _Unroller:
             data = np.asarray(jax.random.key_data(value))
         return keys.wrap(Unrolled.of_constant(self.graph, data))
 
-    def _apply_naming_faults(self, eqn: JaxprEqn, operands: list[Unrolled]) -> list[Unrolled]:
+    def _apply_or_explain(self, eqn: JaxprEqn, operands: list[Unrolled]) -> list[Unrolled]:
+        """Translate an equation, and turn any failure into an `_UnsupportedEquation`."""
         try:
             return self._apply(eqn, operands)
-        except _Obstacle as obstacle:
+        except _UnsupportedEquation as obstacle:
             obstacle.line = obstacle.line or source.line_of(eqn)
             raise
         except Exception as error:  # a later JAX may give a primitive parameters that no rule knows
             detail = str(error) if isinstance(error, Unsupported) else f"a form unknown ({error!r})"
-            raise _Obstacle(eqn.primitive.name, detail, source.line_of(eqn)) from error
+            raise _UnsupportedEquation(eqn.primitive.name, detail, source.line_of(eqn)) from error
 
     def _apply(self, eqn: JaxprEqn, operands: list[Unrolled]) -> list[Unrolled]:
-        name, params = eqn.primitive.name, eqn.params
-        results: list[Any] = [var.aval for var in eqn.outvars]
+        name, params, results = eqn.primitive.name, eqn.params, result_types(eqn)
         for aval in results:
             _check_type(aval)
         if name in CALLS and name != "jaxrig_loop":
@@ -206,32 +196,41 @@ class _Unroller:
             return [keys.zeros(self.graph, y) for y in results]
         if name == "platform_index":
             return [self._constant(results[0], _default_branch(params["platforms"]))]
-        if formula := self._fused_sum(eqn) or self._formula(name):
+        if rule := self._contracted_sum(eqn) or self._elementwise_rule(name):
             aligned = moves.aligned(self._nests, results[0].shape, operands)
-            return [each(functools.partial(formula, **params), results[0].shape, *aligned)]
-        if name in rowwise.DEFINITIONS and self._nests.has_buffers and linalg.has_long_side(eqn):
-            return self.run(_traced(rowwise.DEFINITIONS[name], eqn), operands)
+            return [map_cells(functools.partial(rule, **params), results[0].shape, *aligned)]
+        if (
+            name in large_linalg.DEFINITIONS
+            and self._nests.has_buffers
+            and linalg.has_long_side(eqn)
+        ):
+            return self.run(_traced(large_linalg.DEFINITIONS[name], eqn), operands)
         if name in indexing.RULES:
             return indexing.RULES[name](self._loops, eqn, *operands)
         if name in _RULES:
             return _RULES[name](self._nests, eqn, *operands)
         return self.run(_definition(eqn), operands)
 
-    def _fused_sum(self, eqn: JaxprEqn) -> Callable[..., Node] | None:
-        """A product is left unrounded only if nothing else reads it, so that it has one value."""
+    def _contracted_sum(self, eqn: JaxprEqn) -> Callable[..., Node] | None:
+        """Return a rule that contracts this sum with a product among its operands, if any.
+
+        Only a product that nothing else reads is contracted. Otherwise it would have two values,
+        one rounded and one not.
+        """
         if eqn.primitive.name not in ("add", "add_any", "sub"):
             return None
-        left, right = (isinstance(x, Var) and x in self._lone_products for x in eqn.invars)
+        left, right = (isinstance(x, Var) and x in self._single_use_products for x in eqn.invars)
         add, is_negated = self.graph.add_product, eqn.primitive.name == "sub"
         if right:
             return lambda x, y, **_: add(x, y, is_negated=is_negated)
-        if left and self.graph.fuses:
+        if left and self.graph.has_multiply_add:
             return lambda x, y, **_: (
                 x - y if is_negated and x is y else add(-y if is_negated else y, x)
             )
         return None
 
-    def _formula(self, name: str) -> Callable[..., Node] | None:
+    def _elementwise_rule(self, name: str) -> Callable[..., Node] | None:
+        """Return the rule of an elementwise primitive, or `None` for any other primitive."""
         if name in self._native and name not in formulas.FORMULAS:
             return lambda *nodes, **_: self.graph.apply(name, *nodes)
         if name in formulas.STAND_INS:
@@ -239,8 +238,8 @@ class _Unroller:
         return formulas.FORMULAS.get(name)
 
 
-def _lone_products(jaxpr: Jaxpr) -> set[Var]:
-    """The results of multiplications that are read just once."""
+def _single_use_products(jaxpr: Jaxpr) -> set[Var]:
+    """Return the results of multiplications that are read just once."""
     reads = collections.Counter(
         variables([*(x for eqn in jaxpr.eqns for x in eqn.invars), *jaxpr.outvars])
     )
@@ -259,7 +258,7 @@ def _check_type(aval: Any) -> None:
 
 
 def _check_long_axes(eqn: JaxprEqn) -> None:
-    """With no buffers, only a table that is looked up in may have several."""
+    """Refuse an array with several long axes, unless it is only indexed or passed on."""
     is_look_up = eqn.primitive.name in ("dynamic_slice", "gather", "scan", "slice", "while", "cond")
     avals: list[Any] = [x.aval for x in (*eqn.outvars, *([] if is_look_up else eqn.invars))]
     for aval in avals:
@@ -274,14 +273,14 @@ def _traced(fn: Callable[..., Any], eqn: JaxprEqn) -> Any:
 
 
 def _default_branch(platforms: Sequence[Any]) -> int:
-    """Of `lax.platform_dependent`, whose branches must all give the same values."""
+    """Return the default branch of `lax.platform_dependent`, whose branches must all agree."""
     if None not in platforms:
         raise Unsupported("no default branch")
     return platforms.index(None)
 
 
 def _definition(eqn: JaxprEqn) -> Any:
-    """The jaxpr that JAX itself would compile in place of this equation, if there is one."""
+    """Return the jaxpr that JAX itself would compile in place of this equation."""
     if eqn.primitive.name == "pure_callback":
         raise Unsupported("a call to Python, which solvers make unless they are given throw=False")
     fn = keys.DEFINITIONS.get(eqn.primitive.name) or _jax_internals.definition(eqn.primitive)

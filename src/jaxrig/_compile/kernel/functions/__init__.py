@@ -1,8 +1,12 @@
-"""Elementary and special functions in a graph's own operations, with no branches or look-ups.
+"""A vectorisable maths library, written in the IR with no branches and no lookup tables.
 
-They take float32 or float64, and assume that "fma" rounds once and that subnormals count as zero.
-`is_needed.then("library_sin", value, x)` is the value, except where `is_needed` holds: there it is
-the C library's `sin(x)`.
+A function reduces its argument to a small range, evaluates a near-minimax polynomial or rational
+function from `coefficients` there, and selects the special cases at the end. `arithmetic` has the
+building blocks. All take float32 or float64, and assume that "fma" rounds once and that subnormals
+are flushed to zero. A name that ends in `_tail` holds the low part of a double-word number.
+
+Rare arguments go to the C library: `is_needed.then("library_sin", value, x)` is the library's
+`sin(x)` where `is_needed` holds, and `value` elsewhere.
 """
 
 from collections.abc import Callable
@@ -38,4 +42,4 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "bessel_i0e": special.bessel_i0e,
     "bessel_i1e": special.bessel_i1e,
 }
-"""By the name of JAX's primitive."""
+"""The functions, by the names of JAX's primitives."""

@@ -1,4 +1,4 @@
-"""Polynomials, exact products and bit manipulation, from which the functions are built."""
+"""Polynomials, error-free products and bit manipulation, from which the functions are built."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,17 +14,18 @@ def fma(a: Node, b: Any, c: Any) -> Node:
 
 
 def two_product(a: Node, b: Node) -> tuple[Node, Node]:
-    """The rounded product and its rounding error."""
+    """Return the rounded product and its exact rounding error (the TwoProduct algorithm)."""
     product = fma(a, b, 0)  # a back end could fuse a plain product into a later sum
     return product, fma(a, b, -product)
 
 
-def entry(table: Table, like: Node) -> tuple[float, ...]:
+def for_dtype(table: Table, like: Node) -> tuple[float, ...]:
+    """Return the row of a table that is for the float type of `like`."""
     return table[8 * like.dtype.itemsize]
 
 
 def horner(x: Node, coefficients: Sequence[float]) -> Node:
-    """A polynomial, whose constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     total = constant(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
@@ -32,7 +33,7 @@ def horner(x: Node, coefficients: Sequence[float]) -> Node:
 
 
 def polynomial(x: Node, table: Table) -> Node:
-    return horner(x, entry(table, x))
+    return horner(x, for_dtype(table, x))
 
 
 def constant(value: float, like: Node) -> Node:
@@ -40,7 +41,7 @@ def constant(value: float, like: Node) -> Node:
 
 
 def at_most(x: Node, bound: float) -> Node:
-    """Keeps a NaN, and is cheaper than `minimum`."""
+    """Clamp `x` from above. This keeps a NaN, and is cheaper than `minimum`."""
     return (x > bound).select(bound, x)
 
 
@@ -61,12 +62,12 @@ def sign_bit(bits: Node) -> Node:
 
 
 def times_sign(value: Node, x: Node) -> Node:
-    """Negates the value where the sign bit of `x`, a float or its bits, is set."""
+    """Negate `value` where the sign bit of `x` is set. `x` is a float or a float's bits."""
     return from_bits(to_bits(value) ^ sign_bit(to_bits(x)))
 
 
-def rounder(like: Node) -> float:
-    """Adding this rounds a small float to an integer, and leaves that in the sum's lowest bits."""
+def round_shifter(like: Node) -> float:
+    """Return the number whose sum with a small float holds that, rounded, in its lowest bits."""
     return 1.5 * 2.0 ** int(np.finfo(like.dtype).nmant)
 
 
@@ -75,5 +76,5 @@ def exponent_bias(like: Node) -> int:
 
 
 def to_exponent(bits: Node) -> Node:
-    """Moves the lowest bits to a float's exponent field."""
+    """Shift an integer's lowest bits into the exponent field of a float."""
     return bits << np.finfo(f"f{bits.dtype.itemsize}").nmant

@@ -14,15 +14,15 @@ from jaxrig._compile.kernel.arrays import (
     Index,
     Shape,
     Unrolled,
+    cell_shape,
     long_axes,
     ravel,
-    short,
     strides,
     tabulate,
     unravel,
 )
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported, Write
-from jaxrig._compile.kernel.loops import Loops
+from jaxrig._compile.kernel.loops import LoopBuilder
 
 Combine = Callable[[Node, Node], Node]
 
@@ -30,7 +30,7 @@ _MOST_UNROLLED_WRITES = 4096  # each point may change each cell
 
 
 def _clamp(start: Node, last: int) -> tuple[Node, Node]:
-    """An index of any integer type as an int32 from 0 to `last`, and whether it was in range."""
+    """Return an index clamped to `[0, last]` as an int32, and whether it was in that range."""
     clamped = start.maximum(0).minimum(min(last, np.iinfo(start.dtype).max))
     return clamped.astype(np.int32), clamped.equals(start)
 
@@ -40,7 +40,9 @@ def _window_starts(x: Unrolled, starts: Sequence[Unrolled], sizes: Shape) -> lis
     return [_clamp(start.scalar, whole - size)[0] for start, whole, size in limits]
 
 
-def _dynamic_slice(loops: Loops, eqn: JaxprEqn, x: Unrolled, *starts: Unrolled) -> list[Unrolled]:
+def _dynamic_slice(
+    loops: LoopBuilder, eqn: JaxprEqn, x: Unrolled, *starts: Unrolled
+) -> list[Unrolled]:
     sizes = eqn.params["slice_sizes"]
     corner = _window_starts(x, starts, sizes)
     return [
@@ -49,7 +51,7 @@ def _dynamic_slice(loops: Loops, eqn: JaxprEqn, x: Unrolled, *starts: Unrolled) 
 
 
 def _dynamic_update_slice(
-    loops: Loops, eqn: JaxprEqn, x: Unrolled, window: Unrolled, *starts: Unrolled
+    loops: LoopBuilder, eqn: JaxprEqn, x: Unrolled, window: Unrolled, *starts: Unrolled
 ) -> list[Unrolled]:
     if not math.prod(window.shape):
         return [x]
@@ -58,18 +60,22 @@ def _dynamic_update_slice(
 
 
 def _update(
-    loops: Loops,
+    loops: LoopBuilder,
     x: Unrolled,
     corner: Sequence[Node],
     sizes: Shape,
     mask: Node,
     new: Callable[[Node, list[Node]], Node],
 ) -> Unrolled:
-    """If `mask` holds, replace each element of a window by `new` of it and of its place there."""
+    """Replace each element of a window of `x` by `new(old, offsets)`, if `mask` holds.
+
+    The result selects between the old and the new value of every element. The equivalent `Write`
+    is recorded in `loops.updates`, so that a loop can instead update its state in place.
+    """
     graph = loops.graph
 
     def locate(index: Sequence[Index], axes: Sequence[int]) -> tuple[list[Node], Node]:
-        """An element's place in the window, and whether it is inside along these axes."""
+        """Return an element's offsets in the window, and whether it is inside along `axes`."""
         offsets, is_inside = [], mask
         for axis, (i, start, size) in enumerate(zip(index, corner, sizes, strict=True)):
             offset = graph.index(0) if size == 1 else graph.index(i) - start
@@ -79,7 +85,7 @@ def _update(
         return offsets, is_inside
 
     def write(index: list[Index]) -> Write:
-        """The same change to one cell, at the cost of the window alone."""
+        """Express the update of one cell as a `Write`, which touches only the window."""
         offsets, is_inside = locate(index, [a for a in range(len(sizes)) if a not in x.long_axes])
         place, wide = list(index), [axis for axis in x.long_axes if sizes[axis] > 1]
         for axis in x.long_axes:
@@ -104,7 +110,7 @@ def _update(
     return tabulate(graph, element, x.shape)
 
 
-def _corner(
+def _window_corner(
     x: Unrolled,
     indices: Unrolled,
     point: Sequence[Index],
@@ -113,7 +119,7 @@ def _corner(
     batch_axes: dict[int, int],
     graph: Graph,
 ) -> tuple[list[Node], Node]:
-    """Where a gather's or a scatter's window begins for one point, and whether it is in range."""
+    """Return the clamped start of a gather's or scatter's window, and whether it was in range."""
     corner, is_in_range = [graph.index(0)] * len(x.shape), graph.constant(True)
     for k, axis in enumerate(indexed_axes):
         start = indices.at([*point, k])
@@ -124,7 +130,7 @@ def _corner(
     return corner, is_in_range
 
 
-def _gather(loops: Loops, eqn: JaxprEqn, x: Unrolled, indices: Unrolled) -> list[Unrolled]:
+def _gather(loops: LoopBuilder, eqn: JaxprEqn, x: Unrolled, indices: Unrolled) -> list[Unrolled]:
     graph = loops.graph
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     batch = dict(
@@ -136,7 +142,9 @@ def _gather(loops: Loops, eqn: JaxprEqn, x: Unrolled, indices: Unrolled) -> list
 
     def element(x: Unrolled, index: list[Index]) -> Node:
         point = [i for axis, i in enumerate(index) if axis not in numbers.offset_dims]
-        place, fits = _corner(x, indices, point, sizes, numbers.start_index_map, batch, graph)
+        place, fits = _window_corner(
+            x, indices, point, sizes, numbers.start_index_map, batch, graph
+        )
         for axis, result_axis in zip(window_axes, numbers.offset_dims, strict=True):
             place[axis] += index[result_axis]
         found = x.at(place)
@@ -150,8 +158,14 @@ def _gather(loops: Loops, eqn: JaxprEqn, x: Unrolled, indices: Unrolled) -> list
 
 
 def _scatter(
-    combine: Combine, loops: Loops, eqn: JaxprEqn, x: Unrolled, indices: Unrolled, new: Unrolled
+    combine: Combine,
+    loops: LoopBuilder,
+    eqn: JaxprEqn,
+    x: Unrolled,
+    indices: Unrolled,
+    new: Unrolled,
 ) -> list[Unrolled]:
+    """Apply the updates one point after another, in a loop if they are too many to unroll."""
     numbers, points = eqn.params["dimension_numbers"], indices.shape[:-1]
     if eqn.primitive.name == "scatter" and getattr(eqn.params["update_jaxpr"], "eqns", None):
         raise Unsupported("a function applied at an index")
@@ -176,12 +190,12 @@ def _scatter(
 
     def at_point(x: Unrolled, point: Sequence[Index]) -> Unrolled:
         mapped = numbers.scatter_dims_to_operand_dims
-        corner, fits = _corner(x, indices, point, sizes, mapped, batch, loops.graph)
+        corner, fits = _window_corner(x, indices, point, sizes, mapped, batch, loops.graph)
         return _update(loops, x, corner, sizes, fits | clips, functools.partial(element, point))
 
     count = math.prod(points)
-    if long_axes(points) or count * math.prod(short(x.shape)) > _MOST_UNROLLED_WRITES:
-        new = loops.nests.for_serial_reader(new)
+    if long_axes(points) or count * math.prod(cell_shape(x.shape)) > _MOST_UNROLLED_WRITES:
+        new = loops.nests.store_for_serial_loop(new)
         return loops.repeat(count, [x], lambda state, i: [at_point(state[0], unravel(i, points))])
     return [functools.reduce(at_point, np.ndindex(points), x)]
 

@@ -1,4 +1,4 @@
-"""Keeps compiled kernels in JAX's compile cache, since jax-triton keeps nothing on disk."""
+"""Caches compiled kernels in JAX's compile cache, since jax-triton keeps nothing on disk."""
 
 import contextlib
 import dataclasses
@@ -9,8 +9,8 @@ from typing import Any
 from jaxrig._config import cache
 
 
-def between_runs() -> contextlib.AbstractContextManager[Any]:
-    """While jax-triton lowers a launch, under `TRITON_LOCK`."""
+def enabled() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which jax-triton's compiler uses the cache. Hold `TRITON_LOCK` in it."""
     library: Any = sys.modules.get("jax_triton.triton_lib")
     if (compile_anew := getattr(library, "compile_ttir_inplace", None)) is None:
         return contextlib.nullcontext()

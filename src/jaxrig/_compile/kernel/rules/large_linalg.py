@@ -1,6 +1,8 @@
-"""Factorisations and solves of matrices with a long side, as loops that JAX traces."""
+"""Cholesky, LU and triangular solves of matrices with a long side.
 
-import functools
+They are written as JAX loops, which are traced and then translated in the primitive's place.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +15,7 @@ _ZERO = np.int32(0)
 
 
 def _at(a: jax.Array, *index: Any) -> jax.Array:
-    """`a[index]`, without the equations that would wrap a negative index around."""
+    """Return `a[index]`, without the equations that would wrap a negative index around."""
     rest = a.shape[len(index) :]
     starts, sizes = (*index, *[_ZERO] * len(rest)), (*[1] * len(index), *rest)
     return lax.dynamic_slice(a, starts, sizes, allow_negative_indices=False).reshape(rest)
@@ -26,7 +28,7 @@ def _set(a: jax.Array, value: jax.Array, *index: Any) -> jax.Array:
 
 
 def _cholesky(a: jax.Array) -> jax.Array:
-    """Row by row (Cholesky-Banachiewicz). All NaN if the matrix is not positive definite."""
+    """Factorise row by row (Cholesky-Banachiewicz), giving NaNs unless `a` is positive definite."""
 
     def step(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
         factor, is_definite, i, j = state
@@ -43,7 +45,7 @@ def _cholesky(a: jax.Array) -> jax.Array:
 
 
 def _lu(a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """With partial pivoting. Returns both factors in one matrix, the pivots and the permutation."""
+    """Factorise with partial pivoting. Return L and U as one matrix, the pivots and the order."""
     rows, columns = (lax.iota(np.int32, size) for size in a.shape)
 
     def swapped(x: jax.Array, i: jax.Array, k: jax.Array) -> jax.Array:
@@ -74,7 +76,7 @@ def _triangular_solve(
     unit_diagonal: bool,
     **_: Any,
 ) -> jax.Array:
-    """By substitution."""
+    """Solve by forward or back substitution."""
     if transpose_a == left_side:
         a, lower = a.T, not lower
 
@@ -91,7 +93,7 @@ def _for_each_matrix(routine: Callable[..., Any]) -> Callable[..., Any]:
     def definition(*matrices: jax.Array, **params: Any) -> Any:
         if matrices[0].ndim == 2:
             return routine(*matrices, **params)
-        return lax.map(lambda xs: functools.partial(definition, **params)(*xs), matrices)
+        return lax.map(lambda xs: definition(*xs, **params), matrices)
 
     return definition
 

@@ -1,4 +1,4 @@
-"""Rules for the primitives that combine elements: sums, running sums, products and sorting."""
+"""Rules for reductions, cumulative operations, `dot_general` and `sort`."""
 
 import functools
 import itertools
@@ -10,7 +10,14 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrig._compile.kernel import moves
-from jaxrig._compile.kernel.arrays import Unrolled, broadcast, cellwise, each, short, tabulate
+from jaxrig._compile.kernel.arrays import (
+    Unrolled,
+    broadcast,
+    cell_shape,
+    cellwise,
+    map_cells,
+    tabulate,
+)
 from jaxrig._compile.kernel.formulas import total_order
 from jaxrig._compile.kernel.graph import Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests, combine
@@ -18,23 +25,25 @@ from jaxrig._compile.kernel.nests import Nests, combine
 
 def _reduce(op: str, nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
     result: Any = eqn.outvars[0].aval
-    return [Unrolled(result.shape, nests.along(op, x, eqn.params["axes"], result.dtype))]
+    return [Unrolled(result.shape, nests.reduce_axes(op, x, eqn.params["axes"], result.dtype))]
 
 
 def _arg_extreme(op: str, nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
-    """The first index of the extreme, or of a NaN."""
+    """Find the first index of the maximum or minimum, or of a NaN, by two reductions."""
     (axis,), dtype, graph = eqn.params["axes"], eqn.params["index_dtype"], nests.graph
     operand: Any = eqn.invars[0].aval
     result: Any = eqn.outvars[0].aval
-    extremes = Unrolled(result.shape, nests.along(op, x, (axis,), operand.dtype))
+    extremes = Unrolled(result.shape, nests.reduce_axes(op, x, (axis,), operand.dtype))
     extremes = broadcast(extremes, x.shape, [a for a in range(len(x.shape)) if a != axis])
 
     def candidate(value: Node, extreme: Node, i: Node) -> Node:
         return (value.equals(extreme) | value.is_nan()).select(i, x.shape[axis] - 1)
 
     indices = tabulate(graph, lambda index: graph.index(index[axis]), x.shape)
-    firsts = nests.along("min", each(candidate, x.shape, x, extremes, indices), (axis,), np.int32)
-    return [each(lambda i: i.astype(dtype), result.shape, Unrolled(result.shape, firsts))]
+    firsts = nests.reduce_axes(
+        "min", map_cells(candidate, x.shape, x, extremes, indices), (axis,), np.int32
+    )
+    return [map_cells(lambda i: i.astype(dtype), result.shape, Unrolled(result.shape, firsts))]
 
 
 def _accumulate(op: str, nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
@@ -45,30 +54,31 @@ def _accumulate(op: str, nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrol
         return [Unrolled(x.shape, flip(sums))]
     swap = [{axis: len(x.shape) - 1, len(x.shape) - 1: axis}.get(a, a) for a in range(len(x.shape))]
     y = broadcast(x, tuple(x.shape[a] for a in swap), swap)
-    sums = each(lambda cell: nests.accumulate(op, cell, y.extents, is_reversed), y.shape, y)
+    sums = map_cells(lambda cell: nests.accumulate(op, cell, y.extents, is_reversed), y.shape, y)
     return [broadcast(sums, x.shape, swap)]
 
 
 def _dot_general(nests: Nests, eqn: JaxprEqn, x: Unrolled, y: Unrolled) -> list[Unrolled]:
+    """Broadcast both operands to (batch, free, contracted) axes, multiply them, and sum."""
     (x_summed, y_summed), (x_batch, y_batch) = eqn.params["dimension_numbers"]
     result: Any = eqn.outvars[0].aval
     shape = (*result.shape, *(x.shape[axis] for axis in x_summed))
     summed, free = range(len(result.shape), len(shape)), itertools.count(len(x_batch))
-    short(shape)
+    cell_shape(shape)  # raises if the products are too many to unroll
 
     def lined_up(z: Unrolled, batch: Any, own_summed: Any) -> Unrolled:
         fixed = dict(zip((*batch, *own_summed), (*range(len(batch)), *summed), strict=True))
         targets = [fixed[axis] if axis in fixed else next(free) for axis in range(len(z.shape))]
-        converted = each(lambda node: node.astype(result.dtype), z.shape, z)
+        converted = map_cells(lambda node: node.astype(result.dtype), z.shape, z)
         return moves.broadcast(nests, converted, shape, targets)
 
     left, right = lined_up(x, x_batch, x_summed), lined_up(y, y_batch, y_summed)
-    products = each(Node.__mul__, shape, left, right)
-    return [Unrolled(result.shape, nests.along("add", products, summed, result.dtype))]
+    products = map_cells(Node.__mul__, shape, left, right)
+    return [Unrolled(result.shape, nests.reduce_axes("add", products, summed, result.dtype))]
 
 
 def _sort(nests: Nests, eqn: JaxprEqn, *arrays: Unrolled) -> list[Unrolled]:
-    """By exchanges of neighbours, which keeps equal elements in order."""
+    """Sort a small axis with an odd-even transposition network, which is stable."""
     axis, shape = eqn.params["dimension"], arrays[0].shape
     if axis in arrays[0].long_axes:
         raise Unsupported(f"sorting {shape[axis]} elements")
@@ -77,15 +87,13 @@ def _sort(nests: Nests, eqn: JaxprEqn, *arrays: Unrolled) -> list[Unrolled]:
         is_float = x.dtype.kind == "f"
         return total_order(x.is_nan().select(math.nan, x.equals(0).select(0, x)) if is_float else x)
 
-    ranks = [each(rank, shape, x) for x in arrays[: eqn.params["num_keys"]]]
+    ranks = [map_cells(rank, shape, x) for x in arrays[: eqn.params["num_keys"]]]
     cells = np.moveaxis(np.stack([x.cells for x in (*ranks, *arrays)], -1), axis, -2).copy()
     for place, turn in itertools.product(np.ndindex(cells.shape[:-2]), range(shape[axis])):
         rows = cells[place]
         for i in range(turn % 2, shape[axis] - 1, 2):
-            pairs, swaps = (
-                list(zip(rows[i], rows[i + 1], strict=True)),
-                nests.graph.constant(False),
-            )
+            pairs = list(zip(rows[i], rows[i + 1], strict=True))
+            swaps = nests.graph.constant(False)
             for a, b in reversed(pairs[: len(ranks)]):
                 swaps = (a > b) | (a.equals(b) & swaps)
             rows[i] = [swaps.select(b, a) for a, b in pairs]
