@@ -28,7 +28,7 @@ Launcher = Callable[..., Any]
 # The interpreter patches Triton's language while it runs, and keeps its program id in a global.
 TRITON_LOCK = threading.RLock()
 
-_OUTPUT_NAMES = ("out0", "out1", "out2", "out3", "out4", "out5")
+_OUTPUTS = ("out0", "out1", "out2", "out3", "out4", "out5")
 _LONGEST_GRID_AXIS = 65_535  # for all but the first
 
 Types = tuple[jax.ShapeDtypeStruct, ...]
@@ -79,14 +79,14 @@ class Launch:
     @property
     def outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The output types, by parameter of `frame`. Stamps are int32 pairs, as x64 may be off."""
-        types = dict(zip(_OUTPUT_NAMES, self.results, strict=False))
+        types = dict(zip(_OUTPUTS, self.results, strict=False))
         if self.is_timed:
             types["stamps"] = jax.ShapeDtypeStruct((self.programs, 6), np.int32)
         return {k: jax.ShapeDtypeStruct(self.batch + x.shape, x.dtype) for k, x in types.items()}
 
     @property
     def unused_outputs(self) -> dict[str, int]:
-        return {name: 0 for name in (*_OUTPUT_NAMES, "stamps") if name not in self.outputs}
+        return {name: 0 for name in (*_OUTPUTS, "stamps") if name not in self.outputs}
 
     def frame_constants(self, constants: Callable[[], Any], clock: Any) -> dict[str, Any]:
         """Return the `constexpr` arguments of `frame`."""
@@ -113,9 +113,9 @@ def launcher(runner: Runner | None, options: dict[str, Any], is_timed: bool) -> 
         if not all(isinstance(x, jax.Array | np.ndarray) for x in arrays):
             raise TypeError("call takes arrays by position. Pass other values by keyword.")
         results, structure = jax.tree.flatten(out_type)
-        if not 1 <= len(results) <= len(_OUTPUT_NAMES):
+        if not 1 <= len(results) <= len(_OUTPUTS):
             raise ValueError(
-                f"out_type has {len(results)} arrays. It may have 1 to {len(_OUTPUT_NAMES)}."
+                f"out_type has {len(results)} arrays. It may have 1 to {len(_OUTPUTS)}."
             )
         if not isinstance(grid, int | np.integer) or grid < 1:
             raise ValueError(f"grid={grid!r} must be one positive int, as a batch takes the rest.")
@@ -144,13 +144,13 @@ def _run(*arrays: jax.Array, launch: Launch, runner: Runner) -> Sequence[jax.Arr
     if not launch.is_timed:
         return runner(launch, *arrays)
     *outputs, stamps = runner(launch, *arrays)
-    record = functools.partial(_record_stamps, launch.kernel.__name__)
+    record = functools.partial(_record, launch.kernel.__name__)
     is_recorded = jax.pure_callback(record, jax.ShapeDtypeStruct((), bool), stamps)
     # The results depend on the callback, so the events are recorded before they are ready.
     return [jnp.where(is_recorded, x, jnp.zeros_like(x)) for x in outputs]
 
 
-def _record_stamps(name: str, stamps: Any) -> np.bool_:
+def _record(name: str, stamps: Any) -> np.bool_:
     _timeline.record_tiles(name, np.asarray(stamps).view(np.int64).reshape(-1, 3).tolist())
     return np.True_
 

@@ -71,9 +71,8 @@ def _jvp(
     if not instance.has_slopes and nonzero.keys() <= set(instance.kernel.slopes):
         results = bind(dataclasses.replace(instance, has_slopes=True), request, primals)
         return results[:1], [instance.tangent(results, nonzero)]
-    _, dots = jax.jvp(
-        *with_free_arguments(instance.reference, primals, list(nonzero)), list(nonzero.values())
-    )
+    function, free = with_free_arguments(instance.reference, primals, list(nonzero))
+    _, dots = jax.jvp(function, free, list(nonzero.values()))
     results = _kernel_p.bind(*primals, call_jaxpr=call_jaxpr, instance=instance, request=request)
     return results, [
         dot if jnp.issubdtype(y.dtype, jnp.inexact) else ad.Zero(jax.typeof(y).to_tangent_aval())
@@ -98,10 +97,8 @@ def _lower(
     instance: Instance,
     request: Request,
 ) -> Any:
-    is_empty = any(x.size == 0 for x in instance.types)
-    chosen = (
-        None if is_empty else _choice.choose(instance, request, platform, _is_partitioned(context))
-    )
+    is_empty, is_partitioned = any(x.size == 0 for x in instance.types), _is_partitioned(context)
+    chosen = None if is_empty else _choice.choose(instance, request, platform, is_partitioned)
     if chosen is None:
         return mlir.lower_fun(_reference)(context, *values, call_jaxpr=call_jaxpr)
     # The input types name a mesh, which a launch cannot take.

@@ -180,6 +180,7 @@ def decide(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> D
 def _decide_cached(
     instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool, store: _store.Store
 ) -> Decision:
+    """Use the stored winner if it still works, and otherwise tune and store the result."""
     try:
         launches = instance.launches()
     except NotImplementedError as error:

@@ -108,7 +108,7 @@ class LoopBuilder:
         return self.nests.store(value, value.extents) if is_at_risk else value
 
     def _as_writes(self, old: Node, new: Node) -> list[Write] | None:
-        """Return the in-place writes that turn `old` into `new`, or `None` if there are none such."""
+        """Express `new` as in-place writes to `old`, or return `None` if that is impossible."""
         writes: list[Write] = []
         while new is not old:
             if new in self.updates:

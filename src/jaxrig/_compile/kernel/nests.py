@@ -117,7 +117,7 @@ class Nests:
     def store_for_serial_loop(self, x: Unrolled) -> Unrolled:
         """Prepare an array to be read by a loop whose steps depend on each other.
 
-        With a single item such a loop is scalar code, so a vectorised loop computes the array first.
+        With a single item such a loop is scalar code, so a vectorised loop stores the array first.
         """
         return self.store_if_costly(x) if self._is_single_item else x
 

@@ -181,6 +181,7 @@ class _Unroller:
             raise _UnsupportedEquation(eqn.primitive.name, detail, source.line_of(eqn)) from error
 
     def _apply(self, eqn: JaxprEqn, operands: list[Unrolled]) -> list[Unrolled]:
+        """Translate an equation by the first rule that fits, or else by JAX's own definition."""
         name, params, results = eqn.primitive.name, eqn.params, result_types(eqn)
         for aval in results:
             _check_type(aval)

@@ -91,6 +91,7 @@ class ControlFlow:
         return start
 
     def scan(self, eqn: JaxprEqn, operands: list[Unrolled]) -> list[Unrolled]:
+        """Translate a `scan`, unrolled or as a counted loop that stacks its outputs in buffers."""
         graph, body, steps = self._graph, eqn.params["jaxpr"], eqn.params["length"]
         consts, start, xs = split_scan_operands(eqn, operands)
         consts = self._store_invariants(consts)

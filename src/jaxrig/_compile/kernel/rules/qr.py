@@ -1,7 +1,7 @@
 """Rules for Householder QR, in LAPACK's compact form. The rows may lie along a long axis.
 
-Q is a product of reflections `I - tau * outer(v, v)`. The vector `v` of reflection `k` has zeros
-above row `k` and 1 in it. The rest of `v` is stored below the diagonal of R, in column `k`.
+Q is a product of reflections `I - tau * outer(v, v)`. In reflection `k`, `v[:k]` is zero and
+`v[k]` is 1. The rest of `v` is stored below the diagonal of R, in column `k`.
 """
 
 from collections.abc import Callable
@@ -59,9 +59,8 @@ def _eliminate(
     def stored(i: Node, x: Node) -> Node:
         return (i > k).select(x * shrink, i.equals(k).select(diagonal, x))
 
-    return cellwise(stored, 2)(row_numbers, column), is_already_zero.select(
-        0, (diagonal - head) / diagonal
-    )
+    column = cellwise(stored, 2)(row_numbers, column)
+    return column, is_already_zero.select(0, (diagonal - head) / diagonal)
 
 
 def _geqrf(nests: Nests, eqn: JaxprEqn, matrix: Unrolled) -> list[Unrolled]:
