@@ -59,6 +59,13 @@ def test_it_agrees_with_statsmodels(model, y, given, family):
     assert "Huber-White" in str(best)
 
 
+def test_a_fixed_parameter_hides_no_covariance_of_an_orthogonal_design():
+    t, y = np.arange(-3.0, 4), np.array([0.1, 0.2, 0.25, 1, 3, 0, 7])
+    peer = sm.OLS(y, sm.add_constant(t)).fit(cov_type="HC0")
+    best = jaxrig.fit(lambda p, t: line(p, t) + p[2], t, y, [0, 0, 0], fixed=2, errors="sandwich")
+    assert_allclose(best.covariance, np.pad(peer.cov_params(), (0, 1)), rtol=1e-5)
+
+
 @pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "black box"])
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
 def test_the_scale_of_the_weights_cancels(convert, likelihood):

@@ -39,7 +39,10 @@ def with_errors(batch: Batch, estimate: Estimate) -> Estimate:
     unknown = xp.where(np.eye(len(layout.labels), dtype=bool), np.inf, np.nan)
     is_unknown = is_open[..., None] | is_open[..., None, :]
     covariance = xp.where(is_unknown, unknown, xp.einsum("...ik,...jk->...ij", finite, finite))
-    covariance = xp.where(estimate.covariance == 0, 0, covariance) if layout.fixed else covariance
+    if layout.fixed:  # a fixed parameter's covariances stay 0, even with an undetermined one
+        is_fixed = np.isin(np.arange(len(layout.labels)), list(layout.fixed))
+        stays_zero = (estimate.covariance == 0) & (is_fixed | is_fixed[:, None])
+        covariance = xp.where(stays_zero, 0, covariance)
     covariance = covariance.astype(root.dtype)
     stderr = layout.unravel(xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1)))
     return estimate._replace(stderr=stderr, covariance=covariance, covariance_root=root)
