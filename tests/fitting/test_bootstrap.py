@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxrig
-from jaxrig._fitting.bootstrap import replicates
+from jaxrig._fitting.bootstrap import bca
+from jaxrig._fitting.inference import levels
 from jaxrig._fitting.likelihoods import counts as poisson
 from jaxrig._fitting.likelihoods.families import Bernoulli
 
@@ -98,12 +99,12 @@ def test_rows_stay_together_and_failures_are_nan_rows():
 
 def test_a_grouped_jackknife_finds_the_same_skew():
     data = np.sort(np.random.default_rng(0).lognormal(0, 2, 20_001))
-    groups = replicates.jackknife_groups(len(data))
+    groups = bca.jackknife_groups(len(data))
     assert len(groups) <= 2000
     assert len(np.unique(groups)) == groups.size > len(data) - groups.shape[1]
-    rows, tails = np.linspace(-1, 1, 1001)[:, None], replicates.tails(0.68)
+    rows, tails = np.linspace(-1, 1, 1001)[:, None], levels.tails(0.68)
     whole, grouped = (
-        replicates.bca(rows, 0.0, [-left_out[:, None]], tails)
+        bca.corrected_quantiles(rows, 0.0, [-left_out[:, None]], tails)
         for left_out in (data, data[groups].sum(1))
     )
     assert_allclose(grouped, whole, atol=0.003)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, Unpack
 import numpy as np
 
 from jaxrig import _jax_internals
-from jaxrig._fitting import cautions, multistart, solve
+from jaxrig._fitting import fit_warnings, multistart, solve
 from jaxrig._fitting.display import captions
 from jaxrig._fitting.inference import sandwich
 from jaxrig._fitting.inputs import spec
@@ -99,8 +99,8 @@ def fit(
     """
     data = {"x": x, "y": y, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    method = _Method.of(starts, errors, x, y)
-    return _solve(spec.fit(model, **data, **start), method)
+    procedure = _Procedure.of(starts, errors, x, y)
+    return procedure.fit_one(spec.fit(model, **data, **start))
 
 
 def fit_many(
@@ -168,21 +168,21 @@ def fit_many(
         5.0
     """
     check_options(options)
-    method = _Method.of(starts, errors, x, ys)
+    procedure = _Procedure.of(starts, errors, x, ys)
     data = {"x": x, "ys": ys, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     if groups is None:
         data["ys"] = trees.with_columns(ys, "ys")
         axes = SetAxes.of(data["ys"], set_axes, dim, "ys")
         sets = spec.fit_many(model, axes, per_set=per_set, **data, **start)
-        return _solve_many(sets, axes, options, method)
+        return procedure.fit_sets(sets, axes, options)
     if set_axes != 1 or dim is not None:
         raise TypeError("groups says which points each fit has, so leave set_axes and dim out.")
     parallel.refuse_under_transformations("fit_many with groups")
     table, labels = Table.read(groups, spec.names_in_per_set(per_set, PerSet), **data, **start)
-    posed = Groups.of(model, table, spec.units_and_columns(x), options)
-    estimate = method.estimates(posed)
-    return method.result(estimate, posed.with_options(), SetAxes(posed.shape, labels))
+    batch = Groups.of(model, table, spec.units_and_columns(x), options)
+    estimate = procedure.solve(batch)
+    return procedure.result(estimate, batch.with_options(), SetAxes(batch.shape, labels))
 
 
 def minimize(
@@ -218,7 +218,8 @@ def minimize(
         3.000 +- 1.500
     """
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
-    return _solve(spec.minimize(nll, args=args, **start), _Method.of(starts))
+    given = spec.minimize(nll, args=args, **start)
+    return _Procedure.of(starts).fit_one(given)
 
 
 def minimize_many(
@@ -264,16 +265,15 @@ def minimize_many(
         [3.0, 5.0]
     """
     check_options(options)
-    axes = SetAxes.of(
-        data := trees.with_columns(data, "data", are_rows=True), set_axes, dim, "data"
-    )
+    data = trees.with_columns(data, "data", are_rows=True)
+    axes = SetAxes.of(data, set_axes, dim, "data")
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     sets = spec.minimize_many(nll, axes, data=data, args=args, per_set=per_set, **start)
-    return _solve_many(sets, axes, options, _Method.of(starts))
+    return _Procedure.of(starts).fit_sets(sets, axes, options)
 
 
-class _Method(NamedTuple):
-    """What a call asks for beyond a plain fit, as the fields of `About`."""
+class _Procedure(NamedTuple):
+    """The steps from a `FitSpec` to a `Fit`. Its fields are copied into the fit's `Metadata`."""
 
     starts: int = 0
     errors: Errors = "model"
@@ -287,25 +287,39 @@ class _Method(NamedTuple):
             raise ValueError(f"starts={count} is more than {multistart.MOST_STARTS:,}. Lower it.")
         return cls(count, errors, (captions.of(x), captions.of(y)))
 
-    def estimates(self, posed: Batch | Groups) -> Estimate:
-        if self.errors == "sandwich":
-            sandwich.check(posed.shared)
-        else:
-            cautions.warn_of_fractional_counts(posed)
-        return posed.for_each_fit(self._of_batch)  # type: ignore[no-any-return]
+    def fit_one(self, given: FitSpec) -> Fit:
+        batch = Batch.of(given)
+        return self.result(self.solve(batch), batch)
 
-    def result(self, estimate: Estimate, posed: Batch | Groups, axes: SetAxes | None = None) -> Fit:
-        cautions.warn_of_failures(found := Fit._of(estimate, posed, axes, **self._asdict()))
+    def fit_sets(self, given: FitSpec, axes: SetAxes, options: MapOptions) -> Fit:
+        # The result keeps the data, so it must notice later edits to them. Rows in a file get
+        # their checksums as the fits read them, and arrays in memory are protected afterwards.
+        batch = Batch.of(given, options).protected(edits.is_in_a_file)
+        estimate = self.solve(batch)
+        stored = batch.with_options().protected(lambda x: isinstance(x, np.ndarray))
+        return self.result(estimate, stored, axes)
+
+    def solve(self, batch: Batch | Groups) -> Estimate:
+        if self.errors == "sandwich":
+            sandwich.require_independent_points(batch.shared)
+        else:
+            fit_warnings.warn_of_fractional_counts(batch)
+        return batch.for_each_fit(self._solve_batch)  # type: ignore[no-any-return]
+
+    def result(self, estimate: Estimate, batch: Batch | Groups, axes: SetAxes | None = None) -> Fit:
+        """Wrap the estimate in a `Fit`, and warn if any fit failed."""
+        found = Fit._from_solver(estimate, batch, axes, **self._asdict())
+        fit_warnings.warn_of_failures(found)
         return found
 
-    def _of_batch(self, batch: Batch) -> Estimate:
+    def _solve_batch(self, batch: Batch) -> Estimate:
+        """Solve a batch. If the user's function made a single fit fail, raise its error."""
         checked = overruns.checked(batch)
         with black_box.last_error() as errors:
-            found = (
-                multistart.best_of(checked, self.starts)
-                if self.starts
-                else solve.estimates(checked)
-            )
+            if self.starts:
+                found = multistart.best_of(checked, self.starts)
+            else:
+                found = solve.estimates(checked)
         is_one = not (batch.shape or _jax_internals.is_transforming())
         if is_one and errors and int(found.status) not in (FitStatus.CONVERGED, FitStatus.SINGULAR):
             errors[0].add_note("The fit could not get past this. If it is no bug, set bounds.")
@@ -321,16 +335,4 @@ class _Method(NamedTuple):
 
 def solve_quietly(batch: Batch) -> Fit:
     """Solve one problem, with no warning if that fails."""
-    return Fit._of(_Method().estimates(batch), batch)
-
-
-def _solve(given: FitSpec, method: _Method) -> Fit:
-    return method.result(method.estimates(batch := Batch.of(given)), batch)
-
-
-def _solve_many(given: FitSpec, axes: SetAxes, options: MapOptions, method: _Method) -> Fit:
-    # A file's rows get their checksums as they are read.
-    batch = Batch.of(given, options).protected(edits.is_in_a_file)
-    estimate = method.estimates(batch)
-    later = batch.with_options().protected(lambda x: isinstance(x, np.ndarray))
-    return method.result(estimate, later, axes)
+    return Fit._from_solver(_Procedure().solve(batch), batch)

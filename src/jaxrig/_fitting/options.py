@@ -9,7 +9,7 @@ from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lo
 
 
 class MapOptions(TypedDict, total=False):
-    """Those of `jaxrig.map`."""
+    """The options of `jaxrig.map` that a fitting or bootstrap call accepts."""
 
     backend: BackendName
     lowering: Lowering
@@ -21,7 +21,7 @@ class MapOptions(TypedDict, total=False):
 
 
 class SampleOptions(TypedDict, total=False):
-    """Those of `jaxrig.sample`."""
+    """The options of `jaxrig.sample` that `Fit.sample` accepts."""
 
     chains: int
     warmup: int
@@ -37,17 +37,18 @@ class SampleOptions(TypedDict, total=False):
 
 
 def check_options(options: Mapping[str, Any], kind: type = MapOptions) -> None:
+    """Raise a `TypeError` for an option that the `TypedDict` `kind` does not declare."""
     known = kind.__annotations__
     for name in options.keys() - known.keys():
         raise TypeError(f"{name} is not an option.{did_you_mean(name, known)}")
 
 
 def for_later(options: MapOptions) -> MapOptions:
-    """The options that also suit a job that follows from this one."""
+    """Return the options that follow-up jobs inherit, such as a jackknife or a prediction."""
     return {"devices": options.get("devices"), "max_memory": options.get("max_memory")}
 
 
 def in_subfolder(options: MapOptions, name: str) -> MapOptions:
-    """The options for one of several jobs of a call, each of which has its own checkpoint."""
+    """Return the options for one of a call's several jobs, with a checkpoint folder of its own."""
     folder = options.get("checkpoint")
     return options if folder is None else options | {"checkpoint": Path(folder) / name}

@@ -8,7 +8,8 @@ import functools
 import operator
 import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 import jax
 import numpy as np
@@ -16,14 +17,14 @@ import numpy as np
 from jaxrig import _fork, _tables
 from jaxrig._compile import routines
 from jaxrig._fitting.bootstrap import refits
-from jaxrig._fitting.bootstrap.replicates import ONE_SIGMA, Bootstrap
-from jaxrig._fitting.display import descriptions, exports, plots
-from jaxrig._fitting.display.descriptions import About
-from jaxrig._fitting.inference import contours, goodness, levels, predictions, profiles
-from jaxrig._fitting.inference.levels import Optimum
+from jaxrig._fitting.bootstrap.replicates import Bootstrap
+from jaxrig._fitting.display import exports, plots, summary
+from jaxrig._fitting.inference import contours, goodness_of_fit, levels, predictions, profiles
+from jaxrig._fitting.inference.levels import ONE_SIGMA, Optimum
 from jaxrig._fitting.inference.predictions import Quantity
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods.joint import families_of
+from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.models import freezing
 from jaxrig._fitting.options import MapOptions, SampleOptions, check_options
 from jaxrig._fitting.problems import bad_starts
@@ -51,30 +52,45 @@ if TYPE_CHECKING:
     from jaxrig._sampling.posterior import Posterior
 
 
-_SHAPED_LIKE_P0 = ("params", "stderr", "at_bound")
-_MATRICES = ("covariance", "covariance_root")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class _Shown:
-    """A field that is kept as the arrays that JAX takes, and may be read in a friendlier form."""
+def _analysis(method: Method) -> Method:
+    """Decorate a public method, so that it runs at the fit's precision and hides our frames."""
 
-    def __init__(self, name: str, show: Callable[[Fit, Any], Any] = lambda fit, x: x) -> None:
-        self._name, self._show = name, show
+    @functools.wraps(method)
+    def call(self: Fit, *args: Any, **kwargs: Any) -> Any:
+        with self._precision():
+            return method(self, *args, **kwargs)
+
+    return cast(Method, hide_frames(call))
+
+
+class _Field:
+    """The descriptor of a field of `Fit`, which converts the solver's value as it is read.
+
+    The stored values are the pytree's leaves, so they keep JAX's order and plain integer statuses.
+    """
+
+    def __init__(self, name: str, convert: Callable[[Fit, Any], Any] = lambda fit, x: x) -> None:
+        self._name, self._convert = name, convert
 
     def __get__(self, fit: Fit | None, owner: type) -> Any:
-        return self if fit is None else self._show(fit, fit._field(self._name))
+        return self if fit is None else self._convert(fit, fit._field(self._name))
 
     def __set__(self, fit: Fit, value: Any) -> None:
         vars(fit)[self._name] = value
 
 
-def _with_names(fit: Fit, status: Any) -> Any:
-    is_codes = descriptions.holds_numbers(status) and status.dtype == np.int32
+def _named_statuses(fit: Fit, status: Any) -> Any:
+    """Return integer status codes as an array that prints their names."""
+    is_codes = summary.holds_numbers(status) and status.dtype == np.int32
     return Statuses.of(status) if is_codes else status
 
 
 def _in_order_of_names(fit: Fit, matrix: Any) -> Any:
-    layout = fit._about.layout
+    """Permute a matrix from the solver's order of parameters into the order of `Fit.names`."""
+    layout = fit._metadata.layout
     if not layout.order or getattr(matrix, "shape", ())[-2:] != (len(layout.labels),) * 2:
         return matrix
     xp = arrays.library(matrix)
@@ -85,10 +101,12 @@ def _in_order_of_names(fit: Fit, matrix: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _ByLabel:
+    """The indexer that `Fit.loc` returns."""
+
     fits: Fit
 
     def __getitem__(self, label: Any) -> Fit:
-        if not (labels := self.fits._about.labels) or not labels.dims:
+        if not (labels := self.fits._metadata.labels) or not labels.dims:
             raise KeyError(
                 "These fits have no labels. Select by index, as fits[i], or give fit_many groups, "
                 "a table or a DataArray."
@@ -132,16 +150,16 @@ class Fit(reports.Report):
     deviances: PyTree
     covariance_root: jax.Array
     starts_reached: jax.Array | None
-    _about: About
+    _metadata: Metadata
     _stored: StoredModel
     _on_host: set[str] = dataclasses.field(default_factory=set)
-    """The fields that become JAX's arrays when first read, which would slow a small fit."""
+    """The fields that are still NumPy arrays. Converting them at once would slow a small fit."""
 
     @classmethod
-    def _of(
+    def _from_solver(
         cls, estimate: Estimate, batch: Batch | Groups, axes: SetAxes | None = None, **more: Any
     ) -> Self:
-        """`more` holds further fields of `About`."""
+        """Build the result of a fitting call. `more` holds further fields of `Metadata`."""
         problem, axes = batch.shared, axes or SetAxes(())
         likelihood: Any = None
         if isinstance(problem, Regression):
@@ -150,32 +168,30 @@ class Fit(reports.Report):
             key_order.restore(estimate.deviances, problem.data_layout.order)
         facts = problem.layout, likelihood, problem.estimates_sigma, provenance()
         more["model_kind"], more["untraced_line"] = freezing.kind_of(problem.function)
-        about = About(*facts, axes.labels, axes.point_dims, **more)
-        return cls(*estimate, about, StoredModel(batch), set(Estimate._fields))
+        metadata = Metadata(*facts, axes.labels, axes.point_dims, **more)
+        return cls(*estimate, metadata, StoredModel(batch), set(Estimate._fields))
 
     @classmethod
     def _made(
-        cls, estimate: Estimate, about: About, stored: Batch | Groups | StoredModel | None
+        cls, estimate: Estimate, metadata: Metadata, stored: Batch | Groups | StoredModel | None
     ) -> Self:
-        return cls(
-            *estimate, about, stored if isinstance(stored, StoredModel) else StoredModel(stored)
-        )
+        """Build a fit from parts that exist already, as in indexing, copying or loading."""
+        model = stored if isinstance(stored, StoredModel) else StoredModel(stored)
+        return cls(*estimate, metadata, model)
 
     @property
     def converged(self) -> Array:
         """Whether each fit reached a minimum. If not, `message` says why."""
         _fork.refuse_if_forked()
         status = self._estimate.status
-        if descriptions.holds_numbers(status) and isinstance(
-            status := self._field("status"), jax.Array
-        ):
+        if summary.holds_numbers(status) and isinstance(status := self._field("status"), jax.Array):
             return on_device(np.asarray(status) == FitStatus.CONVERGED)
         return status == FitStatus.CONVERGED.value
 
     @property
     def names(self) -> list[str]:
         """The name of every parameter, fixed or free, in the order of `p0` and `covariance`."""
-        return self._about.layout.names
+        return self._metadata.layout.names
 
     @property
     def correlation(self) -> Array:
@@ -183,7 +199,7 @@ class Fit(reports.Report):
 
         A fixed parameter's entries are 0, and an undetermined one's are NaN.
         """
-        return descriptions.correlation_of(self.covariance)
+        return summary.correlation_of(self.covariance)
 
     @functools.cached_property
     def p_value(self) -> Array | None:
@@ -193,14 +209,13 @@ class Fit(reports.Report):
         `sigma`, and for Poisson counts that are large enough. Otherwise it is `None`, or NaN for
         some of many fits. A parametric `bootstrap` has a `p_value` for the other likelihoods.
         """
-        needs_model = goodness.needs_model(self._about)
+        needs_model = goodness_of_fit.needs_model(self._metadata)
         if needs_model and isinstance(self._stored, Loaded):
             found = self._stored.p_value
             return None if found is None or (not np.ndim(found) and np.isnan(found)) else found
-        with settings.as_before(self._about.provenance):
-            return goodness.p_value(
-                self._estimate, self._about, self._batch if needs_model else None
-            )
+        batch = self._batch if needs_model else None
+        with self._precision():
+            return goodness_of_fit.p_value(self._estimate, self._metadata, batch)
 
     @property
     def model_kind(self) -> str:
@@ -209,12 +224,12 @@ class Fit(reports.Report):
         "jax" and "numpy" were traced, and have exact derivatives. A "black box" could not be, and
         has finite differences.
         """
-        return self._about.model_kind
+        return self._metadata.model_kind
 
     @property
     def untraced_line(self) -> str | None:
         """For a black box, the line of code that could not be traced. Otherwise `None`."""
-        return self._about.untraced_line
+        return self._metadata.untraced_line
 
     @property
     def loc(self) -> _ByLabel:
@@ -232,7 +247,7 @@ class Fit(reports.Report):
         Only differences between fits to the same data matter. Where `sigma` was estimated from n
         points, n log(deviance / n) stands for the deviance, as in lmfit.
         """
-        return self._criterion(lambda xp, points: 2)
+        return goodness_of_fit.information_criterion("aic", self._estimate, self._metadata)
 
     @property
     def bic(self) -> Array | None:
@@ -240,16 +255,7 @@ class Fit(reports.Report):
 
         It is `None` after `minimize`, which does not know n.
         """
-        return None if self.dof is None else self._criterion(lambda xp, points: xp.log(points))
-
-    def _criterion(self, penalty: Callable[[Any, Array], Array]) -> Array:
-        xp, free = arrays.library(self.deviance), len(self._about.layout.free)
-        deviance = xp.asarray(self.deviance)
-        points = None if self.dof is None else xp.asarray(self.dof, deviance.dtype) + free
-        with np.errstate(all="ignore"):
-            if self._about.estimates_sigma:
-                deviance = points * xp.log(deviance / points)
-            return deviance + free * penalty(xp, points)
+        return goodness_of_fit.information_criterion("bic", self._estimate, self._metadata)
 
     @property
     def residuals(self) -> PyTree:
@@ -258,8 +264,8 @@ class Fit(reports.Report):
         Without `sigma` they are in the unit of `y`. With a covariance they are whitened, and for a
         likelihood of your own they are deviance residuals.
         """
-        batch = self._with_model("residuals")
-        with settings.as_before(self._about.provenance):
+        batch = self._regression_batch("residuals")
+        with self._precision():
             return on_device(batch.for_each_point(predictions.residuals, self._estimate))
 
     @functools.cached_property
@@ -268,9 +274,9 @@ class Fit(reports.Report):
 
         For one fit with a bad start, it names the point and the line that are at fault.
         """
-        message = descriptions.messages(self._estimate, self._about)
+        message = summary.messages(self._estimate, self._metadata)
         if np.ndim(self.deviance) == 0 and int(self.status) == FitStatus.BAD_START and self._batch:
-            with settings.as_before(self._about.provenance):
+            with self._precision():
                 return f"{message} {bad_starts.describe(self._batch.shared)}".rstrip()
         return message
 
@@ -286,17 +292,21 @@ class Fit(reports.Report):
             index = (*rows, *own_axes) if isinstance(rows, tuple) else (rows, *own_axes)
             return arrays.library(x, rows).asarray(x)[index]
 
-        estimate, about = key_order.map_leaves(choose, self._estimate), self._about
-        about = dataclasses.replace(about, labels=about.labels and about.labels.select(rows))
+        estimate, metadata = key_order.map_leaves(choose, self._estimate), self._metadata
+        metadata = dataclasses.replace(
+            metadata, labels=metadata.labels and metadata.labels.select(rows)
+        )
         if isinstance(self._stored, Loaded):
-            return self._made(estimate, about, self._stored.of_sets(rows, np.shape(self.deviance)))
+            return self._made(
+                estimate, metadata, self._stored.of_sets(rows, np.shape(self.deviance))
+            )
         if isinstance(self._batch, Groups) and not np.ndim(estimate.status):
             number = int(np.arange(*self._batch.shape)[rows])
-            return self._made(estimate, about, OneGroup(self._batch, number))
-        with settings.as_before(about.provenance):
-            return self._made(estimate, about, self._batch and self._batch[rows])
+            return self._made(estimate, metadata, OneGroup(self._batch, number))
+        with self._precision():
+            return self._made(estimate, metadata, self._batch and self._batch[rows])
 
-    @hide_frames
+    @_analysis
     def predict(self, x: PyTree = None) -> PyTree:
         """Evaluate the model at the best fit.
 
@@ -311,11 +321,10 @@ class Fit(reports.Report):
             >>> best.predict([10, 20]).round(6).tolist()
             [20.0, 40.0]
         """
-        batch = self._with_model("predict")
-        with settings.as_before(self._about.provenance):
-            return on_device(predictions.curve(batch, self._estimate, self._aligned(x)))
+        batch = self._regression_batch("predict")
+        return on_device(predictions.curve(batch, self._estimate, self._aligned_x(x)))
 
-    @hide_frames
+    @_analysis
     def band(self, x: PyTree = None, level: float = ONE_SIGMA) -> tuple[PyTree, PyTree]:
         """Find the confidence band of the fitted curve, by propagating the covariance linearly.
 
@@ -333,12 +342,11 @@ class Fit(reports.Report):
             >>> print("{:.2f} to {:.2f}".format(*best.band(10.0, level=0.95)))
             18.04 to 21.96
         """
-        batch = self._with_model("band")
-        width = np.sqrt(levels.threshold(self._estimate, self._about, level))
-        with settings.as_before(self._about.provenance):
-            return on_device(predictions.band(batch, self._estimate, self._aligned(x), width))  # type: ignore[no-any-return]
+        batch = self._regression_batch("band")
+        width = np.sqrt(levels.threshold(self._estimate, self._metadata, level))
+        return on_device(predictions.band(batch, self._estimate, self._aligned_x(x), width))  # type: ignore[no-any-return]
 
-    @hide_frames
+    @_analysis
     def derive(self, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
         """Compute a quantity from the parameters, with its error propagated from the covariance.
 
@@ -353,12 +361,10 @@ class Fit(reports.Report):
             >>> print("{:.2f} +- {:.2f}".format(*best.derive(lambda p: p**2)))
             4.00 +- 0.40
         """
-        with settings.as_before(self._about.provenance):
-            layout = self._about.layout
-            quantity = Quantity.of_params(fn, layout, layout.ravel(self._estimate.params))
-            return on_device(predictions.derived(quantity, self._estimate))  # type: ignore[no-any-return]
+        quantity = Quantity.of_params(fn, self._metadata.layout, self._best_values)
+        return on_device(predictions.derived(quantity, self._estimate))  # type: ignore[no-any-return]
 
-    @hide_frames
+    @_analysis
     def profile(
         self, name: str | int | Callable[[PyTree], Array] | None = None, level: float = ONE_SIGMA
     ) -> tuple[PyTree, PyTree]:
@@ -385,14 +391,10 @@ class Fit(reports.Report):
         self._refuse_sandwich("profile")
         if not batch.shape:
             self._check_converged("profile")
-        optimum = Optimum.of(self._estimate, self._about, level)
-        method: Any = profiles.of_function if callable(name) else profiles.of_parameter
-        with settings.as_before(self._about.provenance):
-            if name is None:
-                return batch.for_each_fit(profiles.of_all_parameters, optimum)  # type: ignore[no-any-return]
-            return batch.for_each_fit(lambda *given: method(*given, name), optimum)  # type: ignore[no-any-return]
+        optimum = Optimum.of(self._estimate, self._metadata, level)
+        return batch.for_each_fit(functools.partial(profiles.interval, target=name), optimum)  # type: ignore[no-any-return]
 
-    @hide_frames
+    @_analysis
     def scan(
         self, name: str | int, values: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -414,13 +416,12 @@ class Fit(reports.Report):
             >>> rises.round(6).tolist()
             [1.0, 0.0, 4.0]
         """
-        batch = self._one(self._stored_batch("scan"), "scan")
+        batch = self._single(self._stored_batch("scan"), "scan")
         self._check_converged("scan")
-        optimum = Optimum.of(self._estimate, self._about, profiles.SCAN_LEVEL)
-        with settings.as_before(self._about.provenance):
-            return profiles.scan(batch, optimum, name, values)
+        optimum = Optimum.of(self._estimate, self._metadata, profiles.SCAN_LEVEL)
+        return profiles.scan(batch, optimum, name, values)
 
-    @hide_frames
+    @_analysis
     def contour(
         self, a: str | int, b: str | int, level: float = ONE_SIGMA, points: int = 100
     ) -> np.ndarray:
@@ -428,7 +429,7 @@ class Fit(reports.Report):
 
         Args:
             a: the name or index of the first parameter.
-            b: that of the second.
+            b: the name or index of the second parameter.
             level: the probability that the region holds both. By default it is 68.3%.
             points: how many points to find.
 
@@ -441,14 +442,13 @@ class Fit(reports.Report):
             >>> best.contour(0, 1, level=0.95, points=5).round(2).tolist()
             [[-1.45, 2.0], [1.0, -0.45], [3.45, 2.0], [1.0, 4.45], [-1.45, 2.0]]
         """
-        batch = self._one(self._stored_batch("contour"), "contour")
+        batch = self._single(self._stored_batch("contour"), "contour")
         self._refuse_sandwich("contour")
         self._check_converged("contour")
-        optimum = Optimum.of(self._estimate, self._about, level, dimensions=2)
-        with settings.as_before(self._about.provenance):
-            return contours.contour(batch, optimum, (a, b), points)
+        optimum = Optimum.of(self._estimate, self._metadata, level, dimensions=2)
+        return contours.contour(batch, optimum, (a, b), points)
 
-    @hide_frames
+    @_analysis
     def simulate(self, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]) -> PyTree:
         """Draw new data sets from the fitted model.
 
@@ -468,11 +468,11 @@ class Fit(reports.Report):
             [6.0, 8.0]
         """
         check_options(options)
-        shared = self._at_best("simulate"), self.deviance
-        with routines.own_settings(), settings.as_before(self._about.provenance):
+        shared = self._problem_at_best("simulate"), self.deviance
+        with routines.own_settings():
             return parallel.replicate(refits.simulate, n, key=key, args=shared, **options)
 
-    @hide_frames
+    @_analysis
     def bootstrap(
         self,
         n: int,
@@ -499,11 +499,10 @@ class Fit(reports.Report):
             0.10 and 0.10
         """
         check_options(options)
-        problem = self._at_best("bootstrap")
-        with settings.as_before(self._about.provenance):
-            return refits.bootstrap(problem, self._estimate, n, key, method, options)
+        problem = self._problem_at_best("bootstrap")
+        return refits.bootstrap(problem, self._estimate, n, key, method, options)
 
-    @hide_frames
+    @_analysis
     def likelihood_ratio(
         self, alternative: Fit, n: int, *, key: int | jax.Array, **options: Unpack[MapOptions]
     ) -> Bootstrap:
@@ -532,12 +531,14 @@ class Fit(reports.Report):
         check_options(options)
         if not isinstance(alternative, Fit):
             raise TypeError("alternative must be a Fit. Fit the richer model to the same data.")
-        problems = self._at_best("likelihood_ratio"), alternative._at_best("likelihood_ratio")
-        with settings.as_before(self._about.provenance):
-            deviances = self.deviance, alternative.deviance
-            return refits.likelihood_ratio(problems, deviances, n, key, options)
+        problems = (
+            self._problem_at_best("likelihood_ratio"),
+            alternative._problem_at_best("likelihood_ratio"),
+        )
+        deviances = self.deviance, alternative.deviance
+        return refits.likelihood_ratio(problems, deviances, n, key, options)
 
-    @hide_frames
+    @_analysis
     def sample(
         self,
         priors: Mapping[str | int, Distribution] | None = None,
@@ -569,16 +570,13 @@ class Fit(reports.Report):
         from jaxrig._fitting.inference import posteriors  # which imports NumPyro
 
         check_options(options, SampleOptions)
-        problem = self._one(self._stored_batch("sample"), "sample").shared
-        if self.status != FitStatus.SINGULAR:  # which a prior can mend
+        problem = self._single(self._stored_batch("sample"), "sample").shared
+        if self.status != FitStatus.SINGULAR:  # a prior can determine what the data do not
             self._check_converged("sample")
-        problem = dataclasses.replace(
-            problem, start=self._about.layout.ravel(self._estimate.params)
-        )
-        with settings.as_before(self._about.provenance):
-            return posteriors.sample(problem, self._estimate, priors, key, dict(options))
+        problem = dataclasses.replace(problem, start=self._best_values)
+        return posteriors.sample(problem, self._estimate, priors, key, dict(options))
 
-    @hide_frames
+    @_analysis
     def plot(
         self, axes: AxesArray | None = None, *, x: PyTree = None, level: float = ONE_SIGMA
     ) -> AxesArray:
@@ -601,14 +599,13 @@ class Fit(reports.Report):
             >>> top, bottom = best.plot(level=0.95)
             >>> label = bottom.set_xlabel("time, s")
         """
-        layout = self._about.layout
+        layout = self._metadata.layout
         if np.ndim(self.deviance):
             rows = layout.columns(self._estimate.params)[np.asarray(self.converged)]
             return histograms.draw(rows, layout.names, None, axes)
-        problem = self._at_best("plot", needs_minimum=False)
-        width = np.sqrt(levels.threshold(self._estimate, self._about, level))
-        with settings.as_before(self._about.provenance):
-            return plots.draw(problem, self._estimate, self._about, width, x, axes)
+        problem = self._problem_at_best("plot", needs_minimum=False)
+        width = np.sqrt(levels.threshold(self._estimate, self._metadata, level))
+        return plots.draw(problem, self._estimate, self._metadata, width, x, axes)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Give the results as a table with a row for each fit, which keeps the labels of the data.
@@ -622,7 +619,7 @@ class Fit(reports.Report):
             >>> fits.to_pandas()[["mean", "mean_stderr"]].round(6).values.tolist()
             [[2.0, 1.0], [6.0, 2.0]]
         """
-        return exports.to_pandas(self._estimate, self._about)
+        return exports.to_pandas(self._estimate, self._metadata)
 
     def to_xarray(self) -> xarray.Dataset:
         """Give the results as labelled arrays, which keep the coordinates of the data.
@@ -636,9 +633,9 @@ class Fit(reports.Report):
             >>> fits.to_xarray()["mean"].shape
             (2, 3)
         """
-        return exports.to_xarray(self._estimate, self._about)
+        return exports.to_xarray(self._estimate, self._metadata)
 
-    @hide_frames
+    @_analysis
     def save(self, path: archive.File, *, data: bool = True) -> None:
         """Write the results and the arguments, but not the model, to a file for `jaxrig.load`.
 
@@ -653,10 +650,9 @@ class Fit(reports.Report):
             2.00
         """
         parallel.refuse_under_transformations("Fit.save")
-        with settings.as_before(self._about.provenance):
-            stored = self._stored.call if isinstance(self._stored, Loaded) else self._batch
-            p_value = self.p_value if goodness.needs_model(self._about) else None
-            saved_fits.save(path, self._estimate, self._about, stored, p_value, data)
+        stored = self._stored.call if isinstance(self._stored, Loaded) else self._batch
+        p_value = self.p_value if goodness_of_fit.needs_model(self._metadata) else None
+        saved_fits.save(path, self._estimate, self._metadata, stored, p_value, data)
 
     def to_dict(self) -> dict[str, Any]:
         """Give the results as plain lists and numbers, ready for JSON.
@@ -671,81 +667,99 @@ class Fit(reports.Report):
             >>> round(record["params"], 2), record["dof"], record["settings"]["x64"]
             (2.0, 1, True)
         """
-        layout, fields = self._about.layout, self._estimate._asdict()
-        fields |= {name: layout.in_order(fields[name]) for name in _SHAPED_LIKE_P0}
-        fields |= {name: getattr(self, name) for name in _MATRICES}
+        layout, fields = self._metadata.layout, self._estimate._asdict()
+        fields |= {name: layout.in_order(fields[name]) for name in ("params", "stderr", "at_bound")}
+        fields |= {"covariance": self.covariance, "covariance_root": self.covariance_root}
         for name in "deviances", "starts_reached":
             if fields[name] is None:
                 del fields[name]
         words = {
             "message": np.asarray(self.message).tolist(),
-            "likelihood": np.asarray(self._about.likelihood).tolist(),
-            "errors": self._about.errors,
+            "likelihood": np.asarray(self._metadata.likelihood).tolist(),
+            "errors": self._metadata.errors,
             "model_kind": self.model_kind,
             "untraced_line": self.untraced_line,
             "names": layout.names,
             "fixed": [layout.labels[i] for i in layout.written if i in layout.fixed],
         }
         numbers = reports.plain(fields | {"converged": self.converged, "p_value": self.p_value})
-        return numbers | words | copy.deepcopy(self._about.provenance)
+        return numbers | words | copy.deepcopy(self._metadata.provenance)
 
     @property
     def _estimate(self) -> Estimate:
+        """The fields as they are stored, some of which may still be NumPy arrays."""
         return Estimate(*(vars(self)[name] for name in Estimate._fields))
 
+    @property
+    def _best_values(self) -> Array:
+        """The vector of all parameters at the best fit."""
+        return self._metadata.layout.ravel(self._estimate.params)
+
+    def _precision(self) -> AbstractContextManager[None]:
+        """Return a context with the `x64` setting under which this fit was made."""
+        return settings.as_before(self._metadata.provenance)
+
     def _field(self, name: str) -> PyTree:
+        """Return one field, converting it to JAX arrays on first use."""
         if name in self._on_host:
-            with jax.enable_x64(self._about.provenance["settings"]["x64"]):
+            with jax.enable_x64(self._metadata.provenance["settings"]["x64"]):
                 vars(self)[name] = on_device(vars(self)[name])
             self._on_host.discard(name)
         return vars(self)[name]
 
     @property
     def _fields(self) -> Estimate:
-        """As a user gets them, where `_estimate` may have NumPy's arrays for JAX's."""
+        """The fields, all converted to JAX arrays."""
         return Estimate(*map(self._field, Estimate._fields))
 
-    def _flatten(self) -> tuple[Any, About]:
+    def _flatten(self) -> tuple[Any, Metadata]:
         keys = map(jax.tree_util.GetAttrKey, Estimate._fields)
-        return list(zip(keys, self._fields, strict=True)), self._about
+        return list(zip(keys, self._fields, strict=True)), self._metadata
 
     @classmethod
-    def _unflatten(cls, about: About, fields: Any) -> Self:
-        return cls._made(Estimate(*fields), about, None)
+    def _unflatten(cls, metadata: Metadata, fields: Any) -> Self:
+        return cls._made(Estimate(*fields), metadata, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        results = self._fields, self._about
-        return _unpickled, (pickling.dumps(results), self._stored.pickled(*results))
+        fields = self._fields
+        with self._precision():
+            stored = self._stored.pickled(fields)
+        return _unpickled, (pickling.dumps((fields, self._metadata)), stored)
 
     def __copy__(self) -> Self:
-        return self._made(self._fields, self._about, self._stored)
+        return self._made(self._fields, self._metadata, self._stored)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._made(copy.deepcopy(self._fields, memo), self._about, self._stored)
+        return self._made(copy.deepcopy(self._fields, memo), self._metadata, self._stored)
 
     @functools.cached_property
     def _batch(self) -> Batch | Groups | None:
-        return self._stored.batch(self._estimate, self._about)
+        """The problems that were fitted, or `None` if the model and data are not available."""
+        with self._precision():
+            return self._stored.batch(self._estimate)
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
         def message(index: Any) -> Any:
             return (self[index] if np.ndim(self.deviance) else self).message
 
-        return descriptions.report(self._estimate, self._about, message, lambda: self.p_value)
+        return summary.report(self._estimate, self._metadata, message, lambda: self.p_value)
 
-    def _aligned(self, x: PyTree) -> PyTree:
-        return SetAxes((), None, self._about.point_dims).align(trees.with_columns(x, "x"))
+    def _aligned_x(self, x: PyTree) -> PyTree:
+        """Return a new `x` with its named dimensions in the order of the fitted data's."""
+        return SetAxes((), None, self._metadata.point_dims).align(trees.with_columns(x, "x"))
 
     def _stored_batch(self, method: str) -> Batch | Groups:
+        """Return the problems that were fitted, or raise an error that says why they are gone."""
         _fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
-        if self._batch is not None:
-            with settings.as_before(self._about.provenance):
-                signatures.refuse_changed_callbacks(self._batch, self._estimate)
-            return self._batch
-        raise ValueError(f"{method} needs the model and the data, {self._stored.absence}")
+        if self._batch is None:
+            raise ValueError(f"{method} needs the model and the data, {self._stored.why_missing}")
+        with self._precision():
+            signatures.refuse_changed_callbacks(self._batch, self._estimate)
+        return self._batch
 
-    def _with_model(self, method: str) -> Batch | Groups:
+    def _regression_batch(self, method: str) -> Batch | Groups:
+        """Return the stored batch, for a method that needs a model of the data."""
         batch = self._stored_batch(method)
         if not isinstance(batch.shared, Regression):
             raise ValueError(
@@ -755,13 +769,14 @@ class Fit(reports.Report):
         return batch
 
     @staticmethod
-    def _one(batch: Batch | Groups, method: str) -> Batch:
+    def _single(batch: Batch | Groups, method: str) -> Batch:
+        """Return the batch, after checking that it holds a single fit."""
         if isinstance(batch, Groups) or batch.shape:
             raise ValueError(f"{method} takes one fit. Choose it first: fits[i].{method}(...).")
         return batch
 
     def _refuse_sandwich(self, method: str) -> None:
-        if self._about.errors == "sandwich":
+        if self._metadata.errors == "sandwich":
             raise ValueError(
                 f"{method} trusts the likelihood's own variance, which a fit with sandwich errors "
                 'does not. Use stderr, derive, or bootstrap with method="pairs".'
@@ -771,26 +786,27 @@ class Fit(reports.Report):
         if not self.converged:
             raise ValueError(f"{method} needs a fit that has converged. {self.message}")
 
-    def _at_best(self, method: str, *, needs_minimum: bool = True) -> Regression:
-        """The problem, starting where this fit ended."""
-        problem = self._one(self._with_model(method), method).shared
+    def _problem_at_best(self, method: str, *, needs_minimum: bool = True) -> Regression:
+        """Return this single fit's problem, with the best parameters as its start."""
+        problem = self._single(self._regression_batch(method), method).shared
         assert isinstance(problem, Regression)
         if needs_minimum:
             self._check_converged(method)
-        return dataclasses.replace(problem, start=self._about.layout.ravel(self._estimate.params))
+        return dataclasses.replace(problem, start=self._best_values)
 
 
-Fit.params = _Shown("params", lambda fit, params: fit._about.layout.complete(params))
-Fit.stderr = _Shown("stderr", lambda fit, tree: fit._about.layout.in_order(tree))
-Fit.at_bound = _Shown("at_bound", lambda fit, tree: fit._about.layout.in_order(tree))
-Fit.covariance = _Shown("covariance", _in_order_of_names)  # type: ignore[assignment]
-Fit.covariance_root = _Shown("covariance_root", _in_order_of_names)  # type: ignore[assignment]
-Fit.status = _Shown("status", _with_names)
+# These replace the fields only now, since the dataclass would take them for default values.
+Fit.params = _Field("params", lambda fit, params: fit._metadata.layout.complete(params))
+Fit.stderr = _Field("stderr", lambda fit, tree: fit._metadata.layout.in_order(tree))
+Fit.at_bound = _Field("at_bound", lambda fit, tree: fit._metadata.layout.in_order(tree))
+Fit.covariance = _Field("covariance", _in_order_of_names)  # type: ignore[assignment]
+Fit.covariance_root = _Field("covariance_root", _in_order_of_names)  # type: ignore[assignment]
+Fit.status = _Field("status", _named_statuses)
 for _name in ("deviance", "dof", "steps", "deviances", "starts_reached"):
-    setattr(Fit, _name, _Shown(_name))
+    setattr(Fit, _name, _Field(_name))
 jax.tree_util.register_pytree_with_keys(Fit, Fit._flatten, Fit._unflatten)
 
 
 def _unpickled(results: bytes, stored: StoredModel) -> Fit:
-    estimate, about = pickle.loads(results)
-    return Fit._made(estimate, about, stored)
+    estimate, metadata = pickle.loads(results)
+    return Fit._made(estimate, metadata, stored)

@@ -1,4 +1,8 @@
-"""Simulated and resampled data for a fit, made on the device, and the fits to them."""
+"""The parametric and pairs bootstraps of a fit, and the simulated likelihood-ratio test.
+
+New data are made on the device, and resampled points become integer weights. Throughout, a
+problem's start is its best fit.
+"""
 
 import functools
 import math
@@ -11,7 +15,8 @@ import numpy as np
 
 from jaxrig._errors import warn
 from jaxrig._fitting import solve
-from jaxrig._fitting.bootstrap.replicates import Bootstrap, jackknife_groups
+from jaxrig._fitting.bootstrap.bca import jackknife_groups
+from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
@@ -30,18 +35,19 @@ from jaxrig._results.settings import provenance
 
 Method: TypeAlias = Literal["parametric", "pairs"]
 Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], Fields]
+"""A function of a replicate's number, the key, the problem and one more argument, to its data."""
 
-_TIE = 1e-6  # in deviance
-_NOTABLE_FAILURES = 0.01  # the share of refits whose loss can bias the tails of the rest
+_TIE = 1e-6  # deviances that differ by less are equal
+_NOTABLE_FAILURES = 0.01  # the fraction of refits whose loss can bias the tails of the rest
 
 
 def bootstrap(
     problem: Regression, best: Estimate, n: int, key: Any, method: Method, options: MapOptions
 ) -> Bootstrap:
-    """Here and below, the problem starts at the best fit."""
+    """Refit `n` simulated or resampled data sets, and return the parameters as a `Bootstrap`."""
     check_choice("method", method, Method)
     n, later = as_count("n", n, least=1), for_later(options)
-    points, traits = _points(problem), problem.likelihood.traits
+    points, traits = _unmasked_points(problem), problem.likelihood.traits
     if method == "pairs" and not traits.is_independent:
         raise ValueError('Correlated points cannot be resampled. Use method="parametric".')
     draw, given = (_pairs, points) if method == "pairs" else (_parametric, best.deviance)
@@ -49,7 +55,12 @@ def bootstrap(
     _warn_of_failures(deviances)
     every = np.concatenate(points)
     jackknife = functools.partial(
-        solve.fit_each, _without, _params, jackknife_groups(len(every)), (problem, every), later
+        solve.fit_each,
+        _leave_out,
+        _converged_params,
+        jackknife_groups(len(every)),
+        (problem, every),
+        later,
     )
     is_test = method == "parametric" and traits.measures_misfit and not traits.estimates_sigma
     return Bootstrap(
@@ -68,7 +79,7 @@ def bootstrap(
 def likelihood_ratio(
     problems: tuple[Regression, Regression], deviances: Any, n: int, key: Any, options: MapOptions
 ) -> Bootstrap:
-    """Of the null and the alternative, both fitted to each data set that the null gives."""
+    """Fit the null and the alternative to `n` data sets drawn from the null, and compare them."""
     (null, alternative), n = problems, as_count("n", n, least=1)
     if not _have_the_same_data(null, alternative):
         raise ValueError(
@@ -82,23 +93,26 @@ def likelihood_ratio(
 
     count = null.y.size if null.weights is None else int(np.sum(null.weights))
 
-    def gain(worse: np.ndarray, better: np.ndarray) -> Any:
-        """Fits that end at one point tie exactly, as half do when the null is on a bound."""
+    def reduction(worse: np.ndarray, better: np.ndarray) -> Any:
+        """Return the fall in deviance, which is exactly 0 for fits that end at one point.
+
+        Half of the fits do so when the null hypothesis lies on a bound.
+        """
         unit = better / null.y.size if null.estimates_sigma else 1
         is_tie = abs(worse - better) < _TIE * unit + 64 * np.finfo(worse.dtype).eps * abs(worse)
         fall = count * np.log(worse / better) if null.estimates_sigma else worse - better
         return np.where(is_tie, 0, fall)[()]
 
-    observed = gain(*map(np.asarray, deviances))
+    observed = reduction(*map(np.asarray, deviances))
     if observed < 0:
         warn("The alternative fits worse than the null. Call this on the simpler of the two fits.")
-    gains = gain(refit("null", null), refit("alternative", alternative))
-    _warn_of_failures(gains)
+    reductions = reduction(refit("null", null), refit("alternative", alternative))
+    _warn_of_failures(reductions)
     return Bootstrap(
         estimate=observed,
-        replicates=gains,
+        replicates=reductions,
         method="likelihood ratio",
-        p_value=_p_value(float(observed), gains),
+        p_value=_p_value(float(observed), reductions),
         _jackknives=[],
         _name="fall in deviance",
         _options=for_later(options),
@@ -115,6 +129,8 @@ def _warn_of_failures(outcomes: Array) -> None:
 
 
 def _have_the_same_data(a: Regression, b: Regression) -> bool:
+    """Return whether two problems have the same data, masks and likelihoods, and so compare."""
+
     def data(problem: Regression) -> list[Any]:
         families = [x for x in families_of(problem.likelihood) if x.traits.has_information]
         counts = np.broadcast_to(True if problem.weights is None else problem.weights, a.y.shape)
@@ -128,8 +144,8 @@ def _have_the_same_data(a: Regression, b: Regression) -> bool:
     return kinds(a) == kinds(b) and all(map(same, data(a), data(b)))
 
 
-def _points(problem: Regression) -> list[np.ndarray]:
-    """The numbers of those that count in each data set. They run on from one set to the next."""
+def _unmasked_points(problem: Regression) -> list[np.ndarray]:
+    """Return the indices of each data set's unmasked points, numbered through all the sets."""
     layout = problem.data_layout
     counts = np.ones(layout.shape, bool) if problem.weights is None else problem.weights
     masks = list(map(Part.first, layout.parts, layout.split(counts)))
@@ -140,25 +156,30 @@ def _points(problem: Regression) -> list[np.ndarray]:
 def _refit(
     draw: Draw, indices: Indices, args: tuple[jax.Array, Regression, Array], options: MapOptions
 ) -> PyTree:
+    """Return the parameters and the deviance of the fit to each data set that `draw` makes."""
     _, problem, _ = args
     result_bytes = 2 * (problem.start.nbytes + problem.start.itemsize)  # the parts, and the whole
     memory.require(len(indices) * result_bytes, f"{len(indices):,} refits", "Lower n.")
-    return solve.fit_each(draw, _outcome, indices, args, options)
+    return solve.fit_each(draw, _converged_result, indices, args, options)
 
 
 def _p_value(observed: float, simulated: np.ndarray) -> float | None:
-    """The data count as one more replicate, so it is never zero. Counts can tie, to rounding."""
+    """Return the Monte Carlo p-value `(1 + k) / (1 + n)`, where `k` replicates are as extreme.
+
+    Deviances of counts can tie, so the comparison allows for rounding.
+    """
     as_bad = np.count_nonzero(simulated >= observed - negligible(simulated.dtype) * (1 + observed))
     count = np.count_nonzero(np.isfinite(simulated))
     return float((1 + as_bad) / (1 + count)) if count else None
 
 
 def simulate(key: jax.Array, problem: Regression, deviance: Array) -> PyTree:
+    """Draw one data set from the fitted model, in the form of `y`."""
     return problem.data_layout.unpack(_simulated(key, problem, deviance)["y"])
 
 
 def _simulated(key: jax.Array, problem: Regression, deviance: Array) -> Fields:
-    """Masked points are NaN."""
+    """Draw the problem's fields for one new data set, with NaN at masked points."""
     free = problem.free(problem.start)
     likelihood = problem.likelihood.at(problem.params(free))
     if problem.estimates_sigma:
@@ -177,7 +198,7 @@ def _from_null(i: jax.Array, key: jax.Array, problem: Regression, null: Any) -> 
 
 
 def _pairs(i: jax.Array, key: jax.Array, problem: Regression, points: list[Array]) -> Fields:
-    """Each data set keeps its size. As weights, the draws leave `x` alone."""
+    """Resample each data set's points with replacement, as weights, so that `x` is unchanged."""
 
     def draw(key: jax.Array, own: Array) -> jax.Array:
         return jnp.asarray(own)[jax.random.randint(key, own.shape, 0, len(own), jnp.int32)]
@@ -189,14 +210,15 @@ def _pairs(i: jax.Array, key: jax.Array, problem: Regression, points: list[Array
     return {"weights": _like_y(weights, problem.data_layout)}
 
 
-def _without(left_out: Array, problem: Regression, points: Array) -> Fields:
+def _leave_out(left_out: Array, problem: Regression, points: Array) -> Fields:
+    """Return the weights of one jackknife sample, which drops `points[left_out]`."""
     points = jnp.asarray(points)
     weights = jnp.zeros(problem.y.size, bool).at[points].set(True).at[points[left_out]].set(False)
     return {"weights": _like_y(weights, problem.data_layout)}
 
 
 def _like_y(weights: jax.Array, layout: DataLayout) -> Array:
-    """From a weight for each numbered point. A complex one has one number and two places."""
+    """Lay out a weight for each point like the real form of `y`, twice for a complex point."""
     pieces, first = [], 0
     for part in layout.parts:
         size = math.prod(part.shape)
@@ -205,12 +227,12 @@ def _like_y(weights: jax.Array, layout: DataLayout) -> Array:
     return layout.join(pieces)
 
 
-def _outcome(estimate: Estimate) -> tuple[PyTree, jax.Array]:
-    """The parameters and the deviance, which are NaN if it failed."""
+def _converged_result(estimate: Estimate) -> tuple[PyTree, jax.Array]:
+    """Return the parameters and the deviance, or NaNs if the fit failed."""
     xp, has_converged = arrays.library(estimate), estimate.status == FitStatus.CONVERGED.value
     found = estimate.params, estimate.deviance
     return jax.tree.map(lambda x: xp.where(has_converged, x.T, np.nan).T, found)  # type: ignore[no-any-return]
 
 
-def _params(estimate: Estimate) -> PyTree:
-    return _outcome(estimate)[0]
+def _converged_params(estimate: Estimate) -> PyTree:
+    return _converged_result(estimate)[0]

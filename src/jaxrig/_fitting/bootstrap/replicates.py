@@ -9,18 +9,17 @@ import copy
 import dataclasses
 import functools
 import pickle
-import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy  # which loads `special` only when it is used
 
 from jaxrig import _tables
 from jaxrig._errors import warn
-from jaxrig._fitting.inputs import functions
+from jaxrig._fitting.bootstrap import bca, user_statistic
+from jaxrig._fitting.inference.levels import ONE_SIGMA, tails
 from jaxrig._fitting.inputs.parameters import ParameterLayout, with_static
 from jaxrig._fitting.options import MapOptions
 from jaxrig._inputs import key_order
@@ -33,9 +32,6 @@ from jaxrig._types import AxesArray
 
 Method: TypeAlias = Literal["percentile", "basic", "bca"]
 
-ONE_SIGMA = 0.6826894921370859
-
-_MOST_JACKKNIFE_GROUPS = 2000
 _SAVED = ("estimate", "replicates", "method", "p_value")
 
 
@@ -45,10 +41,10 @@ class Bootstrap(reports.Report):
 
     Attributes:
         estimate: the statistic of the data themselves.
-        replicates: the same with a leading axis. The row of one that failed is NaN.
+        replicates: the statistic of each resample, along a leading axis. A failed one is NaN.
         method: "parametric", "pairs", "independent" for several samples, or "likelihood ratio".
-        p_value: of the fit's deviance among those of a parametric bootstrap, or of a likelihood
-            ratio. It is `None` for the others, and where `sigma` was estimated or the likelihood
+        p_value: the p-value of the fit's deviance in a parametric bootstrap, or of a likelihood
+            ratio. It is `None` for other methods, and where `sigma` was estimated or the likelihood
             is a distribution, whose deviance does not say how good a fit is.
     """
 
@@ -57,12 +53,13 @@ class Bootstrap(reports.Report):
     method: str
     p_value: float | None
     _jackknives: Sequence[Callable[[], PyTree]]
-    """One for each independent sample, or none if there can be no jackknife."""
+    """A function that runs the jackknife of each independent sample. Empty if there can be none."""
     _name: str
+    """The label of the statistic, if it is a bare array."""
     _options: MapOptions
     _provenance: dict[str, Any]
     _static: tuple[Any, ...] = ()
-    """What a module of parameters holds beside them."""
+    """The leaves of a module of parameters that are not parameters themselves."""
 
     @functools.cached_property
     def _layout(self) -> ParameterLayout:
@@ -80,16 +77,17 @@ class Bootstrap(reports.Report):
         return int(np.count_nonzero(~self.ok))
 
     @property
-    def _rows(self) -> np.ndarray:
+    def _ok_rows(self) -> np.ndarray:
+        """The replicates that succeeded, as a matrix with a column for each quantity."""
         rows: np.ndarray = self._layout.ravel(self.replicates)[self.ok]
         return rows
 
     @property
     def stderr(self) -> PyTree:
         """The standard deviation of the replicates, shaped like `estimate`."""
-        rows = self._rows.astype(float)  # a float32's square may be out of its range
+        rows = self._ok_rows.astype(float)  # a float32's square may be out of its range
         spread = rows.std(axis=0, ddof=1) if len(rows) > 1 else np.full(rows.shape[1], np.nan)
-        return self._shaped(spread)
+        return self._like_estimate(spread)
 
     @hide_frames
     def interval(
@@ -112,7 +110,7 @@ class Bootstrap(reports.Report):
         """
         method = method.lower() if isinstance(method, str) else method  # type: ignore[assignment]
         check_choice("method", method, Method)
-        below, rows, estimate = tails(level), self._rows, self._layout.ravel(self.estimate)
+        below, rows, estimate = tails(level), self._ok_rows, self._layout.ravel(self.estimate)
         if not len(rows):
             ends = np.full((2, len(estimate)), np.nan)
         elif method == "bca":
@@ -120,7 +118,7 @@ class Bootstrap(reports.Report):
         else:
             ends = np.quantile(rows, below, axis=0)
             ends = 2 * estimate - ends[::-1] if method == "basic" else ends
-        return self._shaped(ends[0]), self._shaped(ends[1])
+        return self._like_estimate(ends[0]), self._like_estimate(ends[1])
 
     def _bca(self, rows: np.ndarray, estimate: np.ndarray, below: np.ndarray) -> np.ndarray:
         if not self._jackknives:
@@ -128,18 +126,10 @@ class Bootstrap(reports.Report):
                 "BCa needs a jackknife. There is none for correlated points or a likelihood ratio, "
                 'or where it was not saved. Use method="percentile".'
             )
-        jackknives = [x[np.isfinite(x).all(1)] for x in map(self._layout.ravel, self._left_out)]
-        is_flat = np.all([_is_flat(x) for x in jackknives], axis=0)
-        if labels := np.array(self._layout.labels)[is_flat & ~_is_flat(rows)].tolist():
-            warn(
-                f"BCa does not hold for {reprlib.repr(labels)}: leaving out a point never changes "
-                "the estimate, as at a bound or among ties. Percentiles are given in its place."
-            )
-        corrected = bca(rows, estimate, jackknives, below)
-        ends = np.where(is_flat, np.quantile(rows, below, axis=0), corrected)
-        if np.isnan(ends).any():
-            warn("A BCa interval is NaN: its estimate lies beyond all of its replicates.")
-        return ends
+        jackknives = [
+            x[np.isfinite(x).all(1)] for x in map(self._layout.ravel, self._jackknife_values)
+        ]
+        return bca.interval(rows, estimate, jackknives, below, self._layout.labels)
 
     @hide_frames
     def apply(self, fn: Callable[[PyTree], PyTree]) -> Bootstrap:
@@ -159,31 +149,33 @@ class Bootstrap(reports.Report):
             4950.0 +- 3e+02
         """
         with settings.as_before(self._provenance):
-            derive = functions.freeze_statistic(
+            derive = user_statistic.freeze_statistic(
                 functools.partial(_derive, fn, self._static), self.estimate, self.estimate
             )
-            estimate = functions.call(derive, self.estimate, self.estimate)
+            estimate = user_statistic.call(derive, self.estimate, self.estimate)
         return dataclasses.replace(
             self,
             estimate=estimate,
-            replicates=self._on_rows(derive, self.replicates),
+            replicates=self._map_rows(derive, self.replicates),
             _jackknives=[
-                functools.partial(self._on_jackknife, derive, sample)
+                functools.partial(self._map_jackknife, derive, sample)
                 for sample in range(len(self._jackknives))
             ],
             _name="value",
             _static=(),
         )
 
-    def _on_rows(self, fn: Callable[..., PyTree], rows: PyTree) -> PyTree:
+    def _map_rows(self, fn: Callable[..., PyTree], rows: PyTree) -> PyTree:
+        """Return `fn(row, estimate)` for each replicate or jackknife value in `rows`."""
         with settings.allowing_nans(), settings.as_before(self._provenance):
             return parallel.map_pytree(_on_row, rows, (fn, self.estimate), **self._options)
 
-    def _on_jackknife(self, fn: Callable[..., PyTree], sample: int) -> PyTree:
-        return self._on_rows(fn, self._left_out[sample])
+    def _map_jackknife(self, fn: Callable[..., PyTree], sample: int) -> PyTree:
+        return self._map_rows(fn, self._jackknife_values[sample])
 
     @functools.cached_property
-    def _left_out(self) -> list[PyTree]:
+    def _jackknife_values(self) -> list[PyTree]:
+        """The statistic with each group of points left out, for each independent sample."""
         with settings.allowing_nans(), settings.as_before(self._provenance):
             return [jackknife() for jackknife in self._jackknives]
 
@@ -201,7 +193,7 @@ class Bootstrap(reports.Report):
             >>> (histogram,) = means.plot()
         """
         layout = self._layout
-        rows, estimate = self._rows[:, layout.written], layout.columns(self.estimate)
+        rows, estimate = self._ok_rows[:, layout.written], layout.columns(self.estimate)
         return histograms.draw(rows, layout.names, estimate, axes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -218,12 +210,8 @@ class Bootstrap(reports.Report):
         """
         numbers = {name: getattr(self, name) for name in ("estimate", "stderr", "replicates")}
         counts = {"n": len(self.ok), "failed": self.failed, "p_value": self.p_value}
-        return (
-            {"method": self.method}
-            | counts
-            | reports.plain(numbers)
-            | copy.deepcopy(self._provenance)
-        )
+        results = {"method": self.method} | counts | reports.plain(numbers)
+        return results | copy.deepcopy(self._provenance)
 
     @hide_frames
     def save(self, path: archive.File, *, jackknife: bool = True) -> None:
@@ -240,7 +228,7 @@ class Bootstrap(reports.Report):
             (2000,)
         """
         try:
-            left_out = self._left_out if jackknife else []
+            left_out = self._jackknife_values if jackknife else []
         except Exception as error:  # a statistic may need every row
             left_out = []
             warn(
@@ -253,6 +241,7 @@ class Bootstrap(reports.Report):
 
     @classmethod
     def _restored(cls, result: dict[str, Any]) -> Self:
+        """Rebuild a bootstrap from the `result` of its saved file."""
         jackknives = [functools.partial(copy.copy, rows) for rows in result["jackknives"]]
         public = {name: result[name] for name in _SAVED}
         return cls(
@@ -266,10 +255,9 @@ class Bootstrap(reports.Report):
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         jackknives = pickling.try_dumps(self._jackknives)
-        return _unpickled, (
-            pickling.dumps(fields | {"_jackknives": [], "_options": {}}),
-            jackknives,
-        )
+        # The jackknives hold the user's function, and the options may name this process's devices.
+        rest = pickling.dumps(fields | {"_jackknives": [], "_options": {}})
+        return _unpickled, (rest, jackknives)
 
     def __copy__(self) -> Self:
         return dataclasses.replace(self)
@@ -278,7 +266,7 @@ class Bootstrap(reports.Report):
         copies = {name: copy.deepcopy(getattr(self, name), memo) for name in _SAVED}
         return dataclasses.replace(self, **copies)
 
-    def _shaped(self, vector: np.ndarray) -> PyTree:
+    def _like_estimate(self, vector: np.ndarray) -> PyTree:
         return key_order.map_leaves(lambda x: x[()], self._layout.unravel(vector))
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
@@ -303,16 +291,6 @@ def _unpickled(fields: bytes, jackknives: bytes | None) -> Bootstrap:
     return Bootstrap(**pickle.loads(fields) | {"_jackknives": pickling.try_loads(jackknives) or []})
 
 
-def whole_or_nan(result: PyTree, is_ok: Any = True) -> PyTree:
-    """A statistic as floats, all of them NaN if any is not finite."""
-    floats = key_order.map_leaves(lambda x: jnp.asarray(x, float), result)
-    if not (leaves := jax.tree.leaves(floats)):
-        raise ValueError(f"The statistic returned {result!r}. It must return numbers.")
-    for leaf in leaves:
-        is_ok &= jnp.isfinite(leaf).all()
-    return key_order.map_leaves(lambda x: jnp.where(is_ok, x, jnp.nan), floats)
-
-
 def _on_row(row: PyTree, fn: Callable[..., PyTree], estimate: PyTree) -> PyTree:
     return fn(row, estimate)
 
@@ -320,47 +298,10 @@ def _on_row(row: PyTree, fn: Callable[..., PyTree], estimate: PyTree) -> PyTree:
 def _derive(
     fn: Callable[[PyTree], PyTree], static: tuple[Any, ...], row: PyTree, estimate: PyTree
 ) -> PyTree:
-    """`fn` never sees a failed row, whose NaNs could make a loop endless."""
+    """Apply `fn` to one replicate.
+
+    The estimate stands in for a failed replicate, whose NaNs could make a loop in `fn` endless.
+    """
     is_ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(row)]))
     row = key_order.map_leaves(lambda a, b: jnp.where(is_ok, a, b), row, estimate)
-    return whole_or_nan(fn(with_static(row, static)), is_ok)
-
-
-def tails(level: Any) -> np.ndarray:
-    """The probabilities below the two ends."""
-    if not 0 < level < 1:
-        raise ValueError(f"level={level!r} must be a probability between 0 and 1, such as 0.95.")
-    return np.array([(1 - level) / 2, (1 + level) / 2])
-
-
-def jackknife_groups(count: int) -> np.ndarray:
-    """The points to leave out in turn: each alone, or random groups if there are many."""
-    size = -(-count // _MOST_JACKKNIFE_GROUPS)
-    order = np.random.default_rng(0).permutation(count).astype(np.int32)
-    return order[: count - count % size].reshape(-1, size)
-
-
-def _is_flat(rows: np.ndarray) -> np.ndarray:
-    """Whether each column holds one value, to rounding."""
-    rounding = 8 * np.finfo(rows.dtype).eps * np.abs(rows[:1])
-    return np.asarray(np.all(np.abs(rows - rows[:1]) <= rounding, axis=0))
-
-
-def bca(
-    rows: np.ndarray, estimate: np.ndarray, jackknives: Sequence[np.ndarray], below: np.ndarray
-) -> Any:
-    """NaN for a quantity whose estimate lies beyond all its replicates."""
-    with np.errstate(all="ignore"):
-        bias = scipy.special.ndtri(((rows < estimate).mean(0) + (rows <= estimate).mean(0)) / 2)
-        influence = np.concatenate(
-            [(x.sum(0) / len(x) - x) * (len(x) - 1) / len(x) for x in jackknives]
-        )
-        influence /= np.sqrt((influence**2).sum(0))
-        acceleration = np.nan_to_num((influence**3).sum(0) / 6)
-        shifted = bias + scipy.special.ndtri(below)[:, None]
-        corrected = scipy.special.ndtr(bias + shifted / (1 - acceleration * shifted))
-    ends = [
-        np.quantile(column, chances) if np.isfinite(chances).all() else np.full(2, np.nan)
-        for column, chances in zip(rows.T, corrected.T, strict=True)
-    ]
-    return np.transpose(ends)
+    return user_statistic.floats_or_nans(fn(with_static(row, static)), is_ok)

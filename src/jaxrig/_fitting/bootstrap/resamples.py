@@ -1,4 +1,4 @@
-"""`bootstrap`, for any statistic."""
+"""`bootstrap`: the nonparametric bootstrap of any statistic."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig._fitting.bootstrap.replicates import Bootstrap, jackknife_groups, whole_or_nan
+from jaxrig._fitting.bootstrap import user_statistic
+from jaxrig._fitting.bootstrap.bca import jackknife_groups
+from jaxrig._fitting.bootstrap.replicates import Bootstrap
+from jaxrig._fitting.bootstrap.user_statistic import floats_or_nans
 from jaxrig._fitting.inputs import functions
 from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.options import MapOptions, check_options, for_later
@@ -24,11 +27,10 @@ from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count
 from jaxrig._results import settings
-from jaxrig._results.settings import provenance
 
 Statistic = Callable[..., PyTree]
 Samples = list[PyTree]
-"""They are independent, and the rows of each stay together."""
+"""Independent samples, each a pytree of arrays whose rows are resampled together."""
 
 
 def bootstrap(
@@ -72,30 +74,30 @@ def bootstrap(
     units.warn_if_mixed(data=data)
     data, args = trees.with_columns(data, "data", are_rows=True), trees.with_columns(args, "args")
     labels.check({}, {"args": args})
-    named, structure = _samples(data, paired)
-    samples = [_read(sample, name) for name, sample in named.items()]
+    named, structure = _split_samples(data, paired)
+    samples = [_read_sample(sample, name) for name, sample in named.items()]
     n, args = as_count("n", n, least=1), functions.as_arguments(args)
     evaluate = functools.partial(_evaluate, statistic, structure, key_order.of(data))
     evaluate = functions.with_plain_numbers(evaluate, samples, args)
     later = for_later(options)
-    on_all = functions.freeze_statistic(evaluate, samples, args)
+    on_all = user_statistic.freeze_statistic(evaluate, samples, args)
     with settings.allowing_nans():
         shared = on_all, samples, args
         replicates = parallel.replicate(_resample, n, key=key, args=shared, **options)
     return Bootstrap(
-        estimate=functions.call(on_all, samples, args),
+        estimate=user_statistic.call(on_all, samples, args),
         replicates=replicates,
         method="pairs" if paired else "independent",
         p_value=None,
         _jackknives=[_jackknife(evaluate, samples, i, args, later) for i in range(len(samples))],
         _name="value",
         _options=later,
-        _provenance=provenance(),
+        _provenance=settings.provenance(),
     )
 
 
-def _samples(data: PyTree, paired: bool) -> tuple[dict[str, PyTree], PyTreeDef]:
-    """Each by its name, and the structure that makes them `data` again."""
+def _split_samples(data: PyTree, paired: bool) -> tuple[dict[str, PyTree], PyTreeDef]:
+    """Return the independent samples by name, and the structure that rebuilds `data` from them."""
     found, structure = jax.tree.flatten_with_path(data, lambda node: paired or node is not data)
     if not paired and (not found or jax.tree_util.treedef_is_leaf(structure)):
         raise ValueError(
@@ -105,8 +107,8 @@ def _samples(data: PyTree, paired: bool) -> tuple[dict[str, PyTree], PyTreeDef]:
     return {f"data{jax.tree_util.keystr(path)}": sample for path, sample in found}, structure
 
 
-def _read(data: PyTree, argument: str) -> PyTree:
-    """The rows that are not masked."""
+def _read_sample(data: PyTree, argument: str) -> PyTree:
+    """Validate one sample, and return its rows that are not masked."""
     columns: dict[str, Array] = {}
     masks = []
 
@@ -134,11 +136,11 @@ def _read(data: PyTree, argument: str) -> PyTree:
         BadValues(name, column, is_bad, "Drop that row, or mask it.").refuse()
     if (count := int(is_kept.sum())) < 2:
         raise ValueError(f"{argument} has {count} rows that count. A bootstrap needs at least 2.")
-    return key_order.map_leaves(lambda x: x[is_kept].astype(_wide(x.dtype), copy=False), data)
+    return key_order.map_leaves(lambda x: x[is_kept].astype(_wide_dtype(x.dtype), copy=False), data)
 
 
-def _wide(dtype: np.dtype[Any]) -> type:
-    """JAX would take the mean of narrow integers in float32."""
+def _wide_dtype(dtype: np.dtype[Any]) -> type:
+    """Return the default type of this kind. JAX would average narrow integers in float32."""
     return {"b": bool, "i": int, "u": int}.get(dtype.kind, float)
 
 
@@ -149,12 +151,13 @@ def _evaluate(
     samples: Samples,
     args: tuple[Any, ...],
 ) -> PyTree:
+    """Call the statistic on the samples in the form of `data`. A `Fit` gives its parameters."""
     data = key_order.restore(structure.unflatten(samples), order)
     result = trees.call_widened(functools.partial(statistic, data), args)
     if isinstance(result, Fit):
-        params = result._about.layout.in_order(result._estimate.params)
-        return whole_or_nan(params, jnp.all(result.converged))
-    return whole_or_nan(result)
+        params = result._metadata.layout.in_order(result._estimate.params)
+        return floats_or_nans(params, jnp.all(result.converged))
+    return floats_or_nans(result)
 
 
 def _length(sample: PyTree) -> int:
@@ -179,19 +182,19 @@ def _resample(
 def _jackknife(
     statistic: Statistic, samples: Samples, which: int, args: tuple[Any, ...], options: MapOptions
 ) -> Callable[[], PyTree]:
-    """Of one of the samples, to be run later."""
+    """Return a function that runs the jackknife of the sample `which`, for when BCa needs it."""
     groups, fewer = jackknife_groups(_length(samples[which])), list(samples)
     fewer[which] = jax.tree.map(lambda x: x[groups.shape[1] :], samples[which])
-    # It may need every row, which matters only if the jackknife is run.
+    # The statistic may need every row, which matters only if the jackknife is run.
     with contextlib.suppress(Exception):
-        statistic = functions.freeze_statistic(statistic, fewer, args)
+        statistic = user_statistic.freeze_statistic(statistic, fewer, args)
     parts = samples[:which], samples[which], samples[which + 1 :]
     return functools.partial(
-        parallel.map, _without, groups, args=(statistic, *parts, args), **options
+        parallel.map, _leave_out, groups, args=(statistic, *parts, args), **options
     )
 
 
-def _without(
+def _leave_out(
     left_out: Array,
     statistic: Statistic,
     before: Samples,
@@ -199,5 +202,6 @@ def _without(
     after: Samples,
     args: tuple[Any, ...],
 ) -> PyTree:
+    """Return the statistic without the rows `left_out` of one sample, with the others whole."""
     rows = jnp.delete(jnp.arange(_length(sample)), left_out, assume_unique_indices=True)
     return statistic([*before, _take(sample, rows), *after], args)

@@ -7,7 +7,7 @@ from jaxrig._inputs import units
 
 
 def of(value: Any) -> str | None:
-    """An array's name and unit, such as "flux (Jy)", or `None` if it has neither."""
+    """Return an array's name and unit, such as "flux (Jy)", or `None` if it has neither."""
     if isinstance(value, Mapping):
         return None
     attrs = getattr(value, "attrs", None) or {}
@@ -21,7 +21,7 @@ def of(value: Any) -> str | None:
 
 
 def label(caption: str | None, default: str) -> str:
-    """The label of an axis: its caption, with the default name if that has none."""
+    """Return an axis label from a caption, using the default name if the caption has none."""
     if caption is None:
         return default
     return f"{default} {caption}" if caption.startswith("(") and caption.endswith(")") else caption

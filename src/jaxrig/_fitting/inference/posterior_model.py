@@ -16,14 +16,14 @@ from jaxrig._parallel.inputs import Array
 
 
 class Site(NamedTuple):
-    """Some parameters, by their places in the vector of all."""
+    """A named group of parameters, with their indices in the vector of all parameters."""
 
     name: str
     places: tuple[int, ...]
     shape: tuple[int, ...]
 
     def of(self, vector: Array) -> Array:
-        """Leading axes are kept."""
+        """Return this site's values from a vector of all parameters, keeping any leading axes."""
         whole = slice(first := self.places[0], first + len(self.places))
         is_one_piece = self.places == tuple(range(whole.start, whole.stop))
         found = vector[..., whole if is_one_piece else np.array(self.places)]
@@ -45,14 +45,17 @@ class Sampled(NamedTuple):
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """Its vectors hold every parameter, fixed or free, and then any estimated sigma.
+    """A NumPyro model with the fit's likelihood, and priors that are cut off at its bounds.
+
+    Each site is sampled from a flat distribution, and the prior and the likelihood are added as
+    factors. Vectors hold every parameter, fixed or free, and then any estimated sigma.
 
     Attributes:
-        sampled: all that is free, in the vector's order.
+        sampled: the sites of all free parameters, in the vector's order.
         assembled: the arrays in `p0` whose elements are sampled one by one.
-        with_priors: what each of the `priors` is for.
-        sigma: the name of its site, if it is estimated.
-        uses_slopes: whether to differentiate the deviance as the fit does, and not in reverse.
+        with_priors: the parameters to which each of the `priors` applies.
+        sigma: the name of sigma's site, if sigma is estimated.
+        uses_slopes: whether to use the fit's own Jacobian, in place of reverse-mode derivatives.
     """
 
     problem: Problem
@@ -70,16 +73,16 @@ class Model:
                 "A posterior from Fit.sample takes no new inputs. Call your model at its draws, "
                 "or use Fit.band."
             )
-        drawn = [numpyro.sample(x.site.name, self._flat(x)).ravel() for x in self.sampled]
+        drawn = [numpyro.sample(x.site.name, self._flat_prior(x)).ravel() for x in self.sampled]
         free, sigma = jnp.split(jnp.concatenate(drawn), [len(self.problem.layout.free)])
         vector = jnp.concatenate([self.problem.whole(free, self.problem.start), sigma])
         for site in self.assembled:
             numpyro.deterministic(site.name, site.of(vector))
         numpyro.factor("log prior", self._log_prior(vector))
-        # `Posterior.log_likelihood` tells it from the prior by its having an axis.
+        # `Posterior.log_likelihood` recognises this factor, and not the prior, by its axis.
         numpyro.factor("log likelihood", jnp.atleast_1d(self._log_likelihood(free, sigma)))
 
-    def _flat(self, sampled: Sampled) -> Distribution:
+    def _flat_prior(self, sampled: Sampled) -> Distribution:
         (site, has_lower, has_upper), support = sampled, constraints.real
         lower, upper = map(site.of, self.bounds)
         if has_lower and has_upper:
@@ -89,6 +92,7 @@ class Model:
         return ImproperUniform(support, (), site.shape, validate_args=False)
 
     def _log_prior(self, vector: jax.Array) -> jax.Array:
+        """Return the log prior. By default, sigma's is flat in its logarithm."""
         is_free = ~np.isin(np.arange(len(vector)), list(self.problem.layout.fixed))
         is_inside = (self.bounds[0] <= vector) & (vector <= self.bounds[1])
         total = jnp.where(jnp.all(is_inside | ~is_free), 0, -np.inf)
@@ -99,9 +103,9 @@ class Model:
         return total - jnp.log(vector[-1]) if self.sigma and not has_own_prior else total
 
     def _log_likelihood(self, free: jax.Array, sigma: jax.Array) -> jax.Array:
-        """Of each point, if there are points and they are independent."""
+        """Return the log-likelihood of each independent point, or else the total."""
         problem = self.problem
-        terms = -(_with_slopes(problem, free) if self.uses_slopes else problem.shares(free)) / 2
+        terms = -(_point_deviances(problem, free) if self.uses_slopes else problem.shares(free)) / 2
         if not isinstance(problem, Regression):
             return terms
         if self.sigma:
@@ -110,12 +114,15 @@ class Model:
 
 
 @jax.custom_jvp
-def _with_slopes(problem: Problem, free: jax.Array) -> jax.Array:
-    """`shares`, whose reverse derivative would be spoilt by a masked NaN or an empty bin."""
+def _point_deviances(problem: Problem, free: jax.Array) -> jax.Array:
+    """Return each point's deviance, with the fit's own Jacobian as its derivative.
+
+    A reverse-mode derivative would be spoilt by a masked NaN or an empty bin.
+    """
     return problem.shares(free)
 
 
-@functools.partial(_with_slopes.defjvp, symbolic_zeros=True)
-def _along_slopes(primals: tuple[Problem, jax.Array], tangents: Any) -> tuple[Array, Array]:
+@functools.partial(_point_deviances.defjvp, symbolic_zeros=True)
+def _point_deviances_jvp(primals: tuple[Problem, jax.Array], tangents: Any) -> tuple[Array, Array]:
     shares, slopes = primals[0].shares_and_slopes(primals[1])
     return shares, jnp.tensordot(tangents[1], jnp.asarray(slopes), 1, precision="highest")

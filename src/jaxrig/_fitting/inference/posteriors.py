@@ -1,4 +1,4 @@
-"""`Fit.sample`: checks the priors, poses the model, and starts the chains around the best fit."""
+"""`Fit.sample`: checks the priors, builds the model, and starts the chains around the best fit."""
 
 import dataclasses
 import functools
@@ -22,14 +22,17 @@ from jaxrig._sampling import api as sampling
 from jaxrig._sampling.nuts import hashing
 from jaxrig._sampling.posterior import Posterior
 
-_MARGIN = 0.1  # in standard errors, by which a start stays inside its bounds
-_MOST_FORWARD = 16  # free parameters, beyond which a gradient in reverse mode saves much time
+_MARGIN = 0.1  # how far a chain starts inside its bounds, in standard errors
+_MOST_FORWARD = 16  # with more free parameters, a reverse-mode gradient saves much time
 
 
 def sample(
     problem: Problem, estimate: Estimate, priors: Any, key: Any, given: dict[str, Any]
 ) -> Posterior:
-    """`problem` starts at the best fit, and `given` has further options of `jaxrig.sample`."""
+    """Sample the posterior of a problem whose start is the best fit.
+
+    `given` holds further options of `jaxrig.sample`.
+    """
     layout, names = problem.layout, {name for name, *_ in problem.layout.leaves}
     sigma = ("sigma_y" if "sigma" in names else "sigma") if problem.estimates_sigma else None
     best, root = np.asarray(problem.start), np.asarray(estimate.covariance_root)
@@ -41,7 +44,7 @@ def sample(
         root = np.pad(root, (0, 1))
     with_priors = dict(_sites_of_priors(layout, priors, sigma))
     for site, prior in with_priors.items():
-        _narrow(lower, upper, site, prior)
+        _narrow_bounds(lower, upper, site, prior)
     _refuse_improper(layout, root, np.isfinite(upper - lower), with_priors)
     errors, root = np.linalg.norm(root, axis=1), np.nan_to_num(root, posinf=0, neginf=0)
     # A transform from a bound that is very far away would round off the parameter's digits.
@@ -54,9 +57,10 @@ def sample(
     model = Model(problem, (lower, upper), tuple(with_priors.values()), *sites, sigma, uses_slopes)
 
     chains = options.as_count("chains", given.get("chains", 4), least=1)
-    starts = _starts(problem, best, root, (lower, upper), arrays.as_key(key), chains)
+    starts = _chain_starts(problem, best, root, (lower, upper), arrays.as_key(key), chains)
     init = {site.name: site.of(starts) for site, *_ in sampled}
     posterior = sampling.sample(model, key=key, init=init, **given)
+    # List the sites in the order of `p0`, with sigma last.
     written = [*np.argsort(layout.written), len(best)]
     order = {site.name: written[site.places[0]] for site, *_ in sampled}
     return dataclasses.replace(
@@ -67,6 +71,7 @@ def sample(
 def _sites_of_priors(
     layout: ParameterLayout, priors: Any, sigma: str | None
 ) -> Iterator[tuple[Site, Distribution]]:
+    """Validate the user's priors, and yield each with the parameters to which it applies."""
     if not isinstance(priors, Mapping | None):
         raise TypeError(
             f"priors={reprlib.repr(priors)} must be a dict from names to NumPyro distributions."
@@ -95,8 +100,8 @@ def _sites_of_priors(
         yield Site(label, tuple(places.ravel().tolist()), places.shape), prior
 
 
-def _narrow(lower: np.ndarray, upper: np.ndarray, site: Site, prior: Distribution) -> None:
-    """Keep the bounds within a prior's support."""
+def _narrow_bounds(lower: np.ndarray, upper: np.ndarray, site: Site, prior: Distribution) -> None:
+    """Narrow `lower` and `upper`, in place, to the support of a prior."""
     support, places = prior.support, list(site.places)
     support = getattr(support, "base_constraint", support)
     ends = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
@@ -115,7 +120,11 @@ def _narrow(lower: np.ndarray, upper: np.ndarray, site: Site, prior: Distributio
 def _refuse_improper(
     layout: ParameterLayout, root: np.ndarray, is_bounded: np.ndarray, priors: Mapping[Site, Any]
 ) -> None:
-    """Undetermined parameters may fix each other, so one prior or range among them can do."""
+    """Raise if the posterior is improper, because no undetermined parameter has a prior or range.
+
+    Undetermined parameters may determine each other, so one prior or range among them can be
+    enough.
+    """
     undetermined = set(np.flatnonzero(np.isinf(root).any(axis=1)).tolist())
     limited = {*np.flatnonzero(is_bounded).tolist(), *(i for site in priors for i in site.places)}
     if undetermined and not undetermined & limited:
@@ -127,7 +136,10 @@ def _refuse_improper(
 
 
 def _sites(layout: ParameterLayout, sides: list[list[bool]]) -> tuple[list[Sampled], list[Site]]:
-    """An array is one site if all its elements are free, and bounded on the same sides."""
+    """Return the sites to sample, and the arrays to assemble from separately sampled elements.
+
+    An array is one site if all its elements are free, and bounded on the same sides.
+    """
     sampled, assembled = [], []
     for name, shape, places in layout.leaves:
         free = [i for i in places if i not in layout.fixed]
@@ -139,7 +151,7 @@ def _sites(layout: ParameterLayout, sides: list[list[bool]]) -> tuple[list[Sampl
     return sampled, assembled
 
 
-def _starts(
+def _chain_starts(
     problem: Problem,
     best: np.ndarray,
     root: np.ndarray,
@@ -147,7 +159,10 @@ def _starts(
     key: Array,
     chains: int,
 ) -> np.ndarray:
-    """Draws from the fit's covariance, inside the bounds, or the best fit where one is NaN."""
+    """Draw each chain's start from the fit's covariance, clipped to lie inside the bounds.
+
+    A draw whose deviance is not finite is replaced by the best fit.
+    """
     (lower, upper), errors = bounds, np.linalg.norm(root, axis=1)
     errors = np.where(errors > 0, errors, 1e-3 * np.where(best != 0, abs(best), 1))
     margin = _MARGIN * np.minimum(errors, upper - lower)
@@ -157,13 +172,10 @@ def _starts(
     starts = inside(best + normals @ root.T).astype(best.dtype)
     for start in starts:
         free = problem.free(start[: len(problem.start)])
-        if not np.isfinite(runners.call_once(_deviance, problem, free)):
+        deviance: Array = runners.call_once(type(problem).deviance, problem, free)
+        if not np.isfinite(deviance):
             start[:] = inside(best)
     return starts  # type: ignore[no-any-return]
-
-
-def _deviance(problem: Problem, free: Array) -> Array:
-    return problem.deviance(free)
 
 
 def _gradient(problem: Problem, free: Array) -> Array:
@@ -171,6 +183,7 @@ def _gradient(problem: Problem, free: Array) -> Array:
 
 
 def _has_reverse_gradient(problem: Problem) -> bool:
+    """Return whether reverse-mode differentiation gives a finite gradient at the best fit."""
     try:
         gradient = runners.call_once(_gradient, problem, problem.free(np.asarray(problem.start)))
     except (ValueError, NotImplementedError, TypeError):  # as for a while loop

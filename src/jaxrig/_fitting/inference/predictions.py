@@ -1,4 +1,9 @@
-"""What a fit says of its curve and of other functions of the parameters, to first order."""
+"""Predictions, residuals and derived quantities, with errors by the delta method.
+
+If `J` is the Jacobian of a quantity and `L L'` the covariance of the parameters, the quantity's
+standard error is the norm of its row of `J L`. Using the root `L` keeps the digits that `J L L' J'`
+would lose where parameters are almost collinear.
+"""
 
 import dataclasses
 import functools
@@ -36,28 +41,31 @@ from jaxrig._results import settings
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantity:
-    """A function of the parameters and `x`. Its methods take a vector of every parameter."""
+    """A function of the parameters and `x`, with its Jacobian.
+
+    Its methods take the vector of all parameters, and give values in the real form of `results`.
+    """
 
     layout: ParameterLayout = dataclasses.field(metadata={"static": True})
     results: DataLayout = dataclasses.field(metadata={"static": True})
     fn: Frozen
-    """It gives the real form of its results."""
     linearised: Frozen
     x: PyTree
 
     @classmethod
     def of_model(cls, problem: Regression) -> Self:
+        """Return the problem's model at the data's own `x`."""
         return cls(
             problem.layout, problem.data_layout, problem.model, problem.linearised, problem.x
         )
 
     @classmethod
     def of(cls, function: Floats, x: PyTree, values: Array, bounds: Any = None) -> Self:
-        """Of `function(params, x)`, which must work at the best `values` of a fit, or of many."""
+        """Trace `function(params, x)`, which must work at the best `values` of one fit or many."""
         layout = function.layout
 
         def examples() -> list[Example]:
-            return [Example(_first_known(values), (x,))]
+            return [Example(_first_finite(values), (x,))]
 
         with settings.allowing_nans(), traces.nested(True):
             fn = freezing.freeze(function, (x,), examples, bounds)
@@ -74,44 +82,54 @@ class Quantity:
     def of_params(
         cls, fn: Callable[[PyTree], PyTree], layout: ParameterLayout, values: Array
     ) -> Self:
+        """Trace a user's function of the parameters alone."""
         functions.check_callable(fn, "fn")
-        return cls.of(Floats(functools.partial(_of_params, fn), layout, "fn"), None, values)
+        return cls.of(Floats(functools.partial(_call_without_x, fn), layout, "fn"), None, values)
 
     def value(self, values: Array) -> jax.Array:
-        """In the real form."""
         return self.fn(self.layout.unravel(values), self.x)  # type: ignore[no-any-return]
 
-    def linearise(self, values: Array, mends: bool = True) -> tuple[jax.Array, jax.Array]:
-        """In the real form, with the slopes by the free parameters."""
+    def linearise(self, values: Array, repairs: bool = True) -> tuple[jax.Array, jax.Array]:
+        """Return the value, and its derivatives by the free parameters.
+
+        With `repairs`, finite differences replace the derivatives that are NaN at a finite value.
+        """
 
         def at(free: jax.Array) -> PyTree:
             return self.linearised(self.fn, self.layout.put_free(free, values), self.x)
 
         free = self.layout.take_free(jnp.asarray(values))
         value, slopes = at(free)
-        if not mends:
+        if not repairs:
             return value, jnp.asarray(slopes)
         return value, derivatives.mend(at, free, None, value, slopes, jnp.isfinite(value))
 
-    def spread(self, run: Runner, values: Array, root: Array) -> tuple[Array, Array]:
-        """The value and its standard error, by the delta method with a root of the covariance."""
-        return run.with_fallback(Quantity._unmended, Quantity._spread, self, values, root)
+    def value_and_error(self, run: Runner, values: Array, root: Array) -> tuple[Array, Array]:
+        """Return the value and its standard error, given a root of the covariance."""
+        return run.with_fallback(
+            Quantity._without_repair, Quantity._delta_method, self, values, root
+        )
 
-    def _unmended(self, values: Array, root: Array) -> tuple[tuple[Array, Array], Array]:
-        value, error = self._spread(values, root, mends=False)
+    def _without_repair(self, values: Array, root: Array) -> tuple[tuple[Array, Array], Array]:
+        """Return the value and error from the raw derivatives, and whether any needs repair."""
+        value, error = self._delta_method(values, root, repairs=False)
         return (value, error), jnp.any(jnp.isfinite(value) & ~jnp.isfinite(error))
 
-    def _spread(self, values: Array, root: Array, mends: bool = True) -> tuple[Array, Array]:
-        """An undetermined parameter counts only where it has an effect."""
-        value, slopes = self.linearise(values, mends)
+    def _delta_method(
+        self, values: Array, root: Array, repairs: bool = True
+    ) -> tuple[Array, Array]:
+        """Propagate the errors. An undetermined parameter counts only where it has an effect."""
+        value, slopes = self.linearise(values, repairs)
         slopes, root = slopes.reshape(len(slopes), -1), self.layout.take_free(jnp.asarray(root).T).T
-        is_open = jnp.isinf(root).any(axis=1, keepdims=True)
-        error = lengths(jnp.matmul(jnp.where(is_open, 0, root).T, slopes, precision="highest"))
-        error = jnp.where((is_open & (slopes != 0)).any(axis=0), jnp.inf, error)
+        is_undetermined = jnp.isinf(root).any(axis=1, keepdims=True)
+        error = lengths(
+            jnp.matmul(jnp.where(is_undetermined, 0, root).T, slopes, precision="highest")
+        )
+        error = jnp.where((is_undetermined & (slopes != 0)).any(axis=0), jnp.inf, error)
         return value, error.reshape(value.shape)
 
 
-def _of_params(fn: Callable[[PyTree], PyTree], params: PyTree, x: None) -> PyTree:
+def _call_without_x(fn: Callable[[PyTree], PyTree], params: PyTree, x: None) -> PyTree:
     return fn(params)
 
 
@@ -119,36 +137,41 @@ def _packed(results: DataLayout, fn: Callable[..., PyTree], *args: PyTree) -> Ar
     return results.pack(fn(*args))
 
 
-def _first_known(values: Array) -> Array:
-    """The vector of parameters of the first fit that has one."""
+def _first_finite(values: Array) -> Array:
+    """Return the parameters of the first fit in which all are finite, as an example for tracing."""
     if not len(values := values.reshape(-1, values.shape[-1])):
         return np.ones(values.shape[-1])
     return values[0 if arrays.is_traced(values) else np.argmax(np.isfinite(values).all(axis=1))]
 
 
 def curve(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> PyTree:
-    """The model's values for each fit, at the data's own `x` or at another."""
+    """Return the model's values for each fit, at `x` or else at the data's own `x`."""
 
     def at(quantity: Quantity, own_x: Fields, estimate: Estimate) -> PyTree:
         return quantity.results.unpack(_for_each_fit(_value, quantity, estimate, own_x))
 
-    return _with_model(at, batch, x, estimate)
+    return _apply_to_model(at, batch, x, estimate)
 
 
 def band(batch: Batch | Groups, estimate: Estimate, x: PyTree, width: Array) -> PyTree:
-    """The edges that lie `width` standard errors from each fit's `curve`."""
+    """Return the edges that lie `width` standard errors from each fit's `curve`."""
 
     def at(quantity: Quantity, own_x: Fields, estimate: Estimate, width: Array) -> PyTree:
-        middle, error = _for_each_fit(Quantity.spread, quantity, estimate, own_x)
+        middle, error = _for_each_fit(Quantity.value_and_error, quantity, estimate, own_x)
         with np.errstate(all="ignore"):
             half = (np.asarray(width, error.dtype).T * error.T).T
             return quantity.results.unpack(middle - half), quantity.results.unpack(middle + half)
 
-    return _with_model(at, batch, x, estimate, np.broadcast_to(width, batch.shape))
+    return _apply_to_model(at, batch, x, estimate, np.broadcast_to(width, batch.shape))
 
 
-def _with_model(fn: Any, batch: Batch | Groups, x: PyTree, estimate: Estimate, *more: Array) -> Any:
-    """`fn` of the model as a quantity, each set's own `x` if it takes that, and the rest."""
+def _apply_to_model(
+    fn: Any, batch: Batch | Groups, x: PyTree, estimate: Estimate, *more: Array
+) -> Any:
+    """Call `fn(quantity, own_x, estimate, *more)`, where the quantity is the model at `x`.
+
+    If `x` is `None` and the sets have their own `x`, that is in `own_x`.
+    """
 
     def at_data(batch: Batch, *each: PyTree) -> PyTree:
         assert isinstance(batch.shared, Regression)
@@ -161,8 +184,8 @@ def _with_model(fn: Any, batch: Batch | Groups, x: PyTree, estimate: Estimate, *
 
 
 def derived(quantity: Quantity, estimate: Estimate) -> tuple[PyTree, PyTree]:
-    """The value and the standard error of a function of the parameters alone, for each fit."""
-    value, error = _for_each_fit(Quantity.spread, quantity, estimate, {})
+    """Return the value and standard error of a function of the parameters, for each fit."""
+    value, error = _for_each_fit(Quantity.value_and_error, quantity, estimate, {})
     return quantity.results.unpack(value), quantity.results.unpack(error)
 
 
@@ -173,7 +196,7 @@ def _value(quantity: Quantity, run: Runner, values: Array, root: Array) -> Array
 def _for_each_fit(
     method: Callable[..., PyTree], quantity: Quantity, estimate: Estimate, own_x: Fields
 ) -> PyTree:
-    """`method(quantity, runner, values, covariance_root)`, as NumPy's arrays if it is concrete."""
+    """Return `method(quantity, runner, values, covariance_root)` for each fit."""
     shape = np.shape(estimate.status)
     each = quantity.layout.ravel(estimate.params), estimate.covariance_root
     if not shape:
@@ -189,7 +212,7 @@ def _on_row(item: Any, method: Callable[..., PyTree], quantity: Quantity) -> PyT
 
 
 def model_at(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> Quantity:
-    """The model as a quantity, at a new `x`."""
+    """Trace the model at a new `x`, after checking that it is still the model that was fitted."""
     problem = batch.shared
     assert isinstance(problem, Regression)
     if not signatures.is_unchanged(batch, estimate):
@@ -211,8 +234,9 @@ def model_at(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> Quantity:
 
 
 def _refuse_overruns(quantity: Quantity, values: Array) -> None:
+    """Raise if the model indexes an array out of range at the new `x`, which JAX would clamp."""
     if overruns.may_look_up(quantity.fn) and values.size:
-        point = _first_known(values)
+        point = _first_finite(values)
         with routines.own_settings():
             whole = frozen.freeze(Quantity.value, quantity, point)
         overruns.refuse(
@@ -221,6 +245,7 @@ def _refuse_overruns(quantity: Quantity, values: Array) -> None:
 
 
 def residuals(batch: Batch, estimate: Estimate) -> PyTree:
+    """Return each fit's residuals, in the form of `y`."""
     problem = batch.shared
     assert isinstance(problem, Regression)
     found = batch.map(real_residuals, (problem.layout.ravel(estimate.params),))
@@ -228,7 +253,7 @@ def residuals(batch: Batch, estimate: Estimate) -> PyTree:
 
 
 def real_residuals(problem: Regression, values: Array) -> jax.Array:
-    """Masked points are NaN."""
+    """Return one fit's residuals in the real form of its data, with NaN at masked points."""
     params = problem.layout.unravel(values)
     found = problem.likelihood.at(params).residuals(
         problem.observed, problem.model(params, problem.x)

@@ -1,14 +1,22 @@
-"""Profile-likelihood intervals and scans. A profile is the deviance, minimised over the rest."""
+"""Profile-likelihood (MINOS) intervals and scans.
+
+The profile of a quantity is the least deviance at each of its values, with the other parameters
+refitted. Its interval ends where the profile has risen by the amount that `levels` gives.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrig._fitting.inference import search
-from jaxrig._fitting.inference.constraints import Constraint, OnFunction, OnParameter, Paths
+from jaxrig._fitting.inference import endpoints
+from jaxrig._fitting.inference.constrained_fits import (
+    Constraint,
+    FunctionConstraint,
+    ParameterConstraint,
+    Paths,
+)
 from jaxrig._fitting.inference.levels import Optimum
 from jaxrig._fitting.inference.predictions import Quantity
 from jaxrig._fitting.inputs.parameters import ParameterLayout
@@ -19,49 +27,62 @@ from jaxrig._parallel.host import progress
 from jaxrig._parallel.inputs import Array, PyTree
 
 SCAN_LEVEL = 0.9973002039367398
-"""Of the interval over which a scan runs by default: three sigma."""
+"""The level of the interval over which a scan runs by default: three sigma."""
 
 _SCAN_POINTS_ON_EACH_SIDE = 20
-_MOST_PATHS = 4096  # at once, so that their state stays in the cache
+_MOST_PATHS = 4096  # searched at once, so that their state stays in the cache
 _SIDES = np.array([-1, 1], np.int8)
 
 
-def of_parameter(batch: Batch, optimum: Optimum, name: Any) -> tuple[Array, Array]:
-    place = place_of(batch.shared.layout, name, "profile")
-    low, high = _intervals(OnParameter(batch.shared), batch, optimum, [place], repr(name))
+def interval(batch: Batch, optimum: Optimum, target: Any) -> tuple[PyTree, PyTree]:
+    """Return the MINOS interval of a parameter, of a function, or for `None` of all parameters."""
+    layout = batch.shared.layout
+    if target is None:
+        return _all_intervals(batch, optimum)
+    if callable(target):
+        quantity = Quantity.of_params(target, layout, optimum.values)
+        if (count := math.prod(quantity.results.shape)) != 1:
+            raise ValueError(f"fn gives {count} numbers. Profile one real number at a time.")
+        name = repr(getattr(target, "__name__", "fn"))
+        low, high = _intervals(
+            FunctionConstraint(batch.shared, quantity), batch, optimum, [0], name
+        )
+    else:
+        place = place_of(layout, target, "profile")
+        low, high = _intervals(
+            ParameterConstraint(batch.shared), batch, optimum, [place], repr(target)
+        )
     return low[..., 0][()], high[..., 0][()]
 
 
-def of_all_parameters(batch: Batch, optimum: Optimum) -> tuple[PyTree, PyTree]:
-    """Both ends of a fixed parameter are its value."""
+def _all_intervals(batch: Batch, optimum: Optimum) -> tuple[PyTree, PyTree]:
+    """Return every parameter's interval. Both ends of a fixed parameter are its value."""
     layout = batch.shared.layout
-    ends = _intervals(OnParameter(batch.shared), batch, optimum, layout.free, "the parameters")
+    ends = _intervals(
+        ParameterConstraint(batch.shared), batch, optimum, layout.free, "the parameters"
+    )
     trees = (layout.unravel(layout.put_free(x, optimum.values)) for x in ends)
     low, high = (key_order.map_leaves(lambda x: x[()], tree) for tree in trees)
     return low, high
 
 
-def of_function(batch: Batch, optimum: Optimum, fn: Callable[..., Any]) -> tuple[Array, Array]:
-    quantity = Quantity.of_params(fn, batch.shared.layout, optimum.values)
-    if (count := math.prod(quantity.results.shape)) != 1:
-        raise ValueError(f"fn gives {count} numbers. Profile one real number at a time.")
-    name = repr(getattr(fn, "__name__", "fn"))
-    low, high = _intervals(OnFunction(batch.shared, quantity), batch, optimum, [0], name)
-    return low[..., 0][()], high[..., 0][()]
-
-
 def scan(batch: Batch, optimum: Optimum, name: Any, values: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Of one fit. It walks outward on each side, and starts each refit from the one before."""
-    constraint, place = OnParameter(batch.shared), place_of(batch.shared.layout, name, "scan")
+    """Return the values of one parameter, and its profile above the minimum, for a single fit.
+
+    The scan walks outward on each side, and starts each refit from the one before.
+    """
+    constraint, place = (
+        ParameterConstraint(batch.shared),
+        place_of(batch.shared.layout, name, "scan"),
+    )
     both = paths_of(batch, optimum, np.zeros(2, int), np.full(2, place), _SIDES)
     best, (lower, upper) = optimum.values[place], _SIDES * constraint.limit(both)
     with np.errstate(all="ignore"):
         origin = constraint.at_optimum(both)
     if values is None:
-        ends = search.ends(constraint, both).value
-        ends = np.where(
-            np.isfinite(ends), ends, np.clip(best + _SIDES * origin.scale, lower, upper)
-        )
+        ends = endpoints.find(constraint, both).value
+        fallback = np.clip(best + _SIDES * origin.scale, lower, upper)
+        ends = np.where(np.isfinite(ends), ends, fallback)
         values = np.unique(np.linspace(best, ends, 1 + _SCAN_POINTS_ON_EACH_SIDE))
     values = np.array(arrays.as_numbers(values, "values"), best.dtype)
     if len(bad := values[~(np.isfinite(values) & (lower <= values) & (values <= upper))]):
@@ -83,6 +104,7 @@ def scan(batch: Batch, optimum: Optimum, name: Any, values: Any) -> tuple[np.nda
 
 
 def place_of(layout: ParameterLayout, name: Any, method: str) -> int:
+    """Return the index of the free scalar parameter that `name` selects."""
     place = layout.places(name, method)
     if place.size != 1:
         example = layout.labels[place.flat[0]]
@@ -95,7 +117,7 @@ def place_of(layout: ParameterLayout, name: Any, method: str) -> int:
 def paths_of(
     batch: Batch, optimum: Optimum, sets: np.ndarray, places: np.ndarray, sides: np.ndarray
 ) -> Paths:
-    """The paths from these fits, which are counted as if the batch had one axis."""
+    """Return a path for each entry of `sets`, which are flat indices into the batch."""
     own = take({name: x for name, x in batch.own.items() if name != "start"}, sets)
     if "bounds" not in own:
         bounds = batches.bounds_of(batch.shared)
@@ -104,7 +126,7 @@ def paths_of(
 
 
 def slices(batch: Batch, count: int) -> list[np.ndarray]:
-    """The numbers of this many paths, in parts that the host can hold."""
+    """Split `range(count)` into groups of paths that are small enough to search at once."""
     size = min(_MOST_PATHS, batches.rows_at_once(batch.shared, batch.own))
     return np.array_split(np.arange(count), max(1, math.ceil(count / size)))
 
@@ -112,13 +134,13 @@ def slices(batch: Batch, count: int) -> list[np.ndarray]:
 def _intervals(
     constraint: Constraint, batch: Batch, optimum: Optimum, places: Array, subject: str
 ) -> Array:
-    """The lower ends and then the upper, each with the batch's axes and one of places."""
+    """Return the lower and upper ends for each fit and place, shaped `(2, *batch, places)`."""
     shape, parts = (batch.size, len(places), 2), []
     with progress.report(math.prod(shape), None) as advance:
         for numbers in slices(batch, math.prod(shape)):
             sets, k, side = np.unravel_index(numbers, shape)
             paths = paths_of(batch, optimum, sets, np.asarray(places)[k], _SIDES[side])
-            parts.append(search.ends(constraint, paths)._replace(values=None))  # type: ignore[arg-type]
+            parts.append(endpoints.find(constraint, paths)._replace(values=None))  # type: ignore[arg-type]
             advance(len(numbers))
     found = jax.tree.map(lambda *x: np.concatenate(x).reshape(*batch.shape, *shape[1:]), *parts)
     optimum.warn_if_above(found.lowest.min(axis=(-2, -1)), subject)

@@ -20,7 +20,7 @@ from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array
 
 
-def check(problem: Problem) -> None:
+def require_independent_points(problem: Problem) -> None:
     assert isinstance(problem, Regression)
     if not problem.likelihood.traits.is_independent:
         raise ValueError(
@@ -29,15 +29,16 @@ def check(problem: Problem) -> None:
 
 
 def with_errors(batch: Batch, estimate: Estimate) -> Estimate:
-    """The estimate, with these errors in place of the model's."""
+    """Return the estimate with sandwich errors in place of the model's."""
     layout = batch.shared.layout
     each = layout.ravel(estimate.params), estimate.covariance_root, estimate.deviance
     xp = arrays.library(root := batch.map(_covariance_root, each))
     root = xp.asarray(root)
-    is_open = xp.isinf(root).any(axis=-1)
-    finite = xp.where(is_open[..., None], 0, root)
+    # This root is full and may be batched, so the solver's `covariance_of` does not apply.
+    is_undetermined = xp.isinf(root).any(axis=-1)
+    finite = xp.where(is_undetermined[..., None], 0, root)
     unknown = xp.where(np.eye(len(layout.labels), dtype=bool), np.inf, np.nan)
-    is_unknown = is_open[..., None] | is_open[..., None, :]
+    is_unknown = is_undetermined[..., None] | is_undetermined[..., None, :]
     covariance = xp.where(is_unknown, unknown, xp.einsum("...ik,...jk->...ij", finite, finite))
     if layout.fixed:  # a fixed parameter's covariances stay 0, even with an undetermined one
         is_fixed = np.isin(np.arange(len(layout.labels)), list(layout.fixed))
@@ -51,13 +52,15 @@ def with_errors(batch: Batch, estimate: Estimate) -> Estimate:
 def _covariance_root(
     problem: Regression, values: Array, whole_root: Array, deviance: Array
 ) -> Array:
+    """Return a root of one fit's sandwich covariance, given the root of the model's own."""
     layout, free = problem.layout, problem.free(values)
     problem = dataclasses.replace(problem, start=values)
     model_root = layout.take_free(layout.take_free(whole_root).T).T
-    is_open = jnp.isinf(model_root).any(axis=1, keepdims=True)
-    basis = jnp.where(is_open, 0, model_root)
+    is_undetermined = jnp.isinf(model_root).any(axis=1, keepdims=True)
+    basis = jnp.where(is_undetermined, 0, model_root)
     identity = jnp.eye(len(free), dtype=free.dtype)
 
+    # In this basis, `spread` is the triangular root of S'S, and `upper` the Cholesky factor of H.
     slopes = _scores(problem, free)
     scores = jnp.matmul(basis.T, slopes, precision="highest")
     unit = deviance / problem.dof if problem.estimates_sigma else 1
@@ -71,16 +74,18 @@ def _covariance_root(
     root = jnp.linalg.multi_dot([basis, inverse, inverse.T, spread.T], precision="highest")
     root /= jnp.where(unit > 0, unit, 1)
     # If an undetermined parameter has an effect, it shares directions that the basis has lost.
-    is_lost = (is_open & (slopes != 0)).any()
-    root = jnp.where(is_open | (problem.dof == 0), jnp.inf, jnp.where(is_lost, jnp.nan, root))
+    is_lost = (is_undetermined & (slopes != 0)).any()
+    root = jnp.where(
+        is_undetermined | (problem.dof == 0), jnp.inf, jnp.where(is_lost, jnp.nan, root)
+    )
     root = jnp.where(jnp.isnan(model_root), jnp.nan, root)
-    for _ in range(2):
+    for _ in range(2):  # add zero rows, and then zero columns, for the fixed parameters
         root = layout.put_free(root, jnp.zeros_like(values)).T
     return root
 
 
 def _scores(problem: Regression, free: jax.Array) -> jax.Array:
-    """Each point's score, with a row for each parameter. A complex point counts as one."""
+    """Return each point's score, with a row for each parameter. A complex point counts as one."""
     slopes, data = jnp.asarray(problem.shares_and_slopes(free)[1]) / 2, problem.data_layout
     parts = zip(data.parts, data.split(slopes), strict=True)
     pieces = [
@@ -90,7 +95,10 @@ def _scores(problem: Regression, free: jax.Array) -> jax.Array:
 
 
 def _hessian(problem: Regression, free: jax.Array, basis: jax.Array) -> jax.Array:
-    """The Hessian in a basis of standard errors, by differences. It is NaN on a bound."""
+    """Return the Hessian in a basis of standard errors, by central differences of the score.
+
+    The basis gives the scale, so the step needs no tuning. The result is NaN on a bound.
+    """
     step = 0.03 if problem.box else float(jnp.finfo(free.dtype).eps) ** 0.2  # in standard errors
     lower, upper = problem.free_bounds or (-jnp.inf, jnp.inf)
 

@@ -28,50 +28,56 @@ Fields = dict[str, PyTree]
 
 
 class Reader:
-    """`per_set` holds "y" if there are many sets. `sets` is the shape of their leading axis."""
+    """Reads `y` and the arguments that go with it into the fields of a `Regression`.
+
+    A *part* is one named data set of a joint fit, and a *set* is one of the many that `fit_many`
+    fits. `per_set` names the arguments that differ by set, and includes "y" if there are many sets.
+    `sets` is the shape of their leading axis, and is empty for a single fit.
+    """
 
     def __init__(self, y: Any, per_set: Collection[str]) -> None:
-        self._per_set, self._names = per_set, sorted(y) if isinstance(y, Mapping) else None
+        self._per_set = per_set
+        self._names = sorted(y) if isinstance(y, Mapping) else None
         if self._names == []:
             raise ValueError("y is an empty dict. Give it a data set for each name.")
-        self._given = self._by_set(y, "y")
+        self._given = self._by_part(y, "y")
         paths = [""] if self._names is None else [f"[{name!r}]" for name in self._names]
         read = [_read_y(*named, bool(per_set)) for named in zip(self._given, paths, strict=True)]
         self._ys, self._masked = zip(*read, strict=True)
         self.sets = self._ys[0].shape[: bool(per_set)]
         if per_set and len(counts := {len(y) for y in self._ys}) > 1:
             raise ValueError(f"The entries of ys hold {sorted(counts)} sets. Give each as many.")
-        tree = (
-            self._ys[0] if self._names is None else {k: self._ys[self._names.index(k)] for k in y}
-        )
+        tree = self._ys[0]
+        if self._names is not None:  # in the order in which `y` was written
+            tree = {name: self._ys[self._names.index(name)] for name in y}
         self.layout = DataLayout.of(tree, len(self.sets))
         self._parts = [_PartReader(part, self.sets, per_set) for part in self.layout.parts]
 
     def read(
         self, x: PyTree, likelihood: Any, sigma: Any, mask: Any, parameters: ParameterLayout
     ) -> tuple[Fields, Fields]:
-        """The fields of a `Regression` that all sets share, and those that each has for itself."""
+        """Return the fields that all sets share, and the fields that differ by set."""
         units.warn_if_mixed(x=x)
         x, found = self._read_x(x), []
-        given = self._by_set(likelihood, "likelihood", "gaussian"), self._by_set(sigma, "sigma")
+        given = self._by_part(likelihood, "likelihood", "gaussian"), self._by_part(sigma, "sigma")
         for part, y, masked, own_mask, own_likelihood, own_sigma in zip(
-            self._parts, self._given, self._masked, self._by_set(mask, "mask"), *given, strict=True
+            self._parts, self._given, self._masked, self._by_part(mask, "mask"), *given, strict=True
         ):
-            part.note_mask(masked, f"y{part.path}", "y")
+            part.record_masked(masked, f"y{part.path}", "y")
             if own_mask is not None:
                 part.read_mask(own_mask)
             found.append(part.family(own_likelihood, own_sigma, y, parameters))
-        self._check_families(found)
+        self._check_sigmas(found)
 
         y = lazy.apply(lambda *ys: self.layout.pack(ys), *self._ys)
-        # One program then serves every dtype. The sets' own arrays are converted a chunk at a time.
+        # With `y` as floats, one program serves every dtype. Many sets are converted chunk-wise.
         fields = {"x": x, "y": y if self.sets else y.astype(float), "weights": self._weights()}
         names = [name for name in ("x", "y") if name in self._per_set]
         names += ["weights"] * any(part.has_mask_per_set for part in self._parts)
         own = {name: fields[name] for name in names}
         is_own = [part.has_family_per_set for part in self._parts]
         if any(is_own):
-            own["likelihood"] = self._joined(
+            own["likelihood"] = self._join_families(
                 a if b else None for a, b in zip(found, is_own, strict=True)
             )
         elif "likelihood" in self._per_set:
@@ -79,14 +85,17 @@ class Reader:
                 "likelihood is in per_set, but only WStat and PGStat have arrays that can differ "
                 "by set. For others, write the negative log-likelihood for minimize_many."
             )
-        blanks = (
+        blanks = (  # the shared copy of a per-set family keeps only its structure
             jax.tree.map(lambda _: None, a) if b else a for a, b in zip(found, is_own, strict=True)
         )
-        shared = fields | dict.fromkeys(names) | {"likelihood": self._joined(blanks)}
+        shared = fields | dict.fromkeys(names) | {"likelihood": self._join_families(blanks)}
         return shared | {"data_layout": self.layout}, own
 
-    def _by_set(self, value: Any, argument: str, default: Any = None) -> list[Any]:
-        """Of an argument that is one value for all named sets, or a dict."""
+    def _by_part(self, value: Any, argument: str, default: Any = None) -> list[Any]:
+        """Return an argument's value for each part, from one value for all or a dict by name.
+
+        If `default` is given, a dict must name every part, and the error suggests that value.
+        """
         if not isinstance(value, Mapping):
             return [value] * (1 if self._names is None else len(self._names))
         if self._names is None:
@@ -104,9 +113,10 @@ class Reader:
         if type(x) is dict and x.keys() >= set(self._names):
             readers = dict(zip(self._names, self._parts, strict=True))
             return {k: readers.get(k, self._parts[0]).read_x(v, f"x[{k!r}]") for k, v in x.items()}
-        return [part.read_x(x, "x") for part in self._parts][-1]  # each takes note of its masks
+        return [part.read_x(x, "x") for part in self._parts][-1]  # each records the masks in x
 
-    def _check_families(self, found: list[Family]) -> None:
+    def _check_sigmas(self, found: list[Family]) -> None:
+        """Check that a joint fit estimates sigma for all of its parts or for none."""
         lacking = [
             part.path
             for part, x in zip(self._parts, found, strict=True)
@@ -119,10 +129,11 @@ class Reader:
                 "lambda mean, p: dist.Normal(mean, p['scale'])."
             )
 
-    def _joined(self, found: Any) -> Any:
+    def _join_families(self, found: Any) -> Any:
         return Joint(tuple(found), self.layout) if self.layout.is_joint else next(iter(found))
 
     def _weights(self) -> Array | None:
+        """Return the combined mask, which is true where a point counts, or `None` if all do."""
         if not any(part.kept for part in self._parts):
             return None
         lead = self.sets * any(part.has_mask_per_set for part in self._parts)
@@ -131,6 +142,7 @@ class Reader:
 
 
 def _read_y(y: Any, path: str, is_many: bool) -> tuple[Array, np.ndarray | None]:
+    """Return one part's observations, and where they are masked."""
     name = f"y{'s' * is_many}{path}"
     values, masked = arrays.measurements(y, name, may_stay=is_many, may_be_complex=True)
     if values.ndim < 1 + is_many:
@@ -140,7 +152,7 @@ def _read_y(y: Any, path: str, is_many: bool) -> tuple[Array, np.ndarray | None]
 
 
 class _PartReader:
-    """Reads what belongs to one named set, or to the only one, and gathers the masks of it all."""
+    """Reads the arguments of one part, and collects the masks found in any of them."""
 
     def __init__(self, part: Part, sets: tuple[int, ...], per_set: Collection[str]) -> None:
         self._part, self._sets, self._per_set = part, sets, per_set
@@ -148,30 +160,29 @@ class _PartReader:
         self.kept: list[Array] = []
         self.has_mask_per_set = self.has_family_per_set = False
 
-    def _lead(self, argument: str) -> tuple[int, ...]:
+    def _leading_shape(self, argument: str) -> tuple[int, ...]:
+        """Return the shape of an argument's axis of sets, which is empty if all sets share it."""
         return self._sets if argument in self._per_set else ()
 
     def read_x(self, x: PyTree, name: str) -> PyTree:
-        if (
-            self._lead("x")
-            and type(x) is list
-            and all(np.ndim(row) <= len(self._shape) for row in x)
-        ):
-            return self._x_leaf(x, name)  # it holds a row for each set
+        may_be_rows = self._leading_shape("x") and type(x) is list
+        if may_be_rows and all(np.ndim(row) <= len(self._shape) for row in x):
+            return self._x_leaf(x, name)  # one array, with a row for each set
         return trees.map_arrays(self._x_leaf, x, name)
 
     def _x_leaf(self, value: Any, name: str) -> Array:
-        lead = self._lead("x")
+        lead = self._leading_shape("x")
         array, masked = arrays.measurements(value, name, may_stay=bool(lead), may_be_complex=True)
         if array.shape[: len(lead)] != lead:
             raise ValueError(
                 f"x is in per_set, so {name} needs a leading axis of {lead[0]}, one for each set, "
                 f"but it has shape {array.shape}. Let the model close over what all sets share."
             )
-        self.note_mask(masked, name, "x")
+        self.record_masked(masked, name, "x")
         return array
 
     def family(self, likelihood: Any, sigma: Any, y: Any, parameters: ParameterLayout) -> Family:
+        """Return the `Family` for this part's `likelihood` and `sigma`."""
         name = f"likelihood{self.path}"
         if isinstance(likelihood, str):
             check_choice(name, likelihood, families.Name)
@@ -196,7 +207,7 @@ class _PartReader:
         if isinstance(likelihood, str):
             return families.BY_NAME[likelihood]()
         fields = {
-            field: self._of_family(value, f"{name}.{field}", "likelihood")
+            field: self._read_family_array(value, f"{name}.{field}", "likelihood")
             for field, value in vars(likelihood).items()
         }
         return OverBackground(dataclasses.replace(likelihood, **fields))
@@ -211,39 +222,45 @@ class _PartReader:
         return found
 
     def _gaussian(self, sigma: Any, y: Any) -> Family:
+        """Return the Gaussian family for no sigma, for standard deviations, or for a covariance."""
         if sigma is None:
             units.warn_if_mixed(y=y)
             return families.Gaussian(None, estimates_sigma=True)
-        name, lead = f"sigma{self.path}", self._lead("sigma")
+        name, lead = f"sigma{self.path}", self._leading_shape("sigma")
         values, masked = arrays.measurements(
             sigma, name, may_stay=bool(lead), may_be_complex=self._part.is_complex
         )
         is_vector = len(self._part.real_shape) == 1
         if is_vector and values.shape == lead + self._shape * 2:
             self.has_family_per_set = bool(lead)
-            if masked is not None:  # a point goes if its variance does, and NaN refuses the rest
-                self.note_mask(np.diagonal(masked, axis1=-2, axis2=-1), name, "sigma")
+            if masked is not None:  # a masked variance masks its point; other NaNs are refused
+                self.record_masked(np.diagonal(masked, axis1=-2, axis2=-1), name, "sigma")
                 values = np.where(masked, np.nan, values)
             factor = units.covariance_factor(y, sigma)
             return Correlated(lazy.apply(lambda x: x * float(factor), values))
-        values = self._of_family(sigma, name, "sigma")
+        values = self._read_family_array(sigma, name, "sigma")
         if (factor := units.sigma_factor(y, sigma)) != 1:
             values = lazy.apply(lambda x: x * factor, values)
         to_real = self._part.to_real if values.dtype.kind == "c" else self._part.repeat
         return families.Gaussian(lazy.apply(to_real, values))
 
-    def _of_family(self, value: Any, name: str, argument: str) -> Array:
-        if not (lead := self._lead(argument)):
-            array = self._like_y(value, name, argument)
+    def _read_family_array(self, value: Any, name: str, argument: str) -> Array:
+        """Read an array that a family holds, such as `sigma` or a background."""
+        if not (lead := self._leading_shape(argument)):
+            array = self._read_like_y(value, name, argument)
             return array.astype(complex if array.dtype.kind == "c" else float)
         self.has_family_per_set = True
         if argument == "likelihood" and np.ndim(value) == 0:
             value = arrays.as_numbers(value, name)
             value = arrays.library(value).broadcast_to(value, lead)
-        return self._like_y(value, name, argument)
+        return self._read_like_y(value, name, argument)
 
-    def _like_y(self, value: Any, name: str, argument: str) -> Array:
-        lead, may_be_complex = self._lead(argument), argument == "sigma" and self._part.is_complex
+    def _read_like_y(self, value: Any, name: str, argument: str) -> Array:
+        """Read an array that must broadcast to the shape of `y`, and record its mask."""
+        lead, may_be_complex = (
+            self._leading_shape(argument),
+            argument == "sigma" and self._part.is_complex,
+        )
         may_stay = bool(lead) and (argument != "mask" or lazy.is_lazy(value))
         array, masked = arrays.measurements(
             value, name, may_stay=may_stay, may_be_complex=may_be_complex
@@ -258,44 +275,45 @@ class _PartReader:
                 f"{name} has shape {array.shape}, which does not match y's {lead + self._shape}. "
                 f"Give one value for each point.{by_set if self._sets and not lead else ''}"
             )
-        self.note_mask(masked, name, argument)
+        self.record_masked(masked, name, argument)
         return array
 
     def read_mask(self, mask: Any) -> None:
         name = f"mask{self.path}"
-        truths = functools.partial(as_mask, name=name)
-        self._keep(lazy.apply(truths, self._like_y(mask, name, "mask")), "mask")
+        to_booleans = functools.partial(as_mask, name=name)
+        self._add_mask(lazy.apply(to_booleans, self._read_like_y(mask, name, "mask")), "mask")
 
-    def note_mask(self, masked: Array | None, name: str, argument: str) -> None:
+    def record_masked(self, masked: Array | None, name: str, argument: str) -> None:
+        """Leave out the points at which an argument is masked."""
         if masked is None:
             return
         if argument == "x":
-            points = self._lead("x") + self._shape
+            points = self._leading_shape("x") + self._shape
             if masked.shape[: len(points)] != points:
                 raise ValueError(
                     f"{name} has masked values, but its shape {masked.shape} does not line up with "
                     f"y's {points}. Pass its .filled(value), and a mask for the points."
                 )
             masked = masked.reshape(*points, -1).any(axis=-1)
-        self._keep(~masked, argument)
+        self._add_mask(~masked, argument)
 
-    def _keep(self, kept: Array, argument: str) -> None:
-        axes = len(self._lead(argument))
+    def _add_mask(self, kept: Array, argument: str) -> None:
+        """Add a mask that is true where a point counts, broadcast to the shape of `y`."""
+        axes = len(self._leading_shape(argument))
         self.has_mask_per_set |= bool(axes)
 
-        def spread(kept: Array) -> Array:
+        def broadcast(kept: Array) -> Array:
             lead, ones = kept.shape[:axes], (1,) * (axes + len(self._shape) - kept.ndim)
             kept = kept.reshape(lead + ones + kept.shape[axes:])
             return arrays.library(kept).broadcast_to(kept, lead + self._shape)
 
-        self.kept.append(lazy.apply(spread, kept))
+        self.kept.append(lazy.apply(broadcast, kept))
 
     def weights(self, lead: tuple[int, ...]) -> Array:
-        """True where a point counts, in the real form."""
+        """Return the conjunction of this part's masks, in the real form."""
+        shape = lead + self._shape
         masks = [
-            x
-            if x.shape == lead + self._shape
-            else arrays.library(x).broadcast_to(x, lead + self._shape)
+            x if x.shape == shape else arrays.library(x).broadcast_to(x, shape)
             for x in self.kept or [np.True_]
         ]
         return lazy.apply(lambda *x: self._part.repeat(functools.reduce(operator.and_, x)), *masks)

@@ -1,4 +1,4 @@
-"""Data as users give them, perhaps complex or as named sets, and as the solver's one real array."""
+"""Converts between the user's data, perhaps complex or a dict, and the solver's one real array."""
 
 import dataclasses
 import itertools
@@ -17,10 +17,10 @@ from jaxrig._parallel.inputs import Array, PyTree
 
 
 class Part(NamedTuple):
-    """One data set. Its real form has a last axis for the real and the imaginary parts, if any."""
+    """One data set of a fit. If it is complex, its *real form* has a last axis of length 2."""
 
     path: str
-    """What follows `y` in its name, such as "['north']"."""
+    """The suffix that names this part in messages about `y`, such as "['north']"."""
     shape: tuple[int, ...]
     is_complex: bool
 
@@ -37,17 +37,20 @@ class Part(NamedTuple):
         return values[..., 0] + 1j * values[..., 1] if self.is_complex else values
 
     def repeat(self, values: Array) -> Array:
-        """In the real form, a value for each point that holds for both of its parts."""
+        """Return one value for each point in the real form, repeated for a complex point."""
         return arrays.library(values).stack([values] * 2, axis=-1) if self.is_complex else values
 
     def first(self, values: Array) -> Array:
-        """The inverse of `repeat`."""
+        """Undo `repeat`, by taking the value that goes with each point's real part."""
         return values[..., 0] if self.is_complex else values
 
 
 @dataclasses.dataclass(frozen=True)
 class DataLayout(Immutable):
-    """Named sets lie end to end in a vector. Every method keeps leading axes."""
+    """The layout of the data in one real array. Every method keeps leading axes.
+
+    The parts of a joint fit are flattened and lie end to end. A single part keeps its shape.
+    """
 
     structure: PyTreeDef
     parts: tuple[Part, ...]
@@ -68,6 +71,7 @@ class DataLayout(Immutable):
 
     @property
     def is_plain(self) -> bool:
+        """Whether the data are one real array, and so their own real form."""
         return not (self.is_joint or self.parts[0].is_complex)
 
     @property
@@ -79,7 +83,7 @@ class DataLayout(Immutable):
         return [0, *itertools.accumulate(math.prod(part.real_shape) for part in self.parts)]
 
     def split(self, values: Array) -> list[Array]:
-        """Into the real form of each part."""
+        """Split the real array into the real form of each part."""
         if not self.is_joint:
             return [values]
         return [
@@ -88,6 +92,7 @@ class DataLayout(Immutable):
         ]
 
     def join(self, pieces: Sequence[Array]) -> Array:
+        """Join the real forms of the parts into the real array."""
         if not self.is_joint:
             return pieces[0]
         flat = [
@@ -97,17 +102,19 @@ class DataLayout(Immutable):
         return arrays.library(flat).concatenate(flat, axis=-1)
 
     def pack(self, tree: PyTree) -> Array:
+        """Convert data from the user's form to the real array."""
         return self.join(list(map(Part.to_real, self.parts, jax.tree.leaves(tree))))
 
     def unpack(self, values: Array) -> PyTree:
+        """Convert the real array to the user's form."""
         return self.tree(map(Part.from_real, self.parts, self.split(values)))
 
     def tree(self, leaves: Iterable[Any]) -> PyTree:
-        """From a value for each part, in the form and the order that the user gave the data."""
+        """Arrange one value for each part in the structure and order of the user's data."""
         return key_order.restore(self.structure.unflatten(leaves), self.order)
 
     def label(self, index: tuple[int, ...]) -> str:
-        """The point at an index into the real array, as the user would write it."""
+        """Return the name of the point at an index into the real array, such as "y['a'][3]"."""
         is_there: Any = np.zeros(self.shape, bool)
         is_there[index] = True
         part, found = next(

@@ -11,8 +11,8 @@ from jaxrig._inputs.labels import has_dims, has_named_dims
 from jaxrig._inputs.trees import is_list_of_numbers
 
 
-def matched(given: dict[str, Any], axes: SetAxes, per_set: Collection[str]) -> dict[str, Any]:
-    """A fit's arguments, with each `DataArray` that goes with `y` in the order of its axes."""
+def align_with_y(given: dict[str, Any], axes: SetAxes, per_set: Collection[str]) -> dict[str, Any]:
+    """Transpose the `DataArray`s that go with `y` to match it, and check that all labels agree."""
 
     def visit(name: str, value: Any, y: Any) -> Any:
         if isinstance(y, Mapping):
@@ -24,7 +24,7 @@ def matched(given: dict[str, Any], axes: SetAxes, per_set: Collection[str]) -> d
             units.warn_of_labels(y, value)
         if not has_dims(y):
             return value
-        return jax.tree.map(lambda x: _like(x, y, name, axes, name in per_set), value)
+        return jax.tree.map(lambda x: _transpose_like_y(x, y, name, axes, name in per_set), value)
 
     names = "sigma", "mask", "likelihood"
     given = given | {name: visit(name, given[name], given["y"]) for name in names}
@@ -36,7 +36,7 @@ def matched(given: dict[str, Any], axes: SetAxes, per_set: Collection[str]) -> d
 
 
 def _check_labels(given: dict[str, Any], key: Any, axes: SetAxes, per_set: Collection[str]) -> None:
-    """Of what goes with one of a joint fit's data sets, or for `None` with the only one."""
+    """Check the labels for the data set `key` of a joint fit, or for `None` the only one."""
     inputs = {}
     for name in ("y", "sigma", "mask", "likelihood", "x", "p0", "bounds"):
         value, label = given[name], "ys" if name == "y" and per_set else name
@@ -55,8 +55,8 @@ def _check_labels(given: dict[str, Any], key: Any, axes: SetAxes, per_set: Colle
     )
 
 
-def _like(value: Any, y: Any, name: str, axes: SetAxes, is_per_set: bool) -> Any:
-    """One with other names, or none, goes by the places of its axes."""
+def _transpose_like_y(value: Any, y: Any, name: str, axes: SetAxes, is_per_set: bool) -> Any:
+    """Order a `DataArray`'s axes as in `y`. Other arrays, or other names, pair up by position."""
     if not has_named_dims(value) or not {*value.dims} <= {*y.dims}:
         return value
     sets = axes.labels.dims if axes.labels else ()
@@ -66,6 +66,6 @@ def _like(value: Any, y: Any, name: str, axes: SetAxes, is_per_set: bool) -> Any
     points = [dim for dim in points if dim in y.dims]
     if missing := [dim for dim in points if dim not in value.dims]:
         value = value.expand_dims(missing)
-    # Transposing could read it. `SetAxes.flatten` puts these axes in order slice by slice.
-    is_left = is_per_set and points == [*axes.point_dims]
-    return value if is_left else value.transpose(..., *points)
+    # Transposing could read a lazy array. `SetAxes.flatten` orders these axes slice by slice.
+    can_wait = is_per_set and points == [*axes.point_dims]
+    return value if can_wait else value.transpose(..., *points)

@@ -1,4 +1,4 @@
-"""Reads the arguments of a user's `nll` or statistic, and freezes a statistic."""
+"""Reads the `args` of a user's `nll` or statistic, and keeps untraceable numbers out of traces."""
 
 import functools
 import itertools
@@ -9,16 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
-from jaxrig._compile import runners
 from jaxrig._inputs import arrays, key_order, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.api import call_plainly
-from jaxrig._parallel.frozen import Frozen, freeze, without_static_leaves
 from jaxrig._parallel.inputs import PyTree
-from jaxrig._parallel.meshes import on_device
-from jaxrig._results import settings
 
 
 def check_callable(fn: Any, name: str) -> None:
@@ -39,7 +34,7 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
 
 
 def with_plain_numbers(fn: Callable[..., PyTree], first: PyTree, args: tuple[Any, ...]) -> Any:
-    """`fn(first, args)`, but given its `plain_numbers` as they are."""
+    """Wrap `fn(first, args)` so that its `plain_numbers` reach it as Python numbers."""
     plain = plain_numbers(fn, first, args)
     return functools.partial(_call_with_numbers, fn, plain) if plain else fn
 
@@ -47,9 +42,10 @@ def with_plain_numbers(fn: Callable[..., PyTree], first: PyTree, args: tuple[Any
 def plain_numbers(
     fn: Callable[..., PyTree], first: PyTree, args: tuple[Any, ...]
 ) -> dict[int, Any]:
-    """Those in `args` that `map` would not trace for `fn(first, args)`, by their places.
+    """Return the numbers in `args` that `map` would not trace for `fn(first, args)`.
 
-    Only the types of `first` matter.
+    A number that sets a shape is an example. The keys count the numeric leaves of `args`. Only the
+    types of `first` matter.
     """
     if not any(map(arrays.is_scalar, jax.tree.leaves(args))):
         return {}
@@ -64,28 +60,10 @@ def plain_numbers(
 
 
 def with_numbers(args: PyTree, plain: dict[int, Any]) -> PyTree:
-    """`args`, with `plain_numbers` in their places."""
+    """Return `args` with the numbers from `plain_numbers` put back in their places."""
     places = itertools.count()
     return key_order.map_leaves(lambda x: plain.get(next(places), x) if is_numeric(x) else x, args)
 
 
 def _call_with_numbers(fn: Any, plain: dict[int, Any], first: PyTree, args: PyTree) -> PyTree:
     return fn(first, with_numbers(args, plain))
-
-
-def freeze_statistic(statistic: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
-    """For a `map`. Under the `eager` setting it stays as it is, and need not be traceable."""
-    if _jax_internals.option("jax_disable_jit"):
-        return statistic
-    with settings.allowing_nans(), traces.nested(True):
-        return freeze(statistic, *args, refuses_draws=True)
-
-
-def call(statistic: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """One from `freeze_statistic`."""
-    if isinstance(statistic, Frozen):
-        return on_device(
-            runners.call_once(Frozen.__call__, statistic, *without_static_leaves(args))
-        )
-    with settings.allowing_nans():
-        return statistic(*args)

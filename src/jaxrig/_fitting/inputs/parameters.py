@@ -1,4 +1,4 @@
-"""Parameters as users name them, and as the vector that the solver moves."""
+"""Converts between the user's pytree of parameters and the vector that the solver moves."""
 
 import dataclasses
 import functools
@@ -15,31 +15,28 @@ from jax.tree_util import PyTreeDef
 
 from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._errors import did_you_mean
-from jaxrig._inputs import arrays, key_order, trees
-from jaxrig._inputs.arrays import is_numeric
+from jaxrig._inputs import arrays, key_order
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.reachable import Immutable
 from jaxrig._parallel.inputs import Array, PyTree
 
-_BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low, high)}."
-
 
 @dataclasses.dataclass(frozen=True)
 class ParameterLayout:
-    """Where each number of a pytree lies in a vector, in `ravel_pytree`'s order.
+    """The *place* (index) of each number of a pytree in a vector, in `ravel_pytree`'s order.
 
-    That sorts a dict's keys, so the solver's steps and its checkpoints do not depend on how `p0`
-    was written. Whatever users see is in the written order.
+    That order sorts a dict's keys, so the solver's steps and its checkpoints do not depend on how
+    `p0` was written. Whatever users see is in the written order.
     """
 
     structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
     bare_name: str
-    """What an array is called that is the whole tree."""
+    """The name of the parameters if the whole tree is one array."""
     order: KeyOrder
     fixed: frozenset[int] = frozenset()
     static: tuple[Any, ...] = ()
-    """What a module holds that is no parameter. The tree has `None` in the place of each."""
+    """The leaves of a module that are not parameters. The tree has `None` in place of each."""
 
     @staticmethod
     def of(
@@ -55,7 +52,7 @@ class ParameterLayout:
 
     @functools.cached_property
     def leaves(self) -> list[tuple[str, tuple[int, ...], range]]:
-        """The name, shape and places of each."""
+        """The name, shape and places of each leaf."""
         numbered = self.structure.unflatten(range(len(self.shapes)))
         found, start = [], 0
         for path, i in jax.tree.leaves_with_path(numbered):
@@ -67,6 +64,7 @@ class ParameterLayout:
 
     @functools.cached_property
     def labels(self) -> list[str]:
+        """The name of each scalar parameter, such as "peak.width[0]", in the vector's order."""
         return [
             f"{name}{list(index) if index else ''}"
             for name, shape, _ in self.leaves
@@ -83,28 +81,29 @@ class ParameterLayout:
 
     @property
     def names(self) -> list[str]:
-        """The labels, in that order."""
+        """The labels, in the order in which the tree was written."""
         return [self.labels[i] for i in self.written]
 
     def columns(self, tree: PyTree) -> Array:
-        """`ravel`, in the order of `names`."""
+        """Flatten a tree as `ravel` does, but in the order of `names`."""
         return self.ravel(tree)[..., self.written]
 
     @functools.cached_property
     def free(self) -> np.ndarray:
+        """The places of the parameters that are not fixed."""
         return np.array([i for i in range(len(self.labels)) if i not in self.fixed], np.int32)
 
     def take_free(self, vector: Array) -> Array:
-        """The free parameters, along the last axis."""
+        """Select the free parameters along the last axis."""
         if not self.fixed:
             return vector
         if isinstance(vector, np.ndarray) or vector.shape[-1] > LONGEST_UNROLLED:
             return vector[..., self.free]
-        # An array of indices would be data to a fused program, which could then fold nothing.
+        # A fused kernel would treat an array of indices as data, which prevents constant folding.
         return jnp.stack([vector[..., i] for i in self.free.tolist()], axis=-1)
 
     def put_free(self, free: Array, rest: Array) -> Array:
-        """`rest`, with these in the places of the free parameters along the last axis."""
+        """Return `rest` with `free` in the places of the free parameters, along the last axis."""
         if not self.fixed:
             return free
         shape = *free.shape[:-1], len(self.labels)
@@ -122,11 +121,12 @@ class ParameterLayout:
 
     @property
     def numbered(self) -> PyTree:
-        """The tree, holding each number's place."""
+        """The tree with each number replaced by its place."""
         return self.unravel(np.arange(len(self.labels)))
 
     @property
     def types(self) -> PyTree:
+        """The tree with each leaf replaced by its shape and float type, for tracing."""
         dtype = jax.dtypes.canonicalize_dtype(float)
         return self.structure.unflatten([_array_type(shape, dtype) for shape in self.shapes])
 
@@ -135,17 +135,17 @@ class ParameterLayout:
         return _array_type((len(self.labels),), jax.dtypes.canonicalize_dtype(float))
 
     def complete(self, params: PyTree) -> PyTree:
-        """As the user's functions take them."""
+        """Return the parameters as user functions take them: in order, with static leaves."""
         return self.in_order(with_static(params, self.static))
 
     def in_order(self, tree: PyTree) -> PyTree:
-        """A copy of a tree of this form, with its dicts as they were written."""
+        """Return a tree of this structure with its dicts' keys in their written order."""
         return (
             key_order.restore(jax.tree.map(lambda x: x, tree), self.order) if self.order else tree
         )
 
     def places(self, name: Any, argument: str) -> np.ndarray:
-        """Those of a subtree, a leaf, an element by its label, or an index into `names`."""
+        """Return the places of a subtree, a leaf, a labelled element, or an index into `names`."""
         known = {label: np.array(i) for i, label in enumerate(self.labels)}
         known |= {leaf: np.reshape(places, shape) for leaf, shape, places in self.leaves}
         size = len(self.labels)
@@ -162,6 +162,7 @@ class ParameterLayout:
         )
 
     def fixing(self, names: Any) -> Self:
+        """Return this layout with the named parameters fixed."""
         if isinstance(names, Mapping):
             raise TypeError(f"fixed={names!r} must list names. Their values belong in p0.")
         if isinstance(names, str) or not isinstance(names, Iterable):
@@ -172,7 +173,7 @@ class ParameterLayout:
         return self if fixed == self.fixed else dataclasses.replace(self, fixed=fixed)
 
     def ravel(self, tree: PyTree) -> Array:
-        """Leading axes are kept."""
+        """Flatten a tree into a vector, keeping any leading axes."""
         leaves = jax.tree.leaves(tree)
         xp = arrays.library(leaves)
         parts = [
@@ -182,7 +183,10 @@ class ParameterLayout:
         return xp.concatenate(parts, axis=-1)
 
     def unravel(self, vector: Array, fixed_from: Array | None = None) -> PyTree:
-        """Leaves that are wholly fixed can come from a vector that is not being differentiated."""
+        """Rebuild the tree from a vector, keeping any leading axes.
+
+        Wholly fixed leaves come from `fixed_from` if it is given, so they are not differentiated.
+        """
 
         def leaf(shape: tuple[int, ...], places: range) -> Array:
             is_constant = fixed_from is not None and self.fixed.issuperset(places)
@@ -196,175 +200,21 @@ class ParameterLayout:
 
 
 class _FlatLayout(ParameterLayout, Immutable):
-    """That of one array, or of a dict of them, which holds no object of the user's."""
+    """The layout of one array or a flat dict of arrays, which holds no object of the user's."""
 
 
-# Shared, since working out their properties would take much of a small fit's time.
+# These are cached, since computing their properties would take much of a small fit's time.
 _flat_layout = functools.lru_cache(256)(_FlatLayout)
 _array_type = functools.lru_cache(256)(jax.ShapeDtypeStruct)
 
 
 def with_static(tree: PyTree, static: tuple[Any, ...]) -> PyTree:
+    """Return the tree with the `static` leaves of a module in place of its `None`s."""
     if not static:
         return tree
     values = iter(static)
-    return key_order.map_leaves(lambda x: next(values) if x is None else x, tree, is_leaf=_is_none)
+    return key_order.map_leaves(lambda x: next(values) if x is None else x, tree, is_leaf=is_none)
 
 
-def _is_none(node: Any) -> bool:
+def is_none(node: Any) -> bool:
     return node is None
-
-
-def has_options(p0: PyTree) -> bool:
-    return not _is_plain(p0) and any(_is_option(p0, *x) for x in jax.tree.leaves_with_path(p0))
-
-
-def _is_plain(p0: PyTree) -> bool:
-    """Whether it is a dict of Python's numbers: the commonest form, which needs no reading."""
-    return type(p0) is dict and all(type(x) in (float, int) for x in p0.values())
-
-
-def _without_static(p0: PyTree, holds_options: bool) -> tuple[PyTree, tuple[Any, ...]]:
-    """Only an attribute, as of an Equinox module, may be something other than a parameter."""
-    static = []
-
-    def visit(path: Any, leaf: Any) -> Any:
-        is_in_module = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
-        if is_in_module and (
-            not is_numeric(leaf) or (holds_options and _is_option(p0, path, leaf))
-        ):
-            static.append(leaf)
-            return None
-        if not is_numeric(leaf):
-            raise TypeError(f"p0 holds {leaf!r}. It must be an array or a dict of numbers.")
-        return leaf
-
-    return key_order.map_with_paths(visit, p0, _is_none), tuple(static)
-
-
-def _is_option(tree: PyTree, path: Any, leaf: Any) -> bool:
-    """Whether it is a flag, or a whole number in a dataclass's field that is declared as one."""
-    if not (type(leaf) is int and path and isinstance(path[-1], jax.tree_util.GetAttrKey)):
-        return type(leaf) is bool
-    for key in path[:-1]:
-        tree = dict(jax.tree.leaves_with_path(tree, lambda x, top=tree: x is not top))[(key,)]
-    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
-    return any(field.name == path[-1].name and field.type in (int, "int") for field in fields)
-
-
-def read_start(
-    p0: PyTree, fixed: Any, sets: tuple[int, ...], holds_options: bool
-) -> tuple[ParameterLayout, Array]:
-    """`sets` is the shape of the leading axis, if `p0` has one."""
-    dtype = jax.dtypes.canonicalize_dtype(float)
-    if _is_plain(p0) and not sets:
-        return ParameterLayout.of(p0, "p").fixing(fixed), np.array(jax.tree.leaves(p0), dtype)
-    tree, static = _without_static(p0, holds_options)
-    tree = trees.map_arrays(arrays.as_numbers, tree, "p0")
-    if sets:
-        spread = functools.partial(_for_each_set, sets=sets, name="p0")
-        tree = key_order.map_leaves(spread, tree)
-    layout = ParameterLayout.of(tree, "p", len(sets), static).fixing(fixed)
-    return layout, layout.ravel(tree).astype(dtype)
-
-
-def _for_each_set(value: Array, sets: tuple[int, ...], name: str) -> Array:
-    if value.shape[:1] not in ((), sets):
-        raise ValueError(
-            f"{name} is in per_set, so it needs a leading axis of {sets[0]}, one for each set, "
-            f"but it has shape {value.shape}."
-        )
-    return arrays.library(value).broadcast_to(value, sets + value.shape[1:])
-
-
-def read_bounds(
-    bounds: Any, layout: ParameterLayout, sets: tuple[int, ...]
-) -> tuple[Array, Array] | None:
-    if bounds is None:
-        return None
-    if isinstance(bounds, Mapping):
-        pairs = {name: _pair(pair, f"bounds[{name!r}]") for name, pair in _named(bounds).items()}
-        lower, upper = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
-    else:
-        lower, upper = _pair(bounds, "bounds")
-        if type(bounds) is list and len(layout.labels) == 2 and _could_be_pairs(lower, upper):
-            raise ValueError(
-                f"bounds={bounds!r} could be a pair for each parameter, or the lower and the upper "
-                f"bounds. {_BOUNDS}"
-            )
-    return _side(lower, -np.inf, layout, sets), _side(upper, np.inf, layout, sets)
-
-
-def _could_be_pairs(first: Any, second: Any) -> bool:
-    """As a list of tuples surely is, and a list of lists may be if both are in order."""
-    return type(first) is tuple or all(
-        type(x) is list and np.shape(x) == (2,) and (None in x or x[0] < x[1])
-        for x in (first, second)
-    )
-
-
-def _pair(pair: Any, name: str) -> tuple[Any, Any]:
-    try:
-        low, high = pair
-    except (TypeError, ValueError):
-        raise ValueError(f"{name}={reprlib.repr(pair)} is not a pair. {_BOUNDS}") from None
-    return low, high
-
-
-def _named(tree: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
-    """Nested dicts as one, under the names that `ParameterLayout` gives."""
-    flat: dict[Any, Any] = {}
-    for key, value in tree.items():
-        name = f"{prefix}{key}" if prefix else key
-        flat |= _named(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-    return flat
-
-
-def _side(given: Any, open_end: float, layout: ParameterLayout, sets: tuple[int, ...]) -> Array:
-    size = len(layout.labels)
-    if isinstance(given, Mapping):
-        parts = [(layout.places(name, "bounds"), value) for name, value in _named(given).items()]
-        parts.sort(key=lambda part: -part[0].size)  # so that a name within a subtree overrules it
-    else:
-        numbered = layout.numbered
-        if isinstance(numbered, Mapping) and np.ndim(given) > len(sets):
-            raise ValueError(f"p0 is a dict, so bounds must name the parameters. {_BOUNDS}")
-        parts = [(numbered if is_numeric(numbered) else layout.written, given)]
-    xp = arrays.library(given)
-    columns = [np.full(sets, open_end)] * size
-    for places, value in parts:
-        value = _limits(value, open_end, places.shape, sets)
-        for index, place in np.ndenumerate(places):
-            columns[place] = value[(..., *index)]
-    return xp.stack(columns, axis=-1).astype(jax.dtypes.canonicalize_dtype(float))
-
-
-def _limits(given: Any, open_end: float, shape: tuple[int, ...], sets: tuple[int, ...]) -> Array:
-    given = jax.tree.map(lambda x: open_end if x is None else x, given, is_leaf=_is_none)
-    value = arrays.as_numbers(given, "bounds")
-    if sets:
-        value = _for_each_set(value, sets, "bounds")
-    if value.shape == sets:
-        value = value.reshape(sets + (1,) * len(shape))
-    elif value.shape != sets + shape:
-        raise ValueError(
-            f"bounds has shape {value.shape} where the parameters have {sets + shape}. {_BOUNDS}"
-        )
-    return arrays.library(value).broadcast_to(value, sets + shape)
-
-
-def check_start(layout: ParameterLayout, start: Array, bounds: tuple[Array, Array] | None) -> None:
-    lower, upper = bounds or ([-math.inf] * len(start), [math.inf] * len(start))
-    for label, value, low, high in zip(layout.labels, start, lower, upper, strict=True):
-        if not math.isfinite(value):
-            raise ValueError(f"p0 gives {label} the value {value}. Start it at a finite number.")
-        if not low < high:
-            raise ValueError(
-                f"The lower bound of {label}, {low}, is not below its upper bound, {high}. "
-                f"{_BOUNDS} To hold a parameter, name it in fixed."
-            )
-        if not low <= value <= high:
-            raise ValueError(
-                f"p0 starts {label} at {value}, outside its bounds ({low}, {high}). "
-                "Start it within them."
-            )

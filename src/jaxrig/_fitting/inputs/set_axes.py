@@ -20,23 +20,23 @@ _MOST_SUGGESTED = 1000
 
 
 class Labels(NamedTuple):
-    """Of the axes of many results, as xarray has them."""
+    """The dimensions and coordinates of the axes of many fits, in xarray's form."""
 
     dims: tuple[Hashable, ...]
     coords: dict[Hashable, tuple[tuple[Hashable, ...], np.ndarray]]
 
     @classmethod
     def of_index(cls, index: Any) -> Self:
-        """Of pandas. Each level of a `MultiIndex` is a coordinate."""
+        """Return the labels of a pandas index. Each level of a `MultiIndex` is a coordinate."""
         dim = index.name or "set"
         names = [dim] if index.nlevels == 1 else index.to_frame().columns
         levels = (index.get_level_values(i).to_numpy() for i in range(index.nlevels))
         return cls((dim,), {name: ((dim,), x) for name, x in zip(names, levels, strict=True)})
 
     def find(self, label: Any) -> Any:
-        """The index of the set with a label, or of several by a list of labels or by a mask.
+        """Return the index of the set with a label, or of several by a list of labels or a mask.
 
-        A tuple has a label for each axis, or for each level of one. It may leave the last out.
+        A tuple has a label for each axis, or for each level of one axis. It may omit trailing ones.
         """
         if isinstance(label, slice):
             raise TypeError("loc takes labels, or a list of them. For a slice, use fits[i:j].")
@@ -47,11 +47,8 @@ class Labels(NamedTuple):
                 return np.asarray(label)
             return np.concatenate([np.atleast_1d(self.find(x)) for x in label] or [[]]).astype(int)
         levels = [(dim, x) for dim in self.dims for x in self._levels(dim)]
-        if (
-            isinstance(label, tuple)
-            and len(levels) == 1
-            and label in (whole := levels[0][1].tolist())
-        ):
+        may_be_one_label = isinstance(label, tuple) and len(levels) == 1
+        if may_be_one_label and label in (whole := levels[0][1].tolist()):
             return whole.index(label)
         parts = label if isinstance(label, tuple) else (label,)
         if not 0 < len(parts) <= len(levels):
@@ -69,6 +66,7 @@ class Labels(NamedTuple):
         return index if len(index) > 1 else index[0]
 
     def _levels(self, dim: Hashable) -> list[np.ndarray]:
+        """Return the arrays that label a dimension: its coordinate, or its `MultiIndex` levels."""
         if dim in self.coords:
             return [self.coords[dim][1]]
         if levels := [values for dims, values in self.coords.values() if dims == (dim,)]:
@@ -76,7 +74,7 @@ class Labels(NamedTuple):
         raise KeyError(f"The dimension {dim!r} has no labels. Select by index: fits[i].")
 
     def select(self, rows: Any) -> "Labels | None":
-        """`None` where an array indexes several axes, which leaves them no names."""
+        """Return the labels of `fits[rows]`, or `None` if fancy indexing mixes the axes."""
         rows = rows if isinstance(rows, tuple) else (rows,)
         is_basic = all(isinstance(row, int | np.integer | slice) for row in rows)
         if not is_basic and (len(rows) > 1 or np.ndim(rows[0]) != 1):
@@ -95,10 +93,12 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SetAxes:
+    """The shape and the labels of the leading axes that count the data sets."""
+
     shape: tuple[int, ...]
     labels: Labels | None = None
     point_dims: tuple[Hashable, ...] = ()
-    """Those of a `DataArray` that one fit spans."""
+    """The dimensions of a `DataArray` that one fit spans."""
 
     @property
     def dims(self) -> tuple[Hashable, ...]:
@@ -107,11 +107,12 @@ class SetAxes:
 
     @classmethod
     def of(cls, data: PyTree, set_axes: int, dim: Any, name: str) -> Self:
-        """From the first array of `data`."""
+        """Find the axes from the first array in `data`, and the user's `set_axes` or `dim`."""
         count = as_count("set_axes", set_axes, least=1)
-        first: Any = next(iter(jax.tree.leaves(data, _is_one_array)), None)
+        leaves = jax.tree.leaves(data, lambda node: isinstance(node, list))  # a list is one array
+        first: Any = next(iter(leaves), None)
         if has_dims(first):
-            return cls._of_labelled(first, count, dim, name)
+            return cls._of_data_array(first, count, dim, name)
         if dim is not None:
             raise TypeError(
                 f"dim={dim!r} names a dimension, but {name} is no xarray.DataArray. Put the axes "
@@ -122,7 +123,7 @@ class SetAxes:
         return cls(_leading_shape(first, count, name))
 
     @classmethod
-    def _of_labelled(cls, array: Any, count: int, dim: Any, name: str) -> Self:
+    def _of_data_array(cls, array: Any, count: int, dim: Any, name: str) -> Self:
         if dim is None:
             _leading_shape(array, count, name)
             points = array.dims[count:]
@@ -143,17 +144,17 @@ class SetAxes:
         return cls(tuple(array.sizes[d] for d in dims), Labels(dims, coords), points)
 
     def flatten(self, tree: PyTree, name: str) -> PyTree:
-        """An argument that differs by set, with one leading axis. Nothing lazy is read."""
+        """Merge the set axes of a per-set argument into one. Lazy arrays stay unread."""
 
         def visit(path: Any, leaf: Any) -> Any:
-            return self._flat(leaf, name + jax.tree_util.keystr(path))
+            return self._flatten_leaf(leaf, name + jax.tree_util.keystr(path))
 
         if len(self.shape) == 1 and not self.point_dims:
             return tree
         return key_order.map_with_paths(visit, tree, is_list_of_numbers)
 
     def align(self, tree: PyTree) -> PyTree:
-        """An `x` that all sets share, with any named dimensions in the order of the data's."""
+        """Transpose the named dimensions of a shared `x` into the order of the data's."""
 
         def visit(leaf: Any) -> Any:
             is_ours = has_dims(leaf) and {*leaf.dims} <= {*self.point_dims}
@@ -161,11 +162,11 @@ class SetAxes:
 
         return key_order.map_leaves(visit, tree) if len(self.point_dims) > 1 else tree
 
-    def _flat(self, leaf: Any, name: str) -> Any:
+    def _flatten_leaf(self, leaf: Any, name: str) -> Any:
         leaf = _with_its_mask(leaf, name) if isinstance(leaf, list) else leaf
         if not is_numeric(leaf) or not np.ndim(leaf):
             return leaf
-        order, count = self._order(leaf, name), len(self.shape)
+        order, count = self._axis_order(leaf, name), len(self.shape)
         if (lead := tuple(leaf.shape[axis] for axis in order[:count])) != self.shape:
             raise ValueError(
                 f"{name} has a row for each set, so it needs leading axes of {self.shape}, but it "
@@ -178,8 +179,8 @@ class SetAxes:
         leaf = (leaf if is_plain else _with_its_mask(leaf, name)).transpose(order)
         return leaf.reshape(math.prod(self.shape), *leaf.shape[count:])
 
-    def _order(self, leaf: Any, name: str) -> list[int]:
-        """Its axes, with the sets' first."""
+    def _axis_order(self, leaf: Any, name: str) -> list[int]:
+        """Return the permutation of an array's axes that puts the set axes first."""
         if not (has_dims(leaf) and self.labels and {*leaf.dims} & {*self.labels.dims}):
             return list(range(leaf.ndim))
         if missing := [dim for dim in self.labels.dims if dim not in leaf.dims]:
@@ -192,13 +193,9 @@ class SetAxes:
 
 
 def _with_its_mask(value: Any, name: str) -> Any:
+    """Read a value as an array, which is a masked array if any of its values are masked."""
     array, mask = arrays.with_mask(value, name)
     return array if mask is None else np.ma.array(array, mask=mask)
-
-
-def _is_one_array(node: Any) -> bool:
-    """A list holds rows."""
-    return isinstance(node, list)
 
 
 def _leading_shape(array: Any, count: int, name: str) -> tuple[int, ...]:
@@ -207,6 +204,6 @@ def _leading_shape(array: Any, count: int, name: str) -> tuple[int, ...]:
         shape = (len(array),) if count == 1 else arrays.with_mask(array, name)[0].shape
     else:
         shape = np.shape(array)
-    if len(shape) < count > 1:  # whatever reads the data refuses a scalar
+    if len(shape) < count > 1:  # a scalar is refused later, where the data are read
         raise ValueError(f"{name} has shape {shape}, which has fewer axes than set_axes={count}.")
     return tuple(shape[:count])

@@ -1,4 +1,8 @@
-"""`FitSpec`: the validated arguments of a fitting call, with the user's function frozen."""
+"""`FitSpec`: the validated arguments of a fitting call, with the user's function frozen.
+
+`fit`, `fit_many`, `minimize` and `minimize_many` each build one from `given`, which holds the
+arguments of the public call of that name.
+"""
 
 import contextlib
 import dataclasses
@@ -11,7 +15,7 @@ import numpy as np
 
 from jaxrig import _jax_internals
 from jaxrig._compile import runners
-from jaxrig._fitting.inputs import data, dimensions, functions, parameters
+from jaxrig._fitting.inputs import data, dimensions, functions, start_and_bounds
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods import families
 from jaxrig._fitting.models import freezing
@@ -27,51 +31,49 @@ from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._results import settings
 
 Fields: TypeAlias = Mapping[str, PyTree]
-"""Some of a problem's, by name."""
+"""Some of a problem's fields, by name."""
 Model: TypeAlias = Callable[[PyTree, PyTree], PyTree]
 PerSet: TypeAlias = Literal["x", "p0", "sigma", "mask", "bounds", "likelihood"]
 StartPerSet: TypeAlias = Literal["p0", "bounds"]
-Posed = TypeVar("Posed")
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FitSpec:
-    """Its fields are those of a `Regression` or an `Objective`, but for the derivatives."""
+    """The fields of a `Regression` or an `Objective`, except for the derivatives."""
 
     shared: Fields
-    """Those that all sets share. Any other is `None` here."""
+    """The fields that all sets share. A field that differs by set is `None` here."""
     own: Fields = dataclasses.field(default_factory=dict)
-    """Those that differ from set to set, each with one leading axis."""
+    """The fields that differ from set to set, each with one leading axis."""
     shape: tuple[int, ...] = ()
-    """Of the axes that count the sets. It is empty for one fit."""
+    """The shape of the axes that count the sets. It is empty for one fit."""
 
 
 def fit(model: Model, **given: Any) -> FitSpec:
-    """Here and below, `given` holds the arguments of the public call."""
-    if not _is_bare(given):
-        given = dimensions.matched(_with_columns(given), SetAxes(()), ())
-    return FitSpec(*_regression(model, (), **given))
+    if not _is_plain_numbers(given):
+        given = dimensions.align_with_y(_with_columns(given), SetAxes(()), ())
+    return FitSpec(*_read_regression(model, (), **given))
 
 
 def fit_many(model: Model, axes: SetAxes, *, ys: Any, per_set: Any, **given: Any) -> FitSpec:
     names = "y", *names_in_per_set(per_set, PerSet)
-    given = dimensions.matched(_with_columns(given | {"y": ys}), axes, names)
+    given = dimensions.align_with_y(_with_columns(given | {"y": ys}), axes, names)
     for name in ("x", "y", "p0", "sigma", "mask", "bounds", "likelihood"):
-        value, label = given[name], "ys" if name == "y" else name
         if name in names:
-            given[name] = axes.flatten(value, label)
+            given[name] = axes.flatten(given[name], "ys" if name == "y" else name)
     given["x"] = given["x"] if "x" in names else axes.align(given["x"])
     with traces.nested(True):
-        shared, own = _regression(model, names, **given)
+        shared, own = _read_regression(model, names, **given)
     shape = axes.shape if len(axes.shape) > 1 else (len(own["y"]),)
     return FitSpec(shared, own, shape)
 
 
 def minimize(nll: Callable[..., Array], **given: Any) -> FitSpec:
-    if not _is_bare(given):
+    if not _is_plain_numbers(given):
         given = _with_columns(given)
         labels.check({}, {name: given[name] for name in ("args", "p0", "bounds")})
-    return FitSpec(*_objective(nll, (), {}, **given))
+    return FitSpec(*_read_objective(nll, (), {}, **given))
 
 
 def minimize_many(
@@ -87,18 +89,18 @@ def minimize_many(
     rows, length = inputs.as_items(axes.flatten(data, "data"), "data")
     leads: dict[str, tuple[int, ...]] = dict.fromkeys(names, (length,))
     with traces.nested(True):
-        fields, own = _objective(nll, (rows,), leads, **given)
+        fields, own = _read_objective(nll, (rows,), leads, **given)
     shape = axes.shape if len(axes.shape) > 1 else (length,)
     return FitSpec(fields, {**own, "data": (rows,)}, shape)
 
 
 def units_and_columns(x: PyTree) -> tuple[Any, Any]:
-    """What a new `x` is checked against."""
+    """Return the units and column names of `x`, against which a new `x` is later checked."""
     return units.names(x), labels.columns_of(x)
 
 
-def _is_bare(given: dict[str, Any]) -> bool:
-    """Whether the arguments surely hold no labels, units or text that would need checking."""
+def _is_plain_numbers(given: dict[str, Any]) -> bool:
+    """Return whether the arguments surely hold no labels, units or text that need checking."""
     leaves = jax.tree.leaves({**given, "likelihood": None, "fixed": None})
     is_numbers = (
         x.dtype.kind in "biufc" if type(x) is np.ndarray else type(x) in (int, float)
@@ -108,7 +110,7 @@ def _is_bare(given: dict[str, Any]) -> bool:
 
 
 def _with_columns(given: dict[str, Any]) -> dict[str, Any]:
-    """A frame's text may stand beside what the function reads, but not among data sets."""
+    """Read the tables among the arguments. Only `x` and `args` may have columns of text."""
     found = {name: trees.with_columns(value, name) for name, value in given.items()}
     for name in found.keys() - {"x", "args"}:
         trees.refuse_text(found[name])
@@ -116,6 +118,7 @@ def _with_columns(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def names_in_per_set(per_set: Collection[str] | str, choices: Any) -> tuple[str, ...]:
+    """Return `per_set` as a tuple of names, each checked against the `Literal` `choices`."""
     names = (per_set,) if isinstance(per_set, str) else tuple(per_set)
     for name in names:
         check_choice("per_set", name, choices)
@@ -129,7 +132,7 @@ def _check_call(fn: Any, name: str) -> None:
     )
 
 
-def _parameters(
+def _read_parameters(
     leads: dict[str, tuple[int, ...]],
     *,
     p0: PyTree,
@@ -138,34 +141,41 @@ def _parameters(
     max_steps: int,
     holds_options: bool,
 ) -> tuple[data.Fields, data.Fields]:
-    """The shared fields of a `Problem`, and each set's own. `leads` holds the leading axes."""
+    """Return the shared and the per-set fields for the parameters, their bounds and `max_steps`.
+
+    `leads` holds the shape of the leading axis of each argument that differs by set.
+    """
     units.warn_of_parameters(p0=p0, bounds=bounds)
-    layout, start = parameters.read_start(p0, fixed, leads.get("p0", ()), holds_options)
-    limits = parameters.read_bounds(bounds, layout, leads.get("bounds", ()))
+    layout, start = start_and_bounds.read_start(p0, fixed, leads.get("p0", ()), holds_options)
+    limits = start_and_bounds.read_bounds(bounds, layout, leads.get("bounds", ()))
     own = {"start": start} if "p0" in leads else {}
     own |= {"bounds": limits} if "bounds" in leads else {}
     max_steps = min(as_count("max_steps", max_steps, least=1), 2**31 - 1)
     shared = {"layout": layout, "start": start, "bounds": limits, "max_steps": max_steps}
     shared |= dict.fromkeys(own)
     if "start" not in own and not _jax_internals.is_transforming():
-        parameters.check_start(layout, start, shared["bounds"])
+        start_and_bounds.check_start(layout, start, shared["bounds"])
     return shared, own
 
 
-def _holding_options_if_needed(pose: Callable[..., Posed]) -> Callable[..., Posed]:
-    """A module's flags and counts are parameters like any number, if the model can vary them."""
+def _retrying_with_static_options(read: Callable[..., T]) -> Callable[..., T]:
+    """Decorate a reader so that a module's flags and counts become static only if they must.
 
-    def posed(*args: Any, **given: Any) -> Posed:
-        if parameters.has_options(given["p0"]):
+    They are first tried as parameters like any other number, which fails if the model cannot vary
+    them.
+    """
+
+    def wrapper(*args: Any, **given: Any) -> T:
+        if start_and_bounds.has_options(given["p0"]):
             with contextlib.suppress(Exception):
-                return pose(*args, holds_options=False, **given)
-        return pose(*args, holds_options=True, **given)
+                return read(*args, holds_options=False, **given)
+        return read(*args, holds_options=True, **given)
 
-    return posed
+    return wrapper
 
 
-@_holding_options_if_needed
-def _objective(
+@_retrying_with_static_options
+def _read_objective(
     nll: Callable[..., Array],
     rows: tuple[Any, ...],
     leads: dict[str, tuple[int, ...]],
@@ -173,18 +183,19 @@ def _objective(
     args: Sequence[Any],
     **given: Any,
 ) -> tuple[Fields, Fields]:
+    """Return an `Objective`'s shared and per-set fields. `rows` holds the data of many sets."""
     _check_call(nll, "nll")
-    shared, own = _parameters(leads, **given)
+    shared, own = _read_parameters(leads, **given)
     args, layout = functions.as_arguments(args), shared["layout"]
     function = NegativeLogLikelihood(nll, layout, "nll", has_data=bool(rows))
     examples = functools.partial(_examples, (shared | own)["start"], rows, args)
-    types = key_order.map_leaves(_one_row, rows)
+    types = key_order.map_leaves(_row_type, rows)
     frozen = freezing.freeze(function, (*types, *args), examples, (shared | own)["bounds"])
     return shared | {"nll": frozen, "args": without_static_leaves(args)}, own
 
 
-@_holding_options_if_needed
-def _regression(
+@_retrying_with_static_options
+def _read_regression(
     model: Model,
     per_set: tuple[str, ...],
     *,
@@ -197,13 +208,14 @@ def _regression(
     least_length: int | None = None,
     **given: Any,
 ) -> tuple[Fields, Fields]:
-    """What all sets share, and each set's own fields. A fault in the first is an error.
+    """Return a `Regression`'s shared and per-set fields.
 
-    With `least_length`, the sets have been padded, and `x` is as a `RaggedMean` takes it.
+    A bad value in the shared fields is an error, while one in a set's own fields fails only that
+    set. With `least_length`, the sets have been padded, and `x` is as a `RaggedMean` takes it.
     """
     _check_call(model, "model")
     reader, about_x = data.Reader(y, per_set), about_x or units_and_columns(x)
-    shared, own_parameters = _parameters(dict.fromkeys(per_set, reader.sets), **given)
+    shared, own_parameters = _read_parameters(dict.fromkeys(per_set, reader.sets), **given)
     layout = shared["layout"]
     fields, own = reader.read(x, likelihood, sigma, mask, layout)
     shared |= fields
@@ -211,12 +223,12 @@ def _regression(
         shared["likelihood"] = shared["likelihood"].factored(runners.call_once, shared["weights"])
         if not _jax_internals.is_transforming():
             known = (shared[name] for name in ("likelihood", "x", "y", "weights"))
-            for fault in families.faults(*known):
-                fault.refuse()
+            for bad_values in families.faults(*known):
+                bad_values.refuse()
     shared["x"], shared["weights"] = trees.copied((shared["x"], shared["weights"]))
 
     own |= own_parameters
-    x = key_order.map_leaves(_one_row, own["x"]) if "x" in own else shared["x"]
+    x = key_order.map_leaves(_row_type, own["x"]) if "x" in own else shared["x"]
     mean = Mean(model, layout, "model", reader.layout, bool(per_set), *about_x)
     if least_length is not None:
         mean = RaggedMean(**vars(mean), least_length=least_length)
@@ -230,11 +242,11 @@ def _regression(
 def _examples(
     start: Array, own: tuple[PyTree, ...], shared: tuple[PyTree, ...]
 ) -> Iterator[Example]:
-    """The start and the arguments of a few sets, since the data of any one may be bad."""
+    """Yield the start and the arguments of a few sets, since the data of any one may be bad."""
     has_own_start = start.ndim > 1
     count = next((len(x) for x in numeric_leaves((own, [start] * has_own_start))), 1)
     if not count:  # there are no sets, but the function is still traced
-        ones = key_order.map_leaves(lambda x: _ones(_one_row(x)), own)
+        ones = key_order.map_leaves(lambda x: _ones(_row_type(x)), own)
         yield Example(np.ones(start.shape[-1]) if has_own_start else start, (*ones, *shared))
     for i in sorted({0, count // 2, count - 1}) if count else ():
         row = key_order.map_leaves(lambda x: x[i] if is_numeric(x) else x, own)  # noqa: B023
@@ -245,7 +257,8 @@ def _ones(leaf: Any) -> Any:
     return np.ones(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
-def _one_row(leaf: Any) -> Any:
+def _row_type(leaf: Any) -> Any:
+    """Return the shape and dtype of one set's row of an array."""
     if not is_numeric(leaf):
         return leaf
     row = type_of(leaf, without_axes=1)

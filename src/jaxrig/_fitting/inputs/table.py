@@ -16,23 +16,25 @@ from jaxrig._parallel.inputs import PyTree
 
 COLUMNS = "x", "ys", "sigma", "mask", "likelihood"
 """The arguments whose arrays have an entry for each row."""
-_OF_GROUPS = "p0", "bounds"
+_PER_GROUP = "p0", "bounds"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
+    """The arguments of `fit_many` with `groups`, and the index of each group's rows."""
+
     arguments: dict[str, Any]
     """The arguments of `fit_many`, as plain copies. `groups` holds each row's group number."""
 
     @classmethod
     def read(cls, groups: Any, per_set: Collection[str], **given: Any) -> tuple[Self, Labels]:
-        """The table, and the labels of its groups."""
+        """Validate and copy the arguments, and return the table and the labels of its groups."""
         given = {name: trees.with_columns(x, name) for name, x in given.items()}
         if isinstance(y := given["ys"], Mapping) or np.ndim(y) != 1:
             raise ValueError("With groups, ys must be one column, with a value for each row.")
-        matched = dimensions.matched(given | {"y": y}, SetAxes(()), ())
+        matched = dimensions.align_with_y(given | {"y": y}, SetAxes(()), ())
         labels.check({"ys": y, "groups": groups}, {})
-        numbers, names = _numbered(groups, len(y))
+        numbers, names = _number_groups(groups, len(y))
         units.warn_if_mixed(x=given["x"])
         reader = _ColumnReader(len(y))
         given |= {name: trees.map_arrays(reader, matched[name], name) for name in ("x", "ys")}
@@ -42,33 +44,37 @@ class Table:
             if given["sigma"].ndim > 1:
                 raise ValueError("With groups, sigma must be a number or a column, not a matrix.")
         given["mask"] = reader.mask(matched["mask"])
-        own = [name for name in _OF_GROUPS if name in per_set]
-        for name in _OF_GROUPS:
-            given[name] = _for_each(given[name], names, name) if name in own else _copy(given[name])
+        own = [name for name in _PER_GROUP if name in per_set]
+        for name in _PER_GROUP:
+            given[name] = (
+                _read_per_group(given[name], names, name) if name in own else _copy(given[name])
+            )
         return cls(given | {"groups": numbers, "per_set": own}), names
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
+        """The number of rows in each group."""
         return np.bincount(self.arguments["groups"])
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
-        """The rows group by group, in the table's order. NumPy sorts short integers fastest."""
+        """The row indices, sorted stably by group. NumPy sorts short integers fastest."""
         numbers = self.arguments["groups"]
         return np.argsort(numbers.astype(np.min_scalar_type(len(self.lengths))), kind="stable")
 
     @functools.cached_property
-    def _firsts(self) -> np.ndarray:
+    def _offsets(self) -> np.ndarray:
+        """The position in `_order` at which each group begins."""
         return np.cumsum(self.lengths) - self.lengths  # type: ignore[no-any-return]
 
     def rows(self, groups: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of these groups, each padded with its last, and which are not padding."""
+        """Return each group's row indices, padded with its last, and a mask of the real rows."""
         lengths, places = self.lengths[groups, None], np.arange(length)
-        rows = self._order[self._firsts[groups, None] + np.minimum(places, lengths - 1)]
+        rows = self._order[self._offsets[groups, None] + np.minimum(places, lengths - 1)]
         return rows, places < lengths
 
     def select(self, rows: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
-        """The arguments at these rows, and for these groups."""
+        """Return the arguments with columns taken at `rows`, and per-group values at `groups`."""
         chosen = dict.fromkeys(COLUMNS, rows) | dict.fromkeys(self.arguments["per_set"], groups)
         return {
             name: _take(x, chosen[name]) if name in chosen else x
@@ -77,10 +83,10 @@ class Table:
         }
 
     def of_groups(self, groups: np.ndarray) -> Self:
-        """The table of these groups alone. Its rows keep their order."""
+        """Return the table of these groups alone. Its rows keep their order."""
         lengths = self.lengths[groups]
         numbers = np.repeat(np.arange(len(groups)), lengths)
-        shifts = self._firsts[groups] - (np.cumsum(lengths) - lengths)
+        shifts = self._offsets[groups] - (np.cumsum(lengths) - lengths)
         rows = self._order[np.arange(len(numbers)) + shifts[numbers]]
         order = np.argsort(rows, kind="stable")
         return type(self)(
@@ -107,15 +113,15 @@ class _ColumnReader:
         return trees.copied(array)  # type: ignore[no-any-return]
 
     def mask(self, given: Any) -> np.ndarray | None:
-        """True where a row counts, by the given mask and by those of the columns."""
+        """Return a mask of the rows that count, from the given mask and those of the columns."""
         if given is not None:
             self._masks.append(as_mask(self(given, "mask"), "mask"))
         everywhere = np.ones(self._length, bool)
         return functools.reduce(np.logical_and, self._masks, everywhere) if self._masks else None
 
 
-def _numbered(groups: Any, length: int) -> tuple[np.ndarray, Labels]:
-    """Each row's group, in the sorted order of the labels, and those labels."""
+def _number_groups(groups: Any, length: int) -> tuple[np.ndarray, Labels]:
+    """Return each row's group number, in the sorted order of the labels, and those labels."""
     groups = groups.to_frame() if getattr(groups, "nlevels", 1) > 1 else groups
     is_sequence = isinstance(groups, list | tuple) and len(groups) > 0
     if isinstance(groups, Mapping) or hasattr(groups, "columns"):
@@ -124,7 +130,7 @@ def _numbered(groups: Any, length: int) -> tuple[np.ndarray, Labels]:
         keys = {getattr(x, "name", None) or f"group_{k}": x for k, x in enumerate(groups)}
     else:
         keys = {getattr(groups, "name", None) or "group": groups}
-    codes, levels = zip(*(_factorised(x, length) for x in keys.values()), strict=True)
+    codes, levels = zip(*(_factorise(x, length) for x in keys.values()), strict=True)
     if len(keys) == 1:
         (dim,) = keys
         return codes[0], Labels((dim,), {dim: ((dim,), levels[0])})
@@ -135,13 +141,14 @@ def _numbered(groups: Any, length: int) -> tuple[np.ndarray, Labels]:
     return numbers, Labels(("set",), coords)
 
 
-def _factorised(column: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
+def _factorise(column: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's code and the sorted distinct labels, as `pandas.factorize` does."""
     if np.shape(column) != (length,):
         raise ValueError(
             f"groups={reprlib.repr(column)} must have a label for each of the {length} rows, as "
             "table['name'] has. For several such columns, pass a table of them."
         )
-    if hasattr(column, "factorize"):  # which is quicker, and keeps the order of categories
+    if hasattr(column, "factorize"):  # pandas is quicker, and keeps the order of categories
         codes, levels = column.factorize(sort=True)
         is_missing = codes < 0
     else:
@@ -157,8 +164,8 @@ def _factorised(column: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
     return codes, np.asarray(levels)
 
 
-def _for_each(tree: PyTree, names: Labels, name: str) -> PyTree:
-    """An argument with an entry for each group."""
+def _read_per_group(tree: PyTree, names: Labels, name: str) -> PyTree:
+    """Read an argument with an entry for each group, and check its length and labels."""
     expected = list(zip(*(values.tolist() for _, values in names.coords.values()), strict=True))
 
     def read(leaf: Any) -> Any:

@@ -1,4 +1,8 @@
-"""What a fit's file holds. The inputs are the arguments of a call that poses its problem again."""
+"""Writes and reads a fit's file, whose format is in docs/formats.md.
+
+The file holds the results, and the arguments of a public call that rebuilds the problem given the
+model. So the problem's classes can change without changing the format.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +15,6 @@ import numpy as np
 
 from jaxrig._errors import LoadError, warn
 from jaxrig._fitting import solve
-from jaxrig._fitting.display.descriptions import About
 from jaxrig._fitting.inputs import spec
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.parameters import ParameterLayout
@@ -23,6 +26,7 @@ from jaxrig._fitting.likelihoods.correlated import Correlated
 from jaxrig._fitting.likelihoods.custom import Custom
 from jaxrig._fitting.likelihoods.families import Family, Gaussian
 from jaxrig._fitting.likelihoods.joint import families_of
+from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.batch import Batch, unflatten
 from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.objective import Objective
@@ -33,24 +37,25 @@ from jaxrig._parallel.host.revisions import root_of_covariance
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import archive, settings
 
-_POSES: dict[str, Callable[..., FitSpec]] = {
-    pose.__name__: pose for pose in (spec.fit, spec.fit_many, spec.minimize, spec.minimize_many)
+_SPECS: dict[str, Callable[..., FitSpec]] = {
+    fn.__name__: fn for fn in (spec.fit, spec.fit_many, spec.minimize, spec.minimize_many)
 }
-_ARGUMENTS = {"start": "p0", "bounds": "bounds", "weights": "mask", "x": "x"}
-_LATER_FACTS = "errors", "starts", "model_kind", "untraced_line", "captions"
-"""The fields of `About` that a file may lack."""
+_ARGUMENT_OF_FIELD = {"start": "p0", "bounds": "bounds", "weights": "mask", "x": "x"}
+_OPTIONAL_METADATA = "errors", "starts", "model_kind", "untraced_line", "captions"
+"""The fields of `Metadata` that a file may lack."""
 
 
 class Call(NamedTuple):
-    """What poses a fit's problem again, given its model."""
+    """The fitting call that rebuilds a fit's problem, given its model."""
 
     facts: dict[str, Any]
+    """The file's `call` entry: the function's name, its arguments' names, and the signature."""
     arguments: dict[str, Any]
     has_root: bool = True
-    """False for a loaded fit whose `covariance_root` only stands in for one that was not saved."""
+    """Whether `covariance_root` is the fit's own, and not rebuilt from an old file's covariance."""
 
     def of_sets(self, rows: Any, shape: tuple[int, ...]) -> "Call":
-        """The call that poses some of many fits. Without the model, it can have no signature."""
+        """Return the call for the sets at `rows`, with no signature, since that needs the model."""
         places = np.arange(math.prod(shape)).reshape(shape)[rows]
 
         def choose(x: Any) -> Any:
@@ -62,16 +67,17 @@ class Call(NamedTuple):
             if places.shape:
                 return self._replace(arguments=table.arguments)
             given = table.select(np.arange(*table.lengths), np.array(0))
-            return self._replace(arguments=given)._of_one_set()
+            return self._replace(arguments=given)._as_single_fit()
         own = {"ys", "data", *self.arguments["per_set"]}
         arguments = {
             name: key_order.map_leaves(choose, x) if name in own else x
             for name, x in self.arguments.items()
         }
         chosen = Call(self.facts | {"signature": None}, arguments, self.has_root)
-        return chosen if places.shape else chosen._of_one_set()
+        return chosen if places.shape else chosen._as_single_fit()
 
-    def _of_one_set(self) -> "Call":
+    def _as_single_fit(self) -> "Call":
+        """Turn a call for many fits, with one set selected, into a call of `fit` or `minimize`."""
         given = dict(self.arguments)
         if "ys" in given:
             given["y"] = given["ys"]
@@ -88,23 +94,25 @@ class Call(NamedTuple):
 def save(
     path: archive.File,
     estimate: Estimate,
-    about: About,
+    metadata: Metadata,
     stored: Batch | Groups | Call | None,
     p_value: Any,
     data: bool,
 ) -> None:
-    """`p_value` is given if it cannot be computed again without the model."""
-    call = _call(stored, estimate, about) if isinstance(stored, Batch | Groups) else stored
+    """Write a fit to a file. `p_value` is given if computing it again would need the model."""
+    call = (
+        _recover_call(stored, estimate, metadata) if isinstance(stored, Batch | Groups) else stored
+    )
     result = estimate._asdict() | {
-        "params": about.layout.in_order(estimate.params),
-        "fixed": sorted(about.layout.fixed),
-        "likelihood": about.likelihood,
-        "estimates_sigma": about.estimates_sigma,
-        "labels": about.labels and about.labels._asdict(),
-        "provenance": about.provenance,
+        "params": metadata.layout.in_order(estimate.params),
+        "fixed": sorted(metadata.layout.fixed),
+        "likelihood": metadata.likelihood,
+        "estimates_sigma": metadata.estimates_sigma,
+        "labels": metadata.labels and metadata.labels._asdict(),
+        "provenance": metadata.provenance,
         "call": call and call.facts,
         "p_value": p_value,
-        **{name: getattr(about, name) for name in _LATER_FACTS},
+        **{name: getattr(metadata, name) for name in _OPTIONAL_METADATA},
     }
     if call and not call.has_root:
         del result["covariance_root"]
@@ -119,56 +127,63 @@ def _holds_observations(name: str, value: Any) -> bool:
     return name in ("y", "ys", "data")
 
 
-def _call(batch: Batch | Groups, estimate: Estimate, about: About) -> Call | None:
+def _recover_call(batch: Batch | Groups, estimate: Estimate, metadata: Metadata) -> Call | None:
+    """Return the call that would rebuild a batch, or `None` if the batch is empty."""
     if not np.size(estimate.status):
         return None
     name = "minimize" if isinstance(batch.shared, Objective) else "fit"
-    arguments = batch.table.arguments if isinstance(batch, Groups) else _arguments(batch.spec)
+    arguments = (
+        batch.table.arguments if isinstance(batch, Groups) else _recover_arguments(batch.spec)
+    )
     facts = {
         "name": name + "_many" * bool(batch.shape),
         "arguments": list(arguments),
-        "point_dims": about.point_dims,
-        # That of groups would depend on how they are padded.
+        "point_dims": metadata.point_dims,
+        # The signature of groups would depend on how they are padded.
         "signature": signatures.of(batch, estimate) if isinstance(batch, Batch) else None,
     }
     return Call(facts, arguments)
 
 
-def restore(result: dict[str, Any]) -> tuple[Estimate, About]:
-    """The results alone."""
-    estimate, about, is_root_lost = _restore(result)
+def restore(result: dict[str, Any]) -> tuple[Estimate, Metadata]:
+    """Read a file's results, for a fit that is loaded without its model."""
+    estimate, metadata, is_root_lost = _restore(result)
     if is_root_lost.any():
         warn(
             "This fit's parameters are almost collinear, and the earlier jaxrig that saved it kept "
             "too few digits for derive, whose errors may be too large. Load it with its model."
         )
-    return estimate, about
+    return estimate, metadata
 
 
-def _restore(result: dict[str, Any]) -> tuple[Estimate, About, np.ndarray]:
-    """Also says which fits were saved with no covariance root, and too few digits to give one."""
+def _restore(result: dict[str, Any]) -> tuple[Estimate, Metadata, np.ndarray]:
+    """Read a file's results, and a mask of the fits whose covariance root cannot be recovered.
+
+    Old files have no root, and an ill-conditioned covariance has too few digits to give one.
+    """
     is_lost = np.array(False)
     if "covariance_root" not in result:
         root, is_lost = root_of_covariance(result["covariance"])
         result = result | {"covariance_root": root}
     estimate = Estimate(**{name: result[name] for name in Estimate._fields if name in result})
     layout = ParameterLayout.of(estimate.params, "p", np.ndim(estimate.status))
-    about = About(
+    metadata = Metadata(
         dataclasses.replace(layout, fixed=frozenset(result["fixed"])),
         result["likelihood"],
         result["estimates_sigma"],
         result["provenance"],
         result["labels"] and Labels(**result["labels"]),
         result["call"]["point_dims"] if result["call"] else (),
-        **{name: result[name] for name in _LATER_FACTS if name in result},
+        **{name: result[name] for name in _OPTIONAL_METADATA if name in result},
     )
-    return estimate, about, is_lost
+    return estimate, metadata, is_lost
 
 
 def pose_again(
     result: dict[str, Any], inputs: dict[str, Any], model: Callable[..., Any]
-) -> tuple[Estimate, About, Batch | Groups]:
-    (estimate, about, is_root_lost), call = _restore(result), result["call"]
+) -> tuple[Estimate, Metadata, Batch | Groups]:
+    """Rebuild a saved fit's problem with `model`, and check that it reproduces the results."""
+    (estimate, metadata, is_root_lost), call = _restore(result), result["call"]
     if call is None:
         raise LoadError("This fit was saved without its model and data. Load it without model.")
     if unknown := sorted(inputs.keys() - {*call["arguments"]}):
@@ -178,23 +193,28 @@ def pose_again(
             f"The file does not hold the fit's {' or '.join(missing)}. Pass it as it was: "
             f"jaxrig.load(path, model=model, {', '.join(f'{name}=...' for name in missing)})."
         )
-    shape, pose = np.shape(estimate.status), _POSES[call["name"]]
-    axes: tuple[Any, ...] = (SetAxes(shape, about.labels, about.point_dims),) if shape else ()
+    shape, make_spec = np.shape(estimate.status), _SPECS[call["name"]]
+    axes = [SetAxes(shape, metadata.labels, metadata.point_dims)] if shape else []
     different = (
         "The model, or an argument given with it, is not that of the saved fit: {}. Pass those "
         "that were fitted, or load the results alone, without model."
     )
-    with settings.as_before(about.provenance):
+    with settings.as_before(metadata.provenance):
+        batch: Batch | Groups
         try:
-            batch = _posed(pose, model, axes, inputs)
+            if "groups" in inputs:
+                table, _ = Table.read(**inputs)
+                batch = Groups.of(model, table, spec.units_and_columns(inputs["x"]), {})
+            else:
+                batch = Batch.of(make_spec(model, *axes, **inputs))
         except Exception as error:  # whatever another model makes of these parameters and data
             raise LoadError(different.format(f"it fails with {error!r}")) from error
         layout = batch.shared.layout
-        if layout.labels != about.layout.labels:
+        if layout.labels != metadata.layout.labels:
             raise LoadError(different.format(f"its parameters are {layout.names}"))
         if batch.shape != shape:
             raise LoadError(different.format(f"it has {batch.shape} sets, and not {shape}"))
-        if layout.fixed != about.layout.fixed:
+        if layout.fixed != metadata.layout.fixed:
             raise LoadError(different.format("other parameters are fixed"))
         trees = {k: getattr(estimate, k) for k in ("params", "stderr", "at_bound")}
         estimate = estimate._replace(
@@ -206,24 +226,18 @@ def pose_again(
             is_same = signatures.agree(call["signature"], signatures.of(batch, estimate))
         if not is_same:
             raise LoadError(different.format("it gives other values at the best fit"))
-        if is_root_lost.any():
+        if is_root_lost.any():  # a refit from the best values recovers it
             assert isinstance(batch, Batch)
-            roots = solve.estimates(
-                batch.starting_at(layout.ravel(estimate.params))
-            ).covariance_root
+            at_best = batch.starting_at(layout.ravel(estimate.params))
+            roots = solve.estimates(at_best).covariance_root
             roots = np.where(is_root_lost[..., None, None], roots, estimate.covariance_root)
             estimate = estimate._replace(covariance_root=roots)
-    return estimate, dataclasses.replace(about, layout=layout), batch
+    return estimate, dataclasses.replace(metadata, layout=layout), batch
 
 
-def _posed(pose: Any, model: Any, axes: tuple[Any, ...], inputs: dict[str, Any]) -> Batch | Groups:
-    if "groups" not in inputs:
-        return Batch.of(pose(model, *axes, **inputs))
-    return Groups.of(model, Table.read(**inputs)[0], spec.units_and_columns(inputs["x"]), {})
-
-
-def _arguments(given: FitSpec) -> dict[str, Any]:
-    own = jax.tree.map(_unless_in_a_library, given.own)
+def _recover_arguments(given: FitSpec) -> dict[str, Any]:
+    """Return the arguments of a public call that would give this spec."""
+    own = jax.tree.map(_read_if_in_numpy, given.own)
     own = jax.tree.map(lambda x: x if lazy.is_lazy(x) else unflatten(x, given.shape), own)
     fields, layout = {**given.shared, **own}, given.shared["layout"]
     found = {
@@ -233,17 +247,17 @@ def _arguments(given: FitSpec) -> dict[str, Any]:
         "max_steps": fields["max_steps"],
     }
     if "model" in fields:
-        found |= _of_regression(given.shared, own)
+        found |= _regression_arguments(given.shared, own)
     else:
         traced = fields["nll"].examples[1:]
         arguments = *given.shared["data"], *fields["args"]
         found["args"] = _with_static_leaves(arguments, traced[bool(own) :])
         if own:
             found["data"] = key_order.restore(own["data"][0], key_order.of(traced[0]))
-    return found | ({"per_set": _per_set(own)} if own else {})
+    return found | ({"per_set": _per_set_names(own)} if own else {})
 
 
-def _of_regression(shared: Fields, own: Fields) -> dict[str, Any]:
+def _regression_arguments(shared: Fields, own: Fields) -> dict[str, Any]:
     fields, layout = {**shared, **own}, shared["data_layout"]
     families = families_of(shared["likelihood"].updated(own.get("likelihood")))
     likelihoods, sigmas = zip(*map(_likelihood_and_sigma, families, layout.parts), strict=True)
@@ -252,24 +266,24 @@ def _of_regression(shared: Fields, own: Fields) -> dict[str, Any]:
         "likelihood": layout.tree(likelihoods),
         "sigma": layout.tree(sigmas),
         "x": _with_static_leaves(fields["x"], shared["model"].examples[1]),
-        "ys" if own else "y": _unless_lazy(layout.unpack, fields["y"]),
-        "mask": None if weights is None else _unless_lazy(masks, weights),
+        "ys" if own else "y": _apply_unless_lazy(layout.unpack, fields["y"]),
+        "mask": None if weights is None else _apply_unless_lazy(masks, weights),
     }
 
 
-def _per_set(own: Fields) -> list[str]:
-    names = {_ARGUMENTS[name] for name in own if name in _ARGUMENTS}
+def _per_set_names(own: Fields) -> list[str]:
+    names = {_ARGUMENT_OF_FIELD[name] for name in own if name in _ARGUMENT_OF_FIELD}
     for family in filter(None, families_of(own.get("likelihood"))):
         names.add("likelihood" if isinstance(family, OverBackground) else "sigma")
     return sorted(names)
 
 
-def _unless_in_a_library(x: Any) -> Any:
+def _read_if_in_numpy(x: Any) -> Any:
     """Read the rows of a NumPy array. Those of h5py, zarr or dask are left out of the file."""
     return np.asarray(x) if isinstance(x, lazy.Rows) and x.base is not None else x
 
 
-def _unless_lazy(fn: Callable[[Any], PyTree], values: Any) -> PyTree:
+def _apply_unless_lazy(fn: Callable[[Any], PyTree], values: Any) -> PyTree:
     return values if lazy.is_lazy(values) else fn(values)
 
 
@@ -282,7 +296,7 @@ def _by_label(layout: ParameterLayout, vector: Any) -> dict[str, Any]:
 
 
 def _with_static_leaves(tree: PyTree, traced: PyTree) -> PyTree:
-    """A problem keeps only the arrays. The rest are in what its function was traced with."""
+    """Restore the non-array leaves that a problem drops, from the tree that was `traced`."""
     whole = jax.tree.map(
         lambda a, b: b if a is None else a, tree, traced, is_leaf=lambda x: x is None
     )
@@ -290,10 +304,11 @@ def _with_static_leaves(tree: PyTree, traced: PyTree) -> PyTree:
 
 
 def _likelihood_and_sigma(family: Family, part: Part) -> tuple[Any, Any]:
+    """Return the `likelihood` and `sigma` arguments that would give this family."""
     if isinstance(family, OverBackground):
         return family.statistic, None
     if isinstance(family, Correlated):
         return "gaussian", family.covariance
     if isinstance(family, Gaussian) and family.sigma is not None:
-        return "gaussian", _unless_lazy(part.from_real, family.sigma)
+        return "gaussian", _apply_unless_lazy(part.from_real, family.sigma)
     return family if isinstance(family, Custom) else family.traits.name, None

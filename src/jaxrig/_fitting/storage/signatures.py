@@ -1,4 +1,8 @@
-"""A few numbers by which to tell that a model and its data are still those of a fit."""
+"""Signatures: a few numbers that tell whether a model and its data are still those of a fit.
+
+For a few sets, a signature holds the deviance and some of the model's values, at the best fit and
+at a point nearby. For `minimize` it holds the `nll` alone.
+"""
 
 import dataclasses
 from typing import Any
@@ -21,16 +25,21 @@ from jaxrig._parallel.inputs import Array
 
 _MOST_POINTS = 64
 _MOST_SETS = 8
-_NOISE = 1e-3  # as a share of the deviance, or of its rise over a standard error
+_NOISE = 1e-3  # as a fraction of the deviance, or of its rise over a standard error
 
 
 def of(batch: Batch | Groups, estimate: Estimate) -> np.ndarray:
-    """For each of a few sets and each of two points, a deviance and then some means."""
-    return np.array([_of(*_one_fit(batch, estimate, index)) for index in _some(estimate)])
+    """Return the signature of a batch, shaped `(sets, 2 points, deviance and model values)`."""
+    return np.array(
+        [
+            _evaluate(*_problem_and_points(batch, estimate, index))
+            for index in _sampled_indices(estimate)
+        ]
+    )
 
 
 def agree(saved: np.ndarray, fresh: np.ndarray) -> bool:
-    """Another machine may round them otherwise."""
+    """Return whether two signatures agree, allowing for another machine's rounding."""
     if saved.shape != fresh.shape:
         return False
     sizes = np.abs(np.where(np.isfinite(saved), saved, 0)).max(axis=-2, keepdims=True)
@@ -40,18 +49,20 @@ def agree(saved: np.ndarray, fresh: np.ndarray) -> bool:
 
 
 def is_unchanged(batch: Batch | Groups, estimate: Estimate) -> bool:
-    """Whether the user's model, called now, gives what the frozen one does."""
-    problem, points = _one_fit(batch, estimate, _some(estimate)[0])
+    """Return whether the user's model, traced again now, gives what the frozen model does."""
+    problem, points = _problem_and_points(batch, estimate, _sampled_indices(estimate)[0])
     assert isinstance(problem, Regression)
     now = dataclasses.replace(problem, model=problem.model.again())
-    return now.model.is_same_as(problem.model) or agree(_of(problem, points), _of(now, points))
+    return now.model.is_same_as(problem.model) or agree(
+        _evaluate(problem, points), _evaluate(now, points)
+    )
 
 
 def has_deviances(batch: Batch | Groups, estimate: Estimate) -> bool:
-    """Whether the fits' deviances are those of this batch, where no signature was saved."""
+    """Return whether a batch reproduces the fits' deviances, for when no signature was saved."""
     fresh = of(batch, estimate)
     saved = fresh.copy()
-    saved[:, 0, 0] = _deviances(batch, estimate, fresh)
+    saved[:, 0, 0] = _reported_deviances(batch, estimate, fresh)
     return agree(saved, fresh)
 
 
@@ -62,38 +73,45 @@ def refuse_changed_callbacks(batch: Batch | Groups, estimate: Estimate) -> None:
     if not (has_callbacks and np.size(estimate.status)):
         return
     fresh = of(batch, estimate)
-    then, (now, nearby) = _deviances(batch, estimate, fresh), fresh[..., 0].T
+    then, (now, nearby) = _reported_deviances(batch, estimate, fresh), fresh[..., 0].T
     with np.errstate(invalid="ignore"):
         rise = np.abs(nearby - now)
         has_moved = np.abs(now - then) > _NOISE * np.clip(np.abs(then), _NOISE**2 * rise, rise)
-    if has_moved.any() and agree(fresh, of(batch, estimate)):  # a simulation never repeats itself
+    # A callback that draws random numbers never repeats its values, and is let through.
+    if has_moved.any() and agree(fresh, of(batch, estimate)):
         raise ValueError(
             "A host callback of this fit no longer gives what it gave then: something that it "
             "reads has changed. Restore that, or fit again."
         )
 
 
-def _deviances(batch: Batch | Groups, estimate: Estimate, signature: np.ndarray) -> np.ndarray:
-    """Those that the fits reported, as a signature holds them. A NaN takes the signature's."""
+def _reported_deviances(
+    batch: Batch | Groups, estimate: Estimate, signature: np.ndarray
+) -> np.ndarray:
+    """Return the sampled fits' deviances on a signature's scale, with its own value for a NaN."""
     reported = np.array(
-        [np.asarray(estimate.deviance)[index] for index in _some(estimate)], signature.dtype
+        [np.asarray(estimate.deviance)[index] for index in _sampled_indices(estimate)],
+        signature.dtype,
     )
     scale = 0.5 if isinstance(batch.shared, Objective) else 1
     return np.where(np.isnan(reported), signature[:, 0, 0], scale * reported)
 
 
-def _some(estimate: Estimate) -> list[tuple[int, ...]]:
-    """The indices of a few fits from first to last, which have converged if any has."""
+def _sampled_indices(estimate: Estimate) -> list[tuple[int, ...]]:
+    """Return the indices of a few evenly spaced fits, which have converged if any fit has."""
     has_converged = np.asarray(estimate.status) == FitStatus.CONVERGED
     indices = np.argwhere(has_converged | ~has_converged.any())
     rows = np.unique(np.linspace(0, len(indices) - 1, _MOST_SETS).astype(int))
     return list(map(tuple, indices[rows].tolist()))
 
 
-def _one_fit(
+def _problem_and_points(
     batch: Batch | Groups, estimate: Estimate, index: Any
 ) -> tuple[Problem, list[np.ndarray]]:
-    """With its best point and one nearby, where a part that is switched off has an effect."""
+    """Return one fit's problem, with its best point and a point nearby.
+
+    The second point exposes a part of the model that has no effect at the best fit.
+    """
     problem = batch.problem_at(index)
     best, errors = (problem.layout.ravel(x)[index] for x in (estimate.params, estimate.stderr))
     best = np.where(np.isfinite(best), best, problem.start)
@@ -103,11 +121,11 @@ def _one_fit(
     return problem, [best, nearby.astype(best.dtype)]
 
 
-def _of(problem: Problem, points: list[np.ndarray]) -> np.ndarray:
-    return np.array([runners.call_once(_sample, problem, point) for point in points])
+def _evaluate(problem: Problem, points: list[np.ndarray]) -> np.ndarray:
+    return np.array([runners.call_once(_values_at, problem, point) for point in points])
 
 
-def _sample(problem: Problem, values: Array) -> jax.Array:
+def _values_at(problem: Problem, values: Array) -> jax.Array:
     params = problem.layout.unravel(values)
     if isinstance(problem, Objective):
         return callbacks.forgiving(problem.nll)(params, *problem.arguments)[None]  # type: ignore[no-any-return]

@@ -18,9 +18,9 @@ from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
-_MOST_VALUES = 2**20  # of many sets' counts that are looked at
-_RUNS = 4
-_ROUNDING = 1e-6  # of a count that was kept in float32, or as a rate
+_MOST_VALUES = 2**20  # the number of counts that are checked, among many sets
+_SLICES = 4
+_ROUNDING = 1e-6  # the relative error of a count that was stored in float32, or as a rate
 
 
 def warn_of_failures(fit: Fit) -> None:
@@ -46,7 +46,7 @@ def warn_of_fractional_counts(batch: Batch | Groups) -> None:
     if _jax_internals.is_transforming() or not isinstance(batch.shared, Regression):
         return
     batches = [x.batch for x in batch.buckets] if isinstance(batch, Groups) else [batch]
-    for name, counts, is_kept in itertools.chain.from_iterable(map(_counts, batches)):
+    for name, counts, is_kept in itertools.chain.from_iterable(map(_count_arrays, batches)):
         if counts.dtype.kind == "f" and not np.array_equal(whole := np.rint(counts), counts):
             with np.errstate(invalid="ignore"):
                 is_fraction = (np.abs(counts - whole) > _ROUNDING * np.abs(counts)) & is_kept
@@ -62,14 +62,14 @@ def warn_of_fractional_counts(batch: Batch | Groups) -> None:
                 return
 
 
-def _counts(batch: Batch) -> Iterator[tuple[str, np.ndarray, Array]]:
-    """The name and the values of each array that should hold counts, and which of them are kept."""
+def _count_arrays(batch: Batch) -> Iterator[tuple[str, np.ndarray, Array]]:
+    """Yield the name, the values and the mask of each array that should hold counts."""
     shared = batch.shared
     assert isinstance(shared, Regression)
     if not any(family.counted(None) for family in families_of(shared.likelihood)):
         return
     layout = shared.data_layout
-    for own in _some_sets(batch, math.prod(layout.shape)) if batch.shape else [{}]:
+    for own in _sample_of_sets(batch, math.prod(layout.shape)) if batch.shape else [{}]:
         y, weights = (own.get(name, getattr(shared, name)) for name in ("y", "weights"))
         families = families_of(shared.likelihood.updated(own.get("likelihood")))
         kept = [True] * len(families) if weights is None else layout.split(np.asarray(weights))
@@ -83,9 +83,9 @@ def _counts(batch: Batch) -> Iterator[tuple[str, np.ndarray, Array]]:
                 yield name + part.path, counts, is_kept
 
 
-def _some_sets(batch: Batch, points: int) -> Iterator[Fields]:
-    """All of them, or of very many, a few runs from the first to the last."""
+def _sample_of_sets(batch: Batch, points: int) -> Iterator[Fields]:
+    """Yield the data of all sets or, if that is too much, of a few evenly spaced slices."""
     own = {name: x for name, x in batch.own.items() if name in ("y", "weights", "likelihood")}
-    count, rows = len(own["y"]), max(1, _MOST_VALUES // _RUNS // max(1, points))
-    for start in np.unique(np.linspace(0, max(0, count - rows), _RUNS).astype(int)).tolist():
+    count, rows = len(own["y"]), max(1, _MOST_VALUES // _SLICES // max(1, points))
+    for start in np.unique(np.linspace(0, max(0, count - rows), _SLICES).astype(int)).tolist():
         yield jax.tree.map(lambda x: np.asarray(x[start : start + rows]), own)  # noqa: B023

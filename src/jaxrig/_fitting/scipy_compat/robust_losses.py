@@ -15,7 +15,7 @@ from jaxrig._parallel.inputs import Array
 
 _LEAST_SQUARE = 1e-30  # keeps rho(z) / z from 0 / 0
 
-# For each, rho(z) / z with either array library, and the curvature rho'(z) + 2 z rho''(z).
+# For each loss: rho(z) / z with either array library, and the curvature rho'(z) + 2 z rho''(z).
 _NAMED: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "soft_l1": (lambda z, xp: 2 / (1 + xp.sqrt(1 + z)), lambda z: (1 + z) ** -1.5),
     "huber": (
@@ -29,12 +29,14 @@ _NAMED: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
+    """A robust loss, as given by the `loss` and `f_scale` arguments of SciPy's `least_squares`."""
+
     rho: str | Callable[[Array], Array]
-    """A name, or a function that gives rho and its first two derivatives."""
+    """The loss's name, or a function that gives rho and its first two derivatives."""
     scale: float
 
-    def root(self, residuals: Array) -> Array:
-        """The residuals whose squares are the loss."""
+    def transform(self, residuals: Array) -> Array:
+        """Return the transformed residuals, whose sum of squares is the loss."""
         xp = arrays.library(residuals)
         residuals = xp.asarray(residuals)
         z = xp.maximum((residuals / self.scale) ** 2, _LEAST_SQUARE)
@@ -43,25 +45,25 @@ class Loss:
         return residuals * xp.sqrt(self.rho(z.ravel())[0].reshape(z.shape) / z)
 
     def covariance(self, residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
-        """SciPy's: each point counts by the curvature of the loss, where that is positive."""
+        """Return SciPy's covariance, which weighs each point by the loss's positive curvature."""
         z = (residuals / self.scale) ** 2
         if isinstance(self.rho, str):
             curvature = _NAMED[self.rho][1](z)
         else:
-            _, slope, bend = self.rho(z)
-            curvature = slope + 2 * z * bend
+            _, first, second = self.rho(z)
+            curvature = first + 2 * z * second
         weights = np.sqrt(np.maximum(curvature, np.finfo(float).eps))
         return inverse_of_normal_matrix(jacobian * weights[:, None])
 
 
 def inverse_of_normal_matrix(jacobian: np.ndarray) -> np.ndarray:
-    """The inverse of `J'J`, whatever the units of its columns."""
+    """Return the inverse of `J'J`. The columns are scaled first, so their units do not matter."""
     inverse = np.linalg.pinv(jacobian / (lengths := np.linalg.norm(jacobian, axis=0)))
     return inverse @ inverse.T / np.outer(lengths, lengths)  # type: ignore[no-any-return]
 
 
 def of(loss: Any, scale: Any) -> Loss | None:
-    """`None` for plain least squares."""
+    """Validate `loss` and `f_scale`, and return the `Loss`, or `None` for plain least squares."""
     if loss == "linear":
         return None
     if not (callable(loss) or loss in _NAMED):

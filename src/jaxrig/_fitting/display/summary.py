@@ -1,15 +1,13 @@
-"""A fit in words and tables."""
+"""The printed summary of a fit, and the message that explains its status."""
 
-import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrig import _tables
-from jaxrig._fitting.inputs.parameters import ParameterLayout
-from jaxrig._fitting.inputs.set_axes import Labels
+from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
@@ -20,33 +18,9 @@ _STRONG_CORRELATION = 0.8
 _MOST_CORRELATIONS = 5
 
 
-@dataclasses.dataclass(frozen=True)
-class About:
-    """The static part of a `Fit`."""
-
-    layout: ParameterLayout
-    likelihood: str | tuple[str, ...] | None
-    """Its name, or that of each named data set's. `None` for `minimize`."""
-    estimates_sigma: bool
-    provenance: dict[str, Any] = dataclasses.field(compare=False)
-    labels: Labels | None = dataclasses.field(default=None, compare=False)
-    point_dims: tuple[Hashable, ...] = ()
-    errors: str = "model"
-    starts: int = 0
-    """The number of starting points beside `p0`."""
-    model_kind: str = dataclasses.field(default="jax", compare=False)
-    untraced_line: str | None = dataclasses.field(default=None, compare=False)
-    captions: tuple[str | None, str | None] = dataclasses.field(default=(None, None), compare=False)
-    """The axis labels of `x` and `y`."""
-
-    @property
-    def likelihoods(self) -> set[str | None]:
-        return {*self.likelihood} if isinstance(self.likelihood, tuple) else {self.likelihood}
-
-
-def messages(estimate: Estimate, about: About) -> Any:
-    """A string, or an array of them."""
-    layout, status = about.layout, np.asarray(estimate.status)
+def messages(estimate: Estimate, metadata: Metadata) -> Any:
+    """Return each fit's message, as a string for one fit or an array of strings for many."""
+    layout, status = metadata.layout, np.asarray(estimate.status)
     flags = layout.columns(estimate.at_bound), np.isinf(layout.columns(estimate.stderr))
     cases = np.concatenate([status[..., None].astype(np.int8), *flags], axis=-1)
     distinct, which = np.unique(cases.reshape(-1, cases.shape[-1]), axis=0, return_inverse=True)
@@ -55,6 +29,7 @@ def messages(estimate: Estimate, about: About) -> Any:
 
 
 def _message(case: np.ndarray, labels: np.ndarray) -> str:
+    """Return the message for a status followed by the at-bound and undetermined flags."""
     status, sentences = FitStatus(case[0]), []
     on_bound, undetermined = (", ".join(labels[flags > 0]) for flags in np.split(case[1:], 2))
     if on_bound:
@@ -66,49 +41,57 @@ def _message(case: np.ndarray, labels: np.ndarray) -> str:
 
 
 def report(
-    estimate: Estimate, about: About, message: Callable[[Any], str], p_value: Callable[[], Any]
+    estimate: Estimate,
+    metadata: Metadata,
+    message: Callable[[Any], str],
+    p_value: Callable[[], Any],
 ) -> tuple[_tables.Rows, list[str]]:
-    """`message` gives that of the fit at an index."""
+    """Return the table and the notes that a fit prints. `message(index)` is one fit's message."""
     if not all(holds_numbers(leaf) for leaf in jax.tree.leaves(estimate)):
         return list(estimate._asdict().items()), []
     if np.ndim(estimate.status):
-        rows, notes = _of_many(estimate, about, message)
-        return rows, [*notes, *_method(estimate, about)]
-    notes = [_quality(estimate, about, p_value()), *_by_data_set(estimate, about)]
-    notes += [*_correlations(estimate, about), *_method(estimate, about), message(())]
-    return _of_one(estimate, about), notes
+        rows, notes = _report_of_many(estimate, metadata, message)
+        return rows, [*notes, *_method_notes(estimate, metadata)]
+    notes = [_goodness_note(estimate, metadata, p_value()), *_data_set_notes(estimate, metadata)]
+    notes += [
+        *_correlation_notes(estimate, metadata),
+        *_method_notes(estimate, metadata),
+        message(()),
+    ]
+    return _table_of_one(estimate, metadata), notes
 
 
 def holds_numbers(leaf: Any) -> bool:
-    """Under `jit` or `jax.tree.map`, a leaf can be anything."""
+    """Return whether a leaf is a concrete array. Under `jit` or `tree.map` it can be anything."""
     is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
     return is_array and not isinstance(leaf, jax.core.Tracer)
 
 
-def _of_one(estimate: Estimate, about: About) -> _tables.Rows:
-    layout = about.layout
+def _table_of_one(estimate: Estimate, metadata: Metadata) -> _tables.Rows:
+    layout = metadata.layout
     columns = map(layout.columns, (estimate.params, estimate.stderr, estimate.at_bound))
     rows = [("parameter", "estimate", "std. error", "")]
     for i, label, value, error, at_bound in zip(
         layout.written, layout.names, *columns, strict=True
     ):
         shown, spread = reports.with_error(value, error)
-        rows.append(
-            (label, shown, "fixed" if i in layout.fixed else spread, "at bound" * bool(at_bound))
-        )
+        spread = "fixed" if i in layout.fixed else spread
+        rows.append((label, shown, spread, "at bound" * bool(at_bound)))
     return rows
 
 
-def _quality(estimate: Estimate, about: About, p_value: Any) -> str:
+def _goodness_note(estimate: Estimate, metadata: Metadata, p_value: Any) -> str:
     deviance = float(estimate.deviance)
-    if about.likelihood is None or estimate.dof is None:
+    if metadata.likelihood is None or estimate.dof is None:
         return f"Deviance (twice nll) {reports.number(deviance, 1)}."
-    dof, is_joint = int(estimate.dof), isinstance(about.likelihood, tuple)
-    name = "Joint deviance" if is_joint else _statistic(str(about.likelihood), about)
+    dof, is_joint = int(estimate.dof), isinstance(metadata.likelihood, tuple)
+    name = "Joint deviance" if is_joint else _statistic_name(str(metadata.likelihood), metadata)
     text = f"{name} {deviance:.6g} on {dof:,} degrees of freedom"
-    if not (dof > 0 and deviance >= 0) or (about.likelihoods != {"gaussian"} and p_value is None):
+    if not (dof > 0 and deviance >= 0) or (
+        metadata.likelihoods != {"gaussian"} and p_value is None
+    ):
         return f"{text}."
-    if about.estimates_sigma:
+    if metadata.estimates_sigma:
         return f"{text}: reduced {deviance / dof:.3g}, so sigma is {(deviance / dof) ** 0.5:.3g}."
     chance = "" if p_value is None else f", p-value {float(p_value):.2g}"
     chance = ", p-value below 1e-300" if p_value == 0 else chance
@@ -116,7 +99,7 @@ def _quality(estimate: Estimate, about: About, p_value: Any) -> str:
 
 
 def correlation_of(covariance: Array) -> Array:
-    """The correlation matrix. It is 0 for a fixed parameter, and NaN for an undetermined one."""
+    """Return the correlation matrix: 0 for a fixed parameter, and NaN for an undetermined one."""
     xp = arrays.library(covariance)
     covariance = xp.asarray(covariance)
     spread = xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1))
@@ -125,9 +108,9 @@ def correlation_of(covariance: Array) -> Array:
     return xp.where(xp.eye(spread.shape[-1], dtype=bool) & (scale > 0)[..., None], 1, found)
 
 
-def _correlations(estimate: Estimate, about: About) -> list[str]:
-    """A sentence that lists the strongest correlations, if any are strong."""
-    layout = about.layout
+def _correlation_notes(estimate: Estimate, metadata: Metadata) -> list[str]:
+    """Return a sentence that lists the strongest correlations, if any are strong."""
+    layout = metadata.layout
     covariance = np.asarray(estimate.covariance)[np.ix_(layout.written, layout.written)]
     with np.errstate(all="ignore"):
         values = np.triu(np.nan_to_num(correlation_of(covariance)), 1)
@@ -141,47 +124,48 @@ def _correlations(estimate: Estimate, about: About) -> list[str]:
     return [f"Strong correlations: {'; '.join(listed)}."] if listed else []
 
 
-def _method(estimate: Estimate, about: About) -> list[str]:
-    """A sentence on each way in which the fit was not a plain one."""
-    notes, subject = [], "nll" if about.likelihood is None else "The model"
-    if about.errors == "sandwich":
+def _method_notes(estimate: Estimate, metadata: Metadata) -> list[str]:
+    """Return a sentence for each of sandwich errors, several starts and a model not in JAX."""
+    notes, subject = [], "nll" if metadata.likelihood is None else "The model"
+    if metadata.errors == "sandwich":
         notes.append("Errors are Huber-White (sandwich) errors.")
-    if estimate.starts_reached is not None and np.size(
-        counts := np.asarray(estimate.starts_reached)
-    ):
+    if estimate.starts_reached is not None and np.size(estimate.starts_reached):
+        counts, total = np.asarray(estimate.starts_reached), metadata.starts + 1
         what = "the lowest minimum, in the median" if counts.ndim else "this minimum"
-        notes.append(f"{int(np.median(counts)):,} of {about.starts + 1:,} starts reached {what}.")
-    if about.model_kind == "numpy":
+        notes.append(f"{int(np.median(counts)):,} of {total:,} starts reached {what}.")
+    if metadata.model_kind == "numpy":
         notes.append(f"{subject} was traced through NumPy, so its derivatives are exact.")
-    if about.model_kind == "black box":
+    if metadata.model_kind == "black box":
         notes.append(
             f"{subject} is a black box, with finite differences. It could not be traced at "
-            f"{about.untraced_line}"
+            f"{metadata.untraced_line}"
         )
     return notes
 
 
-def _statistic(likelihood: str, about: About) -> str:
+def _statistic_name(likelihood: str, metadata: Metadata) -> str:
     if likelihood == "gaussian":
-        return "Sum of squares" if about.estimates_sigma else "Chi-squared"
+        return "Sum of squares" if metadata.estimates_sigma else "Chi-squared"
     name = likelihood[0].upper() + likelihood[1:]
     return name if name.endswith("-stat") else f"{name} deviance"
 
 
-def _by_data_set(estimate: Estimate, about: About) -> list[str]:
+def _data_set_notes(estimate: Estimate, metadata: Metadata) -> list[str]:
+    """Return a line with the deviance of each data set of a joint fit."""
     if estimate.deviances is None:
         return []
-    kinds = dict(zip(sorted(estimate.deviances), about.likelihood or (), strict=True))
+    kinds = dict(zip(sorted(estimate.deviances), metadata.likelihood or (), strict=True))
     return [
-        f"  {k}: {_statistic(kinds[k], about)} {float(x):.6g}"
+        f"  {k}: {_statistic_name(kinds[k], metadata)} {float(x):.6g}"
         for k, x in estimate.deviances.items()
     ]
 
 
-def _of_many(
-    estimate: Estimate, about: About, message: Callable[[Any], str]
+def _report_of_many(
+    estimate: Estimate, metadata: Metadata, message: Callable[[Any], str]
 ) -> tuple[_tables.Rows, list[str]]:
-    layout, status = about.layout, np.asarray(estimate.status)
+    """Return a table of the converged fits' quantiles, and notes that count the failures."""
+    layout, status = metadata.layout, np.asarray(estimate.status)
     is_good = status == FitStatus.CONVERGED
     values, errors, at_bound = (
         layout.ravel(x)[is_good].T for x in (estimate.params, estimate.stderr, estimate.at_bound)
@@ -199,15 +183,14 @@ def _of_many(
         sets = np.argwhere(status == code)
         first = tuple(sets[0].tolist()) if status.ndim > 1 else int(sets[0, 0])
         why = message(first) if code == FitStatus.BAD_START else code.message
-        notes.append(
-            f"{len(sets):,} {code.name}, the first at {_place(first, status, about)}: {why}"
-        )
+        where = _describe_set(first, status, metadata)
+        notes.append(f"{len(sets):,} {code.name}, the first at {where}: {why}")
     return rows, notes
 
 
-def _place(index: Any, status: np.ndarray, about: About) -> str:
-    """A set by its label, if the sets have one axis and that has labels."""
-    dims, coords = about.labels or ((), {})
+def _describe_set(index: Any, status: np.ndarray, metadata: Metadata) -> str:
+    """Name a set by its label if the sets have one axis with text labels, or else by its index."""
+    dims, coords = metadata.labels or ((), {})
     if len(dims) == status.ndim == 1 and dims[0] in coords:
         labels = coords[dims[0]][1]
         if labels.shape == status.shape and labels.dtype.kind in "OU":
