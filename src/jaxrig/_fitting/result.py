@@ -531,12 +531,9 @@ class Fit(reports.Report):
         check_options(options)
         if not isinstance(alternative, Fit):
             raise TypeError("alternative must be a Fit. Fit the richer model to the same data.")
-        problems = (
-            self._problem_at_best("likelihood_ratio"),
-            alternative._problem_at_best("likelihood_ratio"),
-        )
+        null, richer = (fit._problem_at_best("likelihood_ratio") for fit in (self, alternative))
         deviances = self.deviance, alternative.deviance
-        return refits.likelihood_ratio(problems, deviances, n, key, options)
+        return refits.likelihood_ratio(null, richer, deviances, n, key, options)
 
     @_analysis
     def sample(
@@ -795,7 +792,7 @@ class Fit(reports.Report):
         return dataclasses.replace(problem, start=self._best_values)
 
 
-# These replace the fields only now, since the dataclass would take them for default values.
+# The descriptors are set after the class is made, or it would take them for default values.
 Fit.params = _Field("params", lambda fit, params: fit._metadata.layout.complete(params))
 Fit.stderr = _Field("stderr", lambda fit, tree: fit._metadata.layout.in_order(tree))
 Fit.at_bound = _Field("at_bound", lambda fit, tree: fit._metadata.layout.in_order(tree))

@@ -77,10 +77,10 @@ def bootstrap(
 
 
 def likelihood_ratio(
-    problems: tuple[Regression, Regression], deviances: Any, n: int, key: Any, options: MapOptions
+    null: Regression, alternative: Regression, deviances: Any, n: int, key: Any, options: MapOptions
 ) -> Bootstrap:
     """Fit the null and the alternative to `n` data sets drawn from the null, and compare them."""
-    (null, alternative), n = problems, as_count("n", n, least=1)
+    n = as_count("n", n, least=1)
     if not _have_the_same_data(null, alternative):
         raise ValueError(
             "The two fits differ in their data, masks or kinds of likelihood, so their deviances "

@@ -70,10 +70,8 @@ def draw(
     positions = [
         _positions(x, problem.x, *named) for named in zip(names, layout.parts, strict=True)
     ]
-    x_caption, y_caption = (
-        metadata.captions if x is None else (captions.of(x), metadata.captions[1])
-    )
-    y_label = captions.label(y_caption, "y")
+    x_caption = metadata.captions[0] if x is None else captions.of(x)
+    y_label = captions.label(metadata.captions[1], "y")
     residual = "residual" if problem.estimates_sigma else "residual / sd"
     if (
         layout.is_plain

@@ -62,7 +62,7 @@ class Point(NamedTuple):
     direction: np.ndarray
     """The offset from `values` to the next refit's start.
 
-    For a parameter it is per unit of position. For a function it is a small fixed perturbation.
+    For a parameter it is per unit of position. For a function it is a small perturbation.
     """
     multiplier: np.ndarray
     """The current estimate of the Lagrange multiplier, in units of the rise."""
@@ -132,10 +132,8 @@ class ParameterConstraint(Constraint):
 
     def refit(self, paths: Paths, last: Point, position: np.ndarray) -> Point:
         value = (paths.side * position).astype(last.values.dtype)
-        own, step = (
-            hold_parameter(paths.own, paths.place, value),
-            paths.side * value - last.position,
-        )
+        own = hold_parameter(paths.own, paths.place, value)
+        step = paths.side * value - last.position
         # Where parameters are almost collinear, the others must move too for a start to be valid.
         extrapolated = (last.values + step[:, None] * last.direction).astype(value.dtype)
         extrapolated, previous = (np.clip(x, *own["bounds"]) for x in (extrapolated, last.values))
@@ -178,14 +176,11 @@ class FunctionConstraint(Constraint):
         return Point.first(position, scale, paths.optimum, offset)
 
     def refit(self, paths: Paths, last: Point, position: np.ndarray) -> Point:
-        width = _PENALTY_WIDTH * np.maximum(
-            position - last.position, _LEAST_PENALTY_STEP * last.scale
-        )
+        step = np.maximum(position - last.position, _LEAST_PENALTY_STEP * last.scale)
+        width = _PENALTY_WIDTH * step
         centre, start = position + last.multiplier * width * width, last.values + last.direction
-        ends = paths.side * centre, width / np.sqrt(paths.optimum.rise)
-        penalty = _QuadraticPenalty(
-            self.quantity, *batched([x.astype(start.dtype) for x in (start, *ends)])
-        )
+        fields = start, paths.side * centre, width / np.sqrt(paths.optimum.rise)
+        penalty = _Penalty(self.quantity, *batched([x.astype(start.dtype) for x in fields]))
         search, values = self.solve(paths.own, start, penalty)
 
         reached, errors = self._position_and_error(paths, values)[0], _errors(paths)
@@ -210,9 +205,7 @@ class FunctionConstraint(Constraint):
         values = np.select([values - lower < near, upper - values < near], [lower, upper], values)
         return np.fmax(self._position_and_error(paths, values)[0], last.position)
 
-    def _position_and_error(
-        self, paths: Paths, values: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _position_and_error(self, paths: Paths, values: Array) -> tuple[np.ndarray, np.ndarray]:
         """Return the position at `values`, and its error from the determined parameters."""
         given = batched((values, _finite(paths.optimum.covariance_root)))
         value, error = self.quantity.value_and_error(OnHost(len(values)), *given)
@@ -233,8 +226,8 @@ class FunctionConstraint(Constraint):
         return _first_positive(error, abs(position) / 10), start - values, position
 
 
-class _QuadraticPenalty(NamedTuple):
-    """The `Penalty` `((centre - quantity) / width) ** 2`, added as one more residual."""
+class _Penalty(NamedTuple):
+    """The quadratic penalty `((centre - quantity) / width) ** 2`, added as one more residual."""
 
     quantity: Quantity
     start: Array
@@ -248,10 +241,8 @@ class _QuadraticPenalty(NamedTuple):
 
     def added_to(self, expansion: Expansion, free: jax.Array) -> Expansion:
         value, slopes = self.quantity.linearise(self.quantity.layout.put_free(free, self.start))
-        violation, slopes = (
-            (self.centre - value.ravel()[0]) / self.width,
-            slopes.ravel() / self.width,
-        )
+        violation = (self.centre - value.ravel()[0]) / self.width
+        slopes = slopes.ravel() / self.width
         own = expansion.quadratic
         assert isinstance(own, Orthogonal)
         rows = jnp.vstack([jnp.c_[own.root, own.residual], jnp.r_[slopes, violation]])

@@ -67,13 +67,9 @@ class _Bracket(NamedTuple):
     """The position at which the height last changed."""
 
 
+@np.errstate(all="ignore")
 def find(constraint: Constraint, paths: Paths) -> Endpoints:
     """Return the endpoint of each path, and the lowest deviance seen."""
-    with np.errstate(all="ignore"):
-        return _find(constraint, paths)
-
-
-def _find(constraint: Constraint, paths: Paths) -> Endpoints:
     origin, limit, rise = constraint.at_optimum(paths), constraint.limit(paths), paths.optimum.rise
     tolerance = float(np.finfo(origin.values.dtype).eps) ** 0.4
     far = origin.position + _FAR * np.maximum(origin.scale, abs(origin.position))
@@ -116,10 +112,8 @@ def _find(constraint: Constraint, paths: Paths) -> Endpoints:
     last, flat_from = state.inner.position, state.flat_from
     is_unbounded = (state.flat_steps > 1) & (last - flat_from > flat_from - origin.position)
     is_unbounded |= np.isinf(state.outer) & (last > far)
-    cases = [has_ended, is_unbounded, has_settled]
-    position = np.select(
-        cases, [last, limit, constraint.final_position(paths, state.inner)], np.nan
-    )
+    settled = constraint.final_position(paths, state.inner)
+    position = np.select([has_ended, is_unbounded, has_settled], [last, limit, settled], np.nan)
     return Endpoints((paths.side * position).astype(lowest.dtype), state.inner.values, lowest)
 
 
@@ -188,7 +182,8 @@ def _narrow(
     # Every fourth step is a bisection, since the secant method can converge slowly.
     is_useful = (near < secant) & (secant < far) & (refits % 4 < 3) & ~(new.outer_height < 1)
     between = np.where(is_useful, secant, (near + far) / 2)
-    # From this nearer start, a refit that failed may succeed, or one that jumped may not.
+    # Retry the outer end from this nearer start. A refit that failed there may succeed, and one
+    # that jumped to another local minimum may stay on the path.
     is_resolved = _is_tight(new, np.where(new.outer_height < 1, _PEAK_RESOLUTION, tolerance))
     between = np.where(is_inside & (np.isnan(new.outer_height) | is_resolved), far, between)
     longest = (_MOST_GROWTH * (1 + new.flat_steps) ** 2 - 1) * new.distance * new.inner.scale

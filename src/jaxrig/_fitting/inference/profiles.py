@@ -71,10 +71,8 @@ def scan(batch: Batch, optimum: Optimum, name: Any, values: Any) -> tuple[np.nda
 
     The scan walks outward on each side, and starts each refit from the one before.
     """
-    constraint, place = (
-        ParameterConstraint(batch.shared),
-        place_of(batch.shared.layout, name, "scan"),
-    )
+    constraint = ParameterConstraint(batch.shared)
+    place = place_of(batch.shared.layout, name, "scan")
     both = paths_of(batch, optimum, np.zeros(2, int), np.full(2, place), _SIDES)
     best, (lower, upper) = optimum.values[place], _SIDES * constraint.limit(both)
     with np.errstate(all="ignore"):

@@ -257,10 +257,8 @@ class _PartReader:
 
     def _read_like_y(self, value: Any, name: str, argument: str) -> Array:
         """Read an array that must broadcast to the shape of `y`, and record its mask."""
-        lead, may_be_complex = (
-            self._leading_shape(argument),
-            argument == "sigma" and self._part.is_complex,
-        )
+        lead = self._leading_shape(argument)
+        may_be_complex = argument == "sigma" and self._part.is_complex
         may_stay = bool(lead) and (argument != "mask" or lazy.is_lazy(value))
         array, masked = arrays.measurements(
             value, name, may_stay=may_stay, may_be_complex=may_be_complex

@@ -46,9 +46,8 @@ class Table:
         given["mask"] = reader.mask(matched["mask"])
         own = [name for name in _PER_GROUP if name in per_set]
         for name in _PER_GROUP:
-            given[name] = (
-                _read_per_group(given[name], names, name) if name in own else _copy(given[name])
-            )
+            value = given[name]
+            given[name] = _read_per_group(value, names, name) if name in own else _copy(value)
         return cls(given | {"groups": numbers, "per_set": own}), names
 
     @functools.cached_property

@@ -100,9 +100,7 @@ def save(
     data: bool,
 ) -> None:
     """Write a fit to a file. `p_value` is given if computing it again would need the model."""
-    call = (
-        _recover_call(stored, estimate, metadata) if isinstance(stored, Batch | Groups) else stored
-    )
+    call = stored if isinstance(stored, Call | None) else _recover_call(stored, estimate, metadata)
     result = estimate._asdict() | {
         "params": metadata.layout.in_order(estimate.params),
         "fixed": sorted(metadata.layout.fixed),
@@ -132,9 +130,7 @@ def _recover_call(batch: Batch | Groups, estimate: Estimate, metadata: Metadata)
     if not np.size(estimate.status):
         return None
     name = "minimize" if isinstance(batch.shared, Objective) else "fit"
-    arguments = (
-        batch.table.arguments if isinstance(batch, Groups) else _recover_arguments(batch.spec)
-    )
+    arguments = batch.table.arguments if isinstance(batch, Groups) else _arguments_of(batch.spec)
     facts = {
         "name": name + "_many" * bool(batch.shape),
         "arguments": list(arguments),
@@ -235,7 +231,7 @@ def pose_again(
     return estimate, dataclasses.replace(metadata, layout=layout), batch
 
 
-def _recover_arguments(given: FitSpec) -> dict[str, Any]:
+def _arguments_of(given: FitSpec) -> dict[str, Any]:
     """Return the arguments of a public call that would give this spec."""
     own = jax.tree.map(_read_if_in_numpy, given.own)
     own = jax.tree.map(lambda x: x if lazy.is_lazy(x) else unflatten(x, given.shape), own)
