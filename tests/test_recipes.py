@@ -96,3 +96,41 @@ def test_adding_a_primitive(fresh, copy):
     entry = textwrap.indent(recipe("A primitive"), "    ")
     replace(copy / "_compile" / "kernel" / "formulas.py", last, entry + last)
     fresh(library + "    np.testing.assert_allclose(fuse(), np.logaddexp(xs, 0), 1e-12, 1e-300)")
+
+
+def test_adding_a_back_end(fresh, copy):
+    (folder := copy / "_compile" / "sequential").mkdir()
+    (folder / "__init__.py").touch()
+    (folder / "backend.py").write_text(recipe("A back end"))
+    registry, module = copy / "_compile" / "backends.py", "jaxrig._compile.sequential.backend"
+    replace(registry, "\nBY_NAME: ", f"\nfrom {module} import Sequential\nBY_NAME: ")
+    replace(registry, '"triton": Triton', '"triton": Triton, "sequential": Sequential')
+    replace(copy / "_parallel" / "options.py", '"triton"]', '"triton", "sequential"]')
+    fresh(
+        """
+        import jax, jax.numpy as jnp, numpy as np
+        from jaxrig._compile.sequential.backend import Sequential
+        jaxrig.configure()
+        batches, lower = [], Sequential.lower
+        def spy(*args):
+            on_batch = lower(*args)
+            return lambda batch, consts: batches.append(batch) or on_batch(batch, consts)
+        Sequential.lower = spy
+        def check(found, expected, rtol=1e-12):
+            assert batches, "it did not run through the new back end"
+            np.testing.assert_allclose(found, expected, rtol)
+            batches.clear()
+
+        xs, table = np.linspace(0, 1, 100), np.arange(1.0, 6)
+        fn = lambda x, table: jnp.exp(x * jnp.cumsum(table)).sum()
+        terms, named = np.exp(np.outer(xs, table.cumsum())), {"lowering": "sequential"}
+        for route, options in {"direct": {}, "chunks": {"checkpoint": "saved"}}.items():
+            check(jaxrig.map(fn, xs, args=(table,), **named, **options), terms.sum(1))
+            plan = jaxrig.explain(fn, xs, args=(table,), **named, **options)
+            assert (plan.lowering, plan.route) == ("sequential", route)
+        total = lambda xs: jaxrig.map_sum(fn, xs, args=(table,), **named)
+        check(jax.jit(jax.grad(total))(xs), terms @ table.cumsum())
+        fits = jaxrig.fit_many(lambda p, x: p[0] * x, xs, np.outer(table, xs), [1.0], **named)
+        check(fits.params[:, 0], table, 1e-6)
+        """
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig._compile import cpu_rewrites
+from jaxrig._compile.xla import cpu_rewrites
 
 pytestmark = pytest.mark.cpu
 

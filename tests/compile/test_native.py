@@ -10,10 +10,12 @@ import pytest
 from jax import lax
 
 import jaxrig
-from jaxrig._compile.llvm import ffi, items, machine
+from jaxrig._compile.llvm import ffi, machine
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
 from jaxrig._compile.llvm.layout import Layouts
+from jaxrig._compile.llvm.printer import items
 from jaxrig._config import cache
+from jaxrig._jaxpr.traversal import equations
 
 pytestmark = pytest.mark.cpu
 
@@ -65,7 +67,9 @@ def test_code_for_each_processor(name, monkeypatch):
             (found,) = NativeKernel(program, layout).evaluate(len(XS), [XS])
             np.testing.assert_allclose(found, expected, rtol=1e-12)
         else:
-            code = machine.compile_for(items.write(program, layout, processor).text, processor)
+            code = machine.compile_for(
+                items.print_kernel(program, layout, processor).text, processor
+            )
             assert code.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe"))
 
 
@@ -159,6 +163,16 @@ def test_under_jit_the_kernel_is_called_by_a_program_that_holds_no_address():
     np.testing.assert_allclose(compiled(XS), expected, rtol=1e-12)
     exported = jax.export.export(jax.jit(mapped))(XS)
     assert "custom_call @jaxrig_native" not in exported.mlir_module()
+
+
+def test_a_kernels_call_prints_as_in_stored_checkpoints():
+    """The checkpoint of a function with a nested map holds a digest of these parameters."""
+    traced = jax.make_jaxpr(lambda xs: jaxrig.map(jnp.exp, xs, lowering="lanes"))(XS)
+    call = next(x for x in equations(traced.jaxpr) if x.primitive.name == "jaxrig_native")
+    assert {key: repr(value).partition(" at 0x")[0] for key, value in call.params.items()} == {
+        "native": "<jaxrig._compile.llvm.launch.NativeProgram object",
+        "reference": "<function _Generated.lower.<locals>.reference",
+    }
 
 
 def test_a_call_of_a_kernel_that_is_gone_is_an_error_and_no_crash():

@@ -15,8 +15,8 @@ from jax.experimental.ode import odeint
 
 import jaxrig
 from jaxrig import _store, kernels
-from jaxrig._compile import guards
 from jaxrig._compile.triton import check, operations
+from jaxrig._compile.xla import guards
 from jaxrig._hardware import devices as hardware
 from jaxrig._sampling.nuts import executors
 from jaxrig._sampling.nuts.density import Density

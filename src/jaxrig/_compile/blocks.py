@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxrig._compile.kernel import formulas
-from jaxrig._compile.llvm import operations
+from jaxrig._compile.llvm.printer import operations
 from jaxrig._jaxpr.traversal import CALLS, Array, bind, walk
 
 _ELEMENTWISE = {*operations.NAMES, *formulas.FORMULAS, *formulas.STAND_INS}

@@ -8,8 +8,8 @@ import jax
 from jax.sharding import Sharding
 
 from jaxrig._compile import backends, executables
-from jaxrig._compile.backends import BatchFunction
 from jaxrig._compile.executables import CompilerOptions, Executable
+from jaxrig._compile.interface import BatchFunction
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import cpu
@@ -23,8 +23,7 @@ def lower(
     With `may_be_transformed`, it has derivatives whatever the lowering, and even a batch of one
     item is safe under a `vmap` of the caller's.
     """
-    backend: backends.Backend = backends.of(program, target.lowering)
-    return backend.lower(target, may_be_transformed)
+    return backends.BY_NAME[target.lowering](program).lower(target, may_be_transformed)
 
 
 @executables.cached
@@ -32,7 +31,7 @@ def can_batch_foreign_calls(program: Program) -> bool:
     """Each must take a whole batch, or not depend on the item, as Equinox's checks do not."""
     if program.cost.calls_sequentially:
         return False
-    untuned = CompileTarget("", is_tuned=False, is_deterministic=False, is_hurried=False)
+    untuned = CompileTarget("", is_tuned=False, is_deterministic=False, skips_optimisation=False)
     batch = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in program.item_types]
     try:
         jax.eval_shape(lower(program, untuned), batch, program.const_types)
@@ -55,7 +54,7 @@ def compiler_options(program: Program, target: CompileTarget) -> CompilerOptions
     if target.is_tuned:
         if "avx512f" in cpu.features():
             options["xla_cpu_prefer_vector_width"] = 512
-        if target.is_hurried:
+        if target.skips_optimisation:
             options["xla_backend_optimization_level"] = 0
     if target.platform == "gpu" and target.is_deterministic:
         options["xla_gpu_exclude_nondeterministic_ops"] = True

@@ -20,10 +20,12 @@ from jax.tree_util import PyTreeDef
 
 from jaxrig import _interrupts, _jax_internals, _versions
 from jaxrig._collector import without_collecting
-from jaxrig._compile import backends, executables, lowering
+from jaxrig._compile import executables, lowering
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.llvm import rows as native_rows
-from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram, longest_unrolled
+from jaxrig._compile.llvm.backend import Llvm, rough_compile_seconds
+from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
+from jaxrig._compile.xla import backend as xla
 from jaxrig._config import state
 from jaxrig._config.api import override
 from jaxrig._hardware import devices as hardware
@@ -149,7 +151,7 @@ class _Native(Routine):
         self._native = NativeProgram(jaxpr, 0, is_compact=is_compact)
         layouts = self._native.layouts
         self._layout = layouts.for_whole_job(_CALLS)
-        self.estimate = backends.Llvm.estimate_of(layouts, self._layout, 1)
+        self.estimate = Llvm.estimate_of(layouts, self._layout, 1)
         self._has_vectors = bool(self._layout.vector_loops) and not is_compact
         self._kernels: dict[bool, NativeKernel] = {}
 
@@ -199,7 +201,7 @@ class _InXla(Routine):
     def seconds(self) -> float:
         """A callback may not be safe in threads, and sharded data keeps all cores busy."""
         is_serial = self._cost.is_foreign or self._cost.mesh_devices
-        return 0 if is_serial else backends.Xla.seconds(self._cost, 1)
+        return 0 if is_serial else xla.item_seconds(self._cost, 1)
 
     def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
         # The rest are put on a device once, and not at each call.
@@ -287,12 +289,12 @@ def _native(
     """The native routine, unless there can be none, or XLA's is likely to cost less in all."""
     if not suits_native(cost):
         return None
-    each = _SECONDS_TO_DISPATCH + backends.Xla.seconds(cost, 1)
-    xlas = backends.Xla.compiling(cost) + _CALLS * each
-    if fn not in _compact and backends.Llvm.compiling(longest_unrolled(jaxpr.jaxpr)[1]) > xlas:
+    each = _SECONDS_TO_DISPATCH + xla.item_seconds(cost, 1)
+    xla_seconds = xla.compile_seconds(cost) + _CALLS * each
+    if fn not in _compact and rough_compile_seconds(jaxpr.jaxpr) > xla_seconds:
         return None
     try:
         native = _Native(jaxpr, rebuild, fn in _compact)
     except Unsupported:
         return None
-    return native if native.estimate.total(_CALLS) <= xlas else None
+    return native if native.estimate.total(_CALLS) <= xla_seconds else None

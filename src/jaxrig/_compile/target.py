@@ -21,7 +21,7 @@ class CompileTarget(NamedTuple):
     is_tuned: bool
     """Whether jaxrig's rewrites and compiler options for a CPU apply."""
     is_deterministic: bool
-    is_hurried: bool
+    skips_optimisation: bool
     lowering: str = "vmap"
     gpu: Gpu | None = None
     """What runs the kernel of the "triton" lowering."""
@@ -31,11 +31,11 @@ class CompileTarget(NamedTuple):
         """For this device, under the settings in effect."""
         is_tuned = device.platform == "cpu" and state.current("compiler_tuning")
         modes = (is_tuned, state.current("deterministic"), hurried.get())
-        gpu = kernels_gpu(device) if lowering == "triton" else None
+        gpu = gpu_for_kernels(device) if lowering == "triton" else None
         return cls(device.platform, *modes, lowering, gpu)
 
 
-def kernels_gpu(device: Device) -> Gpu | None:
+def gpu_for_kernels(device: Device) -> Gpu | None:
     """What would run a generated kernel. For a mere target, concrete values are interpreted."""
     target = gpus.target.get()
     if state.current("kernels") == "interpret":

@@ -12,8 +12,9 @@ from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram
 from jaxrig._compile.kernel.unroll import rough_size, unroll
-from jaxrig._compile.llvm import items, machine, operations
+from jaxrig._compile.llvm import machine
 from jaxrig._compile.llvm.layout import Layout, Layouts
+from jaxrig._compile.llvm.printer import items, operations
 from jaxrig._hardware import host_arrays
 from jaxrig._hardware.host_arrays import address_of
 
@@ -32,7 +33,9 @@ class NativeKernel:
     def __init__(self, program: KernelProgram, layout: Layout, is_optimised: bool = True) -> None:
         self.program, self.layout = program, layout
         with without_collecting():
-            text, self.tables, self.scratch_bytes = items.write(program, layout, machine.host())
+            text, self.tables, self.scratch_bytes = items.print_kernel(
+                program, layout, machine.host()
+            )
         self.code = machine.load(text, "kernel", is_optimised)
         self.function = _SIGNATURE(self.code.address)
 

@@ -13,7 +13,7 @@ from jaxrig._compile.kernel.costs import weight
 from jaxrig._compile.kernel.functions import FUNCTIONS
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram, repeats
-from jaxrig._compile.llvm.lifetimes import Lifetimes
+from jaxrig._compile.llvm.liveness import Liveness
 
 _CACHE_BYTES = 2**19  # what a core has to itself
 _MOST_LANES = 32
@@ -209,7 +209,7 @@ class Layouts:
 
     def _copies(self, is_across: bool) -> float:
         """The time that an item takes to fill its vector carries, at first and at each step."""
-        program, lifetimes, count = self._program, Lifetimes(self._program), 0
+        program, liveness, count = self._program, Liveness(self._program), 0
 
         def is_masked(loop: Loop | None) -> bool:
             return is_across and loop is not None and loop.goes_on in program.varying
@@ -217,13 +217,13 @@ class Layouts:
         vectors = [x for x in program.state if x.length]
         lenders = set()
         for x in vectors:
-            if lifetimes.borrows_buffer(x, is_masked(x.scope.parent)):
+            if liveness.borrows_buffer(x, is_masked(x.scope.parent)):
                 lenders.add(x.scope.starts[x])
             else:
                 count += x.length * repeats(x.scope.parent or x.scope)
         for x in vectors:
             is_in_place = x.scope.nexts[x] is x or x in lenders
-            if not (is_in_place or lifetimes.trades_buffers(x, is_masked(x.scope))):
+            if not (is_in_place or liveness.trades_buffers(x, is_masked(x.scope))):
                 count += x.length * repeats(x.scope)
         return 2 * count / self._per_register
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrig._compile.llvm.ir import (
+from jaxrig._compile.llvm.printer.ir import (
     BYTE,
     INT32,
     INT64,
@@ -17,7 +17,7 @@ from jaxrig._compile.llvm.ir import (
     lane_numbers,
     suffix,
 )
-from jaxrig._compile.llvm.operations import Operations
+from jaxrig._compile.llvm.printer.operations import Operations
 
 _CACHE_LINE = 64
 _MARGIN = 256  # bytes, of the widest vector

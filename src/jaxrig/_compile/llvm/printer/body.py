@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import KernelProgram
-from jaxrig._compile.llvm.ir import INT32, POINTER, Value, constant, lane_numbers
 from jaxrig._compile.llvm.layout import Layout
-from jaxrig._compile.llvm.lifetimes import EndOfStep, Lifetimes
-from jaxrig._compile.llvm.memory import Buffer, Memory
-from jaxrig._compile.llvm.operations import Operations
+from jaxrig._compile.llvm.liveness import EndOfStep, Liveness
+from jaxrig._compile.llvm.printer.ir import INT32, POINTER, Value, constant, lane_numbers
+from jaxrig._compile.llvm.printer.memory import Buffer, Memory
+from jaxrig._compile.llvm.printer.operations import Operations
 
 Step = Node | Loop
 
@@ -33,7 +33,7 @@ class Body:
         self._wide = program.varying if layout.items > 1 else set()
         self._width, self._vector_loops = layout.width, dict(layout.vector_loops)
         self._owned: dict[Node, list[Buffer]] = collections.defaultdict(list)
-        self._lifetimes = Lifetimes(program)
+        self._liveness = Liveness(program)
 
     def lanes(self, node: Node) -> int:
         return self._width if node in self._wide else 1
@@ -49,7 +49,7 @@ class Body:
                 self.values[step] = self._value(step)
             elif step.op == "call":
                 self._call(step)
-            for node in self._lifetimes.freed_after[step]:
+            for node in self._liveness.freed_after[step]:
                 self._release(node)
 
     def step(self, loop: Loop, state: Sequence[Value]) -> list[Value]:
@@ -66,7 +66,7 @@ class Body:
         for x in self._program.carries(loop):
             if x.length:
                 self._update(x, goes_on)
-        for node in self._lifetimes.freed_after[EndOfStep(loop)]:
+        for node in self._liveness.freed_after[EndOfStep(loop)]:
             self._release(node)
         pairs = [(values[loop.nexts[x]], values[x]) for x in scalars]
         return [
@@ -180,12 +180,12 @@ class Body:
         """Fill the vector carries. Returns those that trade buffers with their next values."""
         vectors = [x for x in self._program.carries(loop) if x.length]
         for x in vectors:
-            if self._lifetimes.borrows_buffer(x, self._is_masked(loop.parent)):
+            if self._liveness.borrows_buffer(x, self._is_masked(loop.parent)):
                 self.buffers[x] = self.buffers[loop.starts[x]]
             else:
                 self.buffers[x] = self._allocate(x)
                 self._memory.write(self.buffers[x], self.read(loop.starts[x]))
-        return [x for x in vectors if self._lifetimes.trades_buffers(x, self._is_masked(loop))]
+        return [x for x in vectors if self._liveness.trades_buffers(x, self._is_masked(loop))]
 
     def _place(self, stacked: Node) -> Buffer:
         """A row that only fills a larger buffer is written straight into that."""
@@ -209,7 +209,7 @@ class Body:
         loop, buffer = carry.scope, self.buffers[carry]
         new, is_traded = (
             self.read(loop.nexts[carry]),
-            self._lifetimes.trades_buffers(carry, goes_on is not None),
+            self._liveness.trades_buffers(carry, goes_on is not None),
         )
         if new != buffer and not is_traded:
             self._memory.write(buffer, new, goes_on)

@@ -17,12 +17,12 @@ import numpy as np
 from jaxrig._compile.kernel import arrays
 from jaxrig._compile.kernel.graph import Loop, Node
 from jaxrig._compile.kernel.program import KernelProgram
-from jaxrig._compile.llvm.body import Body
-from jaxrig._compile.llvm.ir import INT32, INT64, POINTER, Value, constant
 from jaxrig._compile.llvm.layout import Layout
 from jaxrig._compile.llvm.machine import Processor
-from jaxrig._compile.llvm.memory import Buffer, Memory
-from jaxrig._compile.llvm.operations import Operations
+from jaxrig._compile.llvm.printer.body import Body
+from jaxrig._compile.llvm.printer.ir import INT32, INT64, POINTER, Value, constant
+from jaxrig._compile.llvm.printer.memory import Buffer, Memory
+from jaxrig._compile.llvm.printer.operations import Operations
 
 _ZERO = constant(0, INT64)
 _COUNT = Value("%count", INT64)
@@ -36,7 +36,7 @@ class KernelSource(NamedTuple):
     scratch_bytes: int
 
 
-def write(program: KernelProgram, layout: Layout, processor: Processor) -> KernelSource:
+def print_kernel(program: KernelProgram, layout: Layout, processor: Processor) -> KernelSource:
     num_inputs = len(program.input_types)
     code = Operations(None if processor.has_masks else np.dtype(f"i{program.float_bytes}"))
     tables = [x for x in program.nodes if x.op == "constant" and x.length]

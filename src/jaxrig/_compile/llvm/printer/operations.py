@@ -14,7 +14,7 @@ from jaxrig._compile.kernel.functions import FUNCTIONS
 from jaxrig._compile.kernel.graph import Graph, Node
 from jaxrig._compile.kernel.program import in_order
 from jaxrig._compile.kernel.simplify import COMPARISONS
-from jaxrig._compile.llvm.ir import Function, Value, constant, suffix, type_of
+from jaxrig._compile.llvm.printer.ir import Function, Value, constant, suffix, type_of
 
 _INTRINSICS = {"abs": "fabs", "max": "maximum", "min": "minimum", "multiply_add": "fmuladd"}
 _INTRINSICS |= {op: op for op in ("ceil", "floor", "fma", "rint", "sqrt")}

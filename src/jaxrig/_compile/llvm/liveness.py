@@ -16,7 +16,7 @@ class EndOfStep(NamedTuple):
 Moment = Node | Loop | EndOfStep
 
 
-class Lifetimes:
+class Liveness:
     """`freed_after` has, for each moment, the buffers that are then read for the last time."""
 
     def __init__(self, program: KernelProgram) -> None:
