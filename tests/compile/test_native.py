@@ -157,7 +157,7 @@ def test_under_jit_the_kernel_is_called_by_a_program_that_holds_no_address():
     assert "custom_call @jaxrig_native" in lowered.as_text()
     compiled = lowered.compile()
     del lowered
-    ffi._latest.clear()
+    ffi._recent_entries.clear()
     jax.clear_caches()
     gc.collect()
     np.testing.assert_allclose(compiled(XS), expected, rtol=1e-12)

@@ -254,7 +254,7 @@ def test_a_sound_kernel_is_one_dispatch(gpu):
 
 def test_a_verdict_serves_the_next_run(gpu, monkeypatch):
     tries = []
-    monkeypatch.setattr(check, "_try", lambda *given: tries.append(given))
+    monkeypatch.setattr(check, "_compare_with_xla", lambda *given: tries.append(given))
     for attached in (gpus.interpreter(), gpus.interpreter()):  # each has a runner of its own
         monkeypatch.setattr(gpus, "attached", lambda attached=attached: attached)
         check._verdicts.cache_clear()
@@ -339,7 +339,7 @@ def test_the_check_keeps_to_max_memory(gpu, monkeypatch):
     monkeypatch.setattr(check, "_evaluate", in_xla_only(check._evaluate))
     jaxrig.explain(misfit, XS, lowering="triton", max_memory="100kB")
     assert 8000 * max(sizes) <= 100_000
-    assert sum(sizes) == 2 * check.ITEMS
+    assert sum(sizes) == 2 * check.SAMPLE_SIZE
 
 
 def in_xla_only(evaluate):
@@ -350,7 +350,7 @@ def in_xla_only(evaluate):
 
 def test_gpus_of_another_architecture_get_no_kernel(gpu, monkeypatch):
     monkeypatch.setattr(gpus, "_architecture", lambda device: "8.6" if device.id == 1 else "9.0")
-    monkeypatch.setattr(check, "fault", lambda *_: None)
+    monkeypatch.setattr(check, "find_fault", lambda *_: None)
     assert jaxrig.explain(vector_state, XS).lowering == "triton"
     plan = jaxrig.explain(vector_state, XS, devices=jax.devices()[:2])
     assert plan.lowering == "vmap"
@@ -382,7 +382,7 @@ def test_a_counted_loop_that_no_item_reaches_does_not_hold_up_the_check(gpu):
 
 def test_long_data_is_left_to_xla_unless_its_steps_are_a_loop(gpu, monkeypatch):
     """On an H100, 256 fits of 100,000 points took 561 ms with a thread each, and 18 ms in XLA."""
-    monkeypatch.setattr(check, "fault", lambda *_: None)  # the interpreter would take minutes
+    monkeypatch.setattr(check, "find_fault", lambda *_: None)  # the interpreter would take minutes
     series = np.linspace(0, 1, 100_000)
 
     def descend(p):

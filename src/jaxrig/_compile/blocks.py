@@ -1,7 +1,8 @@
-"""Evaluates one block of a jaxpr's results along a long axis, without computing the rest.
+"""Evaluates a slice of a jaxpr's results along a long axis, without computing the rest.
 
-Each operation that treats the places along that axis separately is done on its operands' blocks.
-Any other is done whole, and its result is cut. What is not needed is left as dead code.
+The slice, or *block*, is pushed back through the jaxpr. An operation whose positions along that
+axis are independent is applied to its operands' blocks. Any other is computed whole, and its result
+is sliced. Both forms are traced, and the one that is not needed is left as dead code.
 """
 
 import math
@@ -19,35 +20,37 @@ _ELEMENTWISE = {*operations.NAMES, *formulas.FORMULAS, *formulas.STAND_INS}
 _ELEMENTWISE |= {"complex", "conj", "copy", "imag", "logistic", "real", "stop_gradient"}
 _ELEMENTWISE -= {"bitcast_convert_type"}  # it can add an axis
 _REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum"))
-_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
+_SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 
 Axes = list[int | None]
 
 
-class Value(NamedTuple):
+class Blocked(NamedTuple):
+    """An array in full, and its block along each axis that could be the long one."""
+
     whole: Array
     blocks: dict[int, Array]
-    """Along each of its axes that has the long one's length."""
+    """The blocks by axis, for every axis that has the long axis's length."""
 
 
 def evaluate(
     jaxpr: Jaxpr, inputs: Sequence[Array], length: int, start: Array, size: int
-) -> list[Value]:
-    """The results, with their blocks of `size` places from `start`."""
+) -> list[Blocked]:
+    """Evaluate a jaxpr, with blocks of `size` from `start` along each axis of this `length`."""
 
     def cut(x: Array, axis: int) -> Array:
         return lax.dynamic_slice_in_dim(x, start, size, axis)
 
-    def value(whole: Array, block: Callable[[int], Array] | None = None) -> Value:
+    def value(whole: Array, block: Callable[[int], Array] | None = None) -> Blocked:
         axes = [axis for axis, n in enumerate(getattr(whole, "shape", ())) if n == length]
-        return Value(whole, {axis: block(axis) if block else cut(whole, axis) for axis in axes})
+        return Blocked(whole, {axis: block(axis) if block else cut(whole, axis) for axis in axes})
 
-    def run(callee: Any, operands: list[Value]) -> list[Value]:
+    def run(callee: Any, operands: list[Blocked]) -> list[Blocked]:
         return walk(
             callee, operands, apply, constant=lambda _, x: value(x), literal=lambda x: value(x.val)
         )
 
-    def apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def apply(eqn: JaxprEqn, operands: list[Blocked]) -> list[Blocked]:
         name = eqn.primitive.name
         if name in CALLS and CALLS[name].can_rewrite:
             return run(eqn.params[CALLS[name].callee], operands)
@@ -59,7 +62,7 @@ def evaluate(
             if (axes := _operand_axes(eqn, axis)) is None:
                 return cut(wholes[0], axis)
             params = dict(eqn.params)
-            if key := _SHAPES.get(name):
+            if key := _SHAPE_PARAMETERS.get(name):
                 params[key] = (*params[key][:axis], size, *params[key][axis + 1 :])
             pairs = zip(operands, axes, strict=True)
             return eqn.primitive.bind(
@@ -72,7 +75,11 @@ def evaluate(
 
 
 def _operand_axes(eqn: JaxprEqn, axis: int) -> Axes | None:
-    """The axis of each operand that becomes this one of the result, if its places do not mix."""
+    """Return the axis of each operand that maps to `axis` of the result, position by position.
+
+    An operand that is needed whole has `None`. The result is `None` if the equation mixes
+    positions.
+    """
     name, params = eqn.primitive.name, eqn.params
     avals: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
     *shapes, result = (aval.shape for aval in avals)

@@ -1,4 +1,4 @@
-"""Compiling ahead of time, and keeping what was compiled."""
+"""Ahead-of-time compilation, and the cache of what was compiled."""
 
 import dataclasses
 import functools
@@ -24,19 +24,22 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Executable:
+    """A compiled function, with the memory that it needs."""
+
     call: Callable[..., Any]
     working_bytes: int
-    """What one call allocates on each device, by XLA's analysis; 0 if the platform has none."""
+    """The memory that a call allocates on each device, by XLA's analysis, or 0 if there is none."""
 
 
 def cached(fn: Callable[P, T]) -> Callable[P, T]:
-    """Keep the latest results, until JAX clears its own caches or restarts."""
-    keeper: Any = functools.lru_cache(_MOST_EXECUTABLES)(fn)
-    jax.extend.backend.register_backend_cache(keeper, f"jaxrig's {fn.__name__}")
-    return keeper  # type: ignore[no-any-return]
+    """Wrap a function in an LRU cache that is cleared with JAX's own caches, or on a restart."""
+    wrapper: Any = functools.lru_cache(_MOST_EXECUTABLES)(fn)
+    jax.extend.backend.register_backend_cache(wrapper, f"jaxrig's {fn.__name__}")
+    return wrapper  # type: ignore[no-any-return]
 
 
 def build(jitted: Any, arguments: tuple[Any, ...], options: CompilerOptions) -> Executable:
+    """Compile a jitted function for these arguments, without the options if XLA refuses them."""
     started = time.perf_counter()
     lowered = jitted.lower(*arguments)
     try:
@@ -55,4 +58,5 @@ def build(jitted: Any, arguments: tuple[Any, ...], options: CompilerOptions) -> 
 
 
 def struct(aval: Any, sharding: Sharding, lead: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+    """Return the type of an argument for `build`, with the axes `lead` before those of `aval`."""
     return jax.ShapeDtypeStruct((*lead, *aval.shape), aval.dtype, sharding=sharding)

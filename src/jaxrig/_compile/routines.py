@@ -1,8 +1,9 @@
-"""Functions of pytrees that are compiled one by one, and called from a loop on the host.
+"""Routines: functions of pytrees that are compiled one by one, and called from a loop on the host.
 
 An iterative method that is compiled whole must be compiled again for each of the user's functions.
-As routines, its own parts are compiled once. A routine is a native kernel if it can be one, and
-otherwise a program of XLA's. Either computes one row at a time, so it serves a batch of any size.
+Split into routines, the method's own parts are compiled once. A routine is a native kernel if that
+is possible and likely to be faster, and otherwise an XLA program. Either computes one row at a
+time, so it serves a batch of any size.
 """
 
 import abc
@@ -38,43 +39,46 @@ from jaxrig._jaxpr.traversal import Array
 from jaxrig._types import PyTree
 
 Call: TypeAlias = Callable[[np.ndarray], None]
-"""Computes the rows at some indices, of arrays that were chosen beforehand."""
+"""A routine that is bound to its arrays. Its argument is the indices of the rows to compute."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_compact: set[Callable[..., Any]] = set()
+_compact_functions: set[Callable[..., Any]] = set()
 
-_SETTINGS = "compiler_tuning", "kernels"
-_CALLS = 1000  # that a routine is taken to get, when its running is weighed against compiling
-_CALLS_FOR_EACH_ROW = 5  # that it is bound to
-_SECONDS_TO_DISPATCH = 3e-5  # one of XLA's programs
-_MOST_UNOPTIMISED_WORK = 30_000  # up to which Python takes most of such a call's time
-MOST_WORK_ON_HOST = 100_000  # beside an accelerator, where a launch and a transfer take longer
+_SETTINGS_IN_SIGNATURE = "compiler_tuning", "kernels"
+_ASSUMED_CALLS = 1000  # of a routine, when its run time is weighed against its compile time
+_ASSUMED_CALLS_PER_ROW = 5  # for each row that a routine is bound to
+_SECONDS_TO_DISPATCH = 3e-5  # the overhead of calling an XLA program
+_MOST_UNOPTIMISED_WORK = 30_000  # below this, dispatch takes most of an XLA call's time
+MOST_WORK_ON_HOST = 100_000  # below this, a GPU's launch and transfer take longer than the host
 _MOST_LAPACK_WORK = 64**3  # beyond which plain loops fall far behind LAPACK's blocked ones
 _LEAST_SECONDS_FOR_THREADS = 1e-3
-_LONGEST_PART = 0.02  # seconds, for which Ctrl-C may have to wait
+_MOST_SECONDS_PER_TASK = 0.02  # Ctrl-C waits for a thread's task
 
 
 class Batched(np.ndarray[Any, Any]):
-    """An array whose first axis counts the rows of a batch. All rows share any other array."""
+    """An array whose first axis is the rows of a batch. Any other array is shared by all rows."""
 
 
 class Signature(NamedTuple):
-    """All that a routine depends on, beside its function."""
+    """The cache key of a routine, beside its function: the arguments' types and the settings."""
 
     structure: PyTreeDef
-    kinds: tuple[tuple[tuple[int, ...], Any, bool], ...]
-    """For one row of each leaf: its shape, its type, and whether NumPy can read it in place."""
+    leaf_types: tuple[tuple[tuple[int, ...], Any, bool], ...]
+    """The shape and dtype of one row of each leaf, and whether NumPy can read the leaf in place."""
     settings: Any
 
     @property
     def is_on_host(self) -> bool:
-        return all(is_readable for _, _, is_readable in self.kinds)
+        return all(is_readable for _, _, is_readable in self.leaf_types)
 
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
-    """JAX's settings for jaxrig's own methods, in which a NaN is an outcome and no error."""
+    """Apply the JAX settings that jaxrig's own numerical code assumes, whatever the user's are.
+
+    A NaN is a result there and not an error, and ranks and dtypes are promoted as by default.
+    """
     with (
         override(debug_nans=False, debug_infs=False),
         jax.numpy_rank_promotion("allow"),
@@ -84,8 +88,8 @@ def own_settings() -> Iterator[None]:
 
 
 def compact(fn: F) -> F:
-    """Mark a function that should compile soon, with loops over even its small axes."""
-    _compact.add(fn)
+    """Mark a function to be compiled for small code, with loops over even its short axes."""
+    _compact_functions.add(fn)
     return fn
 
 
@@ -94,7 +98,7 @@ class Routine(abc.ABC):
 
     def __init__(self, jaxpr: ClosedJaxpr, rebuild: Callable[[Sequence[Array]], PyTree]) -> None:
         self.rebuild = rebuild
-        """Makes the function's result from its leaves."""
+        """The function that builds the result's pytree from its leaves."""
         self._result_types = [(y.shape, y.dtype) for y in jaxpr.out_avals]
         self._input_types = [(x.shape, x.dtype) for x in jaxpr.in_avals]
         self._rows_so_far = 0
@@ -102,31 +106,31 @@ class Routine(abc.ABC):
     @property
     @abc.abstractmethod
     def seconds(self) -> float:
-        """The estimated time of one row."""
+        """The estimated time of one row, or 0 if rows must not be spread over threads."""
 
     @abc.abstractmethod
     def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
-        """As `bind`, for one thread."""
+        """Return a `Call` like that of `bind`, for use by one thread."""
 
     def new_results(self, count: int) -> list[Batched]:
         return [Batched((count, *shape), dtype) for shape, dtype in self._result_types]
 
     def bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
-        """The call that reads these leaves and writes those, in a batch of `count` rows.
+        """Return a `Call` that reads `inputs` and writes `results`, in a batch of `count` rows.
 
-        It sees later changes to the `Batched` inputs.
+        The call sees later changes to the `Batched` inputs, and spreads long work over the cores.
         """
         self._rows_so_far += count
-        alone = self._bind(inputs, results, count)
+        in_this_thread = self._bind(inputs, results, count)
         if count * self.seconds < _LEAST_SECONDS_FOR_THREADS or count == 1:
-            return alone
+            return in_this_thread
         cores = state.current("cores")
 
         def call(rows: np.ndarray) -> None:
             if (seconds := len(rows) * self.seconds) < _LEAST_SECONDS_FOR_THREADS:
-                alone(rows)
+                in_this_thread(rows)
                 return
-            parts = min(len(rows), cores * math.ceil(seconds / cores / _LONGEST_PART))
+            parts = min(len(rows), cores * math.ceil(seconds / cores / _MOST_SECONDS_PER_TASK))
             calls = (self._bind(inputs, results, count) for _ in range(parts))
             with ThreadPoolExecutor(cores, "jaxrig-routine") as pool:
                 list(pool.map(lambda call, part: call(part), calls, np.array_split(rows, parts)))
@@ -134,7 +138,7 @@ class Routine(abc.ABC):
         return call
 
     def bind_in_place(self, inputs: Sequence[Array], count: int) -> Call:
-        """As `bind`, for a function whose results replace its first inputs."""
+        """Return a `Call` whose results overwrite its first inputs."""
         assert self._can_work_in_place
         return self.bind(inputs, inputs[: len(self._result_types)], count)
 
@@ -143,21 +147,23 @@ class Routine(abc.ABC):
         return self._result_types == self._input_types[: len(self._result_types)]
 
 
-class _Native(Routine):
+class _NativeRoutine(Routine):
+    """A routine that LLVM compiles."""
+
     def __init__(
         self, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], is_compact: bool
     ) -> None:
         super().__init__(jaxpr, rebuild)
-        self._native = NativeProgram(jaxpr, 0, is_compact=is_compact)
+        self._native = NativeProgram(jaxpr, num_item_leaves=0, is_compact=is_compact)
         layouts = self._native.layouts
-        self._layout = layouts.for_whole_job(_CALLS)
+        self._layout = layouts.for_whole_job(_ASSUMED_CALLS)
         self.estimate = Llvm.estimate_of(layouts, self._layout, 1)
         self._has_vectors = bool(self._layout.vector_loops) and not is_compact
         self._kernels: dict[bool, NativeKernel] = {}
 
     @functools.cached_property
     def _can_work_in_place(self) -> bool:
-        """A result that is another place's input would be copied after that had been replaced."""
+        """Whether the types match, and no result is a copy of an input that another overwrites."""
         results = self._native.program.results
         cells = ((k, x) for k, y in enumerate(results) for x in y.cells.flat if x.op == "input")
         return super()._can_work_in_place and not any(
@@ -174,8 +180,11 @@ class _Native(Routine):
         return native_rows.bind(self._kernel(), given, results, count)
 
     def _kernel(self) -> NativeKernel:
-        """Scalar code is optimised only once its use repays that. It changes no result."""
-        repays = _CALLS_FOR_EACH_ROW * self._rows_so_far * self.seconds > self.estimate.compiling
+        """Return the kernel, optimised if it has vectors or its use so far repays that.
+
+        Optimisation changes no result.
+        """
+        repays = _ASSUMED_CALLS_PER_ROW * self._rows_so_far * self.seconds > self.estimate.compiling
         is_optimised = repays or self._has_vectors
         if is_optimised not in self._kernels:
             self._kernels[is_optimised] = NativeKernel(
@@ -184,7 +193,9 @@ class _Native(Routine):
         return self._kernels[is_optimised]
 
 
-class _InXla(Routine):
+class _XlaRoutine(Routine):
+    """A routine that XLA compiles, which is dispatched once for each row."""
+
     def __init__(self, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost) -> None:
         super().__init__(jaxpr, rebuild)
         self._cost, platform = cost, hardware.default_devices()[0].platform
@@ -199,12 +210,12 @@ class _InXla(Routine):
 
     @property
     def seconds(self) -> float:
-        """A callback may not be safe in threads, and sharded data keeps all cores busy."""
+        """A row's time, or 0 for callbacks (not thread-safe) and sharded data (uses all cores)."""
         is_serial = self._cost.is_foreign or self._cost.mesh_devices
         return 0 if is_serial else xla.item_seconds(self._cost, 1)
 
     def _bind(self, inputs: Sequence[Array], results: Sequence[Batched], count: int) -> Call:
-        # The rest are put on a device once, and not at each call.
+        # Inputs that all rows share are put on a device once, and not at each call.
         given = [
             x if isinstance(x, Batched | jax.Array) else jax.device_put(np.asarray(x))
             for x in inputs
@@ -216,7 +227,7 @@ class _InXla(Routine):
                 with own_settings(), jax.enable_x64(x64):  # a new thread has its own settings
                     for row in rows.tolist():
                         found = self._jitted(*(row_of(x, row) for x in given))
-                        # All are ready before any is written, since XLA may read in place.
+                        # Wait for all results before writing any, since XLA may read in place.
                         for y, value in zip(results, [*map(views.numpy_view, found)], strict=True):
                             y[row] = value
             except jax.errors.JaxRuntimeError as error:
@@ -228,53 +239,57 @@ class _InXla(Routine):
 
 
 def of(fn: Callable[..., PyTree], structure: PyTreeDef, leaves: Sequence[Array]) -> Routine:
-    """The routine for arguments that flatten to these. It is kept for an equal `signature`."""
+    """Return the routine of `fn` for these flattened arguments. It is cached by their signature."""
     return _compile(fn, signature(structure, leaves))
 
 
 def signature(structure: PyTreeDef, leaves: Sequence[Array]) -> Signature:
-    settings = _jax_internals.trace_context(), *map(state.current, _SETTINGS)
-    return Signature(structure, tuple(map(_kind, leaves)), settings)
+    settings = _jax_internals.trace_context(), *map(state.current, _SETTINGS_IN_SIGNATURE)
+    return Signature(structure, tuple(map(_leaf_type, leaves)), settings)
 
 
 def row_of(x: Array, row: int) -> Array:
+    """Return one row of a `Batched` array, or the whole of a shared one."""
     return np.asarray(x)[row, ...] if isinstance(x, Batched) else x
 
 
-def _kind(x: Array) -> tuple[tuple[int, ...], Any, bool]:
+def _leaf_type(x: Array) -> tuple[tuple[int, ...], Any, bool]:
     if type(x) is Batched:
         return x.shape[1:], x.dtype, True
     if not isinstance(x, jax.Array):
         return (x := np.asarray(x)).shape, x.dtype, True
-    is_elsewhere = len(x.sharding.device_set) > 1 or hardware.is_on_accelerator(x)
-    return x.shape, x.dtype, not (is_elsewhere or is_key_array(x))
+    is_off_host = len(x.sharding.device_set) > 1 or hardware.is_on_accelerator(x)
+    return x.shape, x.dtype, not (is_off_host or is_key_array(x))
 
 
 @executables.cached
 def _compile(fn: Callable[..., PyTree], signature: Signature) -> Routine:
+    """Trace `fn` for one row, and choose between LLVM and XLA for it."""
     structure: Any = signature.structure
-    forms: list[Any] = []
+    structures: list[Any] = []
 
     def flat_call(*leaves: Array) -> list[Array]:
         results, results_structure = jax.tree.flatten(found := fn(*structure.unflatten(leaves)))
-        forms.append((results_structure, key_order.of(found)))
+        structures.append((results_structure, key_order.of(found)))
         return results
 
     def rebuild(leaves: Sequence[Array]) -> PyTree:
-        return key_order.restore(forms[0][0].unflatten(leaves), forms[0][1])
+        return key_order.restore(structures[0][0].unflatten(leaves), structures[0][1])
 
     canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
-    types = [jax.ShapeDtypeStruct(shape, canonical(dtype)) for shape, dtype, _ in signature.kinds]
+    types = [
+        jax.ShapeDtypeStruct(shape, canonical(dtype)) for shape, dtype, _ in signature.leaf_types
+    ]
     with own_settings(), without_collecting():
         jaxpr = jax.make_jaxpr(flat_call)(*types)
         cost = costs.estimate(jaxpr.jaxpr)
-        if signature.is_on_host and (native := _native(fn, jaxpr, rebuild, cost)):
+        if signature.is_on_host and (native := _native_if_faster(fn, jaxpr, rebuild, cost)):
             return native
-    return _InXla(jaxpr, rebuild, cost)
+    return _XlaRoutine(jaxpr, rebuild, cost)
 
 
 def suits_native(cost: Cost) -> bool:
-    """Whether a function that is called for one item at a time may be a kernel on the host."""
+    """Return whether a function that takes one item at a time may run as a native kernel."""
     is_required = "jaxrig_kernel" in cost.primitives and state.current("kernels") != "auto"
     if is_required or cost.is_foreign or cost.mesh_devices or not state.current("compiler_tuning"):
         return False
@@ -283,18 +298,18 @@ def suits_native(cost: Cost) -> bool:
     return not is_heavy and cost.lapack_work <= _MOST_LAPACK_WORK
 
 
-def _native(
+def _native_if_faster(
     fn: Any, jaxpr: ClosedJaxpr, rebuild: Callable[..., PyTree], cost: Cost
-) -> _Native | None:
-    """The native routine, unless there can be none, or XLA's is likely to cost less in all."""
+) -> _NativeRoutine | None:
+    """Return a native routine, unless there can be none or XLA's is likely to take less time."""
     if not suits_native(cost):
         return None
     each = _SECONDS_TO_DISPATCH + xla.item_seconds(cost, 1)
-    xla_seconds = xla.compile_seconds(cost) + _CALLS * each
-    if fn not in _compact and rough_compile_seconds(jaxpr.jaxpr) > xla_seconds:
+    xla_seconds = xla.compile_seconds(cost) + _ASSUMED_CALLS * each
+    if fn not in _compact_functions and rough_compile_seconds(jaxpr.jaxpr) > xla_seconds:
         return None
     try:
-        native = _Native(jaxpr, rebuild, fn in _compact)
+        native = _NativeRoutine(jaxpr, rebuild, fn in _compact_functions)
     except Unsupported:
         return None
-    return native if native.estimate.total(_CALLS) <= xla_seconds else None
+    return native if native.estimate.total(_ASSUMED_CALLS) <= xla_seconds else None

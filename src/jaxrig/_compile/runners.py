@@ -1,7 +1,8 @@
 """Two ways to run an iterative method that is written once: traced as a whole, or from the host.
 
-The method does all its arithmetic in calls of its runner, and between them only rearranges pytrees.
-Its loops change one state, which each step replaces by `update`.
+A *method* is a function that takes a `Runner`. It does all its arithmetic in calls of the runner,
+and between them only rearranges pytrees. Each of its loops has one state, made by `new_state`,
+which a step replaces by `update`.
 """
 
 import abc
@@ -21,56 +22,61 @@ from jaxrig._jaxpr import cost
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._types import PyTree
 
-_MOST_COPIED = 2**14  # elements of a small problem's arguments
-_MOST_FOR_NUMPY = 2**17  # elements, beyond which its temporary arrays cost more than compiling
+_MOST_COPIED_ELEMENTS = 2**14  # in the arguments of a problem that `run_repeatedly` replays
+_MOST_NUMPY_ELEMENTS = 2**17  # beyond this, NumPy's temporaries cost more than compiling
 
 T = TypeVar("T")
 Caller: TypeAlias = Callable[..., Any]
-"""A `Runner` or `call_once`, for a method that has no loop."""
+"""A `Runner` or `call_once`, which is all that a method with no loop needs."""
 
 
 class Runner(abc.ABC):
+    """The interface through which a method computes and loops."""
+
     @abc.abstractmethod
     def __call__(self, fn: Callable[..., T], *args: PyTree) -> T:
-        """`fn(*args)`. Equal functions share their code, so `fn` must close over nothing."""
+        """Return `fn(*args)`. Code is cached by function, so `fn` must close over nothing."""
 
     def also_numpy(self, fn: Callable[..., T], *args: PyTree) -> T:
-        """`fn(*args)` for a function that takes NumPy's arrays too, and need not be compiled."""
+        """Return `fn(*args)`, for a function that also takes NumPy arrays and need not compile."""
         return fn(*args)
 
     @abc.abstractmethod
     def with_fallback(
-        self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
+        self, fast: Callable[..., tuple[T, Array]], safe: Callable[..., T], *args: PyTree
     ) -> T:
-        """`sure(*args)`. `quick(*args)` gives a result and whether it may differ from that."""
+        """Return `safe(*args)`, by way of `fast` where the runner can.
+
+        `fast(*args)` returns a result, and a flag that is true if `safe`'s result may differ.
+        """
 
     @abc.abstractmethod
     def new_state(self, first: T) -> T:
-        """A loop's state, which begins with these values."""
+        """Return a loop's state, with these initial values."""
 
     @abc.abstractmethod
     def update(self, fn: Callable[..., T], state: T, *args: PyTree) -> T:
-        """`fn(state, *args)`, after which the old state is gone."""
+        """Return `fn(state, *args)`, which may overwrite `state`."""
 
     @abc.abstractmethod
-    def loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        """As `lax.while_loop`. `goes_on` must take a batch of NumPy's arrays too."""
+    def loop(self, condition: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        """Run a `lax.while_loop`. `condition` must also take a batch of NumPy arrays."""
 
-    def short_loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        """A `loop` that usually takes one step or none, which estimates of its cost should know."""
-        return self.loop(goes_on, step, state)
+    def short_loop(self, condition: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        """Run a `loop` that usually takes one step or none, and tell the cost model so."""
+        return self.loop(condition, step, state)
 
 
 class Traced(Runner):
-    """Makes the method a plain function of one item, for JAX to transform or to run eagerly."""
+    """The runner that leaves a method a plain function of one item, for JAX to trace or run."""
 
     def __call__(self, fn: Callable[..., T], *args: PyTree) -> T:
         return fn(*args)
 
     def with_fallback(
-        self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
+        self, fast: Callable[..., tuple[T, Array]], safe: Callable[..., T], *args: PyTree
     ) -> T:
-        return sure(*args)
+        return safe(*args)
 
     def new_state(self, first: T) -> T:
         return first
@@ -78,19 +84,20 @@ class Traced(Runner):
     def update(self, fn: Callable[..., T], state: T, *args: PyTree) -> T:
         return fn(state, *args)
 
-    def loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        return jax.lax.while_loop(goes_on, step, state)
+    def loop(self, condition: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        return jax.lax.while_loop(condition, step, state)
 
-    def short_loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    def short_loop(self, condition: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         with jax.named_scope(cost.SELDOM_REPEATS):
-            return self.loop(goes_on, step, state)
+            return self.loop(condition, step, state)
 
 
 class OnHost(Runner):
-    """Runs the method for a batch of `count` rows, with each of its functions as a routine.
+    """The runner for a batch of `count` rows, which calls each function as a routine.
 
-    Results are `Batched`. A loop runs its Python code for one step, and then repeats the calls that
-    it made, for the rows that go on. So no row waits for another, and Ctrl-C ends it at any step.
+    Results are `Batched`. Every call is recorded. A loop runs its Python code for one step, and
+    then replays that step's calls for the rows whose condition holds. So no row waits for another,
+    and Ctrl-C can end the loop at any step.
     """
 
     def __init__(self, count: int = 1) -> None:
@@ -100,76 +107,81 @@ class OnHost(Runner):
 
     def __call__(self, fn: Callable[..., T], *args: PyTree) -> T:
         call, found = self._bind(fn, args)
-        self._make(call)
+        self._record_and_run(call)
         return found
 
     def also_numpy(self, fn: Callable[..., T], *args: PyTree) -> T:
         sizes = (x.size for x in jax.tree.leaves(args) if isinstance(x, np.ndarray))
-        if self._count > 1 or max(sizes, default=0) > _MOST_FOR_NUMPY:
+        if self._count > 1 or max(sizes, default=0) > _MOST_NUMPY_ELEMENTS:
             return self(fn, *args)
         return self.by_row(np.errstate(all="ignore")(fn), *args)
 
     def with_fallback(
-        self, quick: Callable[..., tuple[T, Array]], sure: Callable[..., T], *args: PyTree
+        self, fast: Callable[..., tuple[T, Array]], safe: Callable[..., T], *args: PyTree
     ) -> T:
-        """`sure` is compiled only if a row needs it."""
-        found, is_doubtful = self(quick, *args)
-        redo = functools.cache(lambda: self._bind(sure, args, jax.tree.leaves(found))[0])
-        doubts = np.asarray(is_doubtful)
-        self._make(lambda rows: len(some := rows[doubts[rows]]) and redo()(some))  # type: ignore[arg-type]
+        """Run `fast`, and then `safe` for the flagged rows. `safe` compiles only if one is."""
+        found, needs_fallback = self(fast, *args)
+        fallback = functools.cache(lambda: self._bind(safe, args, jax.tree.leaves(found))[0])
+        flags = np.asarray(needs_fallback)
+
+        def call(rows: np.ndarray) -> None:
+            if len(flagged := rows[flags[rows]]):
+                fallback()(flagged)
+
+        self._record_and_run(call)
         return found
 
     def by_row(self, fn: Callable[..., T], *args: PyTree) -> T:
-        """`fn(*args)` for a function that is not to be traced, such as one that calls `map`."""
+        """Call `fn` on each row without tracing it, as a function that calls `map` requires."""
         structure: Any
         leaves, structure = jax.tree.flatten(args)
         results: list[Batched] = []
-        forms: list[Any] = []
+        structures: list[Any] = []
 
         def call(rows: np.ndarray) -> None:
             for row in rows.tolist():
                 given = structure.unflatten([routines.row_of(x, row) for x in leaves])
-                found, form = jax.tree.flatten(fn(*given))
-                if not forms:
-                    forms.append(form)
+                found, result_structure = jax.tree.flatten(fn(*given))
+                if not structures:
+                    structures.append(result_structure)
                     results.extend(Batched((self._count, *x.shape), x.dtype) for x in found)
                 for y, value in zip(results, found, strict=True):
                     y[row] = value
 
-        self._make(call)
-        return forms[0].unflatten(results)  # type: ignore[no-any-return]
+        self._record_and_run(call)
+        return structures[0].unflatten(results)  # type: ignore[no-any-return]
 
     def new_state(self, first: T) -> T:
         structure: Any
         values, structure = jax.tree.flatten(first)
         shapes = (x.shape if isinstance(x, Batched) else (self._count, *x.shape) for x in values)
         state = [Batched(shape, x.dtype) for shape, x in zip(shapes, values, strict=True)]
-        self._make(lambda rows: _copy(values, state))
+        self._record_and_run(lambda rows: _copy(values, state))
         return structure.unflatten(state)  # type: ignore[no-any-return]
 
     def update(self, fn: Callable[..., T], state: T, *args: PyTree) -> T:
         leaves, structure = jax.tree.flatten((state, *args))
         routine = routines.of(fn, structure, leaves)
-        self._make(routine.bind_in_place(leaves, self._count))
+        self._record_and_run(routine.bind_in_place(leaves, self._count))
         return state
 
-    def loop(self, goes_on: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    def loop(self, condition: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
         calls: list[Call] = []
 
         def repeat(rows: np.ndarray) -> None:
-            while len(rows := rows[goes_on(state)[rows]]):
+            while len(rows := rows[condition(state)[rows]]):
                 for call in calls:
                     call(rows)
-                if not calls:
+                if not calls:  # the first step is run in Python, which records its calls
                     outer, self._rows, self._calls = (self._rows, self._calls), rows, calls
                     step(state)
                     self._rows, self._calls = outer
 
-        self._make(repeat)
+        self._record_and_run(repeat)
         return state
 
     def replay(self) -> None:
-        """Make all calls again, on what their `Batched` inputs hold now."""
+        """Repeat all recorded calls, on the current contents of their `Batched` inputs."""
         for call in self._calls:
             call(self._rows)
 
@@ -181,7 +193,7 @@ class OnHost(Runner):
         results = results or routine.new_results(self._count)
         return routine.bind(leaves, results, self._count), routine.rebuild(results)
 
-    def _make(self, call: Call) -> None:
+    def _record_and_run(self, call: Call) -> None:
         self._calls.append(call)
         if len(self._rows):
             call(self._rows)
@@ -191,12 +203,12 @@ TRACED = Traced()
 
 
 def can_use_host() -> bool:
-    """Whether values are concrete, and may be computed by compiled code."""
+    """Return whether values are concrete, and may be computed by compiled code."""
     return not (_jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"))
 
 
 def run_once(method: Callable[..., T], *args: PyTree) -> T:
-    """`method(runner, *args)` for one item: on the host if it can be, with NumPy's results."""
+    """Return `method(runner, *args)` for one item: as NumPy arrays, unless it must be traced."""
     if not can_use_host():
         with routines.own_settings():
             return method(TRACED, *args)
@@ -204,15 +216,19 @@ def run_once(method: Callable[..., T], *args: PyTree) -> T:
 
 
 def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
-    """`run_once` on the host, for a method that is often run on arguments of the same types.
+    """Run a method as `run_once` does, but replay its calls for later arguments of equal types.
 
-    Binding its calls would take most of a small problem's time. So they are bound once, to arrays
-    of their own, into which the arguments are copied. The method must read those only by `runner`.
+    Binding the calls would take most of a small problem's time. So they are bound once, to arrays
+    of their own, into which the arguments are copied. The method must read its arguments only
+    through the runner.
     """
     structure: Any
     leaves, structure = jax.tree.flatten(args)
     signature = routines.signature(structure, leaves)
-    if not signature.is_on_host or sum(math.prod(x[0]) for x in signature.kinds) > _MOST_COPIED:
+    if (
+        not signature.is_on_host
+        or sum(math.prod(x[0]) for x in signature.leaf_types) > _MOST_COPIED_ELEMENTS
+    ):
         return run_once(method, *args)
     _fork.refuse_if_forked()
     idle = _idle_recordings(method, signature)
@@ -220,7 +236,7 @@ def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
         run, inputs, found = idle.pop()
     except IndexError:
         canonical = jax.dtypes.canonicalize_dtype
-        run, inputs = OnHost(), [Batched((1, *x[0]), canonical(x[1])) for x in signature.kinds]
+        run, inputs = OnHost(), [Batched((1, *x[0]), canonical(x[1])) for x in signature.leaf_types]
         _copy(leaves, inputs)
         found = jax.tree.flatten(method(run, *structure.unflatten(inputs)))
     else:
@@ -233,7 +249,10 @@ def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
 
 @executables.cached
 def _idle_recordings(method: Callable[..., Any], signature: routines.Signature) -> list[Any]:
-    """One is taken out while it runs, so threads share none, and one that fails is dropped."""
+    """Return the pool of a method's recorded runs that are not in use.
+
+    A recording is taken out while it runs, so threads share none, and one that fails is dropped.
+    """
     return []
 
 
@@ -243,4 +262,5 @@ def _copy(sources: list[Array], targets: list[Batched]) -> None:
 
 
 def call_once(fn: Callable[..., T], *args: PyTree) -> T:
+    """Return `fn(*args)` for one item: by a routine, unless it must be traced."""
     return run_once(lambda run: run(fn, *args))  # type: ignore[no-any-return]

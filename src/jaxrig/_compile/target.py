@@ -11,11 +11,11 @@ from jaxrig._triton import gpus
 from jaxrig._triton.gpus import Gpu
 
 hurried = contextvars.ContextVar("hurried", default=False)
-"""Set around a job that runs so briefly that optimising it would cost more than it saves."""
+"""Whether to skip XLA's optimisation, for a job too brief to repay it."""
 
 
 class CompileTarget(NamedTuple):
-    """All that an executable depends on, beside its program and shapes."""
+    """Everything that an executable depends on, beside its program and shapes."""
 
     platform: str
     is_tuned: bool
@@ -24,11 +24,11 @@ class CompileTarget(NamedTuple):
     skips_optimisation: bool
     lowering: str = "vmap"
     gpu: Gpu | None = None
-    """What runs the kernel of the "triton" lowering."""
+    """The GPU or interpreter that runs the kernel of the "triton" lowering."""
 
     @classmethod
     def of(cls, device: Device, lowering: str = "vmap") -> Self:
-        """For this device, under the settings in effect."""
+        """Return the target for a device, under the settings in effect."""
         is_tuned = device.platform == "cpu" and state.current("compiler_tuning")
         modes = (is_tuned, state.current("deterministic"), hurried.get())
         gpu = gpu_for_kernels(device) if lowering == "triton" else None
@@ -36,7 +36,11 @@ class CompileTarget(NamedTuple):
 
 
 def gpu_for_kernels(device: Device) -> Gpu | None:
-    """What would run a generated kernel. For a mere target, concrete values are interpreted."""
+    """Return the GPU or interpreter that would run a generated kernel for a device, if any.
+
+    While `gpus.target` names a GPU that is not attached, traced calls are lowered for that GPU, and
+    concrete calls are interpreted.
+    """
     target = gpus.target.get()
     if state.current("kernels") == "interpret":
         return gpus.interpreter()

@@ -191,9 +191,9 @@ def _why_check_fails(job: Job, options: Options, trace: Trace, device: Device) -
 
     def first_items() -> check.Sample:
         typed = zip(job.items, job.item_types, strict=True)
-        items = [meshes.place(x[: check.ITEMS].astype(t.dtype), sharding) for x, t in typed]
+        items = [meshes.place(x[: check.SAMPLE_SIZE].astype(t.dtype), sharding) for x, t in typed]
         args = [meshes.place(x, sharding) for x in trace.concrete_args(job)]
         return check.Sample(items, args, memory.limit(options.max_memory, device, math.inf))
 
     with debugging.without_jaxs_checks():
-        return check.fault(trace.program, target, first_items)
+        return check.find_fault(trace.program, target, first_items)

@@ -13,20 +13,20 @@ from jax.extend.core import Jaxpr, Var
 
 from jaxrig._compile.kernel.keys import is_key
 
-_LOOK_UPS = frozenset(("dynamic_slice", "gather"))  # which want a row in one piece
+_ROW_LOOKUPS = frozenset(("dynamic_slice", "gather"))  # these want each row to be contiguous
 
 
 class ByColumns(NamedTuple):
-    """A jaxpr that takes some of its inputs transposed, and the order of the axes of each such."""
+    """A jaxpr that takes some constants transposed, and their permutations, or () for the rest."""
 
     jaxpr: Jaxpr
     orders: list[tuple[int, ...]]
 
     @classmethod
     def of(cls, jaxpr: Jaxpr, num_item_leaves: int) -> Self:
-        """An item's leaves are left as they are."""
+        """Rewrite a jaxpr to take transposed constants. An item's leaves are left as they are."""
         consts: list[Any] = jaxpr.invars[num_item_leaves:]
-        tables = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive.name in _LOOK_UPS}
+        tables = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive.name in _ROW_LOOKUPS}
         invars, eqns = list(jaxpr.invars[:num_item_leaves]), []
         orders: list[tuple[int, ...]] = []
         for var in consts:
@@ -44,5 +44,6 @@ class ByColumns(NamedTuple):
         return cls(jaxpr, orders)
 
     def arranged(self, consts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Transpose the constants as the rewritten jaxpr expects them."""
         pairs = zip(consts, self.orders, strict=True)
         return [np.ascontiguousarray(x.transpose(order)) if order else x for x, order in pairs]

@@ -1,7 +1,7 @@
-"""Calls a native kernel from inside one of XLA's programs, through JAX's FFI.
+"""Calls a native kernel from inside an XLA program, through JAX's foreign function interface.
 
-One handler serves all kernels, since a handler cannot be taken back. It finds a kernel by its
-digest, so that XLA's program holds no address and can be cached.
+One handler serves all kernels, since a handler cannot be unregistered. It finds a kernel in a table
+by the kernel's digest, so XLA's program holds no address and can be cached.
 """
 
 import collections
@@ -28,7 +28,7 @@ _TARGET = "jaxrig_native"
 _MOST_KERNELS = 2**16
 
 # XLA may start a call after Python has dropped its executable, so the latest kernels are kept.
-_latest: collections.deque["_Entry"] = collections.deque(maxlen=256)
+_recent_entries: collections.deque["_Entry"] = collections.deque(maxlen=256)
 _entries: weakref.WeakValueDictionary[bytes, "_Entry"] = weakref.WeakValueDictionary()
 _still_running: list[machine.Code] = []
 _lock = threading.RLock()  # the garbage collector can retire an entry at any time
@@ -49,6 +49,7 @@ class _Entry:
 
 
 def _retire(row: Any, code: machine.Code) -> None:
+    """Free a row of the table. Its code is never freed if a call is still running it."""
     row["key"] = handler.RETIRED
     with _lock:
         if row["calls"]:
@@ -57,7 +58,7 @@ def _retire(row: Any, code: machine.Code) -> None:
 
 @functools.cache
 def _table() -> np.ndarray:
-    """Registers the handler."""
+    """Create the table of kernels and register the handler, on first use."""
     table = np.zeros(_MOST_KERNELS, handler.ROW)
     _still_running.append(code := machine.load(handler.TEXT, "handler"))
     ctypes.c_void_p.from_address(code.address_of("table")).value = table.ctypes.data
@@ -68,17 +69,17 @@ def _table() -> np.ndarray:
 def call(
     native: NativeProgram, reference: Callable[..., list[Array]], *inputs: Array
 ) -> list[Array]:
-    """The kernel's results. `reference` computes the same with JAX, for wherever it cannot run."""
+    """Trace a call of the kernel. `reference` computes the same in JAX, where it cannot run."""
     results: list[Array] = _native_p.bind(*inputs, native=native, reference=reference)
     return results
 
 
 def _result_types(*inputs: Any, native: NativeProgram, **_: Any) -> list[Any]:
     types, batch = native.program.result_types, inputs[0]
-    none = jax.sharding.NamedSharding(batch.sharding.mesh, jax.P())
+    replicated = jax.sharding.NamedSharding(batch.sharding.mesh, jax.P())
     return [
         batch.update(
-            shape=(batch.shape[0], *y.shape), dtype=y.dtype, weak_type=False, sharding=none
+            shape=(batch.shape[0], *y.shape), dtype=y.dtype, weak_type=False, sharding=replicated
         )
         for y in types
     ]
@@ -89,15 +90,16 @@ def _with_jax(*inputs: Array, reference: Callable[..., list[Array]], **_: Any) -
 
 
 def _lower(context: Any, *inputs: Any, native: NativeProgram, **params: Any) -> Any:
-    # Another process would have no such kernel.
+    """Lower the primitive for a CPU, to an FFI call whose last result is the scratch space."""
+    # An exported program may run in another process, which would have no such kernel.
     is_exported = context.module_context.lowering_parameters.for_export
-    if is_exported or not _has_its_types(native.program, context.avals_in):
+    if is_exported or not _matches_kernel_types(native.program, context.avals_in):
         return mlir.lower_fun(_with_jax)(context, *inputs, **params)
     kernel = native.kernel(context.avals_in[0].shape[0])
     with _lock:
         entry = _entries.get(kernel.code.digest) or _Entry(kernel.code)
         _entries[kernel.code.digest] = entry
-        _latest.append(entry)
+        _recent_entries.append(entry)
     context.module_context.add_keepalive(entry)
 
     def through_ffi(*inputs: Array) -> Sequence[Array]:
@@ -109,17 +111,20 @@ def _lower(context: Any, *inputs: Any, native: NativeProgram, **params: Any) -> 
     return mlir.lower_fun(through_ffi)(context, *inputs)
 
 
-def _has_its_types(program: KernelProgram, inputs: Sequence[Any]) -> bool:
-    """Without x64, JAX narrows a 64-bit array, and the kernel would run past its end."""
+def _matches_kernel_types(program: KernelProgram, inputs: Sequence[Any]) -> bool:
+    """Return whether the inputs and results have the dtypes and sizes that the kernel assumes.
+
+    Without x64, JAX narrows a 64-bit array, and the kernel would run past its end.
+    """
     sizes = program.input_sizes(inputs[0].shape[0])
     wanted = [(t.dtype, size) for t, size in zip(program.input_types, sizes, strict=True)]
     dtypes = (t.dtype for t in (*program.input_types, *program.result_types))
-    is_kept = all(dtype == jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes)
-    return is_kept and wanted == [(x.dtype, x.size) for x in inputs]
+    is_canonical = all(dtype == jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes)
+    return is_canonical and wanted == [(x.dtype, x.size) for x in inputs]
 
 
 def _batch(inputs: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-    """One call after another, since a constant may be among the batched inputs."""
+    """Batch the primitive as a sequence of calls, since a constant may be a batched input."""
     if any(any(jax.typeof(x).sharding.spec) for x in inputs):  # XLA cannot divide a kernel's call
         results = jax.vmap(params["reference"], tuple(axes))(*inputs)
         return results, [0] * len(results)

@@ -1,13 +1,14 @@
-"""The FFI handler, in LLVM's language. The offsets are those of XLA's stable `c_api.h`.
+"""The FFI handler, in LLVM IR. The offsets are those of XLA's stable `c_api.h`.
 
-It looks up the call's one attribute in a table of `ROW`s, which ends at a key of 0. Then it passes
-the data of all arguments and results to that kernel, with the first argument's length as the count.
+The handler looks up the call's one attribute in a table of `ROW`s, which ends at a key of 0. Then
+it passes the data of all arguments and results to that kernel, with the first argument's length as
+the number of items.
 """
 
 import numpy as np
 
 ROW = np.dtype([("key", np.int64), ("address", np.uintp), ("calls", np.int64)])
-"""`calls` counts those that are under way."""
+"""A kernel's key, its address, and the number of its calls that are running."""
 RETIRED = 1
 """The key of a row that is free again."""
 

@@ -1,4 +1,4 @@
-"""A jaxpr as a kernel for this processor, which is called from Python."""
+"""Compiles a jaxpr to native kernels, and calls them from Python through ctypes."""
 
 import ctypes
 import functools
@@ -21,14 +21,18 @@ from jaxrig._hardware.host_arrays import address_of
 _SIGNATURE = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32
 )
-STOPPED_CLOCK = np.zeros(1, np.int32)
+STOPPED_CLOCK = np.zeros(1, np.int32)  # a kernel that reads this clock never returns early
 _LONGEST_IF_COMPACT = 2  # a random key has two words
-_LONGEST_IF_LARGE, _LARGE = 8, 2000
+_LONGEST_IF_LARGE = 8
+_LARGE = 2000  # operations
 _STEPS_IF_COMPACT = 2  # such code is jaxrig's own, whose while loops are short
 
 
 class NativeKernel:
-    """Its inputs are the leaves of a batch and then the constants, with keys as their words."""
+    """A kernel program in one layout, compiled for this processor.
+
+    Its inputs are the leaves of a batch and then the constants, with random keys as their bits.
+    """
 
     def __init__(self, program: KernelProgram, layout: Layout, is_optimised: bool = True) -> None:
         self.program, self.layout = program, layout
@@ -41,7 +45,7 @@ class NativeKernel:
 
     @functools.cached_property
     def item_bytes(self) -> list[int]:
-        """The size of each array in its table of addresses, for a batch of one item."""
+        """The size of each array in the kernel's table of addresses, for a batch of one item."""
         types = *self.program.input_types, *self.tables, *self.program.result_types
         return [*(x.size * x.dtype.itemsize for x in types), self.scratch_bytes]
 
@@ -52,6 +56,7 @@ class NativeKernel:
         return [host_arrays.aligned((count, *y.shape), y.dtype) for y in self.program.result_types]
 
     def evaluate(self, count: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Compute all `count` items into new arrays."""
         self.run(count, inputs, results := self.new_results(count), self.new_scratch())
         return results
 
@@ -64,7 +69,10 @@ class NativeKernel:
         clock: np.ndarray = STOPPED_CLOCK,
         now: int = 0,
     ) -> int:
-        """Compute up to `count` items, without the GIL. Returns how many, as `items` says."""
+        """Compute up to `count` items without the GIL, and return how many were done.
+
+        The kernel takes no more items once another thread has moved `clock` past `now`.
+        """
         program = self.program
         given = [
             np.ascontiguousarray(x, t.dtype)
@@ -81,7 +89,11 @@ class NativeKernel:
 
 
 class NativeProgram:
-    """The kernels of a jaxpr that takes an item's leaves first. It may raise `Unsupported`."""
+    """The kernel program of a jaxpr that takes an item's leaves first, and its compiled kernels.
+
+    The constructor raises `Unsupported` if there can be none. With `is_compact` it unrolls almost
+    nothing, so the code compiles sooner and runs more slowly.
+    """
 
     def __init__(self, jaxpr: Jaxpr, num_item_leaves: int, *, is_compact: bool = False) -> None:
         if not machine.is_supported():
@@ -104,7 +116,7 @@ class NativeProgram:
         return bool(self._kernels)
 
     def kernel(self, batch_size: int, *, is_whole_job: bool = False) -> NativeKernel:
-        """The one that suits batches of this size. Each takes any number of items."""
+        """Return the kernel that suits batches of this size. Each takes any number of items."""
         choose = self.layouts.for_whole_job if is_whole_job else self.layouts.choose
         if (layout := choose(batch_size)) not in self._kernels:
             self._kernels[layout] = NativeKernel(self.program, layout)
@@ -112,9 +124,9 @@ class NativeProgram:
 
 
 def longest_unrolled(jaxpr: Jaxpr) -> tuple[int, int]:
-    """The longest axis to unroll, and about how many operations that gives.
+    """Return the length of the longest axis to unroll, and about how many operations that gives.
 
-    A large program loops over its middling axes too, if that at least halves it.
+    A large program loops over its medium axes too, if that at least halves its size.
     """
     size = rough_size(jaxpr)
     if size > _LARGE and 2 * (smaller := rough_size(jaxpr, _LONGEST_IF_LARGE)) < size:

@@ -1,4 +1,4 @@
-"""Makes a kernel ready to be called by another, through `kernel.calls.call`."""
+"""Prepares a kernel to be called by another kernel, through `kernel.calls.call`."""
 
 from collections.abc import Sequence
 
@@ -9,17 +9,19 @@ from jaxrig._hardware.host_arrays import address_of
 
 
 class Link:
-    """A kernel of one vector, with its constants and its own memory. It serves one thread.
+    """A closure of a kernel over its constants and its own memory, for use by one thread.
 
-    The caller passes a vector of `size` elements, and gets one in which the kernel's results begin
-    at the `places`. What the kernel does not read is ignored, and what it does not write is 0.
+    The kernel's first input is a vector. The caller passes a vector of `size` elements, and gets
+    one in which the kernel's results begin at `places`. Elements that the kernel does not read are
+    ignored, and those that it does not write are 0.
 
     Attributes:
-        words: the addresses that `Body` reads, as pairs of uint32, which JAX has without x64 too.
+        words: the five addresses that `Body._call` reads, as pairs of uint32, since JAX has no
+            uint64 without x64.
     """
 
     BLANK = np.zeros(10, np.uint32)
-    """Stands for the `words` in a trace."""
+    """A placeholder for `words` while the caller is traced."""
 
     def __init__(
         self, kernel: NativeKernel, consts: Sequence[np.ndarray], size: int, places: Sequence[int]
@@ -32,7 +34,6 @@ class Link:
         assert [x.nbytes for x in arrays] == kernel.item_bytes  # the kernel trusts these sizes
         table = np.array(list(map(address_of, arrays)), np.uint64)
         pointed_to: list[np.ndarray] = [table, STOPPED_CLOCK, given, found]
-        self.words = np.array([kernel.code.address, *map(address_of, pointed_to)], np.uint64).view(
-            np.uint32
-        )
+        addresses = [kernel.code.address, *map(address_of, pointed_to)]
+        self.words = np.array(addresses, np.uint64).view(np.uint32)
         self._keep_alive = kernel, arrays, table

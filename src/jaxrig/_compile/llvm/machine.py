@@ -1,4 +1,4 @@
-"""Compiles LLVM's text to machine code, keeps that in the compile cache, and loads it."""
+"""Compiles LLVM IR to machine code, keeps the code in the compile cache, and loads it."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ _lock = threading.Lock()
 
 
 class Processor(NamedTuple):
-    """As LLVM names it."""
+    """A processor's target triple, model and features, as LLVM names them."""
 
     triple: str
     name: str
@@ -31,7 +31,7 @@ class Processor(NamedTuple):
 
     @property
     def has_masks(self) -> bool:
-        """Whether it has registers for vectors of booleans."""
+        """Whether the processor has mask registers for vectors of booleans, as AVX-512 does."""
         return self.register_bytes == 64
 
     @property
@@ -41,7 +41,7 @@ class Processor(NamedTuple):
 
 
 class Code:
-    """One function's machine code, which is freed with this object."""
+    """One function's loaded machine code, which is freed with this object."""
 
     def __init__(self, object_file: bytes, name: str, digest: bytes) -> None:
         llvm, self.digest = _llvm(), digest
@@ -51,7 +51,7 @@ class Code:
         engine.finalize_object()
         self.address: int = engine.get_function_address(name)
         self.address_of: Callable[[str], int] = engine.get_global_value_address
-        # At exit, other threads may still be running it.
+        # Do not free the code at exit, when other threads may still be running it.
         weakref.finalize(self, _close, engine, context).atexit = False
 
 
@@ -67,7 +67,7 @@ def host() -> Processor:
 
 
 def load(text: str, name: str, is_optimised: bool = True) -> Code:
-    """The function of this name in a module's text. Equal texts share their code."""
+    """Compile a module and load its function `name`. Equal modules share their code."""
     key = f"{_llvm().llvm_version_info} {host()} {is_optimised} {text}"
     digest = hashlib.sha256(key.encode()).digest()
     with _lock:
@@ -77,19 +77,22 @@ def load(text: str, name: str, is_optimised: bool = True) -> Code:
 
 
 def compile_for(text: str, processor: Processor, is_optimised: bool = True) -> bytes:
-    """An object file. Only the code generator runs, since the graph has folded its nodes."""
+    """Return a module's object file. No optimiser pass runs, since the graph has simplified it."""
     llvm = _llvm()
-    # A context of its own, as one keeps every constant that it has seen.
+    # Use a new context, since a context keeps every constant that it has seen.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = processor.triple
-        module.verify()  # a fault in the text is then an exception, and no abort
+        module.verify()  # invalid IR then raises an exception, instead of aborting
         with _machine(processor, is_optimised) as machine:
             module.data_layout = str(machine.target_data)
             return bytes(machine.emit_object(module))
 
 
 def _object_file(text: str, digest: bytes, is_optimised: bool) -> bytes:
-    """An entry begins with a checksum of its key and its code, since damaged code would be run."""
+    """Return a module's object file from the compile cache, or compile it and store it there.
+
+    An entry begins with a checksum of its key and its code, since damaged code would be run.
+    """
     key, size = ("llvm", digest.hex()), len(digest)
     entry = cache.read_entry(key)
     if entry and entry[:size] == hashlib.sha256(digest + entry[size:]).digest():
@@ -114,6 +117,7 @@ def _close(engine: Any, context: Any) -> None:
 
 @functools.cache
 def _llvm() -> Any:
+    """Import and initialise llvmlite, on first use."""
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()

@@ -1,7 +1,7 @@
-"""Calls the kernel of one item for some rows of its arrays, in place.
+"""Calls the kernel of one item on selected rows of its arrays, in place.
 
-Each array has a stride in bytes, which is 0 if all rows share it. So one kernel serves a lone item
-and any batch, whichever of its inputs then differ from row to row.
+Each array has a stride in bytes, which is 0 if all rows share it. So one kernel serves a single
+item and any batch, whichever of its inputs differ from row to row.
 """
 
 import ctypes
@@ -58,10 +58,10 @@ def bind(
     results: Sequence[np.ndarray],
     count: int,
 ) -> Callable[[np.ndarray], None]:
-    """A function that computes the rows at some indices below `count`, without the GIL.
+    """Return a function that computes the rows at given indices below `count`, without the GIL.
 
-    The arrays are contiguous and of the kernel's types. Each holds one item or `count` of them. The
-    function has scratch space of its own, so it serves one thread.
+    The arrays must be contiguous and of the kernel's types. Each holds one item or `count` of them.
+    The function has its own scratch space, so it serves one thread.
     """
     arrays = [*inputs, *kernel.tables, *results, kernel.new_scratch()]
     sizes = kernel.item_bytes
@@ -70,7 +70,7 @@ def bind(
     assert all(x.nbytes == count * step for x, step in zip(arrays, strides, strict=True) if step)
     table = (_COUNT * len(arrays))(*map(address_of, arrays))
 
-    def the_only_row(rows: np.ndarray, keep_alive: object = arrays) -> None:
+    def one_row(rows: np.ndarray, keep_alive: object = arrays) -> None:
         kernel.function(1, table, _CLOCK, 0)
 
     def some_rows(rows: np.ndarray, keep_alive: object = arrays) -> None:
@@ -80,11 +80,11 @@ def bind(
         selection = len(rows), address_of(rows)
         _for_rows()[0](kernel.code.address, _CLOCK, *selection, len(table), table, steps)
 
-    return the_only_row if count == 1 else some_rows
+    return one_row if count == 1 else some_rows
 
 
 @functools.cache
 def _for_rows() -> tuple[Callable[..., None], machine.Code]:
-    """The function, and the code that must outlive it."""
+    """Return the native loop over rows, and its code, which must outlive it."""
     code = machine.load(_TEXT, "for_rows")
     return _SIGNATURE(code.address), code

@@ -1,4 +1,8 @@
-"""Tries a new kernel on a job's first items, beside XLA."""
+"""Compares a new Triton kernel with XLA on a job's first items, before the kernel is used.
+
+The two round differently, and a function may magnify that. So the tolerance includes the function's
+sensitivity, measured by running XLA again on slightly perturbed inputs.
+"""
 
 import contextlib
 import functools
@@ -18,32 +22,35 @@ from jaxrig._jaxpr.traversal import Array
 from jaxrig._triton import first_use
 from jaxrig._triton.gpus import describe_error
 
-ITEMS = 64
+SAMPLE_SIZE = 64
 _PASSED = "passed"
 
 # A result may differ by `_MARGIN` times what a few rounding errors in the inputs do to XLA's own.
-_NUDGE = 16  # in units in the last place; a single one is often rounded away
+_PERTURBATION_ULPS = 16  # a single unit in the last place is often rounded away
 _MARGIN = 1000
-_MOST_TIPPED_SHARE = 1 / 16
+_MOST_DIFFERING_SHARE = 1 / 16
 
 
 class Sample(NamedTuple):
-    """What a kernel is tried on."""
+    """The inputs on which a kernel is checked."""
 
     items: list[Array]
     args: list[Array]
     most_bytes: float
-    """The working memory that the trial may use."""
+    """The working memory that the check may use."""
 
 
 @executables.cached
 def _verdicts(program: Program, target: CompileTarget) -> list[str | None]:
-    """Empty until the kernel has been tried."""
+    """Return the cached list that holds a kernel's verdict, which is empty until it is checked."""
     return []
 
 
-def fault(program: Program, target: CompileTarget, sample: Callable[[], Sample]) -> str | None:
-    """What is wrong with the kernel, as a phrase. One that passes is never tried again."""
+def find_fault(program: Program, target: CompileTarget, sample: Callable[[], Sample]) -> str | None:
+    """Return a phrase for what is wrong with a program's kernel, or `None` if it passes.
+
+    A pass is stored on disk, so the kernel is not checked again.
+    """
     if not (verdicts := _verdicts(program, target)):
         assert target.gpu is not None
         source = digest.join([backends.of(program, "triton").source, repr(target)])
@@ -51,7 +58,9 @@ def fault(program: Program, target: CompileTarget, sample: Callable[[], Sample])
         try:
             with first_use.record(first_use.open_store(), target.gpu, [], **key) as record:
                 has_passed = record.read() == _PASSED
-                verdicts.append(None if has_passed else _try(program, target, sample()))
+                verdicts.append(
+                    None if has_passed else _compare_with_xla(program, target, sample())
+                )
                 if verdicts[0] is None and not has_passed:
                     record.write(_PASSED)
         except Exception as error:
@@ -61,7 +70,8 @@ def fault(program: Program, target: CompileTarget, sample: Callable[[], Sample])
     return verdicts[0]
 
 
-def _try(program: Program, target: CompileTarget, sample: Sample) -> str | None:
+def _compare_with_xla(program: Program, target: CompileTarget, sample: Sample) -> str | None:
+    """Run the kernel and XLA on the sample, and describe any failure or disagreement."""
     found = first_use.attempt(functools.partial(_evaluate, program, target, sample, None))
     if isinstance(found, str):
         return f"it fails with {found}"
@@ -71,11 +81,11 @@ def _try(program: Program, target: CompileTarget, sample: Sample) -> str | None:
         expected = in_xla(sample, host)
         if _agree(found, expected, expected):
             return True
-        items, args = (list(map(_nudge, xs)) for xs in (sample.items, sample.args))
+        items, args = (list(map(_perturb, xs)) for xs in (sample.items, sample.args))
         return _agree(found, expected, in_xla(sample._replace(items=items, args=args), host))
 
-    # The host has the last word, since a GPU's matrix routines overflow sooner than LAPACK does,
-    # and keep ten bits of a float32.
+    # XLA on the GPU (`None`) is tried first. If it disagrees, XLA on the host decides, since a
+    # GPU's matrix routines overflow sooner than LAPACK does, and keep only ten bits of a float32.
     *earlier, last = None, *hardware.host_devices()[:1]
     with contextlib.suppress(Exception):
         if any(map(agrees, earlier)):
@@ -104,35 +114,39 @@ def _jitted(program: Program, target: CompileTarget) -> Callable[..., list[Array
     return jax.jit(lambda items, args: on_batch(items, program.body_consts(args)))
 
 
-def _nudge(x: Array) -> Array:
-    """A chaotic function magnifies this, as it does a kernel's other rounding."""
+def _perturb(x: Array) -> Array:
+    """Change floats by a few rounding errors, which a chaotic function will magnify."""
     is_float = jax.dtypes.issubdtype(x.dtype, np.floating)
-    return x * (1 - _NUDGE * np.finfo(x.dtype).eps) if is_float else x
+    return x * (1 - _PERTURBATION_ULPS * np.finfo(x.dtype).eps) if is_float else x
 
 
-def _agree(found: Sequence[Array], expected: Sequence[Array], nudged: Sequence[Array]) -> bool:
-    """Whether all items agree, but for a few whose results the nudge has moved too.
+def _agree(found: Sequence[Array], expected: Sequence[Array], perturbed: Sequence[Array]) -> bool:
+    """Return whether all items agree, but for a few whose results the perturbation changes too.
 
     Rounding can take such an item across a threshold, as from a large error bar to a NaN.
     """
-    differs = np.any(list(map(_differing_items, found, expected, nudged)), axis=0)
-    is_unsteady = np.any(list(map(_differing_items, nudged, expected, expected)), axis=0)
-    return not np.any(differs & ~is_unsteady) and bool(np.mean(differs) <= _MOST_TIPPED_SHARE)
+    differs = np.any(list(map(_differing_items, found, expected, perturbed)), axis=0)
+    is_sensitive = np.any(list(map(_differing_items, perturbed, expected, expected)), axis=0)
+    return not np.any(differs & ~is_sensitive) and bool(np.mean(differs) <= _MOST_DIFFERING_SHARE)
 
 
-def _differing_items(found: Array, expected: Array, nudged: Array) -> Array:
-    """Whether each item's part of one result differs by more than the nudge explains."""
+def _differing_items(found: Array, expected: Array, perturbed: Array) -> Array:
+    """Flag the items for which one result differs by more than the perturbation explains."""
     is_close = found == expected
     if found.dtype.kind != "f":
-        is_close |= (nudged != expected).any(axis=0)
+        is_close |= (perturbed != expected).any(axis=0)
     else:
         with np.errstate(all="ignore"):
             sizes = np.where(np.isfinite(expected), abs(expected), 0)
             typical = np.median(sizes) if sizes.size else 0  # for a result that is near zero
-            room = np.sqrt(np.finfo(found.dtype).eps) * (sizes + typical)
-            unrest = np.nan_to_num(abs(nudged - expected), nan=0)
-            is_chaotic = (unrest > room).any(axis=0)  # such a result has no digit to compare
-            room = np.where(is_chaotic, np.inf, room + _MARGIN * unrest)
-            is_close |= np.isfinite(found) & np.isfinite(expected) & (abs(found - expected) <= room)
+            tolerance = np.sqrt(np.finfo(found.dtype).eps) * (sizes + typical)
+            sensitivity = np.nan_to_num(abs(perturbed - expected), nan=0)
+            is_chaotic = (sensitivity > tolerance).any(
+                axis=0
+            )  # such a result has no digit to compare
+            tolerance = np.where(is_chaotic, np.inf, tolerance + _MARGIN * sensitivity)
+            is_close |= (
+                np.isfinite(found) & np.isfinite(expected) & (abs(found - expected) <= tolerance)
+            )
         is_close |= np.isnan(found) & np.isnan(expected)
     return ~is_close.all(axis=tuple(range(1, found.ndim)))

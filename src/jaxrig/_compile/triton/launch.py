@@ -19,31 +19,39 @@ from jaxrig._triton import launches
 from jaxrig._triton.gpus import Gpu
 
 WIDEST_TILE = 4096
-# A tile that is laid out for vectors repeats its scalar work in many threads. Short of these,
-# an item gets one thread, which goes along its vectors.
+# A tile that is laid out for vectors repeats its scalar work in many threads. Below either of
+# these limits, an item gets one thread instead, which loops over its vectors.
 _LEAST_VECTOR_SHARE = 8 / 9
 _NARROWEST_TILE = 128
 
 
 class FusedKernel:
-    """Raises `Unsupported` if there can be none."""
+    """The Triton kernel of a jaxpr. The constructor raises `Unsupported` if there can be none.
+
+    An item's long axis is either spread over the threads of a tile, or looped over by one thread.
+
+    Attributes:
+        flat: the kernel program.
+        source: the kernel's text, and the layout of its tiles and buffers.
+        has_long_vectors: whether the long axis, as a vector, would fill over half the widest tile.
+    """
 
     def __init__(self, jaxpr: Jaxpr, num_item_leaves: int) -> None:
         build = functools.partial(unroll, jaxpr, num_item_leaves, operations.NAMES)
         self.flat = build(is_serial=False)
-        self.source = source.write(self.flat)
+        self.source = source.print_kernel(self.flat)
         self.has_long_vectors = self.source.widest > WIDEST_TILE // 2
         if self.source.widest > 1 and not any(x.length for x in self.flat.state):
             is_better = self.has_long_vectors or _is_mostly_scalar(self.flat)
             if is_better or self.source.widest < _NARROWEST_TILE:
-                serial = source.write(flat := build(is_serial=True))
+                serial = source.print_kernel(looped := build(is_serial=True))
                 if is_better or serial.widest == 1:  # otherwise its results are vectors
-                    self.flat, self.source = flat, serial
+                    self.flat, self.source = looped, serial
         if self.source.widest > WIDEST_TILE:
             raise Unsupported(f"a loop whose state has an axis over {WIDEST_TILE:,} long")
 
     def evaluate(self, gpu: Gpu, inputs: Sequence[Array]) -> list[Array]:
-        """The results of a batch, from its leaves and then the constants."""
+        """Compute a batch's results from its leaves and then the constants."""
         rows, count, results = iter(self._outputs(gpu, inputs)), len(inputs[0]), []
         for result, aval in zip(self.flat.results, self.flat.result_types, strict=True):
             if not aval.size:
@@ -57,7 +65,7 @@ class FusedKernel:
         return results
 
     def _outputs(self, gpu: Gpu, inputs: Sequence[Array]) -> list[Array]:
-        """The program's `outputs`, each of the shape (its length or 1, items)."""
+        """Launch the kernel. Return each output with the shape (its length or 1, items)."""
         from jaxrig._triton import generated
 
         kernel, count = self.source, len(inputs[0])
@@ -70,7 +78,7 @@ class FusedKernel:
             for dtype, slots in kernel.buffers.items()
         ]
         tables = [
-            (inputs[x.detail] if x.op == "input" else x.detail).astype(source.in_memory(x.dtype))
+            (inputs[x.detail] if x.op == "input" else x.detail).astype(source.storage_type(x.dtype))
             for x in kernel.tables
         ]
         function = generated.load(kernel.text, is_interpreted=gpu.platform == "cpu")
@@ -80,12 +88,16 @@ class FusedKernel:
         )
         buffers = {y.dtype: y if is_slot_major else y.T for y in found}
         return [
-            buffers[source.in_memory(x.dtype)][slot : slot + (length or 1), :count].astype(x.dtype)
+            buffers[source.storage_type(x.dtype)][slot : slot + (length or 1), :count].astype(
+                x.dtype
+            )
             for (x, length), slot in zip(self.flat.outputs, kernel.slots, strict=True)
         ]
 
 
 def _options(kernel: source.KernelSource, gpu: Gpu) -> dict[str, int]:
+    """Return Triton's compiler options for a kernel."""
+    # Fused multiply-adds are off if a sum has no more terms than the tile has threads.
     # Threads add in pairs, and fma(a, a, b * b) is not fma(b, b, a * a). So if each held just one
     # product, they would disagree on the sum, and some could leave a loop without the others.
     threads = kernel.warps * (64 if gpu.platform == "rocm" else 32)
@@ -93,6 +105,6 @@ def _options(kernel: source.KernelSource, gpu: Gpu) -> dict[str, int]:
     return {"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": may_fuse}
 
 
-def _is_mostly_scalar(flat: KernelProgram) -> bool:
-    on_vectors = flat.work(x for x in flat.nodes if width(x) > 1)
-    return on_vectors < _LEAST_VECTOR_SHARE * flat.likely_work
+def _is_mostly_scalar(program: KernelProgram) -> bool:
+    on_vectors = program.work(x for x in program.nodes if width(x) > 1)
+    return on_vectors < _LEAST_VECTOR_SHARE * program.likely_work

@@ -1,4 +1,4 @@
-"""Each elementwise operation as a Triton expression that gives XLA's result, at the edges too."""
+"""Each elementwise operation as a Triton expression that matches XLA, in edge cases too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ LIBDEVICE = {
     },
     "erf_inv": "erfinv",
 }
-"""What both NVIDIA's and AMD's libraries have, in either precision."""
+"""The functions that both NVIDIA's and AMD's libraries have in both precisions, by primitive."""
 
 _ANY_TYPE = {
     "add": "{0} + {1}",
@@ -64,13 +64,14 @@ def type_name(dtype: Any) -> str:
 
 
 def constant(value: Any) -> str:
-    """A NumPy scalar as a tensor. A bare Python float would be rounded to float32."""
+    """Print a NumPy scalar as a tensor. A bare Python float would be rounded to float32."""
     if value.dtype.kind == "f" and (not np.isfinite(value) or (value == 0 and np.signbit(value))):
         return _bitcast(constant(value.view(f"i{value.itemsize}")), value.dtype)
     return f"tl.full([1, 1], {value.item() + 0!r}, {type_name(value.dtype)})"
 
 
 def expression(node: Node, operands: Sequence[str]) -> str:
+    """Print an elementwise node, given the names of its operands."""
     op, source = node.op, node.operands[-1].dtype
     if op in LIBDEVICE:
         return f"libdevice.{LIBDEVICE[op]}({', '.join(operands)})"
@@ -87,7 +88,10 @@ def expression(node: Node, operands: Sequence[str]) -> str:
 
 
 def reduction(op: str, vector: str, is_real: str, dtype: Any) -> str:
-    """Past its length, a vector repeats its last element. `is_real` is false there."""
+    """Print a reduction of a vector, whose padding repeats its last element.
+
+    `is_real` is false in the padding. A NaN reaches the result of "max" and "min" too, as in XLA.
+    """
     if op == "add":
         total = f"tl.sum(tl.where({is_real}, {vector}, 0), 1, keep_dims=True)"
         return f"{total}.to({type_name(dtype)})"
@@ -101,7 +105,7 @@ def _bitcast(x: str, dtype: Any) -> str:
 
 
 def convert(x: str, source: Any, dtype: Any) -> str:
-    """A float that an integer cannot hold gives the nearest one, and NaN gives 0."""
+    """Print a conversion. From float to integer it saturates, and NaN gives 0."""
     if dtype.kind == "b":
         return f"{x} != 0"
     text = f"{x}.to({type_name(dtype)})"
@@ -115,22 +119,25 @@ def convert(x: str, source: Any, dtype: Any) -> str:
 
 
 def _shift(node: Node, x: str, count: str) -> str:
-    """A count past the width, or a negative one, shifts every bit out."""
+    """Print a shift. A count past the width, or a negative one, shifts every bit out."""
     dtype, bits = node.dtype, 8 * node.dtype.itemsize
     is_arithmetic = node.op == "shift_right_arithmetic"
-    own = np.dtype(f"{'i' if is_arithmetic else 'u'}{dtype.itemsize}")
-    if own != dtype:
-        x, count = _bitcast(x, own), _bitcast(count, own)
+    shift_type = np.dtype(f"{'i' if is_arithmetic else 'u'}{dtype.itemsize}")
+    if shift_type != dtype:
+        x, count = _bitcast(x, shift_type), _bitcast(count, shift_type)
     symbol, known = "<<" if node.op == "shift_left" else ">>", node.operands[1].known
     text = f"({x} {symbol} {count})"
     if known is None or not 0 <= known < bits:
-        beyond = f"{x} >> {constant(own.type(bits - 1))}" if is_arithmetic else f"{x} ^ {x}"
+        beyond = f"{x} >> {constant(shift_type.type(bits - 1))}" if is_arithmetic else f"{x} ^ {x}"
         text = f"tl.where(({count} >= 0) & ({count} < {bits}), {text}, {beyond})"
-    return text if own == dtype else _bitcast(text, dtype)
+    return text if shift_type == dtype else _bitcast(text, dtype)
 
 
 def _divide(node: Node, x: str, y: str) -> str:
-    """Towards zero. x / 0 has all bits set and leaves x, and the least integer / -1 is itself."""
+    """Print an integer division or remainder, which truncates towards zero.
+
+    As in XLA, `x / 0` has all bits set, `x % 0` is `x`, and the least integer over -1 is itself.
+    """
     symbol, dtype = "//" if node.op == "div" else "%", node.dtype
     if (known := node.operands[1].known) is not None and known > 0:
         return f"{x} {symbol} {y}"

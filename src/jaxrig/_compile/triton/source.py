@@ -1,9 +1,9 @@
 """Prints a kernel program as the source of a Triton kernel.
 
-A program of the grid takes a tile of items. A variable is a tensor of the shape (items or 1, width
-or 1), where the width is a vector's length, rounded up to a power of two. Registers cannot be
-indexed, so whatever `take` reads is kept in memory: in an input, or in a *slot* of the one output
-buffer for its type.
+Each instance of the kernel takes a *tile* of items. A variable is a tensor of the shape (items or
+1, width or 1), where the width is a vector's length, rounded up to a power of two. Registers cannot
+be indexed, so whatever `take` reads is kept in memory: in an input, or in a *slot* of the one
+output buffer for its dtype.
 """
 
 import collections
@@ -33,114 +33,125 @@ from triton.language.extra import libdevice
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelSource:
-    """The kernel takes the number of items, the `tables`, and then the `buffers`."""
+    """A kernel's text and layout. Its arguments are the item count, `tables`, then `buffers`."""
 
     text: str
     tables: list[Node]
-    """The inputs and constant vectors that it reads."""
+    """The inputs and constant vectors that the kernel reads."""
     buffers: dict[np.dtype[Any], int]
-    """How many slots each has for an item."""
+    """The output buffers: for each dtype, the number of slots that an item has."""
     slots: list[int]
-    """The first of each of the program's `outputs`."""
+    """The first slot of each of the program's `outputs`."""
     items: int
-    """In a tile."""
+    """The number of items in a tile."""
     warps: int
     widest: int
-    """The width of its widest tensor. If that is 1, a buffer's items lie along its last axis."""
+    """The width of the widest tensor. If that is 1, a buffer's items lie along its last axis."""
     narrowest_sum: float
     """The least width of a sum of floats; infinite if there is none."""
 
 
-def write(flat: KernelProgram) -> KernelSource:
-    return _Printer(flat).source
+def print_kernel(program: KernelProgram) -> KernelSource:
+    return _Printer(program).source
 
 
-def in_memory(dtype: Any) -> np.dtype[Any]:
-    """The type that stands for it in a table or a buffer. A launch has room for all six."""
+def storage_type(dtype: Any) -> np.dtype[Any]:
+    """Return the dtype that holds `dtype` in memory. There are six, which a launch has room for."""
     return np.dtype(dtype if dtype.kind == "f" else f"i{dtype.itemsize}")
 
 
-def _tile(flat: KernelProgram, widest: int) -> tuple[int, int]:
-    """The items and the warps of a tile, which waits for its slowest item."""
+def _tile_shape(program: KernelProgram, widest: int) -> tuple[int, int]:
+    """Return a tile's numbers of items and warps. A tile waits for its slowest item."""
     if widest == 1:
-        return (32, 1) if any(loop.steps is None for loop in flat.loops) else (128, 4)
+        return (32, 1) if any(loop.steps is None for loop in program.loops) else (128, 4)
     # Triton spreads a vector over all threads, so each would hold the scalars of every item.
-    state_bytes = sum(_width(x.length) * x.dtype.itemsize for x in flat.state if x.length)
-    for_state = min(_width(-(-state_bytes // _STATE_BYTES_PER_WARP)), widest // 32, _MOST_WARPS)
+    state_bytes = sum(_padded_width(x.length) * x.dtype.itemsize for x in program.state if x.length)
+    for_state = min(
+        _padded_width(-(-state_bytes // _STATE_BYTES_PER_WARP)), widest // 32, _MOST_WARPS
+    )
     return 1, max(1 if widest < 512 else 4, for_state)
 
 
-def _width(length: int) -> int:
+def _padded_width(length: int) -> int:
+    """Round a length up to a power of two."""
     return 1 << max(length - 1, 0).bit_length()
 
 
 class _Printer:
-    def __init__(self, flat: KernelProgram) -> None:
-        if any(len(node.extents) > 1 for node in flat.nodes):
+    """A single pass over a kernel program, which leaves its result in `source`."""
+
+    def __init__(self, program: KernelProgram) -> None:
+        if any(len(node.extents) > 1 for node in program.nodes):
             raise Unsupported("two long axes")
-        self._flat, self._lines, self._depth = flat, list[str](), 1
+        self._program, self._lines, self._depth = program, list[str](), 1
         self._tables: list[Node] = []
         self._buffers: dict[np.dtype[Any], int] = collections.Counter()
         self._slots: dict[tuple[Node, int], int] = {}
 
-        in_place = {(x, n) for x, n in flat.outputs if x.op == "stacked" and x.length == n}
-        stored = [pair for pair in dict.fromkeys(flat.outputs) if pair not in in_place]
-        self._taken = {x.operands[0] for x in flat.nodes if x.op == "take"}
+        in_place = {(x, n) for x, n in program.outputs if x.op == "stacked" and x.length == n}
+        stored = [pair for pair in dict.fromkeys(program.outputs) if pair not in in_place]
+        self._indexed = {x.operands[0] for x in program.nodes if x.op == "take"}
         self._in_registers = {
-            *(x for node in flat.nodes for x in node.arguments),
-            *(x for carry in flat.state for x in (carry, carry.scope.starts[carry])),
-            *(carry.scope.nexts[carry] for carry in flat.state),
+            *(x for node in program.nodes for x in node.arguments),
+            *(x for carry in program.state for x in (carry, carry.scope.starts[carry])),
+            *(carry.scope.nexts[carry] for carry in program.state),
             *(node for node, _ in stored),
         }
         lengths = {x.length for x in self._in_registers} | {length for _, length in stored}
-        lengths |= {x.detail[1] for x in flat.nodes if x.op == "reduce"}
-        widest = _width(max(lengths, default=0))
-        self._items, warps = _tile(flat, widest)
+        lengths |= {x.detail[1] for x in program.nodes if x.op == "reduce"}
+        widest = _padded_width(max(lengths, default=0))
+        self._items, warps = _tile_shape(program, widest)
         self._stride = "" if widest > 1 else " * rows"
 
-        self._block(flat.root)
+        self._block(program.root)
         for node, length in stored:
             self._store(node, length, _positions(length), _name(node))
         arguments = ["count", *map(_table, self._tables), *(f"out_{t}" for t in self._buffers)]
         lines = [*(f"    {line}" for line in self._preamble(lengths - {0})), *self._lines]
         text = f"{_HEADER}def fused({', '.join(arguments)}):\n" + "\n".join(lines) + "\n"
-        slots = [self._slots[output] for output in flat.outputs]
-        sums = (x for x in flat.nodes if x.op == "reduce" and x.detail[0] == "add")
-        least = min((_width(x.detail[1]) for x in sums if x.dtype.kind == "f"), default=np.inf)
+        slots = [self._slots[output] for output in program.outputs]
+        sums = (x for x in program.nodes if x.op == "reduce" and x.detail[0] == "add")
+        least = min(
+            (_padded_width(x.detail[1]) for x in sums if x.dtype.kind == "f"), default=np.inf
+        )
         self.source = KernelSource(
             text, self._tables, dict(self._buffers), slots, self._items, warps, widest, least
         )
 
     def _preamble(self, lengths: set[int]) -> Iterator[str]:
-        """The last tile repeats the last item, into rows that the buffers have to spare."""
+        """Yield the lines that define the indices of items, vector elements and buffers.
+
+        The last tile is padded with repeats of the last item, which write to spare rows of the
+        buffers.
+        """
         tile = self._items
         yield f"item = tl.program_id(0).to(tl.int64) * {tile} + tl.arange(0, {tile})[:, None]"
         yield "row = tl.minimum(item, tl.load(count) - 1)"
         yield f"rows = tl.num_programs(0).to(tl.int64) * {tile}"
         yield "nought = tl.zeros([1, 1], tl.int32)"
         for n in sorted(lengths):
-            yield f"real{n} = tl.arange(0, {_width(n)})[None, :] < {n}"
-            yield f"at{n} = tl.minimum(tl.arange(0, {_width(n)})[None, :], {n - 1})"
+            yield f"real{n} = tl.arange(0, {_padded_width(n)})[None, :] < {n}"
+            yield f"at{n} = tl.minimum(tl.arange(0, {_padded_width(n)})[None, :], {n - 1})"
         for dtype, slots in self._buffers.items():
             yield f"own_{dtype} = out_{dtype} + item{'' if self._stride else f' * {slots}'}"
 
-    def _say(self, line: str) -> None:
+    def _line(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
 
     @contextlib.contextmanager
-    def _under(self, line: str) -> Iterator[None]:
-        self._say(line)
+    def _indented(self, line: str) -> Iterator[None]:
+        self._line(line)
         self._depth += 1
         yield
         self._depth -= 1
 
     def _block(self, scope: Loop) -> None:
-        for nodes, loops in self._flat.stages[scope]:
+        for nodes, loops in self._program.stages[scope]:
             for node in nodes:
                 if node.op not in ("constant", "input") or not node.length:
-                    self._say(f"{_name(node)} = {self._expression(node)}")
+                    self._line(f"{_name(node)} = {self._expression(node)}")
                 elif node in self._in_registers:
-                    self._say(f"{_name(node)} = {self._load(node, _positions(node.length))}")
+                    self._line(f"{_name(node)} = {self._load(node, _positions(node.length))}")
             for loop in loops:
                 self._loop(loop)
 
@@ -162,80 +173,85 @@ class _Printer:
         if vector.op not in ("constant", "input"):
             address = self._address(vector, vector.length, index)
         else:
-            self._tables += [vector] * (vector not in self._tables)
-            row = f" + row * {vector.length}" * (vector in self._flat.varying)
+            if vector not in self._tables:
+                self._tables.append(vector)
+            row = f" + row * {vector.length}" * (vector in self._program.varying)
             address = f"{_table(vector)}{row} + {index}"
-        return _cast(f"tl.load({address})", in_memory(vector.dtype), vector.dtype)
+        return _cast(f"tl.load({address})", storage_type(vector.dtype), vector.dtype)
 
     def _store(self, node: Node, length: int, index: str, value: str) -> None:
-        value = _cast(value, node.dtype, in_memory(node.dtype))
-        self._say(f"tl.store({self._address(node, length, index)}, {value})")
+        value = _cast(value, node.dtype, storage_type(node.dtype))
+        self._line(f"tl.store({self._address(node, length, index)}, {value})")
 
     def _address(self, node: Node, length: int, index: str) -> str:
-        dtype = in_memory(node.dtype)
+        """Print the address of a vector's element, and give the vector its slots on first use."""
+        dtype = storage_type(node.dtype)
         if (node, length) not in self._slots:
             self._slots[node, length] = self._buffers[dtype]
             self._buffers[dtype] += length or 1
         return f"own_{dtype} + ({self._slots[node, length]} + {index}){self._stride}"
 
     @contextlib.contextmanager
-    def _exchanging(self, vectors: list[Node]) -> Iterator[None]:
-        """Around writing what other threads of the tile may have read, and will read."""
-        is_read = any(x in self._taken or x in self._in_registers for x in vectors)
-        self._lines += ["    " * self._depth + "tl.debug_barrier()"] * is_read
+    def _between_barriers(self, vectors: list[Node]) -> Iterator[None]:
+        """Put barriers around stores to vectors that the tile's other threads may read."""
+        is_read = any(x in self._indexed or x in self._in_registers for x in vectors)
+        if is_read:
+            self._line("tl.debug_barrier()")
         yield
-        self._lines += ["    " * self._depth + "tl.debug_barrier()"] * is_read
+        if is_read:
+            self._line("tl.debug_barrier()")
 
     def _spill(self, nodes: list[Node]) -> None:
-        taken = [x for x in nodes if x in self._taken]
-        with self._exchanging(taken):
-            for x in taken:
+        """Store to memory those of the nodes that a `take` indexes."""
+        indexed = [x for x in nodes if x in self._indexed]
+        with self._between_barriers(indexed):
+            for x in indexed:
                 self._store(x, x.length, _positions(x.length), _name(x))
 
     def _loop(self, loop: Loop) -> None:
-        flat = self._flat
-        carries, stacked = flat.carries(loop), flat.after(loop, "stacked")
+        program = self._program
+        carries, stacked = program.carries(loop), program.after(loop, "stacked")
 
-        def whole(value: str, carry: Node) -> str:  # a loop cannot change a variable's shape
-            return f"tl.broadcast_to({value}, [{self._items}, {_width(carry.length)}])"
+        def broadcast(value: str, carry: Node) -> str:  # a loop cannot change a variable's shape
+            return f"tl.broadcast_to({value}, [{self._items}, {_padded_width(carry.length)}])"
 
         def next_of(carry: Node) -> str:  # an item that has left the loop keeps its state
             new = _name(loop.nexts[carry])
-            if loop.goes_on is None or loop.goes_on not in flat.varying:
+            if loop.goes_on is None or loop.goes_on not in program.varying:
                 return new
             return f"tl.where({_name(loop.goes_on)}, {new}, {_name(carry)})"
 
         for x in carries:
-            self._say(f"{_name(x)} = {whole(_name(loop.starts[x]), x)}")
-        with self._exchanging(stacked), contextlib.ExitStack() as heads:
+            self._line(f"{_name(x)} = {broadcast(_name(loop.starts[x]), x)}")
+        with self._between_barriers(stacked), contextlib.ExitStack() as headers:
             if loop.goes_on is not None:
                 # Triton 3.6 fails on a tensor that the test reads and the body does not. So the
                 # test is a scalar, which is the last of the loop's variables.
                 going = f"going{loop.goes_on.number}"
-                self._say(test := f"{going} = {_any(loop.goes_on, loop.active)}")
-                heads.enter_context(self._under(f"while {going}:"))
+                self._line(test := f"{going} = {_any(loop.goes_on, loop.active)}")
+                headers.enter_context(self._indented(f"while {going}:"))
             else:
                 if loop.active is not None:
-                    heads.enter_context(self._under(f"if {_any(loop.active)}:"))
-                step = f"step{flat.counter(loop).number}"
-                heads.enter_context(self._under(f"for {step} in range({loop.steps}):"))
-                self._say(f"{_name(flat.counter(loop))} = nought + {step}")
+                    headers.enter_context(self._indented(f"if {_any(loop.active)}:"))
+                step = f"step{program.counter(loop).number}"
+                headers.enter_context(self._indented(f"for {step} in range({loop.steps}):"))
+                self._line(f"{_name(program.counter(loop))} = nought + {step}")
             self._spill(carries)
             self._block(loop)
             for y in stacked:
                 self._store(y, y.length, _name(y.operands[1]), _name(y.operands[0]))
             for x in carries:
-                self._say(f"next{x.number} = {whole(next_of(x), x)}")
+                self._line(f"next{x.number} = {broadcast(next_of(x), x)}")
             for x in carries:
-                self._say(f"{_name(x)} = next{x.number}")
+                self._line(f"{_name(x)} = next{x.number}")
             if loop.goes_on is not None:
-                self._say(test)
-        for y in flat.after(loop, "final"):
-            self._say(f"{_name(y)} = {_name(y.operands[0])}")
-        self._spill(flat.after(loop, "final"))
+                self._line(test)
+        for y in program.after(loop, "final"):
+            self._line(f"{_name(y)} = {_name(y.operands[0])}")
+        self._spill(program.after(loop, "final"))
         for y in stacked:
             if y in self._in_registers:
-                self._say(f"{_name(y)} = {self._load(y, _positions(y.length))}")
+                self._line(f"{_name(y)} = {self._load(y, _positions(y.length))}")
 
 
 def _name(node: Node) -> str:
@@ -251,10 +267,11 @@ def _table(node: Node) -> str:
 
 
 def _positions(length: int) -> str:
+    """Return the name of the indices into a vector of this length, or of 0 for a scalar."""
     return f"at{length}" if length else "nought"
 
 
 def _any(*conditions: Node | None) -> str:
-    """Whether all of them hold for some item of the tile."""
+    """Print the test that all conditions hold for some item of the tile."""
     joined = " & ".join(_name(x) for x in conditions if x is not None)
     return f"tl.max(({joined}).to(tl.int32)) > 0"

@@ -1,8 +1,8 @@
-"""Steers XLA's CPU compiler past its slow spots, under the `compiler_tuning` setting.
+"""Rewrites of a jaxpr that avoid slow paths of XLA's CPU compiler, under `compiler_tuning`.
 
-XLA calls the C library for a float64 `sin` or `cos`, an element at a time. Their stand-ins here
-evaluate the kernel program's formula, which it turns into SIMD. They are within two units in the
-last place, and treat zeros, infinities and NaNs as `lax` does.
+The main one concerns a float64 `sin` or `cos`, for which XLA calls the C library one element at a
+time. Their replacements evaluate the kernel program's polynomial, which XLA vectorises. They are
+within two units in the last place, and treat zeros, infinities and NaNs as `lax` does.
 """
 
 import functools
@@ -45,49 +45,55 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
+    """Return the jaxpr with all of this module's rewrites."""
     rewritten: Jaxpr = rewrite(
         jaxpr,
-        lambda eqns: map(_vectorise, map(_without_precision, _store_before_symmetrising(eqns))),
+        lambda eqns: map(
+            _vectorise, map(_without_precision, _materialise_before_symmetrising(eqns))
+        ),
     )
     return rewritten
 
 
-def _store_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """`cholesky` and `eigh` begin with `x + x.T`.
+def _materialise_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Put an optimisation barrier before each large `x + x.T`, as in `cholesky` and `eigh`.
 
-    XLA would fuse the whole formula for `x` into that, and so evaluate it twice, once against the
-    memory order and without SIMD.
+    XLA would fuse the whole formula for `x` into that sum, and so evaluate it twice, once against
+    the memory order and without SIMD.
     """
     transposes = {e.outvars[0]: e for e in eqns if e.primitive is jax.lax.transpose_p}
     for eqn in eqns:
         operands: list[Any] = [x for x in eqn.invars if isinstance(x, Var)]
         if eqn.primitive is jax.lax.add_p and len(operands) == 2:
             for matrix, other in (operands, operands[::-1]):
-                is_mirror = other in transposes and transposes[other].invars[0] is matrix
-                if is_mirror and math.prod(matrix.aval.shape) >= _LEAST_STORED_ELEMENTS:
-                    stored, mirrored = Var(matrix.aval), Var(other.aval)
+                is_transpose = other in transposes and transposes[other].invars[0] is matrix
+                if is_transpose and math.prod(matrix.aval.shape) >= _LEAST_STORED_ELEMENTS:
+                    stored, transposed = Var(matrix.aval), Var(other.aval)
                     yield optimization_barrier(matrix, stored)
-                    yield transposes[other].replace(invars=[stored], outvars=[mirrored])
-                    eqn = eqn.replace(invars=[stored, mirrored])
+                    yield transposes[other].replace(invars=[stored], outvars=[transposed])
+                    eqn = eqn.replace(invars=[stored, transposed])
         yield eqn
 
 
 def _without_precision(eqn: JaxprEqn) -> JaxprEqn:
-    """A CPU multiplies in full precision anyway, and "highest" keeps small products from SIMD."""
+    """Drop a product's "highest" precision: a CPU has it anyway, and it prevents SIMD."""
     if eqn.primitive is lax.dot_general_p and eqn.params["precision"] == _HIGHEST:
         eqn = eqn.replace(params=eqn.params | {"precision": None})
     return eqn
 
 
 def _vectorise(eqn: JaxprEqn) -> JaxprEqn:
-    stand_in = _STAND_INS.get(eqn.primitive)
-    result: Any = eqn.outvars[0].aval if stand_in else None
-    if stand_in and result.dtype == np.float64 and not eqn.params.get("accuracy"):
-        eqn = eqn.replace(primitive=stand_in, params={})
+    """Replace a float64 `sin` or `cos` by its vectorised primitive."""
+    replacement = _VECTORISED.get(eqn.primitive)
+    result: Any = eqn.outvars[0].aval if replacement else None
+    if replacement and result.dtype == np.float64 and not eqn.params.get("accuracy"):
+        eqn = eqn.replace(primitive=replacement, params={})
     return eqn
 
 
-def _evaluate(formula: Callable[[Node], Node], x: jax.Array) -> Any:
+def _evaluate_with_lax(formula: Callable[[Node], Node], x: jax.Array) -> Any:
+    """Evaluate a formula of kernel nodes on an array, with `lax` operations."""
+
     @functools.cache
     def value(node: Node) -> Any:
         if node.op in ("input", "constant"):
@@ -100,9 +106,13 @@ def _evaluate(formula: Callable[[Node], Node], x: jax.Array) -> Any:
     return value(formula(Graph().new("input", (), x.dtype, 0, 0)))
 
 
-def _wave(exact: Callable[[jax.Array], jax.Array], x: jax.Array) -> Any:
+def _sin_or_cos(exact: Callable[[jax.Array], jax.Array], x: jax.Array) -> Any:
+    """Compute `exact`, which is `lax.sin` or `lax.cos`, by a polynomial unless angles are large."""
+
     def without_large_angles(x: jax.Array) -> Any:
-        return _evaluate(lambda x: sinusoid(x, SHORT_HALF_PI[64], is_cosine=exact is lax.cos), x)
+        return _evaluate_with_lax(
+            lambda x: sinusoid(x, SHORT_HALF_PI[64], is_cosine=exact is lax.cos), x
+        )
 
     def with_large_angles(x: jax.Array) -> Any:
         return jnp.where(jnp.abs(x) > _LARGEST_ANGLE, exact(x), without_large_angles(x))
@@ -113,13 +123,16 @@ def _wave(exact: Callable[[jax.Array], jax.Array], x: jax.Array) -> Any:
     return lax.cond(has_large_angles, with_large_angles, without_large_angles, x)
 
 
-def _stand_in(original: Primitive) -> Primitive:
-    """A primitive, so that the formula sees a whole batch and is never differentiated."""
+def _vectorised_primitive(original: Primitive) -> Primitive:
+    """Define the replacement for `sin_p` or `cos_p`.
+
+    It is a primitive so that the polynomial sees a whole batch, and is never differentiated.
+    """
     exact = getattr(lax, original.name)
 
     def on_cpu(x: jax.Array) -> Any:
         is_in_library = _versions.HAS_LIBRARY_SINES and x.size >= _LIBRARY_FUSION_ELEMENTS
-        return exact(x) if is_in_library else _wave(exact, x)
+        return exact(x) if is_in_library else _sin_or_cos(exact, x)
 
     primitive = Primitive(f"jaxrig_{original.name}")
     primitive.def_impl(exact)
@@ -132,4 +145,4 @@ def _stand_in(original: Primitive) -> Primitive:
     return primitive
 
 
-_STAND_INS = {original: _stand_in(original) for original in (lax.sin_p, lax.cos_p)}
+_VECTORISED = {original: _vectorised_primitive(original) for original in (lax.sin_p, lax.cos_p)}

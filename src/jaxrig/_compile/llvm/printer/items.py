@@ -1,9 +1,9 @@
-"""Prints a kernel: the loop that takes a batch's items into the lanes, and hands their results out.
+"""Prints a kernel: the loop that loads a batch's items into the lanes, and stores their results.
 
 The kernel is `i64 kernel(i64 count, ptr arrays, ptr clock, i32 now)`. `arrays` points to the
 addresses of the inputs, the program's constant tables, the results and the scratch space. Items and
-results are in row-major order. It takes no more items once the int32 at `clock` has passed `now`,
-and returns how many it has computed: always the first ones, and at least one.
+results are in row-major order. The kernel takes no more items once the int32 at `clock` has passed
+`now`. It returns how many items it has computed: always the first ones, and at least one.
 """
 
 import contextlib
@@ -31,6 +31,8 @@ _FLUSH_TO_ZERO = {"x86_64": 0x8040, "aarch64": 1 << 24}  # the bits of MXCSR and
 
 
 class KernelSource(NamedTuple):
+    """A kernel's LLVM IR, with the constant tables and the scratch space that it must be passed."""
+
     text: str
     tables: list[np.ndarray]
     scratch_bytes: int
@@ -44,63 +46,56 @@ def print_kernel(program: KernelProgram, layout: Layout, processor: Processor) -
         code.load(code.offset(Value("%arrays", POINTER), constant(k, INT64), POINTER), POINTER)
         for k in range(num_inputs + len(tables) + len(program.results) + 1)
     )
-    memory = Memory(code, scratch)
-    body = Body(program, layout, code, memory)
+    body = Body(program, layout, code, memory := Memory(code, scratch))
     for table, pointer in zip(tables, pointers[num_inputs:], strict=False):
         body.buffers[table] = Buffer(pointer, table.dtype, table.length)
     results = pointers[num_inputs + len(tables) :]
-    items = _Items(program, layout, code, memory, body, pointers[:num_inputs], results)
+    batch = _BatchLoop(body, pointers[:num_inputs], results)
     with _flushing_to_zero(code, processor.architecture):
-        done = items.refilled(layout.refilled) if layout.refilled else items.in_groups()
-    code.say(f"ret {done}")
+        done = batch.refilling(layout.refilled_loop) if layout.refilled_loop else batch.in_groups()
+    code.write_line(f"ret {done}")
     text = code.text("i64 @kernel(i64 %count, ptr %arrays, ptr %clock, i32 %now)")
     return KernelSource(text, [x.detail for x in tables], memory.scratch_bytes)
 
 
 @contextlib.contextmanager
 def _flushing_to_zero(code: Operations, architecture: str) -> Iterator[None]:
-    """As XLA does. Subnormal numbers would also take a hundred times as long."""
+    """Flush subnormal numbers to zero inside, as XLA does. They would be a hundred times slower."""
     if architecture == "x86_64":
-        before, during = code.on_stack(INT32, 1), code.on_stack(INT32, 1)
-        code.call_for_effect("llvm.x86.sse.stmxcsr", before)
+        before, during = code.alloca(INT32, 1), code.alloca(INT32, 1)
+        code.call_void("llvm.x86.sse.stmxcsr", before)
         code.store(during, code.apply("or", code.load(before, INT32), _FLUSH_TO_ZERO[architecture]))
         name = "llvm.x86.sse.ldmxcsr"
     else:
         before = code.call("llvm.aarch64.get.fpcr", [], INT64)
-        name, during = (
-            "llvm.aarch64.set.fpcr",
-            code.apply("or", before, _FLUSH_TO_ZERO[architecture]),
-        )
-    code.call_for_effect(name, during)
+        during = code.apply("or", before, _FLUSH_TO_ZERO[architecture])
+        name = "llvm.aarch64.set.fpcr"
+    code.call_void(name, during)
     yield
-    code.call_for_effect(name, before)
+    code.call_void(name, before)
 
 
-class _Items:
-    """A lane with no item of its own holds a real one, as an invented one could loop forever."""
+class _BatchLoop:
+    """The printer of the loop over a batch, in one of two ways: `in_groups` or `refilling`.
 
-    def __init__(
-        self,
-        program: KernelProgram,
-        layout: Layout,
-        code: Operations,
-        memory: Memory,
-        body: Body,
-        inputs: Sequence[Value],
-        results: Sequence[Value],
-    ) -> None:
-        self._program, self._layout, self._code = program, layout, code
-        self._memory, self._body, self._results, self._lanes = memory, body, results, layout.items
-        self._leaves: dict[Node, Value] = {}
+    A lane with no item of its own holds a copy of a real one, since made-up values could loop
+    forever.
+    """
+
+    def __init__(self, body: Body, inputs: Sequence[Value], results: Sequence[Value]) -> None:
+        program, memory = body.program, body.memory
+        self._program, self._code, self._memory = program, body.code, memory
+        self._body, self._results, self._lanes = body, results, body.layout.items
+        self._item_pointers: dict[Node, Value] = {}
         for x in (x for x in program.nodes if x.op == "input"):
             body.buffers[x] = Buffer(inputs[x.detail], x.dtype, x.length)
             if x in program.varying:
-                self._leaves[x] = inputs[x.detail]
+                self._item_pointers[x] = inputs[x.detail]
                 if self._lanes > 1:
                     body.buffers[x] = memory.allocate(x.dtype, x.length, self._lanes, reuses=False)
 
     def in_groups(self) -> Value:
-        """All lanes start together, and wait for each other."""
+        """Print a loop in which all lanes start together. Return the number of items done."""
         code, lanes = self._code, self._lanes
 
         def group(state: list[Value]) -> list[Value]:
@@ -108,46 +103,46 @@ class _Items:
             count = code.apply("min", code.apply("sub", _COUNT, first), lanes)
             last = code.apply("sub", _COUNT, 1)
 
-            def take_in(lane: Value) -> None:
-                self._take_in(lane, code.apply("min", code.apply("add", first, lane), last))
+            def load_item(lane: Value) -> None:
+                self._load_item(lane, code.apply("min", code.apply("add", first, lane), last))
 
-            code.repeat(lanes, take_in) if lanes > 1 else take_in(_ZERO)
+            code.repeat(lanes, load_item) if lanes > 1 else load_item(_ZERO)
             self._body.run(self._program.steps(self._program.root))
-            hand_out = self._stage_results()
-            code.repeat(count, lambda lane: hand_out(lane, code.apply("add", first, lane)))
+            store_results = self._stage_results()
+            code.repeat(count, lambda lane: store_results(lane, code.apply("add", first, lane)))
             return [code.apply("add", first, count)]
 
         return code.loop([_ZERO], lambda state: self._has_more(state[0]), group)[0]
 
-    def refilled(self, loop: Loop) -> Value:
-        """A lane that leaves this while loop takes the next item, while the others go on.
+    def refilling(self, loop: Loop) -> Value:
+        """Print a loop in which a lane that leaves `loop` takes the next item, while others go on.
 
-        What comes before and after the loop is computed for all lanes at each such stop.
+        The code before and after that while loop runs for all lanes at each refill. Sets of lanes
+        are bit masks. Return the number of items done.
         """
         code, body, program, lanes = self._code, self._body, self._program, self._lanes
         steps, scalars = program.steps(program.root), body.scalars(loop)
-        owners, place = code.on_stack(INT64, lanes), steps.index(loop)
+        lane_items, place = code.alloca(INT64, lanes), steps.index(loop)
         for x in (x for x in program.carries(loop) if x.length):
             body.buffers[x] = self._memory.allocate(x.dtype, x.length, lanes, reuses=False)
-        code.repeat(lanes, lambda lane: self._take_in(lane, _ZERO))
+        code.repeat(lanes, lambda lane: self._load_item(lane, _ZERO))
 
-        def turn(state: list[Value]) -> list[Value]:
+        def refill_and_run(state: list[Value]) -> list[Value]:
             taken, running, *old = state
-            taken, fresh = self._fill_idle_lanes(taken, running, owners)
+            taken, fresh = self._fill_idle_lanes(taken, running, lane_items)
             body.run(steps[:place])
-            starts = self._restart(loop, code.mask(fresh, lanes), old)
-            patience = code.apply(
-                "select", self._has_more(taken), self._layout.patience, constant(2**62, INT64)
-            )
-            going, finals = self._until_lanes_idle(loop, starts, patience)
+            starts = self._restart_lanes(loop, code.mask(fresh, lanes), old)
+            never = constant(2**62, INT64)  # with no items left, there is nothing to stop for
+            limit = code.apply("select", self._has_more(taken), body.layout.most_idle_steps, never)
+            going, finals = self._until_lanes_idle(loop, starts, limit)
             body.finish(loop, finals)
             finished = code.apply("xor", code.apply("or", running, fresh), going)
             body.mask = code.mask(finished, lanes)
             body.run(steps[place + 1 :])
-            hand_out = self._stage_results()
+            store_results = self._stage_results()
 
             def from_lane(lane: Value) -> None:
-                hand_out(lane, code.load(code.offset(owners, lane, INT64), INT64))
+                store_results(lane, code.load(code.offset(lane_items, lane, INT64), INT64))
 
             self._for_each_lane(finished, from_lane)
             return [taken, going, *finals]
@@ -155,39 +150,41 @@ class _Items:
         def goes_on(state: list[Value]) -> Value:
             return code.apply("or", self._has_more(state[0]), code.apply("ne", state[1], 0))
 
-        zeros = [code.widen(constant(0, x.dtype), lanes) for x in scalars]
-        return code.loop([_ZERO, _ZERO, *zeros], goes_on, turn)[0]
+        zeros = [code.broadcast(constant(0, x.dtype), lanes) for x in scalars]
+        return code.loop([_ZERO, _ZERO, *zeros], goes_on, refill_and_run)[0]
 
     def _has_more(self, taken: Value) -> Value:
+        """Print the test of whether to take another item, which the clock can forbid."""
         code = self._code
         clock = code.emit("load volatile i32, ptr %clock", INT32)
         is_early = code.apply("le", clock, Value("%now", INT32))
         may_go_on = code.apply("or", is_early, code.apply("eq", taken, 0))
         return code.apply("and", may_go_on, code.apply("lt", taken, _COUNT))
 
-    def _fill_idle_lanes(self, taken: Value, running: Value, owners: Value) -> tuple[Value, Value]:
-        """Returns how many items have been taken, and a bit for each lane that has a new one."""
-        code, everyone = self._code, 2**self._lanes - 1
+    def _fill_idle_lanes(
+        self, taken: Value, running: Value, lane_items: Value
+    ) -> tuple[Value, Value]:
+        """Load items into idle lanes. Return the count taken so far, and the newly filled lanes."""
+        code, all_lanes = self._code, 2**self._lanes - 1
         stop = code.apply("select", self._has_more(taken), _COUNT, taken)
 
         def goes_on(state: list[Value]) -> Value:
-            return code.apply(
-                "and", code.apply("lt", state[0], stop), code.apply("ne", state[1], 0)
-            )
+            item, idle = state
+            return code.apply("and", code.apply("lt", item, stop), code.apply("ne", idle, 0))
 
         def fill(state: list[Value]) -> list[Value]:
             item, idle = state
             lane, rest = self._first_lane(idle)
-            self._take_in(lane, item)
-            code.store(code.offset(owners, lane, INT64), item)
+            self._load_item(lane, item)
+            code.store(code.offset(lane_items, lane, INT64), item)
             return [code.apply("add", item, 1), rest]
 
-        idle = code.apply("xor", running, everyone)
+        idle = code.apply("xor", running, all_lanes)
         taken, still_idle = code.loop([taken, idle], goes_on, fill)
         return taken, code.apply("xor", idle, still_idle)
 
-    def _restart(self, loop: Loop, is_fresh: Value, old: Sequence[Value]) -> list[Value]:
-        """The loop's state, with the fresh lanes at their starts."""
+    def _restart_lanes(self, loop: Loop, is_fresh: Value, old: Sequence[Value]) -> list[Value]:
+        """Reset the loop's carries in the fresh lanes, and return its scalar state."""
         code, body = self._code, self._body
         for x in (x for x in self._program.carries(loop) if x.length):
             self._memory.write(body.buffers[x], body.read(loop.starts[x]), is_fresh)
@@ -199,17 +196,17 @@ class _Items:
         ]
 
     def _until_lanes_idle(
-        self, loop: Loop, starts: list[Value], patience: Value
+        self, loop: Loop, starts: list[Value], limit: Value
     ) -> tuple[Value, list[Value]]:
-        """Step until none is left, or idle lanes have lost as many steps as a stop would cost.
+        """Step until no lane goes on, or the idle lanes have lost `limit` steps in all.
 
-        Returns a bit for each lane that goes on, and the state.
+        Return the lanes that go on, and the scalar state.
         """
-        code, place = self._code, self._body.place_of_test(loop)
+        code, place = self._code, self._body.condition_index(loop)
 
         def goes_on(state: list[Value]) -> Value:
             going, lost = state[:2]
-            return code.apply("and", code.apply("ne", going, 0), code.apply("lt", lost, patience))
+            return code.apply("and", code.apply("ne", going, 0), code.apply("lt", lost, limit))
 
         def step(state: list[Value]) -> list[Value]:
             nexts = self._body.step(loop, state[2:])
@@ -221,7 +218,7 @@ class _Items:
         return going, finals
 
     def _first_lane(self, bits: Value) -> tuple[Value, Value]:
-        """The number of the lowest bit that is set, and the other bits."""
+        """Return the index of the lowest bit that is set, and `bits` without that bit."""
         code = self._code
         lane = code.call("llvm.cttz.i64", [bits, constant(1, bool)], INT64)
         return lane, code.apply("and", bits, code.apply("sub", bits, 1))
@@ -234,37 +231,47 @@ class _Items:
 
         self._code.loop([bits], lambda state: self._code.apply("ne", state[0], 0), step)
 
-    def _take_in(self, lane: Value, item: Value) -> None:
-        for x, pointer in self._leaves.items():
+    def _load_item(self, lane: Value, item: Value) -> None:
+        """Copy an item's leaves into a lane. With one lane, they are read in place instead."""
+        for x, pointer in self._item_pointers.items():
             buffer = self._body.buffers[x]
-            own = self._code.offset(pointer, self._code.apply("mul", item, x.length), buffer.held)
+            own = self._code.offset(
+                pointer, self._code.apply("mul", item, x.length), buffer.storage_type
+            )
             if self._lanes == 1:
                 self._body.buffers[x] = buffer._replace(pointer=own)
             else:
-                there = self._code.offset(buffer.pointer, lane, buffer.held)
-                self._copy(own, there, buffer.held, [(x.length, 1, self._lanes)])
+                there = self._code.offset(buffer.pointer, lane, buffer.storage_type)
+                self._copy(own, there, buffer.storage_type, [(x.length, 1, self._lanes)])
 
     def _stage_results(self) -> Callable[[Value, Value], None]:
-        """Put the results in buffers. Returns what copies one lane's to an item's place."""
+        """Put the results in buffers. Return a function that copies a lane's to an item's row."""
         parts = [
             (pointer, math.prod(y.shape), *part)
             for pointer, y in zip(self._results, self._program.results, strict=True)
-            for part in self._parts(y)
+            for part in self._result_parts(y)
         ]
 
-        def hand_out(lane: Value, item: Value) -> None:
+        def store_results(lane: Value, item: Value) -> None:
             code = self._code
             for pointer, size, buffer, start, window in parts:
                 there = code.apply("add", code.apply("mul", item, size), start)
-                own = code.offset(buffer.pointer, lane if buffer.lanes > 1 else _ZERO, buffer.held)
-                self._copy(own, code.offset(pointer, there, buffer.held), buffer.held, window)
+                own = code.offset(
+                    buffer.pointer, lane if buffer.lanes > 1 else _ZERO, buffer.storage_type
+                )
+                self._copy(
+                    own,
+                    code.offset(pointer, there, buffer.storage_type),
+                    buffer.storage_type,
+                    window,
+                )
 
-        return hand_out
+        return store_results
 
-    def _parts(
+    def _result_parts(
         self, y: arrays.Unrolled
     ) -> Iterator[tuple[Buffer, int, list[tuple[int, int, int]]]]:
-        """Buffers that make up a result, each with its first place there and its `_copy` window."""
+        """Yield the buffers of a result, each with its offset there and its `_copy` window."""
         if not y.cells.size:
             return
         dtype, strides = y.cells.flat[0].dtype, arrays.strides(y.shape)
@@ -291,16 +298,13 @@ class _Items:
         dtype: np.dtype[Any],
         window: Sequence[tuple[int, int, int]],
     ) -> None:
-        """`window` has each axis's size, and its strides in the source and in the target."""
+        """Print a strided copy. `window` has each axis's size, source stride and target stride."""
         code = self._code
         if not window:
             return code.store(target, code.load(source, dtype))
         (size, *strides), *rest = window
         if strides == [1, 1] and not rest:
-            amount = constant(size * dtype.itemsize, INT64)
-            return code.call_for_effect(
-                "llvm.memcpy.p0.p0.i64", target, source, amount, constant(0, bool)
-            )
+            return code.memcpy(target, source, size * dtype.itemsize)
 
         def step(i: Value) -> None:
             ends = zip((source, target), strides, strict=True)

@@ -1,4 +1,4 @@
-"""Every load and store of a kernel's buffers. No index that is given here can leave its buffer."""
+"""The loads and stores of a kernel's buffers, with every index kept inside its buffer."""
 
 import collections
 import math
@@ -20,22 +20,22 @@ from jaxrig._compile.llvm.printer.ir import (
 from jaxrig._compile.llvm.printer.operations import Operations
 
 _CACHE_LINE = 64
-_MARGIN = 256  # bytes, of the widest vector
+_MARGIN = 256  # the bytes of the widest vector, kept readable at both ends of the scratch space
 
 
 class Buffer(NamedTuple):
-    """With several lanes, an element is a vector that holds each item's value."""
+    """A flat array in memory. With several lanes, each element is a vector of the items' values."""
 
     pointer: Value
     dtype: np.dtype[Any]
     length: int
     lanes: int = 1
     has_margins: bool = False
-    """Whether a vector's worth of memory may be read on either side of it."""
+    """Whether a vector's worth of memory may be read on either side of the buffer."""
 
     @property
-    def held(self) -> np.dtype[Any]:
-        """The type in memory, where a boolean is a byte."""
+    def storage_type(self) -> np.dtype[Any]:
+        """The dtype in memory, where a boolean is a byte."""
         return BYTE if self.dtype.kind == "b" else self.dtype
 
     @property
@@ -44,13 +44,13 @@ class Buffer(NamedTuple):
 
 
 class Memory:
-    """Also hands out the scratch space."""
+    """The printer of memory accesses, and the allocator of the kernel's scratch space."""
 
     def __init__(self, code: Operations, scratch: Value) -> None:
         self._code, self._scratch, self._end = code, scratch, _MARGIN
         self._free: dict[int, list[int]] = collections.defaultdict(list)
         self._starts: dict[Value, int] = {}
-        self._wholes: dict[Value, Value] = {}
+        self._parents: dict[Value, Value] = {}
 
     @property
     def scratch_bytes(self) -> int:
@@ -59,6 +59,7 @@ class Memory:
     def allocate(
         self, dtype: np.dtype[Any], length: int, lanes: int, *, reuses: bool = True
     ) -> Buffer:
+        """Reserve a buffer in the scratch space. Without `reuses`, its memory is never shared."""
         buffer = Buffer(self._scratch, dtype, length, lanes, has_margins=True)
         if reuses and self._free[buffer.size]:
             start = self._free[buffer.size].pop()
@@ -75,42 +76,47 @@ class Memory:
             self._free[buffer.size].append(self._starts.pop(buffer.pointer))
 
     def row(self, buffer: Buffer, number: Value, length: int) -> Buffer:
-        """One of the parts of this length."""
-        number = self._code.at_most(number, buffer.length // length - 1)
+        """Return a view of row `number` of a buffer, whose rows have this length."""
+        number = self._code.clamp_index(number, buffer.length // length - 1)
         pointer = self._address(buffer._replace(lanes=buffer.lanes * length), number)
-        self._wholes[pointer] = buffer.pointer
+        self._parents[pointer] = buffer.pointer
         return buffer._replace(pointer=pointer, length=length)
 
     def is_row_of(self, row: Buffer, buffer: Buffer) -> bool:
-        return self._wholes.get(row.pointer) == buffer.pointer
+        return self._parents.get(row.pointer) == buffer.pointer
 
     def load(self, buffer: Buffer, index: Value, is_in_range: bool = False) -> Value:
-        """An index that is not proven to be in range gives some value if it is outside."""
-        code, held, lanes = self._code, buffer.held, max(buffer.lanes, index.lanes)
+        """Load the element at `index`. An index out of range gives an arbitrary value.
+
+        `is_in_range` says that the index is proven to be in range, and needs no clamp.
+        """
+        code, dtype, lanes = self._code, buffer.storage_type, max(buffer.lanes, index.lanes)
         may_overhang = index.first is not None and buffer.lanes == 1 and not is_in_range
         if index.first and may_overhang and buffer.has_margins:
             first = code.apply("min", code.apply("max", index.first, -lanes), buffer.length)
-            found = code.load(self._address(buffer, first), held, lanes)
+            found = code.load(self._address(buffer, first), dtype, lanes)
         elif index.first and may_overhang:
-            inside = code.apply("eq", code.at_most(index, buffer.length - 1), index)
-            found = self._masked("load", self._address(buffer, index.first), inside, held)
+            inside = code.apply("eq", code.clamp_index(index, buffer.length - 1), index)
+            found = self._masked("load", self._address(buffer, index.first), inside, dtype)
         else:
-            index = index if is_in_range else code.at_most(index, buffer.length - 1)
+            index = index if is_in_range else code.clamp_index(index, buffer.length - 1)
             if (address := self._address(buffer, index)).lanes == 1:
-                found = code.load(address, held, lanes)
+                found = code.load(address, dtype, lanes)
             else:
-                found = self._masked("gather", address, code.widen(constant(1, bool), lanes), held)
+                found = self._masked(
+                    "gather", address, code.broadcast(constant(1, bool), lanes), dtype
+                )
         return code.convert(found, buffer.dtype)
 
     def store(self, buffer: Buffer, index: Value, x: Value, is_in_range: bool = False) -> None:
         code = self._code
-        index = index if is_in_range else code.at_most(index, buffer.length - 1)
-        x = code.widen(code.convert(x, buffer.held), max(buffer.lanes, index.lanes))
+        index = index if is_in_range else code.clamp_index(index, buffer.length - 1)
+        x = code.broadcast(code.convert(x, buffer.storage_type), max(buffer.lanes, index.lanes))
         if (address := self._address(buffer, index)).lanes == 1:
             code.store(address, x)
         else:
             name, always = f"llvm.masked.scatter.{suffix(x)}.{suffix(address)}", constant(1, bool)
-            code.call_for_effect(name, x, address, constant(1, INT32), code.widen(always, x.lanes))
+            code.call_void(name, x, address, constant(1, INT32), code.broadcast(always, x.lanes))
 
     def write(
         self,
@@ -120,21 +126,20 @@ class Memory:
         corner: Value | None = None,
         window: Sequence[tuple[int, int]] | None = None,
     ) -> None:
-        """Copy a buffer, or repeat a scalar, in the lanes where `mask` holds.
+        """Copy a buffer, or repeat a scalar, into `target`, in the lanes where `mask` holds.
 
-        `window` has the size and the stride of each axis. It is all of the target by default.
+        The region that is written begins at the index `corner`. `window` has the size and the
+        stride of each of its axes. By default it is all of the target.
         """
         code, window = self._code, [(target.length, 1)] if window is None else window
         last = target.length - 1 - sum((size - 1) * stride for size, stride in window)
         assert last >= 0, window
-        corner = constant(0, INT32) if corner is None else code.at_most(corner, last)
+        corner = constant(0, INT32) if corner is None else code.clamp_index(corner, last)
         if isinstance(source, Buffer):
             assert source.length == math.prod(size for size, _ in window), window
             is_one_piece = last + source.length == target.length and corner.lanes == 1
             if is_one_piece and mask is None and source.lanes == target.lanes:
-                ends = self._address(target, corner), source.pointer
-                amount = constant(source.size, INT64), constant(0, bool)
-                return code.call_for_effect("llvm.memcpy.p0.p0.i64", *ends, *amount)
+                return code.memcpy(self._address(target, corner), source.pointer, source.size)
 
         def from_axis(axis: int, index: Value, number: Value) -> None:
             if axis == len(window):
@@ -153,7 +158,7 @@ class Memory:
         return from_axis(0, corner, constant(0, INT32))
 
     def _address(self, buffer: Buffer, index: Value) -> Value:
-        """One pointer if the elements lie side by side, and otherwise one for each lane."""
+        """Return one pointer if the lanes' elements are contiguous, and else one for each lane."""
         code = self._code
         index = index.first if index.first and buffer.lanes == 1 else index
         if index.lanes == 1:
@@ -162,7 +167,7 @@ class Memory:
             index = code.apply("mul", index, buffer.lanes)
             if index.lanes > 1:
                 index = code.apply("add", index, lane_numbers(buffer.lanes, index.dtype))
-        return code.offset(buffer.pointer, index, buffer.held)
+        return code.offset(buffer.pointer, index, buffer.storage_type)
 
     def _masked(self, how: str, address: Value, mask: Value, dtype: np.dtype[Any]) -> Value:
         zeros = Value("zeroinitializer", dtype, mask.lanes)

@@ -1,7 +1,7 @@
-"""Each elementwise operation as LLVM instructions that give XLA's result, at the edges too.
+"""Each elementwise operation as LLVM instructions that match XLA, in edge cases too.
 
-No operand may lead to undefined behaviour, since masked lanes compute with whatever they hold.
-LLVM may not fuse products with sums as it likes, or two loops would give a formula two values.
+No operand may lead to undefined behaviour, since masked lanes compute with whatever they hold. LLVM
+may not fuse products with sums as it likes, or two loops would give a formula two values.
 """
 
 import functools
@@ -19,20 +19,20 @@ from jaxrig._compile.llvm.printer.ir import Function, Value, constant, suffix, t
 _INTRINSICS = {"abs": "fabs", "max": "maximum", "min": "minimum", "multiply_add": "fmuladd"}
 _INTRINSICS |= {op: op for op in ("ceil", "floor", "fma", "rint", "sqrt")}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
-_IN_C_LIBRARY = frozenset(
+_IN_LIBM = frozenset(
     """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2
     nextafter pow sin sinh tan tanh""".split()  # noqa: SIM905
 )
 _PLAIN = "add and div mul neg not or rem rsqrt select sub xor"
 
-NAMES = frozenset(
-    (*_INTRINSICS, *_SHIFTS, *_IN_C_LIBRARY, *FUNCTIONS, *COMPARISONS, *_PLAIN.split())
-)
+NAMES = frozenset((*_INTRINSICS, *_SHIFTS, *_IN_LIBM, *FUNCTIONS, *COMPARISONS, *_PLAIN.split()))
 
 
 class Operations(Function):
+    """A function builder that also has the elementwise operations of a kernel program."""
+
     def apply(self, op: str, *given: Any, dtype: Any = None) -> Value:
-        """As `Graph.apply`. Scalars broadcast against vectors."""
+        """Print an operation, named as in `Graph.apply`. Scalars broadcast against vectors."""
         like = next(x for x in reversed(given) if isinstance(x, Value)).dtype
         xs = [x if isinstance(x, Value) else constant(x, like) for x in given]
         if op == "convert":
@@ -42,16 +42,16 @@ class Operations(Function):
                 f"bitcast {xs[0]} to {type_of(dtype, xs[0].lanes)}", dtype, xs[0].lanes
             )
         if op in FUNCTIONS:
-            return self._expand(op, xs)
+            return self._inline_function(op, xs)
         lanes = max(x.lanes for x in xs)
-        wide = [self.widen(x, lanes) for x in xs]
+        wide = [self.broadcast(x, lanes) for x in xs]
         if op == "select":
             return self.emit(f"select {wide[0]}, {wide[1]}, {wide[2]}", like, lanes)
         if op in COMPARISONS:
             return self._compare(op, *wide)
         if like.kind == "f":
-            return self._of_floats(op, wide)
-        result = self._of_integers(op, wide)
+            return self._float_operation(op, wide)
+        result = self._integer_operation(op, wide)
         if op in ("add", "sub") and xs[0].first and xs[1].lanes == 1:
             return result._replace(first=self.apply(op, xs[0].first, xs[1]))
         if op == "add" and xs[1].first and xs[0].lanes == 1:
@@ -59,15 +59,15 @@ class Operations(Function):
         return result
 
     def apply_by_call(self, op: str, xs: Sequence[Value]) -> Value:
-        """One of the `FUNCTIONS`, whose code is then there once for all who call it."""
+        """Print a call of one of the `FUNCTIONS`, whose code all its callers then share."""
         lanes, dtype = max(x.lanes for x in xs), xs[0].dtype
         parameters = [Value(f"%x{k}", dtype, lanes) for k in range(len(xs))]
         name = f"{op}.{suffix(parameters[0])}"
         self.define(name, parameters, lambda other: other.apply(op, *parameters))
-        return self.call(name, [self.widen(x, lanes) for x in xs], dtype, lanes)
+        return self.call(name, [self.broadcast(x, lanes) for x in xs], dtype, lanes)
 
     def convert(self, x: Value, dtype: np.dtype[Any]) -> Value:
-        """A float that an integer cannot hold gives the nearest one, and NaN gives 0."""
+        """Convert a value's dtype. From float to integer it saturates, and NaN gives 0."""
         source, target = x.dtype.kind, type_of(dtype, x.lanes)
         if target == x.type:
             return Value(x.name, dtype, x.lanes)
@@ -91,17 +91,17 @@ class Operations(Function):
         return self.apply("ne", self.bits(x), 0) if x.lanes > 1 else x
 
     def bits(self, x: Value) -> Value:
-        """A vector of booleans as an int64, with a bit for each lane."""
+        """Pack a vector of booleans into an int64, with a bit for each lane."""
         packed = self.emit(f"bitcast {x} to i{x.lanes}", np.int64)
         return self.emit(f"zext i{x.lanes} {packed.name} to i64", np.int64)
 
     def mask(self, bits: Value, lanes: int) -> Value:
-        """The inverse of `bits`."""
+        """Unpack the result of `bits` into a vector of booleans."""
         packed = self.emit(f"trunc {bits} to i{lanes}", np.int64)
         return self.emit(f"bitcast i{lanes} {packed.name} to <{lanes} x i1>", bool, lanes)
 
-    def across_lanes(self, op: str, x: Value) -> Value:
-        """All lanes combined, in a tree."""
+    def reduce_lanes(self, op: str, x: Value) -> Value:
+        """Reduce a vector to a scalar with `op`, in a binary tree."""
         half = x.lanes // 2
         while half:
             upper = ", ".join(f"i32 {half + i % half}" for i in range(x.lanes))
@@ -119,7 +119,7 @@ class Operations(Function):
     def _intrinsic(self, name: str, *xs: Value) -> Value:
         return self.call(f"llvm.{name}.{suffix(xs[0])}", xs, xs[0].dtype, xs[0].lanes)
 
-    def _of_floats(self, op: str, xs: Sequence[Value]) -> Value:
+    def _float_operation(self, op: str, xs: Sequence[Value]) -> Value:
         x, y = xs[0], xs[-1]
         if op in ("add", "sub", "mul", "div"):
             return self.emit(f"f{op} {x}, {y.name}", x.dtype, x.lanes)
@@ -133,13 +133,13 @@ class Operations(Function):
             is_needed, fast, *arguments = xs
 
             def exact() -> Value:
-                found = self._from_library(op.removeprefix("library_"), arguments)
+                found = self._call_libm(op.removeprefix("library_"), arguments)
                 return self.apply("select", is_needed, found, fast)
 
             return self.branch(self.any(is_needed), exact, fast)
-        return self._from_library("fmod" if op == "rem" else op, xs)
+        return self._call_libm("fmod" if op == "rem" else op, xs)
 
-    def _of_integers(self, op: str, xs: Sequence[Value]) -> Value:
+    def _integer_operation(self, op: str, xs: Sequence[Value]) -> Value:
         x, y = xs[0], xs[-1]
         if op == "not":
             return self.apply("xor", x, ~x.dtype.type(0))
@@ -153,11 +153,17 @@ class Operations(Function):
             return self._divide(op, x, y)
         if op in _SHIFTS:
             return self._shift(op, x, y)
-        left, right = self._as_held(x), self._as_held(y)
-        return self._as_used(self.emit(f"{op} {left}, {right.name}", left.dtype, x.lanes), x.dtype)
+        left, right = self._widen_mask(x), self._widen_mask(y)
+        return self._narrow_mask(
+            self.emit(f"{op} {left}, {right.name}", left.dtype, x.lanes), x.dtype
+        )
 
     def _divide(self, op: str, x: Value, y: Value) -> Value:
-        """Towards zero. x / 0 has all bits set and leaves x, and the least / -1 is itself."""
+        """Print an integer division or remainder, which truncates towards zero.
+
+        As in XLA, `x / 0` has all bits set, `x % 0` is `x`, and the least integer over -1 is
+        itself.
+        """
         if y.known is not None and y.known > 0:
             return self.emit(f"{_sign(x)}{op} {x}, {y.name}", x.dtype, x.lanes)
         is_unsafe = is_zero = self.apply("eq", y, 0)
@@ -171,27 +177,27 @@ class Operations(Function):
         return self.apply("select", is_zero, ~x.dtype.type(0) if op == "div" else x, safe)
 
     def _shift(self, op: str, x: Value, count: Value) -> Value:
-        """A count past the width, or a negative one, shifts every bit out."""
+        """Print a shift. A count past the width, or a negative one, shifts every bit out."""
         last = 8 * x.dtype.itemsize - 1
         if count.known is not None and 0 <= count.known <= last:
             return self.emit(f"{_SHIFTS[op]} {x}, {count.name}", x.dtype, x.lanes)
-        limited = self.at_most(count, last)
+        limited = self.clamp_index(count, last)
         shifted = self.emit(f"{_SHIFTS[op]} {x}, {limited.name}", x.dtype, x.lanes)
         if op == "shift_right_arithmetic":
             return shifted
         return self.apply("select", self._compare("eq", limited, count), shifted, 0)
 
-    def at_most(self, x: Value, last: int) -> Value:
-        """An integer from 0 to `last`. A negative one becomes `last`."""
-        return self._intrinsic("umin", x, self.widen(constant(last, x.dtype), x.lanes))
+    def clamp_index(self, x: Value, last: int) -> Value:
+        """Limit an integer to the range from 0 to `last`. A negative one becomes `last`."""
+        return self._intrinsic("umin", x, self.broadcast(constant(last, x.dtype), x.lanes))
 
-    def _from_library(self, name: str, xs: Sequence[Value]) -> Value:
-        """The C library's function, called for one lane after another."""
+    def _call_libm(self, name: str, xs: Sequence[Value]) -> Value:
+        """Call a function of the C library, for one lane after another."""
         dtype, lanes = xs[0].dtype, xs[0].lanes
         name += "f" * (dtype.itemsize == 4)
         if lanes == 1:
             return self.call(name, xs, dtype)
-        places = [self.on_stack(dtype, lanes) for _ in xs]
+        places = [self.alloca(dtype, lanes) for _ in xs]
         for place, x in zip(places, xs, strict=True):
             self.store(place, x)
 
@@ -204,9 +210,9 @@ class Operations(Function):
         self.repeat(lanes, in_lane)
         return self.load(places[0], dtype, lanes)
 
-    def _expand(self, op: str, xs: Sequence[Value]) -> Value:
+    def _inline_function(self, op: str, xs: Sequence[Value]) -> Value:
         values: dict[Node, Value] = {}
-        for node in _formula(op, xs[0].dtype, len(xs)):
+        for node in _function_nodes(op, xs[0].dtype, len(xs)):
             if node.op == "input":
                 values[node] = xs[node.detail]
             elif node.op == "constant":
@@ -218,8 +224,8 @@ class Operations(Function):
 
 
 @functools.cache
-def _formula(op: str, dtype: np.dtype[Any], count: int) -> list[Node]:
-    """The nodes of a function, of which the last is its result."""
+def _function_nodes(op: str, dtype: np.dtype[Any], count: int) -> list[Node]:
+    """Return the nodes of an elementary function in order. The last is its result."""
     graph = Graph()
     return in_order([FUNCTIONS[op](*(graph.new("input", (), dtype, 0, k) for k in range(count)))])
 
