@@ -52,9 +52,8 @@ def build(jitted: Any, arguments: tuple[Any, ...], options: CompilerOptions) -> 
         compiled = lowered.compile()
     _timeline.record("host", "compile", started, time.perf_counter())
     sizes = compiled.memory_analysis()
-    return Executable(
-        compiled, sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
-    )
+    working_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
+    return Executable(compiled, working_bytes)
 
 
 def struct(aval: Any, sharding: Sharding, lead: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:

@@ -25,10 +25,8 @@ def hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
     item, broadcast = jaxpr.invars[:num_item_leaves], jaxpr.invars[num_item_leaves:]
     invariant_vars, invariant_eqns, remaining = set(broadcast), [], []
     for eqn in (part for whole in jaxpr.eqns for part in _hoist_from_loop(whole, invariant_vars)):
-        is_invariant = invariant_vars.issuperset(variables(eqn.invars)) and not _must_stay_in_body(
-            eqn
-        )
-        if is_invariant:
+        reads_invariants = invariant_vars.issuperset(variables(eqn.invars))
+        if is_invariant := reads_invariants and not _must_stay_in_body(eqn):
             invariant_vars.update(eqn.outvars)
             invariant_eqns.append(eqn)
         joins_indices = eqn.primitive.name == "concatenate" and eqn.outvars[0] in indices

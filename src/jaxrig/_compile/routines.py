@@ -166,9 +166,8 @@ class _NativeRoutine(Routine):
         """Whether the types match, and no result is a copy of an input that another overwrites."""
         results = self._native.program.results
         cells = ((k, x) for k, y in enumerate(results) for x in y.cells.flat if x.op == "input")
-        return super()._can_work_in_place and not any(
-            k != x.detail < len(results) for k, x in cells
-        )
+        is_overwritten = any(x.detail != k and x.detail < len(results) for k, x in cells)
+        return super()._can_work_in_place and not is_overwritten
 
     @property
     def seconds(self) -> float:

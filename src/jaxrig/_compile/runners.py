@@ -225,10 +225,8 @@ def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
     structure: Any
     leaves, structure = jax.tree.flatten(args)
     signature = routines.signature(structure, leaves)
-    if (
-        not signature.is_on_host
-        or sum(math.prod(x[0]) for x in signature.leaf_types) > _MOST_COPIED_ELEMENTS
-    ):
+    size = sum(math.prod(x[0]) for x in signature.leaf_types)
+    if not signature.is_on_host or size > _MOST_COPIED_ELEMENTS:
         return run_once(method, *args)
     _fork.refuse_if_forked()
     idle = _idle_recordings(method, signature)

@@ -70,6 +70,7 @@ class Layouts:
         self._per_register = register_bytes // program.float_bytes
         self._ticks = {x: repeats(x.scope, guessed_steps) * weight(x) for x in program.nodes}
         self._item_bytes = _live_bytes(program)
+        self._result_elements = sum(length or 1 for _, length in program.outputs)
         functions = [x for x in program.nodes if x.op in FUNCTIONS]
         functions.sort(key=self._ticks.__getitem__, reverse=True)
         self._outlined = frozenset(functions[_MOST_INLINED:])
@@ -79,10 +80,8 @@ class Layouts:
     def for_whole_job(self, count: int) -> Layout:
         """Choose as `choose` does, but give a brief job narrow vectors, which compile sooner."""
         layout = self.choose(count)
-        if (
-            count * layout.ticks > _BRIEF_TICKS_PER_OPERATION * self.size
-            or layout.width <= self._per_register
-        ):
+        is_long = count * layout.ticks > _BRIEF_TICKS_PER_OPERATION * self.size
+        if is_long or layout.width <= self._per_register:
             return layout
         return self._narrow_along if layout.items == 1 else self._narrow_across
 
@@ -117,35 +116,22 @@ class Layouts:
         width = min(self._preferred_width(program.nodes), most_lanes)
         while width > 2 * self._per_register and self._item_bytes * width > _CACHE_BYTES:
             width //= 2
-        ticks = self._total_ticks(program.nodes, program.varying, width) / width
+        total = self._total_ticks(program.nodes, program.varying, width)
         moved = sum(x.length for x in program.varying if x.op == "input")
-        ticks += _TICKS_OF_A_COPY * (moved + sum(length or 1 for _, length in program.outputs))
+        ticks = total / width + _TICKS_OF_A_COPY * (moved + self._result_elements)
         ticks += self._carry_copy_ticks(is_across=True)
         ticks *= _cache_penalty(self._item_bytes * width)
-        ticks *= (
-            _DIVERGENCE_PENALTY if any(x.goes_on in program.varying for x in program.loops) else 1
-        )
-        divergent = [
-            x for x in program.loops if x.parent is program.root and x.goes_on in program.varying
-        ]
-        if not divergent:
-            return Layout(width, width, outlined=self._outlined, ticks=ticks)
-        times = {x: self._total_ticks(program.within(x), program.varying, width) for x in divergent}
+        divergent = [x for x in program.loops if x.goes_on in program.varying]
+        ticks *= _DIVERGENCE_PENALTY if divergent else 1
+        layout = Layout(width, width, outlined=self._outlined, ticks=ticks)
+        if not (outermost := [x for x in divergent if x.parent is program.root]):
+            return layout
+        times = {x: self._total_ticks(program.within(x), program.varying, width) for x in outermost}
         loop = max(times, key=times.__getitem__)
-        refill = (
-            self._total_ticks(program.nodes, program.varying, width)
-            - times[loop]
-            + _TICKS_OF_A_REFILL
-        )
-        most_idle_steps = math.ceil(width * refill / (1 + times[loop] / repeats(loop)))
-        return Layout(
-            width,
-            width,
-            refilled_loop=loop,
-            most_idle_steps=most_idle_steps,
-            outlined=self._outlined,
-            ticks=ticks,
-        )
+        # Refill once the idle lanes have lost as much time as a refill takes.
+        refill = total - times[loop] + _TICKS_OF_A_REFILL
+        idle_steps = math.ceil(width * refill / (1 + times[loop] / repeats(loop)))
+        return dataclasses.replace(layout, refilled_loop=loop, most_idle_steps=idle_steps)
 
     @functools.cached_property
     def along_data(self) -> Layout:
@@ -161,13 +147,10 @@ class Layouts:
         for loop, width in widths.items():
             nodes, counter = program.within(loop), program.counter(loop)
             vectors = math.ceil((loop.steps or 0) / width) / (loop.steps or 1)
-            ticks += vectors * self._total_ticks(
-                nodes, program.dependents([counter]), width, counter
-            )
+            vectorised = program.dependents([counter])
+            ticks += vectors * self._total_ticks(nodes, vectorised, width, counter)
             ticks += repeats(loop.parent or loop) * len(program.carries(loop)) * 20  # to sum lanes
-        ticks += sum(length or 1 for _, length in program.outputs) + self._carry_copy_ticks(
-            is_across=False
-        )
+        ticks += self._result_elements + self._carry_copy_ticks(is_across=False)
         ticks *= _cache_penalty(self._item_bytes)
         width = max(widths.values(), default=self._per_register)
         return Layout(width, 1, tuple(widths.items()), outlined=self._outlined, ticks=ticks)

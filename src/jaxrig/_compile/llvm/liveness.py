@@ -60,11 +60,8 @@ class Liveness:
         if outer.op != "carry" or outer.scope is not loop.parent or is_outer_masked:
             return False
         new = outer.scope.nexts[outer]
-        if (
-            new.op != "final"
-            or new.operands[0] is not carry
-            or self.is_double_buffered(carry, False)
-        ):
+        ends_as_next = new.op == "final" and new.operands[0] is carry
+        if not ends_as_next or self.is_double_buffered(carry, False):
             return False
         users = list(self._program.users(outer))
         users.remove(carry)

@@ -1,7 +1,7 @@
 """Rewrites of a jaxpr that avoid slow paths of XLA's CPU compiler, under `compiler_tuning`.
 
 The main one concerns a float64 `sin` or `cos`, for which XLA calls the C library one element at a
-time. Their replacements evaluate the kernel program's polynomial, which XLA vectorises. They are
+time. The replacements evaluate the kernel program's polynomial, which XLA vectorises. They are
 within two units in the last place, and treat zeros, infinities and NaNs as `lax` does.
 """
 
@@ -46,12 +46,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
     """Return the jaxpr with all of this module's rewrites."""
-    rewritten: Jaxpr = rewrite(
-        jaxpr,
-        lambda eqns: map(
-            _vectorise, map(_without_precision, _materialise_before_symmetrising(eqns))
-        ),
-    )
+
+    def rule(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]:
+        return map(_vectorise, map(_without_precision, _materialise_before_symmetrising(eqns)))
+
+    rewritten: Jaxpr = rewrite(jaxpr, rule)
     return rewritten
 
 
@@ -110,9 +109,8 @@ def _sin_or_cos(exact: Callable[[jax.Array], jax.Array], x: jax.Array) -> Any:
     """Compute `exact`, which is `lax.sin` or `lax.cos`, by a polynomial unless angles are large."""
 
     def without_large_angles(x: jax.Array) -> Any:
-        return _evaluate_with_lax(
-            lambda x: sinusoid(x, SHORT_HALF_PI[64], is_cosine=exact is lax.cos), x
-        )
+        is_cosine = exact is lax.cos
+        return _evaluate_with_lax(lambda x: sinusoid(x, SHORT_HALF_PI[64], is_cosine=is_cosine), x)
 
     def with_large_angles(x: jax.Array) -> Any:
         return jnp.where(jnp.abs(x) > _LARGEST_ANGLE, exact(x), without_large_angles(x))

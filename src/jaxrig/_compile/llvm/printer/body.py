@@ -159,9 +159,8 @@ class Body:
 
         starts = [code.broadcast(self.values[loop.starts[x]], self.lanes(x)) for x in scalars]
         starts += [y.pointer for x in swapping for y in (self.buffers[x], self._allocate(x))]
-        _, finals, _ = unpack(
-            code.loop([constant(0, INT32), *starts], self._loop_condition(loop), step)
-        )
+        last = code.loop([constant(0, INT32), *starts], self._loop_condition(loop), step)
+        _, finals, _ = unpack(last)
         return self.finish(loop, finals)
 
     def _loop_condition(self, loop: Loop) -> Callable[[list[Value]], Value]:
@@ -238,9 +237,7 @@ class Body:
         code, program, width = self.code, self.program, self._vector_loops[loop]
         self._width = width
         counter, scalars, steps = program.counter(loop), self.scalars(loop), loop.steps or 0
-        self._vectorised = program.dependents([counter, *scalars]).intersection(
-            program.within(loop)
-        )
+        self._vectorised = program.dependents([counter, *scalars]) & set(program.within(loop))
 
         def step(state: list[Value]) -> list[Value]:
             done, *old = state

@@ -78,8 +78,7 @@ def _flushing_to_zero(code: Operations, architecture: str) -> Iterator[None]:
 class _BatchLoop:
     """The printer of the loop over a batch, in one of two ways: `in_groups` or `refilling`.
 
-    A lane with no item of its own holds a copy of a real one, since made-up values could loop
-    forever.
+    A lane with no item of its own copies a real one, since made-up values could loop forever.
     """
 
     def __init__(self, body: Body, inputs: Sequence[Value], results: Sequence[Value]) -> None:
@@ -235,14 +234,13 @@ class _BatchLoop:
         """Copy an item's leaves into a lane. With one lane, they are read in place instead."""
         for x, pointer in self._item_pointers.items():
             buffer = self._body.buffers[x]
-            own = self._code.offset(
-                pointer, self._code.apply("mul", item, x.length), buffer.storage_type
-            )
+            code, dtype = self._code, buffer.storage_type
+            source = code.offset(pointer, code.apply("mul", item, x.length), dtype)
             if self._lanes == 1:
-                self._body.buffers[x] = buffer._replace(pointer=own)
+                self._body.buffers[x] = buffer._replace(pointer=source)
             else:
-                there = self._code.offset(buffer.pointer, lane, buffer.storage_type)
-                self._copy(own, there, buffer.storage_type, [(x.length, 1, self._lanes)])
+                target = code.offset(buffer.pointer, lane, dtype)
+                self._copy(source, target, dtype, [(x.length, 1, self._lanes)])
 
     def _stage_results(self) -> Callable[[Value, Value], None]:
         """Put the results in buffers. Return a function that copies a lane's to an item's row."""
@@ -255,16 +253,10 @@ class _BatchLoop:
         def store_results(lane: Value, item: Value) -> None:
             code = self._code
             for pointer, size, buffer, start, window in parts:
-                there = code.apply("add", code.apply("mul", item, size), start)
-                own = code.offset(
-                    buffer.pointer, lane if buffer.lanes > 1 else _ZERO, buffer.storage_type
-                )
-                self._copy(
-                    own,
-                    code.offset(pointer, there, buffer.storage_type),
-                    buffer.storage_type,
-                    window,
-                )
+                dtype = buffer.storage_type
+                index = code.apply("add", code.apply("mul", item, size), start)
+                source = code.offset(buffer.pointer, lane if buffer.lanes > 1 else _ZERO, dtype)
+                self._copy(source, code.offset(pointer, index, dtype), dtype, window)
 
         return store_results
 

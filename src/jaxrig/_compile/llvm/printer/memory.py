@@ -91,6 +91,7 @@ class Memory:
         `is_in_range` says that the index is proven to be in range, and needs no clamp.
         """
         code, dtype, lanes = self._code, buffer.storage_type, max(buffer.lanes, index.lanes)
+        # A contiguous vector may overhang an end: it then reads the margin, or is masked.
         may_overhang = index.first is not None and buffer.lanes == 1 and not is_in_range
         if index.first and may_overhang and buffer.has_margins:
             first = code.apply("min", code.apply("max", index.first, -lanes), buffer.length)
@@ -103,9 +104,8 @@ class Memory:
             if (address := self._address(buffer, index)).lanes == 1:
                 found = code.load(address, dtype, lanes)
             else:
-                found = self._masked(
-                    "gather", address, code.broadcast(constant(1, bool), lanes), dtype
-                )
+                every_lane = code.broadcast(constant(1, bool), lanes)
+                found = self._masked("gather", address, every_lane, dtype)
         return code.convert(found, buffer.dtype)
 
     def store(self, buffer: Buffer, index: Value, x: Value, is_in_range: bool = False) -> None:

@@ -19,13 +19,10 @@ from jaxrig._compile.llvm.printer.ir import Function, Value, constant, suffix, t
 _INTRINSICS = {"abs": "fabs", "max": "maximum", "min": "minimum", "multiply_add": "fmuladd"}
 _INTRINSICS |= {op: op for op in ("ceil", "floor", "fma", "rint", "sqrt")}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
-_IN_LIBM = frozenset(
-    """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2
-    nextafter pow sin sinh tan tanh""".split()  # noqa: SIM905
-)
-_PLAIN = "add and div mul neg not or rem rsqrt select sub xor"
+_OTHERS = "add and div mul neg nextafter not or rem rsqrt select sub xor"
 
-NAMES = frozenset((*_INTRINSICS, *_SHIFTS, *_IN_LIBM, *FUNCTIONS, *COMPARISONS, *_PLAIN.split()))
+NAMES = frozenset((*_INTRINSICS, *_SHIFTS, *FUNCTIONS, *COMPARISONS, *_OTHERS.split()))
+"""The elementwise operations that this back end has. `unroll` expands any other into these."""
 
 
 class Operations(Function):
@@ -129,7 +126,7 @@ class Operations(Function):
             return self._intrinsic(_INTRINSICS[op], *xs)
         if op == "rsqrt":
             return self.apply("div", 1, self._intrinsic("sqrt", x))
-        if op.startswith("library_"):
+        if op.startswith("library_"):  # the C library's value, in the lanes where `fast` is wrong
             is_needed, fast, *arguments = xs
 
             def exact() -> Value:
@@ -154,9 +151,8 @@ class Operations(Function):
         if op in _SHIFTS:
             return self._shift(op, x, y)
         left, right = self._widen_mask(x), self._widen_mask(y)
-        return self._narrow_mask(
-            self.emit(f"{op} {left}, {right.name}", left.dtype, x.lanes), x.dtype
-        )
+        result = self.emit(f"{op} {left}, {right.name}", left.dtype, x.lanes)
+        return self._narrow_mask(result, x.dtype)
 
     def _divide(self, op: str, x: Value, y: Value) -> Value:
         """Print an integer division or remainder, which truncates towards zero.
@@ -169,9 +165,8 @@ class Operations(Function):
         is_unsafe = is_zero = self.apply("eq", y, 0)
         if x.dtype.kind == "i":
             is_least = self.apply("eq", x, np.iinfo(x.dtype).min)
-            is_unsafe = self.apply(
-                "or", is_zero, self.apply("and", is_least, self.apply("eq", y, -1))
-            )
+            overflows = self.apply("and", is_least, self.apply("eq", y, -1))
+            is_unsafe = self.apply("or", is_zero, overflows)
         divisor = self.apply("select", is_unsafe, 1, y)
         safe = self.emit(f"{_sign(x)}{op} {x}, {divisor.name}", x.dtype, x.lanes)
         return self.apply("select", is_zero, ~x.dtype.type(0) if op == "div" else x, safe)
@@ -203,9 +198,8 @@ class Operations(Function):
 
         def in_lane(lane: Value) -> None:
             addresses = [self.offset(place, lane, dtype) for place in places]
-            self.store(
-                addresses[0], self.call(name, [self.load(p, dtype) for p in addresses], dtype)
-            )
+            result = self.call(name, [self.load(p, dtype) for p in addresses], dtype)
+            self.store(addresses[0], result)
 
         self.repeat(lanes, in_lane)
         return self.load(places[0], dtype, lanes)
