@@ -93,7 +93,7 @@ def watch(monkeypatch):
 def narrow_batches(monkeypatch):
     """As if jobs of some thousand items were long."""
     monkeypatch.setattr(sizes, "_ACCELERATOR_BATCH_BYTES", (1, 2**16))
-    monkeypatch.setattr(sizes, "_LONGEST_ACCELERATOR_BATCH", 2**18)
+    monkeypatch.setattr(sizes, "_MAX_ACCELERATOR_BATCH_WORK", 2**18)
 
 
 def norm(row, weights):
@@ -357,18 +357,18 @@ def test_ctrl_c_stops_a_long_job_and_its_checkpoint_resumes(watch, monkeypatch, 
         return jaxrig.map(norm, rows, args=(WEIGHTS,), checkpoint=tmp_path)
 
     def interrupt_once(self, span, done):
-        hand_in(self, span, done)
+        complete(self, span, done)
         if span.start <= 10_000 < span.stop:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             with self._changed:
                 assert self._changed.wait_for(lambda: self.is_stopped, 60)
 
-    rows, hand_in = jnp.asarray(ROWS), schedule.Schedule.hand_in
+    rows, complete = jnp.asarray(ROWS), schedule.Schedule.complete
     batch = jaxrig.explain(norm, rows, args=(WEIGHTS,)).batch_size
     monkeypatch.setattr(sizes, "BRIEF_WORK", 0)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(schedule.Schedule, "hand_in", interrupt_once)
+        patch.setattr(schedule.Schedule, "complete", interrupt_once)
         run()
     signal.signal(signal.SIGINT, handler)
     with spot_checks.waived(if_=True):  # they would be counted too

@@ -89,7 +89,7 @@ def test_an_exception_arrives_as_itself(backend):
 def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
     chunks, failed = [], threading.Event()
 
-    def hand_in(self, span, done):
+    def complete(self, span, done):
         chunks.append(len(span))
         if len(chunks) == 1:
             failed.set()
@@ -98,7 +98,7 @@ def test_a_fault_in_one_worker_stops_all(monkeypatch, error):
 
     threads = threading.enumerate()
     with monkeypatch.context() as patch, pytest.raises(error, match="in a worker"):  # noqa: PT012
-        patch.setattr(schedule.Schedule, "hand_in", hand_in)
+        patch.setattr(schedule.Schedule, "complete", complete)
         jaxrig.map(jnp.exp, np.ones((20_000, 1000)), backend="queue")
     assert sum(chunks) < 20_000
     assert threading.enumerate() == threads

@@ -1,4 +1,4 @@
-"""`map`, `replicate`, `imap`, `map_sum`, `shard` and `explain`."""
+"""The public calls `map`, `replicate`, `imap`, `map_sum`, `shard` and `explain`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from jaxrig._parallel.options import (
 )
 from jaxrig._parallel.plan import Plan
 from jaxrig._parallel.traced import computation
-from jaxrig._parallel.traced.layout import Layout, Sharded, lay_out
+from jaxrig._parallel.traced.layout import Layout, Sharded, cluster_layout
 
 
 def map(
@@ -94,7 +94,7 @@ def map(
         chosen = options.parse(
             backend, lowering, batch_size, devices, max_memory, progress, checkpoint
         )
-        return _run(inputs.make_job(fn, call_plainly, *inputs.checked(xs, args)), chosen)
+        return _run(_read_job(fn, xs, args), chosen)
 
 
 def replicate(
@@ -145,7 +145,7 @@ def replicate(
             backend, lowering, batch_size, devices, max_memory, progress, checkpoint
         )
         n = options.as_count("n", n, least=0)
-        keyed = (arrays.as_key(key), *inputs.checked(None, args)[1])
+        keyed = (arrays.as_key(key), *inputs.validate(None, args)[1])
         return _run(inputs.make_job(fn, _call_with_key, inputs.Indices(n), keyed), chosen)
 
 
@@ -198,7 +198,7 @@ def imap(
         )
         if chunk_size is not None:
             chunk_size = options.as_count("chunk_size", chunk_size, least=1, otherwise=", or None")
-        job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args))
+        job = _read_job(fn, xs, args)
         refuse_under_transformations("imap")
         given = job.items
         job = dataclasses.replace(
@@ -206,31 +206,31 @@ def imap(
             items=[edits.copied_if_small(x) for x in given],
             broadcast_args=[host_arrays.snapshot(x) for x in job.broadcast_args],
         )
-        uncopied = (x for x, kept in zip(given, job.items, strict=True) if x is kept)
-        upcoming = [edits.Upcoming(x, "xs") for x in uncopied if _needs_watching(x, chosen)]
+        uncopied = (x for x, copy in zip(given, job.items, strict=True) if x is copy)
+        upcoming = [edits.Upcoming(x, "xs") for x in uncopied if _needs_edit_check(x, chosen)]
         with _without_users_mesh():
             opened: contextlib.AbstractContextManager[Callable[[range], PyTree]]
             if dispatch.untraced_plan():
-                size, opened = chunk_size or sizes.LONGEST_SLICE, _eager_loop(job, chosen)
+                size, opened = chunk_size or sizes.MAX_SLICE, _eager_loop(job, chosen)
             else:
                 task = dispatch.plan(job, chosen._replace(slice_size=chunk_size or "auto"))
                 size, opened = task.slice_size, stream.Stream(task).opened()
 
     @_tracebacks.hide_frames
     @state.carry_scope
-    def as_now(step: Callable[..., Any], argument: Any) -> Any:
+    def in_call_scope(step: Callable[..., Any], argument: Any) -> Any:
         _fork.refuse_if_forked()
         with options.cluster_call(devices), _without_users_mesh():
             return step(argument)
 
     def slices() -> Iterator[tuple[slice, PyTree]]:
         with contextlib.ExitStack() as stack:
-            evaluate = as_now(stack.enter_context, opened)
+            evaluate = in_call_scope(stack.enter_context, opened)
             for start in range(0, job.length, size):
                 span = range(start, min(start + size, job.length))
                 for rows in upcoming:
                     rows.check(span.stop)
-                yield slice(span.start, span.stop), as_now(evaluate, span)
+                yield slice(span.start, span.stop), in_call_scope(evaluate, span)
 
     return slices()
 
@@ -274,16 +274,16 @@ def map_sum(
     with options.cluster_call(devices, is_sum=True):
         chosen = options.parse("auto", lowering, batch_size, devices, max_memory, is_sum=True)
         options.check_choice("reduce", reduce, Reduce)
-        is_plain = dispatch.untraced_plan() is not None
-        job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args), keep_layout=not is_plain)
-        if is_plain:
+        is_untraced = dispatch.untraced_plan() is not None
+        job = _read_job(fn, xs, args, keep_layout=not is_untraced)
+        if is_untraced:
             return key_order.map_leaves(lambda y: y.sum(0), _run(job, chosen))
         if _jax_internals.is_transforming():
             return _run(job, chosen._replace(reduce=reduce))
         with debugging.without_jaxs_checks():
             total = _run(job, chosen._replace(reduce=reduce))
     if fault := nans.first_fault(total, debugging.active_tests()):
-        # This raises for the first bad item.
+        # `imap` raises for the first bad item. If it finds none, the sum itself went wrong.
         for _ in imap(fn, xs, args=args, devices=devices, max_memory=max_memory):
             pass
         raise NanError(fault.report(hint=hints.SUM))
@@ -313,20 +313,19 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
     with options.cluster_call(devices), _without_users_mesh():
         chosen = options.parse(devices=devices)
         refuse_under_transformations("shard")
-        job = inputs.make_job(call_plainly, call_plainly, *inputs.checked(xs, ()))
+        job = _read_job(call_plainly, xs, ())  # only its items are used
         layout = Layout(job.length, chosen.devices or hardware.default_devices())
         if chosen.spans_cluster:
             kinds = f"{job.item_packing.structure} {job.item_types}"
-            layout = lay_out(
+            layout = cluster_layout(
                 "shard",
                 job.length,
                 layout.devices,
                 per_process=per_process,
-                xs=kinds if per_process else agreement.of_arrays(job.items, job.length),
+                xs=kinds if per_process else agreement.digest_arrays(job.items, job.length),
                 options=f"per_process={per_process}",
             )
-        typed = zip(job.items, job.item_types, strict=True)
-        shards = [layout.place(x, t.dtype) for x, t in typed]
+        shards = [layout.place(x, t.dtype) for x, t in job.typed_items]
         return Sharded(
             modules.hide_in_items(job.item_packing.unpack(shards)), layout, job.item_packing.order
         )
@@ -370,7 +369,7 @@ def explain(
         ('lanes', 'fn is one native kernel, loops included, which is quick to compile.')
     """
     chosen = options.parse(backend, lowering, batch_size, devices, max_memory, progress, checkpoint)
-    job = inputs.make_job(fn, call_plainly, *inputs.checked(xs, args))
+    job = _read_job(fn, xs, args)
     refuse_under_transformations("explain")
     with _without_users_mesh():
         return dispatch.untraced_plan() or dispatch.plan(job, chosen).plan
@@ -379,7 +378,7 @@ def explain(
 def map_pytree(
     fn: Callable[..., PyTree], xs: PyTree, args: tuple[Any, ...], **given: Any
 ) -> PyTree:
-    """`map` with its options, over arrays that jaxrig has read already. A list is a pytree here."""
+    """Run `map` over arrays that jaxrig has already validated. A list counts as a pytree here."""
     with options.cluster_call(given.get("devices")):
         return _run(inputs.make_job(fn, call_plainly, xs, args), options.parse(**given))
 
@@ -392,18 +391,26 @@ def _call_with_key(fn: Callable[..., PyTree], i: jax.Array, key: jax.Array, *arg
     return fn(jax.random.fold_in(key, i), *args)
 
 
-def _needs_watching(x: Any, chosen: Options) -> bool:
-    """A file is read only when its slice is asked for, unless a checkpoint reads it first."""
+def _read_job(fn: Callable[..., PyTree], xs: PyTree, args: Any, keep_layout: bool = False) -> Job:
+    return inputs.make_job(fn, call_plainly, *inputs.validate(xs, args), keep_layout=keep_layout)
+
+
+def _needs_edit_check(x: Any, chosen: Options) -> bool:
+    """Return whether an edit to `x` during an `imap` must be detected and refused.
+
+    A memory map is read only when its slice is asked for, so it may change, unless a checkpoint has
+    digested it beforehand.
+    """
     if not isinstance(x, np.ndarray):
         return False
     return not edits.is_in_a_file(x) or (x.flags.writeable and chosen.checkpoint is not None)
 
 
 def _run(job: Job, chosen: Options) -> PyTree:
-    """By the route that the dispatcher chooses."""
+    """Plan a job, and evaluate it by the route of that plan."""
     untraced = dispatch.untraced_plan()
     if untraced and untraced.route == "replay":
-        return debugging.plain_map(job)
+        return debugging.replay_map(job)
     if chosen.checkpoint is not None:
         refuse_under_transformations("checkpoint")
     if chosen.backend == "queue" and not traces.nested.value:
@@ -424,9 +431,10 @@ def _run(job: Job, chosen: Options) -> PyTree:
 def _eager_loop(
     job: Job, chosen: Options
 ) -> contextlib.AbstractContextManager[Callable[[range], PyTree]]:
+    """Open a Python loop over the items, with the interface of `Stream.opened`."""
     if chosen.checkpoint is not None:
         warn("Under eager=True, the checkpoint is neither read nor written.")
-    return contextlib.nullcontext(functools.partial(debugging.loop, job))
+    return contextlib.nullcontext(functools.partial(debugging.eager_loop, job))
 
 
 def refuse_under_transformations(what: str, alternative: str = "") -> None:
@@ -438,7 +446,7 @@ def refuse_under_transformations(what: str, alternative: str = "") -> None:
 
 
 def _without_users_mesh() -> contextlib.AbstractContextManager[Any]:
-    """A mesh that the user has set is for the user's programs, unless we are part of one."""
+    """Unset the user's mesh, unless this call is part of a program that is traced under it."""
     if jax.sharding.get_abstract_mesh().empty or _jax_internals.is_transforming():
         return contextlib.nullcontext()
     return jax.set_mesh(None)

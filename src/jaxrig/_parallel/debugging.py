@@ -1,4 +1,4 @@
-"""What a parallel call does under `eager`, `debug_nans` and `debug_infs`, and in `find_nan`."""
+"""Runs parallel calls under `eager`, `debug_nans` and `debug_infs`, and inside `find_nan`."""
 
 import contextlib
 import dataclasses
@@ -25,47 +25,51 @@ _TESTS = {"jax_debug_nans": reach.is_nan, "jax_debug_infs": reach.is_inf}
 
 
 def active_tests() -> list[reach.Test]:
+    """Return the elementwise tests for NaN and infinity that the debugging settings turn on."""
     return [test for option, test in _TESTS.items() if _jax_internals.option(option)]
 
 
 def without_jaxs_checks() -> contextlib.AbstractContextManager[None]:
-    """They could name no item; `check` reads the results instead."""
+    """Suspend JAX's own NaN checks, which cannot name an item. `check_results` replaces them."""
     return nans.unchecked() if active_tests() else contextlib.nullcontext()
 
 
-def loop(job: Job, span: range) -> PyTree:
+def eager_loop(job: Job, span: range) -> PyTree:
     """Call the function on one concrete item after another."""
     if not span:
         trace = traces.trace(job)
         return trace.rebuild(
             [jnp.zeros((0, *y.shape), y.dtype) for y in trace.program.result_types]
         )
-    args, forms = list(map(jnp.asarray, job.broadcast_args)), plain_numbers.eager_forms(job)
+    args, variants = list(map(jnp.asarray, job.broadcast_args)), plain_numbers.eager_variants(job)
 
     def call(index: int) -> PyTree:
-        while len(forms) > 1:  # an array is no key of a dict, and a number has no `astype`
+        # With no trace to say which numbers must be plain, try each choice until one works: an
+        # array cannot be a dict's key, and a Python number has no `astype`.
+        while len(variants) > 1:
             with contextlib.suppress(AttributeError, TypeError):
-                return forms[0].call(_item(job, index), args)
-            del forms[0]
-        return forms[0].call(_item(job, index), args)
+                return variants[0].call(_item(job, index), args)
+            del variants[0]
+        return variants[0].call(_item(job, index), args)
 
     results = map(call, span)
     return modules.reveal(key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results))
 
 
 def is_replaying() -> bool:
+    """Return whether `find_nan` is replaying the caller."""
     return bool(origins.replaying.value)
 
 
-def plain_map(job: Job) -> PyTree:
-    """For `find_nan`, which should see the user's function and none of the machinery."""
+def replay_map(job: Job) -> PyTree:
+    """Evaluate a job as a bare `lax.map`, so that `find_nan` sees only the user's operations."""
     with jax.named_scope(origins.ITEMS_SCOPE):
         on_item = functools.partial(job.call, broadcast_args=job.broadcast_args)
         return modules.reveal(jax.lax.map(on_item, job.whole_items()))
 
 
-def check(job: Job, span: range, results: Sequence[Array], batch_size: int) -> None:
-    """Raise a `NanError` for the first row that holds a value which the settings forbid."""
+def check_results(job: Job, span: range, results: Sequence[Array], batch_size: int) -> None:
+    """Raise a `NanError` for the first item whose result the debugging settings forbid."""
     if not (tests := active_tests()):
         return
     results = list(map(np.asarray, results))
@@ -87,11 +91,13 @@ def check(job: Job, span: range, results: Sequence[Array], batch_size: int) -> N
 
 
 def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanReport:
+    """Replay one item, alone and then in a batch, to find the operation that made its fault."""
+
     def call(*inputs: Array) -> PyTree:
         return job.call(inputs[: len(job.items)], inputs[len(job.items) :])
 
     def in_a_batch(*inputs: Array) -> PyTree:
-        """A batch's width changes the order of sums, and so the rounding."""
+        """Compute the item in a batch of copies, since a batch's width changes the rounding."""
         copies = [jnp.stack([x] * batch_size) for x in inputs[: len(job.items)]]
         trace = traces.trace(job)
         # Untuned, so that the report names the user's own operations.
@@ -102,7 +108,7 @@ def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanRep
 
     with without_jaxs_checks():
         item = _item(job, index)
-        replay = [*item, *job.broadcast_args], list(_names(job, index)), fault
+        replay = [*item, *job.broadcast_args], list(_input_names(job, index)), fault
         try:
             report = nans.explain(call, *replay)
             report = report if report.reproduced else nans.explain(in_a_batch, *replay)
@@ -115,17 +121,16 @@ def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanRep
 
 
 def _item(job: Job, index: int) -> list[Array]:
-    typed = zip(job.items, job.item_types, strict=True)
     return [
         x[index]
         if isinstance(x, jax.core.Tracer)
         else jnp.asarray(np.asarray(x[index : index + 1], t.dtype)[0])
-        for x, t in typed
+        for x, t in job.typed_items
     ]
 
 
-def _names(job: Job, index: int) -> Iterator[str]:
-    """Of the item's leaves and the broadcast arguments, as the caller would write them."""
+def _input_names(job: Job, index: int) -> Iterator[str]:
+    """Yield the name of each input of an item as the caller would write it, such as `xs[3]`."""
 
     def paths(structure: Any) -> list[Any]:
         numbered = structure.unflatten(range(structure.num_leaves))
@@ -133,6 +138,6 @@ def _names(job: Job, index: int) -> Iterator[str]:
 
     for path in paths(job.item_packing.structure):
         yield f"xs{jax.tree_util.keystr(path)}[{index}]"
-    for path, static in zip(paths(job.args_structure), job.static, strict=True):
+    for path, static in zip(paths(job.template.structure), job.template.static, strict=True):
         if static is None:
             yield f"args[{path[0].idx - job.is_replicate}]{jax.tree_util.keystr(path[1:])}"

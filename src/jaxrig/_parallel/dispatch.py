@@ -1,7 +1,7 @@
 """Turns a call into one `Plan`: its route, its devices, its backend, its lowering and its sizes.
 
-Nothing else chooses among these. Planning compiles, since memory is known from XLA's analysis, but
-it computes no item, except to check a new Triton kernel.
+Nothing else chooses among these. Planning compiles the function, since XLA's analysis of the
+executable gives its memory, but it computes no item, except to check a new Triton kernel.
 """
 
 import dataclasses
@@ -27,16 +27,16 @@ from jaxrig._parallel.traced import callers_mesh, computation
 from jaxrig._parallel.traces import Trace
 from jaxrig._triton.gpus import describe_error
 
-# As the work that one core does meanwhile: an H100 takes about 2.4 us to launch a kernel in a loop,
-# and 0.8 ns to give a byte to the host.
+# An H100 takes about 2.4 us to launch a kernel in a loop, and 0.8 ns to send a byte to the host.
+# These are the same times, as the work that one CPU core does in them.
 _LAUNCH_WORK = 12_000
 _BYTE_WORK = 4
-_TINY_ACCELERATOR_WORK = 10_000_000_000  # about what it costs to set a second one going
-_LEAST_ITEMS_FOR_A_KERNEL = 64  # a core takes one item's steps several times as fast as a GPU does
-# XLA may copy traced items to every device. They stay on one if the copies would pass this.
-_MOST_COPIED_BYTES = 2**29
+_TINY_ACCELERATOR_WORK = 10_000_000_000  # about the cost of starting a second accelerator
+_MIN_ITEMS_FOR_GPU_KERNEL = 64  # on one item, a CPU core is several times as fast as a GPU
+# XLA may copy traced items to every device. They stay on one if the copies would exceed this.
+_MAX_COPIED_BYTES = 2**29
 
-_MOVED = (
+_MOVED_TO_CPU = (
     "The CPU is used: fn is loops of small steps, which the accelerator would launch one by one. "
     "Name a platform or devices to overrule this."
 )
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 
 def untraced_plan() -> Plan | None:
-    """The plan if the user's function is to be called as it is, with none of the machinery."""
+    """Return the plan for the `eager` setting or for `find_nan`, or `None` if neither is active."""
     route: Route
     if debugging.is_replaying() and _jax_internals.is_transforming():
         route, reason = "replay", "find_nan follows the items one by one."
@@ -71,22 +71,27 @@ def plan(job: Job, options: Options) -> Task:
 
 
 def _plan_concrete(job: Job, options: Options, trace: Trace, at_once: int) -> Plan:
+    """Plan a map of concrete values, `at_once` items at a time, on the CPU if that is faster."""
     devices = options.devices or hardware.default_devices()
     planner = None
     if hardware.is_accelerator(devices[0]) and _is_faster_on_cpu(job, options, trace.program):
-        if job.length >= _LEAST_ITEMS_FOR_A_KERNEL:
+        if job.length >= _MIN_ITEMS_FOR_GPU_KERNEL:
             planner = _Planner(job, options, trace, at_once, devices)
         if planner is None or planner.lowering != "triton":
             try:
                 on_cpu = _Planner(job, options, trace, at_once, hardware.host_devices()).plan()
-                return dataclasses.replace(on_cpu, reasons=(_MOVED, *on_cpu.reasons))
-            except Exception as error:  # a kernel that only a GPU can run fails in its own way
+                return dataclasses.replace(on_cpu, reasons=(_MOVED_TO_CPU, *on_cpu.reasons))
+            except Exception as error:  # a GPU-only kernel can raise any type of error here
                 logger.info("The CPU would suit this job, but cannot run it: %s", error)
     return (planner or _Planner(job, options, trace, at_once, devices)).plan()
 
 
 def _is_faster_on_cpu(job: Job, options: Options, program: Program) -> bool:
-    """Than XLA on the accelerator, and only if the user has left the choice open."""
+    """Return whether the CPU would beat XLA on the accelerator, if the user left the choice open.
+
+    XLA launches kernels for every step of a loop, so the launches are weighed against the CPU's
+    work and the transfers that it would need.
+    """
     cost = program.cost
     if not cost.launches or cost.mesh_devices or options.devices or options.backend:
         return False
@@ -100,12 +105,12 @@ def _is_faster_on_cpu(job: Job, options: Options, program: Program) -> bool:
     arrays = filter(hardware.is_on_accelerator, (*job.items, *job.broadcast_args))
     moved = sum(x.nbytes for x in arrays) + job.length * program.result_bytes
     on_cpu: float = cost.work * math.ceil(job.length / cores) + _BYTE_WORK * moved
-    # The setting comes last, as reading it anew can take milliseconds.
+    # The setting is tested last, since reading it afresh can take milliseconds.
     return on_cpu < _LAUNCH_WORK * launches and state.unapplied()["platform"].value == "auto"
 
 
 class _Planner:
-    """Plans a map whose values are concrete, on given devices."""
+    """The planner of a map whose values are concrete, on given devices."""
 
     def __init__(
         self, job: Job, options: Options, trace: Trace, at_once: int, devices: tuple[Device, ...]
@@ -113,29 +118,31 @@ class _Planner:
         self._job, self._trace, self._at_once, self._devices = job, trace, at_once, devices
         self._program, self._cost = trace.program, trace.program.cost
         self._options, self._is_lowering_given = options, options.lowering is not None
-        self._use(lowerings.choose(job, options, trace, devices[0]))
+        self._set_lowering(lowerings.choose(job, options, trace, devices[0]))
 
     def plan(self) -> Plan:
         through_host = buffers.pass_through_host(self._cost, self._options, self._devices[0])
         memory.check_results(self._at_once, self._program.result_bytes, through_host)
         try:
-            return self._direct() or self._fit_in_memory(self._in_chunks())
-        except (MemoryError, RuntimeError) as error:  # XLA may need less memory
+            return self._plan_direct() or self._fit_in_memory(self._plan_chunks())
+        except (MemoryError, RuntimeError) as error:  # fall back on XLA, which may need less memory
             if self.lowering != "lanes" or self._is_lowering_given:
                 raise
-            self._use(lowerings.rejected("lanes", f"it fails with {describe_error(error)}"))
+            self._set_lowering(
+                lowerings.rejected("lanes", f"it fails with {describe_error(error)}")
+            )
             return self.plan()
 
-    def _use(self, choice: lowerings.Choice) -> None:
-        self.lowering, self._why_lowered = choice
+    def _set_lowering(self, choice: lowerings.Choice) -> None:
+        self.lowering, self._lowering_reason = choice
         self._options = self._options._replace(lowering=choice.lowering)
 
     def _new_plan(self, *fields: Any, reasons: Sequence[str], **more: Any) -> Plan:
         more |= {"lowering": self.lowering, "_program": self._program}
-        return Plan(*fields, reasons=(*reasons, self._why_lowered), **more)  # type: ignore[misc]
+        return Plan(*fields, reasons=(*reasons, self._lowering_reason), **more)  # type: ignore[misc]
 
-    def _direct(self) -> Plan | None:
-        """The whole job as one call of one batch, if it is short and no option asks for more."""
+    def _plan_direct(self) -> Plan | None:
+        """Plan the whole job as one batch, or return `None` if its size or options forbid that."""
         job, options, device = self._job, self._options, self._devices[0]
         needs_stream = options.checkpoint or options.spans_cluster or options.slice_size
         if needs_stream or options.backend or options.batch_size or not job.length:
@@ -156,29 +163,31 @@ class _Planner:
         return dataclasses.replace(plan, working_memory=need)
 
     def _suits_one_accelerator(self) -> bool:
+        """Return whether the job may run as a single dispatch on a single accelerator."""
         job, options, cost, devices = self._job, self._options, self._cost, self._devices
         if len(devices) > 1 and (
             options.devices or cost.work * job.length > _TINY_ACCELERATOR_WORK
         ):
             return False
         sent = 0 if job.is_replicate else job.length * buffers.host_bytes_per_item(job)
-        # XLA times its matrix routines as it compiles, on several arrays of the full size.
+        # XLA autotunes its matrix routines as it compiles, on several arrays of the full size.
         has_matrices = bool(cost.largest_factor or cost.lapack_work)
-        to_compile = 4 * job.length * cost.largest_intermediate * has_matrices
+        autotuning_bytes = 4 * job.length * cost.largest_intermediate * has_matrices
         return (
             sent <= sizes.PIECE_BYTES
-            and to_compile <= memory.limit(None, devices[0], to_compile)
+            and autotuning_bytes <= memory.limit(None, devices[0], autotuning_bytes)
             and not state.current("deterministic")  # the bits would depend on the number of devices
         )
 
-    def _in_chunks(self) -> Plan:
+    def _plan_chunks(self) -> Plan:
+        """Plan the job as chunks that workers take in turn, without regard to memory."""
         program, options, cost = self._program, self._options, self._cost
         on_accelerator = hardware.is_accelerator((cost.mesh_devices or self._devices)[0])
         length = max(1, self._at_once if on_accelerator else self._job.length)
-        # The length sizes batches, and a batch's width can change the last bits.
+        # The length sets the batch size, which can change the last bits of the results.
         if division.is_divided(cost, options) and not state.current("deterministic"):
             length = math.ceil(length / _peers.count)
-        backend, count, reason = self._workers(length)
+        backend, count, reason = self._choose_workers(length)
         devices = cost.mesh_devices or self._devices[:count]
         if on_accelerator:
             sent = buffers.host_bytes_per_item(self._job)
@@ -198,8 +207,8 @@ class _Planner:
             )
         return self._new_plan(backend, devices, count, batch, chunk, reasons=reasons)
 
-    def _workers(self, length: int) -> tuple[str, int, str]:
-        """The backend, the number of workers, and the reason."""
+    def _choose_workers(self, length: int) -> tuple[str, int, str]:
+        """Choose the backend and the number of workers, and return them with the reason."""
         options, cost, count = self._options, self._cost, len(self._devices)
         if cost.mesh_devices:
             return "queue", 1, "Sharded data keeps the devices; items take turns."
@@ -223,7 +232,7 @@ class _Planner:
     def _fit_in_memory(self, plan: Plan) -> Plan:
         """Shrink the sizes, and then the number of workers, until the plan is within the bound."""
         options, args = self._options, [*self._trace.captured, *self._job.broadcast_args]
-        least_batch = plan.batch_size if options.batch_size else 1
+        min_batch = plan.batch_size if options.batch_size else 1
         device = meshes.local(plan.devices)[0]
         results = self._at_once * self._program.result_bytes * hardware.is_accelerator(device)
         while True:
@@ -234,21 +243,21 @@ class _Planner:
             bound = memory.limit(options.max_memory, device, need, reserved=results)
             if need <= bound:
                 return dataclasses.replace(plan, working_memory=need)
-            if plan.chunk_size > least_batch:
-                batch = max(least_batch, sizes.scaled(plan.batch_size, bound / need))
+            if plan.chunk_size > min_batch:
+                batch = max(min_batch, sizes.scaled(plan.batch_size, bound / need))
                 steps = max(1, sizes.scaled(plan.chunk_size, bound / need) // batch)
                 plan = dataclasses.replace(plan, batch_size=batch, chunk_size=steps * batch)
             elif memory.sharing(plan.devices[0], plan.workers) > 1:
                 count = max(1, int(plan.workers * bound / need))
                 plan = dataclasses.replace(plan, workers=count, devices=plan.devices[:count])
             else:
-                raise memory.too_large(need, bound, plan.batch_size, options.max_memory)
+                raise memory.limit_error(need, bound, plan.batch_size, options.max_memory)
             if _SHRUNK not in plan.reasons:
                 plan = dataclasses.replace(plan, reasons=(*plan.reasons, _SHRUNK))
 
 
 def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
-    """For a sum, or a map under a transformation. Each derivative narrows its batches to fit."""
+    """Plan a sum, or a map under a transformation. `traced.loop` later fits batches to memory."""
     program, partition = trace.program, None
     devices = computation.cluster_devices(job, options, trace)
     is_pinned = bool(devices or job.layout or options.devices or options.backend == "pmap")
@@ -273,10 +282,19 @@ def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
     on_accelerator = hardware.is_accelerator(devices[0])
     batch, reason = sizes.batch_size(program, options._replace(lowering=name), on_accelerator)
     if partition and partition.axes and program.cost.is_uneven and not options.batch_size:
-        batch = max(batch, sizes.batch_size_in_step(program))
-    backend = "pmap" if options.backend == "pmap" else "shard_map"
-    fields = backend, devices, len(devices), batch, batch, (reason, why), 0, "traced", name
-    return Plan(*fields, _is_pinned=is_pinned, _partition=partition)  # type: ignore[arg-type]
+        batch = max(batch, sizes.lockstep_batch_size(program))
+    return Plan(
+        backend="pmap" if options.backend == "pmap" else "shard_map",
+        devices=devices,
+        workers=len(devices),
+        batch_size=batch,
+        chunk_size=batch,
+        reasons=(reason, why),
+        route="traced",
+        lowering=name,
+        _is_pinned=is_pinned,
+        _partition=partition,
+    )
 
 
 def _is_worth_spreading(job: Job, options: Options, program: Program) -> bool:
@@ -290,10 +308,14 @@ def _is_worth_spreading(job: Job, options: Options, program: Program) -> bool:
 def _copies_too_much(
     job: Job, options: Options, program: Program, devices: tuple[Device, ...]
 ) -> bool:
-    """Whether traced items, which XLA may copy to every device, should stay on their one."""
+    """Return whether XLA's copies of traced items on every device could take too much memory."""
     if options.backend or options.devices or not job.has_traced_items:
         return False
-    if any(meshes.is_users(jax.typeof(x).sharding) for x in job.items if isinstance(x, jax.Array)):
+    if any(
+        meshes.is_on_user_mesh(jax.typeof(x).sharding)
+        for x in job.items
+        if isinstance(x, jax.Array)
+    ):
         return False
     copied = job.length * program.item_bytes * len(devices)
-    return copied > (options.max_memory or _MOST_COPIED_BYTES)
+    return copied > (options.max_memory or _MAX_COPIED_BYTES)

@@ -1,13 +1,14 @@
-"""A function as it is at one moment, whatever later happens to the globals and objects it reads.
+"""Snapshots a function by tracing it, so that later edits to what it reads cannot change it.
 
-It is a pytree whose leaves are the arrays that the function captured, and whose static part is what
-it computes. So `jit` and `map` compile once for all functions that compute the same.
+This is closure conversion. A `Frozen` is a pytree whose leaves are the arrays that the function
+captured, and whose static part is its jaxpr. So `jit` and `map` compile once for all functions that
+compute the same.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 from jax.extend.core import Jaxpr
@@ -23,18 +24,24 @@ from jaxrig._jaxpr.fingerprint import Fingerprint
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._jaxpr.traversal import prune
 from jaxrig._parallel import traces
-from jaxrig._parallel.inputs import Array, PyTree, type_of
+from jaxrig._parallel.inputs import Array, PyTree, Template, type_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Computation:
+    """The static part of a `Frozen`. Two are equal if their jaxprs compute the same."""
+
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
-    """It takes the captured arrays, and then the numeric leaves of the arguments."""
+    """A jaxpr that takes the captured arrays, and then the numeric leaves of the arguments."""
     fingerprint: Fingerprint
     results: PyTreeDef
     order: KeyOrder
     live: Callable[..., PyTree] | None
-    """Under the `eager` setting, the function of those leaves, so that a debugger stops in it."""
+    """Under the `eager` setting, the Python function of those leaves, for a debugger to enter."""
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, results: PyTreeDef, order: KeyOrder = (), live: Any = None) -> Self:
+        return cls(jaxpr, Fingerprint([jaxpr], None), results, order, live)
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -42,18 +49,19 @@ class Computation:
 
     @functools.cached_property
     def derived(self) -> dict[Any, Any]:
-        """What its users have worked out from it, for as long as its trace is kept."""
+        """A cache for values derived from this computation. It lasts as long as the trace does."""
         return {}
 
+    def unflatten(self, leaves: Sequence[Any]) -> PyTree:
+        return key_order.restore(self.results.unflatten(leaves), self.order)
+
     def part(self, choose: Callable[[PyTree], PyTree]) -> "Computation":
-        """What computes only those of its results that a function picks out."""
-        outvars = choose(key_order.restore(self.results.unflatten(self.jaxpr.outvars), self.order))
+        """Return the computation of only the results that `choose` selects, with no dead code."""
+        outvars = choose(self.unflatten(self.jaxpr.outvars))
         leaves, structure = jax.tree.flatten(outvars)
         jaxpr = self.jaxpr.replace(outvars=leaves, eqns=prune(self.jaxpr.eqns, leaves)[0])
         live = (whole := self.live) and (lambda *arrays: choose(whole(*arrays)))
-        return Computation(
-            jaxpr, Fingerprint([jaxpr], None), structure, key_order.of(outvars), live
-        )
+        return Computation.of(jaxpr, structure, key_order.of(outvars), live)
 
 
 @functools.partial(
@@ -64,12 +72,12 @@ class Computation:
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frozen:
-    """Takes arguments of the types that it was traced with. It reads only their numeric leaves."""
+    """A traced function, callable on arguments of the traced types. Static leaves are ignored."""
 
     captured: list[Array]
     computation: Computation
     recipe: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
-    """A jaxpr cannot be pickled, so the function is, and is traced again on loading."""
+    """The function, its `examples` and x64. These are pickled, since a jaxpr cannot be."""
 
     def __call__(self, *args: PyTree) -> PyTree:
         if live := self.computation.live:
@@ -77,16 +85,13 @@ class Frozen:
         return self.evaluate(self.computation.jaxpr, *args)
 
     def evaluate(self, jaxpr: Jaxpr, *args: PyTree) -> PyTree:
-        """With a rewritten form of its jaxpr."""
-        results = jax.core.eval_jaxpr(jaxpr, (), *self.inputs(*args))
-        return key_order.restore(
-            self.computation.results.unflatten(results), self.computation.order
-        )
+        """Call the function through `jaxpr`, a rewritten form of its own jaxpr."""
+        return self.computation.unflatten(jax.core.eval_jaxpr(jaxpr, (), *self.inputs(*args)))
 
     def rewritten(self, jaxpr: Jaxpr) -> "Frozen":
-        """The function of the same inputs that gives the first result of another jaxpr."""
-        jaxpr, leaf = jaxpr.replace(outvars=jaxpr.outvars[:1]), jax.tree.structure(0)
-        return Frozen(self.captured, Computation(jaxpr, Fingerprint([jaxpr], None), leaf, (), None))
+        """Return a function of the same inputs that gives the first result of another jaxpr."""
+        first = jaxpr.replace(outvars=jaxpr.outvars[:1])
+        return Frozen(self.captured, Computation.of(first, jax.tree.structure(0)))
 
     def inputs(self, *args: PyTree) -> list[Array]:
         return [*self.captured, *numeric_leaves(args)]
@@ -94,10 +99,7 @@ class Frozen:
     @functools.cached_property
     def result_types(self) -> PyTree:
         avals: list[Any] = [y.aval for y in self.computation.jaxpr.outvars]
-        types = self.computation.results.unflatten(
-            jax.ShapeDtypeStruct(y.shape, y.dtype) for y in avals
-        )
-        return key_order.restore(types, self.computation.order)
+        return self.computation.unflatten([jax.ShapeDtypeStruct(y.shape, y.dtype) for y in avals])
 
     @property
     def function(self) -> Any:
@@ -105,15 +107,15 @@ class Frozen:
 
     @property
     def examples(self) -> tuple[PyTree, ...]:
-        """The arguments that it was traced with, with a type in the place of each array."""
+        """The arguments that the function was traced with, each array replaced by its type."""
         return self.recipe[1]  # type: ignore[no-any-return]
 
     def again(self) -> "Frozen":
-        """The function as it is now."""
+        """Trace the original function again, with its globals and attributes as they are now."""
         return _freeze_again(*self.recipe)
 
     def is_same_as(self, other: "Frozen") -> bool:
-        """Whether it surely computes what the other does. If not, it may all the same."""
+        """Return whether both functions are known to compute the same. False proves nothing."""
         return self.computation == other.computation and (
             self.captured is other.captured
             or [*map(digest.of_array, self.captured)] == [*map(digest.of_array, other.captured)]
@@ -125,35 +127,28 @@ class Frozen:
 
 def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False) -> Frozen:
     """Trace `fn(*args)` as it is now. A `jax.ShapeDtypeStruct` may stand for an array."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(args)
-    types = {i: _type(x) for i, x in enumerate(leaves) if is_array(x)}
-    static, order = [None if i in types else x for i, x in enumerate(leaves)], key_order.of(args)
+    leaves, template = Template.partition(args, is_array)
     results = []
 
     def call(*arrays: Array) -> PyTree:
-        given = dict(zip(types, arrays, strict=True))
-        whole = structure.unflatten(given.get(i, x) for i, x in enumerate(static))
-        return fn(*key_order.restore(whole, order))
+        return fn(*template.fill(arrays))
 
     def flat_call(*arrays: Array) -> list[Array]:
-        outputs, results_structure = jax.tree.flatten(found := call(*arrays))
-        results.append((results_structure, key_order.of(found)))
+        outputs, structure = jax.tree.flatten(result := call(*arrays))
+        results.append((structure, key_order.of(result)))
         return outputs
 
     def build(traced: Traced) -> tuple[list[Array], Computation]:
         live = call if _jax_internals.option("jax_disable_jit") else None
-        fingerprint = Fingerprint([traced.jaxpr], None)
-        computation = Computation(traced.jaxpr, fingerprint, *results[0], live)
-        return traced.captured, computation
+        return traced.captured, Computation.of(traced.jaxpr, *results[0], live)
 
-    # Equal computations may have other custom derivatives, which JAX traces only on use.
-    inner = [x.computation for x in _with_frozen(args) if _is_frozen(x)]
-    rules = tuple(x.fingerprint.rules for x in inner)
-    reads = fn, structure, *(x for x in static if x is not None)
-    key = (tuple(types), order, rules, traces.nested.value)
+    # Equal computations may have different custom derivatives, which JAX traces only on use.
+    rules = tuple(x.computation.fingerprint.rules for x in functions_in(args))
+    static = template.static_by_index()
+    reads = fn, template.structure, *static.values()
+    key = (tuple(static), template.order, rules, traces.nested.value)
     captured, computation = tracing.trace(
-        flat_call, tuple(types.values()), reads, key, build, refuses_draws=refuses_draws
+        flat_call, tuple(map(_type, leaves)), reads, key, build, refuses_draws=refuses_draws
     )
     examples = key_order.map_leaves(_as_example, args, is_leaf=_is_frozen)
     return Frozen(captured, computation, (fn, examples, _jax_internals.option("jax_enable_x64")))
@@ -164,17 +159,19 @@ def numeric_leaves(tree: PyTree) -> list[Array]:
 
 
 def without_static_leaves(tree: PyTree) -> PyTree:
-    """All that a frozen function needs of its arguments."""
+    """Replace each static leaf by `None`, which leaves all that a frozen function reads."""
     return key_order.map_leaves(lambda x: x if is_array(x) else None, tree)
 
 
-def is_among(tree: PyTree) -> bool:
-    return any(map(_is_frozen, _with_frozen(tree)))
+def functions_in(tree: PyTree) -> list[Frozen]:
+    """Return the frozen functions that a pytree holds."""
+    return list(filter(_is_frozen, jax.tree.leaves(tree, _is_frozen)))
 
 
 def captured_flags(tree: PyTree) -> list[bool]:
-    """For each numeric leaf, whether a frozen function has captured it."""
-    return [_is_frozen(node) for node in _with_frozen(tree) for _ in numeric_leaves(node)]
+    """Return, for each numeric leaf of a pytree, whether a frozen function captured it."""
+    nodes = jax.tree.leaves(tree, _is_frozen)
+    return [_is_frozen(node) for node in nodes for _ in numeric_leaves(node)]
 
 
 def _type(leaf: Any) -> Any:
@@ -184,20 +181,17 @@ def _type(leaf: Any) -> Any:
 
 @functools.lru_cache(256)
 def _type_of_struct(struct: jax.ShapeDtypeStruct, context: Any) -> Any:
+    """Return `type_of(struct)`. The trace context is an argument only to key the cache."""
     return type_of(struct)
 
 
 def is_array(leaf: Any) -> bool:
-    """Whether a leaf is traced: it is numeric, or the type of an array."""
+    """Return whether `freeze` traces a leaf: it is numeric, or a `jax.ShapeDtypeStruct`."""
     return isinstance(leaf, jax.ShapeDtypeStruct) or is_numeric(leaf)
 
 
 def _is_frozen(node: Any) -> bool:
     return isinstance(node, Frozen)
-
-
-def _with_frozen(tree: PyTree) -> list[Any]:
-    return jax.tree.leaves(tree, is_leaf=_is_frozen)
 
 
 def _freeze_again(fn: Callable[..., PyTree], args: tuple[PyTree, ...], x64: bool) -> Frozen:

@@ -1,11 +1,11 @@
-"""Turns what users pass as `xs` and `args` into flat lists of arrays."""
+"""Flattens a call's `xs` and `args` into a `Job`, which holds them as flat lists of arrays."""
 
 import dataclasses
 import functools
 import numbers
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.extend
@@ -20,20 +20,21 @@ from jaxrig._jaxpr.traversal import Array as Array
 from jaxrig._parallel.traced.layout import Layout, Sharded
 from jaxrig._types import PyTree as PyTree
 
-_PLAIN = (np.ndarray, float, int, type(None))
+_SIMPLE_TYPES = (np.ndarray, float, int, type(None))
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """How a pytree is rebuilt from plain arrays.
+    """The recipe for rebuilding a pytree from a flat list of plain arrays.
 
-    Keys travel as their raw bits, so that NumPy can slice and gather them.
+    Random keys travel as their raw bits, so that NumPy can slice and gather them.
     """
 
     structure: PyTreeDef
     order: KeyOrder
     key_types: tuple[Any, ...]
     has_hidden_leaves: bool
+    """Whether the pytree holds Equinox modules whose static leaves `modules` has hidden."""
 
     @classmethod
     def pack(cls, tree: PyTree) -> tuple[list[Array], "Packing"]:
@@ -52,9 +53,34 @@ class Packing:
         return modules.reveal(tree) if self.has_hidden_leaves else tree
 
 
+class Template(NamedTuple):
+    """A pytree with its arrays taken out: the static part of a function's arguments."""
+
+    structure: PyTreeDef
+    order: KeyOrder
+    static: tuple[Any, ...]
+    """Every leaf, with `None` in the place of each array."""
+
+    @classmethod
+    def partition(cls, tree: PyTree, is_array: Callable[[Any], bool]) -> tuple[list[Array], Self]:
+        """Split a pytree into the leaves that pass `is_array`, and a template of the rest."""
+        leaves, structure = jax.tree.flatten(tree)
+        static = tuple(None if is_array(x) else x for x in leaves)
+        taken = [x for x, left in zip(leaves, static, strict=True) if left is None]
+        return taken, cls(structure, key_order.of(tree), static)
+
+    def fill(self, arrays: Iterable[Array]) -> PyTree:
+        values = iter(arrays)
+        tree = self.structure.unflatten([next(values) if x is None else x for x in self.static])
+        return key_order.restore(tree, self.order)
+
+    def static_by_index(self) -> dict[int, Any]:
+        return {i: x for i, x in enumerate(self.static) if x is not None}
+
+
 @dataclasses.dataclass(frozen=True)
 class Indices:
-    """`np.arange(length, dtype=np.uint32)`, made only as it is read."""
+    """A lazy `np.arange(length, dtype=np.uint32)`, which serves as the items of `replicate`."""
 
     length: int
     dtype = np.dtype(np.uint32)
@@ -83,29 +109,32 @@ class Indices:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One call: `adapter(fn, item, *args)` for each of `length` items."""
+    """One parallel call, which computes `adapter(fn, item, *args)` for each of `length` items."""
 
     fn: Callable[..., PyTree]
     adapter: Callable[..., PyTree]
     length: int
     items: list[Array]
+    """The leaves of `xs`: arrays with a row for each item, or stacks of shards under a `layout`."""
     item_types: tuple[Any, ...]
     item_packing: Packing
     layout: Layout | None
-    """How the items lie on the devices, if they are the shards from `shard`."""
+    """The division of the items among the devices, if they came from `shard`."""
     broadcast_args: list[Array]
-    """The numeric leaves of `args`."""
-    static: tuple[Any, ...]
-    """Every leaf of `args`, with `None` for those in `broadcast_args`."""
-    args_structure: PyTreeDef
-    args_order: KeyOrder
+    """The numeric leaves of `args`, which all items share."""
+    template: Template
+    """The rest of `args`."""
     plain: tuple[int, ...] = ()
-    """The places in `broadcast_args` of the numbers that `fn` gets as they are, and not traced."""
+    """The indices in `broadcast_args` of the numbers that `fn` gets as values, not as tracers."""
 
     @property
     def is_replicate(self) -> bool:
-        """Whether its items are the numbers of `replicate`, whose key comes first in `args`."""
+        """Whether the job came from `replicate`. If so, its key is the first of `args`."""
         return isinstance(self.items[0], Indices)
+
+    @property
+    def typed_items(self) -> Iterator[tuple[Array, Any]]:
+        return zip(self.items, self.item_types, strict=True)
 
     @property
     def has_traced_items(self) -> bool:
@@ -113,23 +142,19 @@ class Job:
 
     @property
     def plain_values(self) -> dict[int, Any]:
-        return {place: _as_plain(self.broadcast_args[place]) for place in self.plain}
+        return {i: _as_plain(self.broadcast_args[i]) for i in self.plain}
 
-    def with_plain(self, places: Iterable[int]) -> "Job":
-        return dataclasses.replace(self, plain=tuple(sorted({*self.plain, *places})))
+    def with_plain(self, indices: Iterable[int]) -> "Job":
+        return dataclasses.replace(self, plain=tuple(sorted({*self.plain, *indices})))
 
     def whole_items(self) -> list[Array]:
-        typed = zip(self.items, self.item_types, strict=True)
-        return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
-
-    def args(self, broadcast_args: Sequence[Array]) -> PyTree:
-        values = iter(broadcast_args)
-        args = self.args_structure.unflatten(next(values) if x is None else x for x in self.static)
-        return key_order.restore(args, self.args_order)
+        """Return the leaves of `xs` as arrays in memory, reading any lazy ones in full."""
+        return as_types(self.items, self.item_types)
 
     def call(self, item: Sequence[Array], broadcast_args: Sequence[Array]) -> PyTree:
+        """Call the function on the leaves of one item and on these values for `broadcast_args`."""
         plain = self.plain_values
-        args = self.args([plain.get(place, x) for place, x in enumerate(broadcast_args)])
+        args = self.template.fill(plain.get(i, x) for i, x in enumerate(broadcast_args))
         return modules.hide_in_results(self.adapter(self.fn, self.item_packing.unpack(item), *args))
 
 
@@ -141,11 +166,13 @@ def make_job(
     *,
     keep_layout: bool = False,
 ) -> Job:
+    """Flatten a call's arguments. Items from `shard` are gathered, unless `keep_layout` is set."""
     if not callable(fn):
         raise TypeError(f"fn={reprlib.repr(fn)} is not callable. Pass the function first.")
     rows, layout = _read_items(xs, keep_layout, "xs")
     items, packing = Packing.pack(rows)
-    leaves, args_structure = jax.tree.flatten_with_path(args)
+    leaves, structure = jax.tree.flatten_with_path(args)
+    static = tuple(None if arrays.is_numeric(x) else x for _, x in leaves)
     return Job(
         fn=fn,
         adapter=adapter,
@@ -155,14 +182,18 @@ def make_job(
         item_packing=packing,
         layout=layout,
         broadcast_args=[_as_broadcast(x, path) for path, x in leaves if arrays.is_numeric(x)],
-        static=tuple(None if arrays.is_numeric(x) else x for _, x in leaves),
-        args_structure=args_structure,
-        args_order=key_order.of(args),
+        template=Template(structure, key_order.of(args), static),
     )
 
 
+def as_types(values: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    """Convert host values to NumPy arrays of the dtypes that they were traced with."""
+    typed = zip(values, types, strict=True)
+    return [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
+
+
 def type_of(x: Array, without_axes: int = 0) -> Any:
-    """The type that JAX gives an array, or one of its items."""
+    """Return the abstract value that JAX gives an array, less its first `without_axes` axes."""
     if isinstance(x, np.ndarray | Indices | lazy.Rows):
         dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
         return _array_type(x.shape[without_axes:], dtype, False)
@@ -170,7 +201,7 @@ def type_of(x: Array, without_axes: int = 0) -> Any:
     is_under_mesh = aval.sharding.mesh.explicit_axes or not jax.sharding.get_abstract_mesh().empty
     if not (is_under_mesh and _jax_internals.is_transforming()):
         return _array_type(aval.shape[without_axes:], aval.dtype, aval.weak_type)
-    # Under the caller's mesh, how a value lies over it is part of its type.
+    # Under the caller's mesh, a value's sharding is part of its type.
     for _ in range(without_axes):
         aval = jax.extend.core.mapped_aval(aval.shape[0], 0, aval)
     return aval
@@ -181,18 +212,18 @@ def _array_type(shape: tuple[int, ...], dtype: Any, is_weak: bool) -> Any:
     return jax.core.ShapedArray(shape, dtype, weak_type=is_weak)
 
 
-def checked(xs: PyTree, args: Any, name: str = "xs") -> tuple[PyTree, tuple[Any, ...]]:
-    """A user's items and `args` with their tables as columns, if nothing in them is ambiguous."""
-    given, args, xs = xs, trees.as_args(args), records.as_columns(xs, name)
+def validate(xs: PyTree, args: Any) -> tuple[PyTree, tuple[Any, ...]]:
+    """Turn the tables in a user's `xs` and `args` into columns, and refuse what is ambiguous."""
+    given, args, xs = xs, trees.as_args(args), records.as_columns(xs, "xs")
     is_transposed = xs is not given
-    # A tiny call must stay quick, and an iterator is refused later.
-    if all(type(x) in _PLAIN for x in (xs, *args)) or isinstance(xs, Iterator):
+    # The fast path keeps a tiny call quick. `_read_items` refuses an iterator.
+    if all(type(x) in _SIMPLE_TYPES for x in (xs, *args)) or isinstance(xs, Iterator):
         return xs, args
     xs = modules.hide_in_items(xs)
-    xs, args = trees.with_columns(xs, name, are_rows=True), trees.with_columns(args, "args")
+    xs, args = trees.with_columns(xs, "xs", are_rows=True), trees.with_columns(args, "args")
     if not is_transposed:
-        trees.refuse_lists_of_arrays(xs, name)
-    labels.check({name: xs}, {"args": args})
+        trees.refuse_lists_of_arrays(xs, "xs")
+    labels.check({"xs": xs}, {"args": args})
     return xs, args
 
 
@@ -203,7 +234,7 @@ def as_items(xs: PyTree, name: str) -> tuple[PyTree, int]:
 
 
 def _read_items(xs: PyTree, keep_layout: bool, name: str) -> tuple[PyTree, Layout | None]:
-    """The same tree, of arrays of one length, and its layout if those are shards."""
+    """Return `xs` as a pytree of arrays of one length, and its layout if those are shards."""
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(xs, is_leaf=_is_one_array)
 
@@ -235,7 +266,7 @@ def _read_items(xs: PyTree, keep_layout: bool, name: str) -> tuple[PyTree, Layou
 
 
 def _is_one_array(x: Any) -> bool:
-    """An iterator is refused later."""
+    """Return whether a node is a single leaf of `xs`. An iterator is one, so as to be refused."""
     return isinstance(x, Sharded | Iterator) or trees.is_list_of_numbers(x)
 
 
@@ -246,14 +277,14 @@ def _as_rows(x: Any, name: str) -> Array:
 
 
 def _as_broadcast(x: Any, path: Any) -> Array:
-    # Python's numbers stay as they are: their types are weak, and promote nothing.
+    # A Python number stays as it is, to keep its weak type.
     if isinstance(x, numbers.Number) and not isinstance(x, np.generic):
         return x
     return arrays.in_native_order(arrays.as_array(x, _name("args", path)))
 
 
 def _as_plain(x: Array) -> Any:
-    """JAX would trace whatever is computed from an array of its own."""
+    """Convert an array to a NumPy scalar, since JAX traces all arithmetic on its own arrays."""
     return np.asarray(x)[()] if isinstance(x, jax.Array | np.ndarray) else x
 
 

@@ -1,4 +1,4 @@
-"""The bound on working memory."""
+"""Parses `max_memory`, and checks working memory and results against what is available."""
 
 import math
 import numbers
@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+) *(?:([kmgt])(i)?)?b?")
 
 
 def parse(size: Any) -> int | None:
-    """Bytes from a number, or from text such as "2GB", "500 M" or "1.5GiB"."""
+    """Return the bytes given by a number, or by text such as "2GB", "500 M" or "1.5GiB"."""
     if size is None:
         return None
     is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
@@ -32,33 +32,39 @@ def parse(size: Any) -> int | None:
 
 
 def limit(max_memory: int | None, device: Device, need: float, reserved: int = 0) -> float:
-    """The bound to hold `need` against, if `reserved` bytes of what is free are spoken for."""
+    """Return the bound on working memory: `max_memory`, or half of what is free and not `reserved`.
+
+    Asking the system is slow, so a small `need` gets a fixed bound that it is sure to meet.
+    """
     if max_memory is not None:
         return max_memory
     return ALWAYS_FREE if need <= ALWAYS_FREE else _DEFAULT_SHARE * (memory.free(device) - reserved)
 
 
 def sharing(device: Device, workers: int) -> int:
-    """How many workers draw on one memory."""
+    """Return how many of the workers share one memory: all on a CPU, and one on an accelerator."""
     return 1 if hardware.is_accelerator(device) else workers
 
 
-def too_large(need: float, bound: float, batch_size: int, max_memory: int | None) -> Exception:
+def limit_error(need: float, bound: float, batch_size: int, max_memory: int | None) -> Exception:
+    """Return the error for a batch that needs more working memory than the bound allows."""
     what = "One item" if batch_size == 1 else f"batch_size={batch_size}"
     allowed = "max_memory is" if max_memory else "by default, max_memory is half of what is free:"
-    mend = "make fn's intermediate arrays smaller" if batch_size == 1 else "lower batch_size"
+    remedy = "make fn's intermediate arrays smaller" if batch_size == 1 else "lower batch_size"
     return MemoryLimitError(
         f"{what} needs {describe(need)} of working memory, and {allowed} {describe(bound)}. "
-        f"Raise max_memory, or {mend}."
+        f"Raise max_memory, or {remedy}."
     )
 
 
 def check_results(count: int, item_bytes: int, through_host: bool) -> None:
-    """They must fit on the default device, and in the host's memory if they pass through it."""
+    """Check that the results fit on the default device, and on the host if they pass through it."""
     if (need := count * item_bytes) <= ALWAYS_FREE:
         return
     free = memory.free(hardware.default_devices()[0])
-    if need > (free := min(free, memory.host_free()) if through_host else free):
+    if through_host:
+        free = min(free, memory.host_free())
+    if need > free:
         raise MemoryLimitError(
             f"The results need {describe(need)} ({count:,} items of {describe(item_bytes)}), and "
             f"{describe(free)} is free. Take them in smaller pieces with jaxrig.imap, add them "

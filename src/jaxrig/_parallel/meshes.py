@@ -1,4 +1,4 @@
-"""Placing arrays on devices, and running a function on several in step by `shard_map` or `pmap`."""
+"""Places arrays on devices, and runs one function on several (SPMD) by `shard_map` or `pmap`."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jaxrig._inputs import key_order
 from jaxrig._types import PyTree
 
 DeviceFunction = Callable[[Any, Any], tuple[Any, Any]]
-"""From a device's own inputs and the common ones, to its own results and the common ones."""
+"""Maps a device's own inputs and the common inputs to its own results and the common results."""
 
 AXIS = "jaxrig"
 
@@ -25,37 +25,39 @@ _SMALL_BYTES = 2**14
 
 
 def mesh(devices: tuple[Device, ...]) -> Mesh:
-    # Not `jax.make_mesh`: the results of its Explicit axes refuse even to be sliced.
+    # `jax.make_mesh` gives Explicit axes, and arrays sharded over those cannot even be sliced.
     return Mesh(np.array(devices), (AXIS,), (AxisType.Auto,))
 
 
 @cached
-def by_row(devices: tuple[Device, ...]) -> Sharding:
+def row_sharded(devices: tuple[Device, ...]) -> Sharding:
+    """Return the sharding that splits an array's leading axis over the devices."""
     return NamedSharding(mesh(devices), PartitionSpec(AXIS))
 
 
 @cached
 def on_all(devices: tuple[Device, ...]) -> Sharding:
+    """Return the sharding that gives each of the devices a whole copy of an array."""
     if len(devices) > 1:
         return NamedSharding(mesh(devices), PartitionSpec())
-    alone: Sharding = jax.sharding.make_single_device_sharding(devices[0])
-    return alone
+    single: Sharding = jax.sharding.make_single_device_sharding(devices[0])
+    return single
 
 
-def is_users(sharding: Sharding) -> bool:
-    """Whether a sharding lies over a mesh that the user made."""
+def is_on_user_mesh(sharding: Sharding) -> bool:
+    """Return whether a sharding is over a mesh that the user made, rather than one of jaxrig's."""
     return isinstance(sharding, NamedSharding) and sharding.mesh.axis_names not in ((), (AXIS,))
 
 
 def place(x: Any, sharding: Sharding) -> Any:
-    """Make an array fit for an executable that wants this sharding."""
+    """Prepare an array for an executable that expects this sharding, moving it only if needed."""
     if isinstance(x, jax.Array) and x.sharding == sharding:
         return x
     if isinstance(x, jax.Array) and x.is_fully_replicated and not x.is_fully_addressable:
         x = x.addressable_data(0)
     if not sharding.is_fully_addressable:  # `device_put` would compare the processes' values
-        places = sharding.addressable_devices_indices_map(x.shape).items()
-        parts = [jax.device_put(x[index], device) for device, index in places]
+        indices = sharding.addressable_devices_indices_map(x.shape).items()
+        parts = [jax.device_put(x[index], device) for device, index in indices]
         return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
     is_small = not isinstance(x, jax.Array) and x.nbytes <= _SMALL_BYTES
     return x if is_small else jax.device_put(x, sharding)
@@ -66,7 +68,7 @@ def name(device: Device) -> str:
 
 
 def local(devices: tuple[Device, ...]) -> tuple[Device, ...]:
-    """Those of this process."""
+    """Return the devices that belong to this process."""
     return tuple(d for d in devices if d.process_index == d.client.process_index())
 
 
@@ -75,16 +77,16 @@ def spans_processes(devices: tuple[Device, ...]) -> bool:
 
 
 def uncommitted(x: Any, device: Device) -> jax.Array:
-    """On the default `device`, and free to follow the arrays that it is later combined with."""
+    """Put an array on the default `device`, uncommitted, so that it can follow other operands."""
     here = on_all((device,))
     if isinstance(x, jax.Array):
         x = place(x, here)
-    free: jax.Array = _jax_internals.uncommitted(x, _array_type(x.shape, x.dtype), here, device)
-    return free
+    result: jax.Array = _jax_internals.uncommitted(x, _array_type(x.shape, x.dtype), here, device)
+    return result
 
 
 def on_device(tree: PyTree) -> PyTree:
-    """With each of NumPy's arrays as an `uncommitted` one. Nothing may write to them later."""
+    """Turn a pytree's NumPy leaves into uncommitted JAX arrays. The originals must not change."""
     home = hardware.default_devices()[0]
     return key_order.map_leaves(
         lambda x: uncommitted(x, home) if isinstance(x, np.ndarray | np.generic) else x, tree
@@ -94,25 +96,27 @@ def on_device(tree: PyTree) -> PyTree:
 _array_type = cached(jax.core.ShapedArray)  # making one takes as long as placing a small array
 
 
-def replicate(x: jax.Array) -> jax.Array:
-    """The whole of an array that lies over a mesh, on each of its devices."""
+def all_gather(x: jax.Array) -> jax.Array:
+    """Return a sharded array replicated on each device of its mesh. This is a collective."""
     sharding: Any = x.sharding
-    whole: jax.Array = jax.jit(_itself, out_shardings=sharding.update(spec=PartitionSpec()))(x)
+    whole: jax.Array = jax.jit(_identity, out_shardings=sharding.update(spec=PartitionSpec()))(x)
     return whole
 
 
-def _itself(x: jax.Array) -> jax.Array:
-    return x
+def _identity(x: jax.Array) -> jax.Array:
+    return x  # named, so that `jit` finds it in its cache
 
 
 def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...] | int) -> DeviceFunction:
-    """Give the function's own inputs and own results a leading axis, with a row for each device.
+    """Return `fn` run on every device. Its own inputs and results gain a leading device axis.
 
-    A count stands for the devices of the program that it becomes part of.
+    A count in place of `devices` gives an abstract mesh, which takes the devices of the enclosing
+    program.
     """
     if not _versions.EMPTY_SHARDS_CRASH:
         return _spread(fn, backend, devices)
 
+    # Empty arrays are withheld from `shard_map`, and made again on each device.
     def without_empty_inputs(own: Any, common: Any) -> Any:
         def restore(skipped_axes: int, like: Any, x: Any) -> Any:
             return x if like.size else jax.lax.full(like.shape[skipped_axes:], 0, like.dtype)

@@ -1,4 +1,4 @@
-"""The options that all parallel calls take, checked."""
+"""Validates the options that all parallel calls take."""
 
 import contextlib
 import operator
@@ -25,7 +25,7 @@ Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 class Options(NamedTuple):
-    """What the caller asked for; `None` leaves the choice to jaxrig."""
+    """The options of a call. `None` leaves a choice to jaxrig."""
 
     backend: str | None
     lowering: str | None
@@ -37,11 +37,11 @@ class Options(NamedTuple):
     spans_cluster: bool = False
     """Whether the other processes of a cluster take part."""
     reduce: str | None = None
-    """How the results are summed, in `map_sum`."""
+    """The collective that sums the results in `map_sum`, or `None` in a call that stacks them."""
     slice_size: int | Literal["auto"] | None = None
-    """How many items' results are wanted at a time, in `imap`."""
+    """The number of items whose results `imap` yields at a time."""
     may_grow: bool = True
-    """Whether a checkpoint may be that of the same job with fewer or more items."""
+    """Whether a checkpoint may come from the same job with fewer or more items."""
 
 
 def parse(
@@ -79,20 +79,22 @@ def parse(
 
 
 def spans_cluster(devices: Any, is_sum: bool = False) -> bool:
+    """Return whether the other processes of a cluster take part in a call made here."""
     if _peers.count == 1 or (isinstance(devices, str) and devices == "local"):
         return False
-    if _jax_internals.is_transforming():
+    if _jax_internals.is_transforming():  # a traced map stays in its own process
         is_enclosed = traces.nested.value or not jax.sharding.get_abstract_mesh().empty
         return is_sum and not (is_enclosed or debugging.is_replaying())
     return not _jax_internals.option("jax_disable_jit")
 
 
 def cluster_call(devices: Any, is_sum: bool = False) -> contextlib.AbstractContextManager[None]:
-    """For all of a call, so that even a bad argument in one process reaches the rest."""
+    """Return a context for a whole call, in which an error in one process reaches the others."""
     return _peers.together() if spans_cluster(devices, is_sum) else contextlib.nullcontext()
 
 
 def check_choice(name: str, value: Any, literal: Any) -> None:
+    """Check that the argument `name` is one of the values of a `Literal` type."""
     if value not in (choices := literal.__args__):
         raise ValueError(
             f"{name}={value!r} is unknown.{did_you_mean(str(value), choices)} "
@@ -101,6 +103,7 @@ def check_choice(name: str, value: Any, literal: Any) -> None:
 
 
 def as_count(name: str, value: Any, *, least: int, otherwise: str = "") -> int:
+    """Validate an integer argument. `otherwise` names its other valid values in the error."""
     message = f"{name}={value!r} must be a Python int of at least {least}{otherwise}."
     try:
         count = operator.index(value)
@@ -123,25 +126,25 @@ def _as_devices(devices: Any) -> tuple[Device, ...] | None:
     count = as_count("devices", devices, least=1, otherwise=", a list of devices, or 'local'")
     available = hardware.default_devices()
     if count > len(available):
-        mend = f", or call jaxrig.configure(cpu_devices={count}) first"
+        remedy = f", or call jaxrig.configure(cpu_devices={count}) first"
         raise ValueError(
             f"devices={count} is more than the {len(available)} that JAX has. Pass at most "
-            f"{len(available)}{mend if available[0].platform == 'cpu' else ''}."
+            f"{len(available)}{remedy if available[0].platform == 'cpu' else ''}."
         )
     return available[:count]
 
 
 def _as_device_list(given: Sequence[Any]) -> tuple[Device, ...]:
     devices = tuple(d.device if isinstance(d, DeviceInfo) else d for d in given)
-    mend = "List devices from jaxrig.devices() or jax.local_devices(), or give their number."
+    remedy = "List devices from jaxrig.devices() or jax.local_devices(), or give their number."
     if not all(isinstance(device, jax.Device) for device in devices):
-        raise TypeError(f"devices={given!r} holds something that is not a device. {mend}")
+        raise TypeError(f"devices={given!r} holds something that is not a device. {remedy}")
     if not devices:
-        fault = "is empty"
+        problem = "is empty"
     elif len(set(devices)) < len(devices):
-        fault = "names a device twice"
+        problem = "names a device twice"
     elif not set(devices) <= set(jax.local_devices(backend=devices[0].platform)):
-        fault = "mixes platforms, or holds a device of another process or from before a restart"
+        problem = "mixes platforms, or holds a device of another process or from before a restart"
     else:
         return devices
-    raise ValueError(f"devices={given!r} {fault}. {mend}")
+    raise ValueError(f"devices={given!r} {problem}. {remedy}")

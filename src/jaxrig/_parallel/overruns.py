@@ -1,64 +1,64 @@
-"""Refuses an index in the data that runs past the end of a parameter, which JAX would clamp.
+"""Refuses an index in the data that is out of bounds for a parameter, since JAX would clamp it.
 
-Only an index that changes a frozen function's values counts, so a masked point may hold any.
+A masked point may hold any index, so the test is by sensitivity: perturb each value that was read
+through a clamped index, and see whether the function's result changes.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrig._compile import executables
 from jaxrig._inputs import indices
-from jaxrig._parallel.frozen import Computation, Frozen
+from jaxrig._parallel.frozen import Computation, Frozen, functions_in
 from jaxrig._parallel.inputs import Array
 
 Evaluate = Callable[[Frozen], Array]
-"""Gives the values of one form of a function. It may be compiled."""
+"""Evaluates a rewritten form of the function on the caller's data, and may compile it."""
 
-# Relative to the clamped value. The large shift passes a threshold that hides the small one.
+# The perturbations, relative to the clamped value. A threshold in the model may hide the small one.
 SHIFTS = (0.05, 1000.0)
 
 
 def refuse(fn: Frozen, parameters: int, evaluate: Evaluate, name: str) -> None:
-    """Raise if a clamped index changes the values of `fn`, whose last inputs are `parameters`."""
-    has_lookups, test = _quick_test(fn.computation, parameters)
+    """Raise if a clamped index affects `fn`. Its last `parameters` inputs are the parameters."""
+    has_lookups, test = _bounds_test(fn.computation, parameters)
     if not has_lookups or (test and not np.any(evaluate(Frozen(fn.captured, test)))):
         return
 
-    def matter(lookups: Sequence[Any]) -> bool:
-        plain = np.asarray(evaluate(shifted(fn, lookups, 0)))
+    def affect_result(lookups: Sequence[Any]) -> bool:
+        unshifted = np.asarray(evaluate(shifted(fn, lookups, 0)))
         others = (np.asarray(evaluate(shifted(fn, lookups, shift))) for shift in SHIFTS)
-        return any((np.isfinite(x) & (x != plain)).any() for x in others)
+        return any((np.isfinite(x) & (x != unshifted)).any() for x in others)
 
     lookups = lookups_in(fn.computation, parameters)
-    if matter(lookups):
-        culprits = (lookup for lookup in lookups[:-1] if matter([lookup]))
+    if affect_result(lookups):
+        culprits = (lookup for lookup in lookups[:-1] if affect_result([lookup]))
         raise indices.refusal(next(culprits, lookups[-1]), name)
 
 
 def may_look_up(tree: Any) -> bool:
-    """Whether any frozen function in a tree has an operation that takes an index."""
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Frozen))
-    costs = (node.computation.cost for node in nodes if isinstance(node, Frozen))
-    return any(cost.primitives & indices.PRIMITIVES for cost in costs)
+    """Return whether any frozen function in a pytree has an operation that takes an index."""
+    return any(fn.computation.cost.primitives & indices.PRIMITIVES for fn in functions_in(tree))
 
 
 def lookups_in(computation: Computation, parameters: int) -> list[Any]:
+    """Return the equations that subscript the parameters by an index in the data."""
     count = len(computation.jaxpr.invars)
     return indices.lookups(computation.jaxpr, [i >= count - parameters for i in range(count)])
 
 
 def shifted(fn: Frozen, lookups: Sequence[Any], shift: float) -> Frozen:
+    """Return `fn` with these lookups' out-of-bounds results perturbed by a relative `shift`."""
     return fn.rewritten(indices.shifted(fn.computation.jaxpr, lookups, shift))
 
 
 @executables.cached
-def _quick_test(computation: Computation, parameters: int) -> tuple[bool, Computation | None]:
-    """Whether it has lookups, and if it can be had, a function that says whether any overruns."""
+def _bounds_test(computation: Computation, parameters: int) -> tuple[bool, Computation | None]:
+    """Return whether there are lookups, and if possible a cheap test for one out of bounds."""
     lookups = lookups_in(computation, parameters)
     test = indices.any_overrun(computation.jaxpr, lookups) if lookups else None
-    return bool(lookups), None if test is None else Frozen([], computation).rewritten(
-        test
-    ).computation
+    if test is None:
+        return bool(lookups), None
+    return True, Frozen([], computation).rewritten(test).computation

@@ -1,7 +1,8 @@
-"""Finds the numbers in `args` that `fn` must get as they are, and not as tracers.
+"""Finds the numbers in `args` that `fn` must get as static values, and not as tracers.
 
-A number is traced where it can be, so that a new value needs no compiling. It is *plain* if `fn`
-would otherwise fail, or would compute something else than it does in a Python loop.
+A number is traced where it can be, so that a new value needs no compiling. It is *plain*, like a
+static argument of `jax.jit`, if `fn` would otherwise fail, or would compute something other than it
+does in a Python loop. Numbers are known by their indices in `Job.broadcast_args`.
 """
 
 import contextlib
@@ -19,13 +20,14 @@ from jaxrig._jaxpr.reachable import Walk
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._parallel.inputs import Array, Job
 
-_MOST_TRIED_SINGLY = 12  # each takes a trace
-# On Python's ints and bools: `10**-n` is a float, `2**n` never overflows, and `a + b` may be 2.
+_MAX_TRIED_SINGLY = 12  # each number that is tried costs a trace
+# Operations that act differently on Python's ints and bools, where `10**-n` is a float, `2**n`
+# never overflows, and `True + True` is 2.
 _UNLIKE_PYTHON = frozenset(("integer_pow", "mul", "or", "pow", "shift_left"))
 
 
 def candidates(job: Job) -> list[int]:
-    """The places in `broadcast_args` of the numbers that could be plain and are not."""
+    """Return the indices of the concrete scalars in `args` that are not yet plain."""
 
     def is_number(x: Array) -> bool:
         return not (np.ndim(x) or isinstance(x, jax.core.Tracer) or is_key_array(x))
@@ -34,73 +36,80 @@ def candidates(job: Job) -> list[int]:
 
 
 def needed_to_trace(job: Job, types: tuple[Any, ...]) -> tuple[int, ...]:
-    """The fewest numbers that let `fn` be traced. If all are not enough, its error is raised."""
-    places = candidates(job)
-    _attempt(job, types, needed := set(places))
-    groups = [{place} for place in places]
-    if len(groups) > _MOST_TRIED_SINGLY:
+    """Return a minimal set of numbers that must be plain for `fn` to be traced.
+
+    The search is greedy: it makes all plain, and then drops each that is not needed. If `fn` fails
+    even with all of them plain, its error is raised.
+    """
+    indices = candidates(job)
+    _try_tracing(job, types, needed := set(indices))
+    groups = [{i} for i in indices]
+    if len(groups) > _MAX_TRIED_SINGLY:
         floats = set(_of_kinds(job, "fc"))
         groups = [floats, needed - floats]
     for group in groups:
         if group < needed:
             with contextlib.suppress(Exception):
-                _attempt(job, types, needed - group)
+                _try_tracing(job, types, needed - group)
                 needed -= group
     return tuple(needed)
 
 
 def needed_to_agree(job: Job, types: tuple[Any, ...], traced: Traced) -> tuple[int, ...]:
-    """The numbers with which a trace that has succeeded may differ from a Python loop."""
+    """Return the numbers that must be plain for a successful trace to agree with a Python loop.
+
+    These are the numbers whose type `fn` tests, and those that enter integer arithmetic.
+    """
     if traced.tested_kinds is None or not candidates(job):
         return ()
-    if places := {*_of_kinds(job, traced.tested_kinds), *_in_integer_arithmetic(job, traced)}:
+    if indices := {*_of_kinds(job, traced.tested_kinds), *_in_integer_arithmetic(job, traced)}:
         try:
-            _attempt(job, types, places)
+            _try_tracing(job, types, indices)
         except OverflowError:  # traced, the integer would wrap around in silence
             raise
         except Exception:  # `fn` may use an array's methods on one
             return ()
-    return tuple(places)
+    return tuple(indices)
 
 
-def eager_forms(job: Job) -> list[Job]:
-    """The job with each choice of plain numbers that is worth trying where there is no trace."""
-    places = candidates(job)
-    ints = [i for i in places if type(job.broadcast_args[i]) is int]
-    likely = {*ints, *_of_kinds(job, Walk(job.fn).tested_kinds)} if places else set()
-    return list(map(job.with_plain, dict.fromkeys(map(frozenset, (likely, (), places)))))
+def eager_variants(job: Job) -> list[Job]:
+    """Return the job with each choice of plain numbers to try when `fn` is run without tracing."""
+    indices = candidates(job)
+    ints = [i for i in indices if type(job.broadcast_args[i]) is int]
+    likely = {*ints, *_of_kinds(job, Walk(job.fn).tested_kinds)} if indices else set()
+    return list(map(job.with_plain, dict.fromkeys(map(frozenset, (likely, (), indices)))))
 
 
 def _of_kinds(job: Job, kinds: Collection[str]) -> list[int]:
-    """The candidates whose `dtype.kind` is one of these. A JAX array stays what it is."""
+    """Return the candidates whose `dtype.kind` is among `kinds`, except for JAX arrays."""
     numbers = ((i, job.broadcast_args[i]) for i in candidates(job))
     return [
         i for i, x in numbers if not isinstance(x, jax.Array) and np.asarray(x).dtype.kind in kinds
     ]
 
 
-def _attempt(job: Job, types: tuple[Any, ...], places: Collection[int]) -> None:
-    tracing.attempt(job.with_plain(places).call, types, job.fn)
+def _try_tracing(job: Job, types: tuple[Any, ...], indices: Collection[int]) -> None:
+    tracing.attempt(job.with_plain(indices).call, types, job.fn)
 
 
 def _in_integer_arithmetic(job: Job, traced: Traced) -> set[int]:
-    """The places of the ints and bools that meet in `_UNLIKE_PYTHON`, or count a loop's steps."""
+    """Return the ints and bools that reach an operation in `_UNLIKE_PYTHON`, or a loop's bound."""
     inputs = traced.jaxpr.invars[len(traced.captured) + len(job.items) :]
-    # For each integer that follows from Python's numbers alone, the places of those.
+    # Taint analysis: maps each integer computed only from Python's numbers to their indices.
     sources: dict[Any, set[int]] = {
         inputs[i]: {i} for i in candidates(job) if isinstance(job.broadcast_args[i], int)
     }
     found, inverted = set[int](), set[int]()
     for eqn in traced.jaxpr.eqns if sources else ():
         operands = [x for x in eqn.invars if not isinstance(x, Literal)]
-        places: set[int] = set().union(*(sources.get(x, ()) for x in operands))
+        indices: set[int] = set().union(*(sources.get(x, ()) for x in operands))
         if eqn.primitive is jax.lax.while_p and _jax_internals.is_transforming():
-            found |= places  # with plain bounds, a `fori_loop` has a reverse derivative
+            found |= indices  # with plain bounds, a `fori_loop` has a reverse derivative
         elif all(x in sources for x in operands) and _gives_integers(eqn):
-            sources |= dict.fromkeys(eqn.outvars, places)
+            sources |= dict.fromkeys(eqn.outvars, indices)
             is_scaling = eqn.primitive is jax.lax.mul_p and len(operands) == 1
-            found |= places if eqn.primitive.name in _UNLIKE_PYTHON and not is_scaling else set()
-            inverted |= places if eqn.primitive is jax.lax.not_p else set()
+            found |= indices if eqn.primitive.name in _UNLIKE_PYTHON and not is_scaling else set()
+            inverted |= indices if eqn.primitive is jax.lax.not_p else set()
     return found - inverted  # `~True` is -2 in Python, which nobody means
 
 

@@ -1,4 +1,4 @@
-"""`Plan`: all that was decided about one call. It is what runs, and what `explain` shows."""
+"""The `Plan`, which records every decision about a call, for running it and for `explain`."""
 
 from __future__ import annotations
 
@@ -48,9 +48,9 @@ class Plan:
     lowering: str = "vmap"
     _program: Program | None = dataclasses.field(default=None, compare=False)
     _is_pinned: bool = False
-    """Whether a traced job must have these devices, and not whichever its caller's program has."""
+    """Whether a traced job must use these devices, rather than those of the enclosing program."""
     _partition: Partition | None = None
-    """How a traced job's items lie over its caller's mesh, if it must keep to that mesh."""
+    """The division of a traced job's items over the caller's mesh, if it must stay on that mesh."""
 
     @property
     def source(self) -> str | None:
@@ -79,4 +79,4 @@ class Task(NamedTuple):
     trace: Trace
     plan: Plan
     slice_size: int
-    """How many items' results are wanted at a time."""
+    """The number of items whose results are wanted at a time: all of them, except in `imap`."""

@@ -1,4 +1,4 @@
-"""The agreement among the processes of a cluster that they are making the same call."""
+"""Checks that the processes of a cluster are making the same call."""
 
 import functools
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ from jaxrig._inputs.lazy import Rows
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._jaxpr.traversal import Array
 
-_ROWS_SAMPLED, _ROW_PREFIX = 8, 512  # of a large memory map, of which a process reads its share
-# In this order, since the first can cause all the rest.
+# A large memory map is compared by a sample, since each process should read only its share.
+_ROWS_SAMPLED, _ROW_PREFIX = 8, 512
+# These are compared in order, since a difference in one can cause all that follow.
 _SUBJECTS = {
     "call": "which call this is",
     "x64": "the x64 setting",
@@ -30,8 +31,8 @@ _SUBJECTS = {
 }
 
 
-def agree(call: str, offer: Any, **terms: Any) -> list[Any]:
-    """Raise unless all processes are making the same call. Returns each one's offer."""
+def check_same_call(call: str, payload: Any, **terms: Any) -> list[Any]:
+    """Raise unless all processes pass the same `terms`. Return every process's `payload`."""
     terms |= {
         "call": call,
         "x64": _jax_internals.option("jax_enable_x64"),
@@ -54,30 +55,30 @@ def agree(call: str, offer: Any, **terms: Any) -> list[Any]:
             for name, theirs in message.get("variables", {}).items():
                 if ours.get(name, theirs) != theirs:
                     return f"Processes 0 and {rank} disagree on {name}, which a callback reads"
-        return [message["offer"] for message in messages]
+        return [message["payload"] for message in messages]
 
-    offers: list[Any] | str = _peers.barrier(terms | {"offer": offer}, decide)
-    if isinstance(offers, str):
+    decision: list[Any] | str = _peers.barrier(terms | {"payload": payload}, decide)
+    if isinstance(decision, str):
         raise ClusterError(
-            f"{offers}. Every process must make the same calls with the same values. Pass "
+            f"{decision}. Every process must make the same calls with the same values. Pass "
             "devices='local' for work of a process's own, or use shard(per_process=True)."
         )
-    return offers
+    return decision
 
 
-def of_arrays(arrays: Sequence[Array], *more: object) -> str:
-    return digest.join([*more, *map(_glance, arrays)])
+def digest_arrays(arrays: Sequence[Array], *more: object) -> str:
+    return digest.join([*more, *map(_quick_digest, arrays)])
 
 
 @functools.lru_cache(64)
-def of_function(source: Jaxpr) -> str:
+def digest_function(source: Jaxpr) -> str:
     return digest.of_jaxpr(source, callbacks.identity)
 
 
-def _glance(x: Array) -> str:
-    """A digest that reads little of a file, and nothing of what has no value here."""
+def _quick_digest(x: Array) -> str:
+    """Digest an array, reading only a sample of a large file, and only the type of remote data."""
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
-    if not (np.isscalar(value) or isinstance(value, np.ndarray | Rows) or _is_all_here(value)):
+    if not (np.isscalar(value) or isinstance(value, np.ndarray | Rows) or _is_local(value)):
         return digest.of_type(x)  # `shard` has compared what it placed
     if edits.is_in_a_file(value) and value.nbytes > digest.BLOCK_BYTES:
         rows = np.linspace(0, len(value) - 1, _ROWS_SAMPLED).astype(int)
@@ -87,5 +88,5 @@ def _glance(x: Array) -> str:
     return digest.of_array(value)
 
 
-def _is_all_here(x: Any) -> bool:
+def _is_local(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.is_fully_addressable

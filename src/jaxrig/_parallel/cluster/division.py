@@ -15,14 +15,17 @@ from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel import meshes, sizes
 from jaxrig._parallel.options import Options
 
-_GATHER_BYTES = 2**26  # what all processes together send at once
-_LEAST_GATHER_BYTES = 2**12
-# If items differ in cost, neighbours tend to be alike, so each process takes several runs of them.
-_UNEVEN_TURNS = 8
+_GATHER_BYTES = 2**26  # the most that all processes together send in one round
+_MIN_GATHER_BYTES = 2**12
+# Neighbouring items tend to cost the same, so uneven ones are dealt out block-cyclically.
+_UNEVEN_ROUNDS = 8
 
 
 def is_divided(cost: Cost, options: Options) -> bool:
-    """Not if the data of every item lies in all processes: they go through the items together."""
+    """Return whether a map's items are divided among the processes.
+
+    They are not if `args` is sharded over the processes, which then compute each item together.
+    """
     if not options.spans_cluster:
         refuse_local(cost.mesh_devices)
         return False
@@ -36,6 +39,7 @@ def is_divided(cost: Cost, options: Options) -> bool:
 
 
 def refuse_local(devices: tuple[Device, ...]) -> None:
+    """Raise if a call that keeps to this process needs data on another process's devices."""
     if meshes.spans_processes(devices):
         raise ValueError(
             "devices='local' was given, but the data from jaxrig.shard lies in other processes "
@@ -44,12 +48,12 @@ def refuse_local(devices: tuple[Device, ...]) -> None:
 
 
 def divide(spans: list[range], weights: Sequence[int], is_uneven: bool) -> list[list[range]]:
-    """Each process's items, as many as its weight deserves."""
+    """Return each process's spans of items, in proportion to its weight."""
     total = sum(map(len, spans))
-    turns = min(_UNEVEN_TURNS if is_uneven else 1, max(total // sum(weights), 1))
+    rounds = min(_UNEVEN_ROUNDS if is_uneven else 1, max(total // sum(weights), 1))
     stops = [
-        total * sofar // (turns * sum(weights))
-        for sofar in itertools.accumulate(turns * [*weights])
+        total * so_far // (rounds * sum(weights))
+        for so_far in itertools.accumulate(rounds * [*weights])
     ]
     shares: list[list[range]] = [[] for _ in weights]
     pending, taken = spans[::-1], 0
@@ -62,17 +66,17 @@ def divide(spans: list[range], weights: Sequence[int], is_uneven: bool) -> list[
     return shares
 
 
-def of_any_process(missing: list[range]) -> list[range]:
-    """A shared file system may show one process a chunk that it does not yet show another."""
+def missing_anywhere(missing: list[range]) -> list[range]:
+    """Return the spans that any process lacks, since a shared file system can lag for some."""
     message = [(span.start, span.stop) for span in missing]
     return [range(*pair) for pairs in _peers.barrier(message, list) for pair in pairs]
 
 
 @contextlib.contextmanager
-def as_if_for_all(
+def scaled_progress(
     advance: Callable[[int], None], own: int, total: int
 ) -> Iterator[Callable[[int], None]]:
-    """Take this process's progress for that of all, and meanwhile watch for their failures."""
+    """Yield a callback that scales this process's progress to the whole, and polls for failures."""
     done = shown = 0
 
     def on_progress(count: int) -> None:
@@ -87,11 +91,14 @@ def as_if_for_all(
 
 
 def gather(results: list[list[np.ndarray]]) -> None:
-    """Fill in each other process's results with its own. They travel as bytes."""
+    """All-gather in place: `results[rank]` is sent by that process, and filled in on the others.
+
+    The arrays travel as bytes, in rounds of a bounded size.
+    """
     parts = [[y.reshape(-1).view(np.uint8) for y in arrays] for arrays in results]
     longest = max(sum(map(len, own)) for own in parts)
     width = min(sizes.round_up(longest), sizes.round_down(_GATHER_BYTES / _peers.count))
-    width = max(width, _LEAST_GATHER_BYTES)
+    width = max(width, _MIN_GATHER_BYTES)
     for start in range(0, longest, width):
         row = np.zeros(width, np.uint8)
         for offset, piece in _pieces(parts[_peers.rank], start, width):
@@ -102,7 +109,7 @@ def gather(results: list[list[np.ndarray]]) -> None:
 
 
 def _pieces(parts: list[np.ndarray], start: int, width: int) -> list[tuple[int, np.ndarray]]:
-    """The views that make up a stretch of the parts laid end to end, each with its place in it."""
+    """Return the offsets and views that make up one window of the concatenated parts."""
     offsets = itertools.accumulate(map(len, parts), initial=-start)
     return [
         (max(offset, 0), part[max(-offset, 0) : max(width - offset, 0)])
@@ -111,12 +118,12 @@ def _pieces(parts: list[np.ndarray], start: int, width: int) -> list[tuple[int, 
 
 
 def _all_gather(row: np.ndarray) -> np.ndarray:
-    # One device of each, since processes may have unequal numbers.
+    # Use one device of each process, since they may have unequal numbers.
     devices = _first_devices(hardware.default_devices()[0].platform)
     own = jax.device_put(row[None], devices[_peers.rank])
     shape = (len(devices), len(row))
-    rows = jax.make_array_from_single_device_arrays(shape, meshes.by_row(devices), [own])
-    return np.asarray(meshes.replicate(rows))
+    rows = jax.make_array_from_single_device_arrays(shape, meshes.row_sharded(devices), [own])
+    return np.asarray(meshes.all_gather(rows))
 
 
 @cached

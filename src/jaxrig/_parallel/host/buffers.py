@@ -1,4 +1,4 @@
-"""Where a run's chunks are cut from, and where their results go.
+"""The buffers from which a run's chunks are cut, and those that collect its results.
 
 On an accelerator, items that are there already are cut there, and results are gathered there. They
 pass through the host only for a checkpoint or a cluster, which need them as bytes.
@@ -26,27 +26,27 @@ from jaxrig._parallel.options import Options
 
 
 class Items:
-    """All of a job's items, each leaf in the place from which it best reaches this device."""
+    """All of a job's items, with each leaf kept where it can best be sent to `device`."""
 
     def __init__(self, job: Job, device: Device) -> None:
         self._is_sent = hardware.is_accelerator(device)
-        leaves = [_on_one(x, device) if self._is_sent else on_host(x) for x in job.items]
+        leaves = [_on_one_device(x, device) if self._is_sent else on_host(x) for x in job.items]
         self._typed_leaves = list(zip(leaves, job.item_types, strict=True))
 
     def chunk(self, span: range, rows: int, destination: Sharding) -> list[Array]:
-        """`cut` of each leaf. For an accelerator this starts the transfer, and does not wait."""
+        """Return `rows` items, starting with `span`. An upload is started, but not awaited."""
         if not self._is_sent:
-            return [cut(x, aval, span, rows) for x, aval in self._typed_leaves]
+            return [_cut(x, aval, span, rows) for x, aval in self._typed_leaves]
         return [
             meshes.place(_cut_on_device(x, span.start, rows), destination)
             if isinstance(x, jax.Array)
-            else _send(cut(x, aval, span, rows), destination)
+            else _send(_cut(x, aval, span, rows), destination)
             for x, aval in self._typed_leaves
         ]
 
 
 class HostResults:
-    """Room for the results of the items in `span`."""
+    """A buffer on the host for the results of the items in `span`."""
 
     def __init__(self, span: range, types: Sequence[Any]) -> None:
         self.span = span
@@ -57,18 +57,18 @@ class HostResults:
         return [y[start : start + len(span)] for y in self.arrays]
 
     def put(self, span: range, results: Sequence[Array]) -> None:
-        """Keep the first rows of a chunk's results, as those of `span`."""
-        for room, y in zip(self.view(span), results, strict=True):
-            room[...] = np.asarray(y)[: len(span)]
+        """Store the leading rows of a chunk's results as those of `span`, and drop the padding."""
+        for rows_out, y in zip(self.view(span), results, strict=True):
+            rows_out[...] = np.asarray(y)[: len(span)]
 
 
 class DeviceResults:
-    """The same on an accelerator."""
+    """A buffer on an accelerator for the results of the items in `span`."""
 
     def __init__(self, span: range, types: Sequence[Any], device: Device) -> None:
         self.span, self._here = span, meshes.on_all((device,))
         self.arrays = _zeros(tuple(((len(span), *y.shape), y.dtype) for y in types), self._here)()
-        self._lock = threading.Lock()  # each update uses up the arrays that it is given
+        self._lock = threading.Lock()  # each update donates the arrays
 
     def put(self, span: range, results: Sequence[Array]) -> None:
         results = [meshes.place(y, self._here) for y in results]
@@ -91,16 +91,16 @@ Results = HostResults | DeviceResults | ScatteredResults
 
 
 def pass_through_host(cost: Cost, options: Options, device: Device) -> bool:
-    """Whether a job's results do."""
+    """Return whether a job's results are collected on the host."""
     needs_bytes = options.checkpoint is not None or division.is_divided(cost, options)
     return needs_bytes or not hardware.is_accelerator(device)
 
 
-def cut(x: Array, aval: Any, span: range, rows: int) -> np.ndarray:
-    """`rows` items of a host array, starting with those in `span`.
+def _cut(x: Array, aval: Any, span: range, rows: int) -> np.ndarray:
+    """Return `rows` items of a host array, starting with those in `span`.
 
-    The rest are real items too: the last batch may compute some, and an invented one could make a
-    loop endless.
+    The padding is made of real items, because the last batch may compute it, and an invented item
+    could make a loop endless.
     """
     if span.start + rows <= len(x):
         return np.asarray(x[span.start : span.start + rows], aval.dtype)
@@ -109,17 +109,21 @@ def cut(x: Array, aval: Any, span: range, rows: int) -> np.ndarray:
     return chunk
 
 
+def cut_on_host(job: Job, span: range, rows: int) -> list[np.ndarray]:
+    return [_cut(on_host(x), aval, span, rows) for x, aval in job.typed_items]
+
+
 def on_host(x: Array) -> Array:
     return np.asarray(x) if isinstance(x, jax.Array) else x
 
 
 def host_bytes_per_item(job: Job) -> int:
-    typed = zip(job.items, job.item_types, strict=True)
-    return sum(size_in_bytes(aval) for x, aval in typed if not hardware.is_on_accelerator(x))
+    """Return the bytes of one item that an accelerator would have to fetch from the host."""
+    return sum(size_in_bytes(t) for x, t in job.typed_items if not hardware.is_on_accelerator(x))
 
 
-def _on_one(x: Array, device: Device) -> Array:
-    """On one accelerator, unless it is the host's or lies over several and fits on none."""
+def _on_one_device(x: Array, device: Device) -> Array:
+    """Gather a sharded array on one accelerator if it fits there, and otherwise on the host."""
     if not hardware.is_on_accelerator(x):
         return on_host(x)
     if len(x.devices()) == 1:
@@ -129,6 +133,7 @@ def _on_one(x: Array, device: Device) -> Array:
 
 
 def _send(chunk: np.ndarray, destination: Sharding) -> Array:
+    """Upload a chunk in pieces, which is faster than one large transfer."""
     rows = max(1, sizes.PIECE_BYTES // max(1, chunk[0].nbytes))
     pieces = [meshes.place(chunk[i : i + rows], destination) for i in range(0, len(chunk), rows)]
     return pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
@@ -136,7 +141,7 @@ def _send(chunk: np.ndarray, destination: Sharding) -> Array:
 
 @executables.cached
 def _zeros(types: tuple[Any, ...], sharding: Sharding) -> Callable[[], list[Array]]:
-    """Makes arrays of these shapes and dtypes in one dispatch, where `jnp.zeros` needs several."""
+    """Return a function that allocates arrays of these shapes and dtypes in a single dispatch."""
     return jax.jit(lambda: [jnp.zeros(*each) for each in types], out_shardings=sharding)
 
 

@@ -1,8 +1,8 @@
-"""A short job as one call of one batch, where scheduling it would take longer than it does.
+"""Runs a short job as one call of one batch, since scheduling would cost more than the job.
 
-For XLA on a CPU the batch is padded to one of a few sizes, since compiling costs far more.
-On an accelerator it has the job's own length, as under `jit(vmap(fn))`, so that nothing else is
-dispatched and no array leaves the device.
+For XLA on a CPU the batch is padded to one of a few sizes, since compiling costs far more than the
+padding. On an accelerator it has the job's own length, as under `jit(vmap(fn))`, so that nothing
+else is dispatched and no array leaves the device.
 """
 
 import functools
@@ -25,7 +25,7 @@ from jaxrig._parallel.host import buffers, native, progress
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.plan import Plan, Task
 
-_WIDEST_REPLAY = 8192  # of the batch in which a NaN is sought
+_MAX_REPLAY_BATCH = 8192  # the widest batch in which an item is replayed to find a NaN
 
 
 def working_memory(program: Program, job: Job, plan: Plan) -> int:
@@ -39,41 +39,40 @@ def evaluate(task: Task) -> PyTree:
     job, options, trace, plan, _ = task
     (device,), everything = plan.devices, range(job.length)
     on_accelerator = hardware.is_accelerator(device)
-    compute = _with_kernel(task) if native.is_used(plan) else _with_xla(task)
+    compute = _prepare_native(task) if native.is_used(plan) else _prepare_xla(task)
     started = time.perf_counter()
     with debugging.without_jaxs_checks():
         results = compute()
-    is_watched = _timeline.is_recording() or progress.is_asked_for(options.progress)
+    is_watched = _timeline.is_recording() or progress.is_forced(options.progress)
     if is_watched or (on_accelerator and _must_wait(task)):
         with progress.report(job.length, options.progress) as advance:
             jax.block_until_ready(results)
             advance(job.length)
         _timeline.record(meshes.name(device), "compute", started, time.perf_counter(), everything)
-    debugging.check(job, everything, results, min(plan.batch_size, _WIDEST_REPLAY))
+    debugging.check_results(job, everything, results, min(plan.batch_size, _MAX_REPLAY_BATCH))
     home = hardware.default_devices()[0]
     return trace.rebuild([meshes.uncommitted(y, home) for y in results])
 
 
-def _with_kernel(task: Task) -> Callable[[], list[Array]]:
+def _prepare_native(task: Task) -> Callable[[], list[Array]]:
     job, _, trace, plan, _ = task
     items = list(map(buffers.on_host, job.items))
     return functools.partial(native.evaluate, trace.program, plan, items, trace.concrete_args(job))
 
 
-def _with_xla(task: Task) -> Callable[[], list[Array]]:
+def _prepare_xla(task: Task) -> Callable[[], list[Array]]:
     job, _, trace, plan, _ = task
     executable, here = _executable_for(trace.program, job, plan), meshes.on_all(plan.devices)
     args = [meshes.place(x, here) for x in trace.concrete_args(job)]
     if hardware.is_accelerator(plan.devices[0]):
         items = [] if job.is_replicate else [meshes.place(x, here) for x in job.whole_items()]
         return functools.partial(executable.call, items, args)
-    typed, everything = zip(job.items, job.item_types, strict=True), range(job.length)
-    items = [buffers.cut(buffers.on_host(x), t, everything, plan.batch_size) for x, t in typed]
+    items = buffers.cut_on_host(job, range(job.length), plan.batch_size)
     return lambda: [views.numpy_view(y)[: job.length] for y in executable.call(items, args)]
 
 
 def _must_wait(task: Task) -> bool:
-    """Whether the caller could change an array that is still being read, or miss an error."""
+    """Return whether returning early could hide a callback's error, or expose an input to edits."""
     arrays = (*task.job.items, *task.job.broadcast_args)
     has_callbacks = task.trace.program.cost_with_prologue.is_foreign
     return has_callbacks or any(isinstance(x, np.ndarray) for x in arrays)
@@ -90,7 +89,7 @@ def _executable_for(program: Program, job: Job, plan: Plan) -> Executable:
 def _compile(
     program: Program, target: CompileTarget, device: Device, rows: int, makes_items: bool
 ) -> Executable:
-    """With `makes_items` it counts out the numbers of `replicate` itself, so none is sent."""
+    """Compile the whole job. With `makes_items`, it generates the indices of `replicate` itself."""
     on_batch = lowering.lower(program, target)
 
     def whole_job(items: list[Array], args: list[Array]) -> list[Array]:

@@ -1,6 +1,7 @@
-"""The lock of a checkpoint's folder, which a later call can take from an abandoned `imap`.
+"""The lock on a checkpoint's folder, which a later call can take from an abandoned `imap`.
 
-A notebook keeps the traceback of Ctrl-C, and with it the iterator of the loop that was stopped.
+A notebook keeps the traceback of a Ctrl-C, and with it the iterator of the interrupted loop. That
+iterator would otherwise hold the lock for as long as the traceback lives.
 """
 
 import contextlib
@@ -25,14 +26,14 @@ class FolderLock:
         self._path = path.resolve()
         self._lock = filelock.FileLock(path, timeout=0, thread_local=False)
         self._user: tuple[int, Callable[[], Any], int] | None = None
-        """The thread, task and frame that last used it, in forms that do not keep them alive."""
+        """The thread, task and frame that last used the lock, in forms that keep none alive."""
 
     @property
     def is_held(self) -> bool:
         return self._lock.is_locked
 
     def acquire(self) -> bool:
-        """Take the lock, unless a job that is still running has it."""
+        """Take the lock and return true, unless a job that is still running holds it."""
         for other in list(_held):
             if other._path == self._path and other._is_abandoned():
                 other.release()
@@ -48,11 +49,12 @@ class FolderLock:
         self._lock.release()
 
     def note_use(self) -> None:
+        """Record the calling thread, task and function, for `_is_abandoned`."""
         task = weakref.ref(now) if (now := _current_task()) else lambda: None
         self._user = threading.get_ident(), task, id(next(_callers(), None))
 
     def _is_abandoned(self) -> bool:
-        """Whether it was last used in this thread, by a function that has since ended."""
+        """Return whether the lock was last used in this thread, by a function that has ended."""
         if self._user is None:
             return False
         thread, task, frame = self._user
@@ -69,7 +71,7 @@ def _current_task() -> Any:
 
 
 def _callers() -> Iterator[FrameType]:
-    """The frames of this thread, except jaxrig's and those of generators, such as tqdm's."""
+    """Yield this thread's frames, except those of jaxrig and of generators such as tqdm's."""
     frame: FrameType | None = sys._getframe()
     while frame:
         is_ours = frame.f_globals.get("__name__", "").partition(".")[0] == "jaxrig"

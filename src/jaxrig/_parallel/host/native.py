@@ -5,33 +5,32 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrig._compile import backends, executables, lowering
+from jaxrig._compile import backends, executables
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
 from jaxrig._compile.program import Program
-from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import meshes, sizes
 from jaxrig._parallel.host.buffers import HostResults, Items, Results
-from jaxrig._parallel.host.workers import Outcome
+from jaxrig._parallel.host.workers import Outcome, xla_prologue
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.plan import Plan
 
-_HEAVY_PROLOGUE_WORK = 100_000_000  # XLA's libraries then repay its compiler
-_MOST_UNOPTIMISED_TICKS = 100_000  # some microseconds
+_HEAVY_PROLOGUE_WORK = 100_000_000  # above this, XLA's libraries repay its compile time
+_MAX_UNOPTIMISED_TICKS = 100_000  # some microseconds
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeWorker:
-    """Has the interface of `workers.QueueWorker`."""
+    """A worker that calls a native kernel. It has the interface of `workers.QueueWorker`."""
 
     names: tuple[str, ...]
     devices: tuple[Device, ...]
     kernel: NativeKernel
     body_consts: list[np.ndarray]
     scratch: np.ndarray
-    sees_clock = True
+    is_preemptible = True
     shortest_chunk_seconds = 0.001
 
     def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
@@ -39,10 +38,10 @@ class NativeWorker:
         return [items.chunk(span, len(span), here) for span in spans]
 
     def start(
-        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
+        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, buffer: Results
     ) -> list[Outcome]:
         (span,), (chunk,) = spans, chunks
-        in_place = room.view(span) if isinstance(room, HostResults) else None
+        in_place = buffer.view(span) if isinstance(buffer, HostResults) else None
         results = self.kernel.new_results(len(span)) if in_place is None else in_place
         inputs = [*chunk, *self.body_consts]
         done = self.kernel.run(len(span), inputs, results, self.scratch, clock, now)
@@ -50,6 +49,7 @@ class NativeWorker:
 
 
 def is_used(plan: Plan) -> bool:
+    """Return whether a plan runs on native workers, rather than through XLA."""
     return (
         plan.lowering == "lanes" and plan.backend == "queue" and plan.devices[0].platform == "cpu"
     )
@@ -66,20 +66,20 @@ def load(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[Nati
 def evaluate(
     program: Program, plan: Plan, items: Sequence[np.ndarray], broadcast_args: list[Array]
 ) -> list[np.ndarray]:
-    """All of a short job's results, in this thread."""
+    """Compute all of a short job's results in this thread."""
     inputs = [*items, *body_consts(program, _device(plan), broadcast_args)]
     return _kernel(program, plan).evaluate(len(items[0]), inputs)
 
 
 def working_memory(program: Program, plan: Plan) -> int:
-    """Scratch space, and a copy of each chunk in case its items must be converted."""
+    """Return the bytes of scratch space, of a converted copy of each chunk, and of the prologue."""
     each = _kernel(program, plan).scratch_bytes + plan.chunk_size * program.item_bytes
     if not program.prologue.eqns:
         return plan.workers * each
-    if prologue := _prologue(program):
+    if prologue := _native_prologue(program):
         once = prologue.scratch_bytes + sum(size_in_bytes(y.aval) for y in program.prologue.outvars)
     else:
-        once = _prologue_in_xla(program, _device(plan)).working_bytes
+        once = xla_prologue(program, _device(plan)).working_bytes
     return plan.workers * each + once
 
 
@@ -93,15 +93,15 @@ def _device(plan: Plan) -> Device:
 
 
 def body_consts(program: Program, device: Device, broadcast_args: list[Array]) -> list[np.ndarray]:
-    """A kernel's constants. XLA computes on this device any that a native kernel should not."""
+    """Run the prologue, natively or with XLA on `device`, and return the kernel's constants."""
     consts = [_on_host(broadcast_args[i]) for i in program.body_inputs]
     inputs = [broadcast_args[i] for i in program.prologue_inputs]
     if not program.prologue.eqns:
         return consts
-    if prologue := _prologue(program):
+    if prologue := _native_prologue(program):
         return consts + [y[0, ...] for y in prologue.evaluate(1, list(map(_on_host, inputs)))]
     inputs = [meshes.place(x, meshes.on_all((device,))) for x in inputs]
-    return consts + list(map(_on_host, _prologue_in_xla(program, device).call(*inputs)))
+    return consts + list(map(_on_host, xla_prologue(program, device).call(*inputs)))
 
 
 def _on_host(x: Array) -> np.ndarray:
@@ -109,7 +109,8 @@ def _on_host(x: Array) -> np.ndarray:
 
 
 @executables.cached
-def _prologue(program: Program) -> NativeKernel | None:
+def _native_prologue(program: Program) -> NativeKernel | None:
+    """Return the prologue as a native kernel, or `None` if it is heavy or cannot be expressed."""
     if not sizes.is_below(_HEAVY_PROLOGUE_WORK, program.prologue_cost, 1):
         return None
     try:
@@ -117,8 +118,4 @@ def _prologue(program: Program) -> NativeKernel | None:
     except Unsupported:
         return None
     layout = native.layouts.for_whole_job(1)
-    return NativeKernel(native.program, layout, is_optimised=layout.ticks > _MOST_UNOPTIMISED_TICKS)
-
-
-def _prologue_in_xla(program: Program, device: Device) -> executables.Executable:
-    return lowering.prologue(program, CompileTarget.of(device), meshes.on_all((device,)))
+    return NativeKernel(native.program, layout, is_optimised=layout.ticks > _MAX_UNOPTIMISED_TICKS)

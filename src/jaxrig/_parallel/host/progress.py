@@ -13,8 +13,8 @@ from jaxrig._config import state
 _LONG_SECONDS = 2.0
 
 
-def is_asked_for(asked: bool | str | None) -> bool:
-    """Whether a bar is wanted however short the job."""
+def is_forced(asked: bool | str | None) -> bool:
+    """Return whether a bar is wanted however short the job is."""
     return state.current("progress") is True if asked is None else bool(asked)
 
 
@@ -36,10 +36,11 @@ def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], Non
         elif _is_watched_and_long(done < total, started) if is_auto else choice:
             from tqdm import tqdm  # the text bar works in Jupyter too, with no widgets to install
 
-            unwatched = type("Bar", (tqdm,), {"monitor_interval": 0})  # or a thread stays behind
+            # Without this, tqdm leaves its monitor thread running.
+            bar_class = type("Bar", (tqdm,), {"monitor_interval": 0})
             label = asked if isinstance(asked, str) else None
-            file = sys.stdout if _is_in_notebook() else None  # which shows stderr as an error
-            bar = unwatched(
+            file = sys.stdout if _is_in_notebook() else None  # Jupyter shows stderr as an error
+            bar = bar_class(
                 total=total, initial=done, desc=label, leave=not is_auto, miniters=0, file=file
             )
 
@@ -51,6 +52,7 @@ def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], Non
 
 
 def _is_watched_and_long(is_running: bool, started: float) -> bool:
+    """Return whether an unfinished job has run long enough for a bar that someone can see."""
     if not is_running or time.monotonic() - started < _LONG_SECONDS:
         return False
     is_relayed = os.environ.get(_peers.LAUNCHER_VARIABLE) == "terminal"

@@ -1,9 +1,13 @@
-"""Hands chunks to the workers until none is left, and takes back what a worker has not reached.
+"""Schedules chunks of items on the workers, by guided self-scheduling with preemption.
+
+An idle worker takes a chunk in proportion to the items that remain, so chunks shrink toward the end
+and the workers finish together.
 
 A compiled loop sees neither Ctrl-C nor Python. But XLA reads a CPU array in place, so between
-batches the loop looks at a *clock* that the host can move, and then returns what it has. That
-bounds the wait for an interrupt, a checkpoint or an idle worker, however the items' costs vary.
-Where the clock cannot be seen, chunks are sized by the measured speed instead.
+batches the loop polls a *clock*: a counter that the host can advance. When it has advanced, the
+loop returns what it has done, and the rest of its chunk goes back in the queue. That bounds the
+wait for an interrupt, a checkpoint or an idle worker, however the items' costs vary. For a worker
+that cannot be preempted, as on an accelerator, chunks are sized by the measured speed instead.
 """
 
 import collections
@@ -30,12 +34,14 @@ from jaxrig._parallel.plan import Plan
 Worker = QueueWorker | NativeWorker
 
 _TICK_SECONDS = 0.25
-# A worker takes this part of its share of what is left, so chunks shrink toward the end.
+# A worker's share of the remaining items is cut into this many chunks, of which it takes one.
 _CHUNKS_PER_SHARE = 2
 _STOPPED_CLOCK = np.zeros(2, np.int32)
 
 
 class Schedule:
+    """A thread-safe queue of the spans that remain, with the clock that preempts the workers."""
+
     def __init__(self, spans: Iterable[range]) -> None:
         self._pending = collections.deque(spans)
         self.unassigned = self.unfinished = sum(map(len, self._pending))
@@ -46,33 +52,36 @@ class Schedule:
         self.clock[:] = 0
 
     def take(
-        self, count: int, size: Callable[[int], int], patience: float | None
+        self, count: int, size: Callable[[int], int], preempt_after: float | None
     ) -> tuple[list[range], int]:
-        """`count` spans of up to `size(unassigned)` items, and the time; none if it is over.
+        """Return `count` spans of up to `size(unassigned)` items each, and the clock's value.
 
-        With `patience`, it is not over while a busy worker may yet hand items back, which it is
-        asked to do after that many seconds.
+        There are no spans once the job is over. With `preempt_after`, an empty queue does not end
+        the job while other workers are busy: they are preempted after that many seconds.
         """
         with self._changed:
-            while patience and not self._changed.wait_for(self._is_decided, patience):
-                self.tick()  # have the busy workers share what they hold
-                patience = min(2 * patience, _TICK_SECONDS)
+            while preempt_after and not self._changed.wait_for(
+                self._has_work_or_is_over, preempt_after
+            ):
+                self.tick()  # preempt the busy workers, so that they give back their items
+                preempt_after = min(2 * preempt_after, _TICK_SECONDS)
             if self.is_stopped or not self._pending:
                 return [], 0
-            most = size(self.unassigned)
-            return [self._cut(most) for _ in range(count)], int(self.clock[0])
+            limit = size(self.unassigned)
+            return [self._cut(limit) for _ in range(count)], int(self.clock[0])
 
-    def _is_decided(self) -> bool:
+    def _has_work_or_is_over(self) -> bool:
         return self.is_stopped or bool(self._pending) or not self.unfinished
 
-    def _cut(self, most: int) -> range:
+    def _cut(self, limit: int) -> range:
         span = self._pending.popleft() if self._pending else range(0)
-        if len(span) > most:
-            self._pending.appendleft(span[most:])
-        self.unassigned -= len(span[:most])
-        return span[:most]
+        if len(span) > limit:
+            self._pending.appendleft(span[limit:])
+        self.unassigned -= len(span[:limit])
+        return span[:limit]
 
-    def hand_in(self, span: range, done: int) -> None:
+    def complete(self, span: range, done: int) -> None:
+        """Record that the first `done` items of a span have finished, and queue the rest again."""
         with self._changed:
             if done:
                 self._finished.append(span[:done])
@@ -83,12 +92,13 @@ class Schedule:
             self._changed.notify_all()
 
     def collect(self) -> list[range]:
-        """The spans that have finished since the last call."""
+        """Return the spans that have finished since the last call."""
         with self._changed:
             finished, self._finished = self._finished, []
         return finished
 
     def tick(self) -> None:
+        """Advance the clock, which ends each running chunk after its current batch."""
         with self._changed:
             self.clock += 1
 
@@ -100,24 +110,24 @@ class Schedule:
 
 
 class Workload(NamedTuple):
-    """What all of a job's workers share."""
+    """The state that all of a job's workers share."""
 
     plan: Plan
     schedule: Schedule
     items: Items
     results: Results
     is_brief: bool
-    """Whether it will be over before anyone could want progress or press Ctrl-C."""
+    """Whether the job will be over before anyone could want progress or press Ctrl-C."""
 
 
-def drive(workload: Workload, workers: Sequence[Worker], on_tick: Callable[[], None]) -> None:
-    """Work until all is done. The calling thread keeps time, or in a brief run feeds a worker."""
+def run_workers(workload: Workload, workers: Sequence[Worker], on_tick: Callable[[], None]) -> None:
+    """Run the workers to the end. This thread advances the clock, or in a brief run feeds one."""
     feeders = [_Feeder(workload, worker) for worker in workers]
     own = feeders.pop(0) if workload.is_brief else None
     if own and not feeders:
         own.feed()
         return
-    # Every tick costs every worker a dispatch, under one interpreter lock.
+    # Each tick costs every worker a dispatch under the GIL, so many workers get fewer ticks.
     interval = _TICK_SECONDS * min(max(1, len(workers) / 16), 3)
     with futures.ThreadPoolExecutor(len(feeders), thread_name_prefix="jaxrig") as pool:
         try:
@@ -134,30 +144,31 @@ def drive(workload: Workload, workers: Sequence[Worker], on_tick: Callable[[], N
 
 
 class _Assignment(NamedTuple):
-    """A span and its chunk for each of a worker's names."""
+    """The work that a worker takes at once: a span and a chunk for each of its `names`."""
 
     spans: list[range]
     chunks: list[list[Array]]
     now: int
-    taken: float
+    """The clock's value when the spans were taken."""
+    taken_at: float
 
 
 class _Feeder:
-    """Keeps one worker supplied with chunks."""
+    """The loop of one thread, which keeps one worker supplied with chunks."""
 
     def __init__(self, workload: Workload, worker: Worker) -> None:
         self._workload, self._worker = workload, worker
         takes_all = workload.is_brief or len(worker.names) == workload.plan.workers
         self._shares = workload.plan.workers * (1 if takes_all else _CHUNKS_PER_SHARE)
-        self._least = workload.schedule.unfinished / self._shares if workload.is_brief else 1
-        self._speed = 0.0  # items a second, in the last chunk
+        self._min_items = workload.schedule.unfinished / self._shares if workload.is_brief else 1
+        self._speed = 0.0  # in items a second, over the last chunk
         self._free_since = time.perf_counter()
         self._idle_since = dict.fromkeys(worker.names, self._free_since)
 
     def feed(self) -> None:
         try:
             if hardware.is_accelerator(self._worker.devices[0]):
-                self._feed_ahead()
+                self._feed_pipelined()
             else:
                 while assignment := self._take():
                     self._finish(assignment, self._start(assignment))
@@ -167,10 +178,10 @@ class _Feeder:
         for name, since in self._idle_since.items():
             _timeline.record(name, "wait", since, time.perf_counter())
 
-    def _feed_ahead(self) -> None:
-        """Send the next chunk and dispatch this one before waiting for the last.
+    def _feed_pipelined(self) -> None:
+        """Feed an accelerator in a pipeline: upload chunk n + 1, dispatch n, and wait for n - 1.
 
-        The transfer is started first, because dispatching a `while_loop` holds up the thread.
+        The upload is started first, because dispatching a `while_loop` blocks the thread.
         """
         running, upcoming = None, self._take()
         while upcoming and not self._workload.schedule.is_stopped:
@@ -183,30 +194,32 @@ class _Feeder:
 
     def _take(self) -> _Assignment | None:
         workload, worker = self._workload, self._worker
-        patience = worker.shortest_chunk_seconds if worker.sees_clock else None
-        spans, now = workload.schedule.take(len(worker.names), self._size, patience)
+        preempt_after = worker.shortest_chunk_seconds if worker.is_preemptible else None
+        spans, now = workload.schedule.take(len(worker.names), self._size, preempt_after)
         if not spans:
             return None
-        taken = time.perf_counter()
-        return _Assignment(spans, worker.cut(workload.items, spans), now, taken)
+        taken_at = time.perf_counter()
+        return _Assignment(spans, worker.cut(workload.items, spans), now, taken_at)
 
     def _size(self, unassigned: int) -> int:
-        plan, items = self._workload.plan, max(unassigned / self._shares, self._least)
+        """Return the size of the next chunk, in whole batches."""
+        plan, items = self._workload.plan, max(unassigned / self._shares, self._min_items)
         if len(self._worker.names) == 1:
             items = max(items, self._speed * self._worker.shortest_chunk_seconds)
-        if not (self._worker.sees_clock or self._workload.is_brief):
+        if not (self._worker.is_preemptible or self._workload.is_brief):
             items = max(1, min(items, self._speed * _TICK_SECONDS))
         return min(math.ceil(items / plan.batch_size) * plan.batch_size, plan.chunk_size)
 
     def _start(self, assignment: _Assignment) -> list[Outcome]:
         spans, chunks, now, _ = assignment
-        clock = self._workload.schedule.clock if self._worker.sees_clock else _STOPPED_CLOCK
+        clock = self._workload.schedule.clock if self._worker.is_preemptible else _STOPPED_CLOCK
         return self._worker.start(spans, chunks, now, clock, self._workload.results)
 
     def _finish(self, assignment: _Assignment, outcomes: list[Outcome]) -> None:
-        workload, started, counts = self._workload, max(assignment.taken, self._free_since), []
+        """Wait for an assignment, store its results, and update the schedule and the speed."""
+        workload, started, counts = self._workload, max(assignment.taken_at, self._free_since), []
         for name, span, outcome in zip(self._worker.names, assignment.spans, outcomes, strict=True):
-            if self._worker.sees_clock:
+            if self._worker.is_preemptible:
                 done = span[: int(np.asarray(outcome.count))]
             else:
                 done = span
@@ -214,7 +227,7 @@ class _Feeder:
             ended = outcome.ended or time.perf_counter()
             if outcome.results is not None:
                 workload.results.put(done, outcome.results)
-            workload.schedule.hand_in(span, len(done))
+            workload.schedule.complete(span, len(done))
             counts.append(len(done))
             if done and _timeline.is_recording():
                 _timeline.record(name, "wait", self._idle_since[name], started)

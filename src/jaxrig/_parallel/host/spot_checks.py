@@ -1,4 +1,9 @@
-"""Computes saved items again, since no digest sees all that a result depends on."""
+"""Recomputes a few saved items, since no digest covers everything that a result depends on.
+
+Another machine or batch size rounds differently, and a chaotic function amplifies that. So an item
+that disagrees is computed again with the last bits of every float cut off. If that moves the result
+about as far, the disagreement is put down to rounding.
+"""
 
 import contextlib
 import contextvars
@@ -21,99 +26,108 @@ Row = list[np.ndarray]
 """The leaves of one item's result."""
 Saved = dict[int, Row]
 
-_are_waived = contextvars.ContextVar("spot checks are waived", default=False)
+_are_skipped = contextvars.ContextVar("spot checks are waived", default=False)
 
-# The most items that a check takes, and the seconds after which it begins no more.
+# The most items that a check recomputes, and the seconds after which it starts no more.
 _ROUTINE, _THOROUGH = (16, 2), (1024, 30)
-_LEAST_ITEMS = 2
+_MIN_ITEMS = 2
 
 _LOST_BITS = (2, 4, 6, 8)
-_MOST_SHARE_UNEXPLAINED = 0.25  # a count of steps may differ by chance, and then not on trial
+_MAX_SHARE_UNEXPLAINED = 0.25  # a count of steps may differ by chance, yet not in the trials
 _ROUNDING_MARGIN = 10
 
 
 @contextlib.contextmanager
 def waived(*, if_: bool) -> Iterator[None]:
-    """For the later parts of a job whose first part has been checked."""
-    token = _are_waived.set(if_)
+    """Skip the spot checks, as for the later parts of a job whose first part has been checked."""
+    token = _are_skipped.set(if_)
     try:
         yield
     finally:
-        _are_waived.reset(token)
+        _are_skipped.reset(token)
 
 
 class SpotChecks:
+    """The spot checks of one job.
+
+    `compute` runs items as the job does, with their side effects, `workers` at a time.
+    """
+
     def __init__(
         self, trace: Trace, job: Job, compute: Callable[[list[int]], list[Row]], workers: int
     ) -> None:
-        """`compute` runs items as the job does, with their side effects, `workers` at a time."""
         self._trace, self._job, self._source = trace, job, trace.program.source
-        self._compute, self._at_once = compute, max(workers, _LEAST_ITEMS)
+        self._compute, self._at_once = compute, max(workers, _MIN_ITEMS)
 
     @property
-    def can_repeat(self) -> bool:
-        """Whether an item can be computed again with no side effect."""
-        return not self._source.effects or self._can_be_quiet
+    def can_recompute(self) -> bool:
+        """Whether an item can be recomputed with no side effect."""
+        return not self._source.effects or self._has_only_prints
 
-    def contradict(self, spread: Callable[[int], Saved], is_suspect: bool) -> bool:
-        """Whether a program with the same digest gives other results, by more than its rounding.
+    def find_mismatch(self, sample: Callable[[int], Saved], thorough: bool) -> bool:
+        """Return whether saved results differ from fresh ones by more than rounding explains.
 
-        `spread` gives up to that many saved items.
+        `sample(count)` gives up to `count` saved items.
         """
-        if _are_waived.get() or not self.can_repeat:
+        if _are_skipped.get() or not self.can_recompute:
             return False
-        count, seconds = _THOROUGH if is_suspect else _ROUTINE
-        checked = self._until(time.monotonic() + seconds, spread(count))
-        if callbacks.of_users(self._source):  # rounding cannot be tried on them, so is no excuse
+        count, seconds = _THOROUGH if thorough else _ROUTINE
+        checked = self._recompute_until(time.monotonic() + seconds, sample(count))
+        if callbacks.of_users(self._source):  # their sensitivity to rounding cannot be measured
             return not all(agree(saved, fresh) for _, saved, fresh in checked)
-        faults = [not self._is_rounding(*both) for both in checked]
-        return sum(faults) > _MOST_SHARE_UNEXPLAINED * len(faults)
+        mismatches = [not self._is_rounding(*both) for both in checked]
+        return sum(mismatches) > _MAX_SHARE_UNEXPLAINED * len(mismatches)
 
-    def again(self, items: list[int]) -> list[Row]:
-        """The items' results as they are now. Side effects recur only if a result needs them."""
-        if self._source.effects and self._can_be_quiet:
-            return [self._alone(item) for item in items]
+    def recompute(self, items: list[int]) -> list[Row]:
+        """Return the items' current results. Side effects recur only if a result needs them."""
+        if self._source.effects and self._has_only_prints:
+            return [self._compute_one(item) for item in items]
         return self._compute(items)
 
-    def _until(self, deadline: float, saved: Saved) -> Iterator[tuple[int, Row, Row]]:
+    def _recompute_until(self, deadline: float, saved: Saved) -> Iterator[tuple[int, Row, Row]]:
+        """Yield each item with its saved and its fresh result, until the deadline passes."""
         items = list(saved)
-        at_once = _LEAST_ITEMS if self._source.effects else self._at_once  # see `again`
+        # With effects, `recompute` takes the items one by one, so the workers do not help.
+        at_once = _MIN_ITEMS if self._source.effects else self._at_once
         for start in range(0, len(items), at_once):
             some = items[start : start + at_once]
-            yield from zip(some, map(saved.__getitem__, some), self.again(some), strict=True)
+            yield from zip(some, map(saved.__getitem__, some), self.recompute(some), strict=True)
             if time.monotonic() > deadline:
                 return
 
     def _is_rounding(self, item: int, saved: Row, fresh: Row) -> bool:
-        """Another machine or batch rounds otherwise, which a chaotic function makes much of."""
-        if agree(saved, fresh, digits := 1 / 3):
+        """Return whether the item's sensitivity to rounding explains the difference, if any."""
+        digits = 1 / 3
+        if agree(saved, fresh, digits):
             return True
-        trials = [self._alone(item, np.uint8(bits)) for bits in _LOST_BITS]
+        trials = [self._compute_one(item, np.uint8(bits)) for bits in _LOST_BITS]
         return all(
             _is_close(old, new, digits)
             or _distance(old, new) <= _ROUNDING_MARGIN * max(_distance(x, new) for x in coarse)
             for old, new, *coarse in zip(saved, fresh, *trials, strict=True)
         )
 
-    def _alone(self, item: int, lost_bits: Array | None = None) -> Row:
-        typed = zip(self._job.items, self._job.item_types, strict=True)
-        leaves = [buffers.cut(buffers.on_host(x), t, range(item, item + 1), 1)[0] for x, t in typed]
+    def _compute_one(self, item: int, lost_bits: Array | None = None) -> Row:
+        """Compute one item without its prints, and with `lost_bits` cut from every float."""
+        leaves = [x[0] for x in buffers.cut_on_host(self._job, range(item, item + 1), 1)]
         with debugging.without_jaxs_checks():
-            results = self._quiet([*leaves, *self._trace.concrete_args(self._job)], lost_bits)
+            results = self._without_prints(
+                [*leaves, *self._trace.concrete_args(self._job)], lost_bits
+            )
             return list(map(np.asarray, results))
 
     @functools.cached_property
-    def _quiet(self) -> Any:
+    def _without_prints(self) -> Any:
         return jax.jit(functools.partial(reruns.evaluate, self._source))
 
     @functools.cached_property
-    def _can_be_quiet(self) -> bool:
+    def _has_only_prints(self) -> bool:
         types = [var.aval for var in self._source.invars]
-        return not jax.make_jaxpr(self._quiet)(types, None).effects
+        return not jax.make_jaxpr(self._without_prints)(types, None).effects
 
 
 def agree(saved: Row, fresh: Row, digits: float = 1 / 2) -> bool:
-    """Whether each saved leaf is the fresh one, in that share of its digits."""
+    """Return whether two results agree, to the given share of their floats' digits."""
     return all(_is_close(*pair, digits) for pair in zip(saved, fresh, strict=True))
 
 
@@ -127,7 +141,7 @@ def _is_close(saved: np.ndarray, fresh: np.ndarray, digits: float) -> bool:
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:
-    """It is infinite where only one of them is finite."""
+    """Return half the largest difference, or infinity if an element is finite in only one array."""
     a, b = a.astype(complex), b.astype(complex)
     both = np.isfinite(a) & np.isfinite(b)
     if (np.isfinite(a) != np.isfinite(b)).any():

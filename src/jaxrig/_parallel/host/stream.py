@@ -1,4 +1,4 @@
-"""A job in chunks from start to end: slice by slice, with its checkpoint and its progress."""
+"""Runs a job in chunks, a slice at a time, with its checkpoint, progress bar and cluster."""
 
 import contextlib
 import functools
@@ -22,17 +22,17 @@ from jaxrig._parallel.host.buffers import (
 )
 from jaxrig._parallel.host.checkpoint import Checkpoint
 from jaxrig._parallel.host.chunks import ChunkFiles, merge
-from jaxrig._parallel.host.schedule import Schedule, Worker, Workload, drive
+from jaxrig._parallel.host.schedule import Schedule, Worker, Workload, run_workers
 from jaxrig._parallel.host.spot_checks import Row, SpotChecks
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.plan import Task
 
 Advance = Callable[[int], None]
-"""Is told how many more items have finished."""
+"""A callback that takes the number of items that have just finished."""
 
 
 class Stream:
-    """Computes nothing until it is opened and asked for a span of items."""
+    """A planned job that computes nothing until it is opened and asked for a span of items."""
 
     def __init__(self, task: Task) -> None:
         self._job, self._options, self._trace, self._plan, self._slice_size = task
@@ -44,20 +44,21 @@ class Stream:
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[range], PyTree]]:
         """Yield a function from a span of items to their results."""
-        weights = self._agree() if self._options.spans_cluster else []
+        weights = self._check_cluster() if self._options.spans_cluster else []
         with contextlib.ExitStack() as stack:
             saved = self._open_checkpoint(stack)
             advance = stack.enter_context(progress.report(self._job.length, self._options.progress))
             yield functools.partial(self._evaluate, weights, saved, advance)
 
-    def _agree(self) -> list[int]:
-        """Returns each process's number of workers."""
+    def _check_cluster(self) -> list[int]:
+        """Check that all processes are making this call, and return their numbers of workers."""
         options = f"checkpoint={self._options.checkpoint is not None}"
         options += f", chunk_size={self._slice_size}" * (self._slice_size < self._job.length)
-        terms = self._trace.terms(self._job)
-        return agreement.agree("map", self._plan.workers, options=options, **terms)
+        digests = self._trace.cluster_digests(self._job)
+        return agreement.check_same_call("map", self._plan.workers, options=options, **digests)
 
     def _open_checkpoint(self, stack: contextlib.ExitStack) -> ChunkFiles | None:
+        """Open the checkpoint, if any. In a cluster, process 0 validates it for the others."""
         if (folder := self._options.checkpoint) is None:
             return None
         if self._is_divided and _peers.rank:
@@ -74,27 +75,28 @@ class Stream:
     ) -> PyTree:
         results: HostResults | DeviceResults
         if pass_through_host(self._program.cost, self._options, self._plan.devices[0]):
-            results = self._on_host(weights, saved, advance, span)
+            results = self._evaluate_on_host(weights, saved, advance, span)
         else:
             results = DeviceResults(span, self._program.result_types, self._home)
             self._compute(results, [span], lambda finished: advance(_count(finished)))
-        debugging.check(self._job, span, results.arrays, self._plan.batch_size)
+        debugging.check_results(self._job, span, results.arrays, self._plan.batch_size)
         return self._trace.rebuild([meshes.uncommitted(y, self._home) for y in results.arrays])
 
-    def _on_host(
+    def _evaluate_on_host(
         self, weights: list[int], saved: ChunkFiles | None, advance: Advance, span: range
     ) -> HostResults:
+        """Restore a span's saved results, compute this process's share, and gather the rest."""
         results = HostResults(span, self._program.result_types)
         missing = saved.restore(results) if saved else [span] * bool(span)
         if saved and self._is_divided:
-            missing = merge(division.of_any_process(missing))
+            missing = merge(division.missing_anywhere(missing))
         advance(len(span) - _count(missing))
         if not self._is_divided:
             self._compute_and_save(results, missing, saved, advance)
             return results
         shares = division.divide(missing, weights, self._program.cost.is_uneven)
         own = shares[_peers.rank]
-        with division.as_if_for_all(advance, _count(own), _count(missing)) as advance_all:
+        with division.scaled_progress(advance, _count(own), _count(missing)) as advance_all:
             self._compute_and_save(results, own, saved, advance_all)
             _peers.barrier()
         division.gather([[y for span in share for y in results.view(span)] for share in shares])
@@ -120,24 +122,22 @@ class Stream:
         return [results.rows[item] for item in items]
 
     def _compute(
-        self,
-        results: Results,
-        spans: list[range],
-        report: Callable[[list[range]], None],
+        self, results: Results, spans: list[range], report: Callable[[list[range]], None]
     ) -> None:
-        """`report` is told, in this thread and whatever happens, which items have finished."""
+        """Compute the spans, and `report` finished ones in this thread, even after an error."""
         schedule, plan = Schedule(spans), self._plan
         if not schedule.unfinished:
             return
         is_brief = sizes.is_below(sizes.BRIEF_WORK, self._program.cost, schedule.unfinished)
         shares_cores = plan.workers > 1 and not hardware.is_accelerator(plan.devices[0])
-        shares_cores &= not native.is_used(plan)  # a kernel calls no BLAS
+        shares_cores &= not native.is_used(plan)  # a native kernel calls no BLAS
         with debugging.without_jaxs_checks():
             items, loaded = self._loaded
-            with blas.single_threaded(if_=shares_cores):  # only now: compiling loads SciPy's BLAS
+            # This must follow compiling, which may load SciPy's BLAS.
+            with blas.single_threaded(if_=shares_cores):
                 try:
                     workload = Workload(plan, schedule, items, results, is_brief)
-                    drive(workload, loaded, lambda: report(schedule.collect()))
+                    run_workers(workload, loaded, lambda: report(schedule.collect()))
                 finally:
                     report(schedule.collect())
         if self._program.body.effects:

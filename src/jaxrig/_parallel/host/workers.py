@@ -1,4 +1,8 @@
-"""The backends, each as a list of workers that one thread apiece can feed with chunks."""
+"""Workers that run XLA executables, for the backends "queue", "shard_map" and "pmap".
+
+Each worker is fed by one thread. A queue has a worker for each core or accelerator. The other
+backends have a single `MeshWorker`, which runs all the devices in step.
+"""
 
 import dataclasses
 import functools
@@ -35,57 +39,57 @@ _LIGHT_PROLOGUE_WORK = 100_000  # less than the dispatch of a chunk
 
 
 class Outcome(NamedTuple):
-    """Of one chunk. Its arrays may still be in the making."""
+    """The result of starting one chunk. Its arrays may still be being computed."""
 
     count: Array
-    """How many items were computed, padding included."""
+    """The number of items that were computed, padding included."""
     results: Sequence[Array] | None
-    """`None` if they are in their place already."""
+    """The chunk's results, or `None` if they were written straight into the buffer."""
     ended: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class QueueWorker:
-    """Takes one chunk at a time."""
+    """A worker that runs one chunk at a time."""
 
     names: tuple[str, ...]
-    """One for each chunk that it takes at once."""
+    """The labels for the timeline, one for each chunk that the worker takes at once."""
     devices: tuple[Device, ...]
     executable: Executable
     body_consts: list[Array]
     chunk_size: int
-    sees_clock: bool
-    """Whether a running chunk can be cut short."""
+    is_preemptible: bool
+    """Whether the schedule's clock can cut a running chunk short."""
     shortest_chunk_seconds = 0.005
-    """So that starting one takes little of its time."""
+    """The least time that a chunk should take, so that its dispatch is a small part of it."""
 
     def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
-        """A chunk for each span, on its way to where it is needed."""
+        """Cut a chunk for each span, and start moving it to the device that needs it."""
         return [items.chunk(span, self.chunk_size, meshes.on_all(self.devices)) for span in spans]
 
     def start(
-        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
+        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, buffer: Results
     ) -> list[Outcome]:
-        """`now` is what the clock showed when the spans were taken."""
-        order = np.array([len(spans[0]), now], np.int32)
-        outcome, _ = self.executable.call((order, chunks[0]), (clock, self.body_consts))
+        """Dispatch the chunks. `now` is the value that `clock` had when the spans were taken."""
+        request = np.array([len(spans[0]), now], np.int32)
+        outcome, _ = self.executable.call((request, chunks[0]), (clock, self.body_consts))
         return [Outcome(*outcome)]
 
 
 class MeshWorker(QueueWorker):
-    """`shard_map` or `pmap`, which takes a chunk for every device at once."""
+    """A worker for `shard_map` or `pmap`, which takes a chunk for every device at once."""
 
     def cut(self, items: Items, spans: list[range]) -> list[list[Array]]:
         routes = zip(spans, self.devices, strict=True)
         return [items.chunk(span, self.chunk_size, meshes.on_all((to,))) for span, to in routes]
 
     def start(
-        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, room: Results
+        self, spans: list[range], chunks: list[list[Array]], now: int, clock: Array, buffer: Results
     ) -> list[Outcome]:
-        orders = np.array([(len(span), now) for span in spans], np.int32)
+        requests = np.array([(len(span), now) for span in spans], np.int32)
         items = [self._stack(leaves) for leaves in zip(*chunks, strict=True)]
-        (done, results), _ = self.executable.call((orders, items), (clock, self.body_consts))
-        endings = _watch(done) if _timeline.is_recording() else [None] * len(chunks)
+        (done, results), _ = self.executable.call((requests, items), (clock, self.body_consts))
+        endings = _finish_times(done) if _timeline.is_recording() else [None] * len(chunks)
         rows = zip(endings, *map(self._unstack, (done, *results)), strict=True)
         return [Outcome(count, ys, ended) for ended, count, *ys in rows]
 
@@ -94,7 +98,9 @@ class MeshWorker(QueueWorker):
             return np.stack(rows)
         shards = [jax.device_put(x, d)[None] for x, d in zip(rows, self.devices, strict=True)]
         shape = (len(rows), *rows[0].shape)
-        return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), shards)
+        return jax.make_array_from_single_device_arrays(
+            shape, meshes.row_sharded(self.devices), shards
+        )
 
     def _unstack(self, stacked: jax.Array) -> Any:
         if not hardware.is_accelerator(self.devices[0]):
@@ -110,36 +116,36 @@ def load(program: Program, plan: Plan, broadcast_args: list[Array]) -> list[Queu
     if _repeats_prologue(program, device):
         consts += inputs
     elif program.prologue.eqns:
-        here = meshes.on_all((device,))
-        inputs = [meshes.place(x, here) for x in inputs]
-        consts += lowering.prologue(program, CompileTarget.of(device), here).call(*inputs)
+        inputs = [meshes.place(x, meshes.on_all((device,))) for x in inputs]
+        consts += xla_prologue(program, device).call(*inputs)
     loaded = []
-    for devices in _homes(program, plan):
+    for devices in _executable_devices(program, plan):
         shardings = _shardings(devices, consts)
         executable = _executable_for(program, plan, devices, shardings)
         loaded.append(
             (devices, executable, list(map(meshes.place, consts, shardings)), plan.chunk_size)
         )
-    # Devices that wait for each other must not see the clock move at different steps.
-    sees_clock = not (hardware.is_accelerator(plan.devices[0]) or program.cost.mesh_devices)
+    # Devices that meet in collectives cannot be preempted: each could stop at a different step.
+    is_preemptible = not (hardware.is_accelerator(plan.devices[0]) or program.cost.mesh_devices)
     names = list(map(meshes.name, plan.devices))
     if plan.backend != "queue":
-        return [MeshWorker(tuple(names), *loaded[0], sees_clock)]
-    if sees_clock:
+        return [MeshWorker(tuple(names), *loaded[0], is_preemptible)]
+    if is_preemptible:
         names = [f"cpu:{worker}" for worker in range(plan.workers)]
     return [
-        QueueWorker((names[i],), *loaded[i % len(loaded)], sees_clock) for i in range(plan.workers)
+        QueueWorker((names[i],), *loaded[i % len(loaded)], is_preemptible)
+        for i in range(plan.workers)
     ]
 
 
 def working_memory(program: Program, plan: Plan, broadcast_args: list[Array]) -> int:
-    """What the plan's workers would need, by XLA's analysis of their executables."""
-    device, devices = meshes.local(plan.devices)[0], _homes(program, plan)[0]
+    """Return the bytes that the plan's workers need, by XLA's analysis of their executables."""
+    device, devices = meshes.local(plan.devices)[0], _executable_devices(program, plan)[0]
     consts = [broadcast_args[i] for i in program.body_inputs]
     consts += _const_types(program, device)[len(consts) :]
     shardings = _shardings(devices, consts)
     each = _executable_for(program, plan, devices, shardings).working_bytes
-    if hardware.is_accelerator(device):  # one chunk is on its way, and two have been dispatched
+    if hardware.is_accelerator(device):  # one chunk is uploading, and two have been dispatched
         each += plan.chunk_size * (3 * program.item_bytes + program.result_bytes)
     else:  # a chunk's items may be copied twice
         each += plan.chunk_size * 2 * program.item_bytes
@@ -147,40 +153,43 @@ def working_memory(program: Program, plan: Plan, broadcast_args: list[Array]) ->
         each += sum(map(size_in_bytes, program.const_types))  # every device has a copy
     need = each * memory.sharing(device, max(plan.workers, len(plan.devices)))
     if program.prologue.eqns and not _repeats_prologue(program, device):
-        here = meshes.on_all((device,))
-        need += lowering.prologue(program, CompileTarget.of(device), here).working_bytes
+        need += xla_prologue(program, device).working_bytes
     return need
 
 
+def xla_prologue(program: Program, device: Device) -> Executable:
+    return lowering.prologue(program, CompileTarget.of(device), meshes.on_all((device,)))
+
+
 def _repeats_prologue(program: Program, device: Device) -> bool:
-    """Whether it is so light that each chunk may run it, which spares compiling it apart."""
+    """Return whether the prologue is light enough to run in every chunk, saving a compilation."""
     is_light = sizes.is_below(_LIGHT_PROLOGUE_WORK, program.prologue_cost, 1)
     return is_light and not (hardware.is_accelerator(device) or program.cost.mesh_devices)
 
 
 def _const_types(program: Program, device: Device) -> list[Any]:
-    """Of what a chunk is given: the body's constants, or those from which it computes them."""
+    """Return the types of a chunk's constants, which are the prologue's inputs if it runs that."""
     if not _repeats_prologue(program, device):
         return program.const_types
     return [program.broadcast_types[i] for i in (*program.body_inputs, *program.prologue_inputs)]
 
 
-def _homes(program: Program, plan: Plan) -> list[tuple[Device, ...]]:
-    """The devices of each executable."""
+def _executable_devices(program: Program, plan: Plan) -> list[tuple[Device, ...]]:
+    """Return the devices of each executable that the plan needs."""
     if plan.backend != "queue" or program.cost.mesh_devices:
         return [plan.devices]
     count = len(plan.devices)
-    if not hardware.is_accelerator(plan.devices[0]):  # share them, as each is compiled for anew
+    if not hardware.is_accelerator(plan.devices[0]):  # use few, since each needs a compilation
         count = math.ceil(min(plan.workers, state.current("cores")) / _CALLS_PER_CPU_DEVICE)
     return [(device,) for device in plan.devices[:count]]
 
 
 def _shardings(devices: tuple[Device, ...], consts: list[Array]) -> tuple[Sharding, ...]:
-    """Data from `shard` stays where it is, if that is here. All else goes to every device."""
+    """Return each constant's sharding: replicated, unless `shard` has put it on these devices."""
     everywhere = meshes.on_all(devices)
     if len(devices) == 1:
         return (everywhere,) * len(consts)
-    by_row = meshes.by_row(devices)
+    by_row = meshes.row_sharded(devices)
     return tuple(by_row if getattr(x, "sharding", None) == by_row else everywhere for x in consts)
 
 
@@ -206,11 +215,15 @@ def _compile(
     const_shardings: tuple[Sharding, ...],
     has_loop: bool,
 ) -> Executable:
-    """For `shard_map` and `pmap`, its own inputs and results have a leading axis over devices."""
+    """Compile the function of a chunk.
+
+    It takes `((count, now), items)` and `(clock, consts)`. For `shard_map` and `pmap`, the first of
+    these and the results have a leading axis over the devices.
+    """
     own = everywhere = meshes.on_all(devices)
     lead: tuple[int, ...] = ()
     if backend != "queue":
-        own, lead = meshes.by_row(devices), (len(devices),)
+        own, lead = meshes.row_sharded(devices), (len(devices),)
     pair = jax.core.ShapedArray((2,), np.int32)
     items = [struct(x, own, (*lead, chunk_size)) for x in program.item_types]
     consts = list(map(struct, _const_types(program, devices[0]), const_shardings))
@@ -219,7 +232,7 @@ def _compile(
     on_batch = lowering.lower(program, target)
     fn: meshes.DeviceFunction = functools.partial(_one_batch, on_batch)
     if has_loop:
-        fn = functools.partial(_leading_items, on_batch, program.result_types, batch_size)
+        fn = functools.partial(_batch_loop, on_batch, program.result_types, batch_size)
     if _repeats_prologue(program, devices[0]):
         fn = functools.partial(_after_prologue, program, fn)
     jitted = jax.jit(meshes.spread(fn, backend, devices) if lead else fn, out_shardings=own)
@@ -234,12 +247,12 @@ def _after_prologue(
 
 
 def _one_batch(on_batch: BatchFunction, own: Any, common: Any) -> tuple[Any, Any]:
-    """With no loop around it, whose test an accelerator would send to the host."""
+    """Compute a one-batch chunk with no loop, whose test an accelerator would send to the host."""
     (_, items), (_, consts) = own, common
     return (np.int32(len(items[0])), on_batch(items, consts)), ()
 
 
-def _leading_items(
+def _batch_loop(
     on_batch: BatchFunction, result_types: list[Any], batch_size: int, own: Any, common: Any
 ) -> tuple[Any, Any]:
     """Compute a chunk's first `count` items, or fewer if the clock moves past `now`.
@@ -247,25 +260,25 @@ def _leading_items(
     The count is a run-time value, so one executable serves every length and skips the padding.
     Returns how many items were computed, and the chunk's results.
     """
-    (order, items), (clock, consts) = own, common
+    (request, items), (clock, consts) = own, common
     steps = len(items[0]) // batch_size
     batches = [x.reshape(steps, batch_size, *x.shape[1:]) for x in items]
 
-    def goes_on(state: tuple[Array, list[Array]]) -> Array:
-        (i, _), (count, now) = state, order
-        # The clock's two cells are equal; alternating keeps the read inside the loop.
+    def should_continue(state: tuple[Array, list[Array]]) -> Array:
+        (i, _), (count, now) = state, request
+        # The clock's two cells are equal. Alternating stops XLA hoisting the read out of the loop.
         return (i * batch_size < count) & ((i == 0) | (_row(clock, i & 1) <= now))
 
     def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         i, results = state
-        news = on_batch([_row(x, i) for x in batches], consts)
+        outputs = on_batch([_row(x, i) for x in batches], consts)
         return i + 1, [
             lax.dynamic_update_index_in_dim(y, new, i, 0, allow_negative_indices=False)
-            for y, new in zip(results, news, strict=True)
+            for y, new in zip(results, outputs, strict=True)
         ]
 
     empty = [jnp.zeros((steps, batch_size, *y.shape), y.dtype) for y in result_types]
-    done, results = lax.while_loop(goes_on, step, (np.int32(0), empty))
+    done, results = lax.while_loop(should_continue, step, (np.int32(0), empty))
     return (done * batch_size, [y.reshape(steps * batch_size, *y.shape[2:]) for y in results]), ()
 
 
@@ -273,8 +286,8 @@ def _row(x: Array, i: Array) -> Array:
     return lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
 
 
-def _watch(result: jax.Array) -> list[float]:
-    """When each device finishes."""
+def _finish_times(result: jax.Array) -> list[float]:
+    """Wait for each device's shard of a result, and return the time at which it was ready."""
 
     def wait(shard: jax.Array) -> float:
         shard.block_until_ready()

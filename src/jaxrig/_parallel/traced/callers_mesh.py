@@ -1,7 +1,8 @@
-"""A job as plain `vmap` and `lax.map`, for a caller whose mesh or named axes reach into `fn`.
+"""Runs a job as plain `vmap` and `lax.map`, for a caller whose mesh or named axes reach `fn`.
 
-JAX then types each value by how it lies over that mesh, so the function cannot move to a mesh of
-jaxrig's. The items are divided over the caller's instead, and XLA partitions the program.
+JAX then makes each value's sharding over that mesh part of its type, so the function cannot move to
+a mesh of jaxrig's. The items are divided over the caller's mesh instead, and XLA partitions the
+program.
 """
 
 import functools
@@ -24,14 +25,14 @@ RowFunction = Callable[[list[Array]], list[Array]]
 
 
 class Partition(NamedTuple):
-    """How the items are divided over the caller's mesh."""
+    """The axes of the caller's mesh over which the items are divided."""
 
     mesh: Any
     axes: Axes
 
     @classmethod
     def of(cls, job: Job, program: Program, *, is_worth_spreading: bool) -> Self:
-        """Divide the items over the axes along which they lie, and then over any idle ones."""
+        """Use the axes over which the items are already sharded, and then any idle ones."""
         mesh, cost = _callers_mesh(program), program.cost
         if mesh.empty or cost.must_go_singly or cost.is_foreign or cost.mesh_devices:
             return cls(mesh, ())
@@ -48,7 +49,7 @@ class Partition(NamedTuple):
         return math.prod(self.mesh.shape[name] for name in self.axes)
 
     def along(self, axes: Axes, x: Array) -> Array:
-        """Lay an array's leading axis over these axes of the mesh."""
+        """Shard an array's leading axis over these axes of the mesh."""
         if self.mesh.explicit_axes:
             spec = PartitionSpec(axes or None, *jax.typeof(x).sharding.spec[1:])
             return jax.sharding.reshard(x, NamedSharding(self.mesh, spec))
@@ -59,7 +60,7 @@ class Partition(NamedTuple):
 
 
 def is_needed(program: Program) -> bool:
-    """Whether the caller has set a mesh, typed a value by one, or named an axis that `fn` uses."""
+    """Return whether the caller has a mesh, set or in a value's type, or an axis that `fn` uses."""
     has_collectives = any(type(x).__name__ == "NamedAxisEffect" for x in program.source.effects)
     return has_collectives or not _callers_mesh(program).empty
 
@@ -72,7 +73,7 @@ def evaluate(
     items: list[Array],
     consts: list[Array],
 ) -> list[Array]:
-    """The stacked results, with the types that `vmap` would give them, or their sums."""
+    """Return the stacked results, with the types that `vmap` would give them, or their sums."""
 
     def step(batch: list[Array]) -> list[Array]:
         return [y.sum(0, keepdims=True) if is_sum else y for y in on_batch(batch, consts)]
@@ -80,8 +81,8 @@ def evaluate(
     def in_batches(rows: list[Array]) -> list[Array]:
         count = max(1, len(rows[0]) // batch_size)
         size = min(batch_size, len(rows[0]))
-        again = jax.checkpoint(step) if is_sum else step  # a derivative then stores nothing
-        parts = _in_blocks(functools.partial(jax.lax.map, again), again, count, size, rows)
+        on_block = jax.checkpoint(step) if is_sum else step  # so a derivative stores no residuals
+        parts = _in_blocks(functools.partial(jax.lax.map, on_block), on_block, count, size, rows)
         return list(map(jnp.concatenate, parts))
 
     def on_devices(shards: list[Array]) -> list[Array]:
@@ -108,7 +109,7 @@ def evaluate(
 def _in_blocks(
     on_blocks: RowFunction, on_rest: RowFunction, count: int, size: int, rows: list[Array]
 ) -> list[tuple[Array, ...]]:
-    """For each leaf, the results of `count` blocks of `size` rows, and those of any rows left."""
+    """Return each leaf's results for `count` blocks of `size` rows, and for any remaining rows."""
     end = count * size
     has_rest = end < len(rows[0])
     blocks = [(x[:end] if has_rest else x).reshape(count, size, *x.shape[1:]) for x in rows]
@@ -118,7 +119,7 @@ def _in_blocks(
 
 
 def _callers_mesh(program: Program) -> Any:
-    """The mesh that is set, or else one with explicit axes in a value's type, or an empty one."""
+    """Return the mesh that is set, or an explicit one from an input's type, or an empty one."""
     current = jax.sharding.get_abstract_mesh()
     if not current.empty:
         return current
@@ -127,7 +128,7 @@ def _callers_mesh(program: Program) -> Any:
 
 
 def _idle_axes(mesh: Any, program: Program) -> list[Hashable]:
-    """The mesh's axes along which neither a value in `fn` nor the caller's `vmap` lies."""
+    """Return the axes of the mesh that no value in `fn` and no enclosing `vmap` is sharded over."""
     taken = _jax_internals.mesh_axes_under_vmap()
     if taken is None or "shard_map" in program.cost_with_prologue.primitives:
         return []
@@ -139,6 +140,6 @@ def _idle_axes(mesh: Any, program: Program) -> list[Hashable]:
 
 
 def _leading_axes(items: list[Array]) -> Axes:
-    """The explicit axes along which the items lie."""
+    """Return the explicit axes over which the items' leading axis is sharded."""
     specs = [jax.typeof(x).sharding.spec for x in items if isinstance(x, jax.Array)]
     return next((tuple(jax.tree.leaves(spec[0])) for spec in specs if spec[0]), ())

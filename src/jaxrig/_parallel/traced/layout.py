@@ -1,9 +1,9 @@
-"""How the items of a sum, or of a map under a transformation, lie on the devices.
+"""Divides the items of a sum, or of a map under a transformation, among the devices.
 
-The items fall into groups that depend on their number alone, and each device takes whole groups,
-so a sum can have one order on any number of devices. Every device holds a *shard* of equal length
-that covers its groups. Shards overlap where others would pad: they hold only real items, and on a
-CPU they are views of the original.
+The items fall into *groups* whose edges depend only on the number of items. Each device takes whole
+groups, so a sum can have the same order on any number of devices. Every device holds a *shard*, of
+the same length on all, that covers its groups. Shards overlap instead of being padded, so they hold
+only real items, and on a CPU they are views of the original array.
 """
 
 from __future__ import annotations
@@ -28,36 +28,40 @@ from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import agreement
 from jaxrig._types import PyTree
 
-MOST_GROUPS = 256
-# A shard that starts at a multiple of this many rows is aligned as XLA needs to adopt it.
+_MAX_GROUPS = 256
+# A shard that starts at a multiple of this many rows is aligned, so XLA can use it with no copy.
 _ALIGNED_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The division of `length` items into groups, and into one shard for each device."""
+
     length: int
     devices: tuple[Device, ...]
 
     @property
     def num_groups(self) -> int:
-        return max(1, min(self.length, MOST_GROUPS))
+        return max(1, min(self.length, _MAX_GROUPS))
 
     @property
-    def _unit(self) -> int:
-        return _ALIGNED_ROWS if self.length >= 16 * _ALIGNED_ROWS * MOST_GROUPS else 1
+    def _alignment(self) -> int:
+        return _ALIGNED_ROWS if self.length >= 16 * _ALIGNED_ROWS * _MAX_GROUPS else 1
 
     @functools.cached_property
     def group_edges(self) -> np.ndarray:
+        """The index of each group's first item, followed by the number of items."""
         even = np.arange(self.num_groups) * self.length // self.num_groups
-        return np.append(even - even % self._unit, self.length)
+        return np.append(even - even % self._alignment, self.length)
 
     @functools.cached_property
     def first_groups(self) -> np.ndarray:
-        """Each device's first group, and last of all the number of groups."""
+        """The index of each device's first group, followed by the number of groups."""
         return np.arange(len(self.devices) + 1) * self.num_groups // len(self.devices)
 
     @property
     def _edges(self) -> np.ndarray:
+        """The index of each device's first item, followed by the number of items."""
         edges: np.ndarray = self.group_edges[self.first_groups]
         return edges
 
@@ -65,19 +69,21 @@ class Layout:
     def rows(self) -> int:
         """The length of a shard."""
         longest = int(np.diff(self._edges).max())
-        return longest + (self.length - longest) % self._unit
+        return longest + (self.length - longest) % self._alignment
 
     @property
     def _starts(self) -> np.ndarray:
+        """The index of the item with which each shard starts."""
         starts: np.ndarray = np.minimum(self._edges[:-1], self.length - self.rows)
         return starts
 
     @property
     def _is_tiled(self) -> bool:
+        """Whether the shards cover the items with no overlap."""
         return self.rows * len(self.devices) == self.length
 
     def bounds(self, by_group: bool) -> np.ndarray:
-        """Per device, where in its shard its items start and stop, or each of its groups does."""
+        """Return, for each device, the edges in its shard of all its items, or of each group."""
         first, last = self.first_groups[:-1, None], self.first_groups[1:, None]
         most = (last - first).max()
         groups = np.minimum(first + (np.arange(most + 1) if by_group else [0, most]), last)
@@ -85,35 +91,38 @@ class Layout:
         return bounds.astype(np.int32 if self.rows < 2**30 else np.int64)
 
     def split(self, x: Any) -> Any:
-        """The shards of a traced array."""
+        """Cut a traced array into shards, stacked along a new leading axis."""
         if self._is_tiled:
             return x.reshape(len(self.devices), self.rows, *x.shape[1:])
         return jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(x, i, self.rows))(self._starts)
 
     def place(self, x: Any, dtype: np.dtype[Any]) -> jax.Array:
-        """The shards of a concrete array. Only this process's are read, and one at a time."""
+        """Put a concrete array's shards on this process's devices, reading one at a time."""
         can_change = not isinstance(x, jax.Array)
-        stays = hardware.is_on_accelerator(x) and len(x.devices()) == 1
+        is_on_one_accelerator = hardware.is_on_accelerator(x) and len(x.devices()) == 1
         own, shards = set(meshes.local(self.devices)), []
         with jax.ensure_compile_time_eval():
-            if stays:
+            if is_on_one_accelerator:
                 x = meshes.place(x, meshes.on_all(tuple(x.devices())))
             elif not isinstance(x, lazy.Rows):
                 x = np.asarray(x)
-            for place, device in enumerate(self.devices):
+            for index, device in enumerate(self.devices):
                 if device in own:
-                    shard = rows = self._shard(x, place)[None]
+                    shard = rows = self._shard(x, index)[None]
                     if can_change:
                         shard = host_arrays.aligned(rows.shape, dtype)
                         shard[...] = rows
                     shards.append(jax.device_put(shard, device))
         shape = (len(self.devices), self.rows, *x.shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, meshes.by_row(self.devices), shards)
+        return jax.make_array_from_single_device_arrays(
+            shape, meshes.row_sharded(self.devices), shards
+        )
 
-    def _shard(self, x: Any, place: int) -> Any:
-        return x[self._starts[place] : self._starts[place] + self.rows]
+    def _shard(self, x: Any, index: int) -> Any:
+        return x[self._starts[index] : self._starts[index] + self.rows]
 
     def join(self, shards: Any) -> Any:
+        """Undo `split`, dropping the rows in which shards overlap."""
         flat = shards.reshape(len(self.devices) * self.rows, *shards.shape[2:])
         if self._is_tiled:
             return flat
@@ -124,14 +133,14 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class PerProcessLayout(Layout):
-    """Each process's devices hold the items that it brought. `place` takes those alone."""
+    """A layout in which each process's devices hold the items that it supplied to `place`."""
 
     counts: tuple[int, ...]
-    """Of each device's items."""
+    """The number of items on each device."""
 
     @property
     def num_groups(self) -> int:
-        each = max(1, min(MOST_GROUPS // len(self.devices), min(self.counts)))
+        each = max(1, min(_MAX_GROUPS // len(self.devices), min(self.counts)))
         return each * len(self.devices)
 
     @functools.cached_property
@@ -148,11 +157,11 @@ class PerProcessLayout(Layout):
     def _starts(self) -> np.ndarray:
         return self._edges[:-1]
 
-    def _shard(self, x: Any, place: int) -> Any:
+    def _shard(self, x: Any, index: int) -> Any:
         if not len(x):  # no step of the loop will read it
             return np.zeros((self.rows, *x.shape[1:]), x.dtype)
         first = self._starts[self.devices.index(meshes.local(self.devices)[0])]
-        rows: np.ndarray = self._starts[place] - first + np.arange(self.rows)
+        rows: np.ndarray = self._starts[index] - first + np.arange(self.rows)
         return x.take(rows, axis=0, mode="clip")
 
 
@@ -185,8 +194,8 @@ class Sharded:
         """
         _fork.refuse_if_forked()
         if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
-            agreement.agree("gather", None)
-        whole = jax.tree.map(lambda x: self._layout.join(_here(x)), self._shards)
+            agreement.check_same_call("gather", None)
+        whole = jax.tree.map(lambda x: self._layout.join(_local_copy(x)), self._shards)
         return modules.reveal(self._in_order(whole))
 
     def _in_order(self, tree: PyTree) -> PyTree:
@@ -197,18 +206,19 @@ def _is_partly_elsewhere(x: Any) -> bool:
     return not (isinstance(x, jax.core.Tracer) or x.is_fully_addressable)
 
 
-def _here(x: Any) -> Any:
+def _local_copy(x: Any) -> Any:
+    """Return a local copy of a whole array, by a collective if it spans processes."""
     if not _is_partly_elsewhere(x):
         return x
     with jax.core.eval_context():
-        return meshes.replicate(x).addressable_data(0)
+        return meshes.all_gather(x).addressable_data(0)
 
 
-def lay_out(
+def cluster_layout(
     call: str, length: int, own: Sequence[Device], *, per_process: bool = False, **terms: Any
 ) -> Layout:
-    """Agree on a call, and spread its items over the devices that the processes offer."""
-    offers = agreement.agree(call, [length, [device.id for device in own]], **terms)
+    """Check that all processes are making this call, and lay its items over all their devices."""
+    offers = agreement.check_same_call(call, [length, [device.id for device in own]], **terms)
     by_id = {device.id: device for device in jax.devices(own[0].platform)}
     devices = tuple(by_id[number] for _, ids in offers for number in ids)
     _connect(devices)
@@ -220,7 +230,10 @@ def lay_out(
 
 @cached
 def _connect(devices: tuple[Device, ...]) -> None:
-    """A group's first collective waits only 30 s for a late process, so have it at a barrier."""
+    """Run the devices' first collective now, while the processes are in step from a barrier.
+
+    The first one waits only 30 s for a late process.
+    """
     with jax.core.eval_context():
-        rows = meshes.place(np.zeros(len(devices), np.int32), meshes.by_row(devices))
-        meshes.replicate(rows).block_until_ready()
+        rows = meshes.place(np.zeros(len(devices), np.int32), meshes.row_sharded(devices))
+        meshes.all_gather(rows).block_until_ready()

@@ -1,4 +1,7 @@
-"""A loop over batches on every device, as one traceable function. It has no derivative rules."""
+"""The loop over batches on every device, as one traceable function.
+
+`primitive` gives it its derivative and batching rules.
+"""
 
 import dataclasses
 import functools
@@ -22,14 +25,14 @@ from jaxrig._parallel.traced import sums
 from jaxrig._parallel.traced.layout import Layout
 
 Results = tuple[list[Array], list[Array]]
-"""Those that are stacked by item, and those that are summed."""
+"""The results that are stacked by item, and the results that are summed."""
 LoopBody = Callable[[Array, list[Array], list[Array]], Results]
-"""From a mask of the items that count, a batch, and the constants. It takes any batch size."""
+"""A function of a mask of the valid items, a batch of any size, and the constants."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LoopOptions:
-    """What a loop keeps of its `Plan` and options, as JAX transforms it into other loops."""
+    """The parts of a `Plan` and its options that a loop hands on to its derivatives and `vmap`."""
 
     layout: Layout
     backend: str
@@ -39,8 +42,8 @@ class LoopOptions:
     is_deterministic: bool
     max_memory: int | None
     is_pinned: bool
-    """Whether it must run on the layout's devices, and not on whichever its program has."""
-    stops_short: bool = False
+    """Whether the loop must use the layout's devices, rather than the enclosing program's."""
+    returns_partials: bool = False
     """Whether to return each device's partial sums, for `combine` to add up later."""
 
 
@@ -69,7 +72,7 @@ class Loop:
         (batch,) = self.on_batch.in_avals[0].shape
         has_sums = any(map(cost.size_in_bytes, self.result_types[1]))
         keeps_order = options.is_deterministic and has_sums
-        # Adding group by group also keeps rounding small in a long sum.
+        # Adding group by group (blocked summation) also keeps rounding errors small in a long sum.
         is_long = layout.length >= 8 * batch * layout.num_groups
         with jax.ensure_compile_time_eval():
             own = jnp.asarray(layout.bounds(keeps_order or (has_sums and is_long))), shards
@@ -79,7 +82,7 @@ class Loop:
 
         def on_mesh(own: Any, consts: list[Array]) -> Results:
             stacked, partials = on_shard(own, consts)
-            if options.stops_short:
+            if options.returns_partials:
                 return partials, []
             return stacked, [combine(y, options, keeps_order) for y in partials]
 
@@ -93,8 +96,8 @@ class Loop:
 
 
 def trace(body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[Any]) -> Loop:
-    """The loop, given the types of its inputs."""
-    # Outside the mesh, since solvers such as optimistix's cannot be traced inside one.
+    """Trace a loop's body, given the types of its shards and its constants."""
+    # Trace outside the mesh, since solvers such as optimistix's cannot be traced inside one.
     with traces.nested(True):
         on_batch, result_types = _trace_within_memory(body, options, shards, consts)
     if options.is_deterministic and result_types[1]:
@@ -105,6 +108,7 @@ def trace(body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[
 def _trace_within_memory(
     body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[Any]
 ) -> tuple[ClosedJaxpr, Results]:
+    """Trace the body, narrowing its batch until it fits the bound on memory."""
     layout, own = options.layout, meshes.local(options.layout.devices)
     device, sharing = own[0], memory.sharing(own[0], len(own))
 
@@ -125,21 +129,21 @@ def _trace_within_memory(
     while True:
         each = cost.estimate(on_batch.jaxpr).all_intermediates
         bound = memory.limit(options.max_memory, device, each * sharing)
-        room = bound / (sizes.NOMINAL_WORKERS if options.is_deterministic else sharing)
-        if each > room:  # that was an upper bound, which costs no compilation
-            each = _analyse(on_batch, device)
+        budget = bound / (sizes.NOMINAL_WORKERS if options.is_deterministic else sharing)
+        if each > budget:  # the estimate is an upper bound, so compile to get the real figure
+            each = _compiled_bytes(on_batch, device)
         is_adjustable = batch > 1 and not options.is_batch_size_given
-        if each > room and is_adjustable and (options.max_memory or not options.is_deterministic):
-            batch = sizes.scaled(batch, room / each)
+        if each > budget and is_adjustable and (options.max_memory or not options.is_deterministic):
+            batch = sizes.scaled(batch, budget / each)
             on_batch, result_types = traced(batch)
         elif each * sharing > bound:
-            raise memory.too_large(each * sharing, bound, batch, options.max_memory)
+            raise memory.limit_error(each * sharing, bound, batch, options.max_memory)
         else:
             return on_batch, result_types
 
 
-def _analyse(on_batch: ClosedJaxpr, device: Any) -> int:
-    """A batch's own rows, its working memory, and the sums that it is added to."""
+def _compiled_bytes(on_batch: ClosedJaxpr, device: Any) -> int:
+    """Return the bytes that a compiled batch needs, with its results and their accumulators."""
     inputs = tuple(executables.struct(aval, meshes.on_all((device,))) for aval in on_batch.in_avals)
     with jax.core.eval_context():
         executable = executables.build(jax.jit(jax.extend.core.jaxpr_as_fun(on_batch)), inputs, {})
@@ -147,7 +151,7 @@ def _analyse(on_batch: ClosedJaxpr, device: Any) -> int:
 
 
 def _in_turns(on_shard: DeviceFunction, num_devices: int, own: Any, consts: list[Array]) -> Any:
-    """Each shard's results, from devices that take one shard after another."""
+    """Compute every shard's results on `num_devices` devices, each taking shards in turn."""
     count = len(own[0])
 
     def on_device(own: Any, consts: list[Array]) -> Any:
@@ -171,7 +175,7 @@ def _in_turns(on_shard: DeviceFunction, num_devices: int, own: Any, consts: list
 
 
 def combine(partials: Array, options: LoopOptions, keeps_order: bool) -> Array:
-    """On each device of the mesh: the total of every device's partial sums."""
+    """Inside the mesh, return the total of all the devices' partial sums."""
     if keeps_order:
         return sums.in_fixed_order(lax.all_gather(partials, meshes.AXIS), options.layout)
     own = partials.sum(0, dtype=partials.dtype)
@@ -181,7 +185,7 @@ def combine(partials: Array, options: LoopOptions, keeps_order: bool) -> Array:
 def _on_shard(
     on_batch: ClosedJaxpr, result_types: Results, keeps_groups: bool, own: Any, consts: list[Array]
 ) -> Results:
-    """Returns the shard's stacked results, and sums with a row for each group or one for all."""
+    """Loop over one shard. Return its stacked results, and its sums by group or as one row."""
     bounds, shards = own
     (batch,) = on_batch.in_avals[0].shape
     stacked_types, summed_types = result_types
@@ -196,19 +200,21 @@ def _on_shard(
         (stacked, totals), (low, high) = so_far, group
 
         def step(i: Array, carry: Results) -> Results:
-            # The last batch steps back over items already done, where others would pad.
+            # Instead of being padded, the last batch overlaps the one before, and masks that part.
             first = low + i * batch
             start = lax.max(lax.min(first, high - batch), np.zeros((), low.dtype))
             index = start + lax.iota(start.dtype, batch)
             mask = (index >= first) & (index < high)
             inputs = (mask, *(rows(x, start) for x in shards), *consts)
-            news = jax.extend.core.jaxpr_as_fun(on_batch)(*inputs)
+            outputs = jax.extend.core.jaxpr_as_fun(on_batch)(*inputs)
             stacked, partials = carry
             stacked = [
                 lax.dynamic_update_slice_in_dim(y, where_rows(mask, new, rows(y, start)), start, 0)
-                for y, new in zip(stacked, news, strict=False)
+                for y, new in zip(stacked, outputs, strict=False)
             ]
-            return stacked, [y + new for y, new in zip(partials, news[len(stacked) :], strict=True)]
+            return stacked, [
+                y + new for y, new in zip(partials, outputs[len(stacked) :], strict=True)
+            ]
 
         steps = (high - low + (batch - 1)) // batch
         stacked, partials = lax.fori_loop(np.zeros((), low.dtype), steps, step, (stacked, zeros()))

@@ -1,8 +1,9 @@
-"""Lets a loop take every device without choosing the devices of its caller's program.
+"""Lets a loop use every device without fixing the devices of the enclosing program.
 
-JAX runs a program on one list of devices, and refuses a mesh over any other. Under `jit` a trace
-does not show where the arguments lie. So a loop names no device, and is spread only as it is
-lowered, over those that the program has. If nothing else has chosen them, it gets the loop's own.
+JAX runs a program on one list of devices, and refuses a mesh over any other. Under `jit`, a trace
+does not show where the arguments are. So a loop names no device, and is spread only as it is
+lowered, over the devices that the program has. If nothing else has chosen those, the program gets
+the loop's preferred ones.
 """
 
 import functools
@@ -23,11 +24,12 @@ from jaxrig._parallel import meshes
 
 @functools.cache
 def offer_devices_to_programs() -> None:
-    """From now on, a program that holds a loop and has no devices gets those of the loop."""
+    """Install the hook that gives a program with no chosen devices those of a loop inside it."""
     _jax_internals.default_mesh_of_programs(_preferred_mesh)
 
 
 def _preferred_mesh(program: Jaxpr) -> Any:
+    """Return the mesh of the first loop found in a program that can be spread, or `None`."""
     pending, seen = [program], {id(program)}
     while pending:
         for eqn in pending.pop().eqns:
@@ -40,21 +42,21 @@ def _preferred_mesh(program: Jaxpr) -> Any:
 
 
 def is_staging() -> bool:
-    """Whether operations go into a program, as under `jit`, or run at once, as under `grad`."""
+    """Return whether operations are staged, as under `jit`, or run at once, as under `grad`."""
     return isinstance(_uncommit_p.bind(np.False_), jax.core.Tracer)
 
 
 def uncommitted(arrays: Sequence[Array]) -> list[Array]:
-    """Free arrays and their derivatives from one device, or from jaxrig's mesh.
+    """Uncommit arrays, and their derivatives, from one device or from jaxrig's mesh.
 
-    They then go wherever the arrays that they are combined with lie.
+    They then follow the arrays that they are combined with.
     """
     return [_uncommit_p.bind(x) if isinstance(x, jax.Array) else x for x in arrays]
 
 
 def _uncommit(x: Array) -> Array:
     is_committed_here = isinstance(x, jax.Array) and x.committed and x.is_fully_addressable
-    if is_committed_here and not meshes.is_users(x.sharding):
+    if is_committed_here and not meshes.is_on_user_mesh(x.sharding):
         return meshes.uncommitted(x, hardware.default_devices()[0])
     return x
 
@@ -68,7 +70,7 @@ mlir.register_lowering(_uncommit_p, lambda _, x: [x])
 
 
 def move_if_elsewhere(x: Array, devices: tuple[Device, ...]) -> Array:
-    """Move an array that is known to be committed to other devices."""
+    """Move an array to these devices, if it is known to be committed to others."""
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
     is_elsewhere = (
         isinstance(value, jax.Array) and value.committed and value.devices() != set(devices)

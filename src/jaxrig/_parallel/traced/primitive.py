@@ -3,6 +3,8 @@
 Each rule transforms the loop's body, on one batch and outside the mesh. So a derivative stores
 nothing per item, is held to the memory bound, is summed in the same order as the value, and works
 with third-party rules that fail under `shard_map`.
+
+A name that ends in `dots` holds tangents, and one that ends in `bars` holds cotangents.
 """
 
 import contextlib
@@ -27,16 +29,18 @@ from jaxrig._parallel.traced.loop import LoopBody, LoopOptions, Results
 
 T = TypeVar("T")
 
-_NO_REVERSE_MODE = (ValueError, NotImplementedError)  # as JAX says of a `while_loop`
+_NO_REVERSE_MODE = (ValueError, NotImplementedError)  # what JAX raises, as for a `while_loop`
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Loop:
+    """The primitive's parameter `spec`: the loop, and the Python body that its rules transform."""
+
     body: LoopBody
     traced: loop.Loop
     num_shards: int
     to_transpose: LoopBody | None = None
-    """What stands for the body in reverse mode, where that is not the transpose of forward mode."""
+    """The body to transpose in reverse mode, if that is not `body` itself."""
 
     @property
     def options(self) -> LoopOptions:
@@ -62,7 +66,7 @@ def bind(
     consts: list[Array],
     to_transpose: LoopBody | None = None,
 ) -> Results:
-    """The shards and the stacked results have the shape (devices, rows, ...)."""
+    """Apply the primitive. Shards and stacked results have the shape (devices, rows, ...)."""
     types = [
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, xs)]
         for xs in (shards, consts)
@@ -89,8 +93,9 @@ def _merge(flags: Sequence[bool], if_true: Sequence[Any], otherwise: Sequence[An
     return [next(sources[flag]) for flag in flags]
 
 
-def _not(flags: Sequence[bool]) -> list[bool]:
-    return [not flag for flag in flags]
+def _partition(xs: Sequence[T], flags: Sequence[bool]) -> tuple[list[T], list[T]]:
+    """Return the elements whose flag is false, and those whose flag is true."""
+    return _pick(xs, [not flag for flag in flags]), _pick(xs, flags)
 
 
 def _call(*operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop) -> list[Array]:
@@ -104,7 +109,8 @@ def _on_devices(num_devices: int, *operands: Array, spec: _Loop, **_: Any) -> li
 
 
 def _lower(context: Any, *values: Any, **params: Any) -> Any:
-    # Inside a `shard_map`, the context has no count.
+    """Lower the loop, spread over as many devices as the enclosing program turns out to have."""
+    # Inside a `shard_map`, the context has no count of devices.
     num_devices = getattr(context.module_context.axis_context, "num_devices", 1)
     is_as_traced = params["spec"].options.is_pinned or num_devices == 1
     function = _call if is_as_traced else functools.partial(_on_devices, num_devices)
@@ -114,7 +120,7 @@ def _lower(context: Any, *values: Any, **params: Any) -> Any:
 def _as_function_of(
     body: LoopBody, mask: Array, num_shards: int, free: list[bool], fixed: list[Array]
 ) -> Any:
-    """The body as a flat function of the operands that are flagged, the rest being fixed."""
+    """Return the body as a flat function of the `free` operands, with the rest `fixed`."""
 
     def function(*values: Array) -> list[Array]:
         stacked, summed = body(mask, *_split(_merge(free, values, fixed), num_shards))
@@ -126,14 +132,24 @@ def _as_function_of(
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, call_jaxpr: ClosedJaxpr, spec: _Loop
 ) -> Any:
-    moves = [not isinstance(t, ad.Zero) for t in tangents]
-    is_likelihood = _is_one_real_sum(call_jaxpr, moves) and not any(moves[: spec.num_shards])
-    # Such a rule need not be linear, so it must be given the cotangent itself, and not 1.
+    """Differentiate the loop in forward mode, by a second loop over the body's JVP.
+
+    A scalar sum that is differentiated only by its constants, such as a log-likelihood, instead
+    takes its value and gradient in one loop. Its tangent is the gradient times the constants'
+    tangents, which reverse mode then transposes without another pass over the data.
+    """
+    has_tangent = [not isinstance(t, ad.Zero) for t in tangents]
+    is_scalar_sum = _is_one_real_sum(call_jaxpr, has_tangent) and not any(
+        has_tangent[: spec.num_shards]
+    )
+    # A `custom_vjp` rule need not be linear, so it must be given the real cotangent, and not 1.
     has_own_vjp = "custom_vjp_call" in cost.estimate(call_jaxpr.jaxpr).primitives
     shards, consts = _split(primals, spec.num_shards)
-    shard_dots, consts_dots = _split(_pick(tangents, moves), sum(moves[: spec.num_shards]))
-    with_gradient = _with_gradient(spec, moves)
-    if is_likelihood and not has_own_vjp:
+    shard_dots, consts_dots = _split(
+        _pick(tangents, has_tangent), sum(has_tangent[: spec.num_shards])
+    )
+    with_gradient = _with_gradient(spec, has_tangent)
+    if is_scalar_sum and not has_own_vjp:
         with contextlib.suppress(*_NO_REVERSE_MODE):  # value and gradient in one pass over the data
             _, (value, *gradient) = bind(with_gradient, spec.options, shards, consts)
             return [value], [_dot(gradient, consts_dots, value.dtype)]
@@ -144,11 +160,9 @@ def _jvp(
     def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
         batch, batch_dots = _split(batch, spec.num_shards)
         consts, dots = _split(consts, num_consts)
-        values = [*batch, *consts]
-        function = _as_function_of(
-            spec.body, mask, spec.num_shards, moves, _pick(values, _not(moves))
-        )
-        _, result_dots = jax.jvp(function, _pick(values, moves), [*batch_dots, *dots])
+        fixed, free = _partition([*batch, *consts], has_tangent)
+        function = _as_function_of(spec.body, mask, spec.num_shards, has_tangent, fixed)
+        _, result_dots = jax.jvp(function, free, [*batch_dots, *dots])
         return _split(_pick(result_dots, is_inexact), sum(is_inexact[: spec.num_stacked]))
 
     def by_gradient(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
@@ -158,29 +172,27 @@ def _jvp(
 
     results = loop_p.bind(*primals, call_jaxpr=call_jaxpr, spec=spec)
     operands = shards + shard_dots, consts + consts_dots
-    if is_likelihood and has_own_vjp:
+    if is_scalar_sum and has_own_vjp:
         with contextlib.suppress(*_NO_REVERSE_MODE):  # a `custom_vjp` has no forward mode
             return results, bind(by_gradient, spec.options, *operands, to_transpose=body)[1]
     stacked, summed = bind(body, spec.options, *operands)
-    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in _pick(results, _not(is_inexact))]
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in _partition(results, is_inexact)[0]]
     return results, _merge(is_inexact, stacked + summed, zeros)
 
 
-def _is_one_real_sum(call_jaxpr: ClosedJaxpr, moves: list[bool]) -> bool:
-    types = [*call_jaxpr.out_avals, *_pick(call_jaxpr.in_avals, moves)]
+def _is_one_real_sum(call_jaxpr: ClosedJaxpr, has_tangent: list[bool]) -> bool:
+    types = [*call_jaxpr.out_avals, *_pick(call_jaxpr.in_avals, has_tangent)]
     is_real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in types)
     return is_real and [y.shape for y in call_jaxpr.out_avals] == [()]
 
 
-def _with_gradient(spec: _Loop, moves: list[bool]) -> LoopBody:
-    """A body whose sums are the one of `spec`, and then its gradient."""
+def _with_gradient(spec: _Loop, has_tangent: list[bool]) -> LoopBody:
+    """Return a body whose sums are the one sum of `spec`, and then its gradient."""
 
     def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
-        values = [*batch, *consts]
-        function = _as_function_of(
-            spec.body, mask, spec.num_shards, moves, _pick(values, _not(moves))
-        )
-        value, gradient = jax.value_and_grad(lambda free: function(*free)[0])(_pick(values, moves))
+        fixed, free = _partition([*batch, *consts], has_tangent)
+        function = _as_function_of(spec.body, mask, spec.num_shards, has_tangent, fixed)
+        value, gradient = jax.value_and_grad(lambda free: function(*free)[0])(free)
         return [], [value, *gradient]
 
     return body
@@ -194,9 +206,14 @@ def _dot(gradient: Sequence[Array], tangents: Sequence[Array], dtype: Any) -> Ar
 def _transpose(
     cotangents: Sequence[Array], *operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop
 ) -> Any:
+    """Transpose a linear loop, by a loop over the transpose of its body.
+
+    A shard's cotangent is a stacked result, and a constant's cotangent is a sum.
+    """
     is_linear = [ad.is_undefined_primal(x) for x in operands]
     num_linear_shards = sum(is_linear[: spec.num_shards])
-    shards, consts = _split(_pick(operands, _not(is_linear)), spec.num_shards - num_linear_shards)
+    known, _ = _partition(operands, is_linear)
+    shards, consts = _split(known, spec.num_shards - num_linear_shards)
     stacked_bars, summed_bars = _split(
         list(map(ad.instantiate_zeros, cotangents)), spec.num_stacked
     )
@@ -219,11 +236,11 @@ def _transpose(
 def _batch(
     operands: Sequence[Array], axes: Sequence[int | None], *, call_jaxpr: ClosedJaxpr, spec: _Loop
 ) -> Any:
-    """The new axis goes inside each item, and first in the constants and the sums."""
-    homes = [2] * spec.num_shards + [0] * (len(operands) - spec.num_shards)
+    """Vectorise the loop. The new axis goes inside each item, and first in constants and sums."""
+    targets = [2] * spec.num_shards + [0] * (len(operands) - spec.num_shards)
     moved = [
-        x if axis is None else jnp.moveaxis(x, axis, home)
-        for x, axis, home in zip(operands, axes, homes, strict=True)
+        x if axis is None else jnp.moveaxis(x, axis, target)
+        for x, axis, target in zip(operands, axes, targets, strict=True)
     ]
     shard_axes, consts_axes = _split(axes, spec.num_shards)
     in_axes = (

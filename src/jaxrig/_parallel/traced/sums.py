@@ -1,4 +1,4 @@
-"""Adding up the devices' partial sums, and keeping their arithmetic in one order when asked."""
+"""Adds up the devices' partial sums, in a fixed order under the `deterministic` setting."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +14,12 @@ from jaxrig._jaxpr.traversal import optimization_barrier, rewrite
 from jaxrig._parallel.meshes import AXIS
 from jaxrig._parallel.traced.layout import Layout
 
-# From this size, it pays to have each device add up only its own part.
+# From this size, a reduce-scatter and an all-gather beat an all-reduce.
 _SCATTER_BYTES = 2**20
 
 
 def across_devices(partial: jax.Array, method: str, num_devices: int) -> jax.Array:
+    """Sum an array over the mesh, by the collective that `map_sum`'s `reduce` names."""
     if method == "auto":
         size = partial.size * partial.dtype.itemsize
         method = "reduce_scatter" if size >= _SCATTER_BYTES else "all_reduce"
@@ -37,7 +38,10 @@ def across_devices(partial: jax.Array, method: str, num_devices: int) -> jax.Arr
 
 
 def in_fixed_order(partials: jax.Array, layout: Layout) -> jax.Array:
-    """Add sums of shape (devices, groups of a device, ...) in pairs, in the order of the groups."""
+    """Add up sums of shape (devices, groups of a device, ...) by pairwise summation.
+
+    The tree of additions depends only on the groups, and not on the devices.
+    """
     counts = np.diff(layout.first_groups)
     devices, groups = np.nonzero(np.arange(partials.shape[1]) < counts[:, None])
     with jax.ensure_compile_time_eval():
@@ -61,9 +65,10 @@ mlir.register_lowering(_divide_p, mlir.lower_fun(_divide, multiple_results=False
 
 
 def fence(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """Keep XLA from rearranging the arithmetic, which it does differently for one device.
+    """Put an optimisation barrier after each float operation, so that XLA cannot rearrange them.
 
-    The result can be compiled, but no longer transformed.
+    XLA rearranges differently for one device and for several. The result can be compiled, but
+    cannot be differentiated or batched.
     """
     fenced: ClosedJaxpr = rewrite(closed, _fence_each)
     return fenced

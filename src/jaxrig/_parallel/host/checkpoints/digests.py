@@ -1,4 +1,4 @@
-"""The digests by which a checkpoint knows its job. They hold from process to process."""
+"""The digests by which a checkpoint identifies its job. They are stable across processes."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
 
 
-class Identity:
-    """A job's digests. Its arrays may be large, so each is read once for each length."""
+class JobDigests:
+    """A job's digests. Its arrays may be large, so each is hashed once for each length."""
 
     def __init__(self, job: Job, trace: Trace) -> None:
         self._job, self._trace = job, trace
@@ -18,34 +18,34 @@ class Identity:
         self._of_items: dict[int, str] = {}
 
     def of_items(self, length: int) -> str:
-        """The digest of the first `length` items."""
+        """Return the digest of the first `length` items."""
         if length not in self._of_items:
-            typed = zip(self._job.items, self._job.item_types, strict=True)
-            parts = (digest.of_array(x, aval.dtype, length) for x, aval in typed)
+            parts = (digest.of_array(x, aval.dtype, length) for x, aval in self._job.typed_items)
             self._of_items[length] = digest.join(parts)
         return self._of_items[length]
 
     def of_parts(self, of_callback: digest.OfCallback = callbacks.identity) -> dict[str, str]:
-        """The digests of `xs`, `args`, the results' types and `fn`, by those names.
+        """Return the digests of `xs`, `args`, the types of the `results` and `fn`, by those names.
 
-        What a frozen function has captured is part of `fn`, as it would be if it were not frozen.
+        The arrays that a frozen function in `args` has captured count as part of `fn`, as they
+        would if it were not frozen.
         """
         job, trace, inputs = self._job, self._trace, self._item_names()
         args: list[str] = []
         is_captured = [True] * len(trace.captured)
-        is_captured += frozen.captured_flags(job.args(job.broadcast_args))
+        is_captured += frozen.captured_flags(job.template.fill(job.broadcast_args))
         for value, is_of_fn in zip(self._of_args, is_captured, strict=True):
             inputs.append(value if is_of_fn else f"arg {len(args)}")
             args += [] if is_of_fn else [value]
         return {
             "xs": self.of_items(job.length),
             "args": digest.join(args),
-            "results": of_types(list(trace.program.result_types)),
+            "results": of_types(trace.program.result_types),
             "fn": digest.of_jaxpr(trace.program.source, of_callback, inputs),
         }
 
     def by_value(self) -> str:
-        """One digest of `fn` and `args`, the same for 2.0 and `np.float64(2)` if they act alike."""
+        """Return one digest of `fn` and `args` in which 2.0 and `np.float64(2)` count as equal."""
         trace, inputs = self._trace, list(map(digest.Number.digest_of, self._args, self._of_args))
         values = [x.untyped_digest if isinstance(x, digest.Number) else x for x in inputs]
         source, inputs = trace.program.source, self._item_names() + inputs
