@@ -118,7 +118,7 @@ class _Planner:
         self._job, self._trace, self._at_once, self._devices = job, trace, at_once, devices
         self._program, self._cost = trace.program, trace.program.cost
         self._options, self._is_lowering_given = options, options.lowering is not None
-        self._set_lowering(lowerings.choose(job, options, trace, devices[0]))
+        self._adopt(lowerings.choose(job, options, trace, devices[0]))
 
     def plan(self) -> Plan:
         through_host = buffers.pass_through_host(self._cost, self._options, self._devices[0])
@@ -128,12 +128,10 @@ class _Planner:
         except (MemoryError, RuntimeError) as error:  # fall back on XLA, which may need less memory
             if self.lowering != "lanes" or self._is_lowering_given:
                 raise
-            self._set_lowering(
-                lowerings.rejected("lanes", f"it fails with {describe_error(error)}")
-            )
+            self._adopt(lowerings.rejected("lanes", f"it fails with {describe_error(error)}"))
             return self.plan()
 
-    def _set_lowering(self, choice: lowerings.Choice) -> None:
+    def _adopt(self, choice: lowerings.Choice) -> None:
         self.lowering, self._lowering_reason = choice
         self._options = self._options._replace(lowering=choice.lowering)
 
@@ -311,11 +309,8 @@ def _copies_too_much(
     """Return whether XLA's copies of traced items on every device could take too much memory."""
     if options.backend or options.devices or not job.has_traced_items:
         return False
-    if any(
-        meshes.is_on_user_mesh(jax.typeof(x).sharding)
-        for x in job.items
-        if isinstance(x, jax.Array)
-    ):
+    shardings = (jax.typeof(x).sharding for x in job.items if isinstance(x, jax.Array))
+    if any(map(meshes.is_on_user_mesh, shardings)):
         return False
     copied = job.length * program.item_bytes * len(devices)
     return copied > (options.max_memory or _MAX_COPIED_BYTES)

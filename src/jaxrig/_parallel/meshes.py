@@ -44,6 +44,12 @@ def on_all(devices: tuple[Device, ...]) -> Sharding:
     return single
 
 
+def stack(rows: list[jax.Array], devices: tuple[Device, ...]) -> jax.Array:
+    """Join this process's arrays of one row, each on its device, into one `row_sharded` array."""
+    shape = (len(devices), *rows[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, row_sharded(devices), rows)
+
+
 def is_on_user_mesh(sharding: Sharding) -> bool:
     """Return whether a sharding is over a mesh that the user made, rather than one of jaxrig's."""
     return isinstance(sharding, NamedSharding) and sharding.mesh.axis_names not in ((), (AXIS,))
@@ -135,7 +141,7 @@ def _spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...] | int)
     over: Mesh | AbstractMesh
     if isinstance(devices, int):
         over = AbstractMesh((devices,), (AXIS,), (AxisType.Auto,))
-    elif backend == "pmap" and jax.process_count() == 1:  # otherwise it insists on every process
+    elif backend == "pmap" and jax.process_count() == 1:  # in a cluster, pmap takes all processes
         return functools.partial(_through_pmap, fn, devices)
     else:
         over = mesh(devices)

@@ -67,7 +67,7 @@ def needed_to_agree(job: Job, types: tuple[Any, ...], traced: Traced) -> tuple[i
             _try_tracing(job, types, indices)
         except OverflowError:  # traced, the integer would wrap around in silence
             raise
-        except Exception:  # `fn` may use an array's methods on one
+        except Exception:  # `fn` may call an array's methods on such a number
             return ()
     return tuple(indices)
 

@@ -128,10 +128,8 @@ def on_cpu(
     if backend == "queue":
         least, most = _QUEUE_CHUNK_BYTES
         chunk_bytes = min(max(_CHUNK_WORK / (cost.work + 1) * row_bytes, least), most)
-        chunks_each = (
-            1 if workers == 1 or is_below(BRIEF_WORK, cost, length) else _CHUNKS_PER_WORKER
-        )
-        longer = max(_BUCKET_SIZES[-1], round_up(length / (workers * chunks_each)))
+        rounds = 1 if workers == 1 or is_below(BRIEF_WORK, cost, length) else _CHUNKS_PER_WORKER
+        longer = max(_BUCKET_SIZES[-1], round_up(length / (workers * rounds)))
         enough = next((rows for rows in _BUCKET_SIZES if rows >= length), longer)
     else:  # a chunk is copied for every device, so it is no longer than it must be
         chunk_bytes, enough = _MESH_CHUNK_BYTES, round_up(length / workers)

@@ -40,13 +40,12 @@ class Trace:
 
     def cluster_digests(self, job: Job) -> dict[str, Any]:
         """Return the digests by which the processes of a cluster confirm that they share a job."""
+        source = self.program.source
         return {
             "xs": agreement.digest_arrays(job.items, job.length),
             "args": agreement.digest_arrays(job.broadcast_args),
-            "fn": agreement.digest_arrays(
-                self.captured, agreement.digest_function(self.program.source)
-            ),
-            "variables": callbacks.shared_variables(callbacks.of_users(self.program.source)),
+            "fn": agreement.digest_arrays(self.captured, agreement.digest_function(source)),
+            "variables": callbacks.shared_variables(callbacks.of_users(source)),
         }
 
 

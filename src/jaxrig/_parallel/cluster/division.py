@@ -121,9 +121,7 @@ def _all_gather(row: np.ndarray) -> np.ndarray:
     # Use one device of each process, since they may have unequal numbers.
     devices = _first_devices(hardware.default_devices()[0].platform)
     own = jax.device_put(row[None], devices[_peers.rank])
-    shape = (len(devices), len(row))
-    rows = jax.make_array_from_single_device_arrays(shape, meshes.row_sharded(devices), [own])
-    return np.asarray(meshes.all_gather(rows))
+    return np.asarray(meshes.all_gather(meshes.stack([own], devices)))
 
 
 @cached

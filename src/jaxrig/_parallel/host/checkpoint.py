@@ -32,14 +32,7 @@ from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
 from jaxrig._parallel.host.checkpoints import digests, version_0_2
-from jaxrig._parallel.host.chunks import (
-    LOCK,
-    MANIFEST,
-    PARTIAL,
-    ChunkFiles,
-    file_errors,
-    stack_rows,
-)
+from jaxrig._parallel.host.chunks import LOCK, MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
 from jaxrig._parallel.host.locks import FolderLock
 from jaxrig._parallel.host.spot_checks import SpotChecks
 from jaxrig._parallel.inputs import Job
@@ -50,14 +43,12 @@ FORMAT = 1
 _SUPERSEDED = "superseded-"
 _PARTIALS = re.compile(rf"{PARTIAL}(\.\d+)?")
 # What file managers, Jupyter and NFS leave in any folder.
-_IGNORED_FILES = re.compile(
-    r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*"
-)
+_IGNORED = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\.nfs\w+|\._.*")
 
 _MAX_MANIFEST_BYTES = 2**24
 _PRNG_OPTION = "jax_threefry_partitionable"
 _CALLBACKS = f"callbacks of {callbacks.PYTHON}"
-_ITEMS_TO_COMPARE = 64  # are recomputed when the digests cannot decide
+_ITEMS_TO_COMPARE = 64  # this many are recomputed when the digests cannot decide
 _MIN_SHARE_THAT_AGREES = 0.75  # where a method fails, rounding moves the point at which it stops
 _MIN_SHARE_AFTER_REVISION = 0.25  # the revision may have corrected the rest
 _SECONDS_AFTER_REVISION = 60
@@ -161,9 +152,8 @@ class Checkpoint(ChunkFiles):
         ours = {MANIFEST, LOCK, *(path.name for path in self._chunks)}
         ours.update(filter(_PARTIALS.fullmatch, names))
         ours.update(name for name in names if name.startswith(_SUPERSEDED))
-        if others := [
-            name for name in names if name not in ours and not _IGNORED_FILES.fullmatch(name)
-        ]:
+        ours.update(filter(_IGNORED.fullmatch, names))
+        if others := [name for name in names if name not in ours]:
             raise self._error(f"holds other files, such as {others[0]!r}", "Move them, or")
         if MANIFEST not in names and not self._chunks:
             return False
@@ -260,7 +250,10 @@ class Checkpoint(ChunkFiles):
             raise self._error(other + versions)
 
     def _identity_as_saved(self, saved: dict[str, Any]) -> tuple[str, list[Any], dict[str, str]]:
-        """Return the digest of `fn`, `traced_with` and the variables, in the saver's version."""
+        """Return this job's digest of `fn`, `traced_with` and variables, for comparing.
+
+        They are computed as the release that wrote the manifest `saved` would have done.
+        """
         trace, variables, then = self._trace, self._variables, saved["traced_with"]
         traced_with = list(self._manifest["traced_with"])
         of_callback: digest.OfCallback = callbacks.identity
@@ -310,9 +303,8 @@ class Checkpoint(ChunkFiles):
             return True
         rows = list(saved.values()), self._checks.recompute(list(saved))
         if self._revisions:  # another JAX moves a method's last digits, as a revision does
-            return bool(
-                self._layout.is_still_right(*map(stack_rows, rows)).mean() >= _MIN_SHARE_THAT_AGREES
-            )
+            share = self._layout.is_still_right(*map(stacked, rows)).mean()
+            return bool(share >= _MIN_SHARE_THAT_AGREES)
         return all(map(spot_checks.agree, *rows))
 
     def _is_revised(self, saved: dict[str, Any]) -> bool:
@@ -323,10 +315,10 @@ class Checkpoint(ChunkFiles):
         """Return whether an earlier revision's results, right or wrong, belong to this job."""
         if not (saved := self._sample(_ITEMS_TO_COMPARE)):
             return True
-        then = stack_rows(list(saved.values()))
+        then = stacked(list(saved.values()))
         if recognise := revisions.recogniser.get():
             return recognise(np.array(list(saved)), self._trace.rebuild(then))
-        now = stack_rows(self._checks.recompute(list(saved)))
+        now = stacked(self._checks.recompute(list(saved)))
         share = self._layout.share_of_same_estimates(then, now)
         return share >= (1 if has_other_args else _MIN_SHARE_AFTER_REVISION)
 
@@ -358,9 +350,8 @@ class Checkpoint(ChunkFiles):
                     "have all of them repeated, use a new folder."
                 )
                 break
-            if not self._layout.is_still_right(
-                saved, stack_rows(self._checks.recompute(items))
-            ).all():
+            fresh = stacked(self._checks.recompute(items))
+            if not self._layout.is_still_right(saved, fresh).all():
                 return False
             checked += len(items)
         return True

@@ -120,7 +120,7 @@ class ChunkFiles:
     def _in_growing_batches(self, size: int) -> Iterator[tuple[list[int], list[np.ndarray]]]:
         """Yield all saved items and results: first a sample, then batches that double in size."""
         if sample := self._sample(size):
-            yield list(sample), stack_rows(list(sample.values()))
+            yield list(sample), stacked(list(sample.values()))
         for path in self._chunks:
             for span, results in self._read(path):
                 rows = np.flatnonzero(~np.isin(span, list(sample)))
@@ -201,5 +201,6 @@ def _spread_indices(length: int, count: int) -> list[int]:
     return list(dict.fromkeys(indices))[: min(count, length)]
 
 
-def stack_rows(rows: list[spot_checks.Row]) -> list[np.ndarray]:
+def stacked(rows: list[spot_checks.Row]) -> list[np.ndarray]:
+    """Turn the results of single items into one array for each leaf."""
     return list(map(np.stack, zip(*rows, strict=True)))

@@ -1,4 +1,4 @@
-"""Workers that call a native kernel themselves, so that XLA compiles nothing and copies nothing."""
+"""Workers that call a native kernel directly, so that XLA compiles nothing and copies nothing."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -110,9 +110,8 @@ def agreement(saved: Leaves, fresh: Leaves) -> np.ndarray:
     closeness = [_is_close(*pair) for pair in floats]
     # A fit with infinite errors stops anywhere along a flat valley, but at the same deviance, which
     # is the last of its floats.
-    is_determined = np.all(
-        [_all_by_item(np.isfinite(a) | np.isfinite(b)) for a, b in floats], axis=0
-    )
+    are_finite = [_all_by_item(np.isfinite(a) | np.isfinite(b)) for a, b in floats]
+    is_determined = np.all(are_finite, axis=0)
     last = floats[-1][0]
     has_same_deviance = closeness[-1] & np.isfinite(last) if last.ndim == 1 else False
     found: np.ndarray = np.all(closeness, axis=0) | (~is_determined & has_same_deviance)

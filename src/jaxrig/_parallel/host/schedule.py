@@ -52,19 +52,17 @@ class Schedule:
         self.clock[:] = 0
 
     def take(
-        self, count: int, size: Callable[[int], int], preempt_after: float | None
+        self, count: int, size: Callable[[int], int], timeout: float | None
     ) -> tuple[list[range], int]:
         """Return `count` spans of up to `size(unassigned)` items each, and the clock's value.
 
-        There are no spans once the job is over. With `preempt_after`, an empty queue does not end
+        There are no spans once the job is over. With a `timeout`, an empty queue does not end
         the job while other workers are busy: they are preempted after that many seconds.
         """
         with self._changed:
-            while preempt_after and not self._changed.wait_for(
-                self._has_work_or_is_over, preempt_after
-            ):
+            while timeout and not self._changed.wait_for(self._has_work_or_is_over, timeout):
                 self.tick()  # preempt the busy workers, so that they give back their items
-                preempt_after = min(2 * preempt_after, _TICK_SECONDS)
+                timeout = min(2 * timeout, _TICK_SECONDS)
             if self.is_stopped or not self._pending:
                 return [], 0
             limit = size(self.unassigned)
@@ -194,8 +192,8 @@ class _Feeder:
 
     def _take(self) -> _Assignment | None:
         workload, worker = self._workload, self._worker
-        preempt_after = worker.shortest_chunk_seconds if worker.is_preemptible else None
-        spans, now = workload.schedule.take(len(worker.names), self._size, preempt_after)
+        timeout = worker.shortest_chunk_seconds if worker.is_preemptible else None
+        spans, now = workload.schedule.take(len(worker.names), self._size, timeout)
         if not spans:
             return None
         taken_at = time.perf_counter()

@@ -109,12 +109,10 @@ class SpotChecks:
 
     def _compute_one(self, item: int, lost_bits: Array | None = None) -> Row:
         """Compute one item without its prints, and with `lost_bits` cut from every float."""
-        leaves = [x[0] for x in buffers.cut_on_host(self._job, range(item, item + 1), 1)]
+        inputs = [x[0] for x in buffers.cut_on_host(self._job, range(item, item + 1), 1)]
+        inputs += self._trace.concrete_args(self._job)
         with debugging.without_jaxs_checks():
-            results = self._without_prints(
-                [*leaves, *self._trace.concrete_args(self._job)], lost_bits
-            )
-            return list(map(np.asarray, results))
+            return list(map(np.asarray, self._without_prints(inputs, lost_bits)))
 
     @functools.cached_property
     def _without_prints(self) -> Any:

@@ -97,10 +97,7 @@ class MeshWorker(QueueWorker):
         if not hardware.is_accelerator(self.devices[0]):
             return np.stack(rows)
         shards = [jax.device_put(x, d)[None] for x, d in zip(rows, self.devices, strict=True)]
-        shape = (len(rows), *rows[0].shape)
-        return jax.make_array_from_single_device_arrays(
-            shape, meshes.row_sharded(self.devices), shards
-        )
+        return meshes.stack(shards, self.devices)
 
     def _unstack(self, stacked: jax.Array) -> Any:
         if not hardware.is_accelerator(self.devices[0]):

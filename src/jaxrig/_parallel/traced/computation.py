@@ -93,7 +93,7 @@ def evaluate(task: Task) -> PyTree:
         is_batch_size_given=program.cost.must_go_singly or options.batch_size is not None,
         reduce=options.reduce or "auto",
         is_deterministic=target.is_deterministic,
-        max_memory=_memory_left_by_prologue(program, layout, options.max_memory),
+        max_memory=_memory_for_loop(program, layout, options.max_memory),
         is_pinned=plan._is_pinned,
     )
     items, is_split = _prepare_items(program, job, loop_options, args)
@@ -130,9 +130,7 @@ def cluster_devices(job: Job, options: Options, trace: Trace) -> tuple[Device, .
     return cluster_layout("map_sum", job.length, own, **terms).devices
 
 
-def _memory_left_by_prologue(
-    program: Program, layout: Layout, max_memory: int | None
-) -> int | None:
+def _memory_for_loop(program: Program, layout: Layout, max_memory: int | None) -> int | None:
     """Return `max_memory` less what the prologue takes on all devices. Raise if it cannot fit."""
     own = meshes.local(layout.devices)
     device, sharing = own[0], memory.sharing(own[0], len(own))
@@ -199,9 +197,8 @@ def _compiled(computation: _Computation) -> Executable:
 def _run_sum(computation: _Computation, items: list[Array], args: list[Array]) -> list[Array]:
     """Run a sum of concrete values, through an executable that is compiled ahead of time."""
     devices = computation.options.layout.devices
-    options = dataclasses.replace(
-        computation.options, returns_partials=meshes.spans_processes(devices)
-    )
+    in_cluster = meshes.spans_processes(devices)
+    options = dataclasses.replace(computation.options, returns_partials=in_cluster)
     executable = _compiled(computation._replace(options=options))
     everywhere = meshes.on_all(devices)
     home = meshes.row_sharded(devices) if computation.is_split else everywhere
@@ -212,7 +209,7 @@ def _run_sum(computation: _Computation, items: list[Array], args: list[Array]) -
         totals = jax.block_until_ready(executable.call(items, args))
     for device in meshes.local(devices):
         _timeline.record(meshes.name(device), "compute", started, time.perf_counter())
-    if options.returns_partials:
+    if in_cluster:
         _peers.barrier()  # a collective would time out on a late process, or hang on a failed one
         _, totals = _combiner(options)(totals, ())
     default = hardware.default_devices()[0]

@@ -113,10 +113,7 @@ class Layout:
                         shard = host_arrays.aligned(rows.shape, dtype)
                         shard[...] = rows
                     shards.append(jax.device_put(shard, device))
-        shape = (len(self.devices), self.rows, *x.shape[1:])
-        return jax.make_array_from_single_device_arrays(
-            shape, meshes.row_sharded(self.devices), shards
-        )
+        return meshes.stack(shards, self.devices)
 
     def _shard(self, x: Any, index: int) -> Any:
         return x[self._starts[index] : self._starts[index] + self.rows]

@@ -49,11 +49,22 @@ class LoopOptions:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Loop:
-    """A traced body, and the loop over it."""
+    """A loop over batches. It is the parameter `spec` of the primitive."""
 
+    body: LoopBody
+    """The Python function, which the primitive's rules transform."""
     on_batch: ClosedJaxpr
+    """The body, traced for the batch size that fits in memory."""
     result_types: Results
     options: LoopOptions
+    num_shards: int
+    """The number of leading operands that are shards. The rest are constants."""
+    to_transpose: LoopBody | None = None
+    """The body to transpose in reverse mode, if that is not `body` itself."""
+
+    @property
+    def num_stacked(self) -> int:
+        return len(self.result_types[0])
 
     @functools.cached_property
     def devices(self) -> tuple[Device, ...]:
@@ -76,9 +87,7 @@ class Loop:
         is_long = layout.length >= 8 * batch * layout.num_groups
         with jax.ensure_compile_time_eval():
             own = jnp.asarray(layout.bounds(keeps_order or (has_sums and is_long))), shards
-        on_shard = functools.partial(
-            _on_shard, self.on_batch, self.result_types, options.is_deterministic
-        )
+        on_shard = functools.partial(_on_shard, self)
 
         def on_mesh(own: Any, consts: list[Array]) -> Results:
             stacked, partials = on_shard(own, consts)
@@ -102,7 +111,7 @@ def trace(body: LoopBody, options: LoopOptions, shards: list[Any], consts: list[
         on_batch, result_types = _trace_within_memory(body, options, shards, consts)
     if options.is_deterministic and result_types[1]:
         on_batch = sums.fence(on_batch)
-    return Loop(on_batch, result_types, options)
+    return Loop(body, on_batch, result_types, options, len(shards))
 
 
 def _trace_within_memory(
@@ -182,13 +191,12 @@ def combine(partials: Array, options: LoopOptions, keeps_order: bool) -> Array:
     return sums.across_devices(own, options.reduce, len(options.layout.devices))
 
 
-def _on_shard(
-    on_batch: ClosedJaxpr, result_types: Results, keeps_groups: bool, own: Any, consts: list[Array]
-) -> Results:
+def _on_shard(loop: Loop, own: Any, consts: list[Array]) -> Results:
     """Loop over one shard. Return its stacked results, and its sums by group or as one row."""
     bounds, shards = own
+    on_batch, keeps_groups = loop.on_batch, loop.options.is_deterministic
     (batch,) = on_batch.in_avals[0].shape
-    stacked_types, summed_types = result_types
+    stacked_types, summed_types = loop.result_types
 
     def rows(x: Array, start: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, start, batch, allow_negative_indices=False)
@@ -212,9 +220,8 @@ def _on_shard(
                 lax.dynamic_update_slice_in_dim(y, where_rows(mask, new, rows(y, start)), start, 0)
                 for y, new in zip(stacked, outputs, strict=False)
             ]
-            return stacked, [
-                y + new for y, new in zip(partials, outputs[len(stacked) :], strict=True)
-            ]
+            terms = outputs[len(stacked) :]
+            return stacked, [y + new for y, new in zip(partials, terms, strict=True)]
 
         steps = (high - low + (batch - 1)) // batch
         stacked, partials = lax.fori_loop(np.zeros((), low.dtype), steps, step, (stacked, zeros()))

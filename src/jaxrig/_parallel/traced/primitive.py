@@ -20,39 +20,15 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxrig import _jax_internals
-from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import cost
 from jaxrig._parallel import sizes
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.traced import loop, placement
-from jaxrig._parallel.traced.loop import LoopBody, LoopOptions, Results
+from jaxrig._parallel.traced.loop import Loop, LoopBody, LoopOptions, Results
 
 T = TypeVar("T")
 
 _NO_REVERSE_MODE = (ValueError, NotImplementedError)  # what JAX raises, as for a `while_loop`
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Loop:
-    """The primitive's parameter `spec`: the loop, and the Python body that its rules transform."""
-
-    body: LoopBody
-    traced: loop.Loop
-    num_shards: int
-    to_transpose: LoopBody | None = None
-    """The body to transpose in reverse mode, if that is not `body` itself."""
-
-    @property
-    def options(self) -> LoopOptions:
-        return self.traced.options
-
-    @property
-    def devices(self) -> tuple[Device, ...]:
-        return self.traced.devices
-
-    @property
-    def num_stacked(self) -> int:
-        return len(self.traced.result_types[0])
 
 
 loop_p = Primitive("jaxrig_loop")
@@ -71,10 +47,10 @@ def bind(
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, xs)]
         for xs in (shards, consts)
     ]
-    spec = _Loop(body, loop.trace(body, options, *types), len(shards), to_transpose)
+    spec = dataclasses.replace(loop.trace(body, options, *types), to_transpose=to_transpose)
     # JAX takes a program's devices from the meshes in its jaxpr, so only a pinned loop shows one.
     num_devices = len(options.layout.devices) if options.is_pinned else 1
-    call_jaxpr = jax.make_jaxpr(functools.partial(spec.traced.run, num_devices))(*types)
+    call_jaxpr = jax.make_jaxpr(functools.partial(spec.run, num_devices))(*types)
     if spec.devices and not options.is_pinned:
         placement.offer_devices_to_programs()
     return _split(loop_p.bind(*shards, *consts, call_jaxpr=call_jaxpr, spec=spec), spec.num_stacked)
@@ -98,13 +74,13 @@ def _partition(xs: Sequence[T], flags: Sequence[bool]) -> tuple[list[T], list[T]
     return _pick(xs, [not flag for flag in flags]), _pick(xs, flags)
 
 
-def _call(*operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop) -> list[Array]:
+def _call(*operands: Array, call_jaxpr: ClosedJaxpr, spec: Loop) -> list[Array]:
     results: list[Array] = jax.extend.core.jaxpr_as_fun(call_jaxpr)(*operands)
     return results
 
 
-def _on_devices(num_devices: int, *operands: Array, spec: _Loop, **_: Any) -> list[Array]:
-    stacked, summed = spec.traced.run(num_devices, *_split(operands, spec.num_shards))
+def _on_devices(num_devices: int, *operands: Array, spec: Loop, **_: Any) -> list[Array]:
+    stacked, summed = spec.run(num_devices, *_split(operands, spec.num_shards))
     return stacked + summed
 
 
@@ -130,7 +106,7 @@ def _as_function_of(
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, call_jaxpr: ClosedJaxpr, spec: _Loop
+    primals: Sequence[Array], tangents: Sequence[Array], *, call_jaxpr: ClosedJaxpr, spec: Loop
 ) -> Any:
     """Differentiate the loop in forward mode, by a second loop over the body's JVP.
 
@@ -139,15 +115,12 @@ def _jvp(
     tangents, which reverse mode then transposes without another pass over the data.
     """
     has_tangent = [not isinstance(t, ad.Zero) for t in tangents]
-    is_scalar_sum = _is_one_real_sum(call_jaxpr, has_tangent) and not any(
-        has_tangent[: spec.num_shards]
-    )
+    num_shard_dots = sum(has_tangent[: spec.num_shards])
+    is_scalar_sum = _is_one_real_sum(call_jaxpr, has_tangent) and not num_shard_dots
     # A `custom_vjp` rule need not be linear, so it must be given the real cotangent, and not 1.
     has_own_vjp = "custom_vjp_call" in cost.estimate(call_jaxpr.jaxpr).primitives
     shards, consts = _split(primals, spec.num_shards)
-    shard_dots, consts_dots = _split(
-        _pick(tangents, has_tangent), sum(has_tangent[: spec.num_shards])
-    )
+    shard_dots, consts_dots = _split(_pick(tangents, has_tangent), num_shard_dots)
     with_gradient = _with_gradient(spec, has_tangent)
     if is_scalar_sum and not has_own_vjp:
         with contextlib.suppress(*_NO_REVERSE_MODE):  # value and gradient in one pass over the data
@@ -186,7 +159,7 @@ def _is_one_real_sum(call_jaxpr: ClosedJaxpr, has_tangent: list[bool]) -> bool:
     return is_real and [y.shape for y in call_jaxpr.out_avals] == [()]
 
 
-def _with_gradient(spec: _Loop, has_tangent: list[bool]) -> LoopBody:
+def _with_gradient(spec: Loop, has_tangent: list[bool]) -> LoopBody:
     """Return a body whose sums are the one sum of `spec`, and then its gradient."""
 
     def body(mask: Array, batch: list[Array], consts: list[Array]) -> Results:
@@ -204,7 +177,7 @@ def _dot(gradient: Sequence[Array], tangents: Sequence[Array], dtype: Any) -> Ar
 
 
 def _transpose(
-    cotangents: Sequence[Array], *operands: Array, call_jaxpr: ClosedJaxpr, spec: _Loop
+    cotangents: Sequence[Array], *operands: Array, call_jaxpr: ClosedJaxpr, spec: Loop
 ) -> Any:
     """Transpose a linear loop, by a loop over the transpose of its body.
 
@@ -234,7 +207,7 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, call_jaxpr: ClosedJaxpr, spec: _Loop
+    operands: Sequence[Array], axes: Sequence[int | None], *, call_jaxpr: ClosedJaxpr, spec: Loop
 ) -> Any:
     """Vectorise the loop. The new axis goes inside each item, and first in constants and sums."""
     targets = [2] * spec.num_shards + [0] * (len(operands) - spec.num_shards)
