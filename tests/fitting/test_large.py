@@ -1,4 +1,4 @@
-"""Many fits and large ones, which go first to the lean solver. They must end as small ones do."""
+"""Many fits and large ones, which try the normal equations first, must end as small ones do."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +25,7 @@ def decay(p, t, xp=jnp):
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
 @allows_failed_fits
-def test_the_lean_solver_changes_no_answer(likelihood, monkeypatch, tmp_path):
+def test_the_normal_equations_change_no_answer(likelihood, monkeypatch, tmp_path):
     random = np.random.default_rng(0)
     ys = random.poisson([decay([10**h, 2, 3], T, np) for h in random.uniform(0, 4, 300)]) * 1.0
     ys[7, 3], ys[8] = np.nan, 3
@@ -36,27 +36,27 @@ def test_the_lean_solver_changes_no_answer(likelihood, monkeypatch, tmp_path):
         return jaxrig.fit_many(decay, T, ys, [30, 1, 4], **given, **options)
 
     found = [fit(), fit(checkpoint=tmp_path)]
-    monkeypatch.setattr(solve, "LEAST_LEAN_FITS", np.inf)
-    careful = fit()
-    is_clear = np.array(careful.converged & (careful.stderr < np.inf).all(1))
+    monkeypatch.setattr(solve, "LEAST_FITS_FOR_NORMAL_EQUATIONS", np.inf)
+    by_qr = fit()
+    is_clear = np.array(by_qr.converged & (by_qr.stderr < np.inf).all(1))
     is_clear[8] = False
     assert is_clear.mean() > 0.9
-    for lean in found:
-        assert_array_equal(lean.status, careful.status)
-        assert_array_equal(lean.at_bound[is_clear], careful.at_bound[is_clear])
-        assert (abs(lean.params - careful.params) < 1e-4 * careful.stderr)[is_clear].all()
-        assert_allclose(lean.stderr[is_clear], careful.stderr[is_clear], rtol=1e-4)
+    for normal in found:
+        assert_array_equal(normal.status, by_qr.status)
+        assert_array_equal(normal.at_bound[is_clear], by_qr.at_bound[is_clear])
+        assert (abs(normal.params - by_qr.params) < 1e-4 * by_qr.stderr)[is_clear].all()
+        assert_allclose(normal.stderr[is_clear], by_qr.stderr[is_clear], rtol=1e-4)
 
 
 @allows_failed_fits
 def test_secants_spare_steps_where_residuals_are_large_and_cost_no_digits(monkeypatch):
     ys = np.random.default_rng(0).poisson(decay([40, 2, 1], T, np), (300, 32))
-    lean = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
-    monkeypatch.setattr(solve, "LEAST_LEAN_FITS", np.inf)
-    careful = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
-    assert np.percentile(lean.steps, 98) < 0.7 * np.percentile(careful.steps, 98)
-    is_close = (abs(lean.params - careful.params) < 1e-6 * careful.stderr).all(1)
-    assert_array_equal(is_close, careful.converged)
+    normal = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
+    monkeypatch.setattr(solve, "LEAST_FITS_FOR_NORMAL_EQUATIONS", np.inf)
+    by_qr = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
+    assert np.percentile(normal.steps, 98) < 0.7 * np.percentile(by_qr.steps, 98)
+    is_close = (abs(normal.params - by_qr.params) < 1e-6 * by_qr.stderr).all(1)
+    assert_array_equal(is_close, by_qr.converged)
 
 
 def lines_of(count):
@@ -98,7 +98,7 @@ def test_ill_conditioned_sets_among_easy_ones_keep_their_digits():
     assert_allclose(fits.stderr[:, 0], (32 * T.var()) ** -0.5, rtol=1e-6)
 
 
-@pytest.mark.parametrize("offset", [0, 1e7], ids=["lean", "careful"])
+@pytest.mark.parametrize("offset", [0, 1e7], ids=["normal", "qr"])
 def test_a_line_through_many_points(offset):
     x = np.linspace(-1, 1, 2**17 + 77)
     y, mask = x + np.random.default_rng(0).normal(size=len(x)), np.arange(len(x)) % 7 > 0
@@ -175,7 +175,7 @@ def test_ctrl_c_stops_a_fit_that_would_outlast_the_test(fresh, model):
 
 @pytest.mark.parametrize("method", ["fit_many", "parametric", "pairs"])
 def test_the_whole_fit_can_be_one_kernel(method, with_triton, monkeypatch, request):
-    monkeypatch.setattr(solve, "LEAST_LEAN_FITS", 0)
+    monkeypatch.setattr(solve, "LEAST_FITS_FOR_NORMAL_EQUATIONS", 0)
     ys = np.random.default_rng(0).poisson(decay([90, 2, 5], T, np), (8, 32))
 
     def run(lowering):

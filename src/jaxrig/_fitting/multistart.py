@@ -1,8 +1,8 @@
-"""Fits from further starting points, of which the lowest minimum wins.
+"""Multistart: fits from further starting points, of which the lowest minimum wins.
 
-The points are Richtmyer's quasi-random sequence: the fractional parts of k times the square root
-of a prime, with one prime for each parameter. So each parameter's values are evenly spread for any
-number of starts, and more starts only add to those of fewer.
+The points are Richtmyer's quasi-random sequence: the fractional parts of k times the square root of
+a prime, with one prime for each parameter. So each parameter's values are evenly spread for any
+number of starts, and a longer sequence begins with the points of a shorter one.
 """
 
 import itertools
@@ -23,16 +23,16 @@ from jaxrig._parallel.inputs import Array
 
 MOST_STARTS = 10**6
 
-_FACTOR = 10  # by which a start may differ from p0, on a side that has no bound
-_WIDE = 100  # the ratio of bounds from which the starts are spread evenly in the logarithm
-_TIE = 1e-3  # as a share of the rise of the deviance over a standard error
+_FACTOR = 10  # the factor by which a start may differ from p0, on a side that has no bound
+_WIDE = 100  # between bounds of at least this ratio, the starts are spread on a log scale
+_TIE = 1e-3  # deviances tie within this share of the rise over a standard error
 
 
 def best_of(batch: Batch, count: int) -> Estimate:
-    """The best estimate of each problem, from its own start and from `count` more."""
-    problem, fractions = batch.shared, _fractions(count, len(batch.shared.layout.labels))
+    """Return the best estimate of each problem, from its own start and from `count` more."""
+    problem, fractions = batch.shared, _richtmyer(count, len(batch.shared.layout.labels))
     if not batch.shape:
-        points = _spread(problem, {}, fractions)
+        points = _starts_at(problem, {}, fractions)
         starts = arrays.library(points).concatenate([problem.start[None], points])
         return _lowest(solve.estimates(Batch(problem, {"start": starts}, (1 + count,))), problem)
 
@@ -42,21 +42,22 @@ def best_of(batch: Batch, count: int) -> Estimate:
 
     best = solve.estimates(of_start(0))
     for k, fraction in enumerate(fractions, 1):
-        starts = _spread(problem, batch.own, np.tile(fraction, (batch.size, 1)))
+        starts = _starts_at(problem, batch.own, np.tile(fraction, (batch.size, 1)))
         found = solve.estimates(of_start(k).starting_at(starts))
-        pair = (_counted(x, best.status) for x in (best, found))
+        pair = (_with_count(x, best.status) for x in (best, found))
         best = _lowest(jax.tree.map(lambda *x: arrays.library(x).stack(x), *pair), problem)
     return unflatten(best, batch.shape)  # type: ignore[no-any-return]
 
 
-def _fractions(count: int, size: int) -> np.ndarray:
+def _richtmyer(count: int, size: int) -> np.ndarray:
+    """Return the first `count` points of the sequence, in a unit cube of `size` dimensions."""
     primes = (n for n in itertools.count(2) if all(n % k for k in range(2, math.isqrt(n) + 1)))
     roots = np.sqrt(list(itertools.islice(primes, size)))
     return np.outer(np.arange(1, count + 1), roots) % 1  # type: ignore[no-any-return]
 
 
-def _spread(problem: Problem, own: Any, fractions: np.ndarray) -> Array:
-    """The points that lie at these fractions of each parameter's range."""
+def _starts_at(problem: Problem, own: Any, fractions: np.ndarray) -> Array:
+    """Return the starting points that lie at these fractions of each parameter's range."""
     start, (lower, upper) = own.get("start", problem.start), own.get("bounds", bounds_of(problem))
     xp = arrays.library(start, lower, upper)
     has_lower, has_upper, signed = xp.isfinite(lower), xp.isfinite(upper), 2 * fractions - 1
@@ -65,7 +66,7 @@ def _spread(problem: Problem, own: Any, fractions: np.ndarray) -> Array:
         between = xp.where(
             is_wide, lower * (upper / lower) ** fractions, lower + (upper - lower) * fractions
         )
-        # With one bound it is the distance from that bound that is scaled, and with none from 0.
+        # Scale the distance from the one bound, or from 0 if there is none.
         origin = xp.where(has_lower, lower, xp.where(has_upper, upper, 0))
         inward = xp.where(has_lower, 1, -1) * _FACTOR**signed
         unscaled = xp.where(has_lower | has_upper, inward, np.pi * signed)  # as suits a phase
@@ -74,29 +75,32 @@ def _spread(problem: Problem, own: Any, fractions: np.ndarray) -> Array:
     return problem.whole(problem.free(points.astype(start.dtype)), start)
 
 
-def _counted(found: Estimate, like: Array) -> Estimate:
+def _with_count(found: Estimate, like: Array) -> Estimate:
+    """Return the estimate with a `starts_reached` of 1, unless it already has a count."""
     if found.starts_reached is not None:
         return found
     return found._replace(starts_reached=np.ones(like.shape, np.int32))
 
 
 def _lowest(found: Estimate, problem: Problem) -> Estimate:
-    """The best along the first axis. Of those that tie it is the first that has converged.
+    """Return the best estimate along the first axis. A tie goes to the first that converged.
 
-    A failed search that has gone lower wins too, since it shows that no other found the least.
+    A failed search that has gone lower wins too, since it shows that no other found the least
+    deviance.
     """
     xp = arrays.library(found)
-    found = _counted(jax.tree.map(xp.asarray, found), found.status)
+    found = _with_count(jax.tree.map(xp.asarray, found), found.status)
     has_converged = found.status == FitStatus.CONVERGED.value
     is_candidate = xp.isfinite(found.deviance)
     with np.errstate(all="ignore"):
-        is_tie = is_candidate & _ties_with_least(found, is_candidate, problem)
+        is_tie = is_candidate & _ties_with_lowest(found, is_candidate, problem)
     winner = (is_tie.astype(int) + (is_tie & has_converged)).argmax(axis=0)
     count = xp.where(is_tie, found.starts_reached, 0).sum(axis=0, dtype=np.int32)
     return jax.tree.map(lambda x: _at(winner, x), found)._replace(starts_reached=count)  # type: ignore[no-any-return]
 
 
-def _ties_with_least(found: Estimate, is_candidate: Array, problem: Problem) -> Array:
+def _ties_with_lowest(found: Estimate, is_candidate: Array, problem: Problem) -> Array:
+    """Return which estimates along the first axis have reached the lowest minimum."""
     xp, eps = arrays.library(found), np.finfo(found.deviance.dtype).eps
     deviances = xp.where(is_candidate, found.deviance, np.inf)
     least = deviances.min(axis=0)
@@ -112,6 +116,6 @@ def _ties_with_least(found: Estimate, is_candidate: Array, problem: Problem) -> 
 
 
 def _at(index: Array, x: Array) -> Array:
-    """For each problem, the entry at its index along the first axis."""
+    """Return, for each problem, the entry at its index along the first axis."""
     index = index.reshape(1, *index.shape, *[1] * (x.ndim - 1 - index.ndim))
     return arrays.library(index, x).take_along_axis(x, index, 0)[0]

@@ -76,7 +76,7 @@ def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) ->
             return Custom(evaluate, None, traits)
 
 
-def with_unmended_draws(tree: PyTree) -> PyTree:
+def with_draws_of_version_0_2(tree: PyTree) -> PyTree:
     """Make the likelihoods in a pytree draw as in version 0.2, to recognise its checkpoints."""
 
     def unmended(node: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Says what is not finite at the start of a fit: at which point, and from which line."""
+"""Explains what is not finite at the start of a fit: at which point, and from which line."""
 
 import logging
 from collections.abc import Callable
@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 
 def raise_as_the_function_does(problem: Problem) -> None:
-    """The solver forgives a callback that raises, but at the start that is likely to be a bug."""
+    """Evaluate the start without hiding a callback's error, which there is likely to be a bug."""
     if problem.cost.is_foreign:
         jax.block_until_ready(runners.call_once(_derivatives, problem))
 
 
 def describe(problem: Problem) -> str:
-    """A sentence, or nothing if no one place is at fault."""
+    """Return a sentence that locates the NaN or infinity, or "" if no one place is at fault."""
     try:
         found = jax.device_get(runners.call_once(_derivatives, problem))
     except Exception as error:  # whatever the user's callback raises
@@ -42,16 +42,16 @@ def describe(problem: Problem) -> str:
 
 
 def _of_model(problem: Regression, labels: list[str], mean: Array, slopes: Array) -> str:
-    counts = np.asarray(True if problem.weights is None else problem.weights, bool)
+    mask = np.asarray(True if problem.weights is None else problem.weights, bool)
     name = problem.data_layout.label
-    if (point := _first(~np.isfinite(mean) & counts)) is not None:
+    if (point := _first(~np.isfinite(mean) & mask)) is not None:
         line = _line(problem, lambda found: found[0][point])
         return f"The model gives {mean[point]} for {name(point)}{line}."
     deviances = np.asarray(runners.call_once(_deviances, problem, mean))
-    if (point := _first(~np.isfinite(deviances) & counts)) is not None:
+    if (point := _first(~np.isfinite(deviances) & mask)) is not None:
         return f"The model gives {mean[point]} for {name(point)}, which is {problem.y[point]}."
-    for is_bad in np.isinf(slopes), np.isnan(slopes):  # the solver mends most NaNs
-        if (index := _first(is_bad & counts)) is not None:
+    for is_bad in np.isinf(slopes), np.isnan(slopes):  # the solver repairs most NaNs
+        if (index := _first(is_bad & mask)) is not None:
             k, point = index[0], index[1:]
             line = _line(problem, lambda found: found[1][k][point])  # noqa: B023
             return f"For {name(point)}, the derivative by {labels[k]} is {slopes[index]}{line}."
@@ -71,15 +71,17 @@ def _deviances(problem: Regression, mean: jax.Array) -> jax.Array:
 
 
 def _first(is_bad: Array) -> tuple[int, ...] | None:
+    """Return the index of the first true entry, if there is one."""
     places = np.argwhere(is_bad)
     return tuple(places[0].tolist()) if len(places) else None
 
 
 def _line(problem: Problem, pick: Callable[[PyTree], Array]) -> str:
+    """Return a clause that names the user's line from which the picked value comes, or ""."""
     try:
         with settings.allowing_nans():
             report = nans.find_nan(lambda x: pick(_derivatives(x)), (problem,), infs=True)
-    except Exception:  # the point is still worth knowing
+    except Exception:  # the message is still useful without the line
         logger.info("The replay failed.", exc_info=True)
         return ""
     if not (report and report.file):
@@ -88,6 +90,6 @@ def _line(problem: Problem, pick: Callable[[PyTree], Array]) -> str:
 
 
 def _last_line(error: Exception) -> str:
-    """JAX puts a callback's whole traceback into its message."""
+    """Return an error's own line, since JAX puts a callback's whole traceback in the message."""
     lines = [line for line in str(error).splitlines() if line.strip()]
     return next((line for line in reversed(lines) if "Error: " in line), repr(error)).strip()

@@ -27,9 +27,9 @@ from jaxrig._parallel.frozen import without_static_leaves
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
 
-SLICE_BYTES = 2**27  # of data that are drawn or read at once, with the solver's state for them
+SLICE_BYTES = 2**27  # the limit on the data drawn or read at once, with the solver's state for them
 
-_MOST_ALWAYS_BOUNDED = 32  # parameters, beyond which needless bounds would slow a step
+_MOST_ALWAYS_BOUNDED = 32  # with more parameters than this, infinite bounds would slow a step
 _FOR_BLACK_BOX: dict[type, type[Problem]] = {
     Regression: BlackBoxRegression,
     Objective: BlackBoxObjective,
@@ -39,18 +39,20 @@ _ARGUMENTS = {"y": "ys", "weights": "mask", "likelihood": "sigma or the backgrou
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
+    """A shared problem, and the fields in which the problem of each set differs from it."""
+
     shared: Problem
     own: Fields = dataclasses.field(default_factory=dict)
-    """The fields that differ, each with one leading axis."""
+    """The fields that differ from set to set, each with one leading axis."""
     shape: tuple[int, ...] = ()
-    """Of the leading axes that results have."""
+    """The shape of the leading axes that the results have."""
     options: MapOptions = dataclasses.field(default_factory=MapOptions)
 
     @classmethod
     def of(cls, spec: FitSpec, options: MapOptions | None = None) -> Self:
-        """Pose the problems, which differentiates the user's function."""
+        """Build the problems, which differentiates the user's function."""
         with traces.nested(bool(spec.shape) or traces.nested.value):
-            return cls(_pose(spec), spec.own, spec.shape, options or {})
+            return cls(_problem_of(spec), spec.own, spec.shape, options or {})
 
     @property
     def spec(self) -> FitSpec:
@@ -80,10 +82,11 @@ class Batch:
         return self[index].shared
 
     def with_options(self, change: Callable[[MapOptions], MapOptions] = for_later) -> "Batch":
+        """Return the batch with other options: by default, those that suit a later job."""
         return dataclasses.replace(self, options=change(self.options))
 
     def for_each_fit(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
-        """`fn(self, *each)`. For `Groups`, this and `for_each_point` call it batch by batch."""
+        """Return `fn(self, *each)`. `Groups` has this method too, and calls `fn` on each batch."""
         return fn(self, *each)
 
     for_each_point = for_each_fit
@@ -92,13 +95,13 @@ class Batch:
         return dataclasses.replace(self, shape=(self.size,))
 
     def starting_at(self, values: Array) -> "Batch":
-        """With new starts, which have the batch's axes."""
+        """Return the batch with new starts, which have the batch's axes."""
         if not self.shape:
             return Batch(dataclasses.replace(self.shared, start=values))
         return dataclasses.replace(self, own={**self.own, "start": flatten(values, self.shape)})
 
     def protected(self, chooses: Callable[[Array], bool]) -> "Batch":
-        """With the chosen arrays of `own` kept from later edits."""
+        """Return the batch with the chosen arrays of `own` protected from later edits."""
 
         def protect(field: str, x: Array) -> Array:
             name = _ARGUMENTS.get(field, field)
@@ -108,7 +111,7 @@ class Batch:
         return dataclasses.replace(self, own=own)
 
     def map(self, fn: Callable[..., PyTree], each: PyTree, *args: Any) -> PyTree:
-        """`fn(problem, *its row of each, *args)` for every set."""
+        """Return `fn(problem, *its row of each, *args)` for every set."""
         if not self.shape:
             return runners.call_once(fn, self.shared, *each, *args)
         shared, options = (fn, self.shared, *args), options_for(self.shared, self.options)
@@ -118,22 +121,26 @@ class Batch:
 
 
 def on_host(shared: Problem, own: Fields, count: int) -> tuple[OnHost, Problem]:
-    """A runner for `count` rows of `own` that are in memory, and the problem of them all."""
+    """Return a runner for `count` rows of `own` that are in memory, and their batched problem."""
     run = OnHost(count)
     return run, for_host(shared, has_own_bounds="bounds" in own).of_set(run, batched(own))
 
 
 def for_host(problem: Problem, *, has_own_bounds: bool = False) -> Problem:
-    """A small one always has bounds, so that a fit and its profiles share their routines."""
+    """Return the form of a problem that the host solves best.
+
+    A small problem always gets bounds, so that a fit and its profiles share their routines.
+    """
     if not has_own_bounds and len(problem.layout.free) <= _MOST_ALWAYS_BOUNDED:
         problem = dataclasses.replace(problem, bounds=bounds_of(problem))
     if problem.box and (kind := _FOR_BLACK_BOX.get(type(problem))):
         return kind(**vars(problem))
     is_large = isinstance(problem, Regression) and blocks.is_suitable(problem)
-    return blocks.InBlocks(**vars(problem)) if is_large else problem
+    return blocks.BlockedRegression(**vars(problem)) if is_large else problem
 
 
 def bounds_of(problem: Problem) -> tuple[Array, Array]:
+    """Return the bounds of all parameters, which are infinite if the problem has none."""
     if problem.bounds:
         return problem.bounds
     infinity = np.full(len(problem.layout.labels), np.inf, problem.layout.vector_type.dtype)
@@ -141,6 +148,8 @@ def bounds_of(problem: Problem) -> tuple[Array, Array]:
 
 
 def batched(tree: PyTree) -> PyTree:
+    """Mark each array as having a leading axis of rows, for an `OnHost` runner."""
+
     def convert(x: Array) -> Batched:
         return np.ascontiguousarray(x, x.dtype.newbyteorder("=")).view(Batched)
 
@@ -148,24 +157,24 @@ def batched(tree: PyTree) -> PyTree:
 
 
 def take(tree: PyTree, rows: np.ndarray) -> PyTree:
-    """These rows of each array, in memory."""
+    """Return these rows of each array, read into memory."""
     return jax.tree.map(lambda x: (np.asarray(x) if isinstance(x, jax.Array) else x)[rows], tree)
 
 
 def rows_at_once(shared: Problem, own: PyTree, most_bytes: int | None = None) -> int:
-    """How many sets the host may hold, with the solver's state for each."""
+    """Return how many sets the host may hold, with the solver's state for each."""
     data = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(own))
     state = 100 * (len(shared.layout.labels) + 2) ** 2
     return max(1, min(SLICE_BYTES, most_bytes or SLICE_BYTES) // (data + state))
 
 
 def options_for(problem: Problem, options: MapOptions) -> MapOptions:
-    """A callback that raises would fail a step of every fit in its batch."""
+    """Map a function with callbacks one set at a time, since an error fails its whole batch."""
     return {"batch_size": 1, **options} if problem.cost.is_foreign else options
 
 
 def flatten(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
-    """With leading axes of this shape as one."""
+    """Merge the leading axes of this shape into one, in every array."""
     return _reshape(tree, shape, (math.prod(shape),))
 
 
@@ -184,7 +193,7 @@ def _reshape(tree: PyTree, old: tuple[int, ...], new: tuple[int, ...]) -> PyTree
         return key_order.map_leaves(reshape, tree)
 
 
-def _pose(spec: FitSpec) -> Problem:
+def _problem_of(spec: FitSpec) -> Problem:
     fields, layout = spec.shared, spec.shared["layout"]
     if nll := fields.get("nll"):
         arguments = without_static_leaves(nll.examples[1:])
@@ -194,8 +203,8 @@ def _pose(spec: FitSpec) -> Problem:
     linearised = derivatives.of_model(model, layout, x)
     if fields["likelihood"].traits.has_information:
         return Regression(**fields, linearised=linearised)
-    bent = derivatives.of_slopes(linearised, model, layout, x)
-    return CustomRegression(**fields, linearised=linearised, bent=bent)
+    second_derivative = derivatives.of_model_slopes(linearised, model, layout, x)
+    return CustomRegression(**fields, linearised=linearised, second_derivative=second_derivative)
 
 
 def _on_set(item: Any, fn: Callable[..., PyTree], shared: Problem, *args: Any) -> PyTree:

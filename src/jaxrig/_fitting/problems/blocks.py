@@ -1,6 +1,7 @@
 """A fit of very many points, whose every step is a `map` over blocks of them.
 
-So all cores work, and the Jacobian is never held whole.
+Each block gives its own quadratic, and those are then merged, as in a tall-skinny QR. So all cores
+work, and the Jacobian is never held whole.
 """
 
 import dataclasses
@@ -15,8 +16,7 @@ from jaxrig._compile import blocks, routines
 from jaxrig._compile.runners import OnHost, Runner
 from jaxrig._fitting.problems import callbacks
 from jaxrig._fitting.problems.regression import Regression, Sums
-from jaxrig._fitting.solver.conclusions import Survey
-from jaxrig._fitting.solver.search import Expansion
+from jaxrig._fitting.solver.search import Expansion, Setup
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
@@ -28,31 +28,31 @@ _LEAST_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far small
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class InBlocks(Regression):
-    """It runs only on the host."""
+class BlockedRegression(Regression):
+    """A regression that sums its points in blocks. It runs only on the host."""
 
-    def _expand_at(self, run: Runner, free: Array, survey: Survey, is_last: bool) -> Expansion:
+    def _expand_at(self, run: Runner, free: Array, setup: Setup, is_last: bool) -> Expansion:
         assert isinstance(run, OnHost)
-        sums = run.by_row(_on_all_blocks, self, free, survey, np.bool_(is_last))
-        return run(InBlocks._merged, self, sums, survey)
+        sums = run.by_row(_on_all_blocks, self, free, setup, np.bool_(is_last))
+        return run(BlockedRegression._merged, self, sums, setup)
 
-    def _merged(self, sums: Sums, survey: Survey) -> Expansion:
+    def _merged(self, sums: Sums, setup: Setup) -> Expansion:
         whole = Sums(sums.deviance.sum(), sums.quadratic.merged(), sums.is_floored.any())
-        return self.expansion_of(whole, survey)
+        return self.expansion_of(whole, setup)
 
 
 def is_suitable(problem: Regression) -> bool:
-    """An accelerator sums the whole at once, and has no cache that blocks would suit."""
+    """Return whether to sum a problem in blocks. An accelerator does better with the whole."""
     if math.prod(problem.data_layout.shape) < _LEAST_POINTS:
         return False
     is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
     is_pinned = problem.cost.mesh_devices or problem.linearised.computation.jaxpr.effects
     can_be_cut = problem.data_layout.is_plain and problem.likelihood.traits.is_independent
-    return is_on_cpu and can_be_cut and problem.can_be_lean and not is_pinned
+    return is_on_cpu and can_be_cut and problem.allows_normal_equations and not is_pinned
 
 
-def _blocks(problem: Regression) -> tuple[int, int, int]:
-    """The longest axis of `y`, its length, and how much of that a block takes."""
+def _block_shape(problem: Regression) -> tuple[int, int, int]:
+    """Return the longest axis of `y`, its length, and the length of a block along it."""
     length = max(problem.y.shape)
     points = max(_BLOCK_POINTS, _LEAST_BLOCK_POINTS_PER_PARAMETER * len(problem.layout.free))
     size = math.ceil(points * length / problem.y.size)
@@ -60,8 +60,8 @@ def _blocks(problem: Regression) -> tuple[int, int, int]:
 
 
 def _on_all_blocks(problem: Regression, *rest: PyTree) -> Sums:
-    """Slopes that are apart come from elementwise code, which suits a native kernel."""
-    _, length, size = _blocks(problem)
+    """Return each block's sums. Separate slopes mean elementwise code, which suits a kernel."""
+    _, length, size = _block_shape(problem)
     is_elementwise = problem.linearised.computation.results.num_leaves > 2
     options = {} if is_elementwise else {"lowering": "vmap", "batch_size": 1}
     with routines.own_settings():
@@ -72,9 +72,10 @@ def _on_all_blocks(problem: Regression, *rest: PyTree) -> Sums:
 
 
 def _on_block(
-    start: jax.Array, problem: Regression, point: jax.Array, survey: Survey, is_last: Array
+    start: jax.Array, problem: Regression, point: jax.Array, setup: Setup, is_last: Array
 ) -> Sums:
-    axis, length, size = _blocks(problem)
+    """Return the sums over the block that begins at `start`."""
+    axis, length, size = _block_shape(problem)
     axis -= problem.y.ndim  # from the end, as broadcasting counts
     first = jnp.minimum(start, length - size)
 
@@ -85,7 +86,9 @@ def _on_block(
     def linearise(free: jax.Array) -> PyTree:
         fn = problem.linearised
         inputs = fn.inputs(problem.model, problem.whole(free, problem.start), problem.x)
-        results = blocks.evaluate(callbacks.forgiving_jaxpr(fn), inputs, length, first, size)
+        results = blocks.evaluate(
+            callbacks.jaxpr_with_nan_on_error(fn), inputs, length, first, size
+        )
         return fn.computation.results.unflatten(y.blocks[y.whole.ndim + axis] for y in results)
 
     y, likelihood, weights = jax.tree.map(cut, (problem.y, problem.likelihood, problem.weights))
@@ -93,4 +96,4 @@ def _on_block(
         is_new = (first + jnp.arange(size) >= start).reshape(size, *[1] * ~axis)
         weights = jnp.broadcast_to(is_new if weights is None else is_new & weights, y.shape)
     block = dataclasses.replace(problem, y=y, likelihood=likelihood, weights=weights)
-    return block.sums(point, problem.margin(survey, is_last), linearise, mends=True)
+    return block.sums(point, problem.margin(setup, is_last), linearise, repairs=True)

@@ -1,6 +1,6 @@
-"""Makes a host callback that raises give NaNs, so that it fails one trial step and nothing more.
+"""Makes a host callback that raises give NaNs, so that it fails one trial step and not the fit.
 
-Equinox and Diffrax raise their errors in this way, as when a solve runs out of steps.
+Equinox and Diffrax raise their errors from callbacks, as when a solve runs out of steps.
 """
 
 import dataclasses
@@ -22,31 +22,33 @@ logger = logging.getLogger(__name__)
 
 
 def forgiving(fn: Frozen) -> Callable[..., PyTree]:
-    """The function, giving NaN where a callback raises. A black box does that itself."""
+    """Return the function with NaN in place of a callback's error. A black box is so already."""
     return (
         fn
         if fn.computation.live or black_box.of(fn)
-        else functools.partial(fn.evaluate, forgiving_jaxpr(fn))
+        else functools.partial(fn.evaluate, jaxpr_with_nan_on_error(fn))
     )
 
 
-def forgiving_jaxpr(fn: Frozen) -> Jaxpr:
-    jaxpr: Jaxpr = rewrite(fn.computation.jaxpr, _forgive)
+def jaxpr_with_nan_on_error(fn: Frozen) -> Jaxpr:
+    jaxpr: Jaxpr = rewrite(fn.computation.jaxpr, _wrap_callbacks)
     return jaxpr
 
 
-def _forgive(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """One that returns no floats has no way to say that it failed, and is left to raise."""
-    forgiven: set[Var] = set()
+def _wrap_callbacks(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Wrap each `pure_callback`. One that returns no floats cannot give NaN, and still raises."""
+    wrapped_results: set[Var] = set()
     for eqn in eqns:
         floats = [y for y in eqn.outvars if _can_be_nan(y.aval)]
         if eqn.primitive.name != "pure_callback" or not floats:
             yield eqn
             continue
         operands, results = (tuple(x.aval for x in xs) for xs in (eqn.invars, eqn.outvars))
-        fed = tuple(i for i, x in enumerate(eqn.invars) if isinstance(x, Var) and x in forgiven)
-        forgiven.update(floats)
-        callback = _Forgiving(eqn.params["callback"], operands, results, fed)
+        dependent = tuple(
+            i for i, x in enumerate(eqn.invars) if isinstance(x, Var) and x in wrapped_results
+        )
+        wrapped_results.update(floats)
+        callback = _NanOnError(eqn.params["callback"], operands, results, dependent)
         yield eqn.replace(params=eqn.params | {"callback": callback})
 
 
@@ -55,22 +57,25 @@ def _can_be_nan(aval: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Forgiving:
+class _NanOnError:
     callback: Any
     operand_types: tuple[Any, ...]
     result_types: tuple[Any, ...]
-    fed: tuple[int, ...]
-    """The operands that come from an earlier callback. If that has failed, this one is not called:
-    Equinox follows a callback that raises with one that waits for a key."""
+    dependent: tuple[int, ...]
+    """The places of the operands that come from an earlier callback.
+
+    If that one has failed, this one is not called: Equinox follows a callback that raises with one
+    that waits for a key press.
+    """
 
     @property
     def callback_func(self) -> Any:
-        """By this a checkpoint knows it, as it does JAX's own."""
+        """The user's function, under the name by which checkpoints find it in JAX's callbacks."""
         return self.callback.callback_func
 
     def __call__(self, *operands: Array) -> Any:
         try:
-            if not (self.fed and all(np.isnan(operands[i]).all() for i in self.fed)):
+            if not (self.dependent and all(np.isnan(operands[i]).all() for i in self.dependent)):
                 return self.callback(*operands)
         except Exception:
             logger.info("The function raised, so this step fails.", exc_info=True)

@@ -1,7 +1,7 @@
 """The problem of `fit` with a user's own likelihood, whose expected information is not known.
 
-The Hessian is built forwards from the model's slopes. So it has their mending, and the NaN of a
-masked point reaches no other.
+The Hessian is built in forward mode from the model's Jacobian. So it shares the repairs of that
+Jacobian, and the NaN of a masked point reaches no other point.
 """
 
 import dataclasses
@@ -19,14 +19,14 @@ from jaxrig._parallel.inputs import PyTree
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class CustomRegression(NewtonProblem, Regression):
-    bent: Frozen | None
-    """As from `derivatives.of_slopes`."""
+    second_derivative: Frozen | None
+    """The model's second derivative from `derivatives.of_model_slopes`, if it has one."""
 
     def _nll(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         return self.total(self.point_deviances(free, mean)) / 2  # type: ignore[no-any-return]
 
-    def _off_the_ends(self, free: jax.Array, mean: jax.Array) -> jax.Array:
-        """The mean, moved just off 0 or 1 wherever the density's derivatives are 0 / 0 there."""
+    def _differentiable_mean(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        """Move the mean just off 0 or 1, wherever the density's derivatives are 0 / 0 there."""
         limits, ones = jnp.finfo(mean.dtype), jnp.ones_like(mean)
 
         def slope(mean: jax.Array) -> jax.Array:
@@ -38,7 +38,7 @@ class CustomRegression(NewtonProblem, Regression):
 
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         mean, slopes = self.mean_and_slopes(free)
-        inside = self._off_the_ends(free, mean)
+        inside = self._differentiable_mean(free, mean)
         directions = jnp.eye(len(free), dtype=free.dtype)
 
         def gradient(free: jax.Array, mean: jax.Array, slopes: jax.Array) -> PyTree:
@@ -48,14 +48,16 @@ class CustomRegression(NewtonProblem, Regression):
             return jax.vmap(along)(directions, slopes)
 
         first = self._nll(free, mean), gradient(free, inside, slopes)
-        if (bent := self.bent) is None:
+        if (second := self.second_derivative) is None:
             return *first, None
 
         def column(direction: jax.Array) -> PyTree:
             step = self.whole(direction, jnp.zeros_like(self.start))
-            bends = bent(self.linearised, self.model, self.whole(free, self.start), self.x, step)
-            bends = jnp.where(jnp.isfinite(bends), bends, 0)  # as where a slope was mended
-            change = jnp.tensordot(direction, slopes, 1, precision="highest")
-            return jax.jvp(gradient, (free, inside, slopes), (direction, change, bends))[1]
+            changes = second(
+                self.linearised, self.model, self.whole(free, self.start), self.x, step
+            )
+            changes = jnp.where(jnp.isfinite(changes), changes, 0)  # as at a repaired slope
+            shift = jnp.tensordot(direction, slopes, 1, precision="highest")
+            return jax.jvp(gradient, (free, inside, slopes), (direction, shift, changes))[1]
 
         return *first, lax.map(column, basis.T).T

@@ -1,4 +1,8 @@
-"""The derivatives of a user's function, by the best means that it allows."""
+"""Automatic differentiation of a user's function, in the best mode that the function allows.
+
+A model's Jacobian takes forward mode if it can, and otherwise reverse mode. An objective's Hessian
+takes forward mode over its gradient. A black box supplies its own finite differences.
+"""
 
 import functools
 import math
@@ -19,66 +23,73 @@ from jaxrig._compile.kernel.graph import Graph
 from jaxrig._compile.kernel.nests import Nests
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.models import black_box
-from jaxrig._fitting.solver.search import Bounds, room_along
+from jaxrig._fitting.solver.search import Bounds
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 
 Slopes: TypeAlias = list[jax.Array] | jax.Array
-"""Of the mean, by each free parameter in turn."""
+"""A transposed Jacobian: the derivatives of the mean by each free parameter in turn."""
 Linearise: TypeAlias = Callable[[jax.Array], tuple[jax.Array, Slopes]]
 
-# Beyond these, differentiating by one parameter at a time takes too long to compile.
-_MOST_SINGLY = 40
-_MOST_EQUATIONS_SINGLY = 8000
+# Beyond these limits, differentiating by one parameter at a time takes too long to compile.
+_MOST_PARAMETERS_APART = 40
+_MOST_EQUATIONS_APART = 8000
 _BETTER_BATCHED = frozenset(("conv_general_dilated", "dot_general", "fft", "scan", "while"))
-_POINTS_AT_ONCE = 32
-
-_DIFFERENCE_STEP = 1e-3  # in standard errors
-_MOST_TUNINGS = 8
+_POINTS_AT_ONCE = 32  # in reverse mode
 
 
 def of_model(model: Frozen, layout: ParameterLayout, x: PyTree) -> Frozen:
-    """A function of `model`, the vector of all parameters and `x`, to the mean and its `Slopes`."""
+    """Return a function of `(model, all parameters, x)` that gives the mean and its `Slopes`."""
     if black_box.of(model):
-        return _first_that_works((_of_black_box,), model, layout.vector_type, x)
+        return _cached_derivative((_of_black_box,), model, layout.vector_type, x)
     cost, count = model.computation.cost, len(layout.free)
     is_elementwise = not (cost.is_foreign or cost.lapack_work or cost.primitives & _BETTER_BATCHED)
-    is_small = count <= _MOST_SINGLY and count * cost.num_equations <= _MOST_EQUATIONS_SINGLY
-    forward = _singly if is_elementwise and is_small and not model.computation.live else _forward
-    return _first_that_works((forward, _backward), model, layout.vector_type, x, layout)
+    is_small = (
+        count <= _MOST_PARAMETERS_APART and count * cost.num_equations <= _MOST_EQUATIONS_APART
+    )
+    forward = (
+        _forward_by_parameter
+        if is_elementwise and is_small and not model.computation.live
+        else _forward
+    )
+    return _cached_derivative((forward, _reverse), model, layout.vector_type, x, layout)
 
 
-def of_slopes(
+def of_model_slopes(
     linearised: Frozen, model: Frozen, layout: ParameterLayout, x: PyTree
 ) -> Frozen | None:
-    """A function of `linearised`, its arguments and a step, to the change of the slopes along it.
+    """Return a function that gives the directional derivative of a model's `Slopes`.
 
-    `None` if the model has no second derivative, or might raise in one.
+    It takes `linearised`, the arguments of that, and a direction. The result is `None` if the model
+    has no second derivative, or has a callback that might raise in one.
     """
     if linearised.computation.cost.is_foreign:
         return None
     values = layout.vector_type
     try:
-        return _first_that_works((_bends,), linearised, model, values, x, values)
+        return _cached_derivative((_slope_changes,), linearised, model, values, x, values)
     except Exception:
         return None
 
 
-def _bends(linearised: Frozen, model: Frozen, values: Array, x: PyTree, step: Array) -> Array:
+def _slope_changes(
+    linearised: Frozen, model: Frozen, values: Array, x: PyTree, step: Array
+) -> Array:
     return jax.jvp(lambda v: jnp.asarray(linearised(model, v, x)[1]), (values,), (step,))[1]
 
 
 def of_objective(nll: Frozen, layout: ParameterLayout, args: PyTree) -> Frozen:
-    """A function of `nll`, all parameters, `args` and a basis of the free parameters.
+    """Return a function of `(nll, all parameters, args, a basis of the free parameters)`.
 
-    It gives the value, the gradient, and the Hessian times the basis or `None`.
+    That function gives the value, the gradient, and the Hessian times the basis. The last is `None`
+    if `nll` has no second derivative.
     """
     values = layout.vector_type
     basis = jax.ShapeDtypeStruct((len(layout.free),) * 2, values.dtype)
     if black_box.of(nll):
-        return _first_that_works((_of_black_box,), nll, values, args, basis)
-    return _first_that_works(_OBJECTIVE_METHODS, nll, values, args, basis, layout)
+        return _cached_derivative((_of_black_box,), nll, values, args, basis)
+    return _cached_derivative(_OBJECTIVE_METHODS, nll, values, args, basis, layout)
 
 
 def _of_black_box(fn: Frozen, values: Array, args: PyTree, basis: Array = None) -> PyTree:
@@ -89,17 +100,18 @@ def _of_black_box(fn: Frozen, values: Array, args: PyTree, basis: Array = None) 
     return box.differentiate(values, args, None, basis)
 
 
-def _first_that_works(methods: Sequence[Callable[..., PyTree]], fn: Frozen, *args: Any) -> Frozen:
-    """The other arguments follow from `fn`, so its derivative is kept with its trace."""
+def _cached_derivative(methods: Sequence[Callable[..., PyTree]], fn: Frozen, *args: Any) -> Frozen:
+    """Return `_first_that_works`, cached with the trace of `fn`, which determines `args`."""
     known, x64 = fn.computation.derived, _jax_internals.option("jax_enable_x64")
     if (key := tuple(methods)) not in known:
-        found = _freeze_first(methods, fn, *args)
+        found = _first_that_works(methods, fn, *args)
         known[key] = found.captured, found.computation, found.function
     captured, computation, method = known[key]
     return Frozen(captured, computation, (method, (fn, *args), x64))
 
 
-def _freeze_first(methods: Sequence[Callable[..., PyTree]], *args: Any) -> Frozen:
+def _first_that_works(methods: Sequence[Callable[..., PyTree]], *args: Any) -> Frozen:
+    """Freeze the first method that JAX can trace, or raise the first method's error."""
     errors = []
     for method in methods:
         try:
@@ -118,7 +130,7 @@ def _freeze_first(methods: Sequence[Callable[..., PyTree]], *args: Any) -> Froze
 def _of_free(
     fn: Callable[[PyTree], Array], values: jax.Array, layout: ParameterLayout
 ) -> tuple[Callable[[jax.Array], Array], jax.Array]:
-    """`fn` as a function of the free parameters, and their values."""
+    """Return `fn` as a function of the free parameters, and the values of those."""
     if not layout.fixed:
         return lambda free: fn(layout.unravel(free)), values
 
@@ -128,8 +140,10 @@ def _of_free(
     return of_free, layout.take_free(values)
 
 
-def _singly(model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayout) -> PyTree:
-    """Each derivative then skips the operations that its parameter does not touch."""
+def _forward_by_parameter(
+    model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayout
+) -> PyTree:
+    """Differentiate by each parameter apart, skipping the operations that it does not reach."""
     jaxpr, places = _with_scalar_parameters(model, layout)
 
     def mean(scalars: list[jax.Array]) -> jax.Array:
@@ -143,16 +157,19 @@ def _singly(model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayout
     value, linear = jax.linearize(mean, scalars)
 
     def slope(place: int) -> Array:
-        """Only JAX's own zeros, as for what it does not differentiate by, are skipped."""
+        """Return one column. The inner `jvp` makes the other tangents symbolic zeros."""
         zeros = [0 * one] * len(scalars)
-        before, after = zeros[:place], zeros[place + 1 :]
-        return jax.jvp(lambda t: linear([*before, t, *after]), (one,), (one,))[1]
+        before, restricted = zeros[:place], zeros[place + 1 :]
+        return jax.jvp(lambda t: linear([*before, t, *restricted]), (one,), (one,))[1]
 
     return value, list(map(slope, layout.free))
 
 
 def _with_scalar_parameters(model: Frozen, layout: ParameterLayout) -> tuple[Jaxpr, list[int]]:
-    """Its jaxpr with a further input for each `p[i]` that it reads, and their places."""
+    """Return the model's jaxpr with a further input for each `p[i]` that it reads, and each `i`.
+
+    Otherwise all that reads an element of a vector would seem to depend on the whole vector.
+    """
     jaxpr = model.computation.jaxpr
     nests = Nests(Graph(), is_serial=False, has_buffers=False)
     leaves = [
@@ -179,8 +196,8 @@ def _forward(model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayou
     return jax.vmap(along, out_axes=(None, 0))((jnp.eye(len(free), dtype=free.dtype),))
 
 
-def _backward(model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayout) -> PyTree:
-    """It takes a backward pass for each point, so only a few go at once."""
+def _reverse(model: Frozen, values: jax.Array, x: PyTree, layout: ParameterLayout) -> PyTree:
+    """Differentiate in reverse mode. Each point takes a backward pass, so few go at once."""
     mean, pull_back = jax.vjp(*_of_free(lambda params: model(params, x), values, layout))
     places = jnp.arange(mean.size).reshape(mean.shape)
 
@@ -209,6 +226,7 @@ def _objective(
     basis: jax.Array,
     layout: ParameterLayout,
 ) -> PyTree:
+    """Return the value and the gradient, with forward-mode products of the Hessian if wanted."""
     fn, free = _of_free(lambda params: nll(params, *args), values, layout)
     if not has_hessian:
         return *differentiate(fn)(free), None
@@ -234,12 +252,12 @@ def mend(
     bounds: Bounds,
     mean: jax.Array,
     slopes: Slopes,
-    counts: Array,
+    mask: Array,
 ) -> jax.Array:
     """Put a finite difference in place of each slope that is NaN where the mean is finite.
 
     The chain rule gives 0 times infinity for `sqrt(D * t)` at `t = 0`, where the slope is just 0.
-    An overflow gives infinity in the flat tail of `1 / (1 + exp(t))`, which is mended too.
+    An overflow gives infinity in the flat tail of `1 / (1 + exp(t))`, which is replaced too.
     """
     slopes, eps = jnp.asarray(slopes), jnp.finfo(free.dtype).eps
     steps = eps**0.5 * jnp.where(free == 0, 1, jnp.abs(free))
@@ -247,49 +265,17 @@ def mend(
         steps = jnp.where(free + steps > bounds[1], -steps, steps)
 
     def replace_next(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        slopes, is_due = state
-        k = jnp.argmax(is_due)
+        slopes, is_pending = state
+        k = jnp.argmax(is_pending)
         is_moved = jnp.arange(len(free)) == k
         change = linearise(jnp.where(is_moved, free + steps, free))[0] - mean
         slope = jnp.where(jnp.abs(change) <= 4 * eps * jnp.abs(mean), 0, change / steps[k])
-        is_level = jnp.abs(change) <= eps * jnp.max(jnp.abs(mean), where=counts, initial=0)
+        is_level = jnp.abs(change) <= eps * jnp.max(jnp.abs(mean), where=mask, initial=0)
         slope = jnp.where(
             jnp.isnan(slopes[k]) | (jnp.isinf(slopes[k]) & is_level), slope, slopes[k]
         )
-        return lax.dynamic_update_index_in_dim(slopes, slope, k, 0), is_due & ~is_moved
+        return lax.dynamic_update_index_in_dim(slopes, slope, k, 0), is_pending & ~is_moved
 
-    is_due = jnp.any((~jnp.isfinite(slopes) & counts).reshape(len(free), -1), axis=1)
-    is_due &= jnp.all(jnp.isfinite(mean), where=counts)
-    return lax.while_loop(lambda state: state[1].any(), replace_next, (slopes, is_due))[0]
-
-
-def hessian_by_differences(
-    gradient: Callable[[jax.Array], jax.Array],
-    free: jax.Array,
-    basis: jax.Array,
-    bounds: Bounds,
-    unit: jax.Array,
-) -> jax.Array:
-    """The Hessian times a basis. Each step is tuned to a small share of a standard error."""
-    eps, (lower, upper) = jnp.finfo(free.dtype).eps, bounds or (None, None)
-
-    def column(direction: jax.Array) -> jax.Array:
-        def measure(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            _, step, _, tunings = state
-            moves = jnp.clip(step * np.array([-1, 1]), *room_along(free, direction, bounds))
-            ends = jnp.clip(free + jnp.outer(moves, direction), lower, upper)
-            span = (ends[1, k] - ends[0, k]) / direction[k]
-            found = jnp.diff(lax.map(gradient, ends), axis=0)[0] / jnp.where(span > 0, span, 1)
-            factor = _DIFFERENCE_STEP * jnp.sqrt(unit / jnp.abs(jnp.sum(found * direction))) / step
-            factor = jnp.where(jnp.isfinite(found).all(), jnp.clip(factor, 1e-3, 1e3), 1e-2)
-            is_tuned = (factor > 0.1) & (factor < 10)
-            return found, jnp.maximum(step * factor, 16 * eps * size), is_tuned, tunings + 1
-
-        # The parameter that the step changes most, for its size, shows its length best.
-        sizes = jnp.where(direction != 0, jnp.abs(free / direction), jnp.inf)
-        size, k = sizes.min(), sizes.argmin()
-        step = jnp.where(size == 0, 1, size) * eps**0.33
-        first: tuple[jax.Array, ...] = jnp.zeros_like(free), step, jnp.bool_(False), jnp.int32(0)
-        return lax.while_loop(lambda s: ~s[2] & (s[3] < _MOST_TUNINGS), measure, first)[0]
-
-    return lax.map(column, basis.T).T  # type: ignore[no-any-return]
+    is_pending = jnp.any((~jnp.isfinite(slopes) & mask).reshape(len(free), -1), axis=1)
+    is_pending &= jnp.all(jnp.isfinite(mean), where=mask)
+    return lax.while_loop(lambda state: state[1].any(), replace_next, (slopes, is_pending))[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -20,11 +20,13 @@ from jaxrig._fitting.problems.problem import Problem
 from jaxrig._inputs import arrays, key_order
 from jaxrig._parallel.inputs import Array, PyTree
 
-_BUCKET_COST = 2**21  # the points of padding that are worth compiling for one more length
-_LEAST_LENGTH = 4  # that a model may take for granted. Few need more, as `np.gradient` needs 2
+_BUCKET_COST = 2**21  # compiling for one more length costs as much as this many padded points
+_LEAST_LENGTH = 4  # the most that a trace assumes of a length; `np.gradient` needs 2, and few more
 
 
 class Bucket(NamedTuple):
+    """The groups that are padded to one length, by their numbers, and their batch."""
+
     groups: np.ndarray
     length: int
     batch: Batch
@@ -39,21 +41,21 @@ class Groups:
 
     @classmethod
     def of(cls, model: Model, table: Table, about_x: Any, options: MapOptions) -> Self:
-        """`about_x` is `spec.units_and_columns` of the user's own `x`."""
+        """Build the problems. `about_x` is `spec.units_and_columns` of the user's own `x`."""
         if not len(lengths := table.lengths):
             raise ValueError("The table has no rows, so there is nothing to fit.")
 
         def bucket(low: int, high: int) -> Bucket:
             groups = np.flatnonzero((low < lengths) & (lengths <= high))
-            length = high if (lengths[groups] == high).all() else _rounded_up(high)
+            length = high if (lengths[groups] == high).all() else _padded_length(high)
             own = in_subfolder(options, f"length-{length}")
-            return Bucket(groups, length, _pose(model, table, groups, length, about_x, own))
+            return Bucket(groups, length, _padded_batch(model, table, groups, length, about_x, own))
 
         def buckets(limits: list[int]) -> tuple[Bucket, ...]:
             return tuple(itertools.starmap(bucket, itertools.pairwise([0, *limits])))
 
         try:
-            return cls(table, buckets(_limits(lengths)))
+            return cls(table, buckets(_bucket_limits(lengths)))
         except LengthNeededError:
             return cls(table, buckets(np.unique(lengths).tolist()))
 
@@ -82,27 +84,27 @@ class Groups:
         return Groups(self.table.of_groups(chosen), tuple(buckets))
 
     def problem_at(self, index: tuple[int, ...]) -> Problem:
-        """The padded problem of one group."""
+        """Return the padded problem of one group."""
         groups, _, batch = next(x for x in self.buckets if index[0] in x.groups)
         return batch.problem_at((int(np.searchsorted(groups, index[0])),))
 
     def alone(self, group: int) -> Batch:
-        """The problem of one group at its own length. This traces the model again."""
+        """Return the problem of one group at its own length. This traces the model again."""
         mean, length = freezing.as_given(self.shared.function), int(self.table.lengths[group])
         about_x = mean.x_units, mean.x_columns
-        return _pose(mean.fn, self.table, np.array([group]), length, about_x, {})[0]
+        return _padded_batch(mean.fn, self.table, np.array([group]), length, about_x, {})[0]
 
     def with_options(self, change: Callable[[MapOptions], MapOptions] = for_later) -> "Groups":
         buckets = (x._replace(batch=x.batch.with_options(change)) for x in self.buckets)
         return Groups(self.table, tuple(buckets))
 
     def for_each_fit(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
-        """`fn(batch, *each)`, where those and the results have an entry for each group."""
+        """Call `fn(batch, *each)` on each bucket. `each` and the results have a row a group."""
         found = [fn(batch, *take(each, groups)) for groups, _, batch in self.buckets]
         return _gathered(found, [x.groups for x in self.buckets])
 
     def for_each_point(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
-        """The same for results that have an entry for each point, which become the table's rows."""
+        """Like `for_each_fit`, but return a result for each point, in the table's order of rows."""
         found, places = [], []
         for groups, length, batch in self.buckets:
             rows, is_real = self.table.rows(groups, length)
@@ -111,8 +113,12 @@ class Groups:
         return _gathered(found, places)
 
 
-def _limits(lengths: np.ndarray) -> list[int]:
-    """The greatest length in each bucket, by dynamic programming on the cost of padding."""
+AnyBatch: TypeAlias = Batch | Groups
+"""The problems of one call: a single fit, many sets of one shape, or the groups of a table."""
+
+
+def _bucket_limits(lengths: np.ndarray) -> list[int]:
+    """Return the greatest length in each bucket, by dynamic programming on the padding's cost."""
     distinct, counts = np.unique(lengths, return_counts=True)
     below = np.r_[0, np.cumsum(counts)]
     costs, firsts = np.zeros(len(below)), []
@@ -127,18 +133,22 @@ def _limits(lengths: np.ndarray) -> list[int]:
     return limits[::-1]
 
 
-def _rounded_up(length: int) -> int:
-    """By at most an eighth, so that a similar table finds its program compiled."""
+def _padded_length(length: int) -> int:
+    """Round a length up, so that a similar table finds its program compiled.
+
+    It becomes a multiple of 8, and a long one grows by at most an eighth.
+    """
     step = max(8, 1 << max(0, length.bit_length() - 4))
     return -(-length // step) * step
 
 
-def _pose(
+def _padded_batch(
     model: Model, table: Table, groups: np.ndarray, length: int, about_x: Any, options: MapOptions
 ) -> Batch:
+    """Return the batch of these groups, padded to one length."""
     rows, is_real = table.rows(groups, length)
     given, lengths = table.select(rows, groups), table.lengths[groups]
-    given["x"] = key_order.map_leaves(lambda x: _for_each(x, len(groups)), given["x"])
+    given["x"] = key_order.map_leaves(lambda x: _broadcast_scalar(x, len(groups)), given["x"])
     if (shortest := int(lengths.min())) < length:
         given["x"], given["least_length"] = (given["x"], lengths), min(shortest, _LEAST_LENGTH)
         given["mask"] = is_real if given["mask"] is None else is_real & given["mask"]
@@ -148,7 +158,7 @@ def _pose(
     return Batch.of(sets, options)
 
 
-def _for_each(leaf: Any, count: int) -> Any:
+def _broadcast_scalar(leaf: Any, count: int) -> Any:
     return np.full(count, leaf) if arrays.is_scalar(leaf) else leaf
 
 
@@ -157,7 +167,7 @@ def _has_columns(tree: PyTree) -> bool:
 
 
 def _gathered(parts: list[PyTree], places: list[np.ndarray]) -> PyTree:
-    """One result, in which each part's entries are at its places."""
+    """Merge the parts into one result, in which each part's entries are at its places."""
     order = np.empty(sum(map(len, places)), int)
     order[np.concatenate(places)] = np.arange(len(order))
 

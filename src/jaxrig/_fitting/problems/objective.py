@@ -19,12 +19,14 @@ from jaxrig._parallel.traced.layout import Sharded
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Objective(NewtonProblem):
+    """The minimisation of `nll(params, *data, *args)`."""
+
     nll: Frozen
     differentiated: Frozen
-    """As from `derivatives.of_objective`."""
+    """The value of `nll` and its derivatives, from `derivatives.of_objective`."""
     args: tuple[Any, ...]
     data: tuple[Any, ...] = ()
-    """In `minimize_many` it holds one set's, which come before `args`."""
+    """In `minimize_many`, the data of one set, which come before `args`."""
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -39,7 +41,7 @@ class Objective(NewtonProblem):
         return self.differentiated.computation.cost
 
     def refuse_nans(self) -> None:
-        """Called only after a failure, since `nll` may know to skip them."""
+        """Raise if `args` hold a NaN. Call it only after a failure, since `nll` may skip NaNs."""
         args = jax.tree.map(
             lambda x: x.gather() if isinstance(x, Sharded) else x,
             self.args,
@@ -47,8 +49,8 @@ class Objective(NewtonProblem):
         )
         for path, leaf in jax.tree.leaves_with_path(args):
             if isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact):
-                name, mend = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
-                BadValues(name, leaf, np.isnan(np.asarray(leaf)), mend).refuse()
+                name, advice = f"args{jax.tree_util.keystr(path)}", "Correct it, or leave it out."
+                BadValues(name, leaf, np.isnan(np.asarray(leaf)), advice).refuse()
 
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         values = self.whole(free, self.start)

@@ -1,4 +1,4 @@
-"""Refuses a fit whose data hold an index past the end of a parameter."""
+"""Refuses a fit whose data hold an index past the end of a parameter, which JAX would clamp."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array
 
-_SETS_CHECKED = 8  # if all have the same indices
+_SETS_CHECKED = 8  # this many are enough if all sets have the same indices
 
 
 def checked(batch: Batch) -> Batch:
@@ -33,23 +33,24 @@ def checked(batch: Batch) -> Batch:
     with traces.nested(bool(batch.shape)):
         deviance = _frozen_deviance(some[0].shared)
     name = "model" if isinstance(batch.shared, Regression) else "nll"
-    overruns.refuse(deviance, 1, functools.partial(some.map, _near_the_start, ()), name)
+    overruns.refuse(deviance, 1, functools.partial(some.map, _deviance_near_start, ()), name)
     return batch
 
 
 def _failing_on_overrun(problem: Problem) -> Problem:
+    """Put NaN into a traced problem if shifting its clamped look-ups changes the deviance."""
     deviance = _frozen_deviance(problem)
     if not (lookups := overruns.lookups_in(deviance.computation, 1)):
         return problem
     with routines.own_settings():
         plain, other = (
-            _near_the_start(problem, overruns.shifted(deviance, lookups, x))
+            _deviance_near_start(problem, overruns.shifted(deviance, lookups, x))
             for x in (0, overruns.SHIFTS[0])
         )
         has_overrun = jnp.abs(other - plain) > jnp.finfo(plain.dtype).eps ** 0.5 * jnp.abs(plain)
         field = "y" if isinstance(problem, Regression) else "start"
-        spoilt = jnp.where(has_overrun, np.nan, getattr(problem, field))
-    return dataclasses.replace(problem, **{field: spoilt})  # type: ignore[arg-type]
+        poisoned = jnp.where(has_overrun, np.nan, getattr(problem, field))
+    return dataclasses.replace(problem, **{field: poisoned})  # type: ignore[arg-type]
 
 
 def _frozen_deviance(problem: Problem) -> Frozen:
@@ -61,8 +62,8 @@ def _deviance(problem: Problem, values: jax.Array) -> jax.Array:
     return dataclasses.replace(problem, start=values).deviance(problem.free(values))
 
 
-def _near_the_start(problem: Problem, deviance: Frozen) -> Array:
-    """At the start itself, an amplitude of 0 could hide a part of the model."""
+def _deviance_near_start(problem: Problem, deviance: Frozen) -> Array:
+    """Return the deviance just off the start, where no amplitude of 0 hides part of the model."""
     start = jnp.asarray(problem.start)
     moved = start + 0.01 * jnp.where(start == 0, 1, start)
     moved = moved if problem.bounds is None else jnp.clip(moved, *problem.bounds)

@@ -1,4 +1,4 @@
-"""What is to be fitted, as a pytree, and the order in which the solver's parts work on it.
+"""`Problem`, the base of everything that can be fitted, and the solver's loop.
 
 A method that takes a `Runner` computes only through it. So it is traced whole under `jit` and in a
 fused `map`, while on the host the user's function and the solver are compiled apart. There the
@@ -21,18 +21,19 @@ from jaxrig._fitting.models import black_box
 from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.problems.derivatives import Slopes
 from jaxrig._fitting.solver import restarts
-from jaxrig._fitting.solver.conclusions import Solution, Survey
 from jaxrig._fitting.solver.search import (
-    NEAR,
+    NEAR_MINIMUM,
+    NEGLIGIBLE_FALL,
     RUNNING,
-    SLIGHT,
     Bounds,
     Expansion,
     Refinement,
     Search,
-    first_that_holds,
-    held,
+    Setup,
+    active_bounds,
+    first_status,
 )
+from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost
@@ -41,7 +42,7 @@ from jaxrig._parallel.inputs import Array, PyTree
 
 
 class Estimate(NamedTuple):
-    """The fields of a `Fit`."""
+    """The numerical fields of a `Fit`, which documents them."""
 
     params: PyTree
     stderr: PyTree
@@ -66,42 +67,47 @@ class Penalty(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Problem(abc.ABC):
+    """A deviance to minimise within bounds, as a pytree. The deviance is twice the `nll`.
+
+    An argument named `free` is a vector of the parameters that are not fixed.
+    """
+
     layout: ParameterLayout = dataclasses.field(metadata={"static": True})
     start: Array
-    """Of every parameter, fixed or free, as are `bounds`."""
+    """The starting values of all parameters, fixed or free. `bounds` covers them all too."""
     bounds: Bounds
     max_steps: Array
 
     @abc.abstractmethod
-    def begin(self, start: Array) -> Search:
-        """The search that is about to try these free parameters."""
+    def initial_state(self, start: Array) -> Search:
+        """Return the solver's state before it evaluates these free parameters."""
 
     @abc.abstractmethod
     def expand(
-        self, run: Runner, search: Search, survey: Survey
+        self, run: Runner, search: Search, setup: Setup
     ) -> tuple[Expansion, Refinement | None]:
-        """The deviance near a search's trial, and for Newton's method how to go on."""
+        """Return the expansion at a search's trial, and for Newton's method the next basis."""
 
     @abc.abstractmethod
-    def conclude(self, run: Runner, search: Search, survey: Survey) -> Solution:
-        """The status and the errors at a search's end."""
+    def conclude(self, run: Runner, search: Search, setup: Setup) -> Solution:
+        """Return the status, the best values and the errors at a search's end."""
 
     @abc.abstractmethod
     def deviance(self, free: jax.Array) -> jax.Array:
-        """The deviance alone, without derivatives."""
+        """Return the deviance alone, without derivatives."""
 
     def shares(self, free: jax.Array) -> jax.Array:
-        """The terms that add up to the deviance: one for each point, if it has points."""
+        """Return the terms that add up to the deviance: one for each point, if there are points."""
         return self.deviance(free)
 
     @abc.abstractmethod
     def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, Slopes]:
-        """`shares`, and their derivatives by each free parameter in turn."""
+        """Return `deviance_terms`, and their derivatives by each free parameter in turn."""
 
     @property
     @abc.abstractmethod
     def cost(self) -> Cost:
-        """Of the user's function and its derivatives."""
+        """The estimated cost of the user's function and its derivatives."""
 
     @property
     @abc.abstractmethod
@@ -110,7 +116,7 @@ class Problem(abc.ABC):
 
     @property
     def box(self) -> BlackBox | None:
-        """That function, if it is a black box."""
+        """The user's function if it is a black box, or else `None`."""
         return black_box.of(self.function)
 
     @property
@@ -118,38 +124,34 @@ class Problem(abc.ABC):
         return False
 
     @property
-    def can_be_lean(self) -> bool:
+    def allows_normal_equations(self) -> bool:
         return False
 
-    def lean(self) -> Self:
-        """To be solved by the normal equations, giving up on whatever is hard."""
-        raise NotImplementedError
-
     def of_set(self, run: Caller, own: Mapping[str, PyTree]) -> Self:
-        """With the fields that differ from set to set."""
+        """Return the problem of one set, given the fields that differ from set to set."""
         return dataclasses.replace(self, **own)
 
     def deviances(self, run: Runner, free: Array, is_known: Array) -> PyTree:
-        """Of each named data set, if there are any. They are NaN unless `is_known`."""
+        """Return the deviance of each named data set, if any. They are NaN unless `is_known`."""
         return None
 
-    def survey(self) -> Survey:
-        """It computes with NumPy if its arrays are concrete."""
+    def setup(self) -> Setup:
+        """Check the inputs and collect the solver's constants, with NumPy if they are concrete."""
         xp = arrays.library(self)
         is_inside = xp.isfinite(self.start)
         if self.bounds is not None:
             is_inside &= (self.bounds[0] <= self.start) & (self.start <= self.bounds[1])
-        refusals = self._refusals() | {FitStatus.OUT_OF_BOUNDS: ~is_inside.all()}
-        refusal = first_that_holds(refusals, otherwise=np.int32(RUNNING))
-        allowed_steps = xp.where(refusal == RUNNING, self.max_steps, 0).astype(np.int32)
+        failures = self._data_failures() | {FitStatus.OUT_OF_BOUNDS: ~is_inside.all()}
+        early_status = first_status(failures, otherwise=np.int32(RUNNING))
+        allowed_steps = xp.where(early_status == RUNNING, self.max_steps, 0).astype(np.int32)
         start, flag = self.free(self.start), np.bool_(self.estimates_sigma)
-        survey = Survey(start, self.free_bounds, refusal, allowed_steps, estimates_sigma=flag)
+        setup = Setup(start, self.free_bounds, early_status, allowed_steps, estimates_sigma=flag)
         if box := self.box:
-            return survey._replace(noise=box.dtype.type(box.noise.relative))
-        return survey
+            return setup._replace(noise=box.dtype.type(box.noise.relative))
+        return setup
 
-    def _refusals(self) -> dict[FitStatus, Array]:
-        """The reasons in the data not to begin."""
+    def _data_failures(self) -> dict[FitStatus, Array]:
+        """Return the conditions under which the data do not allow a fit."""
         return {}
 
     @property
@@ -160,7 +162,7 @@ class Problem(abc.ABC):
         return self.layout.take_free(vector)
 
     def whole(self, free: Array, rest: Array) -> Array:
-        """A vector of every parameter, with the fixed ones from `rest`."""
+        """Return a vector of all parameters, with the fixed ones taken from `rest`."""
         return self.layout.put_free(free, rest)
 
     def params(self, free: jax.Array) -> PyTree:
@@ -168,15 +170,19 @@ class Problem(abc.ABC):
 
     def solve(
         self, run: Runner, *, penalty: Penalty | None = None, reviews: bool = True
-    ) -> tuple[Search, Survey]:
-        """Take Levenberg-Marquardt steps to an end, and review that until it is confirmed."""
-        survey = run.also_numpy(type(self).survey, self)
+    ) -> tuple[Search, Setup]:
+        """Take Levenberg-Marquardt steps until the search ends.
+
+        With `reviews`, an end that derivatives cannot confirm is probed, and the search may
+        restart.
+        """
+        setup = run.also_numpy(type(self).setup, self)
 
         def step(search: Search) -> Search:
-            there, refinement = self.expand(run, search, survey)
+            there, refinement = self.expand(run, search, setup)
             if penalty is not None:
                 there = run(type(penalty).added_to, penalty, there, search.trial)
-            limits = survey.bounds, survey.allowed_steps, survey.noise
+            limits = setup.bounds, setup.allowed_steps, setup.noise
             return run.update(restarts.step, search, there, refinement, *limits)
 
         def review(search: Search) -> Search:
@@ -188,19 +194,22 @@ class Problem(abc.ABC):
         def attempt(search: Search) -> Search:
             return run.short_loop(lambda search: search.needs_review, review, descend(search))
 
-        search = run.new_state(self.begin(survey.start))
+        search = run.new_state(self.initial_state(setup.start))
         if not reviews:
-            return descend(search), survey
-        return run.short_loop(lambda search: search.is_running, attempt, search), survey
+            return descend(search), setup
+        return run.short_loop(lambda search: search.is_running, attempt, search), setup
 
     def solution(self, run: Runner, *, reviews: bool = True) -> tuple[Solution, PyTree]:
-        """With the deviance of each named data set. It may not be final, if lean or unreviewed."""
-        search, survey = self.solve(run, reviews=reviews)
-        found = self.conclude(run, search, survey)
+        """Solve, and return the solution with the deviance of each named data set.
+
+        It may not be final if it comes from the normal equations, or without `reviews`.
+        """
+        search, setup = self.solve(run, reviews=reviews)
+        found = self.conclude(run, search, setup)
         return found, self.deviances(run, search.end, found.has_begun)
 
     def estimate(self, found: Solution, deviances: PyTree) -> Estimate:
-        """A solution with its fixed parameters, in the form of `p0`. Leading axes are kept."""
+        """Add the fixed parameters to a solution, in the form of `p0`. Leading axes are kept."""
         xp, unravel = arrays.library(found), self.layout.unravel
 
         def whole(free: Array, fixed: Array, is_known: Array) -> Array:
@@ -229,34 +238,37 @@ class Problem(abc.ABC):
         )
 
     def at_start(self, run: Runner) -> Expansion:
-        """The deviance near the start, by the code that the steps use."""
-        survey = run.also_numpy(type(self).survey, self)
-        return self.expand(run, self.begin(survey.start), survey)[0]
+        """Return the expansion at the start, using the routine that the steps have compiled."""
+        setup = run.also_numpy(type(self).setup, self)
+        return self.expand(run, self.initial_state(setup.start), setup)[0]
 
-    def has_result(self, params: PyTree, deviance: Array, has_converged: Array) -> Array:
-        """Whether any solver could have given this result, as one of an earlier jaxrig may have.
+    def is_valid_result(self, params: PyTree, deviance: Array, has_converged: Array) -> Array:
+        """Return whether any solver, such as an earlier jaxrig's, could have given this result.
 
-        It must lie within the bounds, have that deviance, and be stationary if it has converged.
+        The result must lie within the bounds, have that deviance, and be stationary if it has
+        converged.
         """
         point = self.free(self.layout.ravel(params))
         here = dataclasses.replace(self, start=self.whole(point, self.start)).at_start(TRACED)
         lower, upper = self.free_bounds or (point, point)
         noise = 8 * here.rounding + 8 * here.cancellation(point)
-        descent, lengths = here.quadratic.descent, here.quadratic.lengths
-        is_level = descent**2 <= (10 * NEAR * here.unit + noise) * lengths**2
-        is_level |= held(point, descent, self.free_bounds)
-        is_same = jnp.abs(here.deviance - deviance) <= 10 * SLIGHT * here.unit + noise
+        descent, norms = here.quadratic.descent, here.quadratic.column_norms
+        is_level = descent**2 <= (10 * NEAR_MINIMUM * here.unit + noise) * norms**2
+        is_level |= active_bounds(point, descent, self.free_bounds)
+        is_same = jnp.abs(here.deviance - deviance) <= 10 * NEGLIGIBLE_FALL * here.unit + noise
         is_inside = jnp.all((lower <= point) & (point <= upper))
         return is_inside & is_same & (is_level.all() | ~has_converged)
 
 
 @routines.compact
 def _review(search: Search, problem: Problem, penalty: Penalty | None) -> Search:
+    """Run `restarts.review` on a problem's deviance, with any penalty added."""
+
     def deviance(free: jax.Array) -> jax.Array:
         return problem.deviance(free) + (0 if penalty is None else penalty.value(free))
 
     def nearby(free: jax.Array) -> jax.Array:
-        """Far from the fit a black box may never return, as when its ODE has become stiff."""
+        """Return NaN far from the fit, where a black box such as a stiff ODE may never return."""
         size = jnp.maximum(jnp.abs(search.point), jnp.abs(search.start))
         is_near = jnp.all(jnp.abs(free - search.point) <= jnp.where(size > 0, size / 2, 1))
         unknown = jnp.full((), np.nan, free.dtype)

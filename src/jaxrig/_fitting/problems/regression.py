@@ -1,4 +1,8 @@
-"""The problem of `fit`: a model of the mean, with the expected information as its curvature."""
+"""The problem of `fit`: a model of the mean, with the expected information as its curvature.
+
+The likelihood divides the Jacobian and the residuals by the standard deviation that `y` has at the
+current mean. The solver's Gauss-Newton step on those is Fisher scoring.
+"""
 
 import dataclasses
 import functools
@@ -16,10 +20,17 @@ from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, faults
 from jaxrig._fitting.problems import callbacks, derivatives
 from jaxrig._fitting.problems.problem import Problem
-from jaxrig._fitting.solver import conclusions
-from jaxrig._fitting.solver.conclusions import Solution, Survey
-from jaxrig._fitting.solver.quadratics import Normal, Orthogonal, Quadratic
-from jaxrig._fitting.solver.search import Expansion, Refinement, Search, begin, relative_error
+from jaxrig._fitting.solver import solution
+from jaxrig._fitting.solver.quadratics import NormalEquations, Orthogonal, Quadratic
+from jaxrig._fitting.solver.search import (
+    Expansion,
+    Refinement,
+    Search,
+    Setup,
+    initial_state,
+    relative_error,
+)
+from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import arrays
@@ -27,11 +38,10 @@ from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
 
-# The information of an empty bin grows without limit as its rate falls, and would halt the search.
-# So steps keep a mean away from certainty, by the lesser of a share of the average count and a
-# number of events that is spread over all the points.
+# The limits of `Regression.margin`: a share of the average count, and a number of events that is
+# spread over all the points.
 _MARGIN_SHARE, _MARGIN_EVENTS = 1e-3, 0.25
-_MOST_LEAN_STEPS = 50
+_MOST_NORMAL_EQUATIONS_STEPS = 50  # a fit that needs more is left to the QR solver
 
 
 class Sums(NamedTuple):
@@ -45,31 +55,30 @@ class Sums(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Regression(Problem):
+    """The fit of a model of the mean to data `y`, under a likelihood."""
+
     data_layout: DataLayout = dataclasses.field(metadata={"static": True})
-    is_lean: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether to use the normal equations, and give up on whatever is hard."""
+    uses_normal_equations: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether to use the normal equations instead of QR, and give up on hard cases."""
     model: Frozen
-    """From the parameters and `x` to the mean, in the shape of `y`."""
+    """The function of the parameters and `x` that gives the mean, in the shape of `y`."""
     linearised: Frozen
-    """As from `derivatives.of_model`."""
+    """The mean and its Jacobian, from `derivatives.of_model`."""
     x: PyTree
     y: Array
-    """In the real form of `data_layout`, as are `weights`."""
+    """The data in the real form of `data_layout`, which `weights` has too."""
     likelihood: Family
     weights: Array | None
     """How many times each point counts: the mask, or a resample's multiplicities."""
 
     @property
-    def can_be_lean(self) -> bool:
+    def allows_normal_equations(self) -> bool:
         return self.likelihood.traits.has_information and not self.box
 
     def of_set(self, run: Caller, own: Mapping[str, PyTree]) -> Self:
         likelihood = self.likelihood.updated(own.get("likelihood"))
         likelihood = likelihood.factored(run, own.get("weights", self.weights))
         return dataclasses.replace(self, **{**own, "likelihood": likelihood})
-
-    def lean(self) -> Self:
-        return dataclasses.replace(self, is_lean=True)
 
     @property
     def function(self) -> Frozen:
@@ -88,10 +97,11 @@ class Regression(Problem):
         return self.likelihood.traits.is_gaussian
 
     def total(self, values: Array) -> Array:
-        """The sum over the points that count."""
+        """Return the weighted sum over the points."""
         return self.counted(values).sum()
 
     def counted(self, values: Array) -> Array:
+        """Multiply by the weights. A masked point gives 0, even if its value is NaN."""
         if self.weights is None:
             return values
         return arrays.library(values, self.weights).where(self.weights, values * self.weights, 0)
@@ -104,22 +114,22 @@ class Regression(Problem):
         )
         return xp.int32(count - len(self.layout.free))
 
-    def survey(self) -> Survey:
-        xp, survey = arrays.library(self), super().survey()
+    def setup(self) -> Setup:
+        xp, setup = arrays.library(self), super().setup()
         dtype = self.layout.vector_type.dtype
         sizes = xp.asarray(self.likelihood.magnitude(xp.asarray(self.y, dtype)), dtype)
         size = xp.asarray(self.total(sizes), dtype)
-        if self.is_lean:
-            survey = survey._replace(
-                allowed_steps=xp.minimum(survey.allowed_steps, _MOST_LEAN_STEPS)
+        if self.uses_normal_equations:
+            setup = setup._replace(
+                allowed_steps=xp.minimum(setup.allowed_steps, _MOST_NORMAL_EQUATIONS_STEPS)
             )
         if not self.is_gaussian:
-            return survey._replace(dof=self.dof, size=xp.maximum(size, 1))
-        is_tiny = size * np.finfo(dtype).eps < conclusions.least_square(size) ** 0.5
+            return setup._replace(dof=self.dof, size=xp.maximum(size, 1))
+        is_tiny = size * np.finfo(dtype).eps < solution.least_safe_square(size) ** 0.5
         length = xp.sqrt(self.total(sizes**2)).astype(dtype)
-        return survey._replace(dof=self.dof, size=length, may_underflow=is_tiny & (size > 0))
+        return setup._replace(dof=self.dof, size=length, may_underflow=is_tiny & (size > 0))
 
-    def _refusals(self) -> dict[FitStatus, Array]:
+    def _data_failures(self) -> dict[FitStatus, Array]:
         found = faults(self.likelihood, self.x, self.y, self.weights)
         is_bad = functools.reduce(operator.or_, (fault.is_bad.any() for fault in found))
         return {FitStatus.BAD_DATA: is_bad, FitStatus.TOO_FEW_POINTS: self.dof < 0}
@@ -141,103 +151,111 @@ class Regression(Problem):
 
     def shares(self, free: jax.Array) -> jax.Array:
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
-        return self._shares_at(free, mean)
+        return self._terms_at(free, mean)
 
     def mean_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The mean, and its derivatives by each free parameter in turn, with any NaNs mended."""
+        """Return the mean, and its derivatives by each free parameter with any NaNs repaired."""
         mean, slopes = self._linearise(free)
-        return mean, self._mended(self._linearise, free, mean, slopes)
+        return mean, self._repaired(self._linearise, free, mean, slopes)
 
     def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         mean, slopes = self.mean_and_slopes(free)
-        along = functools.partial(jax.jvp, self._shares_at, (free, self._off_the_ends(free, mean)))
+        along = functools.partial(
+            jax.jvp, self._terms_at, (free, self._differentiable_mean(free, mean))
+        )
         tangents = jnp.eye(len(free), dtype=free.dtype), slopes
-        return self._shares_at(free, mean), jax.vmap(along)(tangents)[1]
+        return self._terms_at(free, mean), jax.vmap(along)(tangents)[1]
 
-    def _shares_at(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+    def _terms_at(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         return self.counted(self.point_deviances(free, mean))  # type: ignore[no-any-return]
 
-    def _off_the_ends(self, free: jax.Array, mean: jax.Array) -> jax.Array:
-        """The mean at which to differentiate the deviance."""
+    def _differentiable_mean(self, free: jax.Array, mean: jax.Array) -> jax.Array:
+        """Return the mean at which to differentiate the deviance."""
         return mean
 
     def deviances(self, run: Runner, free: Array, is_known: Array) -> PyTree:
         is_joint = self.data_layout.is_joint
-        return run(Regression._of_each_set, self, free, is_known) if is_joint else None
+        return run(Regression._deviance_by_data_set, self, free, is_known) if is_joint else None
 
-    def _of_each_set(self, free: jax.Array, is_known: Array) -> PyTree:
+    def _deviance_by_data_set(self, free: jax.Array, is_known: Array) -> PyTree:
         pieces = self.data_layout.split(self.shares(free))
         return self.data_layout.tree(jnp.where(is_known, x.sum(), jnp.nan) for x in pieces)
 
-    def begin(self, start: Array) -> Search:
-        return begin(start, self._form)
+    def initial_state(self, start: Array) -> Search:
+        return initial_state(start, self._form)
 
     @property
     def _form(self) -> type[Quadratic]:
-        return Normal if self.is_lean else Orthogonal
+        return NormalEquations if self.uses_normal_equations else Orthogonal
 
     def expand(
-        self, run: Runner, search: Search, survey: Survey
+        self, run: Runner, search: Search, setup: Setup
     ) -> tuple[Expansion, Refinement | None]:
-        return self._expand_at(run, search.trial, survey, is_last=False), None
+        return self._expand_at(run, search.trial, setup, is_last=False), None
 
-    def conclude(self, run: Runner, search: Search, survey: Survey) -> Solution:
+    def conclude(self, run: Runner, search: Search, setup: Setup) -> Solution:
         def with_exact_information(search: Search) -> Search:
-            exact = self._expand_at(run, search.end, survey, is_last=True).quadratic
-            return run.update(conclusions.with_exact_information, search, exact)
+            exact = self._expand_at(run, search.end, setup, is_last=True).quadratic
+            return run.update(solution.with_exact_information, search, exact)
 
         if not self.is_gaussian:
             search = run.short_loop(
                 lambda search: search.here.is_floored, with_exact_information, search
             )
-        return run(conclusions.by_information, search, survey)
+        return run(solution.from_information, search, setup)
 
-    def _expand_at(self, run: Runner, free: Array, survey: Survey, is_last: bool) -> Expansion:
-        args = self, free, survey, np.bool_(is_last)
-        return run.with_fallback(Regression._unmended, Regression._expansion, *args)
+    def _expand_at(self, run: Runner, free: Array, setup: Setup, is_last: bool) -> Expansion:
+        """Return the expansion at a point. `is_last` asks for the information for the errors."""
+        args = self, free, setup, np.bool_(is_last)
+        return run.with_fallback(Regression._quick_expansion, Regression._expansion, *args)
 
     def _expansion(
-        self, free: jax.Array, survey: Survey, is_last: Array, mends: bool = True
+        self, free: jax.Array, setup: Setup, is_last: Array, repairs: bool = True
     ) -> Expansion:
-        sums = self.sums(free, self.margin(survey, is_last), self._linearise, mends=mends)
-        return self.expansion_of(sums, survey)
+        sums = self.sums(free, self.margin(setup, is_last), self._linearise, repairs=repairs)
+        return self.expansion_of(sums, setup)
 
-    def _unmended(self, free: jax.Array, survey: Survey, is_last: Array) -> tuple[Expansion, Array]:
-        """The expansion with the slopes as they are, and whether any may need mending."""
-        found = self._expansion(free, survey, is_last, mends=False)
+    def _quick_expansion(
+        self, free: jax.Array, setup: Setup, is_last: Array
+    ) -> tuple[Expansion, Array]:
+        """Return the expansion without repairing the Jacobian, and whether a repair is needed."""
+        found = self._expansion(free, setup, is_last, repairs=False)
         has_nans = jnp.isfinite(found.deviance) & ~jnp.isfinite(found.quadratic.descent).all()
-        return found, has_nans & (not self.is_lean)
+        return found, has_nans & (not self.uses_normal_equations)
 
-    def margin(self, survey: Survey, is_last: Array) -> Array:
-        """How far from certainty each mean is kept.
+    def margin(self, setup: Setup, is_last: Array) -> Array:
+        """Return the floor on the variance of a count, or of a Bernoulli trial.
 
-        For the errors it is only the rounding of a mean that is a difference of cumulative counts.
+        The information of an empty bin grows without limit as its rate falls, and would halt the
+        search. For the errors, the floor is only the rounding error of a mean that is a difference
+        of cumulative counts.
         """
         if self.is_gaussian:
             return 0
-        most = jnp.minimum(_MARGIN_SHARE * survey.size, _MARGIN_EVENTS) / self._points(survey)
+        most = jnp.minimum(_MARGIN_SHARE * setup.size, _MARGIN_EVENTS) / self._points(setup)
         margin = jnp.minimum(most, _MARGIN_SHARE)
-        rounding = jnp.finfo(margin.dtype).eps * survey.size
+        rounding = jnp.finfo(margin.dtype).eps * setup.size
         return jnp.where(is_last, jnp.minimum(rounding, margin), margin)
 
-    def _points(self, survey: Survey) -> Array:
-        return survey.dof + len(self.layout.free)
+    def _points(self, setup: Setup) -> Array:
+        return setup.dof + len(self.layout.free)
 
-    def expansion_of(self, sums: Sums, survey: Survey) -> Expansion:
+    def expansion_of(self, sums: Sums, setup: Setup) -> Expansion:
+        """Complete the sums with the deviance's unit and its rounding error."""
         deviance, quadratic, is_floored = sums
-        unit, terms = jnp.ones_like(deviance), survey.size
+        unit, terms = jnp.ones_like(deviance), setup.size
         if self.is_gaussian:  # so that the overall size of sigma does not matter
-            unit, terms = deviance / self._points(survey), survey.size * jnp.sqrt(deviance)
-        rounding = 8 * relative_error(unit.dtype, survey.noise) * (terms + deviance)
+            unit, terms = deviance / self._points(setup), setup.size * jnp.sqrt(deviance)
+        rounding = 8 * relative_error(unit.dtype, setup.noise) * (terms + deviance)
         return Expansion(deviance, quadratic, unit, rounding, is_floored=is_floored)
 
     def sums(
-        self, free: jax.Array, margin: Array, linearise: derivatives.Linearise, *, mends: bool
+        self, free: jax.Array, margin: Array, linearise: derivatives.Linearise, *, repairs: bool
     ) -> Sums:
-        """The NaN of a masked point reaches no other."""
+        """Sum the deviance and the quadratic over the points. A masked point's NaN is left out."""
         y, (mean, slopes) = self.observed, linearise(free)
-        if mends and not self.is_lean:
-            slopes = self._mended(linearise, free, mean, slopes)
+        if repairs and not self.uses_normal_equations:
+            slopes = self._repaired(linearise, free, mean, slopes)
         weigh, residual = self.likelihood.standardise(y, mean, margin)
 
         def weighted(values: jax.Array) -> jax.Array:
@@ -246,7 +264,7 @@ class Regression(Problem):
                 values = jnp.where(self.weights, values * root, 0)
             return values.reshape(*values.shape[: -y.ndim], -1)
 
-        if isinstance(slopes, list) and len(slopes) <= self._most_apart:
+        if isinstance(slopes, list) and len(slopes) <= self._most_separate_columns:
             quadratic = self._form.of([*(weighted(weigh(x)) for x in slopes), weighted(residual)])
         else:
             quadratic = self._form.of(
@@ -258,16 +276,19 @@ class Regression(Problem):
         return Sums(self.total(self.likelihood.deviance(y, mean)), quadratic, is_floored)
 
     @property
-    def _most_apart(self) -> int:
-        """Of the slopes. Each pair then takes equations of its own, but none is stored."""
-        is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
-        return 32 if self.is_lean and is_on_cpu else 12
+    def _most_separate_columns(self) -> int:
+        """The most columns of the Jacobian to keep as separate arrays.
 
-    def _mended(
+        Those are never stored as a matrix, but each pair of them adds equations to compile.
+        """
+        is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
+        return 32 if self.uses_normal_equations and is_on_cpu else 12
+
+    def _repaired(
         self, linearise: derivatives.Linearise, free: jax.Array, mean: jax.Array, slopes: Array
     ) -> jax.Array:
-        counts = True if self.weights is None else self.weights > 0
-        return derivatives.mend(linearise, free, self.free_bounds, mean, slopes, counts)
+        mask = True if self.weights is None else self.weights > 0
+        return derivatives.mend(linearise, free, self.free_bounds, mean, slopes, mask)
 
     def _linearise(self, free: jax.Array) -> tuple[jax.Array, derivatives.Slopes]:
         values = self.whole(free, self.start)

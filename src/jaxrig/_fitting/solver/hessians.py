@@ -1,4 +1,7 @@
-"""Newton's method: the quadratic from a Hessian, and the checks that a minimum of one is real.
+"""Newton's method: the quadratic from a Hessian, and the checks that a minimum is real.
+
+The step uses a modified Hessian, in which each eigenvalue is replaced by its absolute value. So it
+goes downhill even where the function is not convex.
 
 Forming a Hessian squares the condition number, so that of a line through Julian dates has no digit
 left in its weak direction. Such a Hessian is computed a second time, along a basis in which the
@@ -22,43 +25,46 @@ from jaxrig._fitting.solver.search import (
     Hessian,
     Refinement,
     Search,
-    choose,
-    held,
+    active_bounds,
     relative_error,
-    room_along,
+    step_range,
+    tree_where,
 )
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
 # Distances in standard errors at which the Hessian is checked, and the relative error allowed.
 # Rounding spoils the nearer, and a function that is far from quadratic the farther.
-# They come in pairs, since a dip in the noise gives one rise at any distance, which may match one.
+# They come in pairs: from a dip in the noise the rise is constant, which one distance may match.
 _PROBES = np.outer([0.3, 0.03, 0.003], [1, 0.5]).ravel()
 _PROBE_TOLERANCES = np.repeat([0.5, 0.1, 0.02], 2)
-_MOST_CANCELLATION = 100  # beyond which a direction of the basis is one of near collinearity
+_MOST_CANCELLATION = 100  # a direction of the basis with more than this is nearly collinear
 
 
 class Derivatives(NamedTuple):
-    """Of half the deviance at a point."""
+    """Half the deviance at a point, and its derivatives."""
 
     value: Array
     gradient: Array
     product: Array
-    """The Hessian times a basis."""
-    least_accurate: Array
-    """The least eigenvalue of the scaled Hessian that has enough digits."""
+    """The Hessian times the basis of the `Refinement`."""
+    eigenvalue_floor: Array
+    """The least eigenvalue of the scaled Hessian that is accurate enough without a second pass."""
 
 
-def unit_of(value: Array, refinement: Refinement) -> jax.Array:
-    """A function that is tiny throughout is no log-likelihood, and sets its own scale."""
+def deviance_unit(value: Array, refinement: Refinement) -> jax.Array:
+    """Return the `Expansion.unit` of an objective, which is normally 1.
+
+    A function that is tiny throughout is not a log-likelihood, and sets its own scale.
+    """
     return jnp.minimum(1, jnp.maximum(refinement.first_deviance, jnp.abs(2 * value)))
 
 
 @routines.compact
 def expand(
-    found: Derivatives, search: Search, bounds: Bounds, noise: Array | None = None
+    found: Derivatives, search: Search, bounds: Bounds, noise: Array | None
 ) -> tuple[Expansion, Refinement]:
-    """The expansion at the trial, and how the next Hessian is to be computed."""
+    """Return the expansion at the trial, and the basis in which to compute the next Hessian."""
     last, point = search.refinement, search.trial
     assert last is not None
     deviance, descent, eps = 2 * found.value, -found.gradient, jnp.finfo(point.dtype).eps
@@ -68,9 +74,9 @@ def expand(
     scale = jnp.where(scale == 0, jnp.abs(along), scale)
     scale = jnp.where(last.is_second_pass, last.has_effect, scale)
 
-    is_apart = held(point, descent, bounds) | (scale == 0)
-    is_zeroed = (is_apart | is_apart[:, None]) & ~jnp.eye(len(point), dtype=bool)
-    values, vectors = _spectrum(jnp.where(is_zeroed, 0, matrix) + jnp.diag(scale == 0), scale)
+    is_decoupled = active_bounds(point, descent, bounds) | (scale == 0)
+    is_zeroed = (is_decoupled | is_decoupled[:, None]) & ~jnp.eye(len(point), dtype=bool)
+    values, vectors = _scaled_eigh(jnp.where(is_zeroed, 0, matrix) + jnp.diag(scale == 0), scale)
     # With every curvature made positive, a step leads away from a saddle.
     sizes = jnp.sqrt(jnp.maximum(jnp.abs(values), linear_algebra.negligible(point.dtype)))
     root = _dot(sizes[:, None] * vectors.T * scale, last.inverse_basis)
@@ -78,7 +84,7 @@ def expand(
     there = Expansion(
         deviance=deviance,
         quadratic=Orthogonal(root, residual, descent),
-        unit=unit_of(found.value, last),
+        unit=deviance_unit(found.value, last),
         rounding=16 * relative_error(point.dtype, noise) * jnp.abs(deviance),
         hessian=Hessian(matrix, last.basis, last.inverse_basis, scale),
     )
@@ -90,7 +96,7 @@ def expand(
         return linear_algebra.invert_upper(upper), upper
 
     identity = jnp.eye(len(point), dtype=point.dtype)
-    is_repeated = ~last.is_second_pass & (jnp.abs(values).min() < found.least_accurate)
+    is_repeated = ~last.is_second_pass & (jnp.abs(values).min() < found.eigenvalue_floor)
     basis, inverse = lax.cond(is_repeated, whitening, lambda: (identity, identity))
     is_first = search.steps < 0
     first_deviance = jnp.where(is_first, jnp.abs(deviance), last.first_deviance)
@@ -98,7 +104,7 @@ def expand(
 
 
 def is_contradicted(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
-    """Whether nearby values contradict the Hessian, along each direction of its basis."""
+    """Return whether nearby values contradict the Hessian, along each direction of its basis."""
     here, point, hessian = search.here, search.end, search.here.hessian
     assert hessian is not None
     curvature, (lower, upper) = linear_algebra.diagonal(hessian.matrix), bounds or (None, None)
@@ -108,7 +114,7 @@ def is_contradicted(search: Search, deviance: Deviance, bounds: Bounds) -> Array
 
     def along(line: tuple[jax.Array, ...]) -> Array:
         direction, coordinate, error, curvature = line
-        room = room_along(point, direction, bounds)
+        room = step_range(point, direction, bounds)
 
         def rise_at(distance: jax.Array) -> tuple[jax.Array, jax.Array]:
             end = jnp.clip(point + jnp.clip(distance * error, *room) * direction, lower, upper)
@@ -127,39 +133,41 @@ def is_contradicted(search: Search, deviance: Deviance, bounds: Bounds) -> Array
 def covariance_root(
     search: Search, is_contradicted: jax.Array, bounds: Bounds
 ) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
-    """A root of the inverse Hessian at a search's end, and what may be wrong with the minimum."""
+    """Return a root of the inverse Hessian at a search's end, and the conditions for failure."""
     hessian, descent = search.here.hessian, search.here.quadratic.descent
     assert hessian is not None
-    is_held = held(search.end, descent, bounds) & (descent != 0)
+    is_held = active_bounds(search.end, descent, bounds) & (descent != 0)
     is_contradicted &= ~is_held
-    # Along a level valley that bends, the Hessian is only what is left of the last step.
+    # Along a flat, curved valley the Hessian reflects only the small distance from the floor.
+    # So a contradicted direction that is nearly collinear is taken to be undetermined.
     lengths = linear_algebra.lengths(hessian.inverse_basis)
     is_weak = linear_algebra.lengths(lengths[:, None] * hessian.basis) > _MOST_CANCELLATION
-    matrix = _without(hessian.matrix, is_contradicted & is_weak)
-    values, vectors = _spectrum(matrix, hessian.scale)
+    matrix = _zeroed(hessian.matrix, is_contradicted & is_weak)
+    values, vectors = _scaled_eigh(matrix, hessian.scale)
     least = linear_algebra.negligible(matrix.dtype)
     if bounds is not None:
-        # Beyond a bound the function may curve downward. Then the rest are taken alone.
-        alone = _spectrum(_without(matrix, is_held), hessian.scale)
-        values, vectors = choose(values.min() < -least, alone, (values, vectors))
+        # Beyond an active bound the function may curve downward. Then drop those parameters.
+        alone = _scaled_eigh(_zeroed(matrix, is_held), hessian.scale)
+        values, vectors = tree_where(values.min() < -least, alone, (values, vectors))
     root = jnp.sqrt(jnp.where(values > least, values, 0))[:, None] * vectors.T * hessian.scale
     root = _dot(root, hessian.inverse_basis)
     root = linear_algebra.triangle(jnp.vstack([root.T, jnp.zeros_like(descent)]))[:, :-1]
     is_saddle = values.min() < -(least**0.5)
-    is_noise = jnp.any(is_contradicted & ~is_weak) & ~search.is_fading
-    flaws = {FitStatus.NOT_A_MINIMUM: is_saddle, FitStatus.STALLED: is_noise}
-    return linear_algebra.covariance_root(root), flaws
+    is_noise = jnp.any(is_contradicted & ~is_weak) & ~search.is_degenerate
+    failures = {FitStatus.NOT_A_MINIMUM: is_saddle, FitStatus.STALLED: is_noise}
+    return linear_algebra.covariance_root(root), failures
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def _without(matrix: jax.Array, is_left_out: jax.Array) -> jax.Array:
+def _zeroed(matrix: jax.Array, is_left_out: jax.Array) -> jax.Array:
+    """Return a matrix with these rows and columns set to 0."""
     return jnp.where(is_left_out | is_left_out[:, None], 0, matrix)
 
 
-def _spectrum(matrix: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The eigenvalues and eigenvectors of a matrix in units of `scale`, in any order."""
+def _scaled_eigh(matrix: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the eigenvalues and eigenvectors of a matrix in units of `scale`, in any order."""
     divisor = jnp.where(scale == 0, 1, scale)
     return linear_algebra.eigh(matrix / divisor / divisor[:, None])

@@ -1,7 +1,10 @@
-"""Least squares, by orthogonalisation or by the normal equations.
+"""The dense linear algebra of the solver: QR, Cholesky, triangular solves and eigenvalues.
 
-LAPACK would cost more to call than a small problem does to solve, and cannot drop a column.
-A *triangle* is `[R | z]`, with `p` rows: `|R s - z|` is least where `|J s - r|` is.
+Small matrices get plain loops, which fuse with the rest of a fit. LAPACK would cost more to call
+than a small problem does to solve, and cannot drop a dependent column.
+
+A *triangle* is the `p` by `p + 1` matrix `[R | z]`, where `R` is upper triangular and `|R s - z|`
+is least at the same `s` as `|J s - r|`.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,38 +19,39 @@ from jaxrig._parallel.inputs import Array
 
 T = TypeVar("T")
 
-_MOST_UNROLLED = 4
-_LEAST_FOR_LAPACK = 9
+_MOST_UNROLLED = 4  # iterations
+_LEAST_FOR_LAPACK = 9  # columns
 _MOST_WORK_IN_LOOPS = 10**6  # in rows times columns squared; LAPACK would need XLA's compiler
 _MOST_SWEEPS = 30  # of Jacobi's method, which seldom takes ten
 
 
 def negligible(dtype: Any) -> float:
-    """A share of a vector's length that may be nothing but rounding."""
+    """Return the share of a vector's norm that may be nothing but rounding error."""
     return float(jnp.finfo(dtype).eps ** 0.8)
 
 
 def lengths(matrix: jax.Array) -> jax.Array:
-    """The Euclidean norm of each column."""
+    """Return the Euclidean norm of each column."""
     return jnp.sqrt(jnp.sum(matrix**2, axis=0))
 
 
-def times(matrix: jax.Array, vector: Array) -> jax.Array:
-    """A product that XLA fuses with its neighbours."""
+def matvec(matrix: jax.Array, vector: Array) -> jax.Array:
+    """Multiply a matrix by a vector, in a form that XLA fuses with its neighbours."""
     return jnp.sum(matrix * vector, axis=1)
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:
+    """Return the diagonal of a square matrix, as a strided slice."""
     return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def symmetric(matrix: Array) -> jax.Array:
-    """A symmetric matrix from its upper triangle, so that a fused program skips the lower."""
+    """Mirror the upper triangle of a matrix, so that a fused program never computes the lower."""
     return jnp.where(jnp.tri(len(matrix), k=-1, dtype=bool), matrix.T, matrix)
 
 
-def products(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
-    """`[J'J | J'r]`. Columns that are given apart are never stored side by side."""
+def gram(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
+    """Return `[J'J | J'r]`. Columns that come as a list are never stored as one matrix."""
     if isinstance(columns, jax.Array):
         return jnp.matmul(columns[:-1], columns.T, precision="highest")
     places = range(len(columns))
@@ -56,16 +60,16 @@ def products(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
         for i in places[:-1]
         for j in places[i:]
     }
-    return _matrix([[sums[min(i, j), max(i, j)] for j in places] for i in places[:-1]])
+    return _stack_scalars([[sums[min(i, j), max(i, j)] for j in places] for i in places[:-1]])
 
 
 def triangle(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
-    """From the `p` columns of `J` and then `r`, each given as a row.
+    """Return the triangle from a QR factorisation of the `p` columns of `J` and then `r`.
 
-    A column that the earlier ones span leaves a row of zeros.
+    Each column is given as a row. One that the earlier columns span leaves a row of zeros.
     """
     if not isinstance(columns, jax.Array):
-        return _gram_schmidt_apart(list(columns))
+        return _gram_schmidt_unrolled(list(columns))
     size, length = len(columns) - 1, columns.shape[1]
     if not (_LEAST_FOR_LAPACK <= size <= length and length * size**2 > _MOST_WORK_IN_LOOPS):
         return _gram_schmidt(columns)
@@ -78,39 +82,40 @@ def triangle(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
 
 
 def _gram_schmidt(columns: jax.Array) -> jax.Array:
+    """Return the triangle by the modified Gram-Schmidt process."""
     size = len(columns) - 1
     places = jnp.arange(size + 1)
 
     def project_out(k: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         columns, rows = state
-        products = jnp.dot(columns, columns[k], precision="highest")
-        is_spanned = products[k] <= negligible(columns.dtype) ** 2 * jnp.sum(rows[:, k] ** 2)
-        inverse = jnp.where(is_spanned, 0, lax.rsqrt(products[k]))
-        row = jnp.where(places >= k, products * inverse, 0)
+        dots = jnp.dot(columns, columns[k], precision="highest")
+        is_spanned = dots[k] <= negligible(columns.dtype) ** 2 * jnp.sum(rows[:, k] ** 2)
+        inverse = jnp.where(is_spanned, 0, lax.rsqrt(dots[k]))
+        row = jnp.where(places >= k, dots * inverse, 0)
         return columns - jnp.outer(row * inverse, columns[k]), rows.at[k].set(row)
 
-    return _repeat(size, project_out, (columns, jnp.zeros((size, size + 1), columns.dtype)))[1]
+    return _fori(size, project_out, (columns, jnp.zeros((size, size + 1), columns.dtype)))[1]
 
 
-def _gram_schmidt_apart(columns: list[jax.Array]) -> jax.Array:
-    """The same for columns that are never stored side by side, and are skipped once done."""
+def _gram_schmidt_unrolled(columns: list[jax.Array]) -> jax.Array:
+    """Run modified Gram-Schmidt on separate columns, which are never stored as one matrix."""
     rows, zero = list[list[Array]](), np.zeros((), columns[0].dtype)
     for k in range(len(columns) - 1):
         column, *rest = columns
-        products = [lax.dot(column, other, precision="highest") for other in columns]
-        is_spanned = products[0] <= negligible(zero.dtype) ** 2 * sum(row[k] ** 2 for row in rows)
-        inverse = lax.select(is_spanned, zero, lax.rsqrt(products[0]))
-        row = [lax.mul(x, inverse) for x in products]
+        dots = [lax.dot(column, other, precision="highest") for other in columns]
+        is_spanned = dots[0] <= negligible(zero.dtype) ** 2 * sum(row[k] ** 2 for row in rows)
+        inverse = lax.select(is_spanned, zero, lax.rsqrt(dots[0]))
+        row = [lax.mul(x, inverse) for x in dots]
         shares = (lax.mul(x, inverse) for x in row[1:])
         columns = [
             lax.sub(x, lax.mul(share, column)) for x, share in zip(rest, shares, strict=True)
         ]
         rows.append([*[zero] * k, *row])
-    return _matrix(rows)
+    return _stack_scalars(rows)
 
 
-def _matrix(rows: list[list[Array]]) -> jax.Array:
-    """`jnp.array` of scalars, in a third of the time that it takes to trace."""
+def _stack_scalars(rows: list[list[Array]]) -> jax.Array:
+    """Return `jnp.array(rows)`, in a third of the time that `jnp.array` takes to trace."""
     entries = {id(x): x for row in rows for x in row}
     vectors = {key: lax.expand_dims(x, (0,)) for key, x in entries.items()}
     flat = lax.concatenate([vectors[id(x)] for row in rows for x in row], 0)
@@ -118,9 +123,9 @@ def _matrix(rows: list[list[Array]]) -> jax.Array:
 
 
 def cholesky_triangle(information: jax.Array, descent: jax.Array) -> jax.Array:
-    """From `J'J`, of which it reads the upper half, and `J'r`.
+    """Return the triangle from `J'J`, of which only the upper half is read, and `J'r`.
 
-    A column of zeros leaves a row of zeros. One that the earlier ones span may leave NaNs.
+    A column of zeros leaves a row of zeros. One that the earlier columns span may leave NaNs.
     """
     size = len(descent)
     if size >= _LEAST_FOR_LAPACK:
@@ -136,7 +141,7 @@ def cholesky_triangle(information: jax.Array, descent: jax.Array) -> jax.Array:
 
 
 def solve_upper(root: jax.Array, right: jax.Array) -> jax.Array:
-    """Back-substitution for each column of `right`. A row of zeros gives zeros."""
+    """Solve an upper triangular system for each column of `right`. A row of zeros gives zeros."""
     size = len(root)
     if size >= _LEAST_FOR_LAPACK:
         is_empty = jnp.diag(root) == 0
@@ -145,19 +150,19 @@ def solve_upper(root: jax.Array, right: jax.Array) -> jax.Array:
 
     def substitute(count: Any, solution: jax.Array) -> jax.Array:
         k = size - 1 - count
-        rest = right[k] - times(solution.T, root[k])
+        rest = right[k] - matvec(solution.T, root[k])
         return solution.at[k].set(jnp.where(root[k, k] == 0, 0, rest / root[k, k]))
 
-    return _repeat(size, substitute, jnp.zeros_like(right))
+    return _fori(size, substitute, jnp.zeros_like(right))
 
 
 def invert_upper(root: jax.Array) -> jax.Array:
-    """The inverse of an upper triangular matrix. It is not finite if a diagonal entry is 0."""
+    """Invert an upper triangular matrix. The result is not finite if a diagonal entry is 0."""
     size = len(root)
     if size >= _LEAST_FOR_LAPACK:
         return jax.scipy.linalg.solve_triangular(root, jnp.eye(size, dtype=root.dtype))
     places, inverse = jnp.arange(size), jnp.eye(size, dtype=root.dtype)
-    for k in reversed(range(size)):  # with masks, by which a fused program skips the zeros
+    for k in reversed(range(size)):  # the constant masks let a fused program skip the zeros
         row = jnp.where(places >= k, inverse[k] / root[k, k], 0)
         above = jnp.where((places < k)[:, None] & (places >= k), jnp.outer(root[:, k], row), 0)
         inverse = jnp.where((places == k)[:, None], row, inverse - above)
@@ -165,7 +170,7 @@ def invert_upper(root: jax.Array) -> jax.Array:
 
 
 def covariance_root(root: jax.Array) -> jax.Array:
-    """The upper triangular `L` for which `L L'` is the inverse of `R'R`.
+    """Return the upper triangular `L` for which `L L'` is the inverse of `R'R`.
 
     A parameter that `R` leaves undetermined has a row of infinities.
     """
@@ -173,15 +178,15 @@ def covariance_root(root: jax.Array) -> jax.Array:
     length = jnp.where(length > 0, length, 1)
     is_dropped, identity = jnp.diag(root) == 0, jnp.eye(len(root), dtype=root.dtype)
     inverse = solve_upper(root / length + identity * is_dropped, identity)
-    # The column of a dropped row is now a direction in which nothing changes.
+    # For each row of zeros in `R`, that column of `inverse` is a null vector of `R`.
     is_moved = jnp.abs(inverse) > negligible(root.dtype) ** 0.5
     is_undetermined = jnp.any(is_moved & is_dropped, axis=1)
-    kept = jnp.where(is_dropped, 0, inverse) / length[:, None]
-    return jnp.where(is_undetermined[:, None], jnp.inf, kept)
+    determined = jnp.where(is_dropped, 0, inverse) / length[:, None]
+    return jnp.where(is_undetermined[:, None], jnp.inf, determined)
 
 
 def covariance_of(root: jax.Array) -> jax.Array:
-    """`L L'` for an upper triangular `L`. An undetermined parameter's covariances are NaN."""
+    """Return `L L'` for an upper triangular `L`, with NaN for undetermined covariances."""
     is_undetermined = jnp.isinf(diagonal(root))
     unknown = jnp.where(jnp.eye(len(root), dtype=bool), jnp.inf, jnp.nan)
     if len(root) >= _LEAST_FOR_LAPACK:
@@ -193,10 +198,10 @@ def covariance_of(root: jax.Array) -> jax.Array:
 
 
 def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The eigenvalues of a symmetric matrix in any order, and its eigenvectors as columns.
+    """Return a symmetric matrix's eigenvalues in any order, and its eigenvectors as columns.
 
-    A small one takes Jacobi's method, in the round-robin order of Brent and Luk. Each step rotates
-    row `i` with row `i + half`, and the rows then change places. So no index is computed.
+    A small matrix takes Jacobi's method, in the round-robin order of Brent and Luk. Each step
+    rotates row `i` with row `i + half`, and the rows then change places. So no index is computed.
     """
     size = len(matrix)
     if 30 * size**3 > _MOST_WORK_IN_LOOPS:
@@ -206,7 +211,7 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     rows = jnp.arange(2 * half)
     is_pivot, is_diagonal = jnp.abs(rows - rows[:, None]) == half, rows == rows[:, None]
 
-    def next_places(x: jax.Array) -> jax.Array:
+    def permute(x: jax.Array) -> jax.Array:
         pieces = x[:1], x[half : half + 1], x[1 : half - 1], x[half + 1 :], x[half - 1 : half]
         return jnp.concatenate(pieces) if half > 1 else x
 
@@ -224,9 +229,9 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jnp.concatenate([cosine * top - sine * bottom, sine * top + cosine * bottom])
 
         a = symmetric(jnp.where(is_pivot, 0, rotated(rotated(a).T)))
-        return next_places(next_places(a).T), next_places(rotated(vectors))
+        return permute(permute(a).T), permute(rotated(vectors))
 
-    def goes_on(state: tuple[Any, jax.Array]) -> Array:
+    def is_unconverged(state: tuple[Any, jax.Array]) -> Array:
         (a, _), sweeps = state
         rest = jnp.max(jnp.abs(symmetric(jnp.where(is_diagonal, 0, a))))
         return (rest > jnp.finfo(a.dtype).eps / 16) & (sweeps < _MOST_SWEEPS)
@@ -236,11 +241,12 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     scaled = jnp.pad(symmetric(matrix) / jnp.where(largest > 0, largest, 1), (0, size % 2))
     first = scaled, jnp.eye(2 * half, size, dtype=matrix.dtype)
-    a, vectors = lax.while_loop(goes_on, sweep, (first, jnp.int32(0)))[0]
+    a, vectors = lax.while_loop(is_unconverged, sweep, (first, jnp.int32(0)))[0]
     return diagonal(a)[:size] * largest, vectors[:size].T
 
 
-def _repeat(count: int, step: Callable[[Any, T], T], state: T) -> T:
+def _fori(count: int, step: Callable[[Any, T], T], state: T) -> T:
+    """Run `lax.fori_loop`, unrolled with Python's integers if it is short."""
     if count > _MOST_UNROLLED:
         state = lax.fori_loop(0, count, step, state)
     else:

@@ -1,4 +1,8 @@
-"""Searches for a lower deviance near the end of a search, by its values alone."""
+"""Derivative-free searches for a lower deviance, near the point at which the solver has stopped.
+
+`line_searches` tries each parameter's axis, `scan_for_peak` looks for a place for a peak that has
+been switched off, and `rescale_amplitudes` corrects a start of the wrong magnitude.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,13 +13,13 @@ import numpy as np
 from jax import lax
 
 from jaxrig._fitting.solver.search import (
-    MISSCALED,
-    NEAR,
-    SLIGHT,
+    MISSCALED_FACTOR,
+    NEAR_MINIMUM,
+    NEGLIGIBLE_FALL,
     Bounds,
     Search,
-    choose,
     on_bound,
+    tree_where,
 )
 from jaxrig._parallel.inputs import Array
 
@@ -28,30 +32,33 @@ _NEAREST, _FARTHEST, _FARTHEST_FROM_ZERO = 1e-30, 1e2, 1e15
 # a fourth power. A kink keeps more, and the wall of a plateau less.
 _SMOOTH_SHARES = 0.05, 0.4
 
-_FADED = 1e-3  # the share of its effect at the start below which a parameter is switched off
-# In standard errors. A height of this size lowers the deviance only for a signal of half as many,
-# so that noise seldom draws a peak away from where it was started.
-_RELEASE = 6
+_LOST_EFFECT = 1e-3  # the share of its effect at the start below which a parameter is switched off
+# The height of a scanned peak, in standard errors. It lowers the deviance only for a signal of at
+# least half as many, so that noise seldom draws a peak away from where it was started.
+_TRIAL_HEIGHT = 6
 # In widths of the peak: the end of a scan, and where its strides begin to grow.
 _LONGEST_SCAN, _EVEN_SCAN = 100, 12
-_OVERSHOOT = 30
+_OVERSHOOT = 30  # the multiple of its Newton step at which an amplitude must raise the deviance
 
 
 class Lowest(NamedTuple):
-    """The lowest point that has been seen."""
+    """The point with the lowest deviance seen so far."""
 
     point: Array
     deviance: Array
 
     def or_lower(self, point: jax.Array, deviance: jax.Array, search: Search) -> "Lowest":
+        """Return the new point if it is lower by more than noise, or else the old one."""
         here = search.here
-        least_fall = SLIGHT * here.unit + 8 * here.rounding + here.cancellation(search.point)
+        least_fall = (
+            NEGLIGIBLE_FALL * here.unit + 8 * here.rounding + here.cancellation(search.point)
+        )
         is_lower = jnp.isfinite(deviance) & (deviance < self.deviance - least_fall)
-        return choose(is_lower, Lowest(point, deviance), self)
+        return tree_where(is_lower, Lowest(point, deviance), self)
 
 
 class _Bracket(NamedTuple):
-    """Around the distance at which the deviance has risen a little."""
+    """The state of a line search: a bracket on the distance at which the deviance rises."""
 
     near: Array
     far: Array
@@ -62,20 +69,22 @@ class _Bracket(NamedTuple):
 
 
 class _Scan(NamedTuple):
+    """The state of a scan along one parameter of a peak."""
+
     distance: Array
-    """To try next, in widths of the peak."""
+    """The distance to try next, in widths of the peak."""
     has_effect: Array
     """Whether the peak was within the data at the last probe."""
     lowest: Lowest
 
 
-def along_axes(
-    search: Search, deviance: Deviance, bounds: Bounds, is_due: jax.Array, is_flat: jax.Array
+def line_searches(
+    search: Search, deviance: Deviance, bounds: Bounds, is_pending: jax.Array, is_flat: jax.Array
 ) -> tuple[Lowest, jax.Array]:
-    """Probe each parameter that is due on both sides, and then all flat ones together.
+    """Search both ways along each pending parameter, and then along all flat ones together.
 
-    Returns the lowest point, and each parameter's curvature. That is 0 unless the deviance rises
-    smoothly on every side that has room.
+    Returns the lowest point, and each parameter's curvature. A curvature is 0 unless the deviance
+    rises smoothly on every side that has room.
     """
     count, (lower, upper) = len(search.point), bounds or (-jnp.inf, jnp.inf)
     size = jnp.maximum(jnp.abs(search.point), jnp.abs(search.start))
@@ -85,24 +94,32 @@ def along_axes(
     flipped = jnp.where(jnp.arange(count) == jnp.argmax(is_flat & (lower < search.point)), -1, 1)
 
     def probe_next(state: tuple[jax.Array, Lowest, jax.Array]) -> tuple[Array, Lowest, Array]:
-        is_due, lowest, curvatures = state
-        line, side = jnp.divmod(jnp.argmax(is_due), 2)
+        is_pending, lowest, curvatures = state
+        line, side = jnp.divmod(jnp.argmax(is_pending), 2)
         alone = (jnp.arange(count) == line) * (1 - 2 * side)
         signs = jnp.where(line < count, alone, inward * jnp.where(side, flipped, 1))
         direction = signs * jnp.where(size > 0, size, 1)
         rooms = (jnp.where(signs > 0, upper, lower) - lowest.point) / direction
         rooms = jnp.minimum(rooms, jnp.where(size > 0, _FARTHEST, _FARTHEST_FROM_ZERO))
         farthest = jnp.min(rooms, where=signs != 0, initial=jnp.inf)
-        lowest, curvature = _along(search, deviance, bounds, lowest, direction, farthest)
-        return is_due.at[line, side].set(False), lowest, curvatures.at[line, side].set(curvature)
+        lowest, curvature = _line_search(search, deviance, bounds, lowest, direction, farthest)
+        return (
+            is_pending.at[line, side].set(False),
+            lowest,
+            curvatures.at[line, side].set(curvature),
+        )
 
-    is_due = jnp.stack([jnp.append(is_due, jnp.sum(is_due & is_flat) > 1)] * 2, axis=1)
-    first = is_due, Lowest(search.point, search.here.deviance), jnp.zeros(is_due.shape, size.dtype)
+    is_pending = jnp.stack([jnp.append(is_pending, jnp.sum(is_pending & is_flat) > 1)] * 2, axis=1)
+    first = (
+        is_pending,
+        Lowest(search.point, search.here.deviance),
+        jnp.zeros(is_pending.shape, size.dtype),
+    )
     _, lowest, curvatures = lax.while_loop(lambda state: state[0].any(), probe_next, first)
     return lowest, curvatures[:-1].min(axis=1)
 
 
-def _along(
+def _line_search(
     search: Search,
     deviance: Deviance,
     bounds: Bounds,
@@ -112,14 +129,14 @@ def _along(
 ) -> tuple[Lowest, jax.Array]:
     """Bisect the logarithm of the distance at which the deviance has risen a little.
 
-    That needs no scale, and its last points fall in whatever dip comes before the rise. Returns the
+    This needs no scale, and its last points fall in whatever dip comes before the rise. Returns the
     lowest point and the curvature, which is infinite if a bound comes before the rise.
     """
     here = search.here
-    least_rise = NEAR * here.unit + 8 * here.rounding
+    least_rise = NEAR_MINIMUM * here.unit + 8 * here.rounding
 
     def probe(bracket: _Bracket) -> _Bracket:
-        """The first is the farthest, and the last shows the rise's shape."""
+        """Evaluate one distance: first the farthest, then midpoints, and last half of `far`."""
         is_first, is_last = bracket.probes == 0, bracket.probes > _BISECTIONS
         middle = jnp.sqrt(bracket.near) * jnp.sqrt(bracket.far)
         distance = jnp.where(is_first, bracket.far, jnp.where(is_last, bracket.far / 2, middle))
@@ -146,72 +163,77 @@ def _along(
     return last.lowest, jnp.where(has_room, curvature, jnp.inf)
 
 
-def rescaling(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
-    """Bring the amplitudes of a model that is far too faint to the size of the data.
+def rescale_amplitudes(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
+    """Return a start at which the amplitudes of a far too faint model have the size of the data.
 
-    Its other parameters have so little effect that a step flings them away. So each one's own
-    Newton step is tried alone. An amplitude is known by lowering the deviance, and by raising it
-    again if it overshoots, whereas the effect of a width or a position levels off.
+    The other parameters of such a model have so little effect that a joint step sends them far
+    away. So each parameter's own Newton step is tried alone. An amplitude lowers the deviance, and
+    raises it again if it overshoots, whereas the effect of a width or a position levels off.
     """
     here, point, places = search.here, search.point, jnp.arange(len(search.point))
-    steps = here.quadratic.descent / here.quadratic.lengths / here.quadratic.lengths
+    steps = here.quadratic.descent / here.quadratic.column_norms / here.quadratic.column_norms
 
     def moved(shares: jax.Array) -> jax.Array:
         return jnp.clip(jnp.where(shares, point + shares * steps, point), *(bounds or (None, None)))
 
     def try_next(state: tuple[jax.Array, jax.Array, Lowest]) -> tuple[Array, Array, Lowest]:
-        """The last one tried is the average of all amplitudes' steps, which is preferred."""
-        is_due, is_amplitude, lowest = state
-        k = jnp.argmax(is_due)
+        """Try one parameter's step, or last the average of the amplitudes', which is preferred."""
+        is_pending, is_amplitude, lowest = state
+        k = jnp.argmax(is_pending)
         is_last = k == len(point)
         shares = jnp.where(is_last, is_amplitude / jnp.maximum(is_amplitude.sum(), 1), places == k)
         there, beyond = lax.map(lambda x: deviance(moved(x * shares)), np.array([1, _OVERSHOOT]))
         fall = here.deviance - there
         helps = (fall > here.unit) & (beyond - there > fall / 10)
         is_best = jnp.where(is_last, fall > here.unit, helps & (there < lowest.deviance))
-        lowest = choose(is_best, Lowest(moved(shares), there), lowest)
-        return is_due.at[k].set(False), is_amplitude | ((places == k) & helps), lowest
+        lowest = tree_where(is_best, Lowest(moved(shares), there), lowest)
+        return is_pending.at[k].set(False), is_amplitude | ((places == k) & helps), lowest
 
-    is_due = search.is_misscaled & jnp.append(jnp.abs(steps) > MISSCALED * jnp.abs(point), True)
-    first = is_due, jnp.zeros(len(point), bool), Lowest(point, here.deviance)
+    is_pending = search.is_misscaled & jnp.append(
+        jnp.abs(steps) > MISSCALED_FACTOR * jnp.abs(point), True
+    )
+    first = is_pending, jnp.zeros(len(point), bool), Lowest(point, here.deviance)
     return lax.while_loop(lambda state: state[0].any(), try_next, first)[2].point
 
 
-def is_off(search: Search) -> Array:
-    """Which parameters have lost their effect."""
-    return search.here.quadratic.lengths <= _FADED * search.first_lengths
+def has_lost_effect(search: Search) -> Array:
+    """Return which parameters have lost almost all the effect that they had at the start."""
+    return search.here.quadratic.column_norms <= _LOST_EFFECT * search.first_norms
 
 
-def switching_on(
-    search: Search, deviance: Deviance, bounds: Bounds, is_switch: jax.Array, lowest: Lowest
+def scan_for_peak(
+    search: Search, deviance: Deviance, bounds: Bounds, is_height: jax.Array, lowest: Lowest
 ) -> Lowest:
-    """Look for a place where a peak that has lost its effect would help.
+    """Look for a place where a peak that has lost its effect would lower the deviance.
 
-    The peak is put back as it started, but faint, and each of its parameters is scanned in turn.
+    For each parameter that may be its height, the peak is put back as it started, but faint. Then
+    each of its other parameters is scanned in both directions.
     """
-    here, point, start, at_start = search.here, search.point, search.start, search.first_lengths
+    here, point, start, at_start = search.here, search.point, search.start, search.first_norms
     places, (lower, upper) = jnp.arange(len(point)), bounds or (point - jnp.inf, point + jnp.inf)
-    is_reset = is_off(search) & (lower < upper)
-    lengths = jnp.where(is_reset, at_start, here.quadratic.lengths)
+    is_reset = has_lost_effect(search) & (lower < upper)
+    norms = jnp.where(is_reset, at_start, here.quadratic.column_norms)
     zeros = jnp.where(on_bound(point, bounds), point, jnp.clip(0, lower, upper))
-    cost = _RELEASE**2 * here.unit
+    cost = _TRIAL_HEIGHT**2 * here.unit
     if here.hessian is None:  # among few points, the missing peak itself has inflated the unit
         cost = 1 / (1 / cost + 2 / here.deviance)
-    releases = jnp.sqrt(cost) / lengths
-    released = zeros + jnp.where((zeros < upper) & (zeros <= start), releases, -releases)
+    heights = jnp.sqrt(cost) / norms
+    raised = zeros + jnp.where((zeros < upper) & (zeros <= start), heights, -heights)
     # A peak's effect, over that of a unit change of its position, is about its width.
-    effects = jnp.maximum(releases, jnp.abs(start - zeros)) * at_start
+    effects = jnp.maximum(heights, jnp.abs(start - zeros)) * at_start
 
     def scan_next(state: tuple[jax.Array, Lowest]) -> tuple[jax.Array, Lowest]:
-        is_due, lowest = state
-        switch, k, side = jnp.unravel_index(jnp.argmax(is_due), is_due.shape)
-        base = jnp.where(places == switch, released, jnp.where(is_reset, start, point))
-        width = jnp.where(at_start[k] > 0, effects[switch] / at_start[k], base[k] / 20)
+        is_pending, lowest = state
+        height, k, side = jnp.unravel_index(jnp.argmax(is_pending), is_pending.shape)
+        base = jnp.where(places == height, raised, jnp.where(is_reset, start, point))
+        width = jnp.where(at_start[k] > 0, effects[height] / at_start[k], base[k] / 20)
 
         def probe(scan: _Scan) -> _Scan:
             there = jnp.where(places == k, base + (1 - 2 * side) * scan.distance * width, base)
             found = deviance(inside := jnp.clip(there, lower, upper))
-            has_effect = jnp.abs(found - here.deviance) > SLIGHT * here.unit + here.rounding
+            has_effect = (
+                jnp.abs(found - here.deviance) > NEGLIGIBLE_FALL * here.unit + here.rounding
+            )
             is_outside = ((there < lower) | (there > upper))[k]
             has_left = is_outside | (scan.has_effect & ~has_effect)
             onward = scan.distance + jnp.maximum(1, scan.distance / _EVEN_SCAN)
@@ -220,8 +242,8 @@ def switching_on(
 
         first = _Scan(side.astype(point.dtype), jnp.bool_(False), lowest)
         last = lax.while_loop(lambda scan: scan.distance <= _LONGEST_SCAN, probe, first)
-        return is_due.at[switch, k, side].set(False), last.lowest
+        return is_pending.at[height, k, side].set(False), last.lowest
 
-    is_due = (is_switch & (lower < upper) & (lengths > 0))[:, None] & is_reset
-    is_due = jnp.stack([is_due & (places[:, None] != places)] * 2, axis=-1)
-    return lax.while_loop(lambda state: state[0].any(), scan_next, (is_due, lowest))[1]
+    is_pending = (is_height & (lower < upper) & (norms > 0))[:, None] & is_reset
+    is_pending = jnp.stack([is_pending & (places[:, None] != places)] * 2, axis=-1)
+    return lax.while_loop(lambda state: state[0].any(), scan_next, (is_pending, lowest))[1]

@@ -1,7 +1,7 @@
-"""Examines the end of a search where slopes say nothing, and starts again if it can go lower.
+"""Checks an end of a search that derivatives cannot confirm, and restarts from any lower point.
 
 A parameter that enters as `s**2` has no slope at 0, whether that is a minimum or a maximum. Nor has
-the position of a peak whose height is on its bound of 0. So there the deviance itself is probed.
+the position of a peak whose height is on its bound of 0. There the deviance itself is probed.
 """
 
 from typing import NamedTuple
@@ -14,32 +14,32 @@ from jaxrig._compile import routines
 from jaxrig._fitting.solver import levenberg_marquardt, probes
 from jaxrig._fitting.solver.quadratics import Orthogonal
 from jaxrig._fitting.solver.search import (
-    NEAR,
+    NEAR_MINIMUM,
     Bounds,
     Expansion,
     Refinement,
     Search,
-    begin,
-    choose,
-    held,
+    active_bounds,
+    initial_state,
     on_bound,
+    tree_where,
 )
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 
 _MOST_RESTARTS = 4
-_LEAST_EXCESS_CURVATURE = 100
+_LEAST_EXCESS_CURVATURE = 100  # the factor by which a measured curvature must exceed that of `J'J`
 
 
-class _Doubts(NamedTuple):
-    """Which parameters call for a probe."""
+class _Suspects(NamedTuple):
+    """Masks of the parameters that need a probe."""
 
     is_flat: jax.Array
-    """It has no slope."""
+    """The parameters along which the deviance has no slope."""
     is_unconfirmed: jax.Array
-    """Its own axis may lead lower."""
-    is_switch: jax.Array
-    """It may be the height of a peak that is switched off, or has left the data."""
+    """The parameters along whose own axis the deviance may still fall."""
+    is_height: jax.Array
+    """The parameters that may be the height of a peak that is off, or has left the data."""
 
 
 @routines.compact
@@ -49,73 +49,81 @@ def step(
     refinement: Refinement | None,
     bounds: Bounds,
     max_steps: Array,
-    noise: Array | None = None,
+    noise: Array | None,
 ) -> Search:
-    """A Levenberg-Marquardt step that marks an end for review. Few need one.
+    """Take a Levenberg-Marquardt step, and set `needs_review` if it ends where a probe is needed.
 
-    If the Hessian is to be computed again, the search stays at its trial.
+    If the Hessian is to be computed a second time, the search stays at its trial.
     """
     stepped = levenberg_marquardt.step(search, there, bounds, max_steps, noise)
-    if isinstance(there.quadratic, Orthogonal):  # the normal equations give up on such an end
-        doubts = _doubts(stepped, bounds)
-        has_doubts = doubts.is_unconfirmed.any() | doubts.is_switch.any()
-        stepped = stepped._replace(needs_review=has_doubts | stepped.is_misscaled)
+    if isinstance(there.quadratic, Orthogonal):  # the normal equations leave hard ends to QR
+        suspects = _suspects(stepped, bounds)
+        has_suspects = suspects.is_unconfirmed.any() | suspects.is_height.any()
+        stepped = stepped._replace(needs_review=has_suspects | stepped.is_misscaled)
     if refinement is None:
         return stepped
-    return choose(refinement.is_second_pass, search, stepped)._replace(refinement=refinement)
+    return tree_where(refinement.is_second_pass, search, stepped)._replace(refinement=refinement)
 
 
-def is_level_on_bound(search: Search, bounds: Bounds) -> Array:
-    """Which parameters rest on a bound with no slope, where a perturbation may have been lost."""
+def is_weakly_active(search: Search, bounds: Bounds) -> Array:
+    """Return which parameters rest on a bound with no slope, which may clip a perturbation."""
     point, quadratic = search.point, search.here.quadratic
     if bounds is None:
         return jnp.zeros(point.shape, bool)
     rounding = jnp.finfo(point.dtype).eps ** 0.4 * jnp.sqrt(search.here.unit)
-    is_near = jnp.minimum(point - bounds[0], bounds[1] - point) * quadratic.lengths <= rounding
-    return is_near & (jnp.abs(quadratic.descent) <= rounding * quadratic.lengths)
+    is_near = jnp.minimum(point - bounds[0], bounds[1] - point) * quadratic.column_norms <= rounding
+    return is_near & (jnp.abs(quadratic.descent) <= rounding * quadratic.column_norms)
 
 
-def _doubts(search: Search, bounds: Bounds) -> _Doubts:
+def _suspects(search: Search, bounds: Bounds) -> _Suspects:
     has_stalled = (search.status == FitStatus.STALLED.value) & ~search.is_misscaled
     has_converged = search.status == FitStatus.CONVERGED.value
     is_on_bound = on_bound(search.point, bounds)
-    is_flat = (search.here.quadratic.lengths == 0) | is_level_on_bound(search, bounds)
-    is_off = probes.is_off(search)
-    is_switch = (is_on_bound & has_converged) | ((is_on_bound | is_off) & has_stalled)
-    return _Doubts(is_flat, has_stalled | (has_converged & is_flat), is_switch & is_off.any())
+    is_flat = (search.here.quadratic.column_norms == 0) | is_weakly_active(search, bounds)
+    is_off = probes.has_lost_effect(search)
+    is_height = (is_on_bound & has_converged) | ((is_on_bound | is_off) & has_stalled)
+    return _Suspects(is_flat, has_stalled | (has_converged & is_flat), is_height & is_off.any())
 
 
 def review(search: Search, deviance: probes.Deviance, bounds: Bounds) -> Search:
     """Confirm a search that has ended, or set it running again from a better point."""
-    here, (is_flat, is_unconfirmed, is_switch) = search.here, _doubts(search, bounds)
-    lowest, curvature = probes.along_axes(search, deviance, bounds, is_unconfirmed, is_flat)
-    lowest = probes.switching_on(search, deviance, bounds, is_switch, lowest)
-    start = jnp.where(search.is_misscaled, probes.rescaling(search, deviance, bounds), lowest.point)
+    here, (is_flat, is_unconfirmed, is_height) = search.here, _suspects(search, bounds)
+    lowest, curvature = probes.line_searches(search, deviance, bounds, is_unconfirmed, is_flat)
+    lowest = probes.scan_for_peak(search, deviance, bounds, is_height, lowest)
+    start = jnp.where(
+        search.is_misscaled, probes.rescale_amplitudes(search, deviance, bounds), lowest.point
+    )
     if here.hessian is None:
         search = _with_measured_curvature(search, curvature, bounds)
 
     is_lower = lowest.deviance < here.deviance
     is_no_minimum = is_lower & (search.status == FitStatus.CONVERGED.value)
     status = jnp.where(is_no_minimum, FitStatus.NOT_A_MINIMUM.value, search.status)
-    again = begin(start, Orthogonal, has_hessian=bool(here.hessian))
+    again = initial_state(start, Orthogonal, has_hessian=bool(here.hessian))
     again = again._replace(
         steps=search.steps, restarts=search.restarts + 1, refinement=search.refinement
     )
     restarts = (is_lower & (search.restarts < _MOST_RESTARTS)) | search.is_misscaled
-    return choose(restarts, again, search._replace(status=status, needs_review=np.False_))
+    return tree_where(restarts, again, search._replace(status=status, needs_review=np.False_))
 
 
 def _with_measured_curvature(search: Search, curvature: jax.Array, bounds: Bounds) -> Search:
     """Add the curvature that `J'J` lacks where a parameter's slope vanishes at its minimum.
 
-    Gauss-Newton steps stall there. With that curvature the search may prove to have converged.
+    Gauss-Newton steps stall there. With the measured curvature, the search may prove to have
+    converged.
     """
     here, quadratic = search.here, search.here.quadratic
-    is_added = (curvature > _LEAST_EXCESS_CURVATURE * quadratic.lengths**2) & (curvature < jnp.inf)
-    whole = Orthogonal.of_triangle(quadratic.damped(jnp.sqrt(jnp.where(is_added, curvature, 0))))
-    is_free = ~held(search.point, quadratic.descent, bounds)
-    is_there = whole.reduction(bounds and is_free) <= NEAR * here.unit + here.rounding
-    confirmed = search.with_quadratic(whole)._replace(
-        trial=search.point, status=np.int32(FitStatus.CONVERGED), is_fading=np.False_
+    is_added = (curvature > _LEAST_EXCESS_CURVATURE * quadratic.column_norms**2) & (
+        curvature < jnp.inf
     )
-    return choose(is_added.any() & is_there, confirmed, search)
+    whole = Orthogonal.of_triangle(quadratic.damped(jnp.sqrt(jnp.where(is_added, curvature, 0))))
+    is_free = ~active_bounds(search.point, quadratic.descent, bounds)
+    is_there = whole.decrement(bounds and is_free) <= NEAR_MINIMUM * here.unit + here.rounding
+    confirmed = search._replace(
+        here=here._replace(quadratic=whole),
+        trial=search.point,
+        status=np.int32(FitStatus.CONVERGED),
+        is_degenerate=np.False_,
+    )
+    return tree_where(is_added.any() & is_there, confirmed, search)

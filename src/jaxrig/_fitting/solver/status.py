@@ -1,4 +1,4 @@
-"""How a fit ended."""
+"""`FitStatus`, which says how a fit ended, and the arrays of it that print as names."""
 
 import enum
 from typing import Any
@@ -30,7 +30,7 @@ class FitStatus(enum.IntEnum):
 
     @classmethod
     def _missing_(cls, value: Any) -> "FitStatus | None":
-        """`FitStatus(fit.status)` passes an array, which cannot be looked up."""
+        """Look up an array by its value, as `FitStatus(fit.status)` needs."""
         return next((status for status in cls if value == status.value), None)
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class FitStatus(enum.IntEnum):
 class Statuses(np.ndarray[Any, Any]):
     """The integers of `Fit.status`, which print as their names.
 
-    What is computed from them prints as numbers.
+    An array that is computed from them has no `_original`, and prints as numbers.
     """
 
     _original: Any = None
@@ -60,7 +60,7 @@ class Statuses(np.ndarray[Any, Any]):
         return statuses
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of a JAX array, such as `block_until_ready`."""
+        """Forward the other attributes of a JAX array, such as `block_until_ready`."""
         return getattr(np.asarray(self) if name[0] == "_" else self._original, name)
 
     def __getitem__(self, rows: Any) -> Any:
