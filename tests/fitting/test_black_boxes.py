@@ -219,7 +219,7 @@ def test_it_may_write_to_its_arguments_and_use_jax_and_indices():
     assert_allclose(best.predict(), 3 * np.exp(-T / 2), rtol=1e-6)
 
 
-def test_a_failure_in_a_trial_step_is_forgiven():
+def test_an_error_in_a_trial_step_only_fails_that_step():
     def model(p, t):
         if p["life"] > 2.2:
             raise RuntimeError("too stiff")

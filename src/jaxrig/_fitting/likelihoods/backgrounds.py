@@ -1,4 +1,4 @@
-"""W-stat and PG-stat in a fit."""
+"""The `Family` of counts over a measured background, for W-stat and PG-stat."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods import counts
-from jaxrig._fitting.likelihoods.families import MEND, Family, Traits, Weigh, times
+from jaxrig._fitting.likelihoods.families import MASK_ADVICE, Family, Traits, Weigh, times
 from jaxrig._fitting.likelihoods.public import PGStat, WStat
 from jaxrig._parallel.inputs import Array
 
@@ -42,22 +42,23 @@ class OverBackground(Family):
         is_counted = isinstance(self.statistic, WStat)
         return {"y": y} | ({"background": self.statistic.background} if is_counted else {})
 
-    def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
-        yield from super().faults(y, counts, path)
+    def bad_values(self, y: Array | None, mask: Array, path: str = "") -> Iterator[BadValues]:
+        yield from super().bad_values(y, mask, path)
         for field, (rule, allows) in _RULES[type(self.statistic)].items():
             if (values := getattr(self.statistic, field)) is not None:
-                name, is_bad = f"likelihood{path}.{field}", ~allows(values) & counts
-                yield BadValues(name, values, is_bad, f"It must be {rule}. {MEND}")
+                name, is_bad = f"likelihood{path}.{field}", ~allows(values) & mask
+                yield BadValues(name, values, is_bad, f"It must be {rule}. {MASK_ADVICE}")
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self.statistic.deviance(y, mean)
 
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
-        """The variance is that of the counts less the background."""
+        """Weight each point by the variance of its counts minus its scaled background."""
         true, total, variance = self._profiled(y, mean)
         ratio, background = self.statistic.ratio, self.statistic.background
         score = jnp.where(y > 0, y / total, 0) - 1
-        # A negative source with no counts holds the total at 0, so only the background pulls.
+        # With no counts and a negative source the total is held at 0, so the score is that of the
+        # background's term.
         pull = (true - background) / (ratio * variance)
         score = jnp.where((y == 0) & (mean < 0) & (variance > 0), pull, score)
         weight = lax.rsqrt(jnp.maximum(total + ratio**2 * variance, jnp.where(y > 0, 0, margin)))
@@ -67,7 +68,7 @@ class OverBackground(Family):
         return jnp.less(mean, margin)
 
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, Self]:
-        """The background is measured again too."""
+        """Draw new counts, and a new measurement of the background too."""
         (true, total, variance), (source_key, key) = self._profiled(y, mean), jax.random.split(key)
         if isinstance(self.statistic, WStat):
             background = counts.draw(key, true)
@@ -80,7 +81,7 @@ class OverBackground(Family):
         return y + abs(self.statistic.background)
 
     def _profiled(self, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The true background, the counts expected in all, and the measured one's variance."""
+        """Return the profiled background, the total expectation, and the background's variance."""
         statistic = self.statistic
         true = statistic.true_background(y, mean)
         variance = (

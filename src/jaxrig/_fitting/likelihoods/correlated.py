@@ -21,9 +21,9 @@ _ASYMMETRY = 1e-5  # as a correlation; a matrix read from text has few digits
 @dataclasses.dataclass(frozen=True, eq=False)
 class Correlated(Family):
     covariance: Array
-    kept: Array = None
+    mask: Array = None
     whitener: Array = None
-    """The inverse factor for the points that are kept. It is NaN if they have none."""
+    """The inverse Cholesky factor for the points in `mask`. It is NaN if there is none."""
 
     @property
     def traits(self) -> Traits:
@@ -32,19 +32,19 @@ class Correlated(Family):
     def factored(self, run: Caller, weights: Array | None) -> Self:
         if self.whitener is not None or self.covariance is None:
             return self
-        kept = np.ones(self.covariance.shape[-1], bool) if weights is None else weights
-        whitener = run(_whitener, self.covariance, kept)
-        return dataclasses.replace(self, kept=kept, whitener=whitener)
+        mask = np.ones(self.covariance.shape[-1], bool) if weights is None else weights
+        whitener = run(_whitener, self.covariance, mask)
+        return dataclasses.replace(self, mask=mask, whitener=whitener)
 
-    def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
-        yield from super().faults(y, counts, path)
+    def bad_values(self, y: Array | None, mask: Array, path: str = "") -> Iterator[BadValues]:
+        yield from super().bad_values(y, mask, path)
         if self.whitener is not None:
-            mend = (
+            advice = (
                 "An n x n sigma is the covariance of the n points. If it holds a row of errors for "
                 "each of many sets, add 'sigma' to per_set."
             )
             is_bad = arrays.library(self.whitener).isnan(self.whitener).any()
-            yield BadValues(f"sigma{path}", "not symmetric and positive definite", is_bad, mend)
+            yield BadValues(f"sigma{path}", "not symmetric and positive definite", is_bad, advice)
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self._whiten(y - mean) ** 2
@@ -60,12 +60,13 @@ class Correlated(Family):
         return abs(y * self.whitener.diagonal())
 
     def _whiten(self, values: jax.Array) -> jax.Array:
-        return jnp.matmul(jnp.where(self.kept, values, 0), self.whitener.T, precision="highest")
+        return jnp.matmul(jnp.where(self.mask, values, 0), self.whitener.T, precision="highest")
 
 
-def _whitener(covariance: jax.Array, kept: jax.Array) -> jax.Array:
-    identity = jnp.eye(len(kept))
-    covariance = jnp.where(kept & kept[:, None], covariance, identity)
+def _whitener(covariance: jax.Array, mask: jax.Array) -> jax.Array:
+    """Return the inverse Cholesky factor, in which masked points are decoupled from the rest."""
+    identity = jnp.eye(len(mask))
+    covariance = jnp.where(mask & mask[:, None], covariance, identity)
     spread = jnp.sqrt(jnp.diag(covariance))
     is_symmetric = jnp.all(abs(covariance - covariance.T) <= _ASYMMETRY * spread * spread[:, None])
     whitener = jax.scipy.linalg.solve_triangular(

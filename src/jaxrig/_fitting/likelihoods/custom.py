@@ -1,4 +1,4 @@
-"""A user's own `Likelihood`, or function that gives a NumPyro distribution, frozen for a fit."""
+"""A user's own `Likelihood`, or a function that gives a NumPyro distribution, frozen for a fit."""
 
 import dataclasses
 import functools
@@ -28,9 +28,9 @@ _KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)  # one type, whatever kind of 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Custom(Family):
     evaluate: Frozen
-    """From `y`, the mean and the parameters to the deviances."""
+    """The function of `y`, the mean and the parameters that gives the deviances."""
     sample: Frozen | None
-    """From a key's data, the mean and the parameters to a `y`."""
+    """The function of a key's data, the mean and the parameters that draws `y`, if there is one."""
     known_traits: Traits = dataclasses.field(metadata={"static": True})
     params: PyTree = None
 
@@ -45,10 +45,14 @@ class Custom(Family):
         return self.evaluate(y, mean, self.params)  # type: ignore[no-any-return]
 
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
-        raise NotImplementedError("Its information is not known.")
+        raise NotImplementedError("The expected information of a user's likelihood is not known.")
 
     def residuals(self, y: jax.Array, mean: jax.Array) -> jax.Array:
-        """Deviance residuals. Where a mean of `y` is out of range, a count of 0 is certain."""
+        """Return deviance residuals, or plain ones if the points are not independent.
+
+        Where the deviance at `mean = y` is not finite, as for a count of 0, its least value is
+        taken as 0.
+        """
         if not self.traits.is_independent:
             return y - mean
         least = jnp.nan_to_num(self.deviance(y, y), posinf=0, neginf=0)
@@ -64,6 +68,7 @@ class Custom(Family):
 
 
 def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) -> Custom:
+    """Freeze a user's likelihood for one data set."""
     values = jax.ShapeDtypeStruct(part.real_shape, layout.vector_type.dtype)
     with untraceable.explained(f"likelihood{part.path}"):
         traits = _traits(given, part, layout, values)
@@ -79,13 +84,13 @@ def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) ->
 def with_draws_of_version_0_2(tree: PyTree) -> PyTree:
     """Make the likelihoods in a pytree draw as in version 0.2, to recognise its checkpoints."""
 
-    def unmended(node: Any) -> Any:
+    def as_before(node: Any) -> Any:
         if not (isinstance(node, Custom) and node.sample):
             return node
-        draw = functools.partial(node.sample.function, mends=False)
+        draw = functools.partial(node.sample.function, is_accurate=False)
         return dataclasses.replace(node, sample=freeze(draw, *node.sample.examples))
 
-    return jax.tree.map(unmended, tree, is_leaf=lambda node: isinstance(node, Custom))
+    return jax.tree.map(as_before, tree, is_leaf=lambda node: isinstance(node, Custom))
 
 
 def _traits(given: Any, part: Part, layout: ParameterLayout, values: Any) -> Traits:
@@ -121,7 +126,7 @@ def _deviance(
     else:
         distribution = given(mean, layout.complete(params))
         found = jnp.where(distribution.support(y), -2 * distribution.log_prob(y), jnp.inf)
-        event = distribution.event_shape  # whose points share its deviance
+        event = distribution.event_shape  # the points of an event share its deviance equally
         found = jnp.tile(found.reshape(*found.shape, *[1] * len(event)), event) / math.prod(event)
     if found.shape != part.shape:
         raise ValueError(
@@ -138,7 +143,7 @@ def _draw(
     bits: jax.Array,
     mean: Any,
     params: PyTree,
-    mends: bool = True,
+    is_accurate: bool = True,
 ) -> jax.Array:
     key, mean = jax.random.wrap_key_data(bits, impl="threefry2x32"), part.from_real(mean)
     if isinstance(given, Likelihood):
@@ -147,7 +152,7 @@ def _draw(
         distribution = given(mean, layout.complete(params))
         batch = part.shape[: len(part.shape) - len(distribution.event_shape)]
         draw = functools.partial(distribution.expand(batch).sample, key)
-    y = poisson.with_accurate_draws(draw) if mends else draw()
+    y = poisson.with_accurate_draws(draw) if is_accurate else draw()
     if jnp.shape(y) != part.shape:
         raise ValueError(
             f"likelihood{part.path} draws shape {jnp.shape(y)}, but y{part.path} has shape "

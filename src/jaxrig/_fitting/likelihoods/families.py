@@ -1,4 +1,4 @@
-"""A likelihood as a fit holds it, which is a pytree of its arrays, and the simplest of those."""
+"""`Family`, the form in which a fit holds a likelihood, and its simplest subclasses."""
 
 import abc
 import dataclasses
@@ -19,17 +19,19 @@ from jaxrig._parallel.inputs import Array, PyTree
 
 Name: TypeAlias = Literal["gaussian", "poisson", "bernoulli"]
 Weigh: TypeAlias = Callable[[jax.Array], jax.Array]
-"""Takes changes of the mean, along any leading axes, to units of the data's own scatter."""
+"""A function that divides changes of the mean, along any leading axes, by the scatter of `y`."""
 
-MEND = "Correct it, or leave it out with mask, which is true for the points to keep."
+MASK_ADVICE = "Correct it, or leave it out with mask, which is true for the points to keep."
 
 
 class Traits(NamedTuple):
+    """The static facts about a likelihood."""
+
     name: str
     is_gaussian: bool = False
     estimates_sigma: bool = False
     has_information: bool = True
-    """Whether `standardise` works. If not, the curvature is the Hessian."""
+    """Whether the expected information is known. If not, the curvature is the Hessian."""
     is_independent: bool = True
     """Whether points can be resampled, or summed in blocks."""
     measures_misfit: bool = True
@@ -37,13 +39,13 @@ class Traits(NamedTuple):
 
 
 class Family(abc.ABC):
-    """`y` and `mean` are in their real form.
+    """A likelihood, as a pytree of its arrays. `y` and `mean` are in a `DataLayout`'s real form.
 
-    Among many sets, one whose arrays differ by set stands in the shared problem without them.
+    Among many sets, an array that differs from set to set is `None` in the shared problem's family.
     """
 
     allowed: ClassVar[str] = "finite"
-    """The values of `y`, in words."""
+    """The values that `y` may take, in words for an error message."""
 
     @property
     @abc.abstractmethod
@@ -51,58 +53,58 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
-        """Of each point. It is not finite where the mean is impossible."""
+        """Return the deviance of each point, which is not finite where the mean is impossible."""
 
     @abc.abstractmethod
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
-        """The root of the expected information, and the residuals in those units.
+        """Return the square root of the expected information, and the standardised residuals.
 
-        A mean is kept `margin` away from a `y` that has no variance.
+        `margin` is a floor on the variance at a point whose `y` the mean makes almost certain.
         """
 
     @abc.abstractmethod
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, Self | None]:
-        """New data, and a new likelihood if that holds measurements too."""
+        """Return simulated data, and a new likelihood if this one holds measurements too."""
 
     def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
-        """Of each point: whether `standardise` may have moved its mean."""
+        """Return the points whose variance `standardise` may have raised to the margin."""
         return jnp.full(mean.shape, not self.traits.is_gaussian)
 
     def allows(self, y: Array) -> Array:
-        """For NumPy's arrays as well as JAX's."""
+        """Return which values of `y` are possible, for NumPy's arrays as well as JAX's."""
         return abs(y) < np.inf
 
-    def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
-        """Of `y` and of its own arrays, where they are not `None`."""
+    def bad_values(self, y: Array | None, mask: Array, path: str = "") -> Iterator[BadValues]:
+        """Yield the checks of `y` and of the family's own arrays, skipping any that is `None`."""
         if y is not None:
             rule = f"With likelihood={self.traits.name!r}, each y must be {self.allowed}."
-            yield BadValues(f"y{path}", y, ~self.allows(y) & counts, f"{rule} {MEND}")
+            yield BadValues(f"y{path}", y, ~self.allows(y) & mask, f"{rule} {MASK_ADVICE}")
 
     def counted(self, y: Array) -> dict[str, Array]:
-        """The measurements that are taken to be Poisson counts, by their names."""
+        """Return the measurements that are taken to be Poisson counts, by their names."""
         return {}
 
     def residuals(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self.standardise(y, mean, 1e-30)[1]
 
     def magnitude(self, y: Array) -> Array:
-        """The scale of each point's rounding error in the deviance, for NumPy's arrays too."""
+        """Return the scale of each point's rounding error in the deviance. `y` may be NumPy's."""
         return y
 
     def at(self, params: PyTree) -> Self:
-        """For one that depends on the parameters."""
+        """Return the family at these parameters, which matter only to a user's own likelihood."""
         return self
 
     def with_sigma(self, sigma: jax.Array) -> Self:
-        """For one that estimates it."""
+        """Return the family with its estimated `sigma`, if it is one that estimates that."""
         return self
 
     def factored(self, run: Caller, weights: Array | None) -> Self:
-        """With the work done that need not be repeated at each step."""
+        """Return the family with any factorisation done, so that no step repeats it."""
         return self
 
     def updated(self, own: Self | None) -> Self:
-        """With the arrays of one set or one draw."""
+        """Return the family with the arrays of one set or one draw, if `own` has any."""
         return self if own is None else own
 
 
@@ -122,12 +124,12 @@ class Gaussian(Family):
     def _sigma(self) -> jax.Array:
         return jnp.asarray(1 if self.sigma is None else self.sigma, float)
 
-    def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
-        yield from super().faults(y, counts, path)
+    def bad_values(self, y: Array | None, mask: Array, path: str = "") -> Iterator[BadValues]:
+        yield from super().bad_values(y, mask, path)
         if (sigma := self.sigma) is not None:
-            is_bad = ~((sigma > 0) & (sigma < np.inf)) & counts
+            is_bad = ~((sigma > 0) & (sigma < np.inf)) & mask
             yield BadValues(
-                f"sigma{path}", sigma, is_bad, f"It must be positive and finite. {MEND}"
+                f"sigma{path}", sigma, is_bad, f"It must be positive and finite. {MASK_ADVICE}"
             )
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
@@ -191,7 +193,7 @@ class Bernoulli(Family):
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         chance = jnp.where(y == 1, mean, 1 - mean)
-        return jnp.where(chance <= 1 + counts.leeway(mean), -2 * jnp.log(chance), jnp.nan)
+        return jnp.where(chance <= 1 + counts.tolerance(mean), -2 * jnp.log(chance), jnp.nan)
 
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
         hit = jnp.where(y == 1, mean, 1 - mean)
@@ -207,21 +209,22 @@ class Bernoulli(Family):
 
 
 BY_NAME: dict[str, type[Family]] = {"poisson": Poisson, "bernoulli": Bernoulli}
-"""Those that take no `sigma`."""
+"""The families that `likelihood=` can name, other than the Gaussian, which takes `sigma`."""
 
 
 def faults(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[BadValues]:
-    """The bad values in those of a fit's arrays that are not `None`."""
+    """Yield the checks for bad values in a fit's arrays, skipping any array that is `None`."""
     xp = arrays.library(x, y, likelihood, weights)
     is_kept = xp.asarray(True if weights is None else weights, bool)
-    yield from likelihood.faults(y, is_kept)
+    yield from likelihood.bad_values(y, is_kept)
     for path, leaf in jax.tree.leaves_with_path(x):
         if arrays.is_numeric(leaf):
             # Where a leaf does not line up with y, any masked point may excuse its NaN.
             lines_up = np.shape(leaf)[: is_kept.ndim] == is_kept.shape
             is_bad = (xp.isnan(leaf).T & (is_kept.T if lines_up else is_kept.all())).T
-            yield BadValues(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, MEND)
+            yield BadValues(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, MASK_ADVICE)
 
 
 def times(weight: jax.Array) -> Weigh:
+    """Return the `Weigh` of independent points, which multiplies each by its weight."""
     return lambda changes: changes * weight

@@ -18,7 +18,7 @@ from jaxrig._parallel.inputs import Array, PyTree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Joint(Family):
     families: tuple[Any, ...]
-    """In the one that `updated` takes, `None` stands for a family that stays as it is."""
+    """The family of each data set. In the argument of `updated`, `None` means no change."""
     layout: DataLayout = dataclasses.field(metadata={"static": True})
 
     @property
@@ -26,10 +26,10 @@ class Joint(Family):
         _, *flags = zip(*(family.traits for family in self.families), strict=True)
         return Traits("joint", *map(all, flags))
 
-    def faults(self, y: Array | None, counts: Array, path: str = "") -> Iterator[BadValues]:
-        counts = arrays.library(counts).broadcast_to(counts, self.layout.shape)
-        for (family, *values), part in zip(self._each(y, counts), self.layout.parts, strict=True):
-            yield from family.faults(*values, part.path)
+    def bad_values(self, y: Array | None, mask: Array, path: str = "") -> Iterator[BadValues]:
+        mask = arrays.library(mask).broadcast_to(mask, self.layout.shape)
+        for (family, *values), part in zip(self._each(y, mask), self.layout.parts, strict=True):
+            yield from family.bad_values(*values, part.path)
 
     def deviance(self, y: jax.Array, mean: jax.Array) -> jax.Array:
         return self._joined(lambda family, *values: family.deviance(*values), y, mean)
@@ -67,7 +67,7 @@ class Joint(Family):
     def factored(self, run: Caller, weights: Array | None) -> Self:
         if self.traits.is_independent:
             return self
-        return self._of(family.factored(run, kept) for family, kept in self._each(weights))
+        return self._of(family.factored(run, mask) for family, mask in self._each(weights))
 
     def updated(self, own: Self | None) -> Self:
         if own is None:
@@ -78,7 +78,7 @@ class Joint(Family):
         return dataclasses.replace(self, families=tuple(families))
 
     def _each(self, *values: Array | None) -> Iterator[tuple[Any, ...]]:
-        """Each family, with its piece of each of these."""
+        """Yield each family with its piece of each of these arrays."""
         nothing = [None] * len(self.families)
         pieces = (nothing if x is None else self.layout.split(x) for x in values)
         return zip(self.families, *pieces, strict=True)
@@ -88,5 +88,5 @@ class Joint(Family):
 
 
 def families_of(likelihood: Any) -> tuple[Family, ...]:
-    """One for each data set."""
+    """Return the family of each data set, whether or not the likelihood is joint."""
     return likelihood.families if isinstance(likelihood, Joint) else (likelihood,)

@@ -1,4 +1,8 @@
-"""A function that cannot be traced, and so is called on the host with NumPy's arrays."""
+"""A function that cannot be traced, and so is called on the host with NumPy's arrays.
+
+Checkpoints hold a digest of `_Callback`. It covers the names of the fields here, and of the methods
+that are passed to `BlackBox.traced`, so do not rename those.
+"""
 
 import contextlib
 import contextvars
@@ -15,16 +19,16 @@ import numpy as np
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.models import differences
 from jaxrig._fitting.models.differences import Noise
-from jaxrig._fitting.models.functions import HostArguments, UserFunction
+from jaxrig._fitting.models.functions import ArgumentLayout, UserFunction
 from jaxrig._jaxpr.callbacks import of_users
 from jaxrig._parallel.frozen import Frozen, numeric_leaves
 from jaxrig._parallel.inputs import Array, PyTree
 
 logger = logging.getLogger(__name__)
 
-# A trial step may leave a function's domain, and it may say so in any way. But these are bugs.
+# A trial step may leave the function's domain, so most errors only fail the step. These are bugs.
 _BUGS = (AttributeError, ImportError, KeyError, MemoryError, NameError, TypeError)
-_forgiven: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("forgiven")
+_last_error: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("last_error")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,13 +40,13 @@ class BlackBox:
     """
 
     function: UserFunction
-    arguments: HostArguments
+    arguments: ArgumentLayout
     results: DataLayout
     """The form of what the function returns. The methods give that as one real array."""
     dtype: np.dtype[Any]
     """The precision of the fit. A callback's thread may have another setting."""
     bounds: tuple[tuple[float, ...], ...]
-    """The fit's lower and upper bounds, or the widest of many fits'."""
+    """The fit's lower and upper bounds, or the widest bounds of many fits."""
     line: str
     """The line of code that could not be traced."""
     noise: Noise = Noise(0, 1)  # noqa: RUF009
@@ -65,12 +69,12 @@ class BlackBox:
         return dataclasses.replace(self, noise=noise)
 
     def value(self, values: Array, args: PyTree) -> tuple[np.ndarray]:
-        """The function's value in float64, or NaN if it fails."""
+        """Return the function's value in float64, or NaN if it fails."""
         with np.errstate(all="ignore"):
             return (self._at(args)(np.asarray(values, float)),)
 
     def slopes(self, values: Array, args: PyTree, bounds: Any, value: np.ndarray) -> np.ndarray:
-        """The forward differences by each free parameter, at a point whose `value` is known."""
+        """Return the forward differences by each free parameter, given the `value` at the point."""
         point, places = np.asarray(values, float), self.function.layout.free
         with np.errstate(all="ignore"):
             given = point, np.asarray(value), places, self._bounds(bounds), self.noise
@@ -81,12 +85,12 @@ class BlackBox:
         return value, self.slopes(values, args, bounds, value)
 
     def linearise(self, values: Array, args: PyTree, bounds: Any = None) -> PyTree:
-        """`value_and_slopes`, in a trace."""
+        """Call `value_and_slopes` from a trace."""
         shapes = self.results.shape, (len(self.function.layout.free), *self.results.shape)
         return self.traced(BlackBox.value_and_slopes, shapes, values, args, bounds)
 
     def derivatives(self, values: Array, args: PyTree, bounds: Any, basis: Array | None) -> PyTree:
-        """A scalar function's value, its gradient, and its Hessian times any `basis`."""
+        """Return a scalar function's value, its gradient, and its Hessian times any `basis`."""
         point, places = np.asarray(values, float), self.function.layout.free
         columns = np.eye(len(places)) if basis is None else np.asarray(basis, float)
         with np.errstate(all="ignore"):
@@ -95,7 +99,7 @@ class BlackBox:
         return tuple(np.asarray(x, self.dtype) for x in found)
 
     def differentiate(self, values: Array, args: PyTree, bounds: Any, basis: Array) -> PyTree:
-        """`derivatives`, in a trace."""
+        """Call `derivatives` from a trace."""
         count = len(self.function.layout.free)
         shapes = (), (count,), (count, count)
         return self.traced(BlackBox.derivatives, shapes, values, args, bounds, basis)
@@ -114,16 +118,17 @@ class BlackBox:
         return tuple(y.view(self.dtype).reshape(x) for y, x in zip(found, shapes, strict=True))
 
     def _at(self, args: PyTree) -> differences.Evaluate:
+        """Return the function of the parameters alone. It gives NaN for an error that is no bug."""
         leaves = numeric_leaves(args)
 
         def evaluate(values: np.ndarray) -> np.ndarray:
             try:
                 with self.lock:
-                    found = self.function.on_host(values, self.arguments.of(leaves))
+                    found = self.function.on_host(values, self.arguments.on_host(leaves))
             except _BUGS:
                 raise
             except Exception as error:
-                _forgiven.get([])[:] = [error]
+                _last_error.get([])[:] = [error]
                 logger.info("The function raised, so this step fails.", exc_info=True)
                 return np.full(self.results.shape, np.nan)
             return np.asarray(found if self.results.is_plain else self.results.pack(found))
@@ -131,7 +136,7 @@ class BlackBox:
         return evaluate
 
     def _bounds(self, given: Any) -> differences.Bounds:
-        """The bounds on a step. Where a profile has closed the given ones, they are the fit's."""
+        """Return the bounds on a step. Where a profile has closed the given ones, use the fit's."""
         own = np.array(self.bounds)
         lower, upper = own if given is None else np.where(given[0] < given[1], given, own)
         return lower, upper
@@ -139,6 +144,8 @@ class BlackBox:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Callback:
+    """The host callback that runs a method of a black box. Arrays pass through `_as_words`."""
+
     box: BlackBox
     method: Callable[..., Any]
     structure: Any
@@ -152,22 +159,25 @@ class _Callback:
 
 
 def _as_words(x: Array) -> Array:
-    """XLA may call back from a thread of its own, in which JAX would cut float64 to float32."""
+    """View a 64-bit array as flat `uint32`, so that it survives the way to and from a callback.
+
+    XLA may call back from a thread of its own, in which JAX would cut float64 to float32.
+    """
     return x.ravel().view(np.uint32) if x.dtype.itemsize > 4 else x.ravel()
 
 
 @contextlib.contextmanager
 def last_error() -> Iterator[list[Exception]]:
-    """A list that holds the last error with which a black box has failed a step, if any has."""
-    token = _forgiven.set(errors := list[Exception]())
+    """Yield a list that will hold the last error with which a black box fails a step, if any."""
+    token = _last_error.set(errors := list[Exception]())
     try:
         yield errors
     finally:
-        _forgiven.reset(token)
+        _last_error.reset(token)
 
 
 def of(fn: Frozen) -> BlackBox | None:
-    """The black box that a frozen function is, if it is one."""
+    """Return the black box that a frozen function calls, or `None` if it is not one."""
     computation = fn.computation
     if BlackBox not in computation.derived:
         callbacks = of_users(computation.jaxpr) if computation.cost.is_foreign else ()

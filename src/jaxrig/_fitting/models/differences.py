@@ -1,8 +1,8 @@
 """Finite differences in NumPy, with steps that adapt to each parameter and stay within its bounds.
 
 A step that is a fixed share of a parameter fails for one that is near 0, or is mostly an offset, as
-a date is. So each step is judged by the change that it makes in the function: that must be well
-above the function's noise, and well below the scale on which it bends. Most first guesses pass.
+a date is. So each step is judged by the change that it makes in the function. That must be well
+above the function's noise, and small enough for the truncation error. Most first guesses pass.
 """
 
 import itertools
@@ -19,19 +19,19 @@ Bounds: TypeAlias = tuple[np.ndarray, np.ndarray]
 _MOST_TRIES = 5
 _LONGEST_STEP = 0.01  # as a share of a parameter's scale
 _SHORTEST_STEP_IN_ULPS = 16
-_BLIND_FACTOR = 1e4  # by which a step changes if it had no effect, or the function failed
+_RETRY_FACTOR = 1e4  # a step grows by this if it had no effect, and shrinks if the function failed
 _LEAST_NOISE, _MOST_NOISE = 1e-15, 1e-4
-# A change may lie between these powers of the relative noise. The best is its square root.
+# The least, the best and the greatest change from a step, as powers of the relative noise.
 _POWERS = 0.68, 0.5, 0.3
-_RISE_LEEWAY = 100  # the factor by which a second difference may miss the best size
+_RISE_TOLERANCE = 100  # the factor by which a second difference may miss the best size
 
 
 class Noise(NamedTuple):
-    """How precisely a function is computed. Both are powers of ten."""
+    """The precision with which a function is computed. Both fields are powers of ten."""
 
     relative: float
     unit: float
-    """For a scalar function, the change that matters: 1, unless it is far smaller throughout."""
+    """The change of a scalar function that matters: 1, unless the function is far smaller."""
 
     @property
     def least_accurate_eigenvalue(self) -> float:
@@ -42,11 +42,11 @@ class Noise(NamedTuple):
 def measure_noise(
     evaluate: Evaluate, point: np.ndarray, value: np.ndarray, bounds: Bounds
 ) -> Noise:
-    """Estimate a function's noise from a second difference over steps too short to bend it."""
+    """Estimate a function's noise from a second difference over steps too short for curvature."""
     sizes, share, noise = np.where(point == 0, 1, np.abs(point)), 1e-7, _LEAST_NOISE
     is_counted = np.isfinite(value)
     for _ in range(_MOST_TRIES):
-        step = _within(point, 2 * share * sizes, *bounds) / 2
+        step = _step_within(point, 2 * share * sizes, *bounds) / 2
         step = (point + step) - point
         near = evaluate(point + step)
         size = _largest(np.maximum(np.abs(value), np.abs(near)), is_counted)
@@ -75,11 +75,11 @@ def forward(
     bounds: Bounds,
     noise: Noise,
 ) -> np.ndarray:
-    """The forward differences of an array by the parameters at `places`, along a first axis."""
+    """Return an array's forward differences by the parameters at `places`, along a first axis."""
     is_counted = np.isfinite(value)
     size = _largest(value, is_counted)
     error, variation = noise.relative * size, np.ptp(value[is_counted]) if size else 0
-    variation = variation if variation > _BLIND_FACTOR * error else size
+    variation = variation if variation > _RETRY_FACTOR * error else size
     least, best, most = (error**power * variation ** (1 - power) for power in _POWERS)
 
     def by(k: int) -> np.ndarray:
@@ -89,7 +89,7 @@ def forward(
         scale = _scales(point, size)[k]
         for tries in range(_MOST_TRIES):
             moved = point.copy()
-            moved[k] = np.clip(at + _within(at, length, lower, upper), lower, upper)
+            moved[k] = np.clip(at + _step_within(at, length, lower, upper), lower, upper)
             change, step = evaluate(moved) - value, moved[k] - at
             if not math.isfinite(largest := _largest(change, is_counted)):
                 if known is not None:
@@ -97,17 +97,17 @@ def forward(
                 if step > 0 and lower < at:  # the function's domain may end here
                     upper = at
                 else:
-                    length /= _BLIND_FACTOR
+                    length /= _RETRY_FACTOR
                 continue
             if known is None:
                 slope = change / step
-            else:  # a longer step may have bent, so it only refines what a shorter one has found
+            else:  # a longer step has more truncation error, so use it only where it agrees
                 is_alike = np.abs(change / step - slope) <= 4 * noise.relative * abs(value / known)
                 slope = np.where(is_alike | (slope == 0), change / step, slope)
             if largest and (least <= largest <= most or not size):
                 break
-            wanted = abs(step) * (best / largest if largest else _BLIND_FACTOR**2**tries)
-            length = float(_limited(wanted, at, min(upper - lower, _LONGEST_STEP * scale)))
+            wanted = abs(step) * (best / largest if largest else _RETRY_FACTOR**2**tries)
+            length = float(_clip_length(wanted, at, min(upper - lower, _LONGEST_STEP * scale)))
             if 0.5 < length / abs(step) < 2 or (known is not None and length < abs(step)):
                 break
             known = step if length > abs(step) else None
@@ -126,11 +126,11 @@ def central(
     *,
     has_hessian: bool = True,
 ) -> tuple[float, np.ndarray, np.ndarray]:
-    """A scalar function's value, its gradient, and its Hessian times `basis`.
+    """Return a scalar function's value, its gradient, and its Hessian times `basis`.
 
-    Those are by the parameters at `places`, from central differences along the columns of `basis`.
-    Near a bound the stencil is moved inward, and the gradient is carried back along the Hessian.
-    Without `has_hessian`, the mixed differences are left out.
+    The derivatives are by the parameters at `places`, from central differences along the columns of
+    `basis`. Near a bound the stencil is moved inward, and the gradient is extrapolated back with
+    the Hessian. Without `has_hessian`, the mixed differences are left out.
     """
     known: dict[bytes, float] = {}
     at, lower, upper = (x[places] for x in (point, *bounds))
@@ -145,7 +145,7 @@ def central(
     if not math.isfinite(value := value_at(at)):
         return value, np.full_like(at, np.nan), np.full_like(basis, np.nan)
     best = 10 * math.sqrt(noise.relative * max(abs(value), noise.unit) * noise.unit)
-    # Each direction is measured in the parameter that it changes most, for that one's size.
+    # Measure each direction in the parameter whose relative change along it is largest.
     sizes = np.where(at == 0, 1, np.abs(at))
     leading = np.argmax(np.abs(basis) / sizes[:, None], axis=0)
     directions = basis / np.abs(basis[leading, np.arange(len(at))])
@@ -153,16 +153,16 @@ def central(
     longest = np.minimum(longest, _LONGEST_STEP * _scales(point, 0)[places][leading])
     wanted = noise.relative**0.27 * sizes[leading]
     for _ in range(_MOST_TRIES):
-        lengths = _limited(wanted, at[leading], longest)
+        lengths = _clip_length(wanted, at[leading], longest)
         reach = 2 * np.abs(directions * lengths).max(axis=1)
         centre = np.clip(at, lower + reach, upper - reach)
-        steps = (centre + (directions * lengths).T) - centre  # a row for each, as it is rounded
+        steps = (centre + (directions * lengths).T) - centre  # one step a row, after rounding
         ahead, behind = (np.array([value_at(centre + x) for x in s]) for s in (steps, -steps))
         rises = ahead + behind - 2 * value_at(centre)
-        misses = np.where(np.isfinite(rises), best / np.abs(rises), _BLIND_FACTOR**-2)
-        is_good = (misses > 1 / _RISE_LEEWAY) & (misses < _RISE_LEEWAY)
-        wanted = lengths * np.where(is_good, 1, np.minimum(np.sqrt(misses), _BLIND_FACTOR))
-        if np.array_equal(_limited(wanted, at[leading], longest), lengths):
+        misses = np.where(np.isfinite(rises), best / np.abs(rises), _RETRY_FACTOR**-2)
+        is_good = (misses > 1 / _RISE_TOLERANCE) & (misses < _RISE_TOLERANCE)
+        wanted = lengths * np.where(is_good, 1, np.minimum(np.sqrt(misses), _RETRY_FACTOR))
+        if np.array_equal(_clip_length(wanted, at[leading], longest), lengths):
             break
 
     matrix = np.diag(rises)
@@ -178,17 +178,19 @@ def _largest(values: np.ndarray, is_counted: np.ndarray) -> float:
     return float(np.max(np.abs(values), where=is_counted, initial=0))
 
 
-def _within(at: np.ndarray, length: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """A step up if the bounds allow it, or else as far as it can go toward the farther of them."""
+def _step_within(
+    at: np.ndarray, length: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> np.ndarray:
+    """Return a step up if the bounds allow it, or else the longest toward the farther bound."""
     goes_up = (at + length <= upper) | (upper - at >= at - lower)
     return np.where(goes_up, np.minimum(length, upper - at), -np.minimum(length, at - lower))  # type: ignore[no-any-return]
 
 
 def _scales(point: np.ndarray, size: float) -> np.ndarray:
-    """How large each parameter may be. One at 0 may be as large as any other, or as the result."""
+    """Return each parameter's scale. One at 0 may be as large as any other, or as the result."""
     return np.maximum(1, np.where(point == 0, max(size, np.abs(point).max()), np.abs(point)))  # type: ignore[no-any-return]
 
 
-def _limited(length: np.ndarray, at: np.ndarray, longest: np.ndarray) -> np.ndarray:
+def _clip_length(length: np.ndarray, at: np.ndarray, longest: np.ndarray) -> np.ndarray:
     shortest = _SHORTEST_STEP_IN_ULPS * np.spacing(np.abs(at))
     return np.minimum(np.maximum(length, shortest), longest)  # type: ignore[no-any-return]

@@ -1,12 +1,12 @@
-"""Freezes a user's function by the first means that works.
+"""Freezes a user's function by the first of these methods that works.
 
 1. JAX traces it.
 2. It is traced through NumPy's dispatch protocols.
 3. The same, with the data that all fits share as constants. That allows `np.asarray(x)`.
-4. It is a black box.
+4. It is called on the host, as a black box.
 
-A trace of the second or third kind is kept only if it gives what NumPy gives at the start. None is
-kept if the function has caught an error that only tracing raises.
+A trace of the second or third kind is used only if it gives what NumPy gives at the start. No trace
+is used if the function has caught an error that only tracing raises.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from jaxrig._fitting.models import black_box
 from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import UserFunction
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
-from jaxrig._fitting.models.trial import Example, Trial, first_line, line_of
+from jaxrig._fitting.models.trial import Example, HostCheck, first_line, line_of
 from jaxrig._jaxpr import changes
 from jaxrig._jaxpr.reachable import Walk
 from jaxrig._parallel import frozen
@@ -33,12 +33,12 @@ from jaxrig._parallel.inputs import Array, PyTree
 
 Kind: TypeAlias = Literal["jax", "numpy", "black box"]
 
-_NOT_OF_TRACING = (JaxrigError, MemoryError, Warning)
-_MOST_REMEMBERED = 64
+_NOT_TRACING_ERRORS = (JaxrigError, MemoryError, Warning)
+_MOST_CACHED = 64
 
 
-class _Progress(NamedTuple):
-    """How far a function that JAX cannot trace has had to go down the list of means."""
+class _Fallback(NamedTuple):
+    """How far down the list of methods a function that JAX cannot trace has had to go."""
 
     failures: int
     """How many of the two traces through NumPy have failed."""
@@ -58,46 +58,49 @@ def freeze(
     function must be called on the host, it has to work on one of the `examples`.
     """
     fn: Any = function.fn
-    remembered = _remembered(getattr(fn, "__code__", fn.__class__))
-    before = remembered.get(_key(function, args)) if remembered else None
-    trial = Trial(function, args, examples, bounds)
+    known = _known_fallbacks(getattr(fn, "__code__", fn.__class__))
+    before = known.get(_key(function, args)) if known else None
+    check = HostCheck(function, args, examples, bounds)
     if before is None:
         try:
             found = function.freeze(*args)
         except Exception as error:
-            if isinstance(error, _NOT_OF_TRACING) or "_promotion" in str(error):  # a strict setting
+            if isinstance(error, _NOT_TRACING_ERRORS) or "_promotion" in str(
+                error
+            ):  # a strict setting
                 raise
-            trial.raise_if_broken(error)
+            check.raise_if_broken(error)
         else:
-            if not trial.flaw(found):
+            if not check.untrusted_line(found):
                 return found
 
-    found, progress = _without_jax(trial, before or _Progress(0, ""))
-    if progress != before and (key := _key(function, args)) is not None:
-        if len(remembered) >= _MOST_REMEMBERED:
-            remembered.clear()
-        remembered[key] = progress
+    found, fallback = _without_jax(check, before or _Fallback(0, ""))
+    if fallback != before and (key := _key(function, args)) is not None:
+        if len(known) >= _MOST_CACHED:
+            known.clear()
+        known[key] = fallback
     return found
 
 
-def _without_jax(trial: Trial, progress: _Progress) -> tuple[Frozen, _Progress]:
-    function, (failures, line) = trial.function, progress
-    for has_constants in (False, True)[failures : 1 + bool(trial.shared)]:
-        constants = trial.call.args[-trial.shared :] if has_constants else ()
+def _without_jax(check: HostCheck, fallback: _Fallback) -> tuple[Frozen, _Fallback]:
+    """Try the methods after the first, skipping those that are known to fail."""
+    function, (failures, line) = check.function, fallback
+    for has_constants in (False, True)[failures : 1 + bool(check.num_concrete)]:
+        constants = check.call.args[-check.num_concrete :] if has_constants else ()
         dispatching = dataclasses.replace(function, fn=Dispatching(function.fn, constants))
         try:
-            found = dispatching.freeze(*trial.args)
-            if not (line := trial.flaw(found)):
-                return found, _Progress(failures, line)
+            found = dispatching.freeze(*check.args)
+            if not (line := check.untrusted_line(found)):
+                return found, _Fallback(failures, line)
         except Exception as error:
             line = line_of(error) or first_line(function.fn)
         failures += 1
-    box = trial.black_box(line)
-    return frozen.freeze(box, function.layout.types, *trial.args), _Progress(failures, line)
+    box = check.black_box(line)
+    return frozen.freeze(box, function.layout.types, *check.args), _Fallback(failures, line)
 
 
 def as_given(fn: Frozen) -> Any:
-    """The `UserFunction` that was frozen."""
+    """Return the `UserFunction` that was frozen, without the wrappers that freezing added."""
     function = fn.function.function if isinstance(fn.function, BlackBox) else fn.function
     if isinstance(function.fn, Dispatching):
         return dataclasses.replace(function, fn=function.fn.fn)
@@ -105,20 +108,23 @@ def as_given(fn: Frozen) -> Any:
 
 
 def kind_of(fn: Frozen) -> tuple[Kind, str | None]:
-    """How a function was frozen, and for a black box the line that could not be traced."""
+    """Return how a function was frozen, and for a black box the line that could not be traced."""
     if box := black_box.of(fn):
         return "black box", box.line
     return "numpy" if isinstance(fn.function.fn, Dispatching) else "jax", None
 
 
 @functools.lru_cache(256)
-def _remembered(code: Any) -> dict[Hashable, _Progress]:
-    """The progress of each untraceable function with this code, to spare it failing again."""
+def _known_fallbacks(code: Any) -> dict[Hashable, _Fallback]:
+    """Return the cache for the untraceable functions with this code, which skips failed traces."""
     return {}
 
 
 def _key(function: UserFunction, args: tuple[PyTree, ...]) -> Any:
-    """All that the function reads, but for what it also writes, such as a count of its calls."""
+    """Return a cache key for all that the function reads, or `None` if that cannot be known.
+
+    It leaves out the variables that the function also writes, such as a count of its calls.
+    """
     structure: Any
     leaves, structure = jax.tree.flatten(args)
     types = tuple((np.shape(x), type(x)) for x in leaves if frozen.is_array(x))

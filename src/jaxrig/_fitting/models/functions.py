@@ -1,10 +1,13 @@
-"""A user's model, `nll` or derived quantity, with the checks of what it takes and returns."""
+"""A user's model, `nll` or derived quantity, with the checks of what it takes and returns.
+
+The checkpoint of a black box holds the names of these classes' fields, so do not rename those.
+"""
 
 import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -40,7 +43,7 @@ class UserFunction(abc.ABC):
     """The name of the function in error messages, such as "model"."""
 
     takes_floats: ClassVar[bool] = True
-    """Whether integers among its arguments become floats, unless it needs them as they are."""
+    """Whether integer arguments become floats, unless the function needs them as integers."""
 
     def __call__(self, params: PyTree, *args: PyTree) -> PyTree:
         return self.checked(self._traced(self.layout.complete(params), *args), jnp)
@@ -58,24 +61,18 @@ class UserFunction(abc.ABC):
 
     def trace(self, *args: PyTree) -> ClosedJaxpr:
         """Trace the function anew, for the parameters and the arrays in `args`."""
-        arrays_in = [x for x in jax.tree.leaves(args) if frozen.is_array(x)]
-
-        def call(params: PyTree, *traced: Array) -> PyTree:
-            given = iter(traced)
-            return self(
-                params,
-                *key_order.map_leaves(lambda x: next(given) if frozen.is_array(x) else x, args),
-            )
-
-        return jax.make_jaxpr(call)(self.layout.types, *arrays_in)
+        rebuild = ArgumentLayout.of(args).rebuild
+        trace = jax.make_jaxpr(lambda params, *traced: self(params, *rebuild(traced)))
+        return trace(self.layout.types, *filter(frozen.is_array, jax.tree.leaves(args)))
 
     @abc.abstractmethod
     def checked(self, found: Any, xp: Any) -> PyTree:
-        """What `fn` returned, as floats of the library `xp`."""
+        """Check what `fn` returned, and convert it to floats of the array library `xp`."""
 
     def _traced(self, params: PyTree, x: PyTree) -> PyTree:
-        """Integers overflow, so they stay only if the function needs them, as for indices.
+        """Call `fn` in a trace, with the first conversion of `x` that it accepts.
 
+        Integers overflow, so they stay integers only if the function needs that, as for indices.
         Likewise a sparse matrix of SciPy's becomes JAX's, unless the function calls its methods.
         """
         forms = [functools.partial(_converted, integer=float)]
@@ -91,7 +88,7 @@ class UserFunction(abc.ABC):
 
     @property
     def _unjitted(self) -> Callable[..., PyTree]:
-        """`jax.jit` would sort the parameters' keys, and adds nothing inside a fit."""
+        """The function without any `jax.jit`, if that would reorder the parameters' keys."""
         fn: Any = self.fn
         return fn.__wrapped__ if self.layout.order and type(fn) is _JITTED else fn  # type: ignore[no-any-return]
 
@@ -116,7 +113,7 @@ class UserFunction(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Mean(UserFunction):
-    """A model, which gives the mean of `y` in its real form."""
+    """A model, which gives the mean of `y` in the real form of `data_layout`."""
 
     data_layout: DataLayout
     is_many: bool
@@ -126,11 +123,11 @@ class Mean(UserFunction):
     def checked(self, found: Any, xp: Any) -> Array:
         data = self.data_layout
         if data.is_plain and type(found) is np.ndarray and found.shape == data.shape and xp is np:
-            return self._as_floats(found, xp)  # quickly, since a black box comes here at each call
-        means = zip(data.parts, self._by_data_set(found), strict=True)
-        return data.pack([self._like(part, mean, xp) for part, mean in means])
+            return self._as_floats(found, xp)  # a fast path for each call of a black box
+        means = zip(data.parts, self._split_by_data_set(found), strict=True)
+        return data.pack([self._broadcast_to_data(part, mean, xp) for part, mean in means])
 
-    def _by_data_set(self, found: Any) -> list[Any]:
+    def _split_by_data_set(self, found: Any) -> list[Any]:
         if not self.data_layout.is_joint:
             if isinstance(found, Mapping):
                 raise ValueError("model returned a dict. For a joint fit, make y such a dict too.")
@@ -141,7 +138,7 @@ class Mean(UserFunction):
             raise ValueError(f"model returned {given}. Like y, it must be a dict of {names}.")
         return [found[name] for name in names]
 
-    def _like(self, part: Part, value: Any, xp: Any) -> Array:
+    def _broadcast_to_data(self, part: Part, value: Any, xp: Any) -> Array:
         mean, shape = self._as_floats(value, xp, may_be_complex=part.is_complex), part.shape
         if mean.shape == shape:
             return mean
@@ -175,7 +172,7 @@ class Floats(UserFunction):
 
 @dataclasses.dataclass(frozen=True)
 class NegativeLogLikelihood(UserFunction):
-    """An `nll`. Its arguments are one set's data, if there are many sets, and then `args`."""
+    """An `nll`, which takes the parameters, one set's data if it `has_data`, and then `args`."""
 
     has_data: bool
     plain: tuple[tuple[int, Any], ...] = ()
@@ -185,7 +182,7 @@ class NegativeLogLikelihood(UserFunction):
 
     def freeze(self, *args: PyTree) -> Frozen:
         first = self.layout.types, *args[: self.has_data]
-        plain = inputs.plain_numbers(self._of_groups, first, args[self.has_data :])
+        plain = inputs.plain_numbers(self._with_grouped_args, first, args[self.has_data :])
         return UserFunction.freeze(dataclasses.replace(self, plain=tuple(plain.items())), *args)
 
     def checked(self, found: Any, xp: Any) -> Array:
@@ -193,7 +190,7 @@ class NegativeLogLikelihood(UserFunction):
             raise ValueError(f"nll returned shape {value.shape}. It must return the sum.")
         return value
 
-    def _of_groups(self, first: tuple[PyTree, ...], args: tuple[PyTree, ...]) -> Array:
+    def _with_grouped_args(self, first: tuple[PyTree, ...], args: tuple[PyTree, ...]) -> Array:
         return self(*first, *args)
 
     def _traced(self, params: PyTree, *args: PyTree) -> PyTree:
@@ -203,25 +200,29 @@ class NegativeLogLikelihood(UserFunction):
 
 
 @dataclasses.dataclass(frozen=True)
-class HostArguments:
-    """Builds the arguments that follow the parameters from their arrays, for a call on the host."""
+class ArgumentLayout:
+    """The arguments that follow the parameters, with their arrays taken out."""
 
     structure: Any
     order: KeyOrder
     static: tuple[Any, ...]
-    """Each leaf that is no array, and `None` for each that is."""
+    """Each leaf that is not an array, with `None` in the place of each array."""
     integer: type
-    """What integers become."""
+    """The type that integers are given on the host: `int` or `float`."""
 
     @classmethod
-    def like(cls, args: tuple[PyTree, ...], integer: type) -> Self:
+    def of(cls, args: tuple[PyTree, ...], integer: type = int) -> Self:
         leaves, structure = jax.tree.flatten(args)
         static = tuple(None if frozen.is_array(x) else x for x in leaves)
         return cls(structure, key_order.of(args), static, integer)
 
-    def of(self, numeric_leaves: Sequence[Array]) -> tuple[PyTree, ...]:
-        """Each array is a copy, since the function may write to it."""
-        given = map(self._copy, numeric_leaves)
+    def on_host(self, leaves: Iterable[Array]) -> tuple[PyTree, ...]:
+        """Return the arguments with NumPy copies of these arrays, which the function may edit."""
+        return self.rebuild(map(self._copy, leaves))
+
+    def rebuild(self, leaves: Iterable[Array]) -> tuple[PyTree, ...]:
+        """Return the arguments with these arrays in their places."""
+        given = iter(leaves)
         args = self.structure.unflatten([next(given) if x is None else x for x in self.static])
         return key_order.restore(args, self.order)  # type: ignore[no-any-return]
 
@@ -233,6 +234,8 @@ class HostArguments:
 
 
 def _converted(x: PyTree, *, integer: type, keeps_scipy: bool = False) -> PyTree:
+    """Convert the numbers in `x` to JAX's arrays, with integers of the type `integer`."""
+
     def convert(leaf: Any) -> Any:
         if _is_scipy_sparse(leaf) and not keeps_scipy:
             from jax.experimental.sparse import BCOO

@@ -33,17 +33,17 @@ _METHODS = frozenset(
 
 # A Python loop over the points would take far longer to trace and compile than to call.
 _MOST_OPERATIONS = 2000
-_OPERATIONS_PER_WRITE = 50  # of some elements, which copies the whole array
+_OPERATIONS_PER_WRITE = 50  # writing some elements copies the whole array
 _operations = contextvars.ContextVar("operations", default=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Dispatching:
-    """A function of the parameters and further arguments, made able to take JAX's tracers."""
+    """Wraps a function of NumPy's arrays, so that it can be called with JAX's tracers."""
 
     fn: Callable[..., PyTree]
     constants: tuple[PyTree, ...] = ()
-    """Values that stand for its last arguments. Any library can compute with these."""
+    """Concrete values that replace the last arguments, so that any library can use them."""
 
     def __call__(self, *args: PyTree) -> PyTree:
         _operations.set(0)
@@ -59,7 +59,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, value: Array) -> None:
         self.value = value
         self.shares_memory = False
-        """Whether it would be a view in NumPy, or have one. A write would then change both."""
+        """Whether NumPy's array would be a view or have one, so that a write would change both."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (target,) = options.pop("out", (None,))
@@ -142,13 +142,14 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         self.value = value.astype(self.dtype)
 
 
-# So that it can be given to the functions of `jax.numpy`, which are jitted.
+# The functions of `jax.numpy` are jitted, so they take a `TracedArray` only if it is a pytree.
 jax.tree_util.register_pytree_node(
     TracedArray, lambda x: ((x.value,), None), lambda _, values: TracedArray(*values)
 )
 
 
 def _apply(fn: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """Call JAX's counterpart of a NumPy function, and wrap its results."""
     if (counterpart := numpy_functions.counterpart(fn)) is None:
         raise TypeError(f"JAX has no {fn.__name__} that jaxrig can use.")
     _count(1)
@@ -162,7 +163,7 @@ def _apply(fn: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
 
 
 def _operand(x: Any, is_sequence: bool = False) -> Any:
-    """An argument of NumPy's, as JAX takes it. JAX would drop a subclass's mask or unit."""
+    """Convert an argument for JAX. Refuse an array subclass, whose mask or unit would be lost."""
     if isinstance(x, TracedArray):
         return x.value
     if type(x) is np.ndarray:
@@ -179,6 +180,7 @@ def _operand(x: Any, is_sequence: bool = False) -> Any:
 
 
 def _count(operations: int) -> None:
+    """Add to the count of traced operations, and give up if there are too many."""
     _operations.set(count := _operations.get() + operations)
     if count > _MOST_OPERATIONS:
         raise TypeError("The function has too many operations to compile.")

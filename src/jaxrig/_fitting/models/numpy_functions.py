@@ -1,7 +1,8 @@
 """The functions of NumPy and SciPy that have a counterpart in JAX with the same meaning.
 
-Any other makes its caller a black box. That is slower but right, so these lists leave out whatever
-JAX computes by another convention (`piecewise`, `eigh`) or cannot differentiate (`betainc`).
+A model that calls any other becomes a black box. That is slower but right, so these lists leave out
+whatever JAX computes by another convention (`piecewise`, `eigh`) or cannot differentiate
+(`betainc`).
 """
 
 import sys
@@ -21,11 +22,11 @@ VIEWS = _names(
     """atleast_1d atleast_2d broadcast_arrays broadcast_to diag diagonal einsum expand_dims flip
     imag moveaxis ravel real reshape split squeeze swapaxes transpose"""
 )
-"""Those whose results may share memory with their arguments."""
+"""The functions whose results may share memory with their arguments."""
 OF_SEQUENCES = _names("column_stack concatenate dstack hstack select stack vstack")
-"""Those that take lists of arrays. For the rest, a list is one array."""
+"""The functions that take lists of arrays. For the rest, a list is one array."""
 REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
-"""The function that each ufunc's `reduce` is."""
+"""The function that is equivalent to each ufunc's `reduce`."""
 
 _UFUNCS = _names(
     """absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
@@ -55,14 +56,14 @@ _BY_MODULE = {
 
 
 def counterpart(fn: Callable[..., Any]) -> Callable[..., Any] | None:
-    """JAX's form of a function or a ufunc, or `None` if it has none that can be trusted."""
+    """Return JAX's form of a function or a ufunc, or `None` if it has none that can be trusted."""
     name = {"psi": "digamma"}.get(fn.__name__, fn.__name__)
     if fn is np.empty_like:
         return jnp.zeros_like
     for module, names in _BY_MODULE.items():
-        # SciPy is looked at only if it has been imported, as it has if one of its ufuncs is here.
+        # Never import SciPy for this: if `fn` is one of its ufuncs, it is already imported.
         if name in names and getattr(sys.modules.get(module), name, None) is fn:
             package, _, part = module.partition(".")
-            twin = getattr(jax, package)
-            return getattr(getattr(twin, part) if part else twin, name)  # type: ignore[no-any-return]
+            in_jax = getattr(jax, package)
+            return getattr(getattr(in_jax, part) if part else in_jax, name)  # type: ignore[no-any-return]
     return None

@@ -22,7 +22,7 @@ from jaxrig._jaxpr.traversal import Array
 
 _is_symbolic = jax.export.is_symbolic_dim
 
-# Along a padded axis, each entry of these depends only on those at its own place, or before it.
+# Along a padded axis, an entry of these primitives' results depends on no later entry of an input.
 _LOCAL = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     broadcast_in_dim cbrt ceil clamp complex conj convert_element_type copy cos cosh cumlogsumexp
@@ -32,6 +32,7 @@ _LOCAL = frozenset(
     sign sin sinh sqrt square squeeze stack stop_gradient sub tan tanh transpose xor
     """.split()  # noqa: SIM905
 )
+# The identity element of each reduction, with which the padding is filled.
 _IDENTITIES = {
     **dict.fromkeys(("reduce_sum", "reduce_or"), 0),
     **dict.fromkeys(("reduce_prod", "reduce_and"), 1),
@@ -41,25 +42,30 @@ _IDENTITIES = {
 
 
 def symbol(least: int) -> Any:
-    """A length of which only this lower limit is known."""
+    """Return a symbolic length of which only this lower limit is known."""
     return jax.export.symbolic_shape("n", constraints=[f"n >= {least}"])[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class Padding:
-    """The value of the `symbol`, and the length to which arrays have been padded."""
+    """An interpreter of jaxprs, given the true length and the padded one.
+
+    A method named `_<primitive>_rule` is the rule for that primitive.
+    """
 
     length: Array
     padded_length: int
 
     def evaluate(self, callee: Any, inputs: Sequence[Array]) -> list[Array]:
-        """Evaluate a jaxpr on padded arrays. An operation with no rule is `NotImplementedError`."""
+        """Evaluate a jaxpr on padded arrays. Raise `NotImplementedError` if a rule is missing."""
         return traversal.walk(callee, inputs, self._apply)
 
     def _true(self, size: Any) -> Array:
+        """Return a size at the true length, which is known only at run time."""
         return _jax_internals.dimension_at(size, n=self.length) if _is_symbolic(size) else size
 
     def _padded(self, param: Any) -> Any:
+        """Return a size, or a primitive's parameter that holds sizes, at the padded length."""
         if type(param) is tuple:
             return tuple(map(self._padded, param))
         if not _is_symbolic(param):
@@ -103,6 +109,7 @@ class Padding:
         return lax.pad(x, np.zeros((), x.dtype), widths) if any(w[1] for w in widths) else x
 
     def _window(self, x: Array, starts: Sequence[Array], sizes: Sequence[Any]) -> list[Array]:
+        """Slice `x` at starts that may be known only at run time."""
         moves = [
             size if isinstance(start, jax.Array) or start else 0
             for start, size in zip(starts, sizes, strict=True)
@@ -142,7 +149,7 @@ class Padding:
         return [jnp.where(is_outside, np.nan, window)]
 
     def _call_hi_primitive_rule(self, eqn: JaxprEqn, *operands: Array) -> list[Array]:
-        """Only `searchsorted` in a table that is not padded, as `interp` does."""
+        """Allow only `searchsorted` in a table that is not padded, which `interp` needs."""
         primitive, result = eqn.params["_prim"], eqn.outvars[0].aval
         if (
             type(primitive).__name__ != "SearchSorted"
@@ -170,10 +177,8 @@ class Padding:
 
     def _concatenate_rule(self, eqn: JaxprEqn, *pieces: Array) -> list[Array]:
         axis = eqn.params["dimension"]
-        (joined,), sizes = (
-            self._bind(eqn, *pieces),
-            [_shape(eqn, k)[axis] for k in range(len(pieces))],
-        )
+        (joined,) = self._bind(eqn, *pieces)
+        sizes = [_shape(eqn, k)[axis] for k in range(len(pieces))]
         for k, piece in enumerate(pieces):
             if _is_symbolic(start := sum(sizes[:k])):
                 joined = lax.dynamic_update_slice_in_dim(joined, piece, self._true(start), axis)
@@ -205,7 +210,7 @@ class Padding:
         return [*carry, *ys]
 
     def _custom_jvp_call_rule(self, eqn: JaxprEqn, *operands: Array) -> list[Array]:
-        """Its derivative is traced with the symbolic length too, and padded in the same way."""
+        """Trace the custom derivative with the symbolic length too, and pad it in the same way."""
         avals: list[Any] = [x.aval for x in eqn.invars]
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
         floats = [k for k, x in enumerate(types) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -226,9 +231,8 @@ class Padding:
         @call.defjvp
         def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
             inputs = [*primals[1:], *(tangents[1 + k] for k in floats)]
-            return call(*primals), Padding(primals[0], self.padded_length).evaluate(
-                derivative, inputs
-            )
+            padding = Padding(primals[0], self.padded_length)
+            return call(*primals), padding.evaluate(derivative, inputs)
 
         return call(self.length, *operands)
 

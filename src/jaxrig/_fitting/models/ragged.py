@@ -1,4 +1,4 @@
-"""The model of data sets that have been padded to one length, which sees only their real points."""
+"""The model of data sets that are padded to one length. It sees only their real points."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from jaxrig._parallel.frozen import numeric_leaves
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._tracebacks import FRAMEWORKS
 
-_OF_JAX = frozenset(FRAMEWORKS) - {"jaxrig"}
+_JAX_LIBRARIES = frozenset(FRAMEWORKS) - {"jaxrig"}
 
 
 class LengthNeededError(JaxrigError):
@@ -33,6 +33,7 @@ class RaggedMean(Mean):
     """A model of padded sets. Its `x` is a pair of the padded columns and the true length."""
 
     least_length: int
+    """The least length that a trace with a symbolic length may assume."""
 
     def __call__(self, params: PyTree, *args: PyTree) -> Array:
         ((x, length),) = args
@@ -64,6 +65,7 @@ class RaggedMean(Mean):
         return Mean(self.fn, self.layout, self.name, layout, False, self.x_units, self.x_columns)
 
     def _for_any_length(self, params: PyTree, x: PyTree, length: Array) -> Array:
+        """Trace the model with a symbolic length, and evaluate that trace on the padded columns."""
         # A symbolic length is unequal to any number, so `if len(t) % 2 == 0` would be wrong.
         if any(bytecode.names_in(code).may_branch_on_shape for code in users_code(self.fn)):
             raise NotImplementedError("a branch that may depend on the length")
@@ -79,9 +81,9 @@ class RaggedMean(Mean):
 
 
 def _uses_jax(fn: Callable[..., PyTree]) -> bool:
-    """Whether it reaches a module or a function of JAX's, or of a library that is built on it."""
+    """Return whether a function reaches JAX, or a library that is built on JAX."""
     names = (x for _, leaf in Walk(fn).leaves if type(leaf) is tuple for x in leaf[1:3])
-    return any(isinstance(x, str) and x.partition(".")[0] in _OF_JAX for x in names)
+    return any(isinstance(x, str) and x.partition(".")[0] in _JAX_LIBRARIES for x in names)
 
 
 def _is_column(leaf: Any) -> bool:
@@ -89,7 +91,7 @@ def _is_column(leaf: Any) -> bool:
 
 
 def _with_symbolic_len(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Python's `len` must give an int. So a function that uses it is copied, with another `len`."""
+    """Copy a function with a `len` that can give a symbolic length, which Python's cannot."""
     if isinstance(fn, Dispatching):
         return dataclasses.replace(fn, fn=_with_symbolic_len(fn.fn))
     if not isinstance(fn, types.FunctionType) or "len" not in fn.__code__.co_names:

@@ -1,4 +1,4 @@
-"""Tries a user's function on the host, to tell a bug from a failure to trace."""
+"""Calls a user's function on the host, to check a trace or to tell a bug from untraceable code."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ import numpy as np
 from jaxrig._compile import runners
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.models.black_box import BlackBox
-from jaxrig._fitting.models.functions import HostArguments, UserFunction
+from jaxrig._fitting.models.functions import ArgumentLayout, UserFunction
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
 from jaxrig._jaxpr import bytecode, source, untraceable
@@ -33,7 +33,7 @@ _IN_PLACE_OF_ZERO = 1e-3  # an amplitude of 0 would hide a part of the function 
 
 
 class Example(NamedTuple):
-    """What a function may be called with. Any of the arrays may be a tracer."""
+    """Arguments with which a function may be called. Any of the arrays may be a tracer."""
 
     values: Array
     """The vector of all parameters."""
@@ -41,19 +41,21 @@ class Example(NamedTuple):
 
 
 class _HostCall(NamedTuple):
+    """A call of the function on the host, with its result."""
+
     values: np.ndarray
-    arguments: HostArguments
+    arguments: ArgumentLayout
     leaves: list[Array]
     result: PyTree
 
     @property
     def args(self) -> tuple[PyTree, ...]:
-        return self.arguments.of(self.leaves)
+        return self.arguments.on_host(self.leaves)
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
-    """The function on the host, at the start of the fit. It is called only if need be."""
+class HostCheck:
+    """Checks a function by calling it at the start of the fit. The call is made only if needed."""
 
     function: UserFunction
     args: tuple[PyTree, ...]
@@ -61,8 +63,8 @@ class Trial:
     bounds: tuple[Array, Array] | None
 
     @functools.cached_property
-    def shared(self) -> int:
-        """How many of the last arguments are concrete, or 0 if those hold no array."""
+    def num_concrete(self) -> int:
+        """The number of trailing arguments that are concrete, or 0 if those hold no array."""
         count = 0
         for arg in reversed(self.args):
             leaves = jax.tree.leaves(arg)
@@ -73,7 +75,7 @@ class Trial:
 
     @functools.cached_property
     def call(self) -> _HostCall:
-        """The call with the first example that gives a finite number, or else raises no error."""
+        """The first example's call that gives a finite number, or else the first that returns."""
         calls, errors = [], []
         for example in self.examples():
             try:
@@ -89,34 +91,33 @@ class Trial:
 
     def _call(self, example: Example) -> _HostCall:
         leaves = [_concrete(x) for x in numeric_leaves(example.args)]
-        values = np.clip(np.asarray(_concrete(example.values), float), *self._limits)
+        values = np.clip(np.asarray(_concrete(example.values), float), *self._widest_bounds)
 
         def call(integer: type) -> _HostCall:
-            arguments = HostArguments.like(self.args, integer)
-            return _HostCall(
-                values, arguments, leaves, self._evaluate(values, arguments.of(leaves))
-            )
+            arguments = ArgumentLayout.of(self.args, integer)
+            result = self._evaluate(values, arguments.on_host(leaves))
+            return _HostCall(values, arguments, leaves, result)
 
         if self.function.takes_floats and any(np.asarray(x).dtype.kind in "iu" for x in leaves):
             with contextlib.suppress(Exception):
                 return call(float)
         return call(int)
 
-    def raise_if_broken(self, of_tracing: Exception) -> None:
+    def raise_if_broken(self, tracing_error: Exception) -> None:
         """Raise the error that shows the function's bug, if it fails on the host too."""
         try:
             self.call  # noqa: B018
             return
         except Exception as on_host:
             needs_jax = isinstance(on_host, AttributeError) and on_host.name == "at"
-            is_alike = line_of(on_host) == line_of(of_tracing)
+            is_alike = line_of(on_host) == line_of(tracing_error)
             is_alike &= not (
-                untraceable.fault_of(of_tracing) or isinstance(on_host, AttributeError)
+                untraceable.fault_of(tracing_error) or isinstance(on_host, AttributeError)
             )
-            error = of_tracing if needs_jax or is_alike else on_host
-        if error is not of_tracing:
-            error.__suppress_context__ = error.__context__ in (of_tracing, None)
-        needed = _needed_arguments(self.function.fn) if self.function.name == "model" else []
+            error = tracing_error if needs_jax or is_alike else on_host
+        if error is not tracing_error:
+            error.__suppress_context__ = error.__context__ in (tracing_error, None)
+        needed = _required_arguments(self.function.fn) if self.function.name == "model" else []
         if len(needed) > 2 or (len(needed) == 2 and needed[1].startswith("*")):
             raise TypeError(f"model failed with {error!r}. {_CURVE_FIT}") from error
         if len(needed) == 2 and needed[1] in _NAMES_OF_PARAMS:
@@ -126,13 +127,14 @@ class Trial:
         with untraceable.explained(self.function.name):
             raise error
 
-    def flaw(self, found: Frozen) -> str:
-        """The line at which a trace of the function cannot be trusted, or "" if it can."""
-        if "flaw" not in (derived := found.computation.derived):
-            derived["flaw"] = self._caught_error(found.function) or self._disagreement(found)
-        return derived["flaw"]  # type: ignore[no-any-return]
+    def untrusted_line(self, found: Frozen) -> str:
+        """Return the line at which a trace of the function cannot be trusted, or "" if it can."""
+        if HostCheck not in (derived := found.computation.derived):
+            derived[HostCheck] = self._caught_error(found.function) or self._disagreement(found)
+        return derived[HostCheck]  # type: ignore[no-any-return]
 
     def _caught_error(self, function: UserFunction) -> str:
+        """Return a line at which the function catches an error only when it is traced, or ""."""
         codes = users_code(self.function.fn)
         if not any(bytecode.names_in(code).catches_errors for code in codes):
             return ""
@@ -146,7 +148,11 @@ class Trial:
         return _with_code(min(lines)) if lines else ""
 
     def _disagreement(self, found: Frozen) -> str:
-        """JAX's own trace is checked only if it ignores the parameters, or indexes past an end."""
+        """Compare a trace with the host's result. Return a line if they differ, or else "".
+
+        A trace by JAX alone is compared only if it ignores the parameters, or indexes past an
+        array's end.
+        """
         function, jaxpr = found.function, found.computation.jaxpr
         if not isinstance(function.fn, Dispatching):
             params = jaxpr.invars[len(found.captured) :][: len(function.layout.shapes)]
@@ -159,11 +165,11 @@ class Trial:
                 raise
             except Exception:  # it works only with JAX's arrays
                 return ""
-        values, arguments, leaves, expected = self.call
+        values, _, leaves, expected = self.call
         dtype = function.layout.vector_type.dtype
         if (values == 0).any():
-            values = np.clip(np.where(values == 0, _IN_PLACE_OF_ZERO, values), *self._limits)
-            expected = self._evaluate(values, arguments.of(leaves))
+            values = np.clip(np.where(values == 0, _IN_PLACE_OF_ZERO, values), *self._widest_bounds)
+            expected = self._evaluate(values, self.call.args)
         given = function.layout.unravel(values.astype(dtype)), without_static_leaves(leaves)
         with jax.core.eval_context():
             result = runners.call_once(Frozen.__call__, found, *given)
@@ -173,14 +179,15 @@ class Trial:
         return f"{first_line(self.function.fn)}, which computes something else when it is traced"
 
     def black_box(self, line: str) -> BlackBox:
+        """Return the function as a black box, with its noise measured at the start."""
         values, arguments, leaves, result = self.call
         facts = DataLayout.of(result), self.function.layout.vector_type.dtype
-        bounds = tuple(tuple(side.tolist()) for side in self._limits)
+        bounds = tuple(tuple(side.tolist()) for side in self._widest_bounds)
         box = BlackBox(self.function, arguments, *facts, bounds, line)
         return box.with_noise(values, leaves, result)
 
     @functools.cached_property
-    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+    def _widest_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The widest of the bounds, which may have a row for each set."""
         count = len(self.function.layout.labels)
         if self.bounds is None or any(isinstance(x, jax.core.Tracer) for x in self.bounds):
@@ -194,14 +201,14 @@ class Trial:
 
 
 def _concrete(x: Array) -> Array:
-    """Under `jit`, plausible numbers stand in for those that are not known yet."""
+    """Return an array as it is, or plausible numbers in place of a tracer."""
     if not isinstance(x, jax.core.Tracer):
         return x
     return np.linspace(0.5, 1, x.size).reshape(x.shape).astype(x.dtype)
 
 
 def _is_close(found: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:
-    """Wherever the expected values are finite, which padding is not."""
+    """Compare two results wherever the expected values are finite, which leaves out padding."""
     if found.shape != expected.shape:
         return False
     found, expected = found[is_finite := np.isfinite(expected)], expected[is_finite]
@@ -211,7 +218,7 @@ def _is_close(found: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:
 
 
 def _indexes_past_an_end(jaxpr: Any, arrays: set[Any]) -> bool:
-    """Whether it has `t[k]` for one of these arrays and a number beyond it, which JAX clamps."""
+    """Return whether a jaxpr indexes one of these arrays at a constant that JAX would clamp."""
     numbers = {
         eqn.outvars[0]: eqn.invars[1].val
         for eqn in jaxpr.eqns
@@ -228,7 +235,7 @@ def _indexes_past_an_end(jaxpr: Any, arrays: set[Any]) -> bool:
 
 
 def line_of(error: Exception) -> str | None:
-    """The user's line at which an error arose, with its code."""
+    """Return the user's line at which an error arose, with its code."""
     line = untraceable.users_line(error)
     return line and _with_code(line)
 
@@ -239,13 +246,13 @@ def _with_code(line: source.Line) -> str:
 
 
 def first_line(fn: Any) -> str:
-    """Where a function is defined."""
+    """Return the file and the line at which a function is defined."""
     code = next(iter(users_code(fn)), None)
     return f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}" if code else repr(fn)
 
 
-def _needed_arguments(model: Callable[..., Array]) -> list[str]:
-    """The positional ones that have no default, such as `["x", "*p"]`."""
+def _required_arguments(model: Callable[..., Array]) -> list[str]:
+    """Return the positional arguments that have no default, such as `["x", "*p"]`."""
     try:
         parameters = inspect.signature(model).parameters.values()
     except ValueError:  # it is built in

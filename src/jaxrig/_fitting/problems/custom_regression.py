@@ -23,7 +23,7 @@ class CustomRegression(NewtonProblem, Regression):
     """The model's second derivative from `derivatives.of_model_slopes`, if it has one."""
 
     def _nll(self, free: jax.Array, mean: jax.Array) -> jax.Array:
-        return self.total(self.point_deviances(free, mean)) / 2  # type: ignore[no-any-return]
+        return self._terms_at(free, mean).sum() / 2
 
     def _differentiable_mean(self, free: jax.Array, mean: jax.Array) -> jax.Array:
         """Move the mean just off 0 or 1, wherever the density's derivatives are 0 / 0 there."""

@@ -146,8 +146,7 @@ class Regression(Problem):
         return self.likelihood.at(self.params(free)).deviance(self.observed, mean)
 
     def deviance(self, free: jax.Array) -> jax.Array:
-        mean = callbacks.forgiving(self.model)(self.params(free), self.x)
-        return self.total(self.point_deviances(free, mean))  # type: ignore[no-any-return]
+        return self.shares(free).sum()
 
     def shares(self, free: jax.Array) -> jax.Array:
         mean = callbacks.forgiving(self.model)(self.params(free), self.x)
