@@ -136,6 +136,16 @@ def test_blocks_give_what_the_whole_does_even_where_points_are_coupled(name, mon
     assert_allclose(found.deviance, 2 * special.kl_div(y, model(found.params, t)).sum())
 
 
+def test_blocks_that_overlap_count_a_resampled_point_as_often_as_it_was_drawn(monkeypatch):
+    t = np.linspace(0, 10, 203)
+    y = np.random.default_rng(0).normal(decay([90, 2, 5], t, np))
+    best = jaxrig.fit(decay, t, y, [70, 1.5, 6])
+    whole = best.bootstrap(8, key=0, method="pairs")
+    monkeypatch.setattr(blocks, "_LEAST_POINTS", 0)
+    monkeypatch.setattr(blocks, "_BLOCK_POINTS", 64)
+    assert_allclose(best.bootstrap(8, key=0, method="pairs").replicates, whole.replicates, 1e-7)
+
+
 @allows_failed_fits
 def test_a_large_fit_reports_bad_starts_and_bounds():
     t = np.linspace(0, 10, 2**17)

@@ -94,6 +94,6 @@ def _on_block(
     y, likelihood, weights = jax.tree.map(cut, (problem.y, problem.likelihood, problem.weights))
     if length % size:  # the last block overlaps the one before it
         is_new = (first + jnp.arange(size) >= start).reshape(size, *[1] * ~axis)
-        weights = jnp.broadcast_to(is_new if weights is None else is_new & weights, y.shape)
+        weights = jnp.broadcast_to(is_new if weights is None else is_new * weights, y.shape)
     block = dataclasses.replace(problem, y=y, likelihood=likelihood, weights=weights)
     return block.sums(point, problem.margin(setup, is_last), linearise, repairs=True)
