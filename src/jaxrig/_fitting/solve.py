@@ -121,8 +121,7 @@ def _suits_host(
 ) -> bool:
     """Return whether to solve on the host instead of in a fused `map`.
 
-    Under `deterministic` it is always the `map`, so that no result depends on whether `devices` was
-    given.
+    `deterministic` rules out the host, so that no result depends on whether `devices` was given.
     """
     if problem.box:
         return True

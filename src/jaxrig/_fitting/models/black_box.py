@@ -118,7 +118,7 @@ class BlackBox:
         return tuple(y.view(self.dtype).reshape(x) for y, x in zip(found, shapes, strict=True))
 
     def _at(self, args: PyTree) -> differences.Evaluate:
-        """Return the function of the parameters alone. It gives NaN for an error that is no bug."""
+        """Return the function of the parameters alone. An error not in `_BUGS` gives NaN."""
         leaves = numeric_leaves(args)
 
         def evaluate(values: np.ndarray) -> np.ndarray:

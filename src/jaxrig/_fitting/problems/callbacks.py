@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def forgiving(fn: Frozen) -> Callable[..., PyTree]:
-    """Return the function with NaN in place of a callback's error. A black box is so already."""
+    """Return the function, giving NaN where a callback raises. A black box does that itself."""
     return (
         fn
         if fn.computation.live or black_box.of(fn)

@@ -1,6 +1,6 @@
 """The problem of `fit` with a user's own likelihood, whose expected information is not known.
 
-The Hessian is built in forward mode from the model's Jacobian. So it shares the repairs of that
+The Hessian is built in forward mode from the model's Jacobian. So it inherits the repairs of that
 Jacobian, and the NaN of a masked point reaches no other point.
 """
 

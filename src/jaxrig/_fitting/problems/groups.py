@@ -99,7 +99,7 @@ class Groups:
         return Groups(self.table, tuple(buckets))
 
     def for_each_fit(self, fn: Callable[..., PyTree], *each: PyTree) -> PyTree:
-        """Call `fn(batch, *each)` on each bucket. `each` and the results have a row a group."""
+        """Call `fn(batch, *each)` on every bucket. `each` and the result have a row per group."""
         found = [fn(batch, *take(each, groups)) for groups, _, batch in self.buckets]
         return _gathered(found, [x.groups for x in self.buckets])
 

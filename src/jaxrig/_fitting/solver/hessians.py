@@ -140,8 +140,8 @@ def covariance_root(
     is_contradicted &= ~is_held
     # Along a flat, curved valley the Hessian reflects only the small distance from the floor.
     # So a contradicted direction that is nearly collinear is taken to be undetermined.
-    lengths = linear_algebra.lengths(hessian.inverse_basis)
-    is_weak = linear_algebra.lengths(lengths[:, None] * hessian.basis) > _MOST_CANCELLATION
+    norms = linear_algebra.lengths(hessian.inverse_basis)
+    is_weak = linear_algebra.lengths(norms[:, None] * hessian.basis) > _MOST_CANCELLATION
     matrix = _zeroed(hessian.matrix, is_contradicted & is_weak)
     values, vectors = _scaled_eigh(matrix, hessian.scale)
     least = linear_algebra.negligible(matrix.dtype)

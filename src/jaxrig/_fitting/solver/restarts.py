@@ -90,9 +90,8 @@ def review(search: Search, deviance: probes.Deviance, bounds: Bounds) -> Search:
     here, (is_flat, is_unconfirmed, is_height) = search.here, _suspects(search, bounds)
     lowest, curvature = probes.line_searches(search, deviance, bounds, is_unconfirmed, is_flat)
     lowest = probes.scan_for_peak(search, deviance, bounds, is_height, lowest)
-    start = jnp.where(
-        search.is_misscaled, probes.rescale_amplitudes(search, deviance, bounds), lowest.point
-    )
+    rescaled = probes.rescale_amplitudes(search, deviance, bounds)
+    start = jnp.where(search.is_misscaled, rescaled, lowest.point)
     if here.hessian is None:
         search = _with_measured_curvature(search, curvature, bounds)
 
@@ -114,16 +113,15 @@ def _with_measured_curvature(search: Search, curvature: jax.Array, bounds: Bound
     converged.
     """
     here, quadratic = search.here, search.here.quadratic
-    is_added = (curvature > _LEAST_EXCESS_CURVATURE * quadratic.column_norms**2) & (
-        curvature < jnp.inf
-    )
+    least = _LEAST_EXCESS_CURVATURE * quadratic.column_norms**2
+    is_added = (curvature > least) & (curvature < jnp.inf)
     whole = Orthogonal.of_triangle(quadratic.damped(jnp.sqrt(jnp.where(is_added, curvature, 0))))
     is_free = ~active_bounds(search.point, quadratic.descent, bounds)
-    is_there = whole.decrement(bounds and is_free) <= NEAR_MINIMUM * here.unit + here.rounding
+    is_near = whole.decrement(bounds and is_free) <= NEAR_MINIMUM * here.unit + here.rounding
     confirmed = search._replace(
         here=here._replace(quadratic=whole),
         trial=search.point,
         status=np.int32(FitStatus.CONVERGED),
         is_degenerate=np.False_,
     )
-    return tree_where(is_added.any() & is_there, confirmed, search)
+    return tree_where(is_added.any() & is_near, confirmed, search)
