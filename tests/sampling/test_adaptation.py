@@ -13,8 +13,8 @@ from numpyro.infer import HMC, MCMC, NUTS, init_to_median
 
 import jaxrig
 from jaxrig._sampling.nuts import metric, sampler
-from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, Tuning
-from jaxrig._sampling.nuts.warmup import Warmup
+from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, StepSizeTuning
+from jaxrig._sampling.nuts.warmup import WindowAdaptation
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
 
@@ -36,7 +36,7 @@ def test_a_gaussians_metric_is_its_covariance_wherever_the_draws_lie(seed):
     np.testing.assert_allclose(residual, np.eye(size), atol=0.02)
     assert metric.misfit(found.whiten_draws(draws), found.whiten_gradients(gradients)).max() < 1e-3
     np.testing.assert_allclose(
-        found.restore_gradients(found.whiten_gradients(gradients)), gradients
+        found.unwhiten_gradients(found.whiten_gradients(gradients)), gradients
     )
 
 
@@ -45,7 +45,7 @@ def test_in_many_dimensions_a_slow_and_a_stiff_direction_are_found():
     axes = np.linalg.qr(rng.normal(size=(1000, 2))).Q
     truth = metric.Metric(np.ones((1, 1000)), axes, np.array([[8, 1 / 8]]))
     whitened = rng.normal(size=(128, 1000))
-    draws, gradients = truth.stretched(whitened), truth.restore_gradients(whitened)
+    draws, gradients = truth.stretched(whitened), truth.unwhiten_gradients(whitened)
     found = metric.estimate(draws, gradients, np.full((1, 1), 0.1))
     widths = np.linalg.svdvals(found.whiten_draws(truth.stretched(np.eye(1000))))
     assert widths.max() / widths.min() < 64 / 8
@@ -85,7 +85,7 @@ def standard():
     ],
 )
 def test_a_kernel_with_a_warmup_of_its_own_keeps_it(kernel, expected):
-    assert sampler.suits(kernel) is expected
+    assert sampler.can_replace(kernel) is expected
 
 
 @pytest.mark.slow
@@ -182,21 +182,21 @@ def test_the_kernels_options_hold():
 @pytest.mark.parametrize("name", ["horseshoe", "varying_slopes", "latent_field"])
 def test_a_hard_posterior_gets_enough_draws(problems, name):
     runs = (jaxrig.sample(*problems.hard_posterior(name), key=key) for key in range(3))
-    assert np.median([found._least_ess for found in runs]) > 400
+    assert np.median([found._min_ess for found in runs]) > 400
 
 
 def adapted(draws_of, steps=1000):
     """Two chains' state after a warm-up on 2 coordinates that is fed with made-up draws."""
     zeros, log_step = np.zeros((2, 2)), np.full(2, np.log(0.5))
-    tuning = Tuning(log_step, log_step, np.zeros(2), np.full(2, 0.8))
-    point, first = Point(zeros, zeros[0], zeros), metric.first(zeros + 1, zeros)
-    state, warmup, done = State(point, tuning, first, zeros, zeros), Warmup(steps, 0, 10), 0
+    tuning = StepSizeTuning(log_step, log_step, np.zeros(2), np.full(2, 0.8))
+    point, first = Point(zeros, zeros[0], zeros), metric.initial(zeros + 1, zeros)
+    state, warmup, done = State(point, tuning, first, zeros, zeros), WindowAdaptation(steps, 10), 0
     while done < steps:
-        span = range(done, done := done + warmup.steps_to_go(done, state))
+        span = range(done, done := done + warmup.steps_to_update(done, state))
         x, gradient, diverging = draws_of(span)
         ones = np.ones(diverging.shape)
         draws = Draw(Point(x, ones, gradient), Stats(diverging, ones, 7 * ones, ones / 2, ones))
-        state = warmup.after(span, x[:, 0], draws, state) or state
+        state = warmup.update(span, x[:, 0], draws, state) or state
     return state
 
 
@@ -223,7 +223,7 @@ def test_only_a_slow_chain_takes_its_metric_from_after_the_last_window():
         return x * scale, gradient / scale, np.zeros((2, len(span)), bool)
 
     state = adapted(draws_of)
-    assert (state.reach[:, 0] > 0).tolist() == [True, False]
+    assert (state.time_limits[:, 0] > 0).tolist() == [True, False]
     np.testing.assert_allclose(state.metric.widths[:, 0, 1], [10, 1], rtol=0.1)
 
 

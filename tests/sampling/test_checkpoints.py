@@ -115,7 +115,9 @@ def test_a_damaged_part_is_taken_again(tmp_path, name):
 
 def test_a_machine_that_rounds_otherwise_keeps_the_draws(tmp_path, monkeypatch):
     expected = short_run(checkpoint=tmp_path).samples["x"]
-    monkeypatch.setattr(metric, "_balance", lambda x, g, ridge: np.ones_like(x[..., :1, :]))
+    monkeypatch.setattr(
+        metric, "_diagonal_estimate", lambda x, g, ridge: np.ones_like(x[..., :1, :])
+    )
     np.testing.assert_array_equal(short_run(checkpoint=tmp_path).samples["x"], expected)
 
 

@@ -66,10 +66,10 @@ def test_a_million_draws_have_the_exact_moments_and_tails(chains, x64, kind, use
     assert_mean(found.stats["energy"].astype(float) - found.stats["potential_energy"], 2)
 
 
-def with_state(posterior, step_size, reach=(0, np.inf), metric=lambda x: x):
+def with_state(posterior, step_size, time_limits=(0, np.inf), metric=lambda x: x):
     """The same chains, with this step size and a unit metric, or one that is made from that."""
-    sequel = posterior._sequel
-    state = sequel.run.chains.state
+    continuation = posterior._sequel
+    state = continuation.run.chains.state
     scale, directions, stretch = state.metric
     unit = (
         np.ones_like(scale),
@@ -79,10 +79,12 @@ def with_state(posterior, step_size, reach=(0, np.inf), metric=lambda x: x):
     state = state._replace(
         tuning=state.tuning._replace(average=np.full(len(scale), np.log(step_size))),
         metric=metric(state.metric._make(unit)),
-        reach=np.tile(np.array(reach, float), (len(scale), 1)),
+        time_limits=np.tile(np.array(time_limits, float), (len(scale), 1)),
     )
-    run = dataclasses.replace(sequel.run, chains=sequel.run.chains._replace(state=state))
-    return dataclasses.replace(posterior, _sequel=dataclasses.replace(sequel, run=run))
+    run = dataclasses.replace(
+        continuation.run, chains=continuation.run.chains._replace(state=state)
+    )
+    return dataclasses.replace(posterior, _sequel=dataclasses.replace(continuation, run=run))
 
 
 def stretched_normal():
@@ -116,10 +118,10 @@ def test_trees_and_divergences_are_numpyros_at_the_same_step_size(model, step_si
 
 
 @pytest.mark.parametrize("reach", [(0, 1.0), (3.0, 3.0), (2.0, np.inf)])
-def test_a_limit_on_the_trajectories_keeps_the_distribution(reach):
-    found = with_state(jaxrig.sample(awkward, key=1, draws=1), 0.1, reach).extend(50_000)
+def test_a_limit_on_the_trajectories_keeps_the_distribution(time_limits):
+    found = with_state(jaxrig.sample(awkward, key=1, draws=1), 0.1, time_limits).extend(50_000)
     steps = found.stats["num_steps"][:, 1:][~found.stats["diverging"][:, 1:]]
-    assert (steps.min() >= 31) if reach[0] else (steps.max() == 15)
+    assert (steps.min() >= 31) if time_limits[0] else (steps.max() == 15)
     for name in ("skewed", "bounded"):
         assert_mean(found.samples[name][:, 1:], EXACT[name].mean())
 
@@ -151,7 +153,7 @@ def test_every_back_end_takes_the_same_steps(used, monkeypatch):
     assert used() == {"Linked"}
     with jaxrig.override(compiler_tuning=False):
         assert_same_as_linked()
-    monkeypatch.setattr(executors, "_MOST_LINKED_CHAINS", 0)
+    monkeypatch.setattr(executors, "_MAX_LINKED_CHAINS", 0)
     assert_same_as_linked()
 
 

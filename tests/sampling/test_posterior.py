@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import jaxrig
 from jaxrig._results.settings import provenance
-from jaxrig._sampling import diagnostics
+from jaxrig._sampling.analysis import diagnostics
 
 
 def noise(*shape, chains=4, draws=500):

@@ -17,7 +17,7 @@ from numpyro.infer import AIES, NUTS, SA, DiscreteHMCGibbs, init_to_value
 from numpyro.infer.mcmc import MCMCKernel
 
 import jaxrig
-from jaxrig._sampling import chains, kernels
+from jaxrig._sampling import numpyro_kernel, stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
 
@@ -189,15 +189,15 @@ def test_no_step_is_lost_or_repeated(size, tmp_path):
 
 def test_slow_steps_make_short_segments(monkeypatch):
     """On a clock that each step moves by a tenth of a second."""
-    lengths, real = [], kernels.parallel.map_pytree
+    lengths, real = [], numpyro_kernel.parallel.map_pytree
 
     def slow_map(fn, items, args, **options):
         lengths.extend(args[1:])
         return real(fn, items, args, **options)
 
-    monkeypatch.setattr(kernels.parallel, "map_pytree", slow_map)
+    monkeypatch.setattr(numpyro_kernel.parallel, "map_pytree", slow_map)
     clock = types.SimpleNamespace(monotonic=lambda: sum(lengths) / 10)
-    monkeypatch.setattr(chains, "time", clock)
+    monkeypatch.setattr(stepper, "time", clock)
     count(from_zero, draws=100)
     assert (max(lengths), sum(lengths)) == (5, 100)
 

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pytest
 
 import jaxrig
-from jaxrig._sampling import slips
+from jaxrig._sampling import usage_errors
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Snapshot
 
@@ -30,8 +30,8 @@ def with_factor(x, unused=None):
 def found_in(model, *args):
     call = Call(model, args, {})
     snapshot = Snapshot.of(call)
-    assert snapshot.shapes
-    return list(slips.find(call, snapshot))
+    assert snapshot.sites.latent
+    return list(usage_errors.find(call, snapshot.sites))
 
 
 @pytest.mark.parametrize(

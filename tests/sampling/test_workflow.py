@@ -14,8 +14,8 @@ import scipy.stats
 import jaxrig
 from jaxrig._results.settings import provenance
 from jaxrig._sampling.arguments import Call
-from jaxrig._sampling.kept_model import KeptModel
 from jaxrig._sampling.models import Snapshot
+from jaxrig._sampling.stored_model import StoredModel
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning:arviz")]
 
@@ -45,7 +45,9 @@ def made_up(model, *args, **samples):
     """The posterior of a model that has not been run."""
     found = jaxrig.Posterior(samples, {}, tuple(samples), "NUTS", 0, provenance())
     now = Snapshot.of(Call(model, args, {}))
-    return dataclasses.replace(found, _model=KeptModel.of(now, samples, None), _plates=now.plates)
+    return dataclasses.replace(
+        found, _model=StoredModel.of(now, samples, None), _plates=now.sites.plates
+    )
 
 
 def test_the_log_likelihood_is_scipys(posterior):

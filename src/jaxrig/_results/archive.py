@@ -1,4 +1,4 @@
-"""The file that a result is saved in. docs/formats.md gives the format."""
+"""Writes and reads the `.npz` file that a result is saved in. docs/formats.md gives the format."""
 
 import collections
 import dataclasses
@@ -29,7 +29,7 @@ _DATACLASSES: dict[str, Any] = {}
 
 
 class NotPlainError(TypeError):
-    """A value that only pickling could keep."""
+    """A value cannot be saved without pickling it."""
 
 
 def savable(cls: type[T]) -> type[T]:
@@ -39,7 +39,10 @@ def savable(cls: type[T]) -> type[T]:
 
 
 def write(path: File, kind: str, result: dict[str, Any], inputs: dict[str, Any]) -> None:
-    """An input that is not plain is left out. An earlier file stays whole until this one is."""
+    """Save a result, and those of its `inputs` that need no pickling.
+
+    Any earlier file at the path stays whole until the new one is complete.
+    """
     members: list[np.ndarray] = []
     header: dict[str, Any] = {"format": FORMAT, "kind": kind, "inputs": {}}
     header["result"] = {k: _encode(x, members, any_tree=True) for k, x in result.items()}
@@ -58,7 +61,7 @@ def write(path: File, kind: str, result: dict[str, Any], inputs: dict[str, Any])
 
 
 def read(path: File) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The kind, the result and the inputs. The archive has a checksum for every member."""
+    """Return a file's kind, result and inputs. The zip's checksums expose any damage."""
     with Path(path).expanduser().open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as members:
@@ -78,14 +81,17 @@ def read(path: File) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
 
 def _encode(value: Any, members: list[np.ndarray], *, any_tree: bool) -> Any:
-    """With `any_tree`, a node of another class is kept as its fields."""
+    """Return a value as JSON, and append its arrays to `members`.
+
+    With `any_tree`, a pytree node of an unknown class is stored as a dict of its fields.
+    """
 
     def each(values: Any) -> list[Any]:
         return [_encode(x, members, any_tree=any_tree) for x in values]
 
     if value is None or type(value) in (bool, int, str):
         return value
-    if isinstance(value, TextColumn):  # no model has read it
+    if isinstance(value, TextColumn):  # the model did not use this column
         return None
     if type(value) in (float, complex):
         return {type(value).__name__: repr(value)}
@@ -112,13 +118,15 @@ def _encode_array(value: Any, members: list[np.ndarray]) -> Any:
     if is_key_array(value):
         raise NotPlainError("A key cannot be saved. Keep its jax.random.key_data.")
     array = np.asarray(value)
-    if array.dtype == object:  # as labels may be
+    if array.dtype == object:  # such as labels
         array = np.array([str(x) for x in array.flat], str).reshape(array.shape)
-    members.append(array.astype(np.float32) if array.dtype.kind == "V" else array)  # bfloat16
+    # NumPy would save bfloat16 and its kin as raw bytes.
+    members.append(array.astype(np.float32) if array.dtype.kind == "V" else array)
     return {"array": f"arr_{len(members) - 1}"}
 
 
 def _decode(node: Any, members: Any) -> Any:
+    """Undo `_encode`, reading arrays from the archive's `members`."""
     if not isinstance(node, dict):
         return node
     ((kind, content),) = node.items()
@@ -127,9 +135,9 @@ def _decode(node: Any, members: Any) -> Any:
     if kind in ("float", "complex"):
         return float(content) if kind == "float" else complex(content)
     if kind == "sparse":
-        values, places, shape, is_matrix = (_decode(x, members) for x in content)
+        values, coords, shape, is_matrix = (_decode(x, members) for x in content)
         return (scipy.sparse.csr_matrix if is_matrix else scipy.sparse.csr_array)(
-            (values, places), shape
+            (values, coords), shape
         )
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](_decode(x, members) for x in content)

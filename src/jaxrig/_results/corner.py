@@ -9,16 +9,16 @@ import scipy  # which loads `ndimage` only when it is used
 from jaxrig._figures import subplots
 from jaxrig._results import histograms
 
-MOST_QUANTITIES = 12
+MAX_QUANTITIES = 12
 
 _LEVELS = (0.95, 0.68)
 _BINS, _SMOOTHING_BINS = 60, 1.5
-_MOST_DOTS = 4000
+_MAX_DOTS = 4000
 _PANEL_INCHES = 1.9
 
 
 def draw(columns: Mapping[str, np.ndarray], diverging: np.ndarray, axes: Any) -> Any:
-    """Draw flat arrays of draws by their labels, with those that diverged in red."""
+    """Draw a corner plot of labelled columns of draws, with the diverging draws in red."""
     count = len(columns)
     if axes is None:
         side = max(3.2, _PANEL_INCHES * count)
@@ -31,7 +31,7 @@ def draw(columns: Mapping[str, np.ndarray], diverging: np.ndarray, axes: Any) ->
             ax.set_axis_off()
             continue
         if column == row:
-            histograms.draw_one(values[row], ax)
+            histograms.draw_histogram(values[row], ax)
         else:
             _draw_pair(values[column], values[row], diverging, ax)
         ax.tick_params(labelleft=column == 0, labelbottom=row == count - 1)
@@ -43,12 +43,13 @@ def draw(columns: Mapping[str, np.ndarray], diverging: np.ndarray, axes: Any) ->
 
 
 def _draw_pair(x: np.ndarray, y: np.ndarray, diverging: np.ndarray, ax: Any) -> None:
-    stride = len(x) // _MOST_DOTS or 1
+    """Draw a scatter plot of two quantities, with contours that hold 68% and 95% of the draws."""
+    stride = len(x) // _MAX_DOTS or 1
     ax.plot(x[::stride], y[::stride], ".", markersize=1, alpha=0.3, rasterized=True)
     ax.plot(x[diverging], y[diverging], ".", markersize=3, color="red")
     if not (np.ptp(x) and np.ptp(y)):
         return
-    counts, *edges = np.histogram2d(x, y, [histograms.edges(v, _BINS) for v in (x, y)])
+    counts, *edges = np.histogram2d(x, y, [histograms.bin_edges(v, _BINS) for v in (x, y)])
     density = scipy.ndimage.gaussian_filter(counts, _SMOOTHING_BINS)
     # Weighted by the draws, so that smoothing does not change the share that a contour holds.
     outside = [1 - level for level in _LEVELS]

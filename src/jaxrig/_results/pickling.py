@@ -1,4 +1,4 @@
-"""Lets any result be pickled. A user's function travels apart, and may be left behind."""
+"""Pickles a user's function apart from its result, so that the result survives if that fails."""
 
 import contextlib
 import logging
@@ -9,21 +9,21 @@ logger = logging.getLogger(__name__)
 
 
 def dumps(value: Any) -> bytes:
-    """It takes lambdas, and classes that a notebook has defined."""
+    """Pickle with cloudpickle, which takes lambdas and classes that a notebook has defined."""
     import cloudpickle
 
     return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
 def try_dumps(value: Any) -> bytes | None:
-    """`None` if it holds something like an open file."""
+    """Pickle a value, or return `None` if it holds something like an open file."""
     with contextlib.suppress(Exception):
         return dumps(value)
     return None
 
 
 def try_loads(pickled: bytes | None) -> Any:
-    """`None` if a function's module is not here, or it no longer runs."""
+    """Unpickle a value, or return `None` if that fails, as when a function's module is missing."""
     try:
         return pickled and pickle.loads(pickled)
     except Exception:

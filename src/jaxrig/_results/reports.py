@@ -1,4 +1,4 @@
-"""What results share in printing themselves and in `to_dict`, with the record of what made them."""
+"""Prints results as tables, formats their numbers, and converts them for `to_dict`."""
 
 import abc
 import html
@@ -13,21 +13,22 @@ from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel.inputs import PyTree
 
-_MOST_ROWS = 60
-_MOST_DIGITS = 15
+_MAX_ROWS = 60
+_MAX_DIGITS = 15
 
 
 class Report(abc.ABC):
-    """Prints as a table with notes beneath it, in terminals and in Jupyter."""
+    """A result that prints as a table with notes beneath it, in terminals and in Jupyter."""
 
     @abc.abstractmethod
-    def _report(self) -> tuple[_tables.Rows, list[str]]: ...
+    def _report(self) -> tuple[_tables.Rows, list[str]]:
+        """Return the rows of the table, with its header first, and the notes."""
 
     def _shortened(self) -> tuple[_tables.Rows, list[str]]:
         rows, notes = self._report()
-        if (more := len(rows) - 1 - _MOST_ROWS) > 0:
+        if (more := len(rows) - 1 - _MAX_ROWS) > 0:
             notes = [f"{more:,} more rows are not shown.", *notes]
-        return rows[: _MOST_ROWS + 1], notes
+        return rows[: _MAX_ROWS + 1], notes
 
     def __repr__(self) -> str:
         rows, notes = self._shortened()
@@ -39,7 +40,7 @@ class Report(abc.ABC):
 
 
 def number(value: Any, error: Any = math.nan) -> str:
-    """With enough digits to show its error."""
+    """Format a value that is shown without its error: to six digits, or enough to resolve it."""
     value, error, digits = float(value), float(error), 6
     if math.isfinite(value) and value and 0 < error < math.inf:
         digits = min(17, max(digits, 3 + math.ceil(math.log10(abs(value)) - math.log10(error))))
@@ -47,13 +48,13 @@ def number(value: Any, error: Any = math.nan) -> str:
 
 
 def with_error(value: Any, error: Any) -> tuple[str, str]:
-    """An error to two digits, and the value to the same decimal place."""
+    """Format an error to two digits, and its value to the same decimal place. Return both."""
     value, error = float(value), float(error)
     if not (math.isfinite(value) and 0 < error < math.inf):
-        return f"{value:.{6 if error else _MOST_DIGITS}g}", f"{error:.2g}"
+        return f"{value:.{6 if error else _MAX_DIGITS}g}", f"{error:.2g}"
     error_exponent = int(f"{error:.1e}".partition("e")[2])
     exponent = math.floor(math.log10(max(abs(value), error)))
-    place = max(error_exponent - 1, exponent + 1 - _MOST_DIGITS)
+    place = max(error_exponent - 1, exponent + 1 - _MAX_DIGITS)
     if not (-4 <= exponent < 6 or place < 0 <= exponent):
         digits = max(0, math.floor(math.log10(abs(value))) - place) if value else 0
         return f"{value:.{digits}e}", f"{error:.1e}"
@@ -62,7 +63,7 @@ def with_error(value: Any, error: Any) -> tuple[str, str]:
 
 
 def plain(tree: dict[str, PyTree]) -> dict[str, Any]:
-    """Lists and numbers that any JSON reader takes, with `None` for what is not finite."""
+    """Convert arrays to lists and numbers for any JSON reader, with `None` where not finite."""
 
     def convert(leaf: Any) -> Any:
         array = np.asarray(leaf)

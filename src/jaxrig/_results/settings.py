@@ -15,7 +15,7 @@ _PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
 
 
 def provenance() -> dict[str, Any]:
-    """The settings in effect now and the versions of the packages loaded, ready for JSON."""
+    """Return the settings in effect and the versions of the loaded packages, ready for JSON."""
     now = applying.values()
     loaded = {name: sys.modules[name].__version__ for name in _PACKAGES if name in sys.modules}
     return {
@@ -25,16 +25,17 @@ def provenance() -> dict[str, Any]:
 
 
 def as_before(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """What follows from a result has its precision, even outside the `override` that set it."""
+    """Return a context with the precision that a result was computed in, whatever it is now."""
     return override(x64=provenance["settings"]["x64"])
 
 
 def allowing_nans() -> contextlib.AbstractContextManager[None]:
-    """A NaN is a status of a fit or a chain, and no error."""
+    """Return a context without JAX's NaN checks: in a fit or a chain, a NaN is only a status."""
     return override(debug_nans=False, debug_infs=False)
 
 
 def warn_of_float32(work: str, harm: str) -> None:
+    """Warn that `work`, such as sampling, does this `harm`, unless float64 is enabled."""
     if not _jax_internals.option("jax_enable_x64"):
         warn(
             f"{work} in float32 {harm}. For float64, call jaxrig.configure() first, or make the "

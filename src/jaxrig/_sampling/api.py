@@ -22,28 +22,27 @@ from jaxrig._parallel.host import chunks
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
 from jaxrig._results import settings
-from jaxrig._results.settings import provenance
-from jaxrig._sampling import arguments, kernels, models, run, slips, starts
-from jaxrig._sampling.arguments import Call, Sampler, Settings, Static
-from jaxrig._sampling.chains import Chain, Stepper
-from jaxrig._sampling.kept_model import KeptModel
+from jaxrig._sampling import arguments, initial_values, models, numpyro_kernel, run, usage_errors
+from jaxrig._sampling.arguments import Call, SharedInputs, Static, StaticSettings
+from jaxrig._sampling.continuation import Continuation
 from jaxrig._sampling.models import Snapshot
 from jaxrig._sampling.nuts import checkpoint as nuts_checkpoint
 from jaxrig._sampling.nuts import sampler as nuts
-from jaxrig._sampling.nuts.warmup import LEAST_STEPS
+from jaxrig._sampling.nuts.warmup import MIN_STEPS
 from jaxrig._sampling.posterior import Posterior
 from jaxrig._sampling.run import Run
-from jaxrig._sampling.sequel import Sequel
+from jaxrig._sampling.stepper import Chain, Stepper
+from jaxrig._sampling.stored_model import StoredModel
 
 Adaptation = Literal["auto", "numpyro"]
 Init = Mapping[str, Any] | Callable[..., Any] | None
 
-_MOST_DRAWS_FOR_ESS = 32  # times `draws`
-_LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.25, 4, 1.1  # of the draws, in one round towards `ess`
+_MAX_DRAWS_FOR_ESS = 32  # times `draws`
+_MIN_GROWTH, _MAX_GROWTH, _MARGIN = 1.25, 4, 1.1  # of the draws, in one round towards `ess`
 
 
 class _Sizes(NamedTuple):
-    """How long the chains are, and what is kept of them."""
+    """The number and the length of the chains, and what is stored of them."""
 
     chains: int
     warmup: int
@@ -190,9 +189,10 @@ def sample_many(
     parallel.refuse_under_transformations("sample_many")
     call = Call.of(model, args, kwargs)
     data, sets = arguments.as_data(data, call, init)
-    call = call._replace(data=data)
-    sizes, method = _check_sizes(chains, warmup, draws, ess, keep, thin), (kernel, adaptation, init)
-    return _sample(call, (sets,), key, sizes, *method, devices, progress, checkpoint)
+    call, sizes = call._replace(data=data), _check_sizes(chains, warmup, draws, ess, keep, thin)
+    return _sample(
+        call, (sets,), key, sizes, kernel, adaptation, init, devices, progress, checkpoint
+    )
 
 
 def _check_sizes(chains: Any, warmup: Any, draws: Any, ess: Any, keep: Any, thin: Any) -> _Sizes:
@@ -221,98 +221,129 @@ def _sample(
     progress: bool | str | None,
     checkpoint: Folder,
 ) -> Posterior:
+    """Run the chains of `sample` or of `sample_many`. `sets` is () or the number of data sets."""
     folder = options.parse(devices=devices, progress=progress, checkpoint=checkpoint).checkpoint
     options.check_choice("adaptation", adaptation, Adaptation)
     built, init = arguments.build_kernel(kernel, call.model), arguments.as_init(init)
     axes, key = (*sets, sizes.chains), arrays.as_key(key)
     if built.is_ensemble_kernel:
         _check_ensemble(init, axes)
-    is_own = _is_own(built, adaptation, sizes.warmup, folder)
-    settings.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
-    snapshot = Snapshot.of(call)
-    shapes = [x for site, x in snapshot.shapes.items() if sizes.keep is None or site in sizes.keep]
-    run.require_room(shapes, math.prod(axes) * sizes.draws)
-    snapshot.refuse_overruns()
-    for slip in slips.find(call, snapshot):
-        warn(slip)
-    sampler = Sampler(
+    nuts_options = _own_nuts_options(built, adaptation, sizes.warmup, folder)
+    snapshot = _checked_snapshot(call, sizes, math.prod(axes))
+    shared = SharedInputs(
         call=snapshot.call,
         kernel=Static.of(kernel),
         init=Static.of(init) if callable(init) else arguments.freeze("init", init),
         key=arguments.freeze("key", key),
-        settings=Settings(sizes.warmup, axes if isinstance(init, dict) else ()),
+        settings=StaticSettings(sizes.warmup, axes if isinstance(init, dict) else ()),
     )
     # A trajectory that meets a NaN is rejected, and does no harm.
-    with settings.allowing_nans(), models.explaining_tracers(), contextlib.ExitStack() as stack:
-        stepper = (
-            nuts.Nuts(snapshot, sampler, math.prod(axes), devices, folder)
-            if is_own
-            else kernels.NumPyroKernel(sampler, built, devices, folder)
-        )
-        stack.callback(stepper.close)
-        chains = stepper.start(_number_chains(sets, sizes.chains, built.is_ensemble_kernel))
-        ok, sampled = _check_starts(sampler, stepper, chains, sets), list(stepper.positions(chains))
-        if not ok.all():
-            chains = jax.tree.map(lambda x: x[ok.repeat(len(x) // len(ok))], chains)
-        begun = Run(chains, axes, ok, sizes.warmup, 0, sizes.keep, sizes.thin)
-        ended, (samples, stats, gradients) = begun.take(stepper, sizes.draws, progress)
-        posterior = Posterior(
-            samples=samples,
-            stats=stats,
-            latent=tuple(site for site in sampled if site in samples),
-            kernel=type(built).__name__,
-            warmup=sizes.warmup,
-            _provenance=provenance(),
-            ok=ok if sets else None,
-            thin=sizes.thin,
-            _gradients=gradients,
-            _plates=snapshot.plates,
-            _model=KeptModel.of(snapshot, samples, ok if sets else None),
-            _sequel=Sequel(ended, nuts.Options.of(built) if is_own else kernel),
-            _dropped=tuple(site for site in sampled if sizes.keep and site not in samples),
-        )
-        if sizes.ess:
-            posterior = _with_ess(posterior, stepper, sizes.ess, progress)
-    for doubt in posterior.warnings:
-        warn(doubt)
+    with settings.allowing_nans(), models.explaining_tracers():
+        stepper: Stepper
+        if nuts_options:
+            shared = nuts.with_init_strategy(shared, built)
+            stepper = nuts.Nuts(snapshot, shared, nuts_options, math.prod(axes), devices, folder)
+        else:
+            stepper = numpyro_kernel.NumPyroKernel(shared, built, devices, folder)
+        with contextlib.closing(stepper):
+            started, sampled = _start(stepper, shared, sets, sizes)
+            ended, (samples, stats, gradients) = started.advance(stepper, sizes.draws, progress)
+            ok = ended.ok if sets else None
+            posterior = Posterior(
+                samples=samples,
+                stats=stats,
+                latent=tuple(site for site in sampled if site in samples),
+                kernel=type(built).__name__,
+                warmup=sizes.warmup,
+                _provenance=settings.provenance(),
+                ok=ok,
+                thin=sizes.thin,
+                _gradients=gradients,
+                _plates=snapshot.sites.plates,
+                _model=StoredModel.of(snapshot, samples, ok),
+                _sequel=Continuation(ended, nuts_options or kernel),
+                _dropped=tuple(site for site in sampled if sizes.keep and site not in samples),
+            )
+            if sizes.ess:
+                posterior = _extend_to_ess(posterior, stepper, sizes.ess, progress)
+    for message in posterior.warnings:
+        warn(message)
     return posterior
 
 
-def _is_own(kernel: Any, adaptation: Adaptation, warmup: int, folder: Path | None) -> bool:
-    """Whether jaxrig's NUTS takes the kernel's place. A folder goes on as it began."""
-    is_own = adaptation == "auto" and warmup >= LEAST_STEPS and nuts.suits(kernel)
-    if folder and not is_own and nuts_checkpoint.has_begun_in(folder):
+def _own_nuts_options(
+    kernel: Any, adaptation: Adaptation, warmup: int, folder: Path | None
+) -> nuts.NutsOptions | None:
+    """Return the options for jaxrig's NUTS, or `None` if NumPyro's kernel must run instead.
+
+    A checkpoint goes on with the sampler that began it.
+    """
+    is_own = adaptation == "auto" and warmup >= MIN_STEPS and nuts.can_replace(kernel)
+    if folder and not is_own and nuts_checkpoint.exists_in(folder):
         raise chunks.refusal(folder, "is from a run with another kernel, warmup or adaptation")
-    return is_own and not kernels.has_begun_in(folder)
+    is_own = is_own and not numpyro_kernel.has_checkpoint_in(folder)
+    return nuts.NutsOptions.of(kernel) if is_own else None
 
 
-def _with_ess(
+def _checked_snapshot(call: Call, sizes: _Sizes, chains: int) -> Snapshot:
+    """Take a snapshot of the model, and raise or warn of whatever can be seen before sampling."""
+    settings.warn_of_float32("Sampling", "keeps 7 digits of the data, which can shift a posterior")
+    snapshot = Snapshot.of(call)
+    latent = snapshot.sites.latent.items()
+    shapes = [shape for site, shape in latent if sizes.keep is None or site in sizes.keep]
+    run.check_memory(shapes, chains * sizes.draws)
+    snapshot.check_indices()
+    for message in usage_errors.find(call, snapshot.sites):
+        warn(message)
+    return snapshot
+
+
+def _start(
+    stepper: Stepper, shared: SharedInputs, sets: tuple[int, ...], sizes: _Sizes
+) -> tuple[Run, list[str]]:
+    """Start the chains, and return their run and the names of the sampled sites.
+
+    A set is dropped if any of its chains is not finite. It is an error if no set is left.
+    """
+    data_set, number = np.indices((*(sets or (1,)), sizes.chains), np.uint32)
+    if stepper.is_ensemble:  # its walkers move together, so they are one item
+        data_set = data_set[:, 0]
+    else:
+        data_set, number = data_set.ravel(), number.ravel()
+    chains = stepper.start(Chain(number, data_set if sets else None))
+    is_finite, positions = stepper.is_finite(chains), stepper.positions(chains)
+    ok = np.asarray(is_finite.reshape(*(sets or (1,)), -1).all(axis=1))
+    if not ok.any():
+        first, given = int(np.argmin(is_finite)), arguments.thaw(shared)
+        position = {site: np.asarray(x)[first] for site, x in positions.items()}
+        name = f"No set can start. In the first, chain {first}" if sets else f"Chain {first}"
+        raise initial_values.explain_failure(name, given.call.for_set(0), given.init, position)
+    if not ok.all():
+        chains = jax.tree.map(lambda x: x[ok.repeat(len(x) // len(ok))], chains)
+    started = Run(chains, (*sets, sizes.chains), ok, sizes.warmup, 0, sizes.keep, sizes.thin)
+    return started, list(positions)
+
+
+def _extend_to_ess(
     posterior: Posterior, stepper: Stepper, ess: float, progress: bool | str | None
 ) -> Posterior:
-    most = _MOST_DRAWS_FOR_ESS * posterior.draws
-    while (least := posterior._least_ess) < ess and posterior.draws < most:
-        growth = np.clip(_MARGIN * ess / max(least, 1), _LEAST_GROWTH, _MOST_GROWTH)
-        wanted = min(math.ceil(growth * posterior.draws), most)
+    """Extend the chains in rounds, until the smallest ESS reaches `ess` or a limit is hit."""
+    max_draws = _MAX_DRAWS_FOR_ESS * posterior.draws
+    while (least := posterior._min_ess) < ess and posterior.draws < max_draws:
+        growth = np.clip(_MARGIN * ess / max(least, 1), _MIN_GROWTH, _MAX_GROWTH)
+        wanted = min(math.ceil(growth * posterior.draws), max_draws)
         posterior = posterior._extended(stepper, wanted - posterior.draws, progress)
     if least < ess:
         warn(
             f"The least effective sample size is {least:.0f}, short of ess={ess:g}, after "
-            f"{_MOST_DRAWS_FOR_ESS} times the draws. Reparameterise the model, or go on with "
+            f"{_MAX_DRAWS_FOR_ESS} times the draws. Reparameterise the model, or go on with "
             "Posterior.extend."
         )
     return posterior
 
 
-def _number_chains(sets: tuple[int, ...], chains: int, is_ensemble: bool) -> Chain:
-    """An ensemble's walkers move together, so they are one item."""
-    data_set, number = np.indices((*(sets or (1,)), chains), np.uint32)
-    data_set, number = (
-        (data_set[:, 0], number) if is_ensemble else (data_set.ravel(), number.ravel())
-    )
-    return Chain(number, data_set if sets else None)
-
-
 def _check_ensemble(init: Init, axes: tuple[int, ...]) -> None:
+    """Check that an ensemble kernel can move its walkers."""
     if (chains := axes[-1]) % 2:
         raise ValueError(f"chains={chains} must be even: an ensemble kernel moves half at a time.")
     for site, value in init.items() if isinstance(init, dict) else ():
@@ -321,16 +352,3 @@ def _check_ensemble(init: Init, axes: tuple[int, ...]) -> None:
                 f"init[{site!r}] is the same for all walkers, and an ensemble moves only along the "
                 f"differences between them. Give it {chains} rows that differ, or leave it out."
             )
-
-
-def _check_starts(
-    frozen: Sampler, stepper: Stepper, started: Chain, sets: tuple[int, ...]
-) -> np.ndarray:
-    """Whether all the chains of each set have a finite log density and gradient. Some set must."""
-    is_finite = stepper.is_finite(started)
-    if (ok := is_finite.reshape(*(sets or (1,)), -1).all(axis=1)).any():
-        return np.asarray(ok)
-    first, sampler = int(np.argmin(is_finite)), arguments.thaw(frozen)
-    position = {site: np.asarray(x)[first] for site, x in stepper.positions(started).items()}
-    name = f"No set can start. In the first, chain {first}" if sets else f"Chain {first}"
-    raise starts.explain_failure(name, sampler.call.of_set(0), sampler.init, position)

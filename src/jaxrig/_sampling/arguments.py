@@ -1,4 +1,8 @@
-"""Checks what users pass to `sample`, and sorts it into what is traced and what is static."""
+"""Checks what users pass to `sample`, and sorts it into what is traced and what is static.
+
+To freeze a tree is to wrap each static leaf in a `Static`, and to copy each array to a device. The
+result can be passed to `map` again and again at little cost, and `thaw` unwraps it inside.
+"""
 
 import dataclasses
 import functools
@@ -20,7 +24,7 @@ from jaxrig._parallel.inputs import Array, PyTree
 
 Tree = TypeVar("Tree")
 
-_WHOLE_NUMBERS = (int, np.integer, np.bool_)
+_INTEGERS = (int, np.integer, np.bool_)
 
 
 class Call(NamedTuple):
@@ -30,11 +34,11 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     data: PyTree = None
-    """For many sets, the first argument, with a row for each."""
+    """In `sample_many`, the model's first argument, with a row for each set."""
     state: Any = None
-    """Once it is frozen, a `Static` that stands for all that the model can read."""
+    """In a frozen call, a `Static` that stands for all that the model can read."""
     spares_keys: Any = None
-    """A `Static` if the model needs its pairs of uint32 as they are, for keys."""
+    """A `Static` if the model uses its pairs of uint32 as keys, so they must not be widened."""
 
     @classmethod
     def of(cls, model: Callable[..., Any], args: Any, kwargs: Any, data: PyTree = None) -> Self:
@@ -44,12 +48,14 @@ class Call(NamedTuple):
                 f"kwargs={reprlib.repr(kwargs)} must be a dict of the model's arguments."
             )
         given = {"args": trees.as_args(args), "kwargs": dict(kwargs or {})}
-        given = {name: trees.with_columns(_in_order(x), name) for name, x in given.items()}
+        given = {
+            name: trees.with_columns(_with_ordered_dicts(x), name) for name, x in given.items()
+        }
         labels.check({}, given)
         return cls(model, given["args"], given["kwargs"], data)  # type: ignore[arg-type]
 
-    def of_set(self, index: Array | None) -> "Call":
-        """The call for one set, or for the only one, as the model gets it."""
+    def for_set(self, index: Array | None) -> "Call":
+        """Return the call for one data set, or for the only one, with narrow integers widened."""
         row = () if self.data is None else (jax.tree.map(lambda x: x[index], self.data),)
         given = (*row, *self.args), self.kwargs
         return Call(self.model, *trees.widened(given, spares_keys=self.spares_keys is not None))
@@ -57,31 +63,34 @@ class Call(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class StaticSettings:
+    """The options of a run that are constants in its traces."""
+
     warmup: int
     init_axes: tuple[int, ...]
-    """(chains,) or (sets, chains), only if `init` can depend on it, so that runs share a trace."""
+    """(chains,) or (sets, chains) if `init` is a dict. Otherwise (), so that runs share a trace."""
 
 
-class Sampler(NamedTuple):
-    """What all chains share. Stored checkpoints depend on the order of its arrays."""
+class SharedInputs(NamedTuple):
+    """The frozen inputs that all chains share. Stored checkpoints depend on their arrays' order."""
 
     call: Call
     kernel: Any
+    """A `Static` of the function that makes a NumPyro kernel from the model."""
     init: Any
     """Starting values by site, a strategy, or `None`."""
     key: Array
-    settings: Settings
+    settings: StaticSettings
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """A value that `map` leaves alone. It is walked once in each call, and not in each segment."""
+    """A value that `map` passes on as it is. Its state is read once, and not in each segment."""
 
     value: Any = dataclasses.field(compare=False)
     state: Pinned | None = None
-    """`None` if the `state` of a `Call` covers it."""
+    """A record of all that the value can read, or `None` if the `state` of a `Call` covers it."""
 
     @classmethod
     def of(cls, value: Any) -> Self:
@@ -89,14 +98,21 @@ class Static:
 
 
 def freeze(name: str, tree: PyTree) -> PyTree:
-    """Wrap what is static, and copy arrays to a device once for all segments."""
+    """Wrap the static leaves of a tree, and copy its arrays to a device once for all segments."""
     leaf = functools.partial(_freeze_leaf, name)
     return jax.tree.map_with_path(leaf, tree, is_leaf=_is_leaf)
 
 
 def freeze_call(call: Call) -> Call:
-    """One walk covers the model and its arguments, since the model names what it reads of them."""
-    parts = {name: _in_order(getattr(call, name)) for name in ("model", "args", "kwargs", "data")}
+    """Freeze a call, and record the state of all that its model can read.
+
+    One walk covers the model and its arguments, since the model's code names the attributes that it
+    reads of them.
+    """
+    parts = {
+        name: _with_ordered_dicts(getattr(call, name))
+        for name in ("model", "args", "kwargs", "data")
+    }
     leaves, structure = jax.tree.flatten(tuple(parts.values()), _is_leaf)
     static = [x for x in leaves if _is_static(x)]
     is_function = jax.tree_util.all_leaves([call.model])  # and so is called as it is
@@ -117,19 +133,21 @@ def with_concrete_arrays(call: Call) -> Call:
             x.flags.writeable = False  # the model is called several times
         return Static.of(x)
 
-    given = _in_order((call.args, call.kwargs))
+    given = _with_ordered_dicts((call.args, call.kwargs))
     args, kwargs = jax.tree.map(concrete, given, is_leaf=trees.is_list_of_numbers)
     return call._replace(args=args, kwargs=kwargs)
 
 
-def _in_order(tree: Any) -> Any:
-    """JAX sorts a dict's keys, and a model may go through its columns in their given order."""
+def _with_ordered_dicts(tree: Any) -> Any:
+    """Replace dicts by `OrderedDict`s: JAX sorts a dict, but a model may rely on its order."""
     if type(tree) is dict:
-        return OrderedDict((key, _in_order(value)) for key, value in tree.items())
-    return type(tree)(map(_in_order, tree)) if type(tree) in (list, tuple) else tree
+        return OrderedDict((key, _with_ordered_dicts(value)) for key, value in tree.items())
+    return type(tree)(map(_with_ordered_dicts, tree)) if type(tree) in (list, tuple) else tree
 
 
 def thaw(frozen: Tree) -> Tree:
+    """Unwrap each `Static` in a frozen tree."""
+
     def is_leaf(x: Any) -> bool:  # a flattened `Frozen` could no longer be pickled
         return isinstance(x, Static | Frozen)
 
@@ -137,12 +155,12 @@ def thaw(frozen: Tree) -> Tree:
 
 
 def _is_leaf(node: Any) -> bool:
-    """A frozen function's list of arrays must stay as it is."""
+    """Stop at lists of numbers, and at frozen functions, whose arrays must stay as they are."""
     return isinstance(node, Frozen) or trees.is_list_of_numbers(node)
 
 
 def _is_static(leaf: Any) -> bool:
-    return isinstance(leaf, _WHOLE_NUMBERS) or not (
+    return isinstance(leaf, _INTEGERS) or not (
         isinstance(leaf, list | Frozen) or arrays.is_numeric(leaf)
     )
 
@@ -159,12 +177,13 @@ def _freeze_leaf(name: str, path: Any, leaf: Any) -> Any:
 
 
 def as_data(data: PyTree, call: Call | None = None, init: Any = None) -> tuple[PyTree, int]:
-    """In memory, and the number of its sets. A list has a set in each place, whatever they are.
+    """Return the data of `sample_many` as arrays in memory, and the number of sets.
 
-    Its labels must agree with those of the other arguments, and of starting values for each set.
+    Each element of a list is one set, whatever its structure. The data's labels must agree with
+    those of the other arguments, and with those of any starting values for each set.
     """
 
-    def stacked(path: Any, node: Any) -> PyTree:
+    def stack(path: Any, node: Any) -> PyTree:
         if not isinstance(node, list) or trees.is_list_of_numbers(node):
             return node
         return jax.tree.map(
@@ -173,11 +192,13 @@ def as_data(data: PyTree, call: Call | None = None, init: Any = None) -> tuple[P
             is_leaf=trees.is_list_of_numbers,
         )
 
-    data = trees.with_columns(_in_order(data), "data", are_rows=True)
+    data = trees.with_columns(_with_ordered_dicts(data), "data", are_rows=True)
     labels.check({"data": data}, {"args": call.args, "kwargs": call.kwargs} if call else {})
     if isinstance(init, Mapping):
         labels.check({"data": data}, {"init": dict(init)}, are_rows_apart=False)
-    data = jax.tree.map_with_path(stacked, _in_order(data), is_leaf=lambda x: isinstance(x, list))
+    data = jax.tree.map_with_path(
+        stack, _with_ordered_dicts(data), is_leaf=lambda x: isinstance(x, list)
+    )
     data, sets = inputs.as_items(data, "data")
     if not sets:
         raise ValueError("data has no rows. Give it one for each set.")
@@ -185,6 +206,7 @@ def as_data(data: PyTree, call: Call | None = None, init: Any = None) -> tuple[P
 
 
 def as_init(init: Any) -> dict[str, Array] | Callable[..., Any] | None:
+    """Check `init`, and convert any starting values to arrays of floats."""
     if isinstance(init, Mapping):
         return {k: arrays.as_numbers(x, f"init[{k!r}]").astype(float) for k, x in init.items()}
     if init is None or callable(init):
@@ -196,6 +218,7 @@ def as_init(init: Any) -> dict[str, Array] | Callable[..., Any] | None:
 
 
 def build_kernel(kernel: Any, model: Any) -> Any:
+    """Return `kernel(model)`, after checking both arguments."""
     if not callable(model):
         raise TypeError(
             f"model={reprlib.repr(model)} is not callable. Pass the model function itself, and "

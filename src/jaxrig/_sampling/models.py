@@ -1,4 +1,4 @@
-"""A model as it is at one moment, and what its sites are."""
+"""Traces a NumPyro model, classifies its sites, and takes a `Snapshot` of it."""
 
 import contextlib
 import dataclasses
@@ -31,26 +31,26 @@ Shape = tuple[int, ...]
 
 NO_SITES = "The model has no site to sample. Give it a numpyro.sample(name, prior) without obs=."
 
-tracing = threading.RLock()
-"""NumPyro has one stack of handlers for all threads."""
+handler_lock = threading.RLock()
+"""Held while a model runs, since NumPyro has one stack of handlers for all threads."""
 
 logger = logging.getLogger(__name__)
 
 
 def trace_with(call: Call, key: Array | int, value_of: Callable[[Site], Any]) -> dict[str, Site]:
-    """A site for which `value_of` gives `None` is drawn from its distribution."""
-    with tracing:
+    """Run a model and return its sites. One for which `value_of` gives `None` is drawn."""
+    with handler_lock:
         model = handlers.substitute(handlers.seed(call.model, key), substitute_fn=value_of)
         return handlers.trace(model).get_trace(*call.args, **call.kwargs)  # type: ignore[no-any-return]
 
 
 def trace_anywhere(call: Call, key: Array | int) -> dict[str, Site]:
-    """At a random point that even an improper prior has."""
+    """Run a model at a random point, which exists even under an improper prior."""
     return trace_with(call, key, init_to_uniform)
 
 
 def trace_at(call: Call, values: Mapping[str, Array], key: Array | int) -> dict[str, Site]:
-    """At a draw. Its deterministic sites are computed afresh."""
+    """Run a model at given values of its latent sites. Deterministic sites are computed afresh."""
     return trace_with(call, key, lambda site: values.get(site["name"]) if is_latent(site) else None)
 
 
@@ -59,7 +59,7 @@ def is_latent(site: Site) -> bool:
 
 
 def is_factor(site: Site) -> bool:
-    """NumPyro counts one as observed."""
+    """Return whether a site is from `numpyro.factor`, which NumPyro counts as observed."""
     return site["type"] == "sample" and site["is_observed"] and "is_auxiliary" in site["infer"]
 
 
@@ -68,12 +68,13 @@ def is_observed(site: Site) -> bool:
 
 
 def log_prob(site: Site) -> Array:
-    more = [site["intermediates"]] if site["intermediates"] else []
-    return site["fn"].log_prob(site["value"], *more)
+    intermediates = [site["intermediates"]] if site["intermediates"] else []
+    return site["fn"].log_prob(site["value"], *intermediates)
 
 
 @contextlib.contextmanager
 def explaining_tracers() -> Iterator[None]:
+    """Add notes to an error that a model raises because it cannot take traced values."""
     try:
         yield
     except (TypeError, IndexError, AttributeError) as error:
@@ -89,29 +90,38 @@ def explaining_tracers() -> Iterator[None]:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Survey:
-    """The fields of a `Snapshot` that come from a trace, as pairs that can be hashed."""
+class SiteInfo:
+    """What one trace shows of a model's sites. It is empty if the model cannot be traced."""
 
-    shapes: tuple[tuple[str, Shape], ...] = ()
+    latent: dict[str, Shape] = dataclasses.field(default_factory=dict)
+    """The shape of each latent site."""
     unconstrained: tuple[tuple[str, Shape], ...] | None = None
+    """Their unconstrained shapes, sorted by name. It is `None` if any is discrete or a `Delta`."""
     observed: tuple[str, ...] = ()
-    likelihood: tuple[tuple[str, tuple[Shape, Shape]], ...] = ()
-    plates: tuple[tuple[str, tuple[str | None, ...]], ...] = ()
+    likelihood: dict[str, tuple[Shape, Shape]] = dataclasses.field(default_factory=dict)
+    """For each observed site or factor, the shapes of its value and of its distribution."""
+    plates: dict[str, list[str | None]] = dataclasses.field(default_factory=dict)
+    """For each site in a plate, the name of the plate of each axis."""
+
+    def __hash__(self) -> int:
+        return hash((self.unconstrained, self.observed))
 
 
-def _survey(call: Call, index: Array) -> tuple[Array, _Survey]:
-    """The log density of each site at a random point, and what the sites are."""
-    sites = trace_anywhere(arguments.thaw(call).of_set(index), 0).items()
-    return jnp.array([jnp.sum(log_prob(x)) for _, x in sites if x["type"] == "sample"]), _Survey(
-        tuple((k, jnp.shape(x["value"])) for k, x in sites if is_latent(x)),
-        _unconstrained_shapes({k: x for k, x in sites if is_latent(x)}),
-        tuple(k for k, x in sites if is_observed(x)),
-        tuple(
-            (k, (getattr(x["value"], "shape", ()), x["fn"].shape()))
+def _inspect(call: Call, index: Array) -> tuple[Array, SiteInfo]:
+    """Return the log density of each site at a random point, and a description of the sites."""
+    sites = trace_anywhere(arguments.thaw(call).for_set(index), 0).items()
+    log_densities = jnp.array([jnp.sum(log_prob(x)) for _, x in sites if x["type"] == "sample"])
+    latent = {k: x for k, x in sites if is_latent(x)}
+    return log_densities, SiteInfo(
+        latent={k: jnp.shape(x["value"]) for k, x in latent.items()},
+        unconstrained=_unconstrained_shapes(latent),
+        observed=tuple(k for k, x in sites if is_observed(x)),
+        likelihood={
+            k: (getattr(x["value"], "shape", ()), x["fn"].shape())
             for k, x in sites
             if is_observed(x) or is_factor(x)
-        ),
-        tuple((k, tuple(names)) for k, x in sites if any(names := _plates(x))),
+        },
+        plates={k: names for k, x in sites if any(names := _plates(x))},
     )
 
 
@@ -124,55 +134,51 @@ def _unconstrained_shapes(latent: dict[str, Site]) -> tuple[tuple[str, Shape], .
     )
 
 
-def _try_survey(call: Call) -> tuple[Call, Frozen | Exception]:
-    """Return the frozen call, and the trace of its survey or the error that it raises."""
+def _try_tracing(call: Call) -> tuple[Call, Frozen | Exception]:
+    """Return the frozen call, and the trace of `_inspect` or the error that it raises."""
     call = arguments.freeze_call(call)
     try:
         with settings.allowing_nans(), traces.nested(True):
-            return call, frozen.freeze(_survey, call, np.uint32(0))
+            return call, frozen.freeze(_inspect, call, np.uint32(0))
     except Exception as error:
         logger.info("The model cannot be traced without its kernel.", exc_info=True)
         return call, error
 
 
-def _surveyed(given: Call) -> tuple[Call, Frozen | None]:
-    """Trace the arguments if the model allows that, and otherwise make them concrete."""
-    call, found = _try_survey(given)
+def _freeze_and_trace(given: Call) -> tuple[Call, Frozen | None]:
+    """Trace the model with traced arguments if it allows that, and otherwise with concrete ones."""
+    call, found = _try_tracing(given)
     if isinstance(found, Exception):
-        concrete, further = _try_survey(arguments.with_concrete_arrays(given))
-        # An error on another line is the one to report.
-        if isinstance(further, Frozen) or users_line(further) != users_line(found):
-            call, found = concrete, further
+        concrete, retried = _try_tracing(arguments.with_concrete_arrays(given))
+        # If concrete arguments fail on another line, that error is the one to report.
+        if isinstance(retried, Frozen) or users_line(retried) != users_line(found):
+            call, found = concrete, retried
     return call, found if isinstance(found, Frozen) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
+    """A model and its arguments as they are at one moment, with a description of its sites."""
+
     call: Call
-    """With its static values wrapped, and its arrays copied."""
-    shapes: dict[str, Shape]
-    """Of the latent sites."""
-    unconstrained: tuple[tuple[str, Shape], ...] | None
-    """Their shapes as real numbers, by name. `None` unless all are known, and continuous."""
-    observed: list[str]
-    likelihood: dict[str, tuple[Shape, Shape]]
-    """For each observed site or factor, the shapes of its value and of its distribution."""
-    plates: dict[str, list[str | None]]
-    """For each axis of a site, the name of its plate."""
+    """The frozen call."""
+    sites: SiteInfo
     _traced: Frozen | None
 
     @classmethod
     def of(cls, given: Call) -> Self:
-        """It knows no sites if the model cannot run alone. Its kernel will say why, or mend it."""
-        call, traced = _surveyed(given)
-        if traced is None and trees.may_hold_keys(arguments.thaw(call)):
-            call, traced = _surveyed(given._replace(spares_keys=Static(True)))
-        found = traced.computation.results.unflatten([None])[1] if traced else _Survey()
-        plates = {name: list(names) for name, names in found.plates}
-        shapes = dict(found.shapes), found.unconstrained
-        return cls(call, *shapes, [*found.observed], dict(found.likelihood), plates, traced)
+        """Freeze a call and trace it. A model that fails here raises nothing, and shows no sites.
 
-    def refuse_overruns(self) -> None:
+        Its kernel may still be able to run it, and will otherwise raise the error.
+        """
+        call, traced = _freeze_and_trace(given)
+        if traced is None and trees.may_hold_keys(arguments.thaw(call)):
+            call, traced = _freeze_and_trace(given._replace(spares_keys=Static(True)))
+        # A `SiteInfo` has no leaves, so it is part of the structure of the trace's results.
+        sites = traced.computation.results.unflatten([None])[1] if traced else SiteInfo()
+        return cls(call, sites, traced)
+
+    def check_indices(self) -> None:
         """Raise if an index in the data runs past the end of a site, in any set."""
 
         def evaluate(fn: Frozen) -> Array:
@@ -188,13 +194,13 @@ class Snapshot:
             overruns.refuse(self._traced, 0, evaluate, "model")
 
 
-def _log_densities(index: Array, survey: Frozen, call: Call) -> Array:
-    return survey(call, index)
+def _log_densities(index: Array, traced: Frozen, call: Call) -> Array:
+    return traced(call, index)
 
 
 @contextlib.contextmanager
-def tolerating_failure() -> Iterator[None]:
-    """Around a trace of the model without its kernel."""
+def ignoring_trace_errors() -> Iterator[None]:
+    """Log and suppress any error in the block, which traces the model without its kernel."""
     try:
         with settings.allowing_nans(), traces.nested(True):
             yield
@@ -202,8 +208,8 @@ def tolerating_failure() -> Iterator[None]:
         logger.info("The model cannot be traced without its kernel.", exc_info=True)
 
 
-def computed(sites: dict[str, Site]) -> dict[str, list[Array]]:
-    """Each site's terms of the log density, or its deterministic values."""
+def site_terms(sites: dict[str, Site]) -> dict[str, list[Array]]:
+    """Return each sample site's terms of the log density, and each deterministic site's values."""
     return {
         name: frozen.numeric_leaves(x["value"])
         if x["type"] == "deterministic"
@@ -214,6 +220,7 @@ def computed(sites: dict[str, Site]) -> dict[str, list[Array]]:
 
 
 def _plates(site: Site) -> list[str | None]:
+    """Return the name of the plate of each axis of a site, or `None` for an axis without one."""
     if site["type"] not in ("sample", "deterministic") or not hasattr(site["value"], "shape"):
         return []
     shape = site["value"].shape

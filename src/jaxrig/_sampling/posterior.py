@@ -7,26 +7,27 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxrig import _fork, _tables
-from jaxrig._errors import did_you_mean, warn
+from jaxrig._errors import warn
 from jaxrig._inputs import arrays, key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._results import archive, corner, reports, settings
-from jaxrig._sampling import arguments, arviz_data, diagnostics, predictions, run
-from jaxrig._sampling.arguments import Call
-from jaxrig._sampling.chains import Stepper
-from jaxrig._sampling.kept_model import KeptModel, point_of
+from jaxrig._sampling import run
+from jaxrig._sampling.analysis import arviz_data, diagnostics, predictions, tables
+from jaxrig._sampling.analysis.tables import Summary
+from jaxrig._sampling.continuation import Continuation
 from jaxrig._sampling.models import Snapshot
-from jaxrig._sampling.sequel import Sequel
+from jaxrig._sampling.stepper import Stepper
+from jaxrig._sampling.stored_model import StoredModel, reference_draw
 from jaxrig._tracebacks import hide_frames
 from jaxrig._types import AxesArray
 
@@ -36,21 +37,7 @@ if TYPE_CHECKING:
 ArvizData: TypeAlias = Any
 """An `xarray.DataTree`, or before ArviZ 1 its `InferenceData`."""
 
-_LEVEL = 0.9
-_ROWS_PER_SITE, _SETS_PRINTED = 12, 3
 _SAVED = ("samples", "stats", "latent", "kernel", "warmup")
-_FORMATS = {"r_hat": ".2f", "ess_bulk": ".0f", "ess_tail": ".0f"}
-_NOT_PERCENTILES = "The two ends are those of the narrowest interval, and are not percentiles."
-
-
-class Summary(reports.Report, dict[str, dict[str, Any]]):
-    """`summary[site][statistic]`, shaped like the site. It prints as a table."""
-
-    def _report(self) -> tuple[_tables.Rows, list[str]]:
-        rows = [["site", *_printed(next(iter(self.values()), {}))]]
-        for site, statistics in self.items():
-            rows += _rows(site, statistics, np.shape(statistics["mean"]))
-        return rows, [_NOT_PERCENTILES]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -81,20 +68,20 @@ class Posterior(reports.Report):
     thin: int = 1
     _gradients: np.ndarray | None = None
     _plates: Mapping[str, list[str | None]] | None = None
-    _model: KeptModel = KeptModel()  # noqa: RUF009
-    _sequel: Sequel | None = None
+    _model: StoredModel = StoredModel()  # noqa: RUF009
+    _sequel: Continuation | None = None
     _dropped: tuple[str, ...] = ()
     """The sampled sites that `keep` left out."""
 
     @property
     def chains(self) -> int:
         """How many chains there are, for each set."""
-        return int(self._by_set(jax.tree.leaves(self.samples)[0]).shape[1])
+        return int(self._with_set_axis(jax.tree.leaves(self.samples)[0]).shape[1])
 
     @property
     def draws(self) -> int:
         """How many draws each chain kept."""
-        return int(self._by_set(jax.tree.leaves(self.samples)[0]).shape[2])
+        return int(self._with_set_axis(jax.tree.leaves(self.samples)[0]).shape[2])
 
     @property
     def divergences(self) -> int:
@@ -110,17 +97,17 @@ class Posterior(reports.Report):
     def warnings(self) -> tuple[str, ...]:
         """The reasons to doubt the draws, judged on the sampled sites that are stored."""
         facts = (self.chains, self.draws), self._divergences, self._started, self.ok is not None
-        return tuple(diagnostics.doubts(self._mixing, *facts))
+        return tuple(diagnostics.convergence_warnings(self._mixing, *facts))
 
     @functools.cached_property
     def _mixing(self) -> dict[str, diagnostics.Statistics]:
-        """Of the sampled sites, or of the others if `keep` left out all of those."""
+        """R-hat and the ESS of the sampled sites, or of the others if `keep` dropped them all."""
         sites = self._arrays(self.latent or None)
-        return {site: diagnostics.measure_mixing(self._by_set(x)) for site, x in sites}
+        return {site: diagnostics.measure_mixing(self._with_set_axis(x)) for site, x in sites}
 
     @property
-    def _least_ess(self) -> float:
-        return diagnostics.least_ess(self._mixing)
+    def _min_ess(self) -> float:
+        return diagnostics.min_ess(self._mixing)
 
     def __getitem__(self, sets: Any) -> Self:
         if self.ok is None:
@@ -171,28 +158,29 @@ class Posterior(reports.Report):
             )
         with settings.as_before(self._provenance), settings.allowing_nans():
             if (stepper := self._sequel.stepper(self._snapshot("extend"), devices)) is None:
-                raise _changed_model("extend")
+                raise _changed_model_error("extend")
             with contextlib.closing(stepper):
                 longer = self._extended(stepper, count, progress)
-        for doubt in longer.warnings:
-            warn(doubt)
+        for message in longer.warnings:
+            warn(message)
         return longer
 
     def _extended(self, stepper: Stepper, draws: int, progress: bool | str | None) -> Self:
+        """Return this posterior with `draws` more stored draws, which `stepper` takes."""
         assert self._sequel is not None
-        ended, more = self._sequel.run.take(stepper, draws, progress)
-        join, axis = key_order.map_leaves, len(ended.axes)
+        new_run, more = self._sequel.run.advance(stepper, draws, progress)
+        join, axis = key_order.map_leaves, len(new_run.axes)
         return dataclasses.replace(
             self,
             samples=join(lambda *parts: np.concatenate(parts, axis), self.samples, more.samples),
             stats=join(lambda *parts: np.concatenate(parts, axis), self.stats, more.stats),
             _gradients=None if more.gradients is None else self._gradients + more.gradients,
-            _sequel=dataclasses.replace(self._sequel, run=ended),
+            _sequel=dataclasses.replace(self._sequel, run=new_run),
         )
 
     @hide_frames
     def summary(
-        self, sites: str | Iterable[str] | None = None, *, level: float = _LEVEL
+        self, sites: str | Iterable[str] | None = None, *, level: float = tables.LEVEL
     ) -> Summary:
         """Compute the statistics and the diagnostics of the draws.
 
@@ -218,7 +206,7 @@ class Posterior(reports.Report):
             raise ValueError(f"level={level!r} must lie between 0 and 1, such as 0.9 for 90%.")
         return Summary(
             {
-                name: self._as_given(diagnostics.describe(self._by_set(x), level))
+                name: self._drop_set_axis(diagnostics.describe(self._with_set_axis(x), level))
                 for name, x in self._arrays(sites)
             }
         )
@@ -243,8 +231,10 @@ class Posterior(reports.Report):
         """
         self._require_all_sites("log_likelihood")
         with settings.as_before(self._provenance):
-            found = predictions.log_likelihood(self._snapshot("log_likelihood"), *self._by_sets)
-        return self._as_given(found)  # type: ignore[no-any-return]
+            found = predictions.log_likelihood(
+                self._snapshot("log_likelihood"), *self._samples_and_ok
+            )
+        return self._drop_set_axis(found)  # type: ignore[no-any-return]
 
     @hide_frames
     def predict(
@@ -284,12 +274,16 @@ class Posterior(reports.Report):
         with settings.as_before(self._provenance):
             snapshot = self._snapshot("predict")
             if args or kwargs:
-                observed, snapshot = snapshot.observed, Snapshot.of(self._new_call(args, kwargs))
-                snapshot.refuse_overruns()
-                if not sites and set(observed) <= {*snapshot.observed, *snapshot.shapes}:
-                    sites = observed
-            found = predictions.predict(snapshot, *self._by_sets, arrays.as_key(key), sites)
-        return self._as_given(found)  # type: ignore[no-any-return]
+                observed, sets = snapshot.sites.observed, None if self.ok is None else len(self.ok)
+                snapshot = Snapshot.of(self._model.call_with(args, kwargs, sets))
+                snapshot.check_indices()
+                if not sites and set(observed) <= {
+                    *snapshot.sites.observed,
+                    *snapshot.sites.latent,
+                }:
+                    sites = list(observed)
+            found = predictions.predict(snapshot, *self._samples_and_ok, arrays.as_key(key), sites)
+        return self._drop_set_axis(found)  # type: ignore[no-any-return]
 
     @hide_frames
     def plot(
@@ -317,9 +311,7 @@ class Posterior(reports.Report):
         if self.ok is not None:
             raise TypeError("This is the posterior of many sets. Plot one: posterior[i].plot().")
         elements = self._elements((self.latent or None) if sites is None else sites)
-        columns = {
-            k: x.astype(float) for k, x in itertools.islice(elements, corner.MOST_QUANTITIES)
-        }
+        columns = {k: x.astype(float) for k, x in itertools.islice(elements, corner.MAX_QUANTITIES)}
         if not columns:
             raise ValueError("sites names nothing to plot. Leave it out, for the sampled sites.")
         for name in (k for k, x in columns.items() if not np.isfinite(x).all()):
@@ -404,7 +396,7 @@ class Posterior(reports.Report):
             "log_likelihood": self.log_likelihood() if log_likelihood else {},
             "posterior_predictive": dict(predictive or {}),
         }
-        observed = self._as_given(self._model.observed())
+        observed = self._drop_set_axis(self._model.observed())
         return arviz_data.build(drawn, observed, self._plates or {}, self.ok is not None)
 
     @hide_frames
@@ -431,12 +423,13 @@ class Posterior(reports.Report):
             "signature": self._model.signature(),
             "thin": self.thin,
             "dropped": self._dropped,
-            "sequel": self._sequel and self._sequel.saved(),
+            "sequel": self._sequel and self._sequel.encode(),
         }
         archive.write(path, "Posterior", result, self._model.inputs)
 
     @classmethod
     def _restored(cls, result: dict[str, Any], given: dict[str, Any]) -> Self:
+        """Rebuild a posterior from what `save` wrote, and the arguments of its model."""
         provenance = result["provenance"]
         return cls(
             **{name: result[name] for name in _SAVED},
@@ -444,57 +437,48 @@ class Posterior(reports.Report):
             ok=result.get("ok"),
             thin=result.get("thin", 1),
             _gradients=result.get("gradients"),
-            _sequel=Sequel.restored(result.get("sequel")),
+            _sequel=Continuation.decode(result.get("sequel")),
             _dropped=result.get("dropped", ()),
             _plates=result.get("plates"),
-            _model=KeptModel(
+            _model=StoredModel(
                 None,
                 given,
-                point_of(result["samples"], result.get("ok")),
+                reference_draw(result["samples"], result.get("ok")),
                 result.get("signature"),
                 provenance["settings"]["x64"],
             ),
         )
 
     def _with_model(self, model: Callable[..., Any]) -> Self:
-        return dataclasses.replace(self, _model=self._model.completed(model))
+        return dataclasses.replace(self, _model=self._model.with_function(model))
 
     def _report(self) -> tuple[_tables.Rows, list[str]]:
-        """Only the first sets and elements are described, so that printing is quick."""
-        rows: list[list[str]] = []
-        for site, x in self._arrays(None):
-            for index, one in enumerate(self._by_set(x)[:_SETS_PRINTED]):
-                columns = one.reshape(1, *one.shape[:2], -1)
-                statistics = diagnostics.describe(columns[..., :_ROWS_PER_SITE], _LEVEL)
-                name = site if self.ok is None else f"set {index}: {site}"
-                rows += _rows(name, statistics, one.shape[2:])
-                if (hidden := columns.shape[3] - _ROWS_PER_SITE) > 0:
-                    rows.append([f"and {hidden} more", *[""] * len(_printed(statistics))])
         chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
         draws = f"{self.draws} draws" + f" (one in {self.thin})" * (self.thin > 1)
         sizes = f"{self.kernel}: {chains} of {draws}, after {self.warmup} of warm-up"
         sizes += "." if self.ok is None else f", for each of {len(self.ok):,} sets."
-        return [["site", *_printed(statistics)], *rows], [_NOT_PERCENTILES, sizes, *self.warnings]
+        rows = tables.preview(self._arrays(None), self.ok is not None)
+        return rows, [tables.INTERVAL_NOTE, sizes, *self.warnings]
 
-    def _by_set(self, tree: PyTree) -> PyTree:
-        """With a leading axis over the sets, even if there is one."""
+    def _with_set_axis(self, tree: PyTree) -> PyTree:
+        """Add a leading axis over the sets, if this is the posterior of one."""
         return tree if self.ok is not None else jax.tree.map(lambda x: x[None], tree)
 
-    def _as_given(self, arrays: dict[str, Any]) -> PyTree:
-        """The reverse, which keeps the order of the names."""
+    def _drop_set_axis(self, arrays: dict[str, Any]) -> PyTree:
+        """Undo `_with_set_axis`, keeping the order of the names."""
         if self.ok is not None:
             return arrays
         return {name: jax.tree.map(lambda x: x[0], tree) for name, tree in arrays.items()}
 
     @property
-    def _by_sets(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The sites that are arrays, and which sets are `ok`."""
+    def _samples_and_ok(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The sites that are arrays, with an axis over the sets, and whether each set started."""
         samples = {site: x for site, x in self.samples.items() if hasattr(x, "shape")}
-        return self._by_set(samples), self._started
+        return self._with_set_axis(samples), self._started
 
     @property
     def _started(self) -> np.ndarray:
-        """`ok`, even for one set, which may be a failed one of many."""
+        """Whether each set started. A single set may be a failed one that was taken from many."""
         if self.ok is not None:
             return self.ok
         firsts = (x[0, 0] for _, x in self._arrays(self.latent or None))
@@ -502,19 +486,23 @@ class Posterior(reports.Report):
 
     @property
     def _divergences(self) -> np.ndarray:
+        """The number of divergences in each set."""
         if "diverging" not in self.stats:
             return np.zeros(1, int)
-        return np.asarray(np.count_nonzero(self._by_set(self.stats["diverging"]), axis=(1, 2)))
+        return np.asarray(
+            np.count_nonzero(self._with_set_axis(self.stats["diverging"]), axis=(1, 2))
+        )
 
     def _snapshot(self, method: str) -> Snapshot:
+        """Return the model for `method` to use, or raise if it is gone or has changed."""
         _fork.refuse_if_forked()
-        if not self._model.is_whole:
+        if not self._model.is_complete:
             raise ValueError(
                 f"{method} needs the model, which this posterior does not have. Open a saved one "
                 "with jaxrig.load(path, model=model), or if it is from Fit.sample, sample again."
             )
-        if (snapshot := self._model.unchanged()) is None:
-            raise _changed_model(method)
+        if (snapshot := self._model.snapshot_if_unchanged()) is None:
+            raise _changed_model_error(method)
         return snapshot
 
     def _require_all_sites(self, method: str) -> None:
@@ -524,74 +512,22 @@ class Posterior(reports.Report):
                 f"{', '.join(map(repr, self._dropped))}. Sample again with them."
             )
 
-    def _new_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        assert self._model.function is not None
-        if self.ok is None or (args and not jax.tree.leaves(args[0])):
-            return Call.of(self._model.function, args, kwargs)
-        data, sets = (
-            arguments.as_data(args[0]) if args else (self._model.inputs["data"], len(self.ok))
-        )
-        if sets != len(self.ok):
-            raise ValueError(
-                f"The model's first argument has {sets} rows. Give it {len(self.ok)}, one for each "
-                "set, or predict from posterior[i]."
-            )
-        return Call.of(self._model.function, args[1:], kwargs, data)
-
-    def _arrays(self, sites: str | Iterable[str] | None) -> Iterator[tuple[str, np.ndarray]]:
-        """The real arrays in these sites. A deterministic one may hold a pytree."""
+    def _names(self, sites: str | Iterable[str] | None) -> Iterable[str]:
+        """Read a user's `sites`. The default is all of them, with the sampled ones first."""
         if sites is None:
-            sites = dict.fromkeys([*self.latent, *self.samples])
-        for site in [sites] if isinstance(sites, str) else sites:
-            if site not in self.samples:
-                raise ValueError(
-                    f"The posterior has no site {site!r}.{did_you_mean(str(site), self.samples)} "
-                    f"Choose from {', '.join(map(repr, self.samples))}."
-                )
-            for path, x in jax.tree.leaves_with_path(self.samples[site]):
-                name = site + jax.tree_util.keystr(path)
-                if np.iscomplexobj(x):
-                    yield from ((f"{name}.real", x.real), (f"{name}.imag", x.imag))
-                elif x.size:
-                    yield name, x
+            return dict.fromkeys([*self.latent, *self.samples])
+        return [sites] if isinstance(sites, str) else sites
 
-    def _elements(self, names: str | Iterable[str] | None) -> Iterator[tuple[str, np.ndarray]]:
-        """The label and the flat draws of each element, for names of sites or of elements."""
+    def _arrays(self, sites: str | Iterable[str] | None) -> tables.Arrays:
+        return tables.real_arrays(self.samples, self._names(sites))
 
-        def of_sites(sites: str | None) -> Iterator[tuple[str, np.ndarray]]:
-            for site, x in self._arrays(sites):
-                x = self._by_set(x)
-                for index in np.ndindex(x.shape[3:]):
-                    yield diagnostics.label(site, index), x[:, :, :, *index].ravel()
-
-        for name in [names] if isinstance(names, str | None) else names:
-            site = str(name).partition("[")[0]
-            if name is None or name in self.samples or site not in self.samples:
-                yield from of_sites(name)
-            elif found := [x for x in of_sites(site) if x[0] == name.replace(", ", ",")]:
-                yield from found
-            else:
-                raise ValueError(f"{site!r} has no element {name!r}. See summary({site!r}).")
+    def _elements(self, sites: str | Iterable[str] | None) -> tables.Arrays:
+        return tables.elements(self.samples, self._names(sites), self.ok is not None)
 
 
-def _changed_model(method: str) -> ValueError:
+def _changed_model_error(method: str) -> ValueError:
     return ValueError(
         f"The model no longer computes what was sampled, so {method} would be wrong: a global or "
         "an attribute that it reads has changed. Restore it, or sample again with that value as an "
         "argument."
     )
-
-
-def _printed(statistics: dict[str, Any]) -> list[str]:
-    return [name for name in statistics if name != "n_eff"]
-
-
-def _rows(site: str, statistics: dict[str, Any], shape: tuple[int, ...]) -> Iterator[list[str]]:
-    """The statistics may be of the site's first elements only."""
-    columns = {name: np.ravel(statistics[name]) for name in _printed(statistics)}
-    for i, (std, index) in enumerate(zip(columns["std"], np.ndindex(shape), strict=False)):
-        cells = (
-            format(x[i], _FORMATS[name]) if name in _FORMATS else reports.number(x[i], std)
-            for name, x in columns.items()
-        )
-        yield [diagnostics.label(site, index), *cells]

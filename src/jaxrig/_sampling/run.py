@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._errors import did_you_mean
@@ -15,12 +16,11 @@ from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import options
 from jaxrig._parallel.host import progress as bars
 from jaxrig._parallel.inputs import PyTree
-from jaxrig._sampling import predictions
-from jaxrig._sampling.chains import Chain, Segment, Stepper
+from jaxrig._sampling.stepper import Chain, Segment, Stepper
 
 
 class Draws(NamedTuple):
-    """Each array is shaped (sets, chains, ...), or (chains, ...) if there is only one set."""
+    """The stored draws. Arrays are shaped (sets, chains, ...), or (chains, ...) for one set."""
 
     samples: dict[str, Any]
     stats: dict[str, np.ndarray]
@@ -30,10 +30,10 @@ class Draws(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Chains that have started, and what is kept of them.
+    """Chains that have started, and what to store of them. A saved posterior has these field names.
 
     Attributes:
-        chains: the items of the sets that are `ok`.
+        chains: the chains of the sets that are `ok`.
         axes: (chains,) or (sets, chains).
         ok: whether each set has started, even if there is only one.
         done: how many steps each chain has taken, warm-up included.
@@ -48,13 +48,15 @@ class Run:
     keep: tuple[str, ...] | None
     thin: int
 
-    def take(self, stepper: Stepper, draws: int, progress: bool | str | None) -> tuple[Self, Draws]:
-        """Finish the warm-up, and take the steps for this many kept draws."""
+    def advance(
+        self, stepper: Stepper, draws: int, progress: bool | str | None
+    ) -> tuple[Self, Draws]:
+        """Finish the warm-up, take `draws` stored draws, and return the new run with them."""
         chains, first = self.chains, max(self.done, self.warmup)
         steps = range(self.done, first + draws * self.thin)
         ok = self.ok.repeat(len(chains.number) // np.count_nonzero(self.ok))
         samples, stats = stepper.draw_types(chains)
-        samples, stats = _make_room((self._kept(samples), stats), ok, draws)
+        samples, stats = _allocate((self._sites_to_keep(samples), stats), ok, draws)
         gradients = np.zeros(len(ok), np.int64)
         with bars.report(len(steps), progress) as report:
             for segment in stepper.segments(chains, steps):
@@ -74,15 +76,20 @@ class Run:
         return dataclasses.replace(self, chains=chains, done=steps.stop), found
 
     def __getitem__(self, sets: np.ndarray) -> Self:
-        """Of one set or several, which are numbered anew."""
-        ok, each = self.ok[sets.ravel()], len(self.chains.number) // np.count_nonzero(self.ok)
-        firsts = each * (np.cumsum(self.ok) - 1)[sets.ravel()][ok]
-        rows = np.add.outer(firsts, np.arange(each)).ravel()
+        """Return the run of one set or of several, which are numbered anew."""
+        ok, items_per_set = (
+            self.ok[sets.ravel()],
+            len(self.chains.number) // np.count_nonzero(self.ok),
+        )
+        firsts = items_per_set * (np.cumsum(self.ok) - 1)[sets.ravel()][ok]
+        rows = np.add.outer(firsts, np.arange(items_per_set)).ravel()
         chains = jax.tree.map(lambda x: np.asarray(x)[rows], self.chains)
-        chains = chains._replace(data_set=np.flatnonzero(ok).astype(np.uint32).repeat(each))
+        chains = chains._replace(
+            data_set=np.flatnonzero(ok).astype(np.uint32).repeat(items_per_set)
+        )
         return dataclasses.replace(self, chains=chains, axes=(*sets.shape, self.axes[-1]), ok=ok)
 
-    def _kept(self, samples: dict[str, PyTree]) -> dict[str, PyTree]:
+    def _sites_to_keep(self, samples: dict[str, PyTree]) -> dict[str, PyTree]:
         for site in set(self.keep or ()) - samples.keys():
             raise ValueError(
                 f"keep names {site!r}, which is not a sampled or deterministic site."
@@ -96,7 +103,10 @@ class Run:
     def _store(
         self, segment: Segment, samples: PyTree, stats: PyTree, ok: np.ndarray, first: int
     ) -> None:
-        """The last of every `thin` steps from `first` on. It diverges if any of them does."""
+        """Copy a segment into `samples` and `stats`, thinning the steps from `first` on.
+
+        The last of every `thin` steps is stored, and counts as diverging if any of them diverged.
+        """
         numbers = np.arange(segment.steps.start, segment.steps.stop) - first
         (rows,) = np.nonzero((numbers >= 0) & ((numbers + 1) % self.thin == 0))
         if len(rows):
@@ -113,14 +123,14 @@ class Run:
 
 
 def stored_draws(draws: Any, thin: int) -> int:
-    """How many of a user's `draws` are stored."""
+    """Check the user's `draws`, and return how many of them remain after thinning."""
     if options.as_count("draws", draws, least=1) < thin:
         raise ValueError(f"thin={thin} would keep none of draws={draws}. Take more, or thin less.")
     return int(draws // thin)
 
 
-def require_room(shapes: Iterable[tuple[int, ...]], draws: int) -> None:
-    """Before anything is compiled, refuse so many draws of these sites that they cannot fit."""
+def check_memory(shapes: Iterable[tuple[int, ...]], draws: int) -> None:
+    """Refuse more draws of sites with these shapes than can fit, before anything is compiled."""
     numbers = max(1, sum(map(math.prod, shapes)))
     _require_memory(draws, numbers * np.dtype(jax.dtypes.canonicalize_dtype(float)).itemsize)
 
@@ -133,8 +143,16 @@ def _require_memory(draws: int, draw_bytes: int) -> None:
     )
 
 
-def _make_room(types: PyTree, ok: np.ndarray, draws: int) -> PyTree:
+def _allocate(types: PyTree, ok: np.ndarray, draws: int) -> PyTree:
     _require_memory(len(ok) * draws, sum(map(size_in_bytes, jax.tree.leaves(types))))
     return key_order.map_leaves(
-        lambda x: predictions.blank((len(ok), draws, *x.shape), x.dtype, ok), types
+        lambda x: empty_result((len(ok), draws, *x.shape), x.dtype, ok), types
     )
+
+
+def empty_result(shape: tuple[int, ...], dtype: Any, ok: np.ndarray) -> np.ndarray:
+    """Allocate a result for all sets. A failed set's rows are NaN, or 0 in a type without NaN."""
+    array = np.zeros(shape, dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        array[~ok] = np.nan
+    return array

@@ -1,6 +1,10 @@
 """jaxrig's own No-U-Turn Sampler, which is the default.
 
-`trajectories` is the loop of leapfrog steps, and `density` the model as that loop sees it.
-`executors` compiles and runs the two. All else is NumPy on the host, between segments: `starts`
-begins the chains, `warmup` gives them each new `metric`, and `sampler` ties these together.
+Compiled code takes the leapfrog steps: `trajectories` is the NUTS transition and the step size
+adaptation, `density` is the model as a potential energy, and `prng` gives the random numbers.
+`executors` compiles these and runs them for all chains.
+
+Everything else is NumPy on the host, between segments of steps. `start_search` finds the initial
+points, and `warmup` is the window adaptation, which estimates each new `metric`. `checkpoint` saves
+and restores the segments, with the help of `stored` and `format_1`. `sampler` ties them together.
 """

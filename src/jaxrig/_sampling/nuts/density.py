@@ -26,11 +26,12 @@ from jaxrig._sampling.nuts.trajectories import Potential
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Coordinates:
-    """The sampled sites lie end to end in the vector, in the order of their names."""
+    """The layout of the vector: the sampled sites lie end to end, in the order of their names."""
 
     shapes: tuple[tuple[str, Shape], ...]
+    """The name and the unconstrained shape of each site."""
     is_plain: bool
-    """Whether the model can be traced as it is. If not, NumPyro prepares it, or says why not."""
+    """Whether the model can be traced as it is, without NumPyro's `initialize_model`."""
     is_forward: bool
     """Whether to differentiate in forward mode."""
 
@@ -39,7 +40,7 @@ class Coordinates:
         return sum(math.prod(shape) for _, shape in self.shapes)
 
     def unravel(self, position: Array) -> dict[str, Array]:
-        """Leading axes are kept."""
+        """Split the last axis of a position into the unconstrained values of the sites."""
         ends = [0, *itertools.accumulate(math.prod(shape) for _, shape in self.shapes)]
         return {
             name: position[..., start:stop].reshape((*position.shape[:-1], *shape))
@@ -52,14 +53,17 @@ class Coordinates:
 )
 @dataclasses.dataclass(frozen=True)
 class Density:
+    """A model's potential energy, its gradient and its sites' values, from a single trace."""
+
     model: Frozen
-    """From a position, a set's number and `arrays` to the potential, its gradient and the sites."""
+    """The function `(position, set index, arrays) -> (potential, gradient, sites)`."""
     arrays: list[Array]
+    """The numeric leaves of the model's arguments."""
     coordinates: Coordinates
 
     @classmethod
     def of(cls, snapshot: Snapshot, *, is_forward: bool) -> Self:
-        shapes, index = snapshot.unconstrained, np.uint32(0)
+        shapes, index = snapshot.sites.unconstrained, np.uint32(0)
         with traces.nested(True):
             if not (is_plain := shapes is not None):
                 types = frozen.freeze(_any_position, index, snapshot.call).result_types
@@ -90,17 +94,18 @@ class Density:
         return computation.derived["potential"]  # type: ignore[no-any-return]
 
     def broadcast_args(self, data_set: Array | None) -> list[Array]:
-        """Those of `program`."""
+        """Return the arguments of `program` that all positions of a data set share."""
         return [*self.model.captured, _index(data_set), *self.arrays]
 
     def potential(self, data_set: Array | None) -> Potential:
+        """Return the potential energy function of one data set."""
         if self.model.computation.live:  # so that a debugger stops in the model
             return lambda position: self.model(position, _index(data_set), self.arrays)[:2]
         body, consts = self.program.body, self.program.body_consts(self.broadcast_args(data_set))
         return lambda position: jax.core.eval_jaxpr(body, (), position, *consts)  # type: ignore[return-value]
 
-    def sites(self, names: tuple[str, ...]) -> Frozen:
-        """Takes what `model` does, and computes only the values of these sites."""
+    def site_values(self, names: tuple[str, ...]) -> Frozen:
+        """Return a function with the arguments of `model` that computes only these sites."""
         computation = self.model.computation
         if names not in computation.derived:
             computation.derived[names] = computation.part(
@@ -110,7 +115,7 @@ class Density:
 
 
 class _WithDefaultKey(Messenger):  # type: ignore[misc]
-    """Gives `numpyro.prng_key` a fixed key, as NumPyro's NUTS does, for a `param` or a module."""
+    """A handler that fixes `numpyro.prng_key` for a `param` or a module, as NumPyro's NUTS does."""
 
     def process_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "prng_key" and message["value"] is None:
@@ -122,12 +127,17 @@ def _index(data_set: Array | None) -> Array:
 
 
 def _evaluate(position: Array, index: Array, given: Call, coordinates: Coordinates) -> PyTree:
-    with models.tracing:
-        call = arguments.thaw(given).of_set(index)
-        of_sites = functools.partial(_plainly, call) if coordinates.is_plain else _prepared(call)
+    """Return the potential, its gradient and the sites' values at a position."""
+    with models.handler_lock:
+        call = arguments.thaw(given).for_set(index)
+        evaluate = (
+            functools.partial(_potential_and_sites, call)
+            if coordinates.is_plain
+            else _prepare_with_numpyro(call)
+        )
 
         def potential(position: Array) -> tuple[Array, tuple[Array, PyTree]]:
-            energy, sites = of_sites(coordinates.unravel(position))
+            energy, sites = evaluate(coordinates.unravel(position))
             energy = jnp.asarray(energy, position.dtype)
             return energy, (energy, sites)
 
@@ -136,25 +146,26 @@ def _evaluate(position: Array, index: Array, given: Call, coordinates: Coordinat
         return energy, gradient, sites
 
 
-def _plainly(call: Call, values: dict[str, Array]) -> tuple[Array, PyTree]:
-    """One run of the model gives both its potential and its sites' values."""
+def _potential_and_sites(call: Call, values: dict[str, Array]) -> tuple[Array, PyTree]:
+    """Return the potential and the sites' values, from one run of the model."""
     recorder = handlers.trace(_WithDefaultKey(call.model))
     energy = potential_energy(recorder, call.args, call.kwargs, values)
     sites = recorder.trace.items()
     return energy, {k: x["value"] for k, x in sites if k in values or x["type"] == "deterministic"}
 
 
-def _prepared(call: Call) -> Any:
-    """As `_plainly`, with discrete sites summed out."""
-    _, potential, constrain, _ = _initialise(call)
+def _prepare_with_numpyro(call: Call) -> Any:
+    """Return the equivalent of `_potential_and_sites`, with discrete sites summed out."""
+    _, potential, constrain, _ = _initialize_model(call)
     return lambda values: (potential(values), constrain(values))
 
 
 def _any_position(index: Array, given: Call) -> dict[str, Array]:
-    with models.tracing:
-        return _initialise(arguments.thaw(given).of_set(index)).param_info.z  # type: ignore[no-any-return]
+    """Return some unconstrained values, from which to learn the shapes of the sampled sites."""
+    with models.handler_lock:
+        return _initialize_model(arguments.thaw(given).for_set(index)).param_info.z  # type: ignore[no-any-return]
 
 
-def _initialise(call: Call) -> Any:
+def _initialize_model(call: Call) -> Any:
     given = {"model_args": call.args, "model_kwargs": call.kwargs}
     return initialize_model(jax.random.key(0), call.model, **given, validate_grad=False)

@@ -1,4 +1,7 @@
-"""Two ways to compile the loop of `trajectories` with a density, and to run it for all chains."""
+"""Two ways to compile the loop of `trajectories` with a density, and to run it for all chains.
+
+`Linked` suits a few chains on the CPU, and compiles little. `Mapped` serves every other case.
+"""
 
 import abc
 import contextlib
@@ -29,79 +32,105 @@ from jaxrig._parallel import options
 from jaxrig._parallel.host import native
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
-from jaxrig._sampling.chains import Chain
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts import trajectories
 from jaxrig._sampling.nuts.density import Density
 from jaxrig._sampling.nuts.metric import Metric
-from jaxrig._sampling.nuts.trajectories import Draw, Point, Schedule, Sizes, State, Tuning
+from jaxrig._sampling.nuts.trajectories import Draw, Point, Schedule, Sizes, State, StepSizeTuning
+from jaxrig._sampling.stepper import Chain
 
-_MOST_LINKED_CHAINS = 64  # more repay a kernel of their own, with a chain in each lane
-_GRADIENTS = 10_000  # that a chain is taken to need, when its running is weighed against compiling
-_SECONDS_FOR_XLAS_LOOP = 1.0  # to compile it
-_SECONDS_OF_XLAS_STEP = 2e-6
-_LEAST_SECONDS_FOR_THREADS = 4e-4
+_MAX_LINKED_CHAINS = 64  # more repay a kernel of their own, with a chain in each lane
+_ASSUMED_GRADIENTS = 10_000  # for each chain, when running is weighed against compiling
+_XLA_LOOP_COMPILE_SECONDS = 1.0
+_XLA_STEP_SECONDS = 2e-6
+_MIN_SECONDS_FOR_THREADS = 4e-4
 
-_WIDTH_STEP = 8
-_LEAST_ROOM, _MOST_ROOM, _ROOM_VALUES = 16, 512, 2**13
+_WIDTH_MULTIPLE = 8
+_MIN_CAPACITY, _MAX_CAPACITY, _BUFFER_VALUES = 16, 512, 2**13
+_MAX_ROUNDING_ERROR = 1000  # times the usual one, at any single point
 
 
 class Executor(abc.ABC):
-    room: int
-    """The most draws in one call."""
+    """The compiled density and the compiled loop of NUTS, which take and return NumPy arrays."""
+
+    density: Density
+    devices: Devices
+    capacity: int
+    """The largest number of draws in one call of `advance`."""
 
     def close(self) -> None:  # noqa: B027
         """End any threads."""
 
     @abc.abstractmethod
     def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
-        """The potential and its gradient at each row, for that row's set."""
+        """Return the potential and its gradient at each position, for the data set of its row."""
 
     @abc.abstractmethod
-    def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
-        """As `trajectories.advance` for each chain, with only the rows that are filled."""
+    def advance(self, chains: Chain, schedule: Schedule) -> tuple[StepSizeTuning, Draw]:
+        """Run `trajectories.advance` for each chain, and return only the filled rows of draws."""
+
+    def reproduces(self, chains: Chain, points: Point | None = None) -> bool:
+        """Return whether the density gives the potentials that were stored with some points.
+
+        They are shaped (chains, points, ...), and are by default the chains' current ones. Another
+        compiler rounds otherwise, and much so at a few points if the model is ill-conditioned.
+        """
+        points = points or Point._make(x[:, None] for x in chains.state.point)
+        count, length, size = points.position.shape
+        if (size, points.position.dtype) != (self.density.coordinates.size, self.density.dtype):
+            return False
+        sets = None if chains.data_set is None else chains.data_set.repeat(length)
+        new = self.evaluate(points.position.reshape(-1, size), sets).potential
+        old, eps = points.potential, np.finfo(self.density.dtype).eps
+        with np.errstate(all="ignore"):
+            errors = abs(new.reshape(count, length) - old) / (eps**0.25 + eps**0.7 * abs(old))
+        errors = np.where(np.isfinite(old), errors, 0)
+        return bool(errors.max() <= _MAX_ROUNDING_ERROR and (np.median(errors, axis=1) <= 1).all())
 
 
 def choose(density: Density, chains: int, depth: int, devices: Devices) -> Executor:
+    """Return the executor that should finish sooner, counting the time to compile."""
     if _may_link(chains, devices) and routines.suits_native(density.program.cost):
-        program, gradients = density.program, chains * _GRADIENTS
-        xlas = backends.Xla(program).estimate(1).total(gradients)
-        xlas += _SECONDS_FOR_XLAS_LOOP + gradients * _SECONDS_OF_XLAS_STEP
-        if (callee := _callee(program)) and callee.estimate.total(gradients) <= xlas:
-            return Linked(density, callee, depth, devices)
+        program, gradients = density.program, chains * _ASSUMED_GRADIENTS
+        xla_seconds = backends.Xla(program).estimate(1).total(gradients)
+        xla_seconds += _XLA_LOOP_COMPILE_SECONDS + gradients * _XLA_STEP_SECONDS
+        native_density = _native_density(program)
+        if native_density and native_density.estimate.total(gradients) <= xla_seconds:
+            return Linked(density, native_density, depth, devices)
     return Mapped(density, chains, depth, devices)
 
 
 @contextlib.contextmanager
 def compiling_ahead(size: int, chains: int, depth: int, devices: Devices) -> Iterator[None]:
-    """Compile the loop for a density of this size meanwhile, if that is likely to be linked."""
+    """Compile the loop for a density of this size in the background, if `Linked` may need it."""
     with ThreadPoolExecutor(1, "jaxrig") as pool:
         if size and _may_link(chains, devices):
-            loop = _loop(*_padded_sizes(size), jax.dtypes.canonicalize_dtype(float), depth)
+            loop = _native_loop(*_padded_sizes(size), jax.dtypes.canonicalize_dtype(float), depth)
             if not loop.native.has_kernel:  # if this fails, so will the first segment
                 pool.submit(settings.carry_scope(loop.native.kernel), 1)
         yield
 
 
-def mapped(fn: Callable[..., PyTree], items: PyTree, *args: Any, devices: Devices) -> Any:
-    """`map`, with NumPy's arrays as its results."""
+def map_to_numpy(fn: Callable[..., PyTree], items: PyTree, *args: Any, devices: Devices) -> Any:
+    """Call `map` without a progress bar, and return NumPy arrays."""
     found = parallel.map_pytree(fn, items, args, devices=devices, progress=False)
     return key_order.map_leaves(np.asarray, found)
 
 
-def local(devices: Devices) -> Devices:
-    """For the search for starts, in which the processes of a cluster may take different turns."""
+def local_devices(devices: Devices) -> Devices:
+    """Return the devices for the search for starts, whose calls may differ between processes."""
     return "local" if options.spans_cluster(devices) else devices
 
 
 def _may_link(chains: int, devices: Devices) -> bool:
+    """Return whether the settings, the devices and the number of chains allow `Linked`."""
     given = options.parse(devices=devices)
     is_elsewhere = given.spans_cluster or any(map(hardware.is_accelerator, given.devices or ()))
     is_forbidden = settings.current("deterministic") or _jax_internals.option("jax_disable_jit")
-    return chains <= _MOST_LINKED_CHAINS and not (is_elsewhere or is_forbidden)
+    return chains <= _MAX_LINKED_CHAINS and not (is_elsewhere or is_forbidden)
 
 
-class _Callee(NamedTuple):
+class _NativeDensity(NamedTuple):
     """A density as a native program for one position at a time."""
 
     native: NativeProgram
@@ -110,33 +139,33 @@ class _Callee(NamedTuple):
 
 
 @executables.cached
-def _callee(program: Program) -> _Callee | None:
+def _native_density(program: Program) -> _NativeDensity | None:
     columns = ByColumns.of(program.body, 1)
     try:
         native = NativeProgram(columns.jaxpr, 0)
     except Unsupported:
         return None
     estimate = backends.Llvm.estimate_of(native.layouts, native.layouts.along_data, 1)
-    return _Callee(native, columns, estimate)
+    return _NativeDensity(native, columns, estimate)
 
 
 class Mapped(Executor):
     """The loop and the density as one function for `map`, on any back end and any devices."""
 
     def __init__(self, density: Density, chains: int, depth: int, devices: Devices) -> None:
-        self._density, self._devices = density, devices
-        self.room = _LEAST_ROOM if chains > _MOST_LINKED_CHAINS else _room(density.coordinates.size)
-        self._sizes = Sizes(self.room, depth, is_alone=False)
+        self.density, self.devices = density, devices
+        self.capacity = (
+            _MIN_CAPACITY if chains > _MAX_LINKED_CHAINS else _capacity(density.coordinates.size)
+        )
+        self._sizes = Sizes(self.capacity, depth, is_alone=False)
 
     def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
-        return Point(
-            positions,
-            *mapped(_potential, (positions, sets), self._density, devices=local(self._devices)),
-        )
+        items, devices = (positions, sets), local_devices(self.devices)
+        return Point(positions, *map_to_numpy(_potential, items, self.density, devices=devices))
 
-    def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
-        tuning, draws = mapped(
-            _advance, chains, self._density, schedule, self._sizes, devices=self._devices
+    def advance(self, chains: Chain, schedule: Schedule) -> tuple[StepSizeTuning, Draw]:
+        tuning, draws = map_to_numpy(
+            _advance, chains, self.density, schedule, self._sizes, devices=self.devices
         )
         return tuning, jax.tree.map(lambda x: x[:, : schedule.stop - schedule.first], draws)
 
@@ -151,22 +180,24 @@ def _advance(chain: Chain, density: Density, schedule: Schedule, sizes: Sizes) -
 
 
 class Linked(Executor):
-    """The density as a native kernel, which a second kernel with the loop calls.
+    """The density as one native kernel, and the loop as another that calls it by its address.
 
-    That one pads its vectors, so it serves many models, and an edit compiles only the density.
+    The loop pads its vectors, so it serves many models, and an edit compiles only the density.
     Each thread runs one chain at a time.
     """
 
-    def __init__(self, density: Density, callee: _Callee, depth: int, devices: Devices) -> None:
-        self._density, self._size = density, density.coordinates.size
+    def __init__(
+        self, density: Density, native_density: _NativeDensity, depth: int, devices: Devices
+    ) -> None:
+        self.density, self.devices, self._size = density, devices, density.coordinates.size
         self._width, self._rank = _padded_sizes(self._size)
-        self.room, self._depth = _room(self._width), depth
-        self._kernel, self._columns = callee.native.kernel(1), callee.columns
+        self.capacity, self._depth = _capacity(self._width), depth
+        self._kernel, self._columns = native_density.native.kernel(1), native_density.columns
         self._consts = functools.cache(self._compute_consts)
         self._links: dict[tuple[int, int], Link] = {}
         given = options.parse(devices=devices).devices
         self._threads = len(given) if given else settings.current("cores")
-        self._pool, self._seconds_of_a_draw = ThreadPoolExecutor(self._threads, "jaxrig"), 0.0
+        self._pool, self._seconds_per_draw = ThreadPoolExecutor(self._threads, "jaxrig"), 0.0
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -179,12 +210,14 @@ class Linked(Executor):
             native_rows.bind(self._kernel, [positions, *self._consts(index)], results, count)(rows)
         return Point(positions, *results)
 
-    def advance(self, chains: Chain, schedule: Schedule) -> tuple[Tuning, Draw]:
+    def advance(self, chains: Chain, schedule: Schedule) -> tuple[StepSizeTuning, Draw]:
         count, draws = len(chains.number), int(schedule.stop - schedule.first)
-        loop = _loop(self._width, self._rank, self._density.dtype, self._depth)
+        loop = _native_loop(self._width, self._rank, self.density.dtype, self._depth)
         sets = np.zeros(count, int) if chains.data_set is None else chains.data_set
         links = np.stack([self._link(*pair).words for pair in enumerate(sets.tolist())])
-        leaves = jax.tree.leaves((_padded(chains.state, self._width, self._rank), schedule, links))
+        leaves = jax.tree.leaves(
+            (_pad_state(chains.state, self._width, self._rank), schedule, links)
+        )
         kernel = loop.native.kernel(1)
         inputs, results = list(map(np.ascontiguousarray, leaves)), kernel.new_results(count)
         self._run(kernel, inputs, results, draws)
@@ -195,6 +228,7 @@ class Linked(Executor):
     def _run(
         self, loop: NativeKernel, inputs: list[Array], results: list[Array], draws: int
     ) -> None:
+        """Run the loop for every chain, on several threads unless the work is too brief."""
         count, events = len(results[0]), []
         waiting = iter(range(count))
 
@@ -205,7 +239,7 @@ class Linked(Executor):
                 run(np.array([row]))
                 events.append((worker, row, started, time.perf_counter()))
 
-        is_brief = draws * self._seconds_of_a_draw < _LEAST_SECONDS_FOR_THREADS
+        is_brief = draws * self._seconds_per_draw < _MIN_SECONDS_FOR_THREADS
         threads = 1 if is_brief else min(self._threads, count)
         helpers = [self._pool.submit(work, k) for k in range(1, threads)]
         work(0)
@@ -213,79 +247,85 @@ class Linked(Executor):
             helper.result()
         for worker, row, started, ended in events:
             _timeline.record(f"cpu:{worker}", "compute", started, ended, range(row, row + 1))
-        self._seconds_of_a_draw = sum(ended - started for *_, started, ended in events) / draws
+        self._seconds_per_draw = sum(ended - started for *_, started, ended in events) / draws
 
     def _compute_consts(self, index: int) -> list[np.ndarray]:
-        program = self._density.program
-        typed = zip(self._density.broadcast_args(index), program.broadcast_types, strict=True)
+        """Run the density's prologue on one data set, and lay the results out for its kernel."""
+        program = self.density.program
+        typed = zip(self.density.broadcast_args(index), program.broadcast_types, strict=True)
         args = [x if isinstance(x, jax.Array) else np.asarray(x, t.dtype) for x, t in typed]
         consts = native.body_consts(program, hardware.default_devices()[0], args)
         return self._columns.arranged(consts)
 
     def _link(self, row: int, index: int) -> Link:
+        """Return the link through which the chain in `row` calls the density of set `index`."""
         if (row, index) not in self._links:
-            places = self._width, 0  # of the potential and of its gradient
-            self._links[row, index] = Link(self._kernel, self._consts(index), self._width, places)
+            offsets = self._width, 0  # of the potential and of its gradient
+            self._links[row, index] = Link(self._kernel, self._consts(index), self._width, offsets)
         return self._links[row, index]
 
 
-class _Loop(NamedTuple):
+class _NativeLoop(NamedTuple):
     native: NativeProgram
     results: Any
-    """The structure of its results."""
+    """The pytree structure of the loop's results."""
 
 
 @executables.cached
-def _loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Loop:
-    def advance(state: State, schedule: Schedule, link: jax.Array) -> tuple[Tuning, Draw]:
+def _native_loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _NativeLoop:
+    """Trace the loop for padded vectors, with a call through a link in place of the density."""
+
+    def advance(state: State, schedule: Schedule, link: jax.Array) -> tuple[StepSizeTuning, Draw]:
         def potential(position: Array) -> tuple[Array, Array]:
             found = calls.call(link, position, width + 1)
             return found[width], found[:width]
 
-        if rank < width:  # `_padded` has transposed them
+        if rank < width:  # `_pad_state` has transposed the directions
             state = state._replace(
                 metric=state.metric._replace(directions=state.metric.directions.T)
             )
-        sizes = Sizes(_room(width), depth, is_alone=True)
+        sizes = Sizes(_capacity(width), depth, is_alone=True)
         return trajectories.advance(state, schedule, potential, sizes)
 
     x, number, count = np.zeros(width, dtype), np.zeros((), dtype), np.int32(0)
     metric = Metric(x[None], np.zeros((rank, width), dtype), np.zeros((1, rank), dtype))
-    reach, seed = np.zeros(2, dtype), np.zeros(2, np.uint32)
-    state = State(Point(x, number, x), Tuning(*[number] * 4), metric, reach, seed)
+    time_limits, seed = np.zeros(2, dtype), np.zeros(2, np.uint32)
+    state = State(Point(x, number, x), StepSizeTuning(*[number] * 4), metric, time_limits, seed)
     schedule = Schedule(count, count, count, np.zeros(2, np.int32))
     with routines.own_settings(), without_collecting():
         jaxpr, results = jax.make_jaxpr(advance, return_shape=True)(state, schedule, Link.BLANK)
-    return _Loop(NativeProgram(jaxpr, 0, is_compact=True), jax.tree.structure(results))
+    return _NativeLoop(NativeProgram(jaxpr, 0, is_compact=True), jax.tree.structure(results))
 
 
 def _padded_sizes(size: int) -> tuple[int, int]:
-    """Of the loop's vectors, and of its metric's rank."""
-    width = -(-size // _WIDTH_STEP) * _WIDTH_STEP
+    """Return the width of the loop's vectors, and the rank of its metric."""
+    width = -(-size // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
     return width, width if (rank := metrics.rank(size)) == size else rank
 
 
-def _room(width: int) -> int:
-    return min(max(_LEAST_ROOM, _ROOM_VALUES // width), _MOST_ROOM)
+def _capacity(width: int) -> int:
+    """Return the number of rows in the loop's buffer of draws."""
+    return min(max(_MIN_CAPACITY, _BUFFER_VALUES // width), _MAX_CAPACITY)
 
 
-def _padded(state: State, width: int, rank: int) -> State:
+def _pad_state(state: State, width: int, rank: int) -> State:
     """Pad the chains' state with zeros, to the sizes of the compiled loop.
 
-    A low-rank metric's directions are transposed, so that vectors run along the longer axis.
+    A low-rank metric's directions are transposed, so that SIMD vectors run along the longer axis.
+    `ByColumns` does the same for constants, but not for inputs with a row for each chain.
     """
 
-    def padded(x: np.ndarray, *sizes: int) -> np.ndarray:
+    def pad(x: np.ndarray, *sizes: int) -> np.ndarray:
         whole = np.zeros((*x.shape[: -len(sizes)], *sizes), x.dtype)
         whole[tuple(map(slice, x.shape))] = x
         return whole
 
     (position, potential, gradient), metric = state.point, state.metric
     return state._replace(
-        point=Point(padded(position, width), potential, padded(gradient, width)),
+        point=Point(pad(position, width), potential, pad(gradient, width)),
         metric=Metric(
-            padded(metric.scale, width),
-            padded(metric.directions.mT if rank < width else metric.directions, rank, width),
-            padded(metric.stretch, rank),
+            pad(metric.scale, width),
+            pad(metric.directions.mT if rank < width else metric.directions, rank, width),
+            pad(metric.stretch, rank),
         ),
     )

@@ -1,7 +1,8 @@
-"""Random numbers as a keyed hash of a counter, for NumPy's arrays and JAX's alike.
+"""A counter-based random number generator, for NumPy's arrays and JAX's alike.
 
-NUTS tosses a coin in every leapfrog step. Threefry would cost more than a small model's gradient,
-and take XLA longer to compile than the rest of the sampler.
+NUTS needs a random number in every leapfrog step. Threefry would cost more than a small model's
+gradient, and take XLA longer to compile than the rest of the sampler. So a number is two rounds of
+an integer hash of its counter and a key.
 """
 
 import functools
@@ -14,11 +15,11 @@ from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._parallel.inputs import Array
 
 Key = tuple[Array, Array]
-"""Two words of 32 bits."""
+"""A key, as two words of 32 bits."""
 
 
 def seeds(key: Array, *numbers: np.ndarray) -> np.ndarray:
-    """The words of `jax.random.fold_in(key, number)`, for each number in turn, in NumPy."""
+    """Return the words of `jax.random.fold_in` of each array of numbers in turn, using NumPy."""
     halves = np.asarray(key_bits(key)).reshape(-1, 2, 1)  # some kinds of key have four words
     words = tuple(functools.reduce(lambda a, b: mix(a) ^ b, halves))
     for number in numbers:
@@ -27,7 +28,7 @@ def seeds(key: Array, *numbers: np.ndarray) -> np.ndarray:
 
 
 def mix(x: Array) -> Array:
-    """A bijection of uint32 in which each bit flips half of the others: Wellons's lowbias32."""
+    """Hash uint32 by Wellons's lowbias32, a bijection in which each bit flips half the others."""
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         x = (x ^ (x >> np.uint32(shift))) * np.uint32(factor)
     return x ^ (x >> np.uint32(16))
@@ -42,6 +43,6 @@ def fold_in(key: Key, number: Array) -> Key:
 
 
 def uniform(key: Key, counter: Array, dtype: Any) -> Array:
-    """Above 0, and at most 1."""
-    whole = (bits(key, counter) >> np.uint32(1)).astype(np.int32)  # AVX2 cannot convert a uint32
-    return (whole.astype(dtype) + 0.5) * 2.0**-31
+    """Return a uniform random number in (0, 1] for each counter."""
+    integer = (bits(key, counter) >> np.uint32(1)).astype(np.int32)  # AVX2 cannot convert a uint32
+    return (integer.astype(dtype) + 0.5) * 2.0**-31

@@ -1,5 +1,10 @@
-"""Chains of NUTS as they come from a file, and the test that they belong to a model."""
+"""Chains of NUTS as files hold them, in checkpoints and in saved posteriors.
 
+An archive stores a named tuple as a dict of its fields, and docs/formats.md fixes those keys. A
+field whose name differs from its key is listed in `_KEYS`.
+"""
+
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -7,34 +12,32 @@ import jax
 import numpy as np
 
 from jaxrig._parallel.inputs import PyTree
-from jaxrig._sampling.chains import Chain
-from jaxrig._sampling.nuts.density import Density
-from jaxrig._sampling.nuts.executors import Executor
 from jaxrig._sampling.nuts.metric import Metric
-from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, Tuning
+from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, StepSizeTuning
+from jaxrig._sampling.stepper import Chain
 
-_MOST_ROUNDING = 1000  # times the usual, at any one point
-
-
-class OtherRunError(Exception):
-    """Names what a saved run had otherwise."""
+_KEYS = {"time_limits": "reach"}
 
 
-class Part(NamedTuple):
-    """Some steps of the chains. Files store the field names of `chains` and `draws`."""
+class RunMismatchError(Exception):
+    """A checkpoint is of another run. The message names what differs."""
+
+
+class NutsSegment(NamedTuple):
+    """Some consecutive steps of the chains, as one file of a checkpoint holds them."""
 
     steps: range
     chains: Chain
-    """After those steps, with the metric that they used."""
+    """The chains after the steps, with the metric that they used for them."""
     draws: Any = None
-    """A `Draw` of arrays shaped (chains, steps, ...), unless there are no steps."""
+    """A `Draw` of arrays shaped (chains, steps, ...), or `None` if there are no steps."""
     rows: np.ndarray | None = None
-    """In format 1, which of the run's chains it holds."""
+    """In format 1 only, the indices of the run's chains that the segment holds."""
     samples: PyTree = None
-    """In format 1, the sites' values."""
+    """In format 1 only, the values of the sites."""
 
-    def cut(self, length: int) -> Self:
-        """Only its first steps. They must include all of the warm-up that it holds."""
+    def truncate(self, length: int) -> Self:
+        """Return the first `length` steps, which must include all those of the warm-up."""
         if length >= len(self.steps):
             return self
         draws, samples = jax.tree.map(lambda x: x[:, :length], (self.draws, self.samples))
@@ -43,39 +46,18 @@ class Part(NamedTuple):
         return self._replace(steps=self.steps[:length], chains=chains, draws=draws, samples=samples)
 
 
-def chains_from(fields: Mapping[str, Any]) -> Chain:
-    """An archive keeps a named tuple as a dict of its fields."""
-    state, kinds = dict(fields["state"]), {"point": Point, "tuning": Tuning, "metric": Metric}
+def encode_chains(chains: Chain) -> Chain:
+    """Return the chains for `archive.write`, which stores an `OrderedDict` like a named tuple."""
+    fields = chains.state._asdict().items()
+    return chains._replace(state=OrderedDict((_KEYS.get(name, name), x) for name, x in fields))
+
+
+def decode_chains(fields: Mapping[str, Any]) -> Chain:
+    state = {name: fields["state"][_KEYS.get(name, name)] for name in State._fields}
+    kinds = {"point": Point, "tuning": StepSizeTuning, "metric": Metric}
     state |= {name: kind(**state[name]) for name, kind in kinds.items()}
     return Chain(fields["number"], fields["data_set"], State(**state))
 
 
-def draws_from(fields: Mapping[str, Any] | None) -> Draw | None:
+def decode_draws(fields: Mapping[str, Any] | None) -> Draw | None:
     return Draw(Point(**fields["point"]), Stats(**fields["stats"])) if fields else None
-
-
-def is_at_potentials(density: Density, executor: Executor, chains: Chain) -> bool:
-    """Whether the model gives the potential that each chain has at its current point."""
-    return has_potentials(
-        density, executor, chains, Point._make(x[:, None] for x in chains.state.point)
-    )
-
-
-def has_potentials(density: Density, executor: Executor, chains: Chain, points: Point) -> bool:
-    """Whether the model gives the potentials of these points, shaped (chains, points, ...).
-
-    Another compiler rounds otherwise, and much so at a few points if the model is ill-conditioned.
-    """
-    count, length, size = points.position.shape
-    if (size, points.position.dtype) != (density.coordinates.size, density.dtype):
-        return False
-    sets = None if chains.data_set is None else chains.data_set.repeat(length)
-    now = executor.evaluate(points.position.reshape(-1, size), sets).potential.reshape(
-        count, length
-    )
-    then, eps = points.potential, np.finfo(density.dtype).eps
-    with np.errstate(all="ignore"):
-        errors = np.where(
-            np.isfinite(then), abs(now - then) / (eps**0.25 + eps**0.7 * abs(then)), 0
-        )
-    return bool(errors.max() <= _MOST_ROUNDING and (np.median(errors, axis=1) <= 1).all())

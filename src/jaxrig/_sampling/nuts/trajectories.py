@@ -1,8 +1,18 @@
-"""Multinomial NUTS (Betancourt 2017, arXiv 1701.02434) as one loop of leapfrog steps.
+"""Multinomial NUTS (Betancourt 2017, arXiv 1701.02434) as one flat loop of leapfrog steps.
 
-The tree's state is part of the loop's. So the gradient is traced once, and chains that share a
-vector's lanes never wait for each other's trees. The dynamics are in whitened coordinates, as
-offsets from the point at which the trajectory began.
+A draw takes these steps:
+
+1. `_start_trajectory` samples a momentum.
+2. `_grow_subtree` adds one leaf by a leapfrog step. It picks the subtree's proposal by uniform
+   progressive sampling, and checks for a divergence and for a U-turn within the subtree.
+3. Once the subtree is as long as the rest of the trajectory, `_merge_subtree` joins the two by
+   biased progressive sampling, checks the whole for a U-turn, and picks the end to grow next.
+
+The tree is part of the loop's state, rather than of nested loops. So the gradient is traced once,
+and chains in the lanes of one vector never wait for each other's trees. The dynamics are in
+whitened coordinates, as offsets from the point at which the trajectory began.
+
+Saved results and checkpoints hold the field names of `State`, `Draw` and their parts: see `stored`.
 """
 
 import dataclasses
@@ -22,79 +32,90 @@ from jaxrig._sampling.nuts.metric import Metric
 
 T = TypeVar("T")
 Potential = Callable[[Array], tuple[Array, Array]]
-"""From a position to the potential energy, which is minus the log density, and its gradient."""
+"""A function from a position to the potential energy (minus the log density) and its gradient."""
 
-_DIVERGENCE = 1000  # in energy, as in Stan and NumPyro
-# Until there is a metric, long trajectories teach little more than short ones.
+_DIVERGENCE_THRESHOLD = 1000  # on the energy error, as in Stan and NumPyro
+# The depth limit grows during the early warm-up: until there is a good metric, long trajectories
+# teach little more than short ones.
 _FIRST_DEPTH, _DRAWS_PER_DEPTH = 4, 10
 
 _dot = functools.partial(lax.dot, precision="highest")  # a GPU would round float32 to 10 bits
 
 
 class Point(NamedTuple):
-    """In the model's unconstrained coordinates."""
+    """A position in the model's unconstrained coordinates, with the potential and its gradient."""
 
     position: Array
     potential: Array
     gradient: Array
 
 
-class Tuning(NamedTuple):
-    """Robbins-Monro on the logarithm of the step size, which starts anew with each metric."""
+class StepSizeTuning(NamedTuple):
+    """The state of the step size adaptation, which restarts with each new metric.
+
+    This is Robbins-Monro stochastic approximation with iterate averaging, not Stan's dual
+    averaging. After draw n,
+
+        log_step += min(2, 0.9 (1 - target)^(-1/2) n^(-3/4)) (accept_prob - target).
+    """
 
     log_step: Array
+    """The logarithm of the step size for the next draw of the warm-up."""
     average: Array
+    """The mean of `log_step`, with draw n weighted by n. It gives the step size after warm-up."""
     count: Array
     target: Array
+    """The target acceptance probability."""
 
-    def after(self, accept_prob: Array) -> "Tuning":
+    def update(self, accept_prob: Array) -> "StepSizeTuning":
         count = self.count + 1
         gain = lax.rsqrt((1 - self.target) * count * lax.sqrt(count))
         log_step = self.log_step + jnp.minimum(2, 0.9 * gain) * (accept_prob - self.target)
         average = self.average + (log_step - self.average) * 2 / (count + 1)
-        return Tuning(log_step, average, count, self.target)
+        return StepSizeTuning(log_step, average, count, self.target)
 
 
 class State(NamedTuple):
-    """All that a chain needs to go on. A coordinate whose scale is 0 is padding."""
+    """The state of a chain between two draws. A coordinate whose metric scale is 0 is padding."""
 
     point: Point
-    tuning: Tuning
+    tuning: StepSizeTuning
     metric: Metric
-    reach: Array
-    """The integration times before which no U-turn counts, and after which no tree is doubled."""
+    time_limits: Array
+    """Two integration times. U-turns are ignored before the first, and doubling stops after the
+    second."""
     seed: Array
 
 
 class Schedule(NamedTuple):
-    """Draws are numbered from the start of the warm-up."""
+    """The draws for one call of `advance`, which are numbered from the start of the warm-up."""
 
     first: Array
     stop: Array
     warmup: Array
     depths: Array
-    """The greatest depth of a tree in the warm-up, and after it."""
+    """The maximum tree depth during the warm-up, and after it."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """What is compiled into the loop.
+    """The constants that are compiled into the loop.
 
     Attributes:
-        room: the rows for draws.
+        capacity: the number of rows in the buffer of draws.
         depth: the greater of the schedule's depths.
-        is_alone: whether no other chain could be kept waiting. Each step of the loop then grows a
-            whole subtree, which saves copying the rest of the tree at every leaf.
+        is_alone: whether the chain runs alone, so that no other could be kept waiting. Each
+            iteration then grows a whole subtree, which saves copying the tree at every leaf.
     """
 
-    room: int
+    capacity: int
     depth: int
     is_alone: bool
 
 
 class Stats(NamedTuple):
-    """Named as in NumPyro's `HMCState`."""
+    """The statistics of one draw, named as in NumPyro's `HMCState`."""
 
     diverging: Array
     accept_prob: Array
@@ -108,7 +129,7 @@ class Draw(NamedTuple):
     stats: Stats
 
 
-class _End(NamedTuple):
+class _IntegratorState(NamedTuple):
     """One end of a trajectory, in whitened coordinates. Its momentum points outwards."""
 
     offset: Array
@@ -116,246 +137,273 @@ class _End(NamedTuple):
     gradient: Array
 
 
-class _Choice(NamedTuple):
-    """One of some leaves, drawn by their weights, and the sum of those."""
+class _Proposal(NamedTuple):
+    """A leaf that was sampled from a set of leaves, in proportion to exp(-energy)."""
 
     point: Point
     energy: Array
     weight: Array
+    """The total weight of the set, where the initial point weighs 1."""
 
 
 class _Start(NamedTuple):
-    """What is fixed throughout a trajectory."""
+    """The values that are fixed throughout one trajectory."""
 
     position: Array
     energy: Array
     step_size: Array
-    least_steps: Array
-    most_steps: Array
+    min_steps: Array
+    max_steps: Array
     key: hashing.Key
 
 
 class _Tree(NamedTuple):
-    """Its tip grows by a subtree that is as long as all before it."""
+    """A trajectory under construction. A new subtree grows from its `tip`, doubling its length."""
 
     start: _Start
-    tip: _End
-    tail: _End
-    chosen: _Choice
-    """Among the leaves before the subtree."""
-    candidate: _Choice
-    """Among those of the subtree."""
-    firsts: tuple[Array, Array]
-    """A stack of the first leaves of its unfinished parts: each one's `_place` and momentum."""
-    height: Array
+    tip: _IntegratorState
+    tail: _IntegratorState
+    proposal: _Proposal
+    """The proposal from all leaves before the new subtree."""
+    subtree_proposal: _Proposal
+    stack: tuple[Array, Array]
+    """The `_momentum_sum` and the momentum at the first leaf of each unfinished inner subtree."""
+    stack_height: Array
     num_steps: Array
-    acceptance: Array
+    sum_accept_prob: Array
     diverging: Array
     is_growing: Array
-    """Whether the subtree takes another leaf."""
+    """Whether the new subtree needs another leaf."""
     has_ended: Array
+
+
+_Carry = tuple[Array, StepSizeTuning, _Tree, Draw]
 
 
 def advance(
     state: State, schedule: Schedule, potential: Potential, sizes: Sizes
-) -> tuple[Tuning, Draw]:
-    """Take the scheduled draws. Returns the tuning after them, and rows that begin with them."""
+) -> tuple[StepSizeTuning, Draw]:
+    """Take the scheduled draws. Return the new tuning, and a buffer that begins with the draws."""
 
     def grow(tree: _Tree) -> _Tree:
-        return _grow(tree, state.metric, potential)
+        return _grow_subtree(tree, state.metric, potential)
 
-    def step(carry: tuple[Array, Tuning, _Tree, Draw]) -> tuple[Array, Tuning, _Tree, Draw]:
+    def step(carry: _Carry) -> _Carry:
         number, tuning, tree, draws = carry
-        begin = functools.partial(_begin, state._replace(tuning=tuning), schedule, number)
-        tree = _when(tree.has_ended, begin, tree)
+        start = functools.partial(
+            _start_trajectory, state._replace(tuning=tuning), schedule, number
+        )
+        tree = _update_if(tree.has_ended, start, tree)
         tree = lax.while_loop(lambda x: x.is_growing, grow, tree) if sizes.is_alone else grow(tree)
-        tree = _when(~(tree.is_growing | tree.has_ended), _merge, tree)
+        tree = _update_if(~(tree.is_growing | tree.has_ended), _merge_subtree, tree)
         draw, is_tuned = _as_draw(tree), tree.has_ended & (number < schedule.warmup)
-        tuning = _when(is_tuned, lambda old: old.after(draw.stats.accept_prob), tuning)
-        # A row is written over until its trajectory ends, which costs less than a branch.
-        draws = jax.tree.map(functools.partial(_put, number - schedule.first), draws, draw)
+        tuning = _update_if(is_tuned, lambda old: old.update(draw.stats.accept_prob), tuning)
+        # A row is overwritten until its trajectory ends, which costs less than a branch.
+        draws = jax.tree.map(functools.partial(_set_row, number - schedule.first), draws, draw)
         return number + tree.has_ended, tuning, tree, draws
 
-    tree = _ended_at(state.point, sizes.depth)
-    empty = jax.tree.map(lambda x: lax.full((sizes.room, *x.shape), 0, x.dtype), _as_draw(tree))
+    tree = _ended_tree(state.point, sizes.depth)
+    empty = jax.tree.map(lambda x: lax.full((sizes.capacity, *x.shape), 0, x.dtype), _as_draw(tree))
     carry = schedule.first, state.tuning, tree, empty
     _, tuning, _, draws = lax.while_loop(lambda carry: carry[0] < schedule.stop, step, carry)
     return tuning, draws
 
 
-def _when(condition: Array, change: Callable[[T], T], state: T) -> T:
-    return lax.cond(condition, change, lambda same: same, state)  # type: ignore[no-any-return]
-
-
-def _choose(condition: Array, if_true: T, if_false: T) -> T:
-    return jax.tree.map(functools.partial(lax.select, condition), if_true, if_false)  # type: ignore[no-any-return]
-
-
-def _ended_at(point: Point, depth: int) -> _Tree:
-    """The state from which the next step begins a trajectory at this point."""
+def _ended_tree(point: Point, depth: int) -> _Tree:
+    """Return a finished tree whose proposal is `point`, for the first trajectory to start from."""
     x, zero, word = point.position, np.zeros((), point.position.dtype), np.uint32(0)
-    start, end = _Start(x, zero, zero, zero, zero, (word, word)), _End(x, x, x)
-    choice, stack = _Choice(point, zero, zero), lax.full((depth, len(x)), zero)
+    start, end = _Start(x, zero, zero, zero, zero, (word, word)), _IntegratorState(x, x, x)
+    proposal, rows = _Proposal(point, zero, zero), lax.full((depth, len(x)), zero)
     counts = np.int32(0), np.int32(0), zero
     return _Tree(
-        start, end, end, choice, choice, (stack, stack), *counts, np.False_, np.False_, np.True_
+        start, end, end, proposal, proposal, (rows, rows), *counts, np.False_, np.False_, np.True_
     )
 
 
-def _begin(state: State, schedule: Schedule, number: Array, tree: _Tree) -> _Tree:
-    """A trajectory from the last draw. Its first direction is as random as its momentum."""
-    point, tuning, is_warming = tree.chosen.point, state.tuning, number < schedule.warmup
+def _start_trajectory(state: State, schedule: Schedule, number: Array, tree: _Tree) -> _Tree:
+    """Start the trajectory of draw `number` from the last tree's proposal.
+
+    The first subtree needs no random direction, since the momentum's distribution is symmetric.
+    """
+    point, tuning, is_warmup = tree.proposal.point, state.tuning, number < schedule.warmup
     key, dtype = hashing.fold_in((state.seed[0], state.seed[1]), number), point.position.dtype
-    # Box and Muller's normals. Negative counters keep them apart from the leaves' coins.
+    # The Box-Muller transform. The counters are negative, since the tree uses all the others.
     counters = -2 * lax.iota(np.int32, len(point.position))
     radius, angle = (hashing.uniform(key, counters - k, dtype) for k in (1, 2))
     momentum = lax.sqrt(-2 * lax.log(radius)) * lax.cos(2 * np.pi * angle)
     momentum = momentum * (state.metric.scale[0] != 0)
     energy = point.potential + _dot(momentum, momentum) / 2
 
-    step_size = lax.exp(lax.select(is_warming, tuning.log_step, tuning.average))
+    step_size = lax.exp(lax.select(is_warmup, tuning.log_step, tuning.average))
     early = lax.min(schedule.depths[0], _FIRST_DEPTH + lax.div(number, np.int32(_DRAWS_PER_DEPTH)))
-    leaves = 1 << lax.select(is_warming, early, schedule.depths[1])
-    least_steps, most_steps = state.reach[0] / step_size, state.reach[1] / step_size
-    most_steps = lax.min(leaves.astype(dtype) - 1, most_steps)
+    max_leaves = 1 << lax.select(is_warmup, early, schedule.depths[1])
+    min_steps, max_steps = state.time_limits[0] / step_size, state.time_limits[1] / step_size
+    max_steps = lax.min(max_leaves.astype(dtype) - 1, max_steps)
 
-    tip = _End(lax.full_like(momentum, 0), momentum, _whiten(state.metric, point.gradient))
+    offset = lax.full_like(momentum, 0)
+    tip = _IntegratorState(offset, momentum, _whiten_gradient(state.metric, point.gradient))
     zero, one = np.zeros((), dtype), np.ones((), dtype)
     return tree._replace(
-        start=_Start(point.position, energy, step_size, least_steps, most_steps, key),
+        start=_Start(point.position, energy, step_size, min_steps, max_steps, key),
         tip=tip,
         tail=tip._replace(momentum=-momentum),
-        chosen=_Choice(point, energy, one),
-        candidate=tree.candidate._replace(weight=zero),
-        height=np.int32(0),
+        proposal=_Proposal(point, energy, one),
+        subtree_proposal=tree.subtree_proposal._replace(weight=zero),
+        stack_height=np.int32(0),
         num_steps=np.int32(0),
-        acceptance=zero,
+        sum_accept_prob=zero,
         is_growing=np.True_,
     )
 
 
-def _grow(tree: _Tree, metric: Metric, potential: Potential) -> _Tree:
-    """One leapfrog step from the tip. The tree ends if that diverges or its subtree turns."""
-    start, half = tree.start, tree.start.step_size / 2
-    momentum = tree.tip.momentum - half * tree.tip.gradient
+def _grow_subtree(tree: _Tree, metric: Metric, potential: Potential) -> _Tree:
+    """Take one leapfrog step from the tip. A divergence or an inner U-turn ends the trajectory."""
+    start, half_step = tree.start, tree.start.step_size / 2
+    momentum = tree.tip.momentum - half_step * tree.tip.gradient
     offset = tree.tip.offset + start.step_size * momentum
-    position = start.position + _unwhiten(metric, offset)
+    position = start.position + _unwhiten_offset(metric, offset)
     point = Point(position, *potential(position))
-    gradient = _whiten(metric, point.gradient)
-    tip = _End(offset, momentum - half * gradient, gradient)
+    gradient = _whiten_gradient(metric, point.gradient)
+    tip = _IntegratorState(offset, momentum - half_step * gradient, gradient)
 
     energy = point.potential + _dot(tip.momentum, tip.momentum) / 2
-    diverging = ~(lax.is_finite(energy) & (energy - start.energy <= _DIVERGENCE))
+    diverging = ~(lax.is_finite(energy) & (energy - start.energy <= _DIVERGENCE_THRESHOLD))
     # Only a chain that is still far from the posterior loses so much energy that this clips.
-    most = np.log(np.finfo(energy.dtype).max) * 0.75
-    weight = jnp.where(diverging, 0, lax.exp(lax.min(start.energy - energy, most)))
-    total = tree.candidate.weight + weight
-    is_taken = hashing.uniform(start.key, 3 * tree.num_steps, total.dtype) * total <= weight
-    candidate = _choose(is_taken, (point, energy), tree.candidate[:2])
+    max_log_weight = np.log(np.finfo(energy.dtype).max) * 0.75
+    weight = jnp.where(diverging, 0, lax.exp(lax.min(start.energy - energy, max_log_weight)))
+    total = tree.subtree_proposal.weight + weight
+    is_accepted = hashing.uniform(start.key, 3 * tree.num_steps, total.dtype) * total <= weight
+    proposed = _select(is_accepted, (point, energy), tree.subtree_proposal[:2])
 
-    leaf = _place(tip, start.step_size), tip.momentum
-    has_turned, height = _check_parts(tree, leaf)
-    num_steps, has_ended = tree.num_steps + 1, diverging | has_turned
+    leaf = _momentum_sum(tip, start.step_size), tip.momentum
+    is_turning, stack_height = _is_subtree_turning(tree, leaf)
+    num_steps, has_ended = tree.num_steps + 1, diverging | is_turning
     return tree._replace(
         tip=tip,
-        candidate=_Choice(*candidate, total),
-        firsts=jax.tree.map(functools.partial(_put, tree.height), tree.firsts, leaf),
-        height=height,
+        subtree_proposal=_Proposal(*proposed, total),
+        stack=jax.tree.map(functools.partial(_set_row, tree.stack_height), tree.stack, leaf),
+        stack_height=stack_height,
         num_steps=num_steps,
-        acceptance=tree.acceptance + jnp.minimum(weight, 1),
+        sum_accept_prob=tree.sum_accept_prob + jnp.minimum(weight, 1),
         diverging=diverging,
-        is_growing=~has_ended & (num_steps & (num_steps + 1) != 0),  # until the leaves double
+        # The subtree is complete when the trajectory has 2^k leaves, and so 2^k - 1 steps.
+        is_growing=~has_ended & (num_steps & (num_steps + 1) != 0),
         has_ended=has_ended,
     )
 
 
-def _check_parts(tree: _Tree, leaf: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Whether any part of the subtree that this leaf completes has turned, and the next height.
+def _is_subtree_turning(tree: _Tree, leaf: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Check each inner subtree that a leaf completes for a U-turn. Also return the stack's height.
 
-    It completes one for each 1 with which its number in the subtree ends, in binary.
+    This is the iterative form of NUTS's recursion. A leaf completes one inner subtree for each
+    trailing 1 in the binary form of its index in the new subtree.
     """
 
     def check(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        length, height, has_turned = carry
-        place, momentum = (_row(height - 1, rows) for rows in tree.firsts)
-        counts = 2 * length - 1 >= tree.start.least_steps
-        return 2 * length, height - 1, has_turned | (counts & _has_turned(place, momentum, *leaf))
+        half_length, height, is_turning = carry
+        first_sum, first_momentum = (_get_row(height - 1, rows) for rows in tree.stack)
+        is_long_enough = 2 * half_length - 1 >= tree.start.min_steps
+        return (
+            2 * half_length,
+            height - 1,
+            is_turning | (is_long_enough & _is_turning(first_sum, first_momentum, *leaf)),
+        )
 
-    # `count` is that number plus the subtree's length, whose binary digit must not be read.
-    count, carry = tree.num_steps + 1, (np.int32(1), tree.height, np.False_)
+    # `count` is the leaf's index plus the subtree's length, so its leading 1 must not be read.
+    count, carry = tree.num_steps + 1, (np.int32(1), tree.stack_height, np.False_)
     with jax.named_scope(SELDOM_REPEATS):
-        _, height, has_turned = lax.while_loop(
+        _, height, is_turning = lax.while_loop(
             lambda x: (count & x[0] != 0) & (count >= 2 * x[0]), check, carry
         )
-    return has_turned, height + 1
+    return is_turning, height + 1
 
 
-def _merge(tree: _Tree) -> _Tree:
-    """Join a whole subtree to the rest, in favour of its candidate, and choose an end to grow."""
-    start, chosen, candidate = tree.start, tree.chosen, tree.candidate
-    coins = (3 * tree.num_steps + k for k in (1, 2))
-    pick, turn = (hashing.uniform(start.key, coin, chosen.weight.dtype) for coin in coins)
-    chosen = _choose(pick * chosen.weight <= candidate.weight, candidate, chosen)
-    back, front = (_place(end, start.step_size) for end in (tree.tail, tree.tip))
-    has_turned = _has_turned(back, -tree.tail.momentum, front, tree.tip.momentum)
-    has_turned &= tree.num_steps >= start.least_steps
-    tip, tail = _choose(turn <= 0.5, (tree.tip, tree.tail), (tree.tail, tree.tip))
+def _merge_subtree(tree: _Tree) -> _Tree:
+    """Join the complete subtree to the trajectory, and pick at random the end that grows next.
+
+    The subtree's proposal is accepted with probability min(1, its weight / the old weight).
+    """
+    start, old, new = tree.start, tree.proposal, tree.subtree_proposal
+    counters = (3 * tree.num_steps + k for k in (1, 2))
+    u_accept, u_direction = (hashing.uniform(start.key, x, old.weight.dtype) for x in counters)
+    proposal = _select(u_accept * old.weight <= new.weight, new, old)
+    tail_sum, tip_sum = (_momentum_sum(end, start.step_size) for end in (tree.tail, tree.tip))
+    is_turning = _is_turning(tail_sum, -tree.tail.momentum, tip_sum, tree.tip.momentum)
+    is_turning &= tree.num_steps >= start.min_steps
+    tip, tail = _select(u_direction <= 0.5, (tree.tip, tree.tail), (tree.tail, tree.tip))
     return tree._replace(
         tip=tip,
         tail=tail,
-        chosen=chosen._replace(weight=tree.chosen.weight + candidate.weight),
-        candidate=candidate._replace(weight=np.zeros((), chosen.weight.dtype)),
-        height=np.int32(0),
+        proposal=proposal._replace(weight=old.weight + new.weight),
+        subtree_proposal=new._replace(weight=np.zeros((), proposal.weight.dtype)),
+        stack_height=np.int32(0),
         is_growing=np.True_,
-        has_ended=has_turned | (tree.num_steps >= start.most_steps),
+        has_ended=is_turning | (tree.num_steps >= start.max_steps),
     )
 
 
-def _place(end: _End, step_size: Array) -> Array:
-    """Two leaves' places differ by the step size times the trapezoid sum of the momenta between.
+def _momentum_sum(leaf: _IntegratorState, step_size: Array) -> Array:
+    """Return the step size times the trapezoid sum of the momenta up to a leaf, plus a constant.
 
-    So the generalised U-turn criterion needs no running sums.
+    The leapfrog equations give this in closed form, so the loop keeps no running sums.
     """
-    return end.offset - step_size * step_size / 4 * end.gradient
+    return leaf.offset - step_size * step_size / 4 * leaf.gradient
 
 
-def _has_turned(first: Array, first_momentum: Array, last: Array, last_momentum: Array) -> Array:
-    span = last - first
+def _is_turning(
+    first_sum: Array, first_momentum: Array, last_sum: Array, last_momentum: Array
+) -> Array:
+    """Apply the generalised U-turn criterion to the leaves from a first one to a last one."""
+    span = last_sum - first_sum
     return (_dot(span, first_momentum) <= 0) | (_dot(span, last_momentum) <= 0)
 
 
 def _as_draw(tree: _Tree) -> Draw:
     steps = lax.max(tree.num_steps, np.int32(1))
-    accept_prob = tree.acceptance / steps.astype(tree.acceptance.dtype)
-    stats = tree.diverging, accept_prob, tree.num_steps, tree.start.step_size, tree.chosen.energy
-    return Draw(tree.chosen.point, Stats(*stats))
+    accept_prob = tree.sum_accept_prob / steps.astype(tree.sum_accept_prob.dtype)
+    stats = tree.diverging, accept_prob, tree.num_steps, tree.start.step_size, tree.proposal.energy
+    return Draw(tree.proposal.point, Stats(*stats))
 
 
-def _unwhiten(metric: Metric, offset: Array) -> Array:
-    """A dense metric needs only one product, since momenta are alike in any orthonormal basis."""
+def _unwhiten_offset(metric: Metric, offset: Array) -> Array:
+    """Map an offset from whitened coordinates to the model's.
+
+    With a dense metric, the whitened coordinates lie along its directions. That saves a product,
+    and a standard normal momentum is the same in any orthonormal basis.
+    """
     if metric.is_dense:
         return metric.scale[0] * _dot(metric.directions, metric.stretch[0] * offset)
-    return metric.scale[0] * _stretched(metric, offset)
+    return metric.scale[0] * _apply_low_rank(metric, offset)
 
 
-def _whiten(metric: Metric, gradient: Array) -> Array:
-    """The transpose of `_unwhiten`."""
+def _whiten_gradient(metric: Metric, gradient: Array) -> Array:
+    """Map a gradient to whitened coordinates, by the transpose of `_unwhiten_offset`."""
     if metric.is_dense:
         return metric.stretch[0] * _dot(metric.scale[0] * gradient, metric.directions)
-    return _stretched(metric, metric.scale[0] * gradient)
+    return _apply_low_rank(metric, metric.scale[0] * gradient)
 
 
-def _stretched(metric: Metric, vector: Array) -> Array:
+def _apply_low_rank(metric: Metric, vector: Array) -> Array:
+    """Compute `metric.stretched(vector)`, but skip the products if the metric is diagonal."""
+
     def stretch(x: Array) -> Array:
         return x + _dot(metric.directions, _dot(x, metric.directions) * (metric.stretch[0] - 1))
 
-    return _when(jnp.any(metric.stretch != 1), stretch, vector)
+    return _update_if(jnp.any(metric.stretch != 1), stretch, vector)
 
 
-def _row(row: Array, rows: Array) -> Array:
-    """With a signed index, JAX would trace a test for a negative one."""
+def _update_if(condition: Array, update: Callable[[T], T], state: T) -> T:
+    return lax.cond(condition, update, lambda same: same, state)  # type: ignore[no-any-return]
+
+
+def _select(condition: Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(functools.partial(lax.select, condition), if_true, if_false)  # type: ignore[no-any-return]
+
+
+def _get_row(row: Array, rows: Array) -> Array:
+    # With a signed index, JAX would trace a test for a negative one.
     return lax.dynamic_index_in_dim(rows, row.astype(np.uint32), 0, keepdims=False)
 
 
-def _put(row: Array, rows: Array, x: Array) -> Array:
+def _set_row(row: Array, rows: Array, x: Array) -> Array:
     return lax.dynamic_update_index_in_dim(rows, x, row.astype(np.uint32), 0)

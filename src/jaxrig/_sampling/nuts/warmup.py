@@ -1,4 +1,15 @@
-"""Adapts the chains at the end of each window of their warm-up. Each chain adapts alone."""
+"""Window adaptation: the warm-up's updates of the metric, the step size and the time limits.
+
+Each chain adapts alone, on this schedule:
+
+1. Windows double in length, and the last ends at 55% of the warm-up. Each is the later half of the
+   steps so far, so it forgets the way in from the start. Each gives a new metric, restarts the step
+   size adaptation, and limits the integration time if the posterior looks Gaussian.
+2. After the last window, the target acceptance rate is raised by how far the posterior is from a
+   Gaussian. A chain that mixes slowly gets a long, fixed integration time, as in static HMC.
+3. A chain with a fixed time gets its metric from one extra window, which ends at 78%.
+4. The remaining steps tune only the step size, which finally shrinks if there were divergences.
+"""
 
 import functools
 import sys
@@ -12,117 +23,120 @@ from jaxrig._hardware import blas
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts.metric import Metric
-from jaxrig._sampling.nuts.trajectories import Draw, State, Tuning
+from jaxrig._sampling.nuts.trajectories import Draw, State, StepSizeTuning
 
-LEAST_STEPS = 20  # as for NumPyro's mass matrix
+MIN_STEPS = 20  # with fewer, NumPyro does not adapt its mass matrix either
 
-_FIRST_END = 4
-_LAST_END = 0.55  # of the warm-up. The step size needs the rest, to meet every part of a funnel
+_FIRST_WINDOW_END = 4
+_LAST_WINDOW_END = 0.55  # of the warm-up. The step size needs the rest, to meet all of a funnel
 
 _EARLY_STEPS, _EARLY_STEP_SIZES = 200, (0.05, 2.0)
-# Of the rejections that the target allows, this share is given up where the misfit is this large.
-_MOST_CAUTION, _CAUTIOUS_MISFIT = 0.55, 0.1
-_HIGHEST_TARGET = 0.97
-_STRAY_DIVERGENCES = 2  # in a window. So few need no further caution, unless the chain is slow
+# The target rejection rate falls in proportion to the misfit, by this share at this misfit or more.
+_MAX_REJECTION_CUT, _MISFIT_FOR_MAX_CUT = 0.55, 0.1
+_MAX_TARGET = 0.97
+_TOLERATED_DIVERGENCES = 2  # in a window. So few leave the target alone, unless the chain is slow
 
-# The longest trajectory on a Gaussian, and the misfit at which that is e times as long.
+# The maximum integration time on a Gaussian, and the misfit at which that is e times as long.
 _HALF_ORBIT = 0.9 * np.pi, 0.02
-_SHORT_HOP = 0.27 * np.pi, 0.12
+_SHORT_ARC = 0.27 * np.pi, 0.12
 
-# A chain is slow if it takes this many draws to forget a coordinate, and finds one this much wider
-# than its metric has it.
-_SLOW_DRAWS, _WIDE = 2.5, 1.4
-# Its trajectories then last this long for each unit of width beyond the second number, and at least
-# this share of the window's. Trees end on a power of 2, so even that usually doubles their steps.
-_TIME_PER_WIDTH, _WIDTH_CROSSED, _LEAST_SHARE = 4.2, 0.8, 0.95
-_LEAST_BFMI = 0.3  # below which they stay as they are
-# Its extra window ends at this share of the warm-up, if it then has this many steps.
-_EXTRA_END, _LEAST_EXTRA_STEPS = 0.78, 100
-_LEAST_EXTRA_SHARE = 0.8  # of the duration that it had in that window
-_EXTRA_COUNT = 20  # as if the step size had been tuned so often, since it is nearly right already
+# A chain is slow if a coordinate's autocorrelation time, and the width ratio, both exceed these.
+_SLOW_AUTOCORRELATION_TIME, _SLOW_WIDTH_RATIO = 2.5, 1.4
+# Its fixed integration time is linear in the width ratio, but at least this share of the window's
+# mean. Trees end on a power of 2, so even that usually doubles their steps.
+_TIME_PER_WIDTH, _WIDTH_OFFSET, _MIN_SHARE_OF_MEAN_TIME = 4.2, 0.8, 0.95
+_MIN_BFMI = 0.3  # below which a slow chain keeps its U-turns
+# The extra window ends at this share of the warm-up, and is left out if it has fewer steps.
+_EXTRA_WINDOW_END, _MIN_EXTRA_STEPS = 0.78, 100
+_MIN_SHARE_OF_EXTRA_TIME = 0.8  # the fixed time that remains after the extra window
+_COUNT_AFTER_EXTRA = 20  # a low gain for the step size adaptation, which is nearly right already
 
-# Divergences shrink the final step by a power of their number. But a share of it is kept, and the
-# deepest tree must still last for a share of a slow chain's duration.
-_DIVERGENCE_POWER, _LEAST_STEP_KEPT, _LEAST_DURATION_KEPT = 0.4, 0.33, 0.7
+# Divergences shrink the final step size by a power of their number. But a share of it remains, and
+# the deepest tree must still last for a share of a slow chain's fixed time.
+_DIVERGENCE_POWER, _MIN_SHARE_OF_STEP, _MIN_SHARE_OF_FIXED_TIME = 0.4, 0.33, 0.7
 
-_MOST_WITHOUT_THREADS = 16  # dimensions, for which BLAS starts none and need not be held back
-_BLOCK_VALUES = 2**17  # of the windows that are worked on at once
+_MAX_UNTHREADED_DIMENSIONS = 16  # up to which BLAS starts no threads, and so needs no limit
+_BLOCK_VALUES = 2**17  # in the windows of the chains that are adapted at once
 
 
 class _Window(NamedTuple):
-    """Each array is shaped (chains, draws, ...)."""
+    """The draws that were collected in a window. Each array is shaped (chains, draws, ...)."""
 
     positions: np.ndarray
     gradients: np.ndarray
     jumps: np.ndarray
-    """From the draw just before, which may not be in the window."""
-    times: np.ndarray
-    """For which the trajectories were integrated."""
+    """The change in position from the previous draw, which may not have been collected."""
+    integration_times: np.ndarray
     diverging: np.ndarray
     energies: np.ndarray
 
 
-class Warmup:
-    """Collects each window's draws, and adapts the chains at its end.
+class WindowAdaptation:
+    """The warm-up of all chains: it collects each window's draws, and adapts at its end."""
 
-    A window is the later half of the steps so far, which forgets the way in from the start. Chains
-    that are slow in the last of those get one more, in which their trajectories are long.
-    """
-
-    def __init__(self, steps: int, done: int, depth: int) -> None:
-        self._steps, self._most_leaves = steps, 2**depth - 1
-        self._last_end = last = int(_LAST_END * steps)
+    def __init__(self, steps: int, depth: int) -> None:
+        self._steps, self._max_tree_steps = steps, 2**depth - 1
+        self._last_end = last = int(_LAST_WINDOW_END * steps)
         ends = (last >> k for k in reversed(range(last.bit_length())))
-        windows = [range(end // 2, end) for end in ends if end >= _FIRST_END]
-        if len(extra := range(last, int(_EXTRA_END * steps))) >= _LEAST_EXTRA_STEPS:
-            windows.append(extra)
-        self._windows = [window for window in windows if window.stop > done]
-        self._parts: list[_Window] = []
-        self._divergences: Array = 0  # of each chain, since `_last_end`
+        self._windows = [range(end // 2, end) for end in ends if end >= _FIRST_WINDOW_END]
+        if len(extra := range(last, int(_EXTRA_WINDOW_END * steps))) >= _MIN_EXTRA_STEPS:
+            self._windows.append(extra)
+        self._collected: list[_Window] = []
+        self._late_divergences: Array = 0  # of each chain, since `_last_end`
 
-    def steps_to_go(self, done: int, state: State) -> int:
-        """The number of steps until the window ends, or the warm-up does.
-
-        It drops the extra window, once that is next, if no chain's trajectories were lengthened.
-        """
-        if done == self._last_end and not _is_lengthened(state).any():
-            self._windows = []
-        stop = self._windows[0].stop if self._windows else self._steps
+    def steps_to_update(self, done: int, state: State) -> int:
+        """Return the number of steps until the next window ends, or else until the warm-up does."""
+        window = self._next_window(done, state)
+        stop = window.stop if window else self._steps
         return stop - done if done < stop else sys.maxsize
 
-    def after(self, steps: range, before: np.ndarray, draws: Draw, state: State) -> State | None:
-        """Take in the draws from the position `before` to `state`. Returns any adapted state."""
+    def update(self, steps: range, before: np.ndarray, draws: Draw, state: State) -> State | None:
+        """Record a segment's draws, and return the adapted state if the segment ends a phase.
+
+        `before` has the chains' positions before the segment, and `state` is their state after it.
+        """
         if self._last_end <= steps.start < self._steps:
-            self._divergences += draws.stats.diverging.sum(axis=1)
-        if self._windows:
-            self._collect(steps, before, draws)
-            if steps.stop >= self._windows[0].stop:
-                return self._end_window(state)
-        elif steps.stop == self._steps and np.any(self._divergences):
-            return _with_smaller_steps(state, self._divergences, self._most_leaves)
+            self._late_divergences += draws.stats.diverging.sum(axis=1)
+        if window := self._next_window(steps.start, state):
+            self._collected.append(_collect(window, steps, before, draws))
+            if steps.stop >= window.stop:
+                return self._end_window(window.stop, state)
+        elif steps.stop == self._steps and np.any(self._late_divergences):
+            return _shrink_step_size(state, self._late_divergences, self._max_tree_steps)
         return None
 
-    def _collect(self, steps: range, before: np.ndarray, draws: Draw) -> None:
-        (positions, _, gradients), stats, span = draws.point, draws.stats, self._windows[0]
-        rows = min(metrics.most_rows(positions.shape[2]), len(span))
-        wanted = np.linspace(span[0], span[-1], rows).round().astype(int)
-        places = wanted[(steps.start <= wanted) & (wanted < steps.stop)] - steps.start
-        jumps = np.diff(positions, axis=1, prepend=before[:, None])
-        times = stats.num_steps * stats.step_size
-        kept = positions, gradients, jumps, times, stats.diverging, stats.energy
-        self._parts.append(_Window._make(x[:, places] for x in kept))
+    def _next_window(self, done: int, state: State) -> range | None:
+        """Return the next window to end. The extra one counts only if a chain has a fixed time."""
+        if done >= self._last_end and not _has_fixed_time(state).any():
+            return None
+        return next((window for window in self._windows if window.stop > done), None)
 
-    def _end_window(self, state: State) -> State:
-        fields = zip(*self._parts, strict=True)
+    def _end_window(self, done: int, state: State) -> State:
+        fields, self._collected = zip(*self._collected, strict=True), []
         window = _Window._make(np.concatenate(parts, axis=1, dtype=float) for parts in fields)
-        done, self._parts = self._windows.pop(0).stop, []
         if done > self._last_end:
-            return _by_blocks(_refined, state, window)
-        adapt = functools.partial(_adapted, done=done, is_last=done == self._last_end)
-        return _by_blocks(adapt, state, window)
+            return _adapt_in_blocks(_adapt_to_extra_window, state, window)
+        adapt = functools.partial(_adapt_to_window, done=done, is_last=done == self._last_end)
+        return _adapt_in_blocks(adapt, state, window)
 
 
-def _by_blocks(adapt: Callable[[State, _Window], State], state: State, window: _Window) -> State:
+def _collect(window: range, steps: range, before: np.ndarray, draws: Draw) -> _Window:
+    """Return a segment's share of the evenly spaced draws that a window needs."""
+    (positions, _, gradients), stats = draws.point, draws.stats
+    count = min(metrics.max_draws(positions.shape[2]), len(window))
+    wanted = np.linspace(window[0], window[-1], count).round().astype(int)
+    columns = wanted[(steps.start <= wanted) & (wanted < steps.stop)] - steps.start
+    jumps = np.diff(positions, axis=1, prepend=before[:, None])
+    times = stats.num_steps * stats.step_size
+    fields = positions, gradients, jumps, times, stats.diverging, stats.energy
+    return _Window._make(x[:, columns] for x in fields)
+
+
+def _adapt_in_blocks(
+    adapt: Callable[[State, _Window], State], state: State, window: _Window
+) -> State:
+    """Apply `adapt` to a few chains at a time, which bounds the size of its temporary arrays."""
+    chains, _, dimensions = window.positions.shape
     size = max(1, _BLOCK_VALUES // window.positions[0].size)
 
     def block(first: int) -> State:
@@ -131,13 +145,13 @@ def _by_blocks(adapt: Callable[[State, _Window], State], state: State, window: _
     def join(old: Array, *parts: Array) -> PyTree:
         return np.concatenate(parts, dtype=old.dtype)
 
-    is_large = window.positions.shape[2] > _MOST_WITHOUT_THREADS
+    is_large = dimensions > _MAX_UNTHREADED_DIMENSIONS
     with np.errstate(all="ignore"), blas.single_threaded(if_=is_large):
-        return jax.tree.map(join, state, *map(block, range(0, len(window.times), size)))  # type: ignore[no-any-return]
+        return jax.tree.map(join, state, *map(block, range(0, chains, size)))  # type: ignore[no-any-return]
 
 
 def _new_metric(state: State, window: _Window) -> tuple[Metric, np.ndarray]:
-    """The metric that a window's draws give, and the old metric's misfit on them.
+    """Return the metric that a window's draws give, and the old metric's misfit on them.
 
     The new metric's misfit on the same draws would be biased low.
     """
@@ -147,101 +161,107 @@ def _new_metric(state: State, window: _Window) -> tuple[Metric, np.ndarray]:
     )
     # The scale that is guessed for a coordinate that has not moved is then relative to its step.
     units = old.widths * np.exp(state.tuning.average.clip(max=0))[:, None, None]
-    mean_misfit, eps = misfit.mean(axis=2, keepdims=True), np.finfo(state.reach.dtype).eps
+    mean_misfit, eps = misfit.mean(axis=2, keepdims=True), np.finfo(state.time_limits.dtype).eps
     metric = metrics.estimate(draws / units, gradients * units, mean_misfit, eps)
     return metric._replace(scale=metric.scale * units), misfit
 
 
-def _adapted(state: State, window: _Window, *, done: int, is_last: bool) -> State:
+def _adapt_to_window(state: State, window: _Window, *, done: int, is_last: bool) -> State:
+    """Return the state with a new metric and time limits, and a restarted step size adaptation."""
     (metric, misfit), (_, log_step, _, target) = _new_metric(state, window), state.tuning
     if done < _EARLY_STEPS:
-        # The step that made up for a bad metric would hold a good one back.
+        # The step size that made up for a bad metric would hold a good one back.
         log_step = log_step.clip(*np.log(_EARLY_STEP_SIZES))
     # On a standard normal every coordinate turns at pi. If a doubling falls just short of that, the
     # next completes the orbit, and NUTS misses the U-turn again and again. Before the last window a
-    # hop will do, since a Gaussian's dense metric is exact however little the draws have moved.
-    time, unit = _SHORT_HOP if metric.is_dense and not is_last else _HALF_ORBIT
-    longest = time * np.exp(misfit.mean(axis=(1, 2)) / unit)
-    reach = np.stack([np.zeros(len(longest)), longest], axis=1)
+    # short arc will do, since a Gaussian's dense metric is exact however little the draws moved.
+    time, misfit_scale = _SHORT_ARC if metric.is_dense and not is_last else _HALF_ORBIT
+    max_time = time * np.exp(misfit.mean(axis=(1, 2)) / misfit_scale)
+    limits = np.stack([np.zeros(len(max_time)), max_time], axis=1)
     if is_last:
-        is_slow = _mixes_slowly(window, metric)
-        duration = np.maximum(_time_to_cross(window, metric), _LEAST_SHARE * window.times.mean(1))
-        is_lengthened = is_slow & (_energy_bfmi(window) > _LEAST_BFMI)
-        reach[is_lengthened] = duration[is_lengthened, None]
-        target = _cautious(target, misfit, window.diverging.sum(axis=1), is_slow)
-    tuning = Tuning(log_step, log_step, np.zeros_like(log_step), target)
-    return state._replace(tuning=tuning, metric=metric, reach=reach)
+        # No linear map whitens a curved or heavy-tailed posterior, so some coordinates stay wide.
+        # The others turn first and end the trajectory, which leaves the wide ones to a random walk.
+        width_ratio = _width_ratio(window, metric)
+        is_correlated = _autocorrelation_time(window) > _SLOW_AUTOCORRELATION_TIME
+        is_slow = is_correlated & (width_ratio > _SLOW_WIDTH_RATIO)
+        min_time = _MIN_SHARE_OF_MEAN_TIME * window.integration_times.mean(axis=1)
+        is_fixed = is_slow & (_energy_bfmi(window) > _MIN_BFMI)
+        limits[is_fixed] = _fixed_time(width_ratio, min_time)[is_fixed, None]
+        target = _raise_target(target, misfit, window.diverging.sum(axis=1), is_slow)
+    tuning = StepSizeTuning(log_step, log_step, np.zeros_like(log_step), target)
+    return state._replace(tuning=tuning, metric=metric, time_limits=limits)
 
 
-def _refined(state: State, window: _Window) -> State:
-    """Estimate the metric of each lengthened chain again, from the extra window.
+def _adapt_to_extra_window(state: State, window: _Window) -> State:
+    """Estimate the metric again for each chain that has a fixed integration time.
 
-    Its short trajectories covered little of the posterior, so the old metric is overfitted.
+    Such a chain's short trajectories covered little of the posterior, so its metric is overfitted.
     """
     metric, (_, log_step, count, target) = _new_metric(state, window)[0], state.tuning
-    duration = np.maximum(_time_to_cross(window, metric), _LEAST_EXTRA_SHARE * state.reach[:, 0])
-    tuning = Tuning(log_step, log_step, np.full_like(count, _EXTRA_COUNT), target)
-    new = state._replace(tuning=tuning, metric=metric, reach=np.stack([duration] * 2, axis=1))
-    return jax.tree.map(lambda x, old: np.where(_is_lengthened(state), x.T, old.T).T, new, state)  # type: ignore[no-any-return]
+    min_time = _MIN_SHARE_OF_EXTRA_TIME * state.time_limits[:, 0]
+    time = _fixed_time(_width_ratio(window, metric), min_time)
+    tuning = StepSizeTuning(log_step, log_step, np.full_like(count, _COUNT_AFTER_EXTRA), target)
+    new = state._replace(tuning=tuning, metric=metric, time_limits=np.stack([time] * 2, axis=1))
+    return jax.tree.map(lambda x, old: np.where(_has_fixed_time(state), x.T, old.T).T, new, state)  # type: ignore[no-any-return]
 
 
-def _is_lengthened(state: State) -> np.ndarray:
-    """Whether each chain's trajectories have a fixed, long duration."""
-    return np.asarray(state.reach[:, 0] > 0)
+def _has_fixed_time(state: State) -> np.ndarray:
+    return np.asarray(state.time_limits[:, 0] > 0)
 
 
-def _mixes_slowly(window: _Window, metric: Metric) -> np.ndarray:
-    """Which chains take many draws to cross a coordinate that their metric has too narrow.
+def _fixed_time(width_ratio: np.ndarray, min_time: np.ndarray) -> np.ndarray:
+    """Return an integration time in which each chain can cross its widest coordinate."""
+    return np.asarray(np.maximum(_TIME_PER_WIDTH * (width_ratio - _WIDTH_OFFSET), min_time))
 
-    No linear map whitens a curved or heavy-tailed posterior, so some coordinates stay wide. The
-    others turn first, and end the trajectory, which leaves the wide ones to a random walk.
+
+def _width_ratio(window: _Window, metric: Metric) -> np.ndarray:
+    """Return each chain's largest ratio of a coordinate's standard deviation to the metric's."""
+    return np.asarray(np.fmax.reduce(window.positions.std(axis=1) / metric.widths[:, 0], axis=1))
+
+
+def _autocorrelation_time(window: _Window) -> np.ndarray:
+    """Return each chain's largest integrated autocorrelation time of a coordinate, in draws.
+
+    This is (1 + r) / (1 - r), as in an AR(1) process, whose mean square jump is 2 (1 - r) variance.
     """
-    mean_square_jumps = np.mean(window.jumps**2, axis=1)
-    draws = np.fmax.reduce(4 * window.positions.var(axis=1) / mean_square_jumps - 1, axis=1)
-    return np.asarray((draws > _SLOW_DRAWS) & (_greatest_width(window, metric) > _WIDE))
+    times = 4 * window.positions.var(axis=1) / np.mean(window.jumps**2, axis=1) - 1
+    return np.asarray(np.fmax.reduce(times, axis=1))
 
 
 def _energy_bfmi(window: _Window) -> np.ndarray:
-    """The Bayesian fraction of missing information of each chain's energy (E-BFMI).
+    """Return each chain's energy Bayesian fraction of missing information (E-BFMI).
 
     It is the variance of the energy's change in a draw, which equals the dimension, over that of
-    the energy. Where it is low, as in a funnel, long trajectories gain nothing, as they keep
-    their energy.
+    the energy. Where it is low, as in a funnel, long trajectories gain nothing, as they conserve
+    the energy.
     """
     return np.asarray(window.positions.shape[2] / window.energies.var(axis=1))
 
 
-def _greatest_width(window: _Window, metric: Metric) -> np.ndarray:
-    """Each chain's largest ratio of a coordinate's standard deviation to the metric's."""
-    return np.asarray(np.fmax.reduce(window.positions.std(axis=1) / metric.widths[:, 0], axis=1))
-
-
-def _time_to_cross(window: _Window, metric: Metric) -> np.ndarray:
-    return np.asarray(_TIME_PER_WIDTH * (_greatest_width(window, metric) - _WIDTH_CROSSED))
-
-
-def _with_smaller_steps(state: State, divergences: np.ndarray, most_leaves: int) -> State:
-    """Shrink each chain's final step size by its number of divergences since the last window.
-
-    Tuning misses them, as one that ends a long trajectory hardly lowers the acceptance rate.
-    """
-    log_step = state.tuning.average
-    share_of_tree = state.reach[:, 0] / np.exp(log_step) / most_leaves
-    least = np.clip(_LEAST_DURATION_KEPT * share_of_tree, _LEAST_STEP_KEPT, 1)
-    factor = np.maximum(least, (1 + 2 * divergences) ** -_DIVERGENCE_POWER)
-    average = (log_step + np.log(factor)).astype(log_step.dtype)
-    return state._replace(tuning=state.tuning._replace(average=average))
-
-
-def _cautious(
+def _raise_target(
     target: np.ndarray, misfit: np.ndarray, divergences: np.ndarray, is_slow: np.ndarray
 ) -> np.ndarray:
-    """A higher acceptance rate. Where curvature varies, a step that suits its average diverges."""
+    """Return a higher target acceptance rate for chains that have a misfit or divergences.
+
+    Where the curvature varies, a step size that suits its average diverges.
+    """
     root_mean_square = np.mean(misfit**2, axis=(1, 2)) ** 0.5
-    caution = _MOST_CAUTION * np.minimum(1, root_mean_square / _CAUTIOUS_MISFIT)
-    rejections = (1 - target) * (1 - caution)
-    # Longer trajectories will diverge more often than the window's did.
-    fewer = rejections / np.maximum(
-        1, np.where(is_slow, 2 * divergences, divergences - _STRAY_DIVERGENCES)
-    )
-    return np.maximum(1 - rejections, np.minimum(1 - fewer, _HIGHEST_TARGET))  # type: ignore[no-any-return]
+    cut = _MAX_REJECTION_CUT * np.minimum(1, root_mean_square / _MISFIT_FOR_MAX_CUT)
+    rejections = (1 - target) * (1 - cut)
+    # A slow chain's longer trajectories will diverge more often than the window's did.
+    expected = np.where(is_slow, 2 * divergences, divergences - _TOLERATED_DIVERGENCES)
+    fewer = rejections / np.maximum(1, expected)
+    return np.maximum(1 - rejections, np.minimum(1 - fewer, _MAX_TARGET))  # type: ignore[no-any-return]
+
+
+def _shrink_step_size(state: State, divergences: np.ndarray, max_tree_steps: int) -> State:
+    """Shrink each chain's final step size by its number of divergences since the last window.
+
+    The adaptation misses them, as one that ends a long trajectory hardly lowers the acceptance.
+    """
+    log_step = state.tuning.average
+    share_of_tree = state.time_limits[:, 0] / np.exp(log_step) / max_tree_steps
+    min_factor = np.clip(_MIN_SHARE_OF_FIXED_TIME * share_of_tree, _MIN_SHARE_OF_STEP, 1)
+    factor = np.maximum(min_factor, (1 + 2 * divergences) ** -_DIVERGENCE_POWER)
+    average = (log_step + np.log(factor)).astype(log_step.dtype)
+    return state._replace(tuning=state.tuning._replace(average=average))

@@ -1,4 +1,4 @@
-"""A posterior in ArviZ's groups, names and dimensions."""
+"""Converts a posterior to ArviZ's groups, names and dimensions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ _NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
 
 
 def sample_stats(stats: Arrays, kernel: str) -> Arrays:
+    """Rename NumPyro's stats to ArviZ's, and add those that follow from them."""
     named = {_NAMES.get(name, name): x for name, x in stats.items()}
     if "potential_energy" in named:
         named["lp"] = -named.pop("potential_energy")
@@ -25,24 +26,27 @@ def build(
     plates: Mapping[str, list[str | None]],
     is_many: bool,
 ) -> Any:
+    """Return ArviZ's container for the `drawn` groups and the observed data."""
     try:
         import arviz
     except ImportError as error:
         raise ImportError("Posterior.to_arviz needs arviz: pip install arviz") from error
     lead, is_old = ["set"] * is_many, arviz.__version__.startswith("0.")
 
-    def allowed(name: str) -> str:
-        """A variable cannot be named as a dimension is, nor in a `DataTree` as a path."""
+    def valid_name(name: str) -> str:
+        """Rename a variable that is named like a dimension, or in a `DataTree` like a path."""
         if name in ("chain", "draw", *lead):
             return f"{name}_"
         return name if is_old else name.replace("/", ".")
 
     groups = {
-        group: {allowed(k): np.moveaxis(x, 0, 2) if is_many else x for k, x in arrays.items()}
+        group: {valid_name(k): np.moveaxis(x, 0, 2) if is_many else x for k, x in arrays.items()}
         for group, arrays in drawn.items()
     }
-    groups["observed_data"] = {allowed(name): x for name, x in observed.items()}
-    plates = {allowed(site): [x and allowed(x) for x in names] for site, names in plates.items()}
+    groups["observed_data"] = {valid_name(name): x for name, x in observed.items()}
+    plates = {
+        valid_name(site): [x and valid_name(x) for x in names] for site, names in plates.items()
+    }
     taken = {name for arrays in groups.values() for name in arrays}
 
     def dataset(group: str, arrays: Arrays) -> Any:
@@ -63,6 +67,6 @@ def build(
 
 
 def _dims(site: str, count: int, plates: list[str | None], taken: set[str]) -> list[str]:
-    """ArviZ's own names, except where a plate has one that no variable has."""
+    """Name a site's axes after their plates where that name is free, and else as ArviZ does."""
     named = {axis: plate for axis, plate in enumerate(plates) if plate and plate not in taken}
     return [named.get(axis, f"{site}_dim_{axis}") for axis in range(count)]

@@ -1,4 +1,4 @@
-"""Where `init` starts a chain, and why one cannot start."""
+"""Turns the user's `init` into a chain's initial position, and explains why one cannot start."""
 
 import functools
 import warnings
@@ -18,17 +18,19 @@ from jaxrig._nans import api as nans
 from jaxrig._nans.report import NanReport
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling import models
-from jaxrig._sampling.arguments import Call, Sampler
+from jaxrig._sampling.arguments import Call, SharedInputs
 
-# The kernel splits the chain's key, which amounts to folding in small numbers.
+# Large, since the kernel splits the chain's key, which amounts to folding in small numbers.
 _INIT_STREAM = 2**32 - 1
 
 
-def choose(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> PyTree:
-    """The unconstrained position of the chain at this place in `init_axes`, as NumPyro finds it."""
-    key, strategy = jax.random.fold_in(key, np.uint32(_INIT_STREAM)), sampler.init
+def find_position(
+    shared: SharedInputs, call: Call, key: Array, indices: tuple[Array, ...]
+) -> PyTree:
+    """Return a chain's unconstrained position, by NumPyro's own search for a finite one."""
+    key, strategy = jax.random.fold_in(key, np.uint32(_INIT_STREAM)), shared.init
     if isinstance(strategy, dict):
-        strategy = init_to_value(values=_values(sampler, call, key, place))
+        strategy = init_to_value(values=_values_for_chain(shared, call, key, indices))
     return initialize_model(
         key,
         call.model,
@@ -39,35 +41,46 @@ def choose(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -
     ).param_info.z
 
 
-def try_once(
-    sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...], rest: Any
+def propose(
+    shared: SharedInputs, call: Call, key: Array, indices: tuple[Array, ...], default: Any
 ) -> PyTree:
-    """As `choose`, finite or not. The strategy `rest` is for the sites that `init` leaves out."""
-    values = _values(sampler, call, key, place) if isinstance(sampler.init, dict) else {}
-    strategy = sampler.init if callable(sampler.init) else rest
+    """Return one attempt at a chain's unconstrained position, whether it is finite there or not.
+
+    The `default` strategy chooses the sites that `init` leaves out.
+    """
+    values = _values_for_chain(shared, call, key, indices) if isinstance(shared.init, dict) else {}
+    strategy = shared.init if callable(shared.init) else default
     sites = models.trace_with(
         call, key, lambda x: values[x["name"]] if x["name"] in values else strategy(x)
     )
-    return {k: biject_to(x["fn"].support).inv(x["value"]) for k, x in _continuous(sites).items()}
+    return {
+        k: biject_to(x["fn"].support).inv(x["value"]) for k, x in _continuous_sites(sites).items()
+    }
 
 
-def _values(sampler: Sampler, call: Call, key: Array, place: tuple[Array, ...]) -> dict[str, Array]:
-    sites = _continuous(models.trace_anywhere(call, key))
-    shapes, axes = {k: jnp.shape(x["value"]) for k, x in sites.items()}, sampler.settings.init_axes
-    return {site: _row(site, x, shapes, place, axes) for site, x in sampler.init.items()}
+def _values_for_chain(
+    shared: SharedInputs, call: Call, key: Array, indices: tuple[Array, ...]
+) -> dict[str, Array]:
+    """Return the starting values that a dict in `init` gives the chain with these indices."""
+    sites = _continuous_sites(models.trace_anywhere(call, key))
+    shapes, axes = {k: jnp.shape(x["value"]) for k, x in sites.items()}, shared.settings.init_axes
+    return {
+        site: _value_for_chain(site, x, shapes, indices, axes) for site, x in shared.init.items()
+    }
 
 
-def _continuous(sites: dict[str, models.Site]) -> dict[str, models.Site]:
+def _continuous_sites(sites: dict[str, models.Site]) -> dict[str, models.Site]:
     return {k: x for k, x in sites.items() if models.is_latent(x) and not x["fn"].is_discrete}
 
 
-def _row(
+def _value_for_chain(
     site: str,
     value: Array,
     shapes: dict[str, tuple[int, ...]],
-    place: tuple[Array, ...],
+    indices: tuple[Array, ...],
     axes: tuple[int, ...],
 ) -> Array:
+    """Return a chain's share of a site's value, which may have a row for each set or chain."""
     if site not in shapes:
         raise ValueError(
             f"init names {site!r}, which is not a continuous site that the model samples."
@@ -75,9 +88,9 @@ def _row(
         )
     shape = shapes[site]
     if value.shape == (*axes, *shape):
-        return value[place]
+        return value[indices]
     if value.shape == (axes[0], *shape):
-        return value[place[0]]
+        return value[indices[0]]
     if value.shape not in ((), shape):
         for_sets = f"{(axes[0], *shape)} for a start for each set, " * (len(axes) > 1)
         raise ValueError(
@@ -88,7 +101,7 @@ def _row(
 
 
 def explain_failure(chain: str, call: Call, init: object, position: PyTree) -> Exception:
-    """For a chain whose log density or gradient is not finite at this position."""
+    """Return the error for a chain whose log density or gradient is not finite at `position`."""
     for site, value in init.items() if isinstance(init, dict) else ():
         if not np.isfinite(position[site]).all():
             return ValueError(
@@ -108,6 +121,7 @@ def explain_failure(chain: str, call: Call, init: object, position: PyTree) -> E
 
 
 def _find_nan(call: Call, position: dict[str, np.ndarray]) -> NanReport | None:
+    """Find the operation that makes the log density, or else its gradient, NaN or infinite."""
     continuous = {site: jnp.asarray(x) for site, x in position.items() if x.dtype.kind == "f"}
     discrete = {site: x for site, x in position.items() if site not in continuous}
 
@@ -122,5 +136,5 @@ def _find_nan(call: Call, position: dict[str, np.ndarray]) -> NanReport | None:
         return {"gradient": jax.grad(potential(*args, **kwargs))(continuous)}
 
     search = functools.partial(nans.find_nan, args=call.args, kwargs=call.kwargs, infs=True)
-    with warnings.catch_warnings(action="ignore"):  # NumPyro's, of the same fault
+    with warnings.catch_warnings(action="ignore"):  # NumPyro would warn of the same fault
         return search(value) or search(gradient)

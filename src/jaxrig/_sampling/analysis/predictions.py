@@ -1,4 +1,4 @@
-"""What the model says of the observations at each draw: their likelihood, and new ones."""
+"""Runs the model at each draw, for the pointwise log-likelihood and posterior predictive draws."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -13,16 +13,17 @@ from jaxrig._jaxpr import poisson
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
-from jaxrig._sampling import arguments, models
+from jaxrig._sampling import arguments, models, run
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Site, Snapshot
 
 Samples = Mapping[str, np.ndarray]
-"""Shaped (sets, chains, draws, ...)."""
+"""The draws of each site, shaped (sets, chains, draws, ...)."""
 
 
 def log_likelihood(snapshot: Snapshot, samples: Samples, ok: np.ndarray) -> dict[str, np.ndarray]:
-    if missing := [site for site in snapshot.shapes if site not in samples]:
+    """Return the log density of each observation at each draw."""
+    if missing := [site for site in snapshot.sites.latent if site not in samples]:
         raise ValueError(
             f"The posterior has no draws of {missing[0]!r}, on which the likelihood depends. Sum "
             "it out in the model, as MixtureSameFamily does, or sample it with DiscreteHMCGibbs."
@@ -33,8 +34,8 @@ def log_likelihood(snapshot: Snapshot, samples: Samples, ok: np.ndarray) -> dict
 def predict(
     snapshot: Snapshot, samples: Samples, ok: np.ndarray, key: Array, sites: Collection[str]
 ) -> dict[str, np.ndarray]:
-    """Without `sites`, those that are observed or that the posterior has no draws of."""
-    for site, shape in snapshot.shapes.items():
+    """Draw `sites` at each draw. The default is all that are observed or that have no draws."""
+    for site, shape in snapshot.sites.latent.items():
         if site in samples and (drawn := samples[site].shape[3:]) != shape:
             raise ValueError(
                 f"With these arguments {site!r} has shape {shape}, but its draws have {drawn}. "
@@ -46,38 +47,33 @@ def predict(
 def _at_each_draw(
     fn: Callable[..., PyTree], snapshot: Snapshot, samples: Samples, ok: np.ndarray, *args: Any
 ) -> dict[str, np.ndarray]:
-    """`fn` never sees a set that has failed, whose NaNs could make a loop endless."""
+    """Map `fn` over the draws, but not a failed set's, whose NaNs could make a loop endless."""
     lead = next(iter(samples.values())).shape[:3]
-    places = np.indices(lead, np.uint32)[:, ok].reshape(3, -1).T
+    indices = np.indices(lead, np.uint32)[:, ok].reshape(3, -1).T
     values = {
-        site: x[ok].reshape(len(places), *x.shape[3:])
+        site: x[ok].reshape(len(indices), *x.shape[3:])
         for site, x in samples.items()
-        if site in snapshot.shapes or not snapshot.shapes
+        if site in snapshot.sites.latent or not snapshot.sites.latent
     }
     with settings.allowing_nans(), models.explaining_tracers():
-        found = parallel.map(fn, (places, values), args=(snapshot.call, *args))
+        found = parallel.map(fn, (indices, values), args=(snapshot.call, *args))
 
-    def with_all_sets(y: Array) -> np.ndarray:
+    def with_failed_sets(y: Array) -> np.ndarray:
         rows = np.asarray(y).reshape(np.count_nonzero(ok), *lead[1:], *y.shape[1:])
-        whole = blank((*lead, *y.shape[1:]), y.dtype, ok)
+        whole = run.empty_result((*lead, *y.shape[1:]), y.dtype, ok)
         whole[ok] = rows
         return whole
 
-    return jax.tree.map(with_all_sets, found)  # type: ignore[no-any-return]
-
-
-def blank(shape: tuple[int, ...], dtype: Any, ok: np.ndarray) -> np.ndarray:
-    """Room for a result of every set. A failed set's is NaN, or 0 in a type that has none."""
-    array = np.zeros(shape, dtype)
-    if jnp.issubdtype(dtype, jnp.inexact):
-        array[~ok] = np.nan
-    return array
+    return jax.tree.map(with_failed_sets, found)  # type: ignore[no-any-return]
 
 
 def _log_likelihood(item: tuple[Array, PyTree], call: Call) -> dict[str, Array]:
-    """Beside other terms, a scalar factor is more often a prior or a Jacobian than a likelihood."""
-    place, values = item
-    sites = models.trace_at(arguments.thaw(call).of_set(place[0]), values, 0)
+    """Return the log-likelihood's terms at one draw.
+
+    Scalar factors count only if there is nothing else: they are more often priors or Jacobians.
+    """
+    indices, values = item
+    sites = models.trace_at(arguments.thaw(call).for_set(indices[0]), values, 0)
     terms = {
         k: models.log_prob(x)
         for k, x in sites.items()
@@ -96,11 +92,12 @@ def _predict(*given: Any) -> dict[str, Array]:
 def _draw_sites(
     item: tuple[Array, PyTree], call: Call, key: Array, names: tuple[str, ...]
 ) -> dict[str, Array]:
-    place, values = item
-    for index in place:
+    """Draw the sites for one draw of the posterior, whose set, chain and number make its key."""
+    indices, values = item
+    for index in indices:
         key = jax.random.fold_in(key, index)
     model_key, key = jax.random.split(key)
-    sites = models.trace_at(arguments.thaw(call).of_set(place[0]), values, model_key)
+    sites = models.trace_at(arguments.thaw(call).for_set(indices[0]), values, model_key)
     sites = {name: x for name, x in sites.items() if x["type"] in ("sample", "deterministic")}
     for name in set(names) - sites.keys():
         raise ValueError(
@@ -121,7 +118,7 @@ def _draw_sites(
 
 
 def _draw(site: Site, key: Array) -> Array:
-    """An observed site gets a value for each observation, even without a plate."""
+    """Return a site's value. An observed site gets a draw per observation, even with no plate."""
     if not models.is_observed(site):
         return site["value"]
     distribution, shape = site["fn"], jnp.shape(site["value"])
