@@ -73,3 +73,10 @@ def test_a_site_moves_though_a_step_of_1_is_lost_in_its_rounding(init):
 
     mass = jaxrig.sample(model, key=0, init=init).samples["mass"]
     np.testing.assert_allclose([mass.mean(), mass.std()], [2e30, 1e28], atol=1e27)
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e-15])
+def test_a_site_that_init_leaves_out_starts_from_its_prior_in_far_units(unit):
+    """From a uniform start, some chains end in a minor mode at a negative lifetime."""
+    found = jaxrig.sample(lifetime, (unit,), key=0, init={"height": 5.0})
+    np.testing.assert_allclose(np.median(found.samples["x"], axis=1) / unit, 1.19, atol=0.05)

@@ -86,7 +86,11 @@ class SharedInputs(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """A value that `map` passes on as it is. Its state is read once, and not in each segment."""
+    """A value that `map` passes on as it is. Its state is read once, and not in each segment.
+
+    Caches compare only the `state`. So outside a frozen `Call`, always use `Static.of`: two bare
+    instances are equal whatever their values, and would share one trace.
+    """
 
     value: Any = dataclasses.field(compare=False)
     state: Pinned | None = None

@@ -156,9 +156,9 @@ class Nuts(Stepper):
         density, init = self._density, self._shared.init
         size, dtype = density.coordinates.size, density.dtype
 
-        def from_init(default: Any, rows: np.ndarray, attempts: np.ndarray) -> np.ndarray:
+        def from_init(default: Static, rows: np.ndarray, attempts: np.ndarray) -> np.ndarray:
             items = _select(chains, rows), attempts.astype(np.uint32)
-            args = self._shared, Static(default), density.coordinates
+            args = self._shared, default, density.coordinates
             local = executors.local_devices(self._devices)
             return np.asarray(executors.map_to_numpy(_propose, items, *args, devices=local))
 
@@ -168,14 +168,12 @@ class Nuts(Stepper):
 
         propose = start_search.uniform_proposal(seeds, size, dtype)
         if init is not None:
-            propose = functools.partial(from_init, init_to_uniform)
+            propose = functools.partial(from_init, Static.of(init_to_uniform))
         start = start_search.find(np.arange(len(seeds)), size, propose, evaluate)
         # The prior is of use only if `init` is no strategy, and leaves some site out.
         if not isinstance(init, Static) and set(init or ()) < set(dict(density.coordinates.shapes)):
-            data, from_prior = (
-                density.broadcast_args(None),
-                functools.partial(from_init, init_to_sample),
-            )
+            from_prior = functools.partial(from_init, Static.of(init_to_sample))
+            data = density.broadcast_args(None)
             start_search.retry_extreme_scales(start, data, from_prior, evaluate)
         return start
 
