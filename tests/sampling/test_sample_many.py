@@ -48,6 +48,16 @@ def test_each_set_has_its_exact_posterior_and_one_fails_alone(many):
     assert json.loads(json.dumps(many.to_dict(), allow_nan=False))["ok"] == many.ok.tolist()
 
 
+def test_a_failed_sets_complex_site_is_nan_in_both_parts():
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal())
+        numpyro.deterministic("z", mean * 1j)
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    found = jaxrig.sample_many(model, [[1.0], [np.nan]], key=0, chains=1, warmup=20, draws=5)
+    assert found[1].to_pandas("z").isna().all(axis=None)
+
+
 def test_a_set_is_sampled_as_it_would_be_alone(many):
     alone = jaxrig.sample(rate_of, (COUNTS[2], 2.0), key=jax.random.fold_in(jax.random.key(5), 2))
     # Rounding is magnified only slowly in one dimension.

@@ -154,5 +154,5 @@ def empty_result(shape: tuple[int, ...], dtype: Any, ok: np.ndarray) -> np.ndarr
     """Allocate a result for all sets. A failed set's rows are NaN, or 0 in a type without NaN."""
     array = np.zeros(shape, dtype)
     if jnp.issubdtype(dtype, jnp.inexact):
-        array[~ok] = np.nan
+        array[~ok] = complex(np.nan, np.nan) if np.iscomplexobj(array) else np.nan
     return array
