@@ -40,7 +40,7 @@ class Report(abc.ABC):
 
 
 def number(value: Any, error: Any = math.nan) -> str:
-    """Format a value that is shown without its error: to six digits, or enough to resolve it."""
+    """Format a value alone, to six digits or to as many more as its `error` calls for."""
     value, error, digits = float(value), float(error), 6
     if math.isfinite(value) and value and 0 < error < math.inf:
         digits = min(17, max(digits, 3 + math.ceil(math.log10(abs(value)) - math.log10(error))))

@@ -119,7 +119,7 @@ def freeze_call(call: Call) -> Call:
     }
     leaves, structure = jax.tree.flatten(tuple(parts.values()), _is_leaf)
     static = [x for x in leaves if _is_static(x)]
-    is_function = jax.tree_util.all_leaves([call.model])  # and so is called as it is
+    is_function = jax.tree_util.all_leaves([call.model])  # rather than a pytree, such as a module
     walk = Walk(*static, structure) if is_function else Walk(None, *static, structure)
     state = Static(None, Pinned.of(walk))
     frozen = {name: freeze(name, part) for name, part in parts.items()}

@@ -99,9 +99,8 @@ def _effective_sample_size(draws: np.ndarray, max_lags: int = _DIRECT_LAGS) -> n
     needs_more = is_summed[:, -1] & (max_lags < all_lags)
     is_summed[:, -1] = False
     last = np.arange(len(pairs)), is_summed.sum(axis=1)
-    autocorrelation_time = (
-        2 * np.sum(np.minimum.accumulate(pairs, axis=1), axis=1, where=is_summed) - 1
-    )
+    monotone = np.minimum.accumulate(pairs, axis=1)
+    autocorrelation_time = 2 * np.sum(monotone, axis=1, where=is_summed) - 1
     autocorrelation_time += np.where(pairs[last] >= 0, even[last], even[last].clip(0))
     size: np.ndarray = count / autocorrelation_time.clip(1 / np.log10(count))
     size[overall[:, 0] == 0] = count

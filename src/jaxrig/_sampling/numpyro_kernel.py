@@ -27,7 +27,7 @@ from jaxrig._sampling.arguments import Call, SharedInputs
 from jaxrig._sampling.stepper import MIN_SEGMENT_STEPS, Chain, Segment, SegmentSizer, Stepper
 
 _START = "start"
-_LIGHT_WORK = 100_000_000  # below which a start runs unoptimised sooner than it is optimised
+_LIGHT_WORK = 100_000_000  # below this, optimising a start takes more time than it saves
 # A segment's buffer is copied and stored whole, however few draws it holds. The segments of stored
 # checkpoints depend on this size.
 _BUFFER_BYTES = 2**16
@@ -88,9 +88,8 @@ class NumPyroKernel(Stepper):
             with sizer.timing(span), spot_checks.waived(if_=span.start > 0):
                 chains, draws = self._map(name, _advance, chains, len(span))
                 draws = _select_steps(draws, slice(len(span)))
-            yield Segment(
-                span, chains, draws.stats, functools.partial(_select_sites, draws.samples)
-            )
+            samples = functools.partial(_select_sites, draws.samples)
+            yield Segment(span, chains, draws.stats, samples)
             steps = steps[len(span) :]
 
     def _compile_segment(self, start: traces.Trace, length: int) -> None:
@@ -162,9 +161,9 @@ def _init_kernel(chain: Chain, shared: SharedInputs, call: Call) -> tuple[Any, P
     def key_and_values(number: Array) -> tuple[Array, PyTree]:
         indices = chain._replace(number=number).indices
         key = functools.reduce(jax.random.fold_in, indices, shared.key)
-        return key, None if shared.init is None else initial_values.find_position(
-            shared, call, key, indices
-        )
+        if shared.init is None:
+            return key, None
+        return key, initial_values.find_position(shared, call, key, indices)
 
     key, values = (jax.vmap(key_and_values) if chain.number.ndim else key_and_values)(chain.number)
     kernel = shared.kernel(shared.call.model)

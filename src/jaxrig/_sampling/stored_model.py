@@ -124,12 +124,8 @@ class StoredModel:
         if self.function is None or not self.is_complete:
             return None
         now = Snapshot.of(Call(self.function, **self.inputs))
-        probe = _Probe.of(now, self.draw)
-        if (
-            probe
-            and isinstance(self.reference, _Probe)
-            and probe.at_draw.is_same_as(self.reference.at_draw)
-        ):
+        probe, old = _Probe.of(now, self.draw), self.reference
+        if probe and isinstance(old, _Probe) and probe.at_draw.is_same_as(old.at_draw):
             return now
         if (saved := self.signature()) is None:
             return now
@@ -174,12 +170,10 @@ class StoredModel:
             return jax.tree.map(lambda x: np.asarray(x)[sets], data)
 
         inputs = {name: choose(x) if name == "data" else x for name, x in self.inputs.items()}
-        if isinstance(self.reference, _Probe):
-            reference = self.reference._replace(
-                call=self.reference.call._replace(data=inputs["data"])
-            )
+        if isinstance(old := self.reference, _Probe):
+            reference = old._replace(call=old.call._replace(data=inputs["data"]))
         else:
-            reference = choose(self.reference)
+            reference = choose(old)
         return dataclasses.replace(self, inputs=inputs, draw=choose(self.draw), reference=reference)
 
     def __reduce__(self) -> tuple[Any, ...]:

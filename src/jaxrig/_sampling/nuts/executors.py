@@ -39,7 +39,7 @@ from jaxrig._sampling.nuts.metric import Metric
 from jaxrig._sampling.nuts.trajectories import Draw, Point, Schedule, Sizes, State, StepSizeTuning
 from jaxrig._sampling.stepper import Chain
 
-_MAX_LINKED_CHAINS = 64  # more repay a kernel of their own, with a chain in each lane
+_MAX_LINKED_CHAINS = 64  # more chains repay a kernel of their own, with one in each lane
 _ASSUMED_GRADIENTS = 10_000  # for each chain, when running is weighed against compiling
 _XLA_LOOP_COMPILE_SECONDS = 1.0
 _XLA_STEP_SECONDS = 2e-6
@@ -72,8 +72,9 @@ class Executor(abc.ABC):
     def reproduces(self, chains: Chain, points: Point | None = None) -> bool:
         """Return whether the density gives the potentials that were stored with some points.
 
-        They are shaped (chains, points, ...), and are by default the chains' current ones. Another
-        compiler rounds otherwise, and much so at a few points if the model is ill-conditioned.
+        The points are shaped (chains, points, ...), and default to the chains' current ones. The
+        tolerance allows for another compiler's rounding, which is large at a few points if the
+        model is ill-conditioned.
         """
         points = points or Point._make(x[:, None] for x in chains.state.point)
         count, length, size = points.position.shape
@@ -154,9 +155,8 @@ class Mapped(Executor):
 
     def __init__(self, density: Density, chains: int, depth: int, devices: Devices) -> None:
         self.density, self.devices = density, devices
-        self.capacity = (
-            _MIN_CAPACITY if chains > _MAX_LINKED_CHAINS else _capacity(density.coordinates.size)
-        )
+        is_many = chains > _MAX_LINKED_CHAINS
+        self.capacity = _MIN_CAPACITY if is_many else _capacity(density.coordinates.size)
         self._sizes = Sizes(self.capacity, depth, is_alone=False)
 
     def evaluate(self, positions: np.ndarray, sets: np.ndarray | None) -> Point:
@@ -215,10 +215,8 @@ class Linked(Executor):
         loop = _native_loop(self._width, self._rank, self.density.dtype, self._depth)
         sets = np.zeros(count, int) if chains.data_set is None else chains.data_set
         links = np.stack([self._link(*pair).words for pair in enumerate(sets.tolist())])
-        leaves = jax.tree.leaves(
-            (_pad_state(chains.state, self._width, self._rank), schedule, links)
-        )
-        kernel = loop.native.kernel(1)
+        state = _pad_state(chains.state, self._width, self._rank)
+        kernel, leaves = loop.native.kernel(1), jax.tree.leaves((state, schedule, links))
         inputs, results = list(map(np.ascontiguousarray, leaves)), kernel.new_results(count)
         self._run(kernel, inputs, results, draws)
         tuning, found = loop.results.unflatten(results)
@@ -281,9 +279,8 @@ def _native_loop(width: int, rank: int, dtype: np.dtype[Any], depth: int) -> _Na
             return found[width], found[:width]
 
         if rank < width:  # `_pad_state` has transposed the directions
-            state = state._replace(
-                metric=state.metric._replace(directions=state.metric.directions.T)
-            )
+            directions = state.metric.directions.T
+            state = state._replace(metric=state.metric._replace(directions=directions))
         sizes = Sizes(_capacity(width), depth, is_alone=True)
         return trajectories.advance(state, schedule, potential, sizes)
 

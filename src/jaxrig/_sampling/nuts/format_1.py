@@ -95,7 +95,7 @@ class Reader:
             take(dtype)
         seed, tuning = take(np.uint32, 2), StepSizeTuning._make(take(real) for _ in range(4))
         metric = Metric(take(real, 1, size), take(real, size, rank), take(real, 1, rank))
-        # A diagonal metric was stored with zeros for directions, but the loop needs a basis.
+        # The initial metric was stored with zeros for directions, but the loop needs a basis.
         metric.directions[~metric.directions.any(axis=(1, 2))] = np.eye(size, rank)
         point = Point(position, potential, _unwhiten(metric, whitened[:, None])[:, 0])
         time_limits = np.pad(take(real, 1), ((0, 0), (1, 0)))  # only the upper one was stored
