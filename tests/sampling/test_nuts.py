@@ -117,7 +117,7 @@ def test_trees_and_divergences_are_numpyros_at_the_same_step_size(model, step_si
         assert_same_mean(ours["num_steps"] <= steps, theirs["num_steps"] <= steps)
 
 
-@pytest.mark.parametrize("reach", [(0, 1.0), (3.0, 3.0), (2.0, np.inf)])
+@pytest.mark.parametrize("time_limits", [(0, 1.0), (3.0, 3.0), (2.0, np.inf)])
 def test_a_limit_on_the_trajectories_keeps_the_distribution(time_limits):
     found = with_state(jaxrig.sample(awkward, key=1, draws=1), 0.1, time_limits).extend(50_000)
     steps = found.stats["num_steps"][:, 1:][~found.stats["diverging"][:, 1:]]
