@@ -610,8 +610,8 @@ def test_a_callback_in_a_jitted_helper_acts_on_the_present_object():
 
 
 def test_arrays_of_earlier_revisions_are_let_go(monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_STRANDED_BYTES", 3 * 2**20)
-    monkeypatch.setattr(tracing, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(tracing, "_MAX_STALE_BYTES", 3 * 2**20)
+    monkeypatch.setattr(tracing, "_MAX_CACHED_BYTES", 0)
     monkeypatch.setattr(jax, "clear_caches", lambda: helper.clear_cache())  # spare the other tests
     held, tables = {}, []
     helper = jax.jit(lambda x: jnp.dot(x * jnp.ones(2**17), held["table"]))

@@ -1,4 +1,8 @@
-"""Identifies the user's host callbacks, in a form that holds from process to process."""
+"""Digests of the user's host callbacks, by which checkpoints and clusters compare them.
+
+A callback is identified by its code and the values that are bound into it. Each variable that it
+reads has a separate digest, so that an error can name the one that differs.
+"""
 
 import contextlib
 import functools
@@ -7,7 +11,7 @@ import re
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -18,11 +22,12 @@ from jaxrig import _peers
 from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.key_arrays import key_bits
-from jaxrig._jaxpr.reachable import SCALARS, Scope, Walk
+from jaxrig._jaxpr.reachability.introspection import SCALARS
+from jaxrig._jaxpr.reachable import Scope, Walk
 from jaxrig._jaxpr.traversal import equations
 
 PYTHON = sys.implementation.cache_tag
-"""Another Python compiles the same source to other code."""
+"""The Python version's tag, since another version compiles the same source to other bytecode."""
 
 _SAMPLED_ELEMENTS = 2**16
 _CLOCK_SLACK_SECONDS = 2
@@ -33,7 +38,7 @@ def any_in(jaxpr: Jaxpr) -> bool:
 
 
 def of_users(jaxpr: Jaxpr) -> list[Any]:
-    """The callbacks that give results. Equinox's only raise its errors."""
+    """Return a jaxpr's callbacks that have results, except those that raise Equinox's errors."""
     return [
         callback
         for eqn in equations(jaxpr)
@@ -47,38 +52,41 @@ def raises_for_equinox(callback: Any) -> bool:
 
 
 def identity(callback: Any) -> str:
-    """The digest of a callback's code, and of the values that are bound into it."""
-    found = _digests(Walk(callback, scope=Scope.BOUND))
+    """Return the digest of a callback's code, and of the values that are bound into it."""
+    found = _leaf_digests(Walk(callback, scope=Scope.BOUND))
     return digest.join(sorted(f"{_unqualified(name)}={value}" for name, value in found))
 
 
 def variables(callbacks: list[Any]) -> dict[str, str]:
-    """A digest of each variable that the callbacks read, by the name that their code gives it."""
-    return _by_name(pair for fn in callbacks for pair in _digests(Walk(fn, scope=Scope.NAMED)))
+    """Return a digest of each variable that the callbacks read, by its name in their code."""
+    return _merge_by_name(
+        pair for fn in callbacks for pair in _leaf_digests(Walk(fn, scope=Scope.NAMED))
+    )
 
 
 def names(callbacks: list[Any]) -> set[str]:
-    """The names of all that the callbacks read, including what `variables` leaves out."""
+    """Return the names of all that the callbacks read, including those that get no digest."""
     return {name for fn in callbacks for name, _ in Walk(fn, scope=Scope.NAMED).leaves}
 
 
 def shared_variables(callbacks: list[Any]) -> dict[str, str]:
-    """Those `variables` on which the processes of a cluster must agree.
+    """Return the digests of the variables on which the processes of a cluster must agree.
 
-    That leaves out what the callbacks write to, and what looks like this process's rank.
+    They leave out what the callbacks write to, and what looks like this process's rank.
     """
     found: list[tuple[str, str]] = []
     for walk in (Walk(fn, scope=Scope.NAMED) for fn in callbacks):
         walk.leaves = [
             (name, leaf)
             for name, leaf in walk.leaves
-            if walk.written.isdisjoint(re.findall(r"\w+", name)) and not _shows(leaf, _peers.rank)
+            if walk.written.isdisjoint(re.findall(r"\w+", name))
+            and not _mentions(leaf, _peers.rank)
         ]
-        found += _digests(walk)
-    return _by_name(iter(found))
+        found += _leaf_digests(walk)
+    return _merge_by_name(found)
 
 
-def _by_name(digests: Iterator[tuple[str, str]]) -> dict[str, str]:
+def _merge_by_name(digests: Iterable[tuple[str, str]]) -> dict[str, str]:
     found: dict[str, set[str]] = {}
     for name, value in digests:
         found.setdefault(name, set()).add(value)
@@ -86,29 +94,30 @@ def _by_name(digests: Iterator[tuple[str, str]]) -> dict[str, str]:
 
 
 def _unqualified(name: str) -> str:
-    """A function may be renamed, or moved."""
+    """Replace the name of a function's code by "code", since a function may be renamed or moved."""
     return "code" if name.endswith(f"({PYTHON})") else name
 
 
-def _digests(walk: Walk) -> Iterator[tuple[str, str]]:
-    """Stored checkpoints hold these, and compare those of the same name."""
+def _leaf_digests(walk: Walk) -> Iterator[tuple[str, str]]:
+    """Yield the named digests of a walk's leaves. Checkpoints compare those of the same name."""
     for name, leaf in walk.leaves:
         with contextlib.suppress(ValueError, RuntimeError):  # a huge int, or a deleted array
             match leaf:
                 case np.ndarray() | jax.Array():
-                    yield from _of_array(name, key_bits(leaf))
+                    yield from _array_digests(name, key_bits(leaf))
                 case types.CodeType():
                     yield f"{leaf.co_qualname} ({PYTHON})", digest.of_constant(leaf)
                 case ("library", str(function), *_):
                     yield f"{name}.__name__", function
-                case _ if isinstance(leaf, SCALARS) and leaf is not None:  # None is not loaded yet
+                # `None` may stand for a value that is yet to be loaded.
+                case _ if isinstance(leaf, SCALARS) and leaf is not None:
                     value = leaf.item() if isinstance(leaf, np.generic) else leaf
-                    if not _is_of_this_run(value):
+                    if not _is_specific_to_process(value):
                         yield name, repr(value)
 
 
-def _of_array(name: str, x: Any) -> Iterator[tuple[str, str]]:
-    """A large array in a file is known only by evenly spaced elements."""
+def _array_digests(name: str, x: Any) -> Iterator[tuple[str, str]]:
+    """Yield a digest of evenly spaced elements, and one of all unless the array is in a file."""
     if x.dtype.kind not in "biufc":
         yield name, digest.of_type(x)
         return
@@ -118,16 +127,17 @@ def _of_array(name: str, x: Any) -> Iterator[tuple[str, str]]:
         yield f"{name}[...]", str(digest.checksum(np.asarray(x)))
 
 
-def _is_of_this_run(value: Any) -> bool:
-    """Whether it looks like a path, this process's number or a time in its life."""
+def _is_specific_to_process(value: Any) -> bool:
+    """Return whether a value looks like a path, this process's id, or a time during its life."""
     if not isinstance(value, float):
-        return _shows(value, os.getpid()) or (isinstance(value, str) and os.path.isabs(value))  # noqa: PTH117
+        return _mentions(value, os.getpid()) or (isinstance(value, str) and os.path.isabs(value))  # noqa: PTH117
     age = time.time() - _start_time() + _CLOCK_SLACK_SECONDS
     clocks = time.time(), time.monotonic(), time.perf_counter()
     return not value.is_integer() and any(now - age <= value <= now for now in clocks)
 
 
-def _shows(value: Any, number: int) -> bool:
+def _mentions(value: Any, number: int) -> bool:
+    """Return whether a value is this number, or a string that contains it."""
     if isinstance(value, str):
         return str(number) in re.findall(r"\d+", value)
     return isinstance(value, int | np.integer) and bool(value == number)

@@ -10,12 +10,12 @@ from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import traversal
 
 
-def copied(jaxpr: Jaxpr, reached: Iterable[Any]) -> Jaxpr:
+def copied(jaxpr: Jaxpr, reachable: Iterable[Any]) -> Jaxpr:
     """Return a jaxpr that later writes to the user's arrays cannot change.
 
-    Most literals are JAX's own, so one is copied only if it is part of a `reached` array.
+    Most literals are JAX's own, so one is copied only if it shares memory with a `reachable` array.
     """
-    owners = {id(host_arrays.owner_of(x)) for x in reached if isinstance(x, np.ndarray)}
+    owners = {id(host_arrays.owner_of(x)) for x in reachable if isinstance(x, np.ndarray)}
     copies: dict[int, Any] = {}
 
     def copy(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A rough account of what one item costs, read off its jaxpr."""
+"""A static cost model: rough estimates of one item's work, memory and traits, from its jaxpr."""
 
 import dataclasses
 import math
@@ -12,6 +12,7 @@ CHEAP = frozenset(
     min mul ne neg not or reshape select_n slice square squeeze stop_gradient sub transpose
     """.split()  # noqa: SIM905
 )
+"""The primitives that cost one unit of work for each element."""
 HIDDEN_LOOPS = {
     "igamma": 1200,
     "igamma_grad_a": 1200,
@@ -26,14 +27,14 @@ _LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
-_EFFECTS = frozenset(("debug_callback", "debug_print", "io_callback"))
-_FOREIGN = _EFFECTS | {"ffi_call", "pure_callback"}
+EFFECTFUL_CALLBACKS = frozenset(("debug_callback", "debug_print", "io_callback"))
+_FOREIGN = EFFECTFUL_CALLBACKS | {"ffi_call", "pure_callback"}
 
 # The unit of work is one cheap operation on one element, a few tenths of a nanosecond.
-_COSTLY_ELEMENT = 8
+_DEFAULT_ELEMENT_WORK = 8
 _MULTIPLY_ADDS_PER_UNIT = 4
 _GUESSED_ITERATIONS = 16
-_NOTABLE_BRANCH = 1000
+_COSTLY_BRANCH = 1000
 
 SELDOM_REPEATS = "seldom_repeats"
 """The name of the scope of a `while_loop` that usually takes one step or none."""
@@ -42,49 +43,53 @@ SELDOM_REPEATS = "seldom_repeats"
 # equations. A `while` must also wait for its test to reach the host, until its slowest item ends.
 _EQUATIONS_PER_LAUNCH = 8
 _LAUNCHES_PER_STEP = {"scan": 1, "while": 32}
-# On a GPU these, or applying the Q that they give, go one matrix at a time.
+# A GPU computes these factorisations, or applies their Q, one matrix at a time.
 _UNBATCHED = frozenset(("eig", "geqp3", "geqrf", "qr"))
 _LAUNCHES_PER_MATRIX = 30
 
 
 @dataclasses.dataclass
 class Cost:
+    """The estimated cost of a jaxpr, and the traits that limit how it can be batched."""
+
     work: float = 0
+    """The running time, in units of one cheap operation on one element."""
     launches: float = 0
-    """How many kernels its loops would launch on an accelerator, for a batch of any size."""
+    """The number of kernels that its loops launch on an accelerator, for a batch of any size."""
     launches_per_item: float = 0
-    """How many more they would launch for each item of the batch."""
+    """The number of further kernels that its loops launch for each item of the batch."""
     largest_intermediate: int = 1
-    """In bytes."""
+    """The bytes of the largest result of any equation."""
     all_intermediates: int = 0
-    """In bytes, as if none were fused or freed."""
+    """The bytes of all equations' results, as if none were fused or freed."""
     largest_factor: int = 0
     """The bytes of the largest operand of a matrix product."""
     lapack_work: int = 0
-    """The largest LAPACK call's, in its own unit: rows times columns times the lesser of them."""
+    """The work of the largest LAPACK call, as rows * columns * min(rows, columns)."""
     has_lapack_batch: bool = False
+    """Whether any LAPACK call is given several matrices."""
     num_equations: int = 0
     primitives: set[str] = dataclasses.field(default_factory=set)
     is_uneven: bool = False
     """Whether items can differ in cost, through a `while_loop` or a costly branch."""
     is_foreign: bool = False
-    """Whether it calls code outside XLA, which may not batch and may count its calls."""
+    """Whether the jaxpr calls code outside XLA, which may not batch and may count its calls."""
     calls_sequentially: bool = False
-    """Whether such a call's `vmap_method` goes through a batch item by item."""
+    """Whether a foreign call's `vmap_method` goes through a batch item by item."""
     must_go_singly: bool = False
-    """Whether a batch would change its results, or repeat its effects."""
+    """Whether batching would change the results, or repeat an effect."""
     mesh_devices: tuple[Any, ...] = ()
-    """The devices of a mesh that it uses itself, as a sum over data from `shard` does."""
+    """The devices of any mesh that the jaxpr itself uses, as a sum over sharded data does."""
 
     @property
     def is_mostly_overhead(self) -> bool:
-        """Whether XLA will spend longer in starting its steps than in computing them."""
+        """Whether XLA will spend longer starting the jaxpr's steps than computing them."""
         return self.num_equations > 100 and self.largest_intermediate <= 512
 
 
 def estimate(jaxpr: Jaxpr) -> Cost:
     cost = Cost()
-    cost.work = _walk(jaxpr, cost, 1)
+    cost.work = _visit_all(jaxpr, cost, 1)
     return cost
 
 
@@ -102,12 +107,12 @@ def _size(aval: Any) -> int:
     return math.prod(getattr(aval, "shape", ()))  # tokens have no shape
 
 
-def _walk(jaxpr: Jaxpr, cost: Cost, repeats: int) -> float:
+def _visit_all(jaxpr: Jaxpr, cost: Cost, repeats: int) -> float:
     return sum(_visit(eqn, cost, repeats) for eqn in jaxpr.eqns)
 
 
 def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
-    """Note the equation's traits in `cost`, and return the work of one of its `repeats`."""
+    """Add an equation's traits to `cost`, and return the work of one of its `repeats`."""
     name = eqn.primitive.name
     operands: list[Any] = [x.aval for x in eqn.invars]
     results = [x.aval for x in eqn.outvars]
@@ -123,12 +128,12 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
     cost.calls_sequentially |= str(eqn.params.get("vmap_method")).startswith("sequential")
     # Under vmap, rbg keys draw every item's numbers from the first item's key.
     is_rbg = name.startswith("random_") and any("rbg" in str(x.dtype) for x in operands)
-    cost.must_go_singly |= is_rbg or name in _EFFECTS
+    cost.must_go_singly |= is_rbg or name in EFFECTFUL_CALLBACKS
     elements = sum(map(_size, results))
 
-    if name == "jaxrig_loop":  # its loops have run-time bounds, but the same for every item
+    if name == "jaxrig_loop":  # its loops have run-time bounds, which are equal for all items
         was_uneven, spec = cost.is_uneven, eqn.params["spec"]
-        work = _walk(eqn.params["call_jaxpr"].jaxpr, cost, repeats) / _GUESSED_ITERATIONS
+        work = _visit_all(eqn.params["call_jaxpr"].jaxpr, cost, repeats) / _GUESSED_ITERATIONS
         cost.mesh_devices = spec.devices or cost.mesh_devices
         cost.is_uneven = was_uneven or spec.options.batch_size == 1
         return work * float(max(1, spec.options.layout.length / spec.options.batch_size))
@@ -137,10 +142,12 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
         steps = int(eqn.params.get("length", guess))
         cost.is_uneven |= name == "while"
         cost.launches += repeats * steps * _LAUNCHES_PER_STEP[name]
-        return steps * sum(_walk(j, cost, repeats * steps) for j in jaxprs_in_params(eqn.params))
-    if inner := [_walk(jaxpr, cost, repeats) for jaxpr in jaxprs_in_params(eqn.params)]:
+        return steps * sum(
+            _visit_all(j, cost, repeats * steps) for j in jaxprs_in_params(eqn.params)
+        )
+    if inner := [_visit_all(jaxpr, cost, repeats) for jaxpr in jaxprs_in_params(eqn.params)]:
         if name == "cond" and not eqn.params.get("branches_platforms"):
-            cost.is_uneven |= max(inner) > _NOTABLE_BRANCH
+            cost.is_uneven |= max(inner) > _COSTLY_BRANCH
         return max(inner)
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
@@ -156,4 +163,4 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
         cost.lapack_work = max(cost.lapack_work, work)
         cost.has_lapack_batch |= math.prod(shape[:-2]) > 1
         return work / _MULTIPLY_ADDS_PER_UNIT + elements
-    return elements * (1 if name in CHEAP else HIDDEN_LOOPS.get(name, _COSTLY_ELEMENT))
+    return elements * (1 if name in CHEAP else HIDDEN_LOOPS.get(name, _DEFAULT_ELEMENT_WORK))

@@ -1,7 +1,8 @@
-"""Digests of arrays and jaxprs that hold from process to process. Stored checkpoints hold them.
+"""Digests of arrays and jaxprs that are the same in every process. Stored checkpoints hold them.
 
-A value's digest is that of the operation that makes it and of that operation's inputs. So names,
-line numbers, dead code, the order of independent steps and `jit` boundaries do not count.
+A jaxpr is hashed as a Merkle DAG: a value's digest is that of the operation that makes it and of
+that operation's inputs. So names, line numbers, dead code, the order of independent steps and `jit`
+boundaries do not count.
 """
 
 import functools
@@ -30,10 +31,11 @@ BLOCK_BYTES = 2**22
 DEEPEST_CODE = 6
 
 OfCallback = Callable[[Any], str]
-"""Gives the digest of a host callback."""
+"""A function that returns the digest of a host callback."""
 
 
 def join(parts: Iterable[object]) -> str:
+    """Return the digest of a sequence of parts, each taken as a string."""
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
 
 
@@ -42,8 +44,8 @@ def of_type(aval: Any) -> str:
 
 
 def of_array(x: Array, dtype: Any = None, length: int | None = None) -> str:
-    """The digest of an array, or of its first `length` rows. It may be a memory map."""
-    if isinstance(x, jax.core.Tracer):  # lineax leaves spent ones in its parameters
+    """Return the digest of an array, or of its first `length` rows, reading a block at a time."""
+    if isinstance(x, jax.core.Tracer):  # lineax leaves leaked tracers in its parameters
         return "tracer"
     x = key_bits(x)
     if dtype is None or isinstance(x, jax.Array):
@@ -57,7 +59,7 @@ def of_array(x: Array, dtype: Any = None, length: int | None = None) -> str:
 
 
 class Number(str):
-    """The digest of one number, which still knows that number."""
+    """The digest of one number, which also holds that number so that it can be converted."""
 
     value: np.ndarray
 
@@ -77,7 +79,7 @@ class Number(str):
         return str(int(value) if float(value).is_integer() else value)
 
     def converted(self, dtype: Any) -> str | None:
-        """The digest of the number in another type, if that is exact or a rounding."""
+        """Return the digest of the number as `dtype`, or `None` unless that is exact or rounds."""
         with np.errstate(all="ignore"):
             new = self.value.astype(dtype)
         keeps_value = new.dtype.kind == "f" or new == self.value
@@ -85,14 +87,13 @@ class Number(str):
 
 
 def checksum(x: np.ndarray) -> int:
-    """A hash of an array's contents, which is many times faster than `of_array`."""
+    """Return the xxHash of an array's bytes, which is many times faster than `of_array`."""
     if x.flags.f_contiguous:
         x = x.T
     if x.flags.c_contiguous:
         return xxhash.xxh3_128_intdigest(x.reshape(-1).view(np.uint8).data)
-    x = x[
-        tuple(slice(None) if stride else slice(1) for stride in x.strides)
-    ]  # a broadcast's source
+    # Read a broadcast axis only once.
+    x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
     found, rows = xxhash.xxh3_128(), max(1, BLOCK_BYTES // max(1, x[:1].nbytes))
     for start in range(0, len(x), rows):
         found.update(x[start : start + rows].tobytes())
@@ -100,7 +101,7 @@ def checksum(x: np.ndarray) -> int:
 
 
 def of_constant(value: Any, depth: int = 0) -> str:
-    """The digest of a code object, or of one of its constants."""
+    """Return the digest of a code object, or of one of its constants."""
     if isinstance(value, str | bytes):
         return repr(value)
     if isinstance(value, int | float | complex | np.generic | np.ndarray | jax.Array):
@@ -119,10 +120,11 @@ def of_jaxpr(
     *,
     folds_conversions: bool = False,
 ) -> str:
-    """The digest of what a jaxpr computes. By default its inputs are known by their places.
+    """Return the digest of what a jaxpr computes.
 
-    With `folds_conversions`, weak types do not count, nor does the type that a `Number` had before
-    it was converted.
+    `inputs` gives the digests of its inputs, which by default are their positions. With
+    `folds_conversions`, weak types do not count, nor does the type that a `Number` had before it
+    was converted.
     """
     of_inner = functools.partial(
         of_jaxpr, of_callback=of_callback, folds_conversions=folds_conversions
@@ -163,24 +165,24 @@ def of_jaxpr(
 def _control_flow_parts(
     eqn: JaxprEqn, operands: list[str], outputs: Callable[[Any, Sequence[str]], list[str]]
 ) -> list[object]:
-    """The parts of a branch's or loop's digest, whatever the order of its constant operands."""
+    """Return the parts of a branch's or loop's digest, whatever the order of its constants."""
     params = eqn.params
     if eqn.primitive is jax.lax.cond_p:
         return [operands[0], *(outputs(branch, operands[1:]) for branch in params["branches"])]
-    # The state's names hold the digests of all operands, so they differ from an outer loop's.
+    # The carry's names hold the digests of all operands, so they differ from an outer loop's.
     names = [join([i, *sorted(operands)]) for i in range(len(operands))]
     if eqn.primitive is jax.lax.while_p:
-        of_test, of_body, start = split_loop_operands(eqn, operands)
+        test_consts, body_consts, start = split_loop_operands(eqn, operands)
         state = names[: len(start)]
-        test = outputs(params["cond_jaxpr"], [*of_test, *state])
-        return [start, test, outputs(params["body_jaxpr"], [*of_body, *state])]
+        test = outputs(params["cond_jaxpr"], [*test_consts, *state])
+        return [start, test, outputs(params["body_jaxpr"], [*body_consts, *state])]
     consts, start, xs = split_scan_operands(eqn, operands)
     step = outputs(params["jaxpr"], [*consts, *names[: len(start) + len(xs)]])
     return [start, xs, step, params["length"], params["reverse"]]
 
 
 def _folded_conversion(eqn: JaxprEqn, operands: list[str]) -> str | None:
-    """The digest of a conversion that changes nothing, or that of a known number."""
+    """Return the digest of a cast that does nothing or casts a known number, or else `None`."""
     if eqn.primitive is not jax.lax.convert_element_type_p:
         return None
     (operand,), old, new = operands, eqn.invars[0].aval, eqn.outvars[0].aval

@@ -1,6 +1,7 @@
-"""Tells whether two jaxprs compute the same values.
+"""Structural equality of jaxprs within one process, for the keys of caches of executables.
 
-Their text would not do: it leaves out the contents of captured arrays, and names callbacks alike.
+A jaxpr's text would not do: it leaves out the contents of captured arrays, and prints different
+callbacks alike.
 """
 
 import hashlib
@@ -19,7 +20,10 @@ from jaxrig._jaxpr.traversal import CALLS, open_inputs, walk
 
 
 class Fingerprint(Immutable):
-    """Equal for jaxprs that give equal values. If `rules` is equal too, so are the derivatives."""
+    """A hashable description of some jaxprs. Equal fingerprints mean equal results.
+
+    If their `rules` are equal too, then so are the derivatives.
+    """
 
     def __init__(self, jaxprs: Sequence[Jaxpr], context: Hashable) -> None:
         self._rules: list[Any] = []
@@ -34,25 +38,26 @@ class Fingerprint(Immutable):
 
     @property
     def rules(self) -> Hashable:
-        """It holds while this object lives, since the rules are known by identity."""
+        """The identities of the custom derivative rules, valid while this fingerprint lives."""
         return tuple(rule if isinstance(rule, int | str) else id(rule) for rule in self._rules)
 
     def _jaxpr(self, callee: Any) -> Hashable:
+        """Describe a jaxpr, with each variable numbered by the equation that makes it."""
         steps: list[Hashable] = []
 
-        def note(eqn: JaxprEqn, operands: list[Hashable]) -> list[Hashable]:
+        def record(eqn: JaxprEqn, operands: list[Hashable]) -> list[Hashable]:
             outputs = tuple(var.aval for var in eqn.outvars)
             steps.append((eqn.primitive, eqn.ctx, self._params(eqn), tuple(operands), outputs))
             return [(len(steps), place) for place in range(len(outputs))]
 
         inputs = tuple(var.aval for var in open_inputs(callee))
         places: Sequence[Hashable] = range(len(inputs))
-        results = walk(callee, places, note, constant=_constant, literal=_literal)
+        results = walk(callee, places, record, constant=_constant, literal=_literal)
         return inputs, tuple(steps), tuple(results)
 
     def _params(self, eqn: JaxprEqn) -> Hashable:
         if (call := CALLS.get(eqn.primitive.name)) and call.has_rules:
-            # They are often new objects in every trace, and not all can be hashed.
+            # Derivative rules are often new objects in every trace, and not all can be hashed.
             self._rules += (value for name, value in eqn.params.items() if name != call.callee)
             return self._jaxpr(eqn.params[call.callee])
         return tuple((name, self._param(value)) for name, value in eqn.params.items())
@@ -70,24 +75,25 @@ class Fingerprint(Immutable):
 
 
 class _Callback:
-    """Equal to another that runs the same code on the same values, as a repeated `lambda` does.
+    """A host callback, which equals any other that runs the same code on the same objects.
 
-    They are compared as they are now, since either may be what an executable goes on to call.
+    Two are compared as they are now, and not as they were when traced, because a cached executable
+    goes on calling the older one.
     """
 
     def __init__(self, flat: Any) -> None:
-        self._form = type(flat), getattr(flat, "in_tree", None)
+        self._signature = type(flat), getattr(flat, "in_tree", None)
         self._fn = fn = flat.callback_func
-        if callbacks.raises_for_equinox(fn):  # each trace gives it a new traceback to show
+        if callbacks.raises_for_equinox(fn):  # it captures a new traceback in each trace
             messages = inspect.getclosurevars(fn).nonlocals.get("msgs", ())
             self._fn = fn.__code__, *messages
 
     def __hash__(self) -> int:
-        return hash(self._form)
+        return hash(self._signature)
 
     def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, _Callback) and self._form == other._form
-        return is_alike and changes.act_alike(self._fn, other._fn)  # type: ignore[attr-defined]
+        has_same_signature = isinstance(other, _Callback) and self._signature == other._signature
+        return has_same_signature and changes.are_equivalent(self._fn, other._fn)  # type: ignore[attr-defined]
 
 
 def _literal(atom: Any) -> Hashable:
@@ -95,7 +101,7 @@ def _literal(atom: Any) -> Hashable:
 
 
 def _constant(var: Var, value: Any) -> Hashable:
-    if isinstance(value, jax.core.Tracer):  # lineax leaves spent ones in its parameters
+    if isinstance(value, jax.core.Tracer):  # lineax leaves leaked tracers in its parameters
         return object()
     return var.aval, _digest(value)
 

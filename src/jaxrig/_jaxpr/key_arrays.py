@@ -10,5 +10,5 @@ def is_key_array(x: Any) -> bool:
 
 
 def key_bits(x: Any) -> Any:
-    """The bits of an array of keys. Anything else is returned as it is."""
+    """Return the raw bits of an array of keys, and any other value as it is."""
     return jax.random.key_data(x) if is_key_array(x) else x

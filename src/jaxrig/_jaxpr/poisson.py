@@ -1,4 +1,4 @@
-"""Poisson draws that are right at any rate.
+"""Poisson draws that are accurate at any rate.
 
 `jax.random.poisson` works in float32, which distorts its draws at high rates. NumPyro's Poisson and
 negative binomial distributions all call it, so it is replaced in the trace.
@@ -27,10 +27,10 @@ def draw_at_high_rate(key: jax.Array, rate: jax.Array) -> jax.Array:
 
 
 def with_accurate_draws(simulate: Callable[[], T]) -> T:
-    """Call a function with its Poisson draws mended. If all rates are low, they do not change."""
+    """Call a function with its Poisson draws replaced. Draws at low rates do not change."""
     closed, types = jax.make_jaxpr(simulate, return_shape=True)()
-    mended = traversal.rewrite(closed, _replace_draws)
-    results = jax.core.eval_jaxpr(mended.jaxpr, mended.consts)
+    rewritten = traversal.rewrite(closed, _replace_draws)
+    results = jax.core.eval_jaxpr(rewritten.jaxpr, rewritten.consts)
     return jax.tree.unflatten(jax.tree.structure(types), results)  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,7 @@
-"""Evaluates a jaxpr once more: without its prints, and if asked with coarser rounding."""
+"""Evaluates a jaxpr again without its prints, and optionally at reduced precision.
+
+Truncating every intermediate float shows how sensitive a result is to rounding.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -10,26 +13,29 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxrig._jaxpr import traversal
+from jaxrig._jaxpr.cost import EFFECTFUL_CALLBACKS
 from jaxrig._jaxpr.traversal import CALLS, Array
 
-_NOTICES = ("debug_callback", "debug_print", "io_callback")
-# After these a `while` is left to round as it will, so that it meets its tolerance and ends.
-_COARSE_ITERATIONS = 100
+# After this many steps a `while` gets full precision, so that it can meet its tolerance and end.
+_MAX_TRUNCATED_ITERATIONS = 100
 
 
 def evaluate(callee: Any, inputs: Sequence[Array], lost_bits: Array | None = None) -> list[Array]:
-    """Callbacks that give no result are left out. Each float loses its last `lost_bits`."""
+    """Evaluate a jaxpr, zeroing the last `lost_bits` of each float's mantissa.
+
+    Callbacks that have no result are left out.
+    """
     return traversal.walk(
         callee,
-        _coarse(inputs, lost_bits),
-        lambda eqn, operands: _coarse(_apply(eqn, operands, lost_bits), lost_bits),
+        _truncated(inputs, lost_bits),
+        lambda eqn, operands: _truncated(_apply(eqn, operands, lost_bits), lost_bits),
     )
 
 
 def _apply(eqn: JaxprEqn, operands: list[Array], lost_bits: Array | None) -> Sequence[Array]:
     name, params = eqn.primitive.name, eqn.params
     inside = functools.partial(evaluate, lost_bits=lost_bits)
-    if name in _NOTICES and not eqn.outvars:
+    if name in EFFECTFUL_CALLBACKS and not eqn.outvars:
         return []
     if (call := CALLS.get(name)) and call.can_rewrite:
         return inside(params[call.callee], operands)
@@ -45,34 +51,38 @@ def _apply(eqn: JaxprEqn, operands: list[Array], lost_bits: Array | None) -> Seq
 
         carry, ys = lax.scan(step, carry, xs, params["length"], params["reverse"])
         return [*carry, *ys]
-    if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:  # not one under `vmap`
+    if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:  # not batched by `vmap`
         return _while(eqn, operands, lost_bits)
     return traversal.bind(eqn, operands)
 
 
 def _while(eqn: JaxprEqn, operands: list[Array], lost_bits: Array | None) -> list[Array]:
-    for_test, for_body, carry = traversal.split_loop_operands(eqn, operands)
+    test_consts, body_consts, carry = traversal.split_loop_operands(eqn, operands)
 
     def test(state: tuple[Array, list[Array]]) -> Array:
-        return evaluate(eqn.params["cond_jaxpr"], [*for_test, *state[1]])[0]
+        return evaluate(eqn.params["cond_jaxpr"], [*test_consts, *state[1]])[0]
 
     def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         count, carry = state
-        bits = None if lost_bits is None else jnp.where(count < _COARSE_ITERATIONS, lost_bits, 0)
-        results = evaluate(eqn.params["body_jaxpr"], [*for_body, *carry], bits)
-        return jnp.minimum(count + 1, _COARSE_ITERATIONS), results
+        bits = (
+            None
+            if lost_bits is None
+            else jnp.where(count < _MAX_TRUNCATED_ITERATIONS, lost_bits, 0)
+        )
+        results = evaluate(eqn.params["body_jaxpr"], [*body_consts, *carry], bits)
+        return jnp.minimum(count + 1, _MAX_TRUNCATED_ITERATIONS), results
 
     return lax.while_loop(test, step, (np.int32(0), carry))[1]
 
 
-def _coarse(values: Sequence[Array], lost_bits: Array | None) -> list[Array]:
-    """Whole numbers, which may be counts or indices, stay exact."""
+def _truncated(values: Sequence[Array], lost_bits: Array | None) -> list[Array]:
+    """Zero the last bits of each float, which leaves small whole numbers, such as counts, exact."""
 
-    def cut(x: Array) -> Array:
+    def truncate(x: Array) -> Array:
         if lost_bits is None or getattr(x, "dtype", None) not in (np.float32, np.float64):
             return x
         bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
         shift = lost_bits.astype(bits.dtype)
         return lax.bitcast_convert_type(bits >> shift << shift, x.dtype)
 
-    return list(map(cut, values))
+    return list(map(truncate, values))

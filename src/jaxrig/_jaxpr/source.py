@@ -1,4 +1,4 @@
-"""The user's line that an equation came from."""
+"""Finds the line of the user's source that an equation came from."""
 
 import sys
 import traceback
@@ -20,25 +20,26 @@ class Line(NamedTuple):
 
 
 def cell_of(file: str) -> str | None:
-    """A notebook's cell goes by its number, as in IPython's own tracebacks."""
+    """Return the name that IPython's tracebacks give a notebook's cell, or `None` for a file."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell and shell.compile.format_code_name(file)
     return " ".join(cell) if cell else None
 
 
 def line_of(eqn: JaxprEqn) -> Line | None:
+    """Return the user's line that made an equation, if there is one."""
     return users_line(frames_of(eqn))
 
 
 def frames_of(eqn: JaxprEqn) -> Iterator[Line]:
-    """The calls that led to an equation, the innermost first."""
+    """Yield the calls that led to an equation, the innermost first."""
     stack = eqn.source_info.traceback
     frames: list[Any] = stack.frames if stack else []
     return (Line(f.file_name, f.line_num, f.function_name) for f in frames)
 
 
 def frames_here() -> Iterator[Line]:
-    """The calls that are running now, the innermost first."""
+    """Yield the calls that are running now, the innermost first."""
     frames = traceback.walk_stack(sys._getframe())
     return (Line(f.f_code.co_filename, number, f.f_code.co_name) for f, number in frames)
 
@@ -50,11 +51,11 @@ def with_traceback_of(caller: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
 
 
 def users_line(frames: Iterable[Line]) -> Line | None:
-    """The innermost of these frames that is the user's."""
+    """Return the innermost of these frames that is in the user's code."""
     for frame in frames:
         function = frame.function.rpartition(".")[2]
         if function == "labelled_log_prob":
-            return None  # beyond is whoever asked for the log density, not the site's line
+            return None  # the outer frames asked for a NumPyro log density, and hold no site's line
         if not is_frameworks(frame.file):
             return frame._replace(function=function)
     return None

@@ -1,4 +1,4 @@
-"""Getting through a jaxpr: the table of call primitives, the walker, the inliner, the rewriter."""
+"""The tools of every pass over a jaxpr: an interpreter, an inliner and a rewriter."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +21,7 @@ from jaxrig._jaxpr.source import line_of, with_traceback_of
 
 Array: TypeAlias = Any  # NumPy's, JAX's or a tracer
 Rule = Callable[[list[JaxprEqn]], Iterable[JaxprEqn]]
+"""A rewrite rule, which takes the equations of one jaxpr and gives their replacements."""
 T = TypeVar("T")
 
 
@@ -30,12 +31,13 @@ class CallPrimitive(NamedTuple):
     callee: str
     """The parameter that holds that jaxpr."""
     has_rules: bool = False
-    """Whether its other parameters say only how it is transformed, and not what it computes."""
+    """Whether the other parameters say only how to transform the call, not what it computes."""
     derivative: str | None = None
     """The parameter that traces the jaxpr which runs in the callee's place under a derivative."""
     can_rewrite: bool = True
+    """Whether a pass may rewrite the callee, or evaluate it in place of the call."""
     is_digested_inline: bool = True
-    """Stored checkpoints depend on this."""
+    """Whether `digest` ignores the call's boundary. Stored checkpoints depend on this."""
 
 
 CALLS = {
@@ -60,7 +62,7 @@ def walk(
     constant: Callable[[Var, Array], T] = lambda var, value: value,
     literal: Callable[[Any], T] = lambda atom: atom.val,
 ) -> list[T]:
-    """Evaluate a jaxpr, open or closed, over values of any kind.
+    """Interpret a jaxpr, open or closed, over values of any kind.
 
     `apply` gives an equation's results from its operands. `constant` and `literal` give the values
     that stand for a captured array and for a literal.
@@ -81,24 +83,24 @@ def bind(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
     """Evaluate one equation."""
     invars, outvars = ([Var(x.aval) for x in xs] for xs in (eqn.invars, eqn.outvars))
     eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
-    alone = _nothing().replace(invars=invars, outvars=outvars, eqns=eqns, effects=eqn.effects)
+    alone = _empty_jaxpr().replace(invars=invars, outvars=outvars, eqns=eqns, effects=eqn.effects)
     return jax.core.eval_jaxpr(alone, (), *operands)
 
 
 @functools.cache
-def _nothing() -> Jaxpr:
-    """The constructor's arguments differ between JAX's releases."""
+def _empty_jaxpr() -> Jaxpr:
+    """Return an empty jaxpr to copy, since the constructor differs between JAX's releases."""
     return jax.make_jaxpr(lambda: ())().jaxpr
 
 
 def open_inputs(callee: Any) -> list[Var]:
-    """The variables that `walk` needs `inputs` for: all but those of captured arrays."""
+    """Return the variables that `walk` needs `inputs` for: all but those of captured arrays."""
     jaxpr = getattr(callee, "jaxpr", callee)
     return [*jaxpr.constvars, *jaxpr.invars][len(getattr(callee, "consts", ())) :]
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of a jaxpr and of all that are inside it."""
+    """Yield the equations of a jaxpr, and of all the jaxprs that are nested in it."""
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
@@ -106,9 +108,9 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def inline(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
-    """A jaxpr with its calls of jitted functions inlined, and the arrays that it had captured.
+    """Inline a jaxpr's jitted calls, and turn the arrays that it captured into its first inputs.
 
-    Those become its first inputs.
+    Returns the new jaxpr and those arrays.
     """
     eqns: list[JaxprEqn] = []
     captured: dict[int, tuple[Var, Array]] = {}
@@ -119,7 +121,7 @@ def inline(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
     def copy(eqn: JaxprEqn, operands: list[Any]) -> Any:
         if eqn.primitive.name == "jit":
             start, results = len(eqns), enter(eqn.params["jaxpr"], operands)
-            if eqns[start:] and line_of(eqns[start]) is None:  # a library's: keep the caller's line
+            if eqns[start:] and line_of(eqns[start]) is None:  # blame a library's caller
                 eqns[start:] = (with_traceback_of(eqn, inner) for inner in eqns[start:])
             return results
         eqns.append(eqn.replace(invars=operands, outvars=[Var(v.aval) for v in eqn.outvars]))
@@ -184,17 +186,17 @@ def rewrite(
 
 
 def has_rules(eqn: JaxprEqn) -> bool:
-    """Whether it has Python functions that JAX calls only when it takes a derivative."""
+    """Return whether an equation holds Python functions that JAX calls to differentiate it."""
     return any(isinstance(x, linear_util.WrappedFun) for x in eqn.params.values())
 
 
-def with_rules_under(holder: Any, context: Callable[[], AbstractContextManager[Any]]) -> Any:
-    """Have each custom derivative in `holder` enter a context, whenever JAX comes to trace it."""
+def with_rules_in_context(holder: Any, context: Callable[[], AbstractContextManager[Any]]) -> Any:
+    """Make each custom derivative in `holder` enter a context whenever JAX traces it."""
 
     def wrapped(param: Any) -> Any:
         def call(*args: Any) -> Any:
             with context():
-                return with_rules_under(param.call_wrapped(*args), context)
+                return with_rules_in_context(param.call_wrapped(*args), context)
 
         is_rule = isinstance(param, linear_util.WrappedFun)
         return linear_util.wrap_init(call, debug_info=param.debug_info) if is_rule else param
@@ -209,18 +211,22 @@ def with_rules_under(holder: Any, context: Callable[[], AbstractContextManager[A
 
 
 def prune(eqns: list[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], dict[Var, None]]:
-    """The equations that the outputs need, and the variables that those need from outside."""
-    needed, kept = dict.fromkeys(variables(outputs)), []
+    """Eliminate dead code, by a backward liveness analysis.
+
+    Returns the equations that have effects or that the outputs need, and their free variables.
+    """
+    live, kept = dict.fromkeys(variables(outputs)), []
     for eqn in reversed(eqns):
-        if eqn.effects or any(var in needed for var in eqn.outvars):
+        if eqn.effects or any(var in live for var in eqn.outvars):
             kept.append(eqn)
             for var in eqn.outvars:
-                needed.pop(var, None)
-            needed.update(dict.fromkeys(variables(eqn.invars)))
-    return kept[::-1], needed
+                live.pop(var, None)
+            live.update(dict.fromkeys(variables(eqn.invars)))
+    return kept[::-1], live
 
 
 def variables(atoms: Sequence[Any]) -> list[Var]:
+    """Return the atoms that are not literals."""
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
@@ -232,14 +238,14 @@ def optimization_barrier(operand: Var, result: Var) -> JaxprEqn:
 
 
 def split_loop_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-    """A `while`'s constants for its test and for its body, and its carry."""
+    """Split a `while`'s operands into its test's constants, its body's constants, and its carry."""
     first = eqn.params["cond_nconsts"]
     second = first + eqn.params["body_nconsts"]
     return list(operands[:first]), list(operands[first:second]), list(operands[second:])
 
 
 def split_scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-    """A `scan`'s constants, its carry, and what it scans over."""
+    """Split a `scan`'s operands into its constants, its carry, and the arrays it scans over."""
 
     # JAX's releases count these in different parameters, but what is scanned has an extra axis.
     def count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:

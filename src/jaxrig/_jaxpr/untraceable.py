@@ -12,7 +12,7 @@ import jax
 from jaxrig import _tracebacks
 from jaxrig._jaxpr import source
 
-_FAULTS = {
+_EXPLANATIONS: dict[Any, str] = {
     jax.errors.TracerBoolConversionError: (
         "chooses by a traced value with Python's if, and, or, min or max. Use jnp.where, "
         "jnp.minimum or jnp.maximum"
@@ -26,29 +26,30 @@ _FAULTS = {
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
+    """Replace a tracer error by one that gives the function's `name`, the line and the remedy."""
     try:
         yield
     except TypeError as error:
-        if fault := fault_of(error):
+        if explanation := fault_of(error):
             place = f", at {line}," if (line := users_line(error)) else ""
-            raise TypeError(f"{name}{place} {fault}.") from error
+            raise TypeError(f"{name}{place} {explanation}.") from error
         raise
 
 
 def fault_of(error: Exception) -> str | None:
-    """What the function did that JAX cannot trace, and the mend."""
-    faults = (fault for kinds, fault in _FAULTS.items() if isinstance(error, kinds))  # type: ignore[arg-type]
-    return next(faults, None)
+    """Return what a function did to cause this tracer error and how to fix it, or else `None`."""
+    return next((text for kinds, text in _EXPLANATIONS.items() if isinstance(error, kinds)), None)
 
 
 def users_line(error: Exception) -> source.Line | None:
+    """Return the innermost line of an error's traceback that is in the user's code."""
     frames = traceback.extract_tb(error.__traceback__)[::-1]
     lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
     return source.users_line(x for x in lines if _tracebacks.is_users(x.file))
 
 
 def errors_in(codes: Collection[CodeType], call: Callable[[], object]) -> set[source.Line]:
-    """The lines of this code at which an error arose during a call, even if it was caught."""
+    """Make a call, and return the lines of `codes` at which errors arose, even caught ones."""
     seen, before = set(), sys.gettrace()
 
     def watch(frame: FrameType, event: str, argument: Any) -> Any:

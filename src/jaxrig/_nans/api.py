@@ -91,7 +91,9 @@ def find_nan(
         return None
     # A function that keeps what it computes, as in a list of losses, must not be left with tracers.
     has_changed = bool(walk.written) if before is None else changes.state(Walk(fn, given)) != before
-    return explain(call, inputs, names, fault, is_recorded_first=has_changed or walk.has_logs)
+    return explain(
+        call, inputs, names, fault, is_recorded_first=has_changed or walk.has_append_only
+    )
 
 
 def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:

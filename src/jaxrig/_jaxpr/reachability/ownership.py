@@ -1,4 +1,4 @@
-"""Sorts modules, classes and names by whose they are, and so by how far a `Walk` must look."""
+"""Classifies modules, classes and names by who owns them, which says how far a `Walk` must look."""
 
 import abc
 import copyreg
@@ -18,29 +18,31 @@ _PURE_STANDARD = """
     textwrap types typing warnings weakref
 """.split()  # noqa: SIM905
 _RANDOM = ("random.", "numpy.random.")
-_WITH_FILES = ("astropy.", "pandas.", "scipy.datasets.", "scipy.io.", "xarray.")
-_WITHOUT_FILES = ("astropy.constants.", "astropy.units.")
+_MAY_READ_FILES = ("astropy.", "pandas.", "scipy.datasets.", "scipy.io.", "xarray.")
+_NEVER_READ_FILES = ("astropy.constants.", "astropy.units.")
 
-OUTSIDE_WORDS = frozenset(
+IO_NAMES = frozenset(
     """exists fromfile genfromtxt glob input is_file iterdir load_npz loadmat loadtxt memmap now
     open open_memmap read_bytes read_text rglob stat today""".split()  # noqa: SIM905
 )
-"""Functions and methods that read files or clocks."""
-HIDING_WORDS = frozenset(("__import__", "eval", "exec", "globals", "import_module"))
-"""With these, code can reach functions that it does not name."""
+"""The names of functions and methods that read files or clocks."""
+DYNAMIC_LOOKUP_NAMES = frozenset(("__import__", "eval", "exec", "globals", "import_module"))
+"""The names with which code can reach functions that it does not name."""
 
 
 class Origin(enum.Enum):
+    """Who owns a module, and whether its functions are pure."""
+
     USER = enum.auto()
     """The user's own code, or an installed package that is none of those below."""
     LIBRARY = enum.auto()
-    """JAX, NumPy or their kin, whose functions depend only on their arguments."""
+    """JAX, NumPy or a similar library, whose functions depend only on their arguments."""
     STANDARD = enum.auto()
-    """A part of Python's library of which the same is true."""
+    """A part of Python's standard library whose functions depend only on their arguments."""
     RANDOM = enum.auto()
     """A source of random numbers with a hidden state."""
-    OUTSIDE = enum.auto()
-    """Any other part of Python's library. It may read files, clocks or the environment."""
+    IO = enum.auto()
+    """Any other part of the standard library, which may read files, clocks or the environment."""
 
 
 @functools.lru_cache(4096)
@@ -52,12 +54,12 @@ def of_module(name: str | None) -> Origin:
         return Origin.LIBRARY
     file = getattr(sys.modules.get(package), "__file__", None)
     if package in sys.stdlib_module_names and (file is None or is_frameworks(file)):
-        return Origin.STANDARD if package.lstrip("_") in _PURE_STANDARD else Origin.OUTSIDE
+        return Origin.STANDARD if package.lstrip("_") in _PURE_STANDARD else Origin.IO
     return Origin.USER
 
 
 def of_use(module: str | None, attributes: Collection[str | None] = ()) -> Origin:
-    """`of_module` for the user's own call of a library, with the attributes that it takes of it.
+    """Return the origin of a module, given the attributes of it that the user's code uses.
 
     The data of pandas, xarray and astropy are plain values, but their functions may read files.
     """
@@ -66,12 +68,14 @@ def of_use(module: str | None, attributes: Collection[str | None] = ()) -> Origi
     names = [f"{module}.", *(f"{module}.{attribute}." for attribute in attributes)]
     if any(name.startswith(_RANDOM) for name in names):
         return Origin.RANDOM
-    has_files = any(x.startswith(_WITH_FILES) and not x.startswith(_WITHOUT_FILES) for x in names)
-    return Origin.OUTSIDE if has_files or "load" in attributes else origin
+    may_read_files = any(
+        x.startswith(_MAY_READ_FILES) and not x.startswith(_NEVER_READ_FILES) for x in names
+    )
+    return Origin.IO if may_read_files or "load" in attributes else origin
 
 
 def is_library_function(value: Any) -> bool:
-    """Whether it is callable, and is what a library's module holds under its name."""
+    """Return whether a value is a callable that a library's module defines at its top level."""
     module = getattr(value, "__module__", None) if callable(value) else None
     if not isinstance(module, str) or of_module(module) is Origin.USER:
         return False
@@ -79,26 +83,26 @@ def is_library_function(value: Any) -> bool:
 
 
 def extends_library(kind: type) -> bool:
-    """Whether a class inherits code that is not the user's."""
+    """Return whether a class inherits code that is not the user's."""
     bases = (base for base in kind.__mro__ if base not in (object, abc.ABC, Generic))
     return any(of_module(base.__module__) is not Origin.USER for base in bases)
 
 
 def installed_package(module: str | None) -> str | None:
-    """The top-level name of a module that pip has installed, or `None` for the user's own."""
+    """Return the top-level package of a module that pip has installed, and otherwise `None`."""
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     is_installed = "site-packages" in file or "dist-packages" in file
     return str(module).partition(".")[0] if is_installed else None
 
 
 def is_users_own(module: str | None) -> bool:
-    """Whether a module is neither a library's nor installed."""
+    """Return whether a module is neither a known library's nor installed."""
     return of_module(module) is Origin.USER and installed_package(module) is None
 
 
 @functools.lru_cache(1024)
 def has_native_state(kind: type) -> bool:
-    """Whether instances hold more than their attributes, by the test that `pickle` uses."""
+    """Return whether a class's instances hold more than their attributes, as `pickle` tests it."""
     slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
     pointers = len(slots) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     plain_size = object.__basicsize__ + pointers * struct.calcsize("P")
