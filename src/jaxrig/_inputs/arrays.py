@@ -1,4 +1,4 @@
-"""Reads one value of the user's as an array of numbers. Nothing large is copied."""
+"""Converts one value of the user's to an array of numbers, without copying anything large."""
 
 import reprlib
 from typing import Any
@@ -19,13 +19,13 @@ WIDENED = "jaxrig_widened"
 """The `jax.named_scope` of the steps that `widened` adds to a trace."""
 
 left_narrow = jax.make_user_context(default_value=False)
-"""Turns `widened` off, to trace a function as version 0.2 did for its checkpoints."""
+"""A context that turns `widened` off, to reproduce the traces in checkpoints of version 0.2."""
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def is_numeric(x: Any) -> bool:
-    """Whether it is a number, or an array of any library."""
+    """Return whether a value is a number, or an array of any library."""
     if type(x) is np.ndarray:
         return True
     if isinstance(x, str | bytes | type):  # NumPy's strings and types have an `__array__`
@@ -38,7 +38,7 @@ def is_scalar(x: Any) -> bool:
 
 
 def is_sparse(x: Any) -> bool:
-    """Whether it is a sparse matrix, JAX's or SciPy's."""
+    """Return whether a value is a sparse matrix of JAX or SciPy."""
     return hasattr(x, "todense")
 
 
@@ -47,20 +47,22 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def library(*values: Any) -> Any:
-    """NumPy where it serves, since it compiles nothing and has no `debug_nans`."""
+    """Return `jax.numpy` if any value is traced, and otherwise NumPy.
+
+    NumPy is preferred because it compiles nothing and does not trip `debug_nans`.
+    """
     return jnp if is_traced(values) else np
 
 
 def as_array(value: Any, name: str) -> Array:
-    """Read an array of NumPy or JAX, in its own type. A masked value is an error."""
+    """Convert a value to a NumPy or JAX array of its own dtype. A masked element is an error."""
     array, mask = with_mask(value, name)
-    if count := masks.count_missing(value) if mask is None else np.count_nonzero(mask):
-        raise masks.refusal(name, int(count))
+    masks.refuse_any(value, mask, name)
     return array
 
 
 def with_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
-    """Read an array, and where it is masked. `None` and pandas's NA become NaN."""
+    """Convert a value to an array and its mask, if any. `None` and pandas's NA become NaN."""
     if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and _is_usable(value)):
         return value, None
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
@@ -82,7 +84,7 @@ def with_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
 
 
 def holds_numbers(value: Any) -> bool:
-    """Whether `as_array` could read an array of this type. Text counts if it is all numbers."""
+    """Return whether `as_array` could convert an array. Text counts if it is all numbers."""
     if getattr(getattr(value, "dtype", None), "kind", "f") in "biufc":
         return True
     try:
@@ -94,9 +96,10 @@ def holds_numbers(value: Any) -> bool:
 
 
 def _as_numbers(value: Any, array: np.ndarray, name: str) -> np.ndarray:
+    """Convert `array`, which is `np.asarray(value)`, to floats if it holds Python objects."""
     if array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number):
         return array
-    kind, fault = TypeError, f"its dtype is {array.dtype}"
+    kind, reason = TypeError, f"its dtype is {array.dtype}"
     if array.dtype == object and value is not None:
         is_pandas = hasattr(value, "isna")
         try:
@@ -104,25 +107,28 @@ def _as_numbers(value: Any, array: np.ndarray, name: str) -> np.ndarray:
                 value.to_numpy(object, na_value=np.nan) if is_pandas else array, float
             )
         except (TypeError, ValueError) as error:
-            kind, fault = type(error), str(error).rstrip(".")  # type: ignore[assignment]
+            kind, reason = type(error), str(error).rstrip(".")  # type: ignore[assignment]
     raise kind(
-        f"{name} is not an array of numbers: {fault}. Replace any text with NaN, and mask those "
+        f"{name} is not an array of numbers: {reason}. Replace any text with NaN, and mask those "
         "points. For a table with other than numeric columns, pass dict(table)."
     )
 
 
 def _is_usable(x: jax.Array) -> bool:
-    """Not if it was made under x64, which is now off, or if every process holds a copy."""
+    """Return whether a JAX array can be used as it is, and need not pass through NumPy.
+
+    It cannot if it was made under x64, which is now off, or if it is replicated across processes.
+    """
     if is_key_array(x):
         return True
-    is_everywhere = not x.is_fully_addressable and x.is_fully_replicated
-    return x.dtype == jax.dtypes.canonicalize_dtype(x.dtype) and not is_everywhere
+    is_replicated = not x.is_fully_addressable and x.is_fully_replicated
+    return x.dtype == jax.dtypes.canonicalize_dtype(x.dtype) and not is_replicated
 
 
 def measurements(
     value: Any, name: str, *, may_stay: bool = False, may_be_complex: bool = False
 ) -> tuple[Array, np.ndarray | None]:
-    """Read data for a statistic as a NumPy array, unless traced, and where they are masked.
+    """Convert statistical data to a NumPy array, unless they are traced, and their mask, if any.
 
     With `may_stay`, an array on an accelerator is left there, and a lazy one is left unread.
     """
@@ -140,29 +146,28 @@ def measurements(
 
 
 def as_numbers(value: Any, name: str, *, may_be_complex: bool = False) -> Array:
-    """`measurements` that may have no mask."""
+    """Convert statistical data as `measurements` does. A masked element is an error."""
     array, mask = measurements(value, name, may_be_complex=may_be_complex)
-    if count := masks.count_missing(value) if mask is None else np.count_nonzero(mask):
-        raise masks.refusal(name, int(count))
+    masks.refuse_any(value, mask, name)
     return array
 
 
 def _would_wrap(array: np.ndarray) -> bool:
-    """Without x64, JAX keeps the low 32 bits of an integer, such as a timestamp."""
-    kept = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    if array.dtype.kind not in "iu" or kept.itemsize == array.itemsize:
+    """Return whether JAX without x64 would truncate these integers, such as timestamps."""
+    narrowed = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "iu" or narrowed.itemsize == array.itemsize:
         return False
     return bool(max(-int(array.min(initial=0)), int(array.max(initial=0))) >= 2**31)
 
 
 def in_native_order(array: Array) -> Array:
-    """JAX takes no big-endian array, as a FITS file holds."""
+    """Convert a big-endian array, such as a FITS file holds, since JAX refuses those."""
     is_swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
     return array.astype(array.dtype.newbyteorder("=")) if is_swapped else array
 
 
 def may_be_keys(x: Any) -> bool:
-    """Whether it has the type of keys from `jax.random.PRNGKey`."""
+    """Return whether an array has the dtype and shape of keys from `jax.random.PRNGKey`."""
     return getattr(x, "dtype", None) == np.uint32 and x.shape[-1:] == (2,)
 
 
@@ -178,22 +183,22 @@ def widened(x: Any) -> Any:
 
 
 def unrolled(numbers: Any, name: str) -> Any:
-    """Return a range as an array, and anything else as it is.
+    """Return a range as an array, and any other value as it is.
 
-    NumPy would first make a Python object of each number, until memory ran out.
+    `np.asarray` would first make a Python object of each number, which can exhaust the memory.
     """
     if not isinstance(numbers, range):
         return numbers
     count = max(0, -((numbers.start - numbers.stop) // numbers.step))  # `len` overflows
-    mend = "Check its ends, or take it in smaller ranges."
-    memory.require(8 * count, f"As an array, the numbers of {name}={numbers}", mend)
+    remedy = "Check its ends, or take it in smaller ranges."
+    memory.require(8 * count, f"As an array, the numbers of {name}={numbers}", remedy)
     if max(map(abs, (numbers.start, numbers.stop, numbers.step))) >= 2**62:
         return np.asarray(numbers)
     return numbers.start + numbers.step * np.arange(count)
 
 
-def _key_of(seed: Any) -> Array:
-    """`jax.random.key`, which would have XLA compile a program for its two words."""
+def _key_from_seed(seed: Any) -> Array:
+    """Return `jax.random.key(seed)`, without compiling a program where that can be avoided."""
     is_default = _jax_internals.option("jax_default_prng_impl") == "threefry2x32"
     is_plain = isinstance(seed, int | np.integer) and 0 <= seed < 2**31
     if not (is_default and is_plain) or _jax_internals.option("jax_random_seed_offset"):
@@ -202,13 +207,13 @@ def _key_of(seed: Any) -> Array:
 
 
 def as_key(key: Any) -> Array:
-    """Read an int seed, or a single JAX key of either style."""
+    """Return the key for an int seed, or a single JAX key of either style as it is."""
     shape, dtype = getattr(key, "shape", ()), getattr(key, "dtype", type(key))
     if is_key_array(key):
         if shape == ():
             return key
     elif shape == () and np.issubdtype(dtype, np.integer):
-        return _key_of(key)
+        return _key_from_seed(key)
     elif shape == (2,) and dtype == np.uint32:  # from jax.random.PRNGKey
         return key
     raise TypeError(

@@ -1,4 +1,4 @@
-"""Keeps a later edit of the user's data from changing a result in silence.
+"""Keeps a later edit of the user's data from silently changing a result.
 
 A small array is copied. A large or lazy one gets a checksum for each block of rows, which is
 checked whenever those rows are read again.
@@ -28,7 +28,10 @@ def copied_if_small(x: Array) -> Array:
 
 
 def protected(x: Array, name: str) -> Array:
-    """Return an array with the rows that `x` has now, or has when a file's are first read."""
+    """Return a copy of a small array, or else rows that raise if they are read after an edit.
+
+    An array in memory gets its checksums now, and one in a file as each block is first read.
+    """
     if (copy := copied_if_small(x)) is not x or not isinstance(x, np.ndarray | Rows):
         return copy
     size, checksums = _block_rows(x), dict[int, int]()
@@ -37,9 +40,9 @@ def protected(x: Array, name: str) -> Array:
         first = start - start % size
         rows = np.asarray(x[first : math.ceil(stop / size) * size])
         for offset in range(0, len(rows), size):
-            now = digest.checksum(rows[offset : offset + size])
-            if checksums.setdefault(first + offset, now) != now:
-                raise _changed(name, first + offset)
+            checksum = digest.checksum(rows[offset : offset + size])
+            if checksums.setdefault(first + offset, checksum) != checksum:
+                raise _edited_error(name, first + offset)
         return rows[start - first : stop - first]
 
     if not is_in_a_file(x):
@@ -48,7 +51,10 @@ def protected(x: Array, name: str) -> Array:
 
 
 class Upcoming:
-    """The rows of an array that are still to be read, in order. Earlier ones may be overwritten."""
+    """Checksums of the rows of an array that are yet to be read, in order.
+
+    The rows that have been read may be overwritten.
+    """
 
     def __init__(self, x: np.ndarray, name: str) -> None:
         self._x, self._name, size = x, name, _block_rows(x)
@@ -59,7 +65,7 @@ class Upcoming:
         while self._blocks and self._blocks[0][0] < stop:
             start, end, _ = block = self._blocks.popleft()
             if self._block(start, end) != block:
-                raise _changed(self._name, start)
+                raise _edited_error(self._name, start)
             if end > stop:
                 self._blocks.appendleft(self._block(stop, end))
 
@@ -71,7 +77,7 @@ def _block_rows(x: Array) -> int:
     return max(1, _BLOCK_BYTES * len(x) // max(1, int(x.nbytes)))
 
 
-def _changed(name: str, row: int) -> ValueError:
+def _edited_error(name: str, row: int) -> ValueError:
     return ValueError(
         f"{name} has changed since the call, in or soon after row {row}. It was too large to copy, "
         "or lies in a file. Leave it alone, or pass a copy."

@@ -1,7 +1,8 @@
 """Finds where a function looks up parameters by an index in the data, as in `level[group]`.
 
-JAX clamps such an index if it runs past the end. To see whether that matters, the function is
-evaluated with each clamped value shifted.
+JAX silently clamps such an index if it runs past the end. A forward data-flow analysis finds the
+lookups. To see whether the clamping matters, the caller evaluates the function with each clamped
+value shifted.
 """
 
 import functools
@@ -22,45 +23,48 @@ PRIMITIVES = frozenset(("dynamic_slice", "gather"))
 
 
 def lookups(jaxpr: Jaxpr, varies: Sequence[bool]) -> list[JaxprEqn]:
-    """The user's subscripts of an array that varies, by an index that does not.
+    """Return the user's subscripts of an array that varies, by an index that does not.
 
-    If there are any, those of tables of integers count too, since they may give such an index.
-
-    `varies` says which inputs are parameters. Random draws count as parameters too.
+    `varies` says which inputs are parameters, and random draws vary too. If there are any such
+    subscripts, those of tables of integers are included, since they may give the index.
     """
     found: dict[int, JaxprEqn] = {}
 
-    def follow(callee: Any, inputs: Sequence[bool]) -> list[bool]:
-        return traversal.walk(callee, inputs, step, constant=_is_fixed, literal=_is_fixed)
+    def propagate(callee: Any, inputs: Sequence[bool]) -> list[bool]:
+        return traversal.walk(callee, inputs, step, constant=_never_varies, literal=_never_varies)
 
-    def loop(body: Any, before: list[bool], carry: list[bool], after: list[bool]) -> list[bool]:
+    def fixed_point(
+        body: Any, before: list[bool], carry: list[bool], after: list[bool]
+    ) -> list[bool]:
         while True:
-            results = follow(body, [*before, *carry, *after])
+            results = propagate(body, [*before, *carry, *after])
             if carry == (carry := [a or b for a, b in zip(carry, results, strict=False)]):
                 return [*carry, *results[len(carry) :]]
 
     def step(eqn: JaxprEqn, operands: list[bool]) -> list[bool]:
         name, params = eqn.primitive.name, eqn.params
         if name in PRIMITIVES and _is_plain_subscript(eqn):
-            found.pop(id(eqn), None)  # a later pass over a loop knows better
+            found.pop(id(eqn), None)  # a later pass over a loop supersedes an earlier one
             if (operands[0] or _gives_integers(eqn)) and not any(operands[1:]):
                 found[id(eqn)] = eqn
         if call := CALLS.get(name):
-            return follow(params[call.callee], operands)
+            return propagate(params[call.callee], operands)
         if name == "scan":
-            return loop(params["jaxpr"], *traversal.split_scan_operands(eqn, operands))
+            return fixed_point(params["jaxpr"], *traversal.split_scan_operands(eqn, operands))
         if name == "while":
-            return loop(params["body_jaxpr"], *traversal.split_loop_operands(eqn, operands)[1:], [])
+            return fixed_point(
+                params["body_jaxpr"], *traversal.split_loop_operands(eqn, operands)[1:], []
+            )
         if name in ("cond", "shard_map"):
             for inner in params.get("branches") or jaxprs_in_params(params):
-                follow(inner, operands[name == "cond" :])
+                propagate(inner, operands[name == "cond" :])
         return [any(operands) or name.startswith("random_")] * len(eqn.outvars)
 
-    follow(jaxpr, varies)
+    propagate(jaxpr, varies)
     return [] if all(map(_gives_integers, found.values())) else list(found.values())
 
 
-def _is_fixed(*_: Any) -> bool:
+def _never_varies(*_: Any) -> bool:
     return False
 
 
@@ -69,7 +73,7 @@ def _gives_integers(eqn: JaxprEqn) -> bool:
 
 
 def _is_plain_subscript(eqn: JaxprEqn) -> bool:
-    """Whether the user wrote `x[i]`, or `x.at[i].get()` with no mode, of an array of numbers."""
+    """Return whether an equation is the user's `x[i]`, or `x.at[i].get()` with no mode."""
     if not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.number) or not line_of(eqn):  # type: ignore[attr-defined]
         return False
     frames = list(frames_of(eqn))
@@ -80,9 +84,9 @@ def _is_plain_subscript(eqn: JaxprEqn) -> bool:
 
 
 def any_overrun(jaxpr: Jaxpr, chosen: Sequence[JaxprEqn]) -> Jaxpr | None:
-    """Return a jaxpr that only says whether any of the lookups is out of range.
+    """Return a jaxpr that computes only whether any of the chosen lookups is out of range.
 
-    It is `None` if one lies inside a loop or another call.
+    Returns `None` if a lookup lies inside a loop or another call.
     """
     if not set(map(id, chosen)) <= set(map(id, jaxpr.eqns)):
         return None
@@ -100,7 +104,7 @@ def any_overrun(jaxpr: Jaxpr, chosen: Sequence[JaxprEqn]) -> Jaxpr | None:
 
 def shifted(jaxpr: Jaxpr, chosen: Collection[JaxprEqn], shift: float) -> Jaxpr:
     """Return a jaxpr in which the chosen lookups give another value for an index out of range."""
-    places = set(map(id, chosen))
+    chosen_ids = set(map(id, chosen))
 
     def replacement(eqn: JaxprEqn) -> Any:
         with eqn.ctx.manager:
@@ -109,14 +113,14 @@ def shifted(jaxpr: Jaxpr, chosen: Collection[JaxprEqn], shift: float) -> Jaxpr:
         return traced.eqns[-1].replace(invars=eqn.invars, outvars=eqn.outvars)
 
     def rule(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
-        return [replacement(eqn) if id(eqn) in places else eqn for eqn in eqns]
+        return [replacement(eqn) if id(eqn) in chosen_ids else eqn for eqn in eqns]
 
     rewritten: Jaxpr = traversal.rewrite(jaxpr, rule, everywhere=True)
     return rewritten
 
 
 def _shift_if_outside(eqn: JaxprEqn, shift: float, *operands: Array) -> Array:
-    """An integer becomes an index that is out of range too."""
+    """Apply a lookup, and shift what it reads out of range. An integer becomes a huge index."""
     (found,) = traversal.bind(eqn, operands)
     if _gives_integers(eqn):
         other = jnp.full_like(found, min(jnp.iinfo(found.dtype).max, 2**30))
@@ -126,7 +130,7 @@ def _shift_if_outside(eqn: JaxprEqn, shift: float, *operands: Array) -> Array:
 
 
 def _is_outside(eqn: JaxprEqn, index: Sequence[Array]) -> Array:
-    """Whether each element that a lookup gives is from out of range."""
+    """Return whether each element of a lookup's result comes from an index out of range."""
     shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
     if eqn.primitive.name == "gather":
         params = eqn.params | {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": True}

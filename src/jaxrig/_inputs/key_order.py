@@ -1,4 +1,4 @@
-"""Keeps the order of a user's dicts, whose keys JAX sorts whenever it rebuilds a pytree.
+"""Preserves the order of a user's dicts, whose keys JAX sorts whenever it rebuilds a pytree.
 
 The leaves stay in JAX's order, so programs and checkpoints do not depend on how a dict was written.
 """
@@ -17,17 +17,18 @@ KeyOrder: TypeAlias = tuple[tuple[Any, ...], ...]
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 Tree = TypeVar("Tree")
 
-_LONG = 64  # a longer list of numbers is not searched for dicts
+_MAX_SEARCHED_LENGTH = 64  # a longer list of numbers is not searched for dicts
 
 
 def of(tree: PyTree) -> KeyOrder:
+    """Return the order of the keys in a tree's dicts, or `()` if JAX would not change it."""
     if isinstance(tree, np.ndarray) or not (found := written(tree)):
         return ()
     return found if any(list(keys) != sorted(keys) for keys in found) else ()
 
 
 def written(tree: PyTree) -> KeyOrder:
-    """The keys of each dict, even if all are sorted."""
+    """Return the keys of each dict in a tree, even if all are sorted."""
     return tuple(map(tuple, _dicts(tree)))
 
 
@@ -44,21 +45,21 @@ def restore(tree: Tree, order: KeyOrder) -> Tree:
 
 
 def map_leaves(fn: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: IsLeaf = None) -> Any:
-    """`jax.tree.map`, keeping the order of the first tree's dicts."""
+    """Apply `jax.tree.map`, preserving the order of the first tree's dicts."""
     if type(tree) is np.ndarray:
         return fn(tree, *rest)
     return restore(jax.tree.map(fn, tree, *rest, is_leaf=is_leaf), of(tree))
 
 
 def map_with_paths(fn: Callable[[Any, Any], Any], tree: PyTree, is_leaf: IsLeaf = None) -> PyTree:
-    """`jax.tree.map_with_path`, keeping the order of the dicts."""
+    """Apply `jax.tree.map_with_path`, preserving the order of the dicts."""
     if type(tree) is np.ndarray:
         return fn((), tree)
     return restore(jax.tree.map_with_path(fn, tree, is_leaf=is_leaf), of(tree))
 
 
 def with_ordered_dicts(tree: PyTree) -> PyTree:
-    """Return a tree whose leaves JAX takes in the written order."""
+    """Replace each dict by an `OrderedDict`, whose leaves JAX takes in the written order."""
 
     def convert(node: Any) -> Any:
         if not _is_dict(node):
@@ -78,22 +79,11 @@ def _dicts(tree: PyTree) -> list[dict[Any, Any]]:
     def note(node: Any) -> bool:
         if _is_dict(node):
             found.append(node)
-        return type(node) is list and len(node) > _LONG and isinstance(node[0], int | float)
+        return (
+            type(node) is list
+            and len(node) > _MAX_SEARCHED_LENGTH
+            and isinstance(node[0], int | float)
+        )
 
     jax.tree.leaves(tree, note)
     return found
-
-
-@jax.tree_util.register_pytree_node_class
-class Ordered:
-    """Carries a tree out of `jax.jit` with its dicts in order."""
-
-    def __init__(self, tree: PyTree) -> None:
-        self.tree = tree
-
-    def tree_flatten(self) -> tuple[tuple[PyTree], KeyOrder]:
-        return (self.tree,), of(self.tree)
-
-    @classmethod
-    def tree_unflatten(cls, order: KeyOrder, children: tuple[PyTree]) -> "Ordered":
-        return cls(restore(children[0], order))

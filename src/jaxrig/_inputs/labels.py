@@ -1,7 +1,7 @@
-"""Refuses labelled inputs, of pandas or xarray, whose labels say that they do not line up.
+"""Refuses inputs of pandas or xarray whose labels show that they are misaligned.
 
-jaxrig pairs values by their places. Reordering them would be a guess too, since an index that was
-left over from sorting a table may mean nothing.
+jaxrig pairs values by position. Aligning them by label would be a guess too, since an index that
+was left over from sorting a table may mean nothing.
 """
 
 import itertools
@@ -19,20 +19,25 @@ _UNNAMED = re.compile(r"dim_\d+")  # as xarray calls a dimension by default
 
 
 class _Axis(NamedTuple):
+    """One axis of a labelled array."""
+
     owner: str
+    """The array's name, as the user would write it."""
     dims: tuple[Hashable, ...]
-    """All of its array's, or none if they have no names."""
+    """The names of all the array's dimensions, or `()` if they have none."""
     dim: Hashable
     shape: tuple[int, ...]
     length: int
     index: Any
-    """Its labels as pandas holds them, or `None`."""
-    is_lined_up: bool
-    is_leading: bool
-    """Whether it counts the rows, of an input whose rows must line up."""
+    """The axis's labels as a pandas index, or `None`."""
+    is_aligned: bool
+    """Whether the array is one of those whose rows must line up."""
+    is_row_axis: bool
+    """Whether this axis runs over the rows of such an array."""
 
 
 def has_dims(leaf: Any) -> bool:
+    """Return whether a leaf is one of xarray's."""
     return hasattr(leaf, "isel")
 
 
@@ -41,39 +46,39 @@ def has_named_dims(leaf: Any) -> bool:
 
 
 def check(
-    lined_up: Mapping[str, PyTree],
+    aligned: Mapping[str, PyTree],
     others: Mapping[str, PyTree],
     *,
     are_rows_apart: bool = True,
     row_dims: Collection[Hashable] = (),
 ) -> None:
-    """Raise if the labels of two axes of one length contradict each other.
+    """Raise if the labels of two axes of equal length contradict each other.
 
-    The rows of the `lined_up` inputs must have the same labels. They lie along the first axis, or
+    The rows of the `aligned` inputs must have the same labels. They lie along the first axis, or
     along `row_dims`. Any other two axes may have the same labels or none in common, and with
     `are_rows_apart` they are not compared with rows.
     """
     axes: list[_Axis] = []
-    for inputs in (lined_up, others):
+    for inputs in (aligned, others):
         for name, tree in inputs.items():
-            for axis in _axes(tree, name, inputs is lined_up, row_dims):
-                if not any(_is_same(axis, known) for known in axes):
+            for axis in _axes(tree, name, inputs is aligned, row_dims):
+                if not any(_is_duplicate(axis, known) for known in axes):
                     axes.append(axis)
     for a, b in itertools.combinations(axes, 2):
-        if a.length == b.length and (a.is_leading == b.is_leading or not are_rows_apart):
+        if a.length == b.length and (a.is_row_axis == b.is_row_axis or not are_rows_apart):
             _compare(a, b, are_matched_by_name=bool(row_dims))
 
 
 def check_rows(tree: PyTree, name: str, row_dims: Collection[Hashable]) -> None:
-    """`check` for arrays that have their rows in common, and nothing else."""
-    rows = [axis for axis in _axes(tree, name, True, row_dims) if axis.is_leading]
+    """Check the labels as `check` does, of arrays that have only their rows in common."""
+    rows = [axis for axis in _axes(tree, name, True, row_dims) if axis.is_row_axis]
     for a, b in itertools.combinations(rows, 2):
         if a.length == b.length:
             _compare(a, b, are_matched_by_name=bool(row_dims))
 
 
 def columns_of(tree: PyTree) -> tuple[tuple[Hashable, ...], ...]:
-    """The columns of each data frame in a tree."""
+    """Return the names of the columns of each data frame in a tree."""
     leaves = jax.tree.leaves(tree, is_list_of_numbers)
     return tuple(tuple(x.columns) for x in leaves if _is_labelled(x) and hasattr(x, "columns"))
 
@@ -89,13 +94,13 @@ def check_columns(x: PyTree, fitted: tuple[tuple[Hashable, ...], ...]) -> None:
 
 
 def _axes(
-    tree: PyTree, name: str, is_lined_up: bool, row_dims: Collection[Hashable]
+    tree: PyTree, name: str, is_aligned: bool, row_dims: Collection[Hashable]
 ) -> Iterator[_Axis]:
     if not any(map(_is_labelled, jax.tree.leaves(tree, is_list_of_numbers))):
         return
     for path, leaf in jax.tree.leaves_with_path(tree, lambda node: type(node) is list):
         owner = name + jax.tree_util.keystr(path)
-        if type(leaf) is list:  # each entry is a row, whose own axes count no rows
+        if type(leaf) is list:  # each entry is a row, so none of its own axes is a row axis
             for i, row in enumerate(() if is_list_of_numbers(leaf) else leaf):
                 yield from _axes(row, f"{owner}[{i}]", False, ())
         elif _is_labelled(leaf):
@@ -104,7 +109,7 @@ def _axes(
             for place, index in enumerate(indexes):
                 dim, sizes = dims[place] if dims else None, (leaf.shape, leaf.shape[place])
                 is_row = dim in row_dims if {*dims} & {*row_dims} else place == 0
-                yield _Axis(owner, dims, dim, *sizes, index, is_lined_up, is_lined_up and is_row)
+                yield _Axis(owner, dims, dim, *sizes, index, is_aligned, is_aligned and is_row)
 
 
 def _is_labelled(leaf: Any) -> bool:
@@ -113,16 +118,17 @@ def _is_labelled(leaf: Any) -> bool:
     )
 
 
-def _is_same(a: _Axis, b: _Axis) -> bool:
-    """The columns of one table need not be compared with each other, or each with the rest."""
+def _is_duplicate(a: _Axis, b: _Axis) -> bool:
+    """Return whether two axes are interchangeable, as those of one table's columns are."""
     if a._replace(owner="", index=None) != b._replace(owner="", index=None):
         return False
     return a.index is b.index or (a.index is not None and a.index.equals(b.index))
 
 
 def _compare(a: _Axis, b: _Axis, are_matched_by_name: bool) -> None:
+    """Raise if two axes of equal length have conflicting dimension names or labels."""
     if a.dims and b.dims and a.dim != b.dim:
-        is_crossed = a.is_leading and b.is_leading and (a.dim in b.dims or b.dim in a.dims)
+        is_crossed = a.is_row_axis and b.is_row_axis and (a.dim in b.dims or b.dim in a.dims)
         is_transposed = a.shape == b.shape and a.dims != b.dims and {*a.dims} == {*b.dims}
         if (is_crossed or is_transposed) and not are_matched_by_name:
             raise ValueError(
@@ -130,25 +136,25 @@ def _compare(a: _Axis, b: _Axis, are_matched_by_name: bool) -> None:
                 "paired by their places. Put them in one order with transpose, or pass .to_numpy()."
             )
     elif a.index is not None and b.index is not None and not a.index.equals(b.index):
-        is_one_dim = bool(a.dims and b.dims) and (a.is_lined_up or b.is_lined_up)
+        is_same_dim = bool(a.dims and b.dims) and (a.is_aligned or b.is_aligned)
         is_shared = a.index.to_flat_index().isin(b.index.to_flat_index())
-        has_default = _is_default(a.index) or _is_default(b.index)
-        if a.owner == b.owner:  # as the two axes of a covariance
+        has_default = _is_default_index(a.index) or _is_default_index(b.index)
+        if a.owner == b.owner:  # such as the two axes of a covariance
             conflicts = is_shared.all() and not has_default
-        elif has_default and not is_one_dim:
+        elif has_default and not is_same_dim:
             conflicts = is_shared.all()
         else:
-            conflicts = is_shared.any() or is_one_dim or (a.is_leading and b.is_leading)
+            conflicts = is_shared.any() or is_same_dim or (a.is_row_axis and b.is_row_axis)
         if conflicts:
-            fault = "the same labels in another order" if is_shared.all() else "other labels"
+            detail = "the same labels in another order" if is_shared.all() else "other labels"
             along = f" along {dim!r}" if (dim := a.dim or b.dim) else ""
             raise ValueError(
-                f"{b.owner} has {fault}{along} than {a.owner}, and values are paired by their "
+                f"{b.owner} has {detail}{along} than {a.owner}, and values are paired by their "
                 "places. Match the labels with reindex, or if the places are right, pass "
                 ".to_numpy()."
             )
 
 
-def _is_default(index: Any) -> bool:
-    """Whether it only numbers the rows from 0."""
+def _is_default_index(index: Any) -> bool:
+    """Return whether an index only numbers the rows from 0."""
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))

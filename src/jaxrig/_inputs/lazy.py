@@ -15,12 +15,15 @@ _BLOCK_BYTES = 2**20  # within which scattered rows are read together
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """Indexing its first axis gives a NumPy array. The rest is as much of one as `map` needs."""
+    """A lazy array, whose first axis can be indexed to read a NumPy array.
+
+    It has only as much of an array's interface as `map` needs.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[int, int], np.ndarray]
-    """From a start and a stop."""
+    """A function that reads the rows from a start to a stop."""
     base: np.ndarray | None = None
     """The NumPy array that the rows come from, if there is one."""
 
@@ -46,6 +49,7 @@ class Rows:
         return np.asarray(self[:], dtype)
 
     def _gather(self, rows: np.ndarray) -> np.ndarray:
+        """Read scattered rows, with one read for those that lie in the same block."""
         distinct, places = np.unique(rows, return_inverse=True)
         blocks = distinct * (self.nbytes // max(1, len(self))) // _BLOCK_BYTES
         groups = np.split(distinct, np.flatnonzero(np.diff(blocks)) + 1)
@@ -55,7 +59,7 @@ class Rows:
 
 
 def is_lazy(x: Any) -> bool:
-    """Whether it is an array of numbers that `np.asarray` would have to read or compute."""
+    """Return whether a value is a numeric array that `np.asarray` would have to read or compute."""
     if isinstance(x, Rows):
         return True
     if type(x).__module__.partition(".")[0] not in _LIBRARIES or getattr(x, "_in_memory", False):
@@ -66,7 +70,7 @@ def is_lazy(x: Any) -> bool:
 
 
 def rows_of(x: Any, leading_axes: int = 1, order: Sequence[int] | None = None) -> Rows:
-    """Those of `x.transpose(order)`, with its leading axes as one."""
+    """Return the rows of `x.transpose(order)`, with its leading axes flattened into one."""
     if isinstance(x, Rows):
         return x
     order = range(len(x.shape)) if order is None else order
@@ -75,7 +79,7 @@ def rows_of(x: Any, leading_axes: int = 1, order: Sequence[int] | None = None) -
 
     def read(start: int, stop: int) -> np.ndarray:
         parts = []
-        for box in _boxes(lead, start, stop):
+        for box in _covering_boxes(lead, start, stop):
             slices = dict(zip(order, box, strict=False))
             block = _read(x[tuple(slices.get(i, slice(None)) for i in range(len(shape)))])
             count = math.prod(block.shape[axis] for axis in order[:leading_axes])
@@ -94,33 +98,33 @@ def _read(block: Any) -> np.ndarray:
     return np.asarray(block)
 
 
-def _boxes(shape: tuple[int, ...], start: int, stop: int) -> list[tuple[slice, ...]]:
-    """The slices that cover a range of flat indices, in order."""
+def _covering_boxes(shape: tuple[int, ...], start: int, stop: int) -> list[tuple[slice, ...]]:
+    """Return the tuples of slices that cover a range of flat indices, in order."""
     inner = math.prod(shape[1:])
     first, last = start // inner, (stop - 1) // inner
     if start % inner == stop % inner == 0:
         return [(slice(first, last + 1),)]
     if first == last:
-        within = _boxes(shape[1:], start - first * inner, stop - first * inner)
+        within = _covering_boxes(shape[1:], start - first * inner, stop - first * inner)
         return [(slice(first, first + 1), *box) for box in within]
     edge = inner * (first + 1 if start % inner else last)
-    return _boxes(shape, start, edge) + _boxes(shape, edge, stop)
+    return _covering_boxes(shape, start, edge) + _covering_boxes(shape, edge, stop)
 
 
 def apply(fn: Callable[..., Any], *arrays: Any) -> Any:
-    """`fn(*arrays)`, which is put off if any is `Rows`. It must then act on each row alone."""
+    """Return `fn(*arrays)`, lazily if any is `Rows`. `fn` must then act on each row separately."""
     if not any(isinstance(x, Rows) for x in arrays):
         return fn(*arrays)
 
     def read(start: int, stop: int) -> np.ndarray:
         return np.asarray(fn(*(x[start:stop] for x in arrays)))
 
-    nothing = read(0, 0)
-    return Rows((len(arrays[0]), *nothing.shape[1:]), nothing.dtype, read)
+    empty = read(0, 0)
+    return Rows((len(arrays[0]), *empty.shape[1:]), empty.dtype, read)
 
 
 def take(x: Any, rows: np.ndarray) -> Any:
-    """`x[rows]` for a vector of indices, which is put off likewise."""
+    """Return `x[rows]` for a vector of indices, lazily if `x` is `Rows`."""
     if not isinstance(x, Rows):
         return x[rows]
     shape = len(rows), *x.shape[1:]

@@ -33,16 +33,22 @@ def unwrapped(value: Any) -> Any:
 
 
 def of(array: Any) -> np.ndarray | None:
-    """Where an `unwrapped` array is masked, or `None` if nowhere."""
+    """Return the mask of a result of `unwrapped`, or `None` if nothing is masked."""
     return np.ma.getmaskarray(array) if np.ma.is_masked(array) else None
 
 
-def count_missing(value: Any) -> int:
-    """How many values pandas holds as NA. In its columns of plain floats, a NaN is no mask."""
+def refuse_any(value: Any, mask: np.ndarray | None, name: str) -> None:
+    """Raise if a value has masked elements, by its `mask` or as pandas's NA."""
+    if count := _count_missing(value) if mask is None else np.count_nonzero(mask):
+        raise refusal(name, int(count))
+
+
+def _count_missing(value: Any) -> int:
+    """Count the values that pandas holds as NA. A NaN in a column of plain floats is not one."""
     if not hasattr(value, "isna") or not hasattr(value, "to_numpy"):
         return 0
     if hasattr(value, "columns"):
-        return sum(count_missing(column) for _, column in value.items())
+        return sum(_count_missing(column) for _, column in value.items())
     is_plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "fc"
     return 0 if is_plain else int(value.isna().sum())
 

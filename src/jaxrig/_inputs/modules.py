@@ -1,6 +1,6 @@
-"""Carries the leaves of Equinox modules that are not arrays, such as activation functions.
+"""Hides from JAX the leaves of Equinox modules that are not arrays, such as activations.
 
-They have no axis to map over, so all items share them, as under `equinox.filter_vmap`.
+Those have no axis to map over, so all items share them, as under `equinox.filter_vmap`.
 """
 
 import dataclasses
@@ -18,14 +18,14 @@ from jaxrig._types import PyTree
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Hidden:
-    """Holds a leaf as static data, so that JAX neither traces nor maps over it."""
+    """A leaf held as static data, so that JAX neither traces nor maps over it."""
 
     value: Any
     kind: type  # since 1, 1.0 and True are equal
 
 
 def hide_in_items(xs: PyTree) -> PyTree:
-    """Hide all but the arrays in each module. In one that has none, lists of numbers are arrays."""
+    """Hide all but the arrays in each module, or all but its lists of numbers if it has none."""
     return _in_each_module(_hide_all_but_arrays, xs)
 
 
@@ -39,6 +39,7 @@ def are_hidden_in(tree: PyTree) -> bool:
 
 
 def reveal(tree: PyTree) -> PyTree:
+    """Put the hidden leaves of a tree back."""
     if not are_hidden_in(tree):
         return tree
     return key_order.map_leaves(lambda x: x.value if _is_hidden(x) else x, tree, is_leaf=_is_hidden)
@@ -62,9 +63,9 @@ def _is_array(leaf: Any) -> bool:
     return arrays.is_numeric(leaf) and not isinstance(leaf, int | float | complex | np.generic)
 
 
-def _hide(module: Any, stays: Callable[[Any], bool], is_leaf: key_order.IsLeaf = None) -> Any:
+def _hide(module: Any, is_visible: Callable[[Any], bool], is_leaf: key_order.IsLeaf = None) -> Any:
     return key_order.map_leaves(
-        lambda x: x if stays(x) else _Hidden(x, type(x)), module, is_leaf=is_leaf
+        lambda x: x if is_visible(x) else _Hidden(x, type(x)), module, is_leaf=is_leaf
     )
 
 

@@ -13,7 +13,7 @@ from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._types import PyTree
 
-_SWEEPS = (
+_TUPLE_ITERATORS = (
     itertools.product,
     itertools.combinations,
     itertools.combinations_with_replacement,
@@ -21,12 +21,12 @@ _SWEEPS = (
     zip,
 )
 _PLAIN = (int, float, complex, list, np.generic, np.ma.MaskedArray, jax.Array)
-_MOST_SWEPT = 1_000_000  # each is a Python tuple, and an iterator does not say how many it has
+_MAX_ITEMS = 1_000_000  # from an iterator, which has no length and makes a Python tuple for each
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Record:
-    """A row of a record array. Its fields are read by name, attribute or place, as in NumPy."""
+    """A row of a record array. Its fields are read by name, attribute or position, as in NumPy."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self._fields = fields
@@ -35,7 +35,7 @@ class Record:
         return self._fields[field] if isinstance(field, str) else tuple(self)[field]
 
     def __getattr__(self, name: str) -> Any:
-        fields = vars(self).get("_fields", {})  # pickle asks before there are any
+        fields = vars(self).get("_fields", {})  # pickle looks up attributes before it is set
         if name not in fields:
             raise AttributeError(f"The record has no field {name!r}. It has {', '.join(fields)}.")
         return fields[name]
@@ -59,9 +59,9 @@ class Record:
 
 
 def as_columns(xs: Any, name: str) -> PyTree:
-    """Transpose a record array, a sweep from `itertools`, or a list of dicts or tuples of numbers.
+    """Transpose a record array, an iterator of tuples, or a list of dicts or tuples of numbers.
 
-    Anything else is returned as it is.
+    Any other value is returned as it is.
     """
     if isinstance(xs, np.ndarray) and xs.dtype.names:
         if xs.ndim != 1:
@@ -70,22 +70,22 @@ def as_columns(xs: Any, name: str) -> PyTree:
                 "or pass a dict of its fields."
             )
         return Record({key: as_columns(xs[key], f"{name}[{key!r}]") for key in xs.dtype.names})
-    if isinstance(xs, _SWEEPS):
+    if isinstance(xs, _TUPLE_ITERATORS):
         return _transposed(_entries(xs, name), name)
     return _transposed(xs, name) if type(xs) is list and xs and _is_record(xs[0]) else xs
 
 
 def _is_record(entry: Any) -> bool:
-    """Whether it is a container with a number in it, which has no axis to map over."""
+    """Return whether an entry is a container that holds a scalar, which has no axis to map over."""
     leaves = jax.tree.leaves(entry, trees.is_list_of_numbers)
     return any(x is not entry and arrays.is_scalar(x) for x in leaves)
 
 
-def _entries(sweep: Iterator[Any], name: str) -> list[Any]:
-    entries = list(itertools.islice(sweep, _MOST_SWEPT + 1))
-    if len(entries) > _MOST_SWEPT:
+def _entries(iterator: Iterator[Any], name: str) -> list[Any]:
+    entries = list(itertools.islice(iterator, _MAX_ITEMS + 1))
+    if len(entries) > _MAX_ITEMS:
         raise ValueError(
-            f"{name} is an iterator of over {_MOST_SWEPT:,} items. Pass a tuple of arrays, such as "
+            f"{name} is an iterator of over {_MAX_ITEMS:,} items. Pass a tuple of arrays, such as "
             "tuple(x.ravel() for x in np.meshgrid(a, b, indexing='ij'))."
         )
     if not entries:
@@ -117,6 +117,7 @@ def _transposed(entries: list[Any], name: str) -> PyTree:
 
 
 def _column(values: list[Any], name: str) -> Any:
+    """Stack one field's values from all the items into an array."""
     samples = {type(x): x for x in values}.values()
     others = [x for x in samples if not (arrays.is_numeric(x) or type(x) is list)]
     if any(x is None for x in samples):
@@ -128,9 +129,9 @@ def _column(values: list[Any], name: str) -> Any:
             f"{name} is a number in some items, and {others[0]!r} in another. Map over each kind "
             "in a call of its own."
         )
-    if rich := [x for x in samples if not (isinstance(x, _PLAIN) or type(x) is np.ndarray)]:
+    if labelled := [x for x in samples if not (isinstance(x, _PLAIN) or type(x) is np.ndarray)]:
         raise TypeError(
-            f"{name} holds a {type(rich[0]).__name__}, whose units or labels could differ from "
+            f"{name} holds a {type(labelled[0]).__name__}, whose units or labels could differ from "
             "item to item. Convert each to a plain array or number."
         )
     if is_key_array(values[0]):

@@ -14,7 +14,7 @@ from jaxrig._types import PyTree
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TextColumn:
-    """Stands in for a column of text or dates, which is an error only if the function reads it."""
+    """A placeholder for a column of text or dates, which raises only if the function uses it."""
 
     name: str
 
@@ -45,9 +45,9 @@ def as_args(args: Any) -> tuple[Any, ...]:
 
 
 def with_columns(tree: PyTree, name: str, *, are_rows: bool = False) -> PyTree:
-    """Return `tree` with each xarray `Dataset` as a dict, and each text column as a stand-in.
+    """Return `tree` with each xarray `Dataset` as a dict, and each text column as a placeholder.
 
-    If its arrays `are_rows`, a list of strings is a column too, and not a constant.
+    With `are_rows`, a list of strings is a column too, and not a constant.
     """
 
     def is_text_list(node: Any) -> bool:
@@ -77,22 +77,24 @@ def refuse_text(tree: PyTree) -> None:
 
 
 def _is_plain(leaf: Any) -> bool:
+    """Return whether a leaf is certainly neither an array of text nor a table."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind in "biufc"
     return isinstance(leaf, jax.Array | int | float | list) or not arrays.is_numeric(leaf)
 
 
 def is_list_of_numbers(node: Any) -> bool:
-    """Such a list could only be a pytree of scalars, so it is taken for an array. It may nest."""
+    """Return whether a node is a list of numbers, perhaps nested, which counts as one array."""
     return isinstance(node, list) and all(
         type(x) is float or arrays.is_scalar(x) or is_list_of_numbers(x) for x in node
     )
 
 
 def refuse_lists_of_arrays(tree: PyTree, name: str, *, is_outermost: bool = True) -> None:
-    """A list of lists is a list of items, while JAX would read a list of arrays across them.
+    """Raise for a list of arrays, which could be either a list of items or a pytree.
 
-    Within a dict or a tuple, a list is a pytree unless it has several entries that are alike.
+    A list of lists is a list of items, while JAX would map across the arrays of a list. Within a
+    dict or a tuple, a list is a pytree unless it has several entries of the same shapes.
     """
     if type(tree) is list and not is_list_of_numbers(tree) and any(map(_holds_arrays, tree)):
         forms = {str(jax.tree.map(np.shape, entry, is_leaf=is_list_of_numbers)) for entry in tree}
@@ -123,7 +125,7 @@ def map_arrays(fn: Callable[[Any, str], Any], tree: PyTree, name: str) -> PyTree
 
 
 def _is_sequence_of_numbers(node: Any) -> bool:
-    """Lists nest to make a matrix, while a tuple of lists is several arrays."""
+    """Return whether a node is one array. Lists nest, while a tuple of lists is several arrays."""
     if type(node) not in (list, tuple, range) or not node:
         return False
     if type(node) is range:
@@ -134,7 +136,7 @@ def _is_sequence_of_numbers(node: Any) -> bool:
 
 
 def copied(tree: PyTree) -> PyTree:
-    """Copy its NumPy arrays, in the machine's byte order, so that none changes later."""
+    """Copy a tree's NumPy arrays, in native byte order, so that later edits cannot reach them."""
 
     def copy(leaf: Any) -> Any:
         is_numpy = isinstance(leaf, np.ndarray)
@@ -157,7 +159,10 @@ def may_hold_keys(tree: PyTree) -> bool:
 
 
 def call_widened(fn: Callable[..., PyTree], args: tuple[PyTree, ...]) -> PyTree:
-    """Call a function on `widened` arguments. Pairs of uint32 are keys only if it needs them so."""
+    """Call a function on `widened` arguments.
+
+    Pairs of uint32 are left narrow, as keys, only if the function raises a `TypeError` otherwise.
+    """
     spares_keys = False
     if may_hold_keys(args):
         try:

@@ -1,4 +1,4 @@
-"""Quantities of astropy and Pint. JAX takes only their numbers, so their units must agree."""
+"""Checks and converts the units of astropy's and Pint's quantities. JAX takes only the numbers."""
 
 import itertools
 from typing import Any
@@ -10,7 +10,7 @@ from jaxrig._types import PyTree
 
 
 def sigma_factor(y: Any, sigma: Any) -> float:
-    """What brings `sigma` to the unit of `y`. A plain `sigma` is in that already."""
+    """Return the factor that converts `sigma` to the unit of `y`, or 1 if either has no unit."""
     wanted, given = of(y), of(sigma)
     if wanted is None or given is None:  # but either may be a list of quantities
         if given is not None and not _quantities(y=y):
@@ -26,13 +26,13 @@ def sigma_factor(y: Any, sigma: Any) -> float:
 
 
 def covariance_factor(y: Any, covariance: Any) -> float:
-    """The same for a covariance, whose unit is a square."""
+    """Return the factor that converts a covariance to the square of the unit of `y`."""
     unit = of(covariance)
     return sigma_factor(y, None if unit is None else 1.0 * unit**0.5) ** 2
 
 
 def warn_if_mixed(**arguments: PyTree) -> None:
-    """If they hold two units of one kind, such as metres and centimetres."""
+    """Warn if the arguments hold two units of one dimension, such as metres and centimetres."""
     distinct = {str(unit): (name, unit) for name, unit in _quantities(**arguments)}
     for (name, unit), (other_name, other) in itertools.combinations(distinct.values(), 2):
         if unit != other and _factor(unit, other) is not None:
@@ -44,7 +44,7 @@ def warn_if_mixed(**arguments: PyTree) -> None:
 
 
 def warn_of_labels(y: Any, sigma: Any) -> None:
-    """xarray and h5py keep a unit as text, which nothing can convert."""
+    """Warn if the "units" attributes of xarray or h5py differ, since text cannot be converted."""
     wanted, given = (getattr(x, "attrs", {}).get("units") for x in (y, sigma))
     if isinstance(wanted, str) and isinstance(given, str) and wanted != given:
         warn(
@@ -54,11 +54,12 @@ def warn_of_labels(y: Any, sigma: Any) -> None:
 
 
 def names(tree: PyTree) -> frozenset[str]:
+    """Return the names of the units in a tree."""
     return frozenset(str(unit) for _, unit in _quantities(x=tree))
 
 
 def warn_if_other(x: PyTree, fitted: frozenset[str]) -> None:
-    """Of a new `x`, given the `names` of the one that was fitted."""
+    """Warn if a new `x` has a unit that is not among the `names` of the fitted one's."""
     if fitted and (others := names(x) - fitted):
         warn(
             f"x is in {', '.join(sorted(others))}, but the fit's was in "
@@ -75,16 +76,16 @@ def warn_of_parameters(**arguments: PyTree) -> None:
 
 
 def of(value: Any) -> Any:
-    """Its unit. `None` for plain numbers, and for a data frame with a column named "unit"."""
+    """Return a quantity's unit, or `None` for other values, even a frame with a "unit" column."""
     if not callable(getattr(value, "to", None)):
         return None
     return getattr(value, "unit", getattr(value, "units", None))
 
 
 def _quantities(**arguments: PyTree) -> list[tuple[str, Any]]:
-    """The name and the unit of each."""
+    """Return the path and the unit of each quantity in the arguments."""
     if all(of(leaf) is None for leaf in jax.tree.leaves(arguments)):
-        return []  # the paths in a long list take far longer
+        return []  # without computing paths, which is slow for a long list
     return [
         (name + jax.tree_util.keystr(path), unit)
         for name, tree in arguments.items()
@@ -94,14 +95,14 @@ def _quantities(**arguments: PyTree) -> list[tuple[str, Any]]:
 
 
 def _factor(source: Any, target: Any) -> float | None:
-    """By which an error is multiplied to go from one unit to the other."""
+    """Return the factor that converts an uncertainty between two units, or `None` if none can."""
     try:
-        one = (1.0 * _of_difference(source)).to(_of_difference(target))
-    except (TypeError, ValueError, AttributeError):  # they are of different kinds or libraries
+        one = (1.0 * _unit_of_difference(source)).to(_unit_of_difference(target))
+    except (TypeError, ValueError, AttributeError):  # different dimensions or libraries
         return None
     return float(one.value if hasattr(one, "value") else one.magnitude)
 
 
-def _of_difference(unit: Any) -> Any:
-    """It is another for magnitudes, and for temperatures such as Celsius."""
+def _unit_of_difference(unit: Any) -> Any:
+    """Return the unit of a difference of two values, which is another for Celsius or magnitudes."""
     return getattr(unit, "function_unit", None) or of(1.0 * unit - 1.0 * unit)

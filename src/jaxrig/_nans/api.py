@@ -1,4 +1,4 @@
-"""`find_nan`."""
+"""The public `find_nan`, and the parts of it that `map` uses under `debug_nans`."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class Fault(NamedTuple):
     element: Index
     test: Test
     name: str
+    """The element as the user would write it, such as `result['flux'][3]`."""
 
     def report(self, **fields: Any) -> NanReport:
         return NanReport("nan" if self.test is reach.is_nan else "inf", self.name, **fields)
@@ -81,7 +82,7 @@ def find_nan(
         )
     before = changes.state(walk := Walk(fn, given))
     with unchecked():
-        call, inputs, names = _over_arrays(fn, given)
+        call, inputs, names = _as_function_of_arrays(fn, given)
         try:
             result = call(*inputs)
         except ValueError:  # NumPyro refuses a bad concrete value that it takes when compiled
@@ -92,11 +93,12 @@ def find_nan(
     # A function that keeps what it computes, as in a list of losses, must not be left with tracers.
     has_changed = bool(walk.written) if before is None else changes.state(Walk(fn, given)) != before
     return explain(
-        call, inputs, names, fault, is_recorded_first=has_changed or walk.has_append_only
+        call, inputs, names, fault, prefers_recording=has_changed or walk.has_append_only
     )
 
 
 def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:
+    """Return the first element of a result that passes a test, trying the tests in order."""
     for test in tests:
         for leaf, (path, y) in enumerate(jax.tree.leaves_with_path(result)):
             if _is_traced(y) and reach.is_float(y) and (bad := test(np.asarray(y))).any():
@@ -112,41 +114,44 @@ def explain(
     names: Sequence[str],
     fault: Fault,
     *,
-    is_recorded_first: bool = False,
+    prefers_recording: bool = False,
 ) -> NanReport:
-    """Replay `call(*inputs)`, whose result is known to have this fault."""
+    """Replay `call(*inputs)`, whose result is known to have this bad element, and report on it.
 
-    def faulty_leaf(*inputs: Any) -> Any:
+    The call is traced, or recorded if that fails. `prefers_recording` reverses that order.
+    """
+
+    def bad_leaf(*inputs: Any) -> Any:
         return jax.tree.leaves(call(*inputs))[fault.leaf]
 
     def program(is_recorded: bool) -> tuple[Recording, list[sites.Site]]:
-        with origins.replaying(next(_replays)), sites.labelled() as known:
+        with origins.replaying(next(_replays)), sites.labelled() as known_sites:
             if is_recorded:
-                return recording.record(faulty_leaf, inputs), known
-            return Recording(jax.make_jaxpr(faulty_leaf)(*inputs), []), known
+                return recording.record(bad_leaf, inputs), known_sites
+            return Recording(jax.make_jaxpr(bad_leaf)(*inputs), []), known_sites
 
     with unchecked(), jax.disable_jit(False):
-        is_recorded = is_recorded_first
+        is_recorded = prefers_recording
         try:
-            found, known = program(is_recorded)
-        except Exception:  # each use of a value that a trace lacks fails in its own way
-            found, known = program(is_recorded := not is_recorded)
+            recorded, known_sites = program(is_recorded)
+        except Exception:  # a function that needs concrete values can fail with any error
+            recorded, known_sites = program(is_recorded := not is_recorded)
         with jax.set_mesh(None):
             inputs = list(map(flattening.gathered, inputs))
-            flat = flattening.flatten(found.closed, inputs, [site.line for site in known])
-            # Rounding differs between the two, and either may be how the result was computed.
+            flat = flattening.flatten(recorded.closed, inputs, [site.line for site in known_sites])
+            # Compiled and eager code round differently, and either may have given the result.
             for is_compiled in (False,) if is_recorded else (True, False):
                 frame = Frame(flat, is_compiled, flat.closed, inputs)
                 start = Place(frame, flat.closed.jaxpr.outvars[0], fault.element)
-                start = recording.last_in_jax(start, fault.test) if is_recorded else start
-                if report := diagnosis.diagnose(start, fault.test, names, known):
-                    report = found.with_outside_cause(report) if is_recorded else report
+                start = recording.skip_untraced_steps(start, fault.test) if is_recorded else start
+                if report := diagnosis.diagnose(start, fault.test, names, known_sites):
+                    report = recorded.with_outside_cause(report) if is_recorded else report
                     return dataclasses.replace(report, kind=fault.report().kind, result=fault.name)
     return fault.report(reproduced=False, hint=hints.NOT_REPRODUCED)
 
 
 def as_error(report: NanReport) -> NanError:
-    """Its cause has a traceback of the blamed line, for editors and notebooks to show and open."""
+    """Return an error whose cause has a traceback to the blamed line, which editors can open."""
     error = NanError(report)
     if report.file and report.line:
         code = compile("here()", report.file, "eval").replace(co_name=report.function or "")
@@ -168,10 +173,10 @@ def _is_traced(x: Any) -> bool:
     return arrays.is_numeric(x) and not isinstance(x, int) and arrays.holds_numbers(x)
 
 
-def _over_arrays(
+def _as_function_of_arrays(
     fn: Callable[..., Any], arguments: dict[str, Any]
 ) -> tuple[Callable[..., Any], list[Any], list[str]]:
-    """`fn` as a function of its traced leaves, those leaves, and their names."""
+    """Return `fn` as a function of its traced leaves, those leaves, and their names."""
     leaves, structure = jax.tree.flatten_with_path(arguments)
     traced = {i: (path, x) for i, (path, x) in enumerate(leaves) if _is_traced(x)}
 
@@ -182,15 +187,12 @@ def _over_arrays(
         return fn(*whole["args"], **whole["kwargs"])
 
     names = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in traced.values()]
-    return (
-        call,
-        [_as_array(x, name) for (_, x), name in zip(traced.values(), names, strict=True)],
-        names,
-    )
+    inputs = [_as_array(x, name) for (_, x), name in zip(traced.values(), names, strict=True)]
+    return call, inputs, names
 
 
 def _as_array(x: Any, name: str) -> jax.Array:
-    """As JAX's, so that NumPy does none of the function's arithmetic."""
+    """Convert a leaf to a JAX array, so that NumPy does none of the function's arithmetic."""
     if not isinstance(x, jax.Array | float | complex):
         x = arrays.in_native_order(arrays.as_array(x, name))
     return jax.numpy.asarray(x)

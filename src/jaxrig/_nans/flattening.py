@@ -1,8 +1,8 @@
-"""Traces a jaxpr again as first-order equations, `while` and `cond`, on one device.
+"""Retraces a jaxpr as first-order equations, `while` and `cond`, on one device.
 
 Calls are inlined, a scan becomes a `while` and a `shard_map` becomes a `vmap`, so that every value
-can be looked at. Each equation's origin is kept in a table, and its place there travels in its name
-stack.
+can be inspected. Each equation's origin goes in a table, and its index there is written into its
+name stack as `@n`, which survives the retracing.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jaxrig._jaxpr.source import Line
 from jaxrig._jaxpr.traversal import CALLS, Array, split_loop_operands, split_scan_operands, walk
 from jaxrig._nans.origins import Origin
 
-_NOWHERE = Origin()
+_UNKNOWN_ORIGIN = Origin()
 
 _PLACEMENTS = frozenset(
     (
@@ -40,10 +40,12 @@ _PLACEMENTS = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Flat:
+    """A flattened jaxpr, with the table of its equations' origins."""
+
     closed: ClosedJaxpr
     origins: list[Origin]
 
-    def origin(self, eqn: JaxprEqn, otherwise: Origin = _NOWHERE) -> Origin:
+    def origin(self, eqn: JaxprEqn, otherwise: Origin = _UNKNOWN_ORIGIN) -> Origin:
         places = re.findall(r"@(\d+)", str(eqn.source_info.name_stack))
         return self.origins[int(places[-1])] if places else otherwise
 
@@ -55,12 +57,14 @@ def flatten(closed: ClosedJaxpr, inputs: Sequence[Array], site_lines: list[Line 
 
 
 class _Flattener:
+    """One pass of flattening. `locate` gives an equation's origin from that of its caller."""
+
     def __init__(self, locate: Callable[[JaxprEqn, Origin], Origin]) -> None:
         self._locate = locate
         self._origins: list[Origin] = []
 
     def trace(self, closed: ClosedJaxpr, inputs: Sequence[Array]) -> Flat:
-        flat = jax.make_jaxpr(functools.partial(self._call, closed, _NOWHERE))(*inputs)
+        flat = jax.make_jaxpr(functools.partial(self._call, closed, _UNKNOWN_ORIGIN))(*inputs)
         return Flat(flat, self._origins)
 
     def _call(self, callee: Any, caller: Origin, *inputs: Array) -> list[Array]:
@@ -95,9 +99,9 @@ class _Flattener:
                 operands[0], list(map(function, params["branches"])), *operands[1:]
             )
         elif name == "while":
-            for_test, for_body, start = split_loop_operands(eqn, operands)
-            test = function(params["cond_jaxpr"], *for_test)
-            body = function(params["body_jaxpr"], *for_body)
+            test_consts, body_consts, start = split_loop_operands(eqn, operands)
+            test = function(params["cond_jaxpr"], *test_consts)
+            body = function(params["body_jaxpr"], *body_consts)
             results = _while(lambda carry: test(*carry)[0], lambda carry: body(*carry), start)
         elif name == "scan":
             results = _scan(eqn, function(params["jaxpr"]), operands)
@@ -109,7 +113,7 @@ class _Flattener:
 
 
 def _while(test: Any, body: Any, start: list[Array]) -> list[Array]:
-    """Under `vmap` a test has an answer for each lane, and finished lanes keep their carry."""
+    """Run a `while` whose test may be batched by `vmap`. Finished lanes keep their carry."""
 
     def step(carry: list[Array]) -> list[Array]:
         running, stepped = test(carry), body(carry)
@@ -121,17 +125,19 @@ def _while(test: Any, body: Any, start: list[Array]) -> list[Array]:
             for new, old in zip(stepped, carry, strict=True)
         ]
 
-    def goes_on(carry: list[Array]) -> Array:
+    def continues(carry: list[Array]) -> Array:
         running = test(carry)
         return lax.reduce_or(running, tuple(range(np.ndim(running))))
 
-    return lax.while_loop(goes_on, step, start)
+    return lax.while_loop(continues, step, start)
 
 
 def _scan(eqn: JaxprEqn, body: Any, operands: list[Array]) -> list[Array]:
+    """Run a `scan` as a `while`, with its stacked results in the carry."""
     consts, start, xs = split_scan_operands(eqn, operands)
     length, num_carry = eqn.params["length"], len(start)
-    blanks = [_blank(var.aval) for var in eqn.outvars[num_carry:]]
+    stacked: list[Any] = [var.aval for var in eqn.outvars[num_carry:]]
+    blanks = [lax.full(aval.shape, 0, aval.dtype) for aval in stacked]
     if length == 0:
         return [*start, *blanks]
 
@@ -149,15 +155,11 @@ def _scan(eqn: JaxprEqn, body: Any, operands: list[Array]) -> list[Array]:
     return [*carry, *ys]
 
 
-def _blank(aval: Any) -> Array:
-    return lax.full(aval.shape, 0, aval.dtype)
-
-
 def gathered(x: Any) -> Any:
-    """An array that no longer knows of devices. Python's numbers keep their weak types."""
+    """Return an array that is committed to no device. Python's numbers keep their weak types."""
     if not isinstance(x, jax.Array) or (not x.committed and len(x.devices()) == 1):
         return x
-    if not x.is_fully_addressable:  # every process of the cluster is here too
+    if not x.is_fully_addressable:  # a collective is safe: every process makes this call
         mesh = x.sharding.mesh  # type: ignore[attr-defined]
         with jax.core.eval_context():
             x = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))(x)
@@ -169,7 +171,7 @@ def gathered(x: Any) -> Any:
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-    """Apply a first-order equation, without what it says of shardings."""
+    """Apply a first-order equation, ignoring its shardings."""
     name = eqn.primitive.name
     params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
     if name in _PLACEMENTS:
@@ -183,25 +185,29 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 def as_vmap(
     params: Mapping[str, Any], body: Callable[..., Any], operands: Sequence[Any]
 ) -> list[Any]:
-    """A `shard_map`, with a leading axis and a named `vmap` for each axis of its mesh."""
+    """Run a `shard_map` on one device, with a named `vmap` for each axis of its mesh."""
     manual = _versions.manual_axes(params)
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
     for name, size in reversed(sizes.items()):
         body = jax.vmap(body, axis_name=name, axis_size=size)
-    blocks = (_cut(x, spec, sizes) for x, spec in zip(operands, params["in_specs"], strict=True))
+    blocks = (
+        _split_into_blocks(x, spec, sizes)
+        for x, spec in zip(operands, params["in_specs"], strict=True)
+    )
     results = zip(body(*blocks), params["out_specs"], strict=True)
-    return [_join(y, spec, sizes) for y, spec in results]
+    return [_join_blocks(y, spec, sizes) for y, spec in results]
 
 
-def _labels(spec: Any, ndim: int, sizes: Mapping[Any, int]) -> list[list[Any]]:
-    """For each axis of an array, the mesh's axes that divide it, and last its own number."""
+def _axis_labels(spec: Any, ndim: int, sizes: Mapping[Any, int]) -> list[list[Any]]:
+    """Return, for each axis of an array, the mesh's axes that divide it and then its own number."""
     entries = [*spec, *[None] * (ndim - len(spec))]
     names = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
     return [[*(n for n in entry if n in sizes), axis] for axis, entry in enumerate(names)]
 
 
-def _cut(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
-    groups = _labels(spec, np.ndim(x), sizes)
+def _split_into_blocks(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+    """Reshape an array into its shards, with one leading axis for each axis of the mesh."""
+    groups = _axis_labels(spec, np.ndim(x), sizes)
     block = [
         length // int(np.prod([sizes[name] for name in group[:-1]]))
         for length, group in zip(np.shape(x), groups, strict=True)
@@ -214,9 +220,10 @@ def _cut(x: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
     return lax.broadcast_in_dim(x, list(lengths.values()), list(map(list(lengths).index, wanted)))
 
 
-def _join(y: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+def _join_blocks(y: Any, spec: Any, sizes: Mapping[Any, int]) -> Any:
+    """Join shards into one array, as the inverse of `_split_into_blocks`."""
     lengths = {**sizes, **dict(enumerate(y.shape[len(sizes) :]))}
-    groups = _labels(spec, y.ndim - len(sizes), sizes)
+    groups = _axis_labels(spec, y.ndim - len(sizes), sizes)
     labels = [label for group in groups for label in group]
     for axis, name in reversed(list(enumerate(sizes))):
         if name not in labels:

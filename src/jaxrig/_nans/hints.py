@@ -1,4 +1,4 @@
-"""The common causes of a NaN or an infinity, and their mends."""
+"""The common causes of a NaN or an infinity, and their remedies."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._nans import flattening, reach, replay
-from jaxrig._nans.replay import Step, Trail
+from jaxrig._nans.replay import Lineage, Step
 
 UNTAKEN_BRANCH = (
     "A `where` masks this value, but the gradient still runs through the branch that it does not "
@@ -59,19 +59,19 @@ _BY_PRIMITIVE = {
         ("asin", "acos", "atanh"), "The argument lies outside [-1, 1]. If by rounding, clip it."
     ),
 }
-_VALUES_AT = {"eigh": 1, "svd": 0}  # among the results, and in sorted order
+_VALUES_AT = {"eigh": 1, "svd": 0}  # which result holds the sorted eigenvalues or singular values
 _UNDERFLOW = "The zero is an exp that underflowed. Work with logarithms, as logsumexp does."
 
 
-def for_birth(step: Step, operands: tuple[Any, ...]) -> str | None:
-    """The mend for a value that this step made from finite operands."""
+def for_step(step: Step, operands: tuple[Any, ...]) -> str | None:
+    """Return the hint for a bad value that this step made from operands that held none."""
     name, is_nan = step.primitive, reach.is_nan(step.place.value)
     if divides_by_zero(step, operands):
         if degenerate_decomposition(step):
             return REPEATED
         zero = step.source(reach.is_zero, latest=True)
-        trail = zero and replay.follow(zero, reach.is_zero)
-        if trail and trail.steps and trail.steps[-1].primitive == "exp":
+        lineage = zero and replay.follow(zero, reach.is_zero)
+        if lineage and lineage.steps and lineage.steps[-1].primitive == "exp":
             return _UNDERFLOW
         what = "The log of 0 is -inf" if name.startswith("log") else "This divides by zero"
         return f"{what}. Keep the argument away from it, or guard it with `where`."
@@ -93,7 +93,7 @@ def divides_by_zero(step: Step, operands: tuple[Any, ...]) -> bool:
 
 
 def degenerate_decomposition(step: Step) -> Step | None:
-    """The `eigh` or `svd` of a matrix with repeated values, if this step is of its derivative."""
+    """Return the `eigh` or `svd` whose derivative this step is in, if it has repeated values."""
     if not step.origin.is_differentiated:
         return None
     frame = step.place.frame
@@ -106,6 +106,7 @@ def degenerate_decomposition(step: Step) -> Step | None:
 
 
 def _fits_float64(step: Step) -> bool:
+    """Return whether a step that overflowed would give a finite result in float64."""
     dtype = step.place.value.dtype
     if not jnp.issubdtype(dtype, jnp.floating) or dtype == np.float64:
         return False
@@ -119,9 +120,9 @@ def _fits_float64(step: Step) -> bool:
     return bool(np.isfinite(np.asarray(result)[step.place.element]))
 
 
-def is_from_untaken_branch(trail: Trail) -> bool:
-    """Whether it met the backward pass at a cotangent of zero, which a `where` had put there."""
-    for step in reversed(trail.steps):
+def is_from_untaken_branch(lineage: Lineage) -> bool:
+    """Return whether the bad value met a zero cotangent that a `where` had put there."""
+    for step in reversed(lineage.steps):
         if step.origin.is_backward and step.primitive in ("mul", "div", "dot_general"):
             zero = step.source(reach.is_zero, latest=True)
             zeros = zero and replay.follow(zero, reach.is_zero, latest=True)

@@ -24,10 +24,10 @@ class Origin:
     last_step: int | None = None
     """For a scan that runs backwards, the number of the step that it takes first."""
     is_over_items: bool = False
-    """Whether it is the loop of a `jaxrig.map`."""
+    """Whether the equation is the loop of a `jaxrig.map`."""
 
     def within(self, eqn: JaxprEqn, site_lines: list[Line | None]) -> Self:
-        """The origin of an equation in the jaxpr that this one calls."""
+        """Return the origin of an equation in the jaxpr that this origin's equation calls."""
         own, line = str(eqn.source_info.name_stack), line_of(eqn)
         if line is None and (site := _site_in(own)) is not None:
             line = site_lines[site]
@@ -48,11 +48,12 @@ class Origin:
 
     @property
     def is_recomputed(self) -> bool:
-        """Whether it is forward work that `remat` does again in the backward pass."""
+        """Whether the equation is forward work that `remat` does again in the backward pass."""
         return "rematted_computation" in self.scopes
 
     @property
     def site(self) -> int | None:
+        """The number of the NumPyro site whose log density the equation is part of, if any."""
         return _site_in(self.scopes)
 
 

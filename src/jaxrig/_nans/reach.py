@@ -1,7 +1,7 @@
-"""Which elements of an equation's operands feed which elements of its results.
+"""Taint analysis: finds which elements of an equation's operands feed which of its results.
 
-A *shadow* is an array of ones with a NaN at each element of interest. Where an equation only moves
-or adds up values, applying it to shadows shows where those elements go.
+A *shadow* is an array of ones with a NaN at each tainted element. Where an equation only moves or
+accumulates values, applying it to shadows shows where those elements go.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jaxrig._nans import flattening
 
 Index = tuple[int, ...]
 Test = Callable[[Array], Array]
-"""Marks the elements that are being followed."""
+"""A predicate that marks the elements which are being followed, such as `is_nan`."""
 
 
 def is_nan(x: Array) -> Array:
@@ -51,7 +51,7 @@ MOVES = _UPDATES | _names("""
     broadcast_in_dim concatenate dynamic_slice gather pad reshape rev select_n slice split squeeze
     stack tile transpose unstack
 """)
-_PROBED = MOVES | _names("""
+_NAN_PROPAGATING = MOVES | _names("""
     conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general fft reduce_prod
     reduce_sum reduce_window_max reduce_window_min reduce_window_sum scatter-max scatter-min
     scatter-mul scatter-sub
@@ -67,10 +67,10 @@ def shadow_of(mask: Array, like: Array) -> Array:
     return jnp.where(mask, jnp.nan, jnp.ones_like(like))
 
 
-def feeding(
+def feeding_element(
     eqn: JaxprEqn, operands: Sequence[Array], position: int, output: int, index: Index, test: Test
 ) -> Index | None:
-    """An element of one operand that passes the test and feeds this element of a result."""
+    """Return an element of one operand that passes the test and feeds this element of a result."""
     operand = operands[position]
     if not is_float(operand):
         return None
@@ -84,31 +84,36 @@ def feeding(
         shadows[position] = np.where(mask, np.nan, 1).astype(operand.dtype)
         return bool(is_nan(np.asarray(_probe(eqn, operands, shadows)[output])[index]))
 
-    suspects = np.asarray(test(operand))
-    is_in_line = operand.shape == _shape(eqn.outvars[output]) and suspects[index]
-    if is_in_line and feeds(_only(np.ravel_multi_index(index, operand.shape), operand.shape)):
+    candidates = np.asarray(test(operand))
+    has_same_index = operand.shape == _shape(eqn.outvars[output]) and candidates[index]
+    if has_same_index and feeds(
+        _mask_of(np.ravel_multi_index(index, operand.shape), operand.shape)
+    ):
         return index
-    return first_that(feeds, suspects)
+    return first_feeding(feeds, candidates)
 
 
 def aligned(index: Index, shape: tuple[int, ...]) -> Index:
-    """The element of an array that broadcasts to this place."""
+    """Return the index of the element of an array of this shape that broadcasts to `index`."""
     places = index[len(index) - len(shape) :]
     return tuple(i if length > 1 else 0 for i, length in zip(places, shape, strict=True))
 
 
-def first_that(feeds: Callable[[np.ndarray], bool], suspects: np.ndarray) -> Index | None:
-    """By bisection, the first suspect that `feeds` is true of. It takes a mask of several."""
-    places = np.flatnonzero(suspects)
-    if not len(places) or not feeds(suspects):
+def first_feeding(feeds: Callable[[np.ndarray], bool], candidates: np.ndarray) -> Index | None:
+    """Find by bisection the first candidate that feeds a result, or return `None`.
+
+    `feeds` takes a mask of candidates, and says whether any of them does.
+    """
+    places = np.flatnonzero(candidates)
+    if not len(places) or not feeds(candidates):
         return None
     while len(places) > 1:
         first, second = np.array_split(places, 2)
-        places = first if feeds(_only(first, suspects.shape)) else second
-    return tuple(map(int, np.unravel_index(places[0], suspects.shape)))
+        places = first if feeds(_mask_of(first, candidates.shape)) else second
+    return tuple(map(int, np.unravel_index(places[0], candidates.shape)))
 
 
-def _only(places: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _mask_of(places: Any, shape: tuple[int, ...]) -> np.ndarray:
     mask = np.zeros(shape, bool)
     mask.flat[places] = True
     return mask
@@ -119,11 +124,11 @@ def _shape(atom: Any) -> tuple[int, ...]:
 
 
 def _probe(eqn: JaxprEqn, operands: Sequence[Array], shadows: Sequence[Array]) -> list[Array]:
-    """Arrays with a NaN wherever one of the shadows arrives. `None` stands for a clean shadow."""
+    """Return an equation's results with a NaN wherever a taint arrives. `None` is untainted."""
     name = eqn.primitive.name
-    if name in ("reduce_max", "reduce_min"):  # XLA's need not keep a NaN
+    if name in ("reduce_max", "reduce_min"):  # in XLA these need not propagate a NaN
         return [jnp.sum(shadows[0], eqn.params["axes"])]
-    if name in _PROBED:
+    if name in _NAN_PROPAGATING:
         if name == "gather":  # it would fill in NaNs of its own
             eqn = eqn.replace(params=eqn.params | {"fill_value": 1})
         pairs = zip(shadows, operands, strict=True)
@@ -152,7 +157,7 @@ def _or_clean(shadow: Array, like: Array) -> Array:
 def evaluate(
     closed: Any, inputs: Sequence[Array], shadows: Sequence[Array], test: Test
 ) -> tuple[list[Array], list[Array]]:
-    """A flat jaxpr's results, and their shadows. A NaN goes on only while its value passes."""
+    """Return a flat jaxpr's results and their shadows. A taint lasts while `test` is passed."""
 
     def unzip(pairs: list[tuple[Array, Array]]) -> tuple[list[Array], list[Array]]:
         return [value for value, _ in pairs], [shadow for _, shadow in pairs]
@@ -164,8 +169,8 @@ def evaluate(
         constant=lambda _, value: (value, None),
         literal=lambda atom: (atom.val, None),
     )
-    results, cast = unzip(pairs)
-    return results, _filled(cast, results)
+    results, result_shadows = unzip(pairs)
+    return results, _filled(result_shadows, results)
 
 
 def _filled(shadows: Sequence[Array], values: Sequence[Array]) -> list[Array]:
@@ -188,25 +193,25 @@ def _apply(
     if name in _UPDATES:
         return results, probed
     return results, [
-        shadow_of(is_nan(cast) & test(y), y) if is_float(y) else None
-        for cast, y in zip(probed, results, strict=True)
+        shadow_of(is_nan(shadow) & test(y), y) if is_float(y) else None
+        for shadow, y in zip(probed, results, strict=True)
     ]
 
 
 def run_loop(
-    eqn: JaxprEqn, operands: Sequence[Array], shadows: Any, test: Test, most: Array = None
+    eqn: JaxprEqn, operands: Sequence[Array], shadows: Any, test: Test, max_steps: Array = None
 ) -> tuple[Array, list[Array], list[Array]]:
-    """A `while`, for `most` steps at most: their number, the carry, and its shadows."""
-    for_test, for_body, start = split_loop_operands(eqn, operands)
+    """Run a `while` for at most `max_steps`, and return the count, the carry and its shadows."""
+    test_consts, body_consts, start = split_loop_operands(eqn, operands)
     _, fixed_shadows, start_shadows = split_loop_operands(eqn, shadows)
 
-    def goes_on(state: Any) -> Array:
-        (running,) = jaxpr_as_fun(eqn.params["cond_jaxpr"])(*for_test, *state[1])
-        return jnp.any(running) if most is None else jnp.any(running) & (state[0] < most)
+    def continues(state: Any) -> Array:
+        (running,) = jaxpr_as_fun(eqn.params["cond_jaxpr"])(*test_consts, *state[1])
+        return jnp.any(running) if max_steps is None else jnp.any(running) & (state[0] < max_steps)
 
     def step(state: Any) -> Any:
-        count, carry, cast = state
+        count, carry, carry_shadows = state
         body = eqn.params["body_jaxpr"]
-        return count + 1, *evaluate(body, for_body + carry, fixed_shadows + cast, test)
+        return count + 1, *evaluate(body, body_consts + carry, fixed_shadows + carry_shadows, test)
 
-    return lax.while_loop(goes_on, step, (np.int32(0), start, _filled(start_shadows, start)))
+    return lax.while_loop(continues, step, (np.int32(0), start, _filled(start_shadows, start)))

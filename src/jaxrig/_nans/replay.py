@@ -1,6 +1,7 @@
-"""The replay of a flat jaxpr, which follows one element of a value back to where it began.
+"""Evaluates a flat jaxpr, and follows one element of a value back to where it was made.
 
-In a loop, the step in which the value entered the carry is found at compiled speed.
+In a loop, the step in which the element entered the carry is found by bisection, with each trial
+running as compiled code.
 """
 
 import bisect
@@ -19,7 +20,7 @@ from jaxrig._nans.flattening import Flat
 from jaxrig._nans.origins import Origin
 from jaxrig._nans.reach import Index, Test
 
-_ENDLESS = np.iinfo(np.int32).max
+_UNLIMITED_STEPS = np.iinfo(np.int32).max
 
 
 class Loop:
@@ -27,13 +28,13 @@ class Loop:
 
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Array]) -> None:
         self.eqn = eqn
-        for_test, self.constants, start = split_loop_operands(eqn, operands)
-        self._fixed = [*for_test, *self.constants]
+        test_consts, self.constants, start = split_loop_operands(eqn, operands)
+        self._fixed = [*test_consts, *self.constants]
         self._carries = {0: start}
 
     @functools.cached_property
     def length(self) -> int:
-        count, carry = _advance(self.eqn, self._fixed, self._carries[0], _ENDLESS)
+        count, carry = _advance(self.eqn, self._fixed, self._carries[0], _UNLIMITED_STEPS)
         self._carries[int(count)] = carry
         return int(count)
 
@@ -45,54 +46,58 @@ class Loop:
         return self._carries[boundary]
 
     def entry(self, end: int, leaf: int, index: Index, test: Test) -> tuple[int, int, Index]:
-        """The earliest boundary, leaf and element from which this element descends."""
+        """Return the earliest boundary, leaf and index from which an element at `end` descends."""
 
-        def suspects(boundary: int) -> list[Array]:
+        def candidates(boundary: int) -> list[Array]:
             carry = self.carry(boundary)
             return [np.asarray(test(np.asarray(x))) if reach.is_float(x) else None for x in carry]
 
         def arrives(boundary: int, masks: list[Array]) -> bool:
-            cast = _shadows(
+            shadows = _advance_shadows(
                 self.eqn, test, self._fixed, self.carry(boundary), masks, end - boundary
             )
-            return bool(reach.is_nan(np.asarray(cast[leaf])[index]))
+            return bool(reach.is_nan(np.asarray(shadows[leaf])[index]))
 
-        def has_suspects(boundary: int) -> bool:
-            return any(mask is not None and mask.any() for mask in suspects(boundary))
+        def has_candidates(boundary: int) -> bool:
+            return any(mask is not None and mask.any() for mask in candidates(boundary))
 
         def has_ancestor(boundary: int) -> bool:
-            return arrives(boundary, suspects(boundary))
+            return arrives(boundary, candidates(boundary))
 
         # Most often the first bad value is the one that arrives, and it costs far less to find.
-        first = 0 if has_suspects(0) else bisect.bisect_left(range(end), True, key=has_suspects)
+        first = 0 if has_candidates(0) else bisect.bisect_left(range(end), True, key=has_candidates)
         if first < end and not has_ancestor(first):
             first = bisect.bisect_left(range(end), True, lo=first + 1, key=has_ancestor)
         if first < end:
-            masks = suspects(first)
+            masks = candidates(first)
             blank = [None if mask is None else np.zeros_like(mask) for mask in masks]
             for place, mask in enumerate(masks):
 
                 def alone(part: np.ndarray, place: int = place) -> bool:
                     return arrives(first, [*blank[:place], part, *blank[place + 1 :]])
 
-                if mask is not None and (found := reach.first_that(alone, mask)) is not None:
+                if mask is not None and (found := reach.first_feeding(alone, mask)) is not None:
                     return first, place, found
         return end, leaf, index
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _advance(eqn: JaxprEqn, fixed: list[Array], carry: list[Array], steps: Array) -> Any:
+    """Run a loop for at most `steps`, and return their number and the carry."""
     operands = [*fixed, *carry]
     # No shadow is returned, so the compiler drops them.
     return reach.run_loop(eqn, operands, [None] * len(operands), reach.is_nan, steps)[:2]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _shadows(
+def _advance_shadows(
     eqn: JaxprEqn, test: Test, fixed: list[Array], carry: list[Array], masks: Any, steps: Array
 ) -> list[Array]:
-    cast = [None if m is None else reach.shadow_of(m, x) for m, x in zip(masks, carry, strict=True)]
-    return reach.run_loop(eqn, [*fixed, *carry], [None] * len(fixed) + cast, test, steps)[2]
+    """Run a loop with the masked elements of its carry tainted, and return the carry's shadows."""
+    shadows = [
+        None if m is None else reach.shadow_of(m, x) for m, x in zip(masks, carry, strict=True)
+    ]
+    return reach.run_loop(eqn, [*fixed, *carry], [None] * len(fixed) + shadows, test, steps)[2]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,6 +109,7 @@ class Frame:
     closed: Any
     inputs: Sequence[Array]
     outer: "tuple[Frame, JaxprEqn] | None" = None
+    """The enclosing frame, and its `while` or `cond` that this frame is inside."""
     loop: Loop | None = None
     step: int = 0
 
@@ -112,25 +118,30 @@ class Frame:
         jaxpr = self.closed.jaxpr
         evaluate = _compiled_values if self.is_compiled else _values
         known = [*self.closed.consts, *self.inputs]
-        variables = [*jaxpr.constvars, *jaxpr.invars, *self.makers]
+        variables = [*jaxpr.constvars, *jaxpr.invars, *self.producers]
         return dict(zip(variables, [*known, *evaluate(jaxpr, known)], strict=True))
 
     @functools.cached_property
-    def makers(self) -> dict[Var, tuple[int, JaxprEqn]]:
+    def producers(self) -> dict[Var, tuple[int, JaxprEqn]]:
+        """The equation that makes each variable, with its position."""
         return {v: (i, eqn) for i, eqn in enumerate(self.closed.jaxpr.eqns) for v in eqn.outvars}
 
     def read(self, atom: Any) -> Array:
         return self.values[atom] if isinstance(atom, Var) else atom.val
 
-    def enter(self, eqn: JaxprEqn, closed: Any, inputs: Sequence[Array], **loop: Any) -> "Frame":
+    def _enter(self, eqn: JaxprEqn, closed: Any, inputs: Sequence[Array], **loop: Any) -> "Frame":
         return Frame(self.flat, self.is_compiled, closed, inputs, (self, eqn), **loop)
 
     def enter_step(self, loop: Loop, step: int) -> "Frame":
         inputs = [*loop.constants, *loop.carry(step)]
-        return self.enter(loop.eqn, loop.eqn.params["body_jaxpr"], inputs, loop=loop, step=step)
+        return self._enter(loop.eqn, loop.eqn.params["body_jaxpr"], inputs, loop=loop, step=step)
+
+    def enter_branch(self, eqn: JaxprEqn) -> "Frame":
+        index, *inputs = map(self.read, eqn.invars)
+        return self._enter(eqn, eqn.params["branches"][int(index)], inputs)
 
     def ancestors(self, atom: Any) -> Iterator[JaxprEqn]:
-        """The equations of this frame that a value depends on, the latest first."""
+        """Yield the equations of this frame that a value depends on, the latest first."""
         needed = {atom} if isinstance(atom, Var) else set()
         for eqn in reversed(self.closed.jaxpr.eqns):
             if not needed.isdisjoint(eqn.outvars):
@@ -138,19 +149,17 @@ class Frame:
                 yield eqn
 
     def loops(self) -> Iterator[tuple[Origin, int]]:
-        """Each loop around this frame, outermost first, with the number of its step."""
+        """Yield each loop around this frame, outermost first, with the number of its step."""
         if self.outer:
             yield from self.outer[0].loops()
             if self.loop:
                 origin = self.flat.origin(self.outer[1])
-                yield (
-                    origin,
-                    self.step if origin.last_step is None else origin.last_step - self.step,
-                )
+                step = self.step if origin.last_step is None else origin.last_step - self.step
+                yield origin, step
 
 
 def _values(jaxpr: Any, inputs: list[Array]) -> list[Array]:
-    """The results of every equation, in order."""
+    """Return the results of every equation, in order."""
     made: list[Array] = []
 
     def apply(eqn: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
@@ -166,7 +175,7 @@ _compiled_values = jax.jit(_values, static_argnums=0)
 
 
 class Place(NamedTuple):
-    """One element of one value."""
+    """One element of one value, in one frame."""
 
     frame: Frame
     atom: Any
@@ -182,8 +191,8 @@ class Place(NamedTuple):
 
     @property
     def eqn(self) -> JaxprEqn | None:
-        """The equation that makes it, unless it is an input or a literal."""
-        made = self.frame.makers.get(self.atom) if isinstance(self.atom, Var) else None
+        """The equation that makes the value, or `None` for an input or a literal."""
+        made = self.frame.producers.get(self.atom) if isinstance(self.atom, Var) else None
         return made and made[1]
 
 
@@ -207,31 +216,41 @@ class Step:
         return list(map(self.place.frame.read, self.eqn.invars))
 
     def source(self, test: Test, *, latest: bool = False) -> Place | None:
-        """An element that feeds this one and passes the test; of several, the first to be made."""
+        """Return an element of an operand that feeds this one and passes the test, if any.
+
+        Of several, it is the one made first, or with `latest` the one made last.
+        """
         frame, atoms, operands = self.place.frame, self.eqn.invars, self.operands
         output = self.eqn.outvars.index(self.place.atom)
 
         def age(position: int) -> float:
             atom = atoms[position]
-            made = frame.makers.get(atom, (-1,))[0] if isinstance(atom, Var) else np.inf
+            made = frame.producers.get(atom, (-1,))[0] if isinstance(atom, Var) else np.inf
             return -made if latest and made != np.inf else made
 
         for position in sorted(range(len(atoms)), key=age):
-            found = reach.feeding(self.eqn, operands, position, output, self.place.element, test)
+            found = reach.feeding_element(
+                self.eqn, operands, position, output, self.place.element, test
+            )
             if found is not None:
                 return Place(frame, atoms[position], found)
         return None
 
 
-class Trail(NamedTuple):
+class Lineage(NamedTuple):
+    """The chain of operations through which a bad element descends."""
+
     steps: list[Step]
-    """From the starting point backwards."""
+    """The steps, from the starting point backwards."""
     end: Place
-    """The last step's result if it was born there; otherwise an input or a constant."""
+    """The last step's result if the bad value was made there, or else an input or a constant."""
 
 
-def follow(place: Place, test: Test, *, latest: bool = False) -> Trail | None:
-    """`None` if the trail is lost: a step, done again on its own, gives another value."""
+def follow(place: Place, test: Test, *, latest: bool = False) -> Lineage | None:
+    """Follow an element back for as long as its sources pass the test.
+
+    Returns `None` if the lineage is lost, because a step that is run again gives another value.
+    """
     steps = []
     while test(place.value):
         eqn = place.eqn
@@ -239,27 +258,28 @@ def follow(place: Place, test: Test, *, latest: bool = False) -> Trail | None:
             earlier = _leave(place, test)
         else:
             steps.append(step := Step(place, eqn))
-            holds_steps = step.primitive in ("while", "cond")
-            earlier = _enter(place, eqn, test) if holds_steps else step.source(test, latest=latest)
+            is_control_flow = step.primitive in ("while", "cond")
+            earlier = (
+                _enter(place, eqn, test) if is_control_flow else step.source(test, latest=latest)
+            )
         if earlier is None:
-            return Trail(steps, place)
+            return Lineage(steps, place)
         place = earlier
     return None
 
 
 def _enter(place: Place, eqn: JaxprEqn, test: Test) -> Place:
+    """Move from the result of a `while` or `cond` to the element inside it that gave it."""
     frame, output = place.frame, eqn.outvars.index(place.atom)
-    operands = list(map(frame.read, eqn.invars))
     if eqn.primitive.name == "while":
-        loop = Loop(eqn, operands)
+        loop = Loop(eqn, list(map(frame.read, eqn.invars)))
         return _into_carry(frame, loop, *loop.entry(loop.length, output, place.element, test))
-    branch = eqn.params["branches"][int(operands[0])]
-    return Place(
-        frame.enter(eqn, branch, operands[1:]), branch.jaxpr.outvars[output], place.element
-    )
+    branch = frame.enter_branch(eqn)
+    return Place(branch, branch.closed.jaxpr.outvars[output], place.element)
 
 
 def _leave(place: Place, test: Test) -> Place | None:
+    """Move from an input of an inner frame to the element that gave it, if there is one."""
     frame, invars = place.frame, place.frame.closed.jaxpr.invars
     if frame.outer is None or not isinstance(place.atom, Var) or place.atom not in invars:
         return None
@@ -271,7 +291,7 @@ def _leave(place: Place, test: Test) -> Place | None:
 
 
 def _into_carry(outer: Frame, loop: Loop, boundary: int, leaf: int, element: Index) -> Place:
-    """A loop's first carry is its operand; any other is the result of the step before."""
+    """Return the place of a carry's element: the loop's operand, or the previous step's result."""
     eqn, body = loop.eqn, loop.eqn.params["body_jaxpr"]
     if boundary == 0:
         return Place(outer, eqn.invars[leaf - len(eqn.outvars)], element)

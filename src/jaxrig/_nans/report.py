@@ -1,4 +1,4 @@
-"""What `find_nan` found."""
+"""The report that `find_nan` returns, and its text."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class NanReport:
         site: the name of the NumPyro site.
         parameters: the values of the model's latent sites.
         observation: the index and the value of the site's observation.
-        hint: the likely mend.
+        hint: the likely remedy.
         stopped_loop: whether the result holds only a placeholder, because this NaN stopped a loop
             such as an adaptive solver's.
     """
@@ -83,9 +83,9 @@ class NanReport:
         if self.input is not None:
             yield f"The item is {_show_tree(self.input)}."
         if self.reproduced and (self.file or self.operands or self.argument):
-            yield from self._account("It")
+            yield from self._describe_origin("It")
         if self.cause:
-            yield from self.cause._account("The infinity")
+            yield from self.cause._describe_origin("The infinity")
         if self.site is not None:
             seen = self.observation
             at = f", at observation{subscript(seen[0])} = {_show(seen[1])}" if seen else ""
@@ -95,7 +95,7 @@ class NanReport:
             yield from textwrap.wrap(f"The parameters are {values}.", _WIDTH)
         yield from textwrap.wrap(self.hint or "", _WIDTH)
 
-    def _account(self, subject: str) -> Iterator[str]:
+    def _describe_origin(self, subject: str) -> Iterator[str]:
         if self.stopped_loop:
             yield f"{subject} is a placeholder, left by a loop that stopped on a NaN."
             subject = "That NaN"

@@ -1,7 +1,7 @@
-"""A NumPyro model's sites: labelling them while it is traced, and reading them off a trail.
+"""Labels a NumPyro model's sites while it is traced, and finds them in a lineage.
 
-NumPyro computes log densities after the model has returned, so their tracebacks hold no line of
-the model. Each site's `log_prob` gets a scope and a note of the line that declared it.
+NumPyro computes log densities after the model has returned, so their tracebacks hold no line of the
+model. Each site's `log_prob` gets a scope and a note of the line that declared it.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from jax.extend.core import Var
 
 from jaxrig._jaxpr.source import Line, frames_here, users_line
 from jaxrig._nans import hints, origins, reach
-from jaxrig._nans.replay import Frame, Step, Trail
+from jaxrig._nans.replay import Frame, Lineage, Step
 from jaxrig._nans.report import NanReport
 
 VALUE, LOG_DENSITY = "jaxrig-value", "jaxrig-log-density"
@@ -34,7 +34,7 @@ class Site:
 
 @contextlib.contextmanager
 def labelled() -> Iterator[list[Site]]:
-    """Yield the sites that are met meanwhile, in the order of their scopes' numbers."""
+    """Label the sites that are sampled in this context, and list them by their scopes' numbers."""
     sites: list[Site] = []
     if "numpyro" not in sys.modules:
         yield sites
@@ -57,26 +57,26 @@ def _with_label(distribution: Any, number: int) -> Any:
             value = checkpoint_name(jnp.asarray(value), VALUE)
             return checkpoint_name(distribution.log_prob(value, *args, **kwargs), LOG_DENSITY)
 
-    twin = copy.copy(distribution)
-    twin.log_prob = labelled_log_prob
-    return twin
+    wrapped = copy.copy(distribution)
+    wrapped.log_prob = labelled_log_prob
+    return wrapped
 
 
-def about_site(trail: Trail, known: Sequence[Site], report: NanReport) -> dict[str, Any]:
-    """Fields for the report."""
-    if not known or not trail.steps:
+def site_fields(lineage: Lineage, known: Sequence[Site], report: NanReport) -> dict[str, Any]:
+    """Return the fields of a report that give the site, the parameters and the observation."""
+    if not known or not lineage.steps:
         return {}
-    within = [step for step in reversed(trail.steps) if step.origin.site is not None]
+    within = [step for step in reversed(lineage.steps) if step.origin.site is not None]
     # In the backward pass a NaN runs on to the sites before the one that it came from.
-    forward = [step for step in within if step is trail.steps[-1] or not step.origin.is_backward]
-    number = forward[0].origin.site if forward else _first_site_fed(trail.steps[-1])
-    marks = dict(_marks((within or trail.steps[-1:])[0].place.frame))
+    forward = [step for step in within if step is lineage.steps[-1] or not step.origin.is_backward]
+    number = forward[0].origin.site if forward else _first_site_fed(lineage.steps[-1])
+    marks = dict(_marked_values((within or lineage.steps[-1:])[0].place.frame))
     values = {n: x for (n, mark), x in marks.items() if mark == VALUE}
     latent = {known[n].name: x for n, x in sorted(values.items()) if not known[n].is_observed}
     if number is None:
         return {"parameters": latent}
     found: dict[str, Any] = {"site": known[number].name, "parameters": latent}
-    if report.hint == hints.CONSTANT and report.kind == "inf" and trail.steps[-1] in within:
+    if report.hint == hints.CONSTANT and report.kind == "inf" and lineage.steps[-1] in within:
         found["hint"] = hints.SUPPORT
     value, density = values.get(number), marks.get((number, LOG_DENSITY))
     if known[number].is_observed and value is not None and density is not None and value.size:
@@ -92,16 +92,17 @@ def about_site(trail: Trail, known: Sequence[Site], report: NanReport) -> dict[s
     return found
 
 
-def _marks(frame: Frame) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
+def _marked_values(frame: Frame) -> Iterator[tuple[tuple[int, str], np.ndarray]]:
+    """Yield the sites' values and log densities in a frame and those around it."""
     if frame.outer:
-        yield from _marks(frame.outer[0])
+        yield from _marked_values(frame.outer[0])
     for eqn in frame.closed.jaxpr.eqns:
         if eqn.primitive.name == "name" and (site := frame.flat.origin(eqn).site) is not None:
             yield (site, eqn.params["name"]), np.asarray(frame.read(eqn.outvars[0]))
 
 
 def _first_site_fed(step: Step) -> int | None:
-    """For a bad derivative in the model's own code: the first site that uses that line's value."""
+    """Return the first site that uses the value of a step's line, for a step outside any site."""
     frame, fed = step.place.frame, set[Var]()
     for eqn in frame.closed.jaxpr.eqns:
         origin = frame.flat.origin(eqn)
