@@ -660,3 +660,22 @@ def test_other_ways_to_ignore_the_key():
     assert jaxrig.replicate(lambda key: 1.0, 2, key=0).tolist() == [1, 1]
     seeded = jaxrig.map(lambda x: x * np.random.default_rng(0).normal(), ONES)
     assert_allclose(seeded, np.random.default_rng(0).normal())
+
+
+def test_arrays_that_hold_pointers_are_compared_by_their_entries():
+    table = pd.DataFrame({"name": ["a", "b"], "gain": [1.0, 2.0]}).to_records(index=False)
+    words = np.array(["a", "b" * 40], np.dtypes.StringDType())
+    traces = []
+
+    def fn(x):
+        traces.append(None)
+        return x * table["gain"][0] * len(table["name"][0]) * len(words[0])
+
+    assert jaxrig.map(fn, ONES)[0] == jaxrig.map(fn, ONES)[0] == 1
+    assert len(traces) == 1
+    table["gain"][0] = 2
+    assert jaxrig.map(fn, ONES)[0] == 2
+    table["name"][0] = "abc"
+    assert jaxrig.map(fn, ONES)[0] == 6
+    words[0] = "ab"
+    assert jaxrig.map(fn, ONES)[0] == 12

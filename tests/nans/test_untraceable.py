@@ -153,3 +153,10 @@ def test_in_a_fresh_process(fresh):
         report = jaxrig.find_nan(loss, (jnp.array([2.0, -1.0, 4.0]),))
         assert (report.function, report.primitive, report.index) == ("loss", "log", (1,)), report
     """)
+
+
+@pytest.mark.parametrize("dtype", ["U4", "datetime64[Y]", ">f8", [("year", float)]])
+def test_the_function_may_reach_arrays_that_jax_cannot_hold(dtype):
+    years = np.array(["2020", "2021"]).astype(dtype)
+    report = jaxrig.find_nan(lambda x: jnp.log(x - len(years)) if x > 0 else x, (1.0,))
+    assert report.primitive == "log"

@@ -130,7 +130,7 @@ def measurements(
 ) -> tuple[Array, np.ndarray | None]:
     """Convert statistical data to a NumPy array, unless they are traced, and their mask, if any.
 
-    With `may_stay`, an array on an accelerator is left there, and a lazy one is left unread.
+    With `keep_in_place`, an array on an accelerator is left there, and a lazy one is left unread.
     """
     kinds = "biufc" if may_be_complex else "biuf"
     if may_stay and lazy.is_lazy(value) and value.dtype.kind in kinds:
@@ -146,7 +146,7 @@ def measurements(
 
 
 def as_numbers(value: Any, name: str, *, may_be_complex: bool = False) -> Array:
-    """Convert statistical data as `measurements` does. A masked element is an error."""
+    """Convert statistical data as `as_numbers_and_mask` does. A masked element is an error."""
     array, mask = measurements(value, name, may_be_complex=may_be_complex)
     masks.refuse_any(value, mask, name)
     return array

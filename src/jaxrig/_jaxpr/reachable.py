@@ -87,7 +87,7 @@ class Walk:
         """Whether the leaves are all that the callable's results depend on."""
         self.has_tracers = False
         self.has_append_only = False
-        """Whether the code appends to a list or set that it never reads. That is not entered."""
+        """Whether the code has a list or set that it only appends to, which the walk skips."""
         self.generators: list[Any] = []
         """The random number generators, other than JAX's, that were reached."""
         self.may_use_rng = False
@@ -138,7 +138,7 @@ class Walk:
         for name, value in parts:
             self._visit(name, value)
 
-    def _impure(self, name: str, value: Any, origin: Origin = Origin.IO) -> None:
+    def _impure(self, name: str, value: Any, origin: Origin) -> None:
         """Record an object whose state cannot be read, such as a file or a random generator."""
         self._by_identity(name, value)
         self._note_origin(origin)
@@ -168,10 +168,13 @@ class Walk:
             self.has_tracers = True
             return self._by_identity(name, array)
         self.identities.append(id(array))
-        if array.dtype == object:
-            return self._visit_each(
-                [(f"{name}.shape", array.shape), (name, array.ravel().tolist())]
-            )
+        # Pointers have no checksum. The other scopes need none, and checkpoints hold their leaves.
+        has_pointers = self._scope is Scope.ALL and getattr(array.dtype, "hasobject", False)
+        if has_pointers and array.dtype.names:
+            return self._visit_each((f"{name}[{key!r}]", array[key]) for key in array.dtype.names)
+        if has_pointers or array.dtype == object:
+            self._visit(f"{name}.shape", array.shape)
+            return self._visit(name, array.ravel().tolist())
         self.leaves.append((name, array))
         if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
             self._attributes(name, array, are_all_read=True)  # such as a mask or a unit
@@ -183,9 +186,7 @@ class Walk:
         if not self._is_entered(module):  # its closure may still hold a function of the user's
             self._library_function(name, code.co_name, module, code)
             self._is_outermost &= str(module).startswith("jaxrig.")
-            return self._visit_each(
-                (f"{name}.{key}", value) for key, value in closure_values(fn).items()
-            )
+            return self._visit_each((f"{name}.{key}", x) for key, x in closure_values(fn).items())
 
         names = bytecode.names_in(code)
         self._note_users_object(fn, is_helper=not self._is_outermost)
@@ -309,9 +310,8 @@ class Walk:
         self.leaves.append((name, ("a", type(items), len(items))))
         if isinstance(items, list | tuple):
             self.leaves.append((f"len({name})", len(items)))
-        if _MAX_ENTRIES < len(items) <= _MAX_HASHED_SCALARS and introspection.holds_only_scalars(
-            items
-        ):
+        is_long = _MAX_ENTRIES < len(items) <= _MAX_HASHED_SCALARS
+        if is_long and introspection.holds_only_scalars(items):
             # Version 2 of marshal does not record which of the values are the same object.
             return self._leaf(name, xxhash.xxh3_128_hexdigest(marshal.dumps(items, 2)))  # type: ignore[arg-type]
         self.is_within_limits &= len(items) <= _MAX_ENTRIES

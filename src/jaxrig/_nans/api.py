@@ -87,14 +87,12 @@ def find_nan(
             result = call(*inputs)
         except ValueError:  # NumPyro refuses a bad concrete value that it takes when compiled
             result = jax.jit(call)(*inputs)
-    fault = first_fault(result, [reach.is_nan, reach.is_inf] if infs else [reach.is_nan])
-    if fault is None:
+    bad = first_fault(result, [reach.is_nan, reach.is_inf] if infs else [reach.is_nan])
+    if bad is None:
         return None
     # A function that keeps what it computes, as in a list of losses, must not be left with tracers.
     has_changed = bool(walk.written) if before is None else changes.state(Walk(fn, given)) != before
-    return explain(
-        call, inputs, names, fault, prefers_recording=has_changed or walk.has_append_only
-    )
+    return explain(call, inputs, names, bad, prefers_recording=has_changed or walk.has_append_only)
 
 
 def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:
@@ -112,7 +110,7 @@ def explain(
     call: Callable[..., Any],
     inputs: Sequence[Any],
     names: Sequence[str],
-    fault: Fault,
+    bad: Fault,
     *,
     prefers_recording: bool = False,
 ) -> NanReport:
@@ -122,7 +120,7 @@ def explain(
     """
 
     def bad_leaf(*inputs: Any) -> Any:
-        return jax.tree.leaves(call(*inputs))[fault.leaf]
+        return jax.tree.leaves(call(*inputs))[bad.leaf]
 
     def program(is_recorded: bool) -> tuple[Recording, list[sites.Site]]:
         with origins.replaying(next(_replays)), sites.labelled() as known_sites:
@@ -142,12 +140,12 @@ def explain(
             # Compiled and eager code round differently, and either may have given the result.
             for is_compiled in (False,) if is_recorded else (True, False):
                 frame = Frame(flat, is_compiled, flat.closed, inputs)
-                start = Place(frame, flat.closed.jaxpr.outvars[0], fault.element)
-                start = recording.skip_untraced_steps(start, fault.test) if is_recorded else start
-                if report := diagnosis.diagnose(start, fault.test, names, known_sites):
+                start = Place(frame, flat.closed.jaxpr.outvars[0], bad.element)
+                start = recording.skip_untraced_steps(start, bad.test) if is_recorded else start
+                if report := diagnosis.diagnose(start, bad.test, names, known_sites):
                     report = recorded.with_outside_cause(report) if is_recorded else report
-                    return dataclasses.replace(report, kind=fault.report().kind, result=fault.name)
-    return fault.report(reproduced=False, hint=hints.NOT_REPRODUCED)
+                    return dataclasses.replace(report, kind=bad.report().kind, result=bad.name)
+    return bad.report(reproduced=False, hint=hints.NOT_REPRODUCED)
 
 
 def as_error(report: NanReport) -> NanError:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive
 
@@ -101,7 +102,7 @@ def record(fn: Callable[..., Array], inputs: Sequence[Array]) -> Recording:
     def staged(*tracers: Array) -> list[Array]:
         with jax.extend.core.take_current_trace() as staging, jax.core.eval_context():
             recorder = _Recorder(staging)
-            given = list(map(recorder.note, map(jax.numpy.asarray, inputs), tracers))
+            given = list(map(recorder.note, map(jnp.asarray, inputs), tracers))
         with (
             jax.extend.core.set_current_trace(recorder),
             np.errstate(invalid="call", call=note_line),
@@ -116,7 +117,7 @@ def record(fn: Callable[..., Array], inputs: Sequence[Array]) -> Recording:
 
 
 def _holds_nan(leaf: Any) -> bool:
-    is_array = isinstance(leaf, np.ndarray | jax.Array) and reach.is_float(leaf)
+    is_array = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, np.inexact)
     return (is_array or isinstance(leaf, float)) and bool(np.isnan(leaf).any())
 
 
@@ -157,7 +158,7 @@ def _shift(dtype: Any) -> int:
 
 
 def _is_non_finite(array: jax.Array) -> bool:
-    is_readable = jax.numpy.issubdtype(array.dtype, np.inexact) and array.is_fully_addressable
+    is_readable = jnp.issubdtype(array.dtype, np.inexact) and array.is_fully_addressable
     return is_readable and not np.isfinite(np.asarray(array)).all()
 
 
