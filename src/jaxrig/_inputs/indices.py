@@ -33,9 +33,7 @@ def lookups(jaxpr: Jaxpr, varies: Sequence[bool]) -> list[JaxprEqn]:
     def propagate(callee: Any, inputs: Sequence[bool]) -> list[bool]:
         return traversal.walk(callee, inputs, step, constant=_never_varies, literal=_never_varies)
 
-    def fixed_point(
-        body: Any, before: list[bool], carry: list[bool], after: list[bool]
-    ) -> list[bool]:
+    def fixpoint(body: Any, before: list[bool], carry: list[bool], after: list[bool]) -> list[bool]:
         while True:
             results = propagate(body, [*before, *carry, *after])
             if carry == (carry := [a or b for a, b in zip(carry, results, strict=False)]):
@@ -50,11 +48,10 @@ def lookups(jaxpr: Jaxpr, varies: Sequence[bool]) -> list[JaxprEqn]:
         if call := CALLS.get(name):
             return propagate(params[call.callee], operands)
         if name == "scan":
-            return fixed_point(params["jaxpr"], *traversal.split_scan_operands(eqn, operands))
+            return fixpoint(params["jaxpr"], *traversal.split_scan_operands(eqn, operands))
         if name == "while":
-            return fixed_point(
-                params["body_jaxpr"], *traversal.split_loop_operands(eqn, operands)[1:], []
-            )
+            _, consts, carry = traversal.split_loop_operands(eqn, operands)
+            return fixpoint(params["body_jaxpr"], consts, carry, [])
         if name in ("cond", "shard_map"):
             for inner in params.get("branches") or jaxprs_in_params(params):
                 propagate(inner, operands[name == "cond" :])

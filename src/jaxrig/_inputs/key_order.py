@@ -17,7 +17,7 @@ KeyOrder: TypeAlias = tuple[tuple[Any, ...], ...]
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 Tree = TypeVar("Tree")
 
-_MAX_SEARCHED_LENGTH = 64  # a longer list of numbers is not searched for dicts
+_MAX_SEARCHED = 64  # a longer list of numbers is not searched for dicts
 
 
 def of(tree: PyTree) -> KeyOrder:
@@ -79,11 +79,7 @@ def _dicts(tree: PyTree) -> list[dict[Any, Any]]:
     def note(node: Any) -> bool:
         if _is_dict(node):
             found.append(node)
-        return (
-            type(node) is list
-            and len(node) > _MAX_SEARCHED_LENGTH
-            and isinstance(node[0], int | float)
-        )
+        return type(node) is list and len(node) > _MAX_SEARCHED and isinstance(node[0], int | float)
 
     jax.tree.leaves(tree, note)
     return found

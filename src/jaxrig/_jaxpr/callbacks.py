@@ -59,9 +59,8 @@ def identity(callback: Any) -> str:
 
 def variables(callbacks: list[Any]) -> dict[str, str]:
     """Return a digest of each variable that the callbacks read, by its name in their code."""
-    return _merge_by_name(
-        pair for fn in callbacks for pair in _leaf_digests(Walk(fn, scope=Scope.NAMED))
-    )
+    walks = (Walk(fn, scope=Scope.NAMED) for fn in callbacks)
+    return _merge_by_name(pair for walk in walks for pair in _leaf_digests(walk))
 
 
 def names(callbacks: list[Any]) -> set[str]:

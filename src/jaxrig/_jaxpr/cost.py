@@ -142,9 +142,8 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
         steps = int(eqn.params.get("length", guess))
         cost.is_uneven |= name == "while"
         cost.launches += repeats * steps * _LAUNCHES_PER_STEP[name]
-        return steps * sum(
-            _visit_all(j, cost, repeats * steps) for j in jaxprs_in_params(eqn.params)
-        )
+        parts = jaxprs_in_params(eqn.params)
+        return steps * sum(_visit_all(part, cost, repeats * steps) for part in parts)
     if inner := [_visit_all(jaxpr, cost, repeats) for jaxpr in jaxprs_in_params(eqn.params)]:
         if name == "cond" and not eqn.params.get("branches_platforms"):
             cost.is_uneven |= max(inner) > _COSTLY_BRANCH

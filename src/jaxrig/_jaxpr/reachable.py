@@ -379,9 +379,8 @@ class Walk:
             self._impure(name, value, origin)
         elif kind.__module__.startswith("jaxrig.") and dataclasses.is_dataclass(value):
             self.leaves.append((name, kind))
-            self._visit_each(
-                (f"{name}.{x}", getattr(value, x)) for x in introspection.compared_fields(kind)
-            )
+            for field in introspection.compared_fields(kind):
+                self._visit(f"{name}.{field}", getattr(value, field))
         elif origin is Origin.USER:
             self._users_instance(name, value)
         else:
@@ -447,9 +446,7 @@ class Walk:
         while self._namespaces and count < (count := len(self.leaves)):
             if not self._read_names.isdisjoint(("type", "__class__", "replace")):
                 self._read_names.update(introspection.CONSTRUCTORS)
-            is_reflective = self._scope is Scope.ALL and not introspection.REFLECTION.isdisjoint(
-                self._read_names
-            )
+            is_reflective = self._scope is Scope.ALL and self._read_names & introspection.REFLECTION
             for name, namespace, visited in self._namespaces:
                 keys = self._read_names.intersection(namespace)
                 keys.update(key for key in self.written if type(namespace.get(key)) is property)

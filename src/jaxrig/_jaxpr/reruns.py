@@ -17,7 +17,7 @@ from jaxrig._jaxpr.cost import EFFECTFUL_CALLBACKS
 from jaxrig._jaxpr.traversal import CALLS, Array
 
 # After this many steps a `while` gets full precision, so that it can meet its tolerance and end.
-_MAX_TRUNCATED_ITERATIONS = 100
+_TRUNCATED_STEPS = 100
 
 
 def evaluate(callee: Any, inputs: Sequence[Array], lost_bits: Array | None = None) -> list[Array]:
@@ -64,13 +64,9 @@ def _while(eqn: JaxprEqn, operands: list[Array], lost_bits: Array | None) -> lis
 
     def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         count, carry = state
-        bits = (
-            None
-            if lost_bits is None
-            else jnp.where(count < _MAX_TRUNCATED_ITERATIONS, lost_bits, 0)
-        )
+        bits = None if lost_bits is None else jnp.where(count < _TRUNCATED_STEPS, lost_bits, 0)
         results = evaluate(eqn.params["body_jaxpr"], [*body_consts, *carry], bits)
-        return jnp.minimum(count + 1, _MAX_TRUNCATED_ITERATIONS), results
+        return jnp.minimum(count + 1, _TRUNCATED_STEPS), results
 
     return lax.while_loop(test, step, (np.int32(0), carry))[1]
 

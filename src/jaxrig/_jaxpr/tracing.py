@@ -72,9 +72,8 @@ class _TraceCache:
         return entry.value if entry.identities in (None, walk.identities) else None
 
     def put(self, key: Hashable, walk: Walk, traced: Traced, value: Any) -> None:
-        calls_python = callbacks.any_in(traced.jaxpr) or any(
-            map(has_rules, equations(traced.jaxpr))
-        )
+        jaxpr = traced.jaxpr
+        calls_python = callbacks.any_in(jaxpr) or any(map(has_rules, equations(jaxpr)))
         identities = walk.identities if calls_python else None
         owner = None
         if traced.captured:

@@ -167,11 +167,8 @@ def _affects_only_gradient(lineage: Lineage) -> bool:
     backward = [step for step in lineage.steps if step.origin.is_backward]
     if not backward:
         return False
-    if (
-        lineage.end.eqn
-        and backward[-1] is lineage.steps[-1]
-        and not backward[-1].origin.is_recomputed
-    ):
+    last = lineage.steps[-1]
+    if lineage.end.eqn and last is backward[-1] and not last.origin.is_recomputed:
         return True
     frame = backward[-1].place.frame
     while frame.outer and frame.flat.origin(frame.outer[1]).is_backward:

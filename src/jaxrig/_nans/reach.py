@@ -85,10 +85,9 @@ def feeding_element(
         return bool(is_nan(np.asarray(_probe(eqn, operands, shadows)[output])[index]))
 
     candidates = np.asarray(test(operand))
-    has_same_index = operand.shape == _shape(eqn.outvars[output]) and candidates[index]
-    if has_same_index and feeds(
-        _mask_of(np.ravel_multi_index(index, operand.shape), operand.shape)
-    ):
+    # Try the element at the same index first, since it is the likeliest.
+    is_candidate = operand.shape == _shape(eqn.outvars[output]) and candidates[index]
+    if is_candidate and feeds(_mask_of(np.ravel_multi_index(index, operand.shape), operand.shape)):
         return index
     return first_feeding(feeds, candidates)
 

@@ -49,9 +49,8 @@ def _last_steps(outer: Frame, eqn: JaxprEqn) -> Iterator[Frame]:
         frames = [outer.enter_branch(eqn)]
     else:
         loop = Loop(eqn, list(map(outer.read, eqn.invars)))
-        frames = [
-            outer.enter_step(loop, step) for step in range(_stall_boundary(loop))[-_LAST_STEPS:]
-        ]
+        steps = range(_stall_boundary(loop))[-_LAST_STEPS:]
+        frames = [outer.enter_step(loop, step) for step in steps]
     for frame in reversed(frames):
         yield frame
         for inner in frame.closed.jaxpr.eqns:

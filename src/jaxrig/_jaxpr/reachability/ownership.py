@@ -18,8 +18,8 @@ _PURE_STANDARD = """
     textwrap types typing warnings weakref
 """.split()  # noqa: SIM905
 _RANDOM = ("random.", "numpy.random.")
-_MAY_READ_FILES = ("astropy.", "pandas.", "scipy.datasets.", "scipy.io.", "xarray.")
-_NEVER_READ_FILES = ("astropy.constants.", "astropy.units.")
+_WITH_IO = ("astropy.", "pandas.", "scipy.datasets.", "scipy.io.", "xarray.")
+_WITHOUT_IO = ("astropy.constants.", "astropy.units.")
 
 IO_NAMES = frozenset(
     """exists fromfile genfromtxt glob input is_file iterdir load_npz loadmat loadtxt memmap now
@@ -68,10 +68,8 @@ def of_use(module: str | None, attributes: Collection[str | None] = ()) -> Origi
     names = [f"{module}.", *(f"{module}.{attribute}." for attribute in attributes)]
     if any(name.startswith(_RANDOM) for name in names):
         return Origin.RANDOM
-    may_read_files = any(
-        x.startswith(_MAY_READ_FILES) and not x.startswith(_NEVER_READ_FILES) for x in names
-    )
-    return Origin.IO if may_read_files or "load" in attributes else origin
+    does_io = any(x.startswith(_WITH_IO) and not x.startswith(_WITHOUT_IO) for x in names)
+    return Origin.IO if does_io or "load" in attributes else origin
 
 
 def is_library_function(value: Any) -> bool:
