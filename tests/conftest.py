@@ -11,7 +11,7 @@ from fresh_site import shared_programs
 from jax._src import compiler
 
 import jaxrig
-from jaxrig._config import cache
+from jaxrig._config.caching import compile_cache
 from jaxrig._hardware import devices
 from jaxrig._parallel import options
 
@@ -103,7 +103,7 @@ def pytest_collection_modifyitems(config, items):
 
 def programs_folder(config):
     """Where compiled programs are shared. `--cache-clear` empties it."""
-    return config.cache.mkdir(cache.folder_name()) if hasattr(config, "cache") else None
+    return config.cache.mkdir(compile_cache.folder_name()) if hasattr(config, "cache") else None
 
 
 def pytest_sessionstart(session):

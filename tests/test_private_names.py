@@ -4,25 +4,25 @@ import textwrap
 
 import pytest
 
-from jaxrig import _jax_internals
+from jaxrig._support import jax_internals
 
 
 def test_this_jax_has_them_all():
-    assert _jax_internals.missing_features() == []
+    assert jax_internals.missing_features() == []
 
 
 def without(*paths):
     """JAX itself still needs the names, so only jaxrig is kept from finding them."""
     return textwrap.dedent(f"""
-        from jaxrig import _jax_internals
-        find = _jax_internals._find
-        _jax_internals._find = lambda path: find(path + "_renamed" * (path in {paths!r}))
+        from jaxrig._support import jax_internals
+        find = jax_internals._find
+        jax_internals._find = lambda path: find(path + "_renamed" * (path in {paths!r}))
     """)
 
 
 @pytest.mark.shares_programs
 def test_everything_works_without_the_optional_ones(fresh):
-    paths = [path for needed in _jax_internals._OPTIONAL.values() for path in needed]
+    paths = [path for needed in jax_internals._OPTIONAL.values() for path in needed]
     fresh(
         without(*paths)
         + textwrap.dedent("""
@@ -36,7 +36,7 @@ def test_everything_works_without_the_optional_ones(fresh):
             assert jaxrig.map(jax.numpy.exp, np.arange(9.0)).dtype == np.float32
         assert abs(jaxrig.fit(lambda p, x: p * x, [1, 2], [2.0, 4.0], 1).params - 2) < 1e-9
         problems = doctor.examine()["problems"]
-        assert len(problems) == len(_jax_internals._OPTIONAL), problems
+        assert len(problems) == len(jax_internals._OPTIONAL), problems
         assert "so the compile cache on disk is off" in problems[0]
     """)
     )

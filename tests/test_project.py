@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import runpy
+from collections import Counter
 
 import pytest
 
@@ -15,10 +16,7 @@ README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
-    "_atomic _collector _errors _types _versions",
-    "_jax_internals",
-    "_figures _interrupts _tables",
-    "_fork _peers _timeline _store _tracebacks",
+    "_support",
     "_hardware",
     "_config",
     "_jaxpr",
@@ -124,7 +122,7 @@ def package_of(name):
 
 
 def test_no_files_import_each_other_in_a_circle(imports):
-    assert "jaxrig._parallel.dispatch" in imports["jaxrig._parallel.api"]
+    assert "jaxrig._parallel.planning.dispatch" in imports["jaxrig._parallel.api"]
     graphlib.TopologicalSorter(imports).prepare()
 
 
@@ -138,15 +136,22 @@ def test_packages_import_only_from_below(imports):
 
 @pytest.mark.parametrize(
     ("library", "owner"),
-    [("jax._src", "_jax_internals"), ("triton", "_triton"), ("jax_triton", "_triton")],
+    [("jax._src", "_support.jax_internals"), ("triton", "_triton"), ("jax_triton", "_triton")],
 )
 def test_some_libraries_have_one_importer(imports, library, owner):
     users = [
         m for m, names in imports.items() if any(f"{n}.".startswith(f"{library}.") for n in names)
     ]
-    assert set(map(package_of, users)) == {owner}
+    assert users
+    assert all(f"{user}.".startswith(f"jaxrig.{owner}.") for user in users), users
 
 
 def test_workarounds_for_versions_are_in_one_file():
     files = [path.name for path in PACKAGE.rglob("*.py") if "__version_info__" in path.read_text()]
-    assert files == ["_versions.py"]
+    assert files == ["versions.py"]
+
+
+@pytest.mark.parametrize("root", [PACKAGE, ROOT / "tests"], ids=["source", "tests"])
+def test_a_folder_holds_about_a_dozen_modules_at_most(root):
+    sizes = Counter(path.parent for path in root.rglob("*.py") if path.name != "__init__.py")
+    assert {folder for folder, size in sizes.items() if size > 13} == set()

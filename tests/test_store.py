@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jaxrig._store import Store
+from jaxrig._config.caching.records import Store
 
 KEY = {"kernel": "chi2", "shape": (1, 2)}
 
@@ -50,7 +50,7 @@ def test_with_nowhere_to_write(tmp_path, caplog):
 def test_concurrent_writers_lose_nothing(fresh):
     script = fresh.script("""
         import pathlib, time
-        from jaxrig._store import Store
+        from jaxrig._config.caching.records import Store
         for _ in range(20):
             with Store(pathlib.Path("tuning")).record({"shared": 1}) as record:
                 count = record.read() or 0

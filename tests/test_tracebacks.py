@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig._parallel import dispatch
+from jaxrig._parallel.planning import dispatch
 
 X = np.arange(4.0)
 

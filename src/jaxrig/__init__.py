@@ -19,19 +19,21 @@ import types
 
 import lazy_loader
 
-from jaxrig._fork import guarded as _guarded  # not lazy: its hook must be in place before a fork
+# Not lazy, since its hook must be in place before a fork.
+from jaxrig._support.fork import guarded as _guarded
 
 __version__ = "0.3.0"
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    from jaxrig._collector import without_collecting
+    from jaxrig._support.collector import without_collecting
 
     with without_collecting():
         public = _load(name)
     if isinstance(public, types.FunctionType):
-        from jaxrig._tracebacks import hide_frames  # lazy, since it imports the slow `typing`
+        # Lazy, since it imports `typing`, which is slow.
+        from jaxrig._support.tracebacks import hide_frames
 
         public = hide_frames(_guarded(public))
         public.__module__ = __name__  # where `pickle` will find it

@@ -9,14 +9,6 @@ from ._config.api import prefer as prefer
 from ._config.api import require as require
 from ._config.api import settings as settings
 from ._config.declarations import Settings as Settings
-from ._errors import CheckpointError as CheckpointError
-from ._errors import ClusterError as ClusterError
-from ._errors import ConfigError as ConfigError
-from ._errors import JaxrigError as JaxrigError
-from ._errors import JaxrigWarning as JaxrigWarning
-from ._errors import LoadError as LoadError
-from ._errors import MemoryLimitError as MemoryLimitError
-from ._errors import NanError as NanError
 from ._fitting.api import fit as fit
 from ._fitting.api import fit_many as fit_many
 from ._fitting.api import minimize as minimize
@@ -36,12 +28,20 @@ from ._parallel.api import map as map
 from ._parallel.api import map_sum as map_sum
 from ._parallel.api import replicate as replicate
 from ._parallel.api import shard as shard
-from ._parallel.plan import Plan as Plan
+from ._parallel.planning.plan import Plan as Plan
 from ._parallel.traced.layout import Sharded as Sharded
 from ._sampling.api import sample as sample
 from ._sampling.api import sample_many as sample_many
 from ._sampling.posterior import Posterior as Posterior
-from ._timeline import Timeline as Timeline
-from ._timeline import timeline as timeline
+from ._support.errors import CheckpointError as CheckpointError
+from ._support.errors import ClusterError as ClusterError
+from ._support.errors import ConfigError as ConfigError
+from ._support.errors import JaxrigError as JaxrigError
+from ._support.errors import JaxrigWarning as JaxrigWarning
+from ._support.errors import LoadError as LoadError
+from ._support.errors import MemoryLimitError as MemoryLimitError
+from ._support.errors import NanError as NanError
+from ._support.timeline import Timeline as Timeline
+from ._support.timeline import timeline as timeline
 
 __version__: str

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from jaxrig import _fork
-from jaxrig._errors import LoadError
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.storage import saved_fits
 from jaxrig._fitting.storage.stored_model import Loaded
 from jaxrig._results import archive
 from jaxrig._sampling.posterior import Posterior
-from jaxrig._types import PyTree
+from jaxrig._support import fork
+from jaxrig._support.errors import LoadError
+from jaxrig._support.type_aliases import PyTree
 
 
 def load(
@@ -42,7 +42,7 @@ def load(
     if arguments and model is None:
         raise TypeError(f"{', '.join(arguments)} is of use only with the model. Pass model too.")
     if model is not None:
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
     kind, result, inputs = archive.read(path)
     if model is not None and kind == "Bootstrap":
         raise TypeError(f"{path} holds a {kind}, which needs no model. Leave model out.")

@@ -11,12 +11,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-from jaxrig import _fork, _tracebacks
 from jaxrig._config import state
 from jaxrig._config.api import configure_one, suggest_one
 from jaxrig._config.record import record
-from jaxrig._errors import warn
-from jaxrig._types import ArrayLike, BoundsLike, PyTree
+from jaxrig._support import fork, tracebacks
+from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import ArrayLike, BoundsLike, PyTree
 
 __all__ = [
     "curve_fit",
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 
-@_tracebacks.hide_frames
+@tracebacks.hide_frames
 def curve_fit(
     f: Callable[..., ArrayLike],
     xdata: ArrayLike,
@@ -78,9 +78,11 @@ def curve_fit(
         >>> popt.round(2).tolist()
         [8.02, 1.44]
     """
-    from jaxrig._fitting.curve_fit import solve  # it imports JAX, which the helpers must not
+    from jaxrig._fitting.scipy_compat.curve_fit import (
+        solve,  # it imports JAX, which the helpers must not
+    )
 
-    _fork.refuse_if_forked()
+    fork.refuse_if_forked()
     given = p0, sigma, absolute_sigma, check_finite, bounds, method, nan_policy, kwargs
     *found, report = solve(f, xdata, ydata, *given)
     return (*found, *report()) if full_output else tuple(found)
@@ -160,7 +162,7 @@ def get_parallel_number(n: int | None) -> int:
     """
     import jax  # after `api`, which must be the first to import it
 
-    _fork.refuse_if_forked()
+    fork.refuse_if_forked()
     available = jax.local_device_count()
     return available if n is None else _at_most(n, available, "devices")
 

@@ -16,7 +16,7 @@ from typing import Any
 from jaxrig._config import state
 from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX
 from jaxrig._config.sources import precedence
-from jaxrig._errors import did_you_mean
+from jaxrig._support.errors import did_you_mean
 
 _SETTINGS = {setting.variable: setting for setting in DECLARATIONS.values()}
 

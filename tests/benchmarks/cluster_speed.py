@@ -36,17 +36,17 @@ def costs():
     import numpy as np
 
     import jaxrig
-    from jaxrig import _jax_internals, _peers
+    from jaxrig._support import jax_internals, peers
 
-    store, few, many = _jax_internals.coordinator_store(), np.arange(8.0), np.ones((64, 2**17))
-    store.key_value_set(f"probe{_peers.rank}", "x" * 400)
-    read = functools.partial(store.blocking_key_value_get, f"probe{_peers.rank}", 1000)
+    store, few, many = jax_internals.coordinator_store(), np.arange(8.0), np.ones((64, 2**17))
+    store.key_value_set(f"probe{peers.rank}", "x" * 400)
+    read = functools.partial(store.blocking_key_value_get, f"probe{peers.rank}", 1000)
     data, widen = jaxrig.shard(few), lambda x: jnp.full(2**17, x)
     gradient = jax.jit(jax.grad(lambda a, xs: jaxrig.map_sum(jnp.multiply, xs, args=(a,))))
 
     def megabytes_a_second(fn, xs):
         shared, local = (functools.partial(jaxrig.map, fn, xs, devices=d) for d in (None, "local"))
-        return many.nbytes / 1e6 / (median_time(shared, 5) - median_time(local, 5) / _peers.count)
+        return many.nbytes / 1e6 / (median_time(shared, 5) - median_time(local, 5) / peers.count)
 
     return {
         "a read from the coordinator, ms": 1e3 * median_time(read, 200),

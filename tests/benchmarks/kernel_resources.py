@@ -23,7 +23,8 @@ from fit_workloads import problems
 import jaxrig
 from jaxrig import kernels
 from jaxrig._compile import backends
-from jaxrig._parallel import dispatch, traces
+from jaxrig._parallel import traces
+from jaxrig._parallel.planning import dispatch
 from jaxrig._triton import gpus, launches
 
 ITEMS = 4096

@@ -25,7 +25,7 @@ SEEDS = range(1, 21)
 
 
 def least_ess(samples):
-    from jaxrig._sampling import mixing
+    from jaxrig._sampling.analysis import mixing
 
     elements = (np.moveaxis(x.reshape(*x.shape[:2], -1), -1, 0) for x in samples)
     return min(mixing.measure(x)["ess_bulk"].min() for x in elements)

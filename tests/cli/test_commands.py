@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jaxrig._cli import doctor, setting_flags
-from jaxrig._config import cache
+from jaxrig._config.caching import compile_cache
 
 
 @pytest.mark.shares_programs
@@ -145,7 +145,7 @@ def test_doctor_works_when_jax_is_broken(fresh):
 
 
 def test_cache_commands_touch_only_the_cache(fresh):
-    (cache.prepare_folder(fresh.folder) / "a-cache").write_bytes(bytes(200_000))
+    (compile_cache.prepare_folder(fresh.folder) / "a-cache").write_bytes(bytes(200_000))
     mine = fresh.write("jaxlib-notes/results.csv", "mine")
 
     def command(action):

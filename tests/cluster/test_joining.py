@@ -198,8 +198,9 @@ def test_windows_is_told_that_it_has_no_cluster(fresh, coordinator):
     fresh.write("empty.py", "")
     fresh(f"""
         import io, contextlib
-        from jaxrig import _cli, _peers
-        _peers.sys = type("sys", (), dict(platform="win32"))
+        from jaxrig import _cli
+        from jaxrig._support import peers
+        peers.sys = type("sys", (), dict(platform="win32"))
         with raises("cannot run on Windows"):
             jaxrig.configure(coordinator="{coordinator}", num_processes=2, process_id=0)
         with contextlib.redirect_stderr(io.StringIO()) as printed:

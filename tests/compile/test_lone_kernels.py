@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxrig._compile.kernel import calls
+from jaxrig._compile.kernel.rules import calls
 from jaxrig._compile.llvm.columns import ByColumns
 from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._compile.llvm.links import Link

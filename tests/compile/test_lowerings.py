@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxrig
-from jaxrig._compile.kernel import formulas
+from jaxrig._compile.kernel.rules import elementwise
 from jaxrig._compile.llvm import launch
 
 MANY = np.linspace(0.1, 0.9, 2**14)
@@ -215,6 +215,6 @@ def test_auto_falls_back_if_a_rule_fails(monkeypatch):
     def fn(x):
         return jnp.square(decay(x))
 
-    monkeypatch.setitem(formulas.FORMULAS, "square", fail)
+    monkeypatch.setitem(elementwise.FORMULAS, "square", fail)
     assert "no such thing" in jaxrig.explain(fn, MANY).reasons[-1]
     np.testing.assert_allclose(jaxrig.map(fn, MANY), np.square(plain_decay(MANY)))

@@ -14,7 +14,7 @@ from jaxrig._compile.llvm import ffi, machine
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
 from jaxrig._compile.llvm.layout import Layouts
 from jaxrig._compile.llvm.printer import items
-from jaxrig._config import cache
+from jaxrig._config.caching import compile_cache
 from jaxrig._jaxpr.traversal import equations
 
 pytestmark = pytest.mark.cpu
@@ -118,8 +118,8 @@ def test_a_short_job_needs_no_compilation_by_xla(compilations):
 
 def test_code_is_cached_and_a_damaged_entry_is_compiled_again(monkeypatch):
     entries, compiled, compile_for = {}, [], machine.compile_for
-    monkeypatch.setattr(cache, "read_entry", entries.get)
-    monkeypatch.setattr(cache, "write_entry", entries.__setitem__)
+    monkeypatch.setattr(compile_cache, "read_entry", entries.get)
+    monkeypatch.setattr(compile_cache, "write_entry", entries.__setitem__)
     monkeypatch.setattr(machine, "compile_for", lambda *a: compiled.append(a) or compile_for(*a))
 
     def compilations():

@@ -14,9 +14,10 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import jaxrig
-from jaxrig import _store, kernels
+from jaxrig import kernels
 from jaxrig._compile.triton import check, operations
 from jaxrig._compile.xla import guards
+from jaxrig._config.caching import records
 from jaxrig._hardware import devices as hardware
 from jaxrig._sampling.nuts import executors
 from jaxrig._sampling.nuts.density import Density
@@ -240,7 +241,7 @@ def gpu(request, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "is_accelerator", lambda device: device == devices[0])
     monkeypatch.setattr(hardware, "default_devices", lambda: devices[:1])
     monkeypatch.setattr(gpus, "attached", lambda: gpus.Gpu("cpu", request.node.name, run))
-    monkeypatch.setattr(first_use, "open_store", lambda: _store.Store(tmp_path / "tuning"))
+    monkeypatch.setattr(first_use, "open_store", lambda: records.Store(tmp_path / "tuning"))
     return StandIn
 
 

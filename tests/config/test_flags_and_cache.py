@@ -4,7 +4,7 @@ import stat
 import filelock
 import pytest
 
-from jaxrig._config import cache
+from jaxrig._config.caching import compile_cache
 from jaxrig._config.caching.files import CacheFiles
 from jaxrig._config.caching.setting import MOST_BYTES
 
@@ -79,7 +79,7 @@ def test_a_refused_flag_is_an_error_and_the_verdict_is_remembered(fresh):
 def test_the_cache_serves_a_second_process_and_heals(fresh):
     first = COMPILE + "        jaxrig.configure(cache_dir='kept')\n"
     fresh(first + "        assert compute() == 0", **CACHE_ALL)
-    [folder] = cache.folders_under(fresh.folder / "kept")
+    [folder] = compile_cache.folders_under(fresh.folder / "kept")
     assert os.name != "posix" or stat.S_IMODE(folder.stat().st_mode) == 0o700
     entries = list(folder.glob("*-cache"))
     assert len(entries) >= 2
@@ -92,7 +92,7 @@ def test_the_cache_serves_a_second_process_and_heals(fresh):
 def test_a_hit_takes_no_lock_and_prints_nothing(fresh):
     start = COMPILE + "        jaxrig.configure(cache_dir='kept')\n"
     fresh(start + "        compute()", **CACHE_ALL)
-    [folder] = cache.folders_under(fresh.folder / "kept")
+    [folder] = compile_cache.folders_under(fresh.folder / "kept")
     with filelock.FileLock(folder / ".lockfile"):  # JAX's
         done = fresh.python(fresh.script(start + "        assert compute() >= 2"), **CACHE_ALL)
     assert (done.returncode, done.stderr) == (0, "")
@@ -171,15 +171,15 @@ def test_the_cache_is_capped_and_can_move_or_be_turned_off(fresh):
 
 
 def test_each_processor_has_its_own_folder(monkeypatch):
-    here = cache.folder_name()
-    monkeypatch.setattr(cache.cpu, "features", lambda: {"sse2"})
-    assert cache.folder_name.__wrapped__() != here
+    here = compile_cache.folder_name()
+    monkeypatch.setattr(compile_cache.cpu, "features", lambda: {"sse2"})
+    assert compile_cache.folder_name.__wrapped__() != here
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
 def test_the_folder_is_private(tmp_path, monkeypatch):
-    cache.prepare_folder(tmp_path).chmod(0o777)
-    assert stat.S_IMODE(cache.prepare_folder(tmp_path).stat().st_mode) == 0o700
+    compile_cache.prepare_folder(tmp_path).chmod(0o777)
+    assert stat.S_IMODE(compile_cache.prepare_folder(tmp_path).stat().st_mode) == 0o700
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(PermissionError, match="another user"):
-        cache.prepare_folder(tmp_path)
+        compile_cache.prepare_folder(tmp_path)

@@ -12,7 +12,7 @@ import jaxrig
 from jaxrig._config import flags, state, values
 from jaxrig._config.record import Record, record
 from jaxrig._config.sources import precedence
-from jaxrig._errors import warn_once
+from jaxrig._support.errors import warn_once
 
 from support import clean_environment
 

@@ -11,7 +11,7 @@ from fitting.stored_jobs import COUNT, COUNTS, JOBS, SAVED, decay
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrig
-from jaxrig._parallel.host import checkpoint
+from jaxrig._parallel.host.checkpoints import checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import jaxrig
 from jaxrig import FitStatus
 from jaxrig._fitting import solve
 from jaxrig._fitting.problems import batch, blocks
-from jaxrig._parallel import lowerings
+from jaxrig._parallel.planning import lowerings
 
 from support import allows_failed_fits
 

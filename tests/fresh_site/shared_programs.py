@@ -48,7 +48,7 @@ def trim(folder):
 
 
 def _unoptimised(options):
-    from jaxrig._versions import QUICKEST_CPU_COMPILE
+    from jaxrig._support.versions import QUICKEST_CPU_COMPILE
 
     options = copy.deepcopy(options)
     overrides = dict(options.env_option_overrides) | dict(QUICKEST_CPU_COMPILE)

@@ -27,8 +27,9 @@ from quick_kernel import sampled, sampled_many
 from scipy import interpolate, stats
 
 import jaxrig
-from jaxrig._jaxpr import changes, tracing
-from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr import tracing
+from jaxrig._jaxpr.reachability import changes
+from jaxrig._jaxpr.reachability.walk import Walk
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
 

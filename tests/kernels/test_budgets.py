@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 import jaxrig
-from jaxrig._parallel import sizes
 from jaxrig._parallel.options import Options
+from jaxrig._parallel.planning import sizes
 
 from support import ROOT, SHARED
 

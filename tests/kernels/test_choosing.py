@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxrig
-from jaxrig import _store, kernels
+from jaxrig import kernels
+from jaxrig._config.caching import records
 from jaxrig._triton import first_use, gpus
 from jaxrig.kernels import _define, _status, _trials
 
@@ -74,7 +75,7 @@ def gpu(with_triton, monkeypatch, tmp_path, caplog):
     platform = real.platform if real else "cpu"
     monkeypatch.setattr(gpus, "attached", lambda: gpus.Gpu(platform, stand_in.model, stand_in.run))
     monkeypatch.setattr(_trials, "seconds_per_call", stand_in.time)
-    monkeypatch.setattr(first_use, "open_store", lambda: _store.Store(tmp_path / "tuning"))
+    monkeypatch.setattr(first_use, "open_store", lambda: records.Store(tmp_path / "tuning"))
     monkeypatch.setattr(_define, "defined", {})
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "jaxrig")

@@ -25,8 +25,9 @@ from jaxrig._compile import lowering
 from jaxrig._config import state
 from jaxrig._config.record import record
 from jaxrig._hardware import devices as hardware
-from jaxrig._parallel import sizes
-from jaxrig._parallel.host import schedule, spot_checks
+from jaxrig._parallel.host import schedule
+from jaxrig._parallel.host.checkpoints import spot_checks
+from jaxrig._parallel.planning import sizes
 
 
 @pytest.fixture(autouse=True)

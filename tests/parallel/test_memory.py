@@ -10,7 +10,7 @@ import pytest
 
 import jaxrig
 from jaxrig._hardware import memory as hardware
-from jaxrig._parallel import memory, sizes
+from jaxrig._parallel.planning import memory, sizes
 
 
 def sorted_grid(x, size):

@@ -22,7 +22,7 @@ import jaxrig
 from jaxrig._hardware import memory
 from jaxrig._inputs import edits
 from jaxrig._jaxpr import callbacks
-from jaxrig._parallel.host import revisions
+from jaxrig._parallel.host.checkpoints import revisions
 
 XS = np.linspace(0, 10, 200)
 THRESHOLD = 1.0

@@ -15,8 +15,8 @@ from sampling import narrow_job, whitened_jobs
 
 import jaxrig
 from jaxrig._inputs import arrays
-from jaxrig._parallel.host.checkpoint import Checkpoint
-from jaxrig._parallel.host.locks import FolderLock
+from jaxrig._parallel.host.checkpoints.checkpoint import Checkpoint
+from jaxrig._parallel.host.checkpoints.locks import FolderLock
 from jaxrig._sampling.nuts import executors, metric
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")]

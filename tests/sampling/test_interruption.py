@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from jaxrig import _atomic
+from jaxrig._support import atomic
 
 SCRIPT = """
     import signal
@@ -55,7 +55,7 @@ def test_ctrl_c_in_the_middle_of_an_archive_stays_an_interrupt(tmp_path):
     opened = []
 
     def write():
-        with _atomic.replacing(tmp_path / "a.npz") as file, zipfile.ZipFile(file, "w") as archive:
+        with atomic.replacing(tmp_path / "a.npz") as file, zipfile.ZipFile(file, "w") as archive:
             opened.extend([archive, archive.open("member", "w")])
             raise KeyboardInterrupt
 

@@ -13,8 +13,8 @@ from numpyro.infer import MCMC, NUTS
 
 import jaxrig
 from jaxrig._compile.llvm import machine
-from jaxrig._sampling import mixing
-from jaxrig._sampling.nuts import executors, hashing
+from jaxrig._sampling.analysis import mixing
+from jaxrig._sampling.nuts import executors, prng
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")]
 
@@ -226,13 +226,13 @@ def test_a_seed_is_jaxs_fold_in():
         jax.random.fold_in(jax.random.fold_in(key, a), b) for a, b in zip(sets, chains, strict=True)
     ]
     expected = list(map(jax.random.key_data, folded))
-    np.testing.assert_array_equal(hashing.seeds(key, sets, chains), expected)
+    np.testing.assert_array_equal(prng.seeds(key, sets, chains), expected)
 
 
 def test_the_hash_is_uniform_and_independent_across_counters_draws_and_seeds():
-    seeds = hashing.seeds(jax.random.key(0), np.arange(100, dtype=np.uint32))[:, :, None, None]
-    key = hashing.fold_in((seeds[:, 0], seeds[:, 1]), np.arange(100)[:, None])
-    u = hashing.uniform(key, np.arange(-50, 50), float)
+    seeds = prng.seeds(jax.random.key(0), np.arange(100, dtype=np.uint32))[:, :, None, None]
+    key = prng.fold_in((seeds[:, 0], seeds[:, 1]), np.arange(100)[:, None])
+    u = prng.uniform(key, np.arange(-50, 50), float)
     for axis in range(3):
         x = np.moveaxis(u, axis, -1).reshape(-1, 4)
         counts = np.histogramdd(x, 8, [(0, 1)] * 4)[0]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jaxrig
 from jaxrig._cli import cache, doctor, run, setting_flags
-from jaxrig._errors import JaxrigError
+from jaxrig._support.errors import JaxrigError
 
 
 def _demo(_: argparse.Namespace) -> int:

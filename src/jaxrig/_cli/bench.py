@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 
 import jaxrig
-from jaxrig import _tables, kernels
+from jaxrig import kernels
 from jaxrig._cli import doctor
-from jaxrig._errors import ConfigError, JaxrigError
 from jaxrig._hardware import cpu
+from jaxrig._support import display
+from jaxrig._support.errors import ConfigError, JaxrigError
 from jaxrig.kernels._trials import seconds_per_call
 
 FORMAT = 1
@@ -141,7 +142,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"{report['device']['kind']}.",
         f"A copy moves {report['copy_bytes_per_second'] / 1e9:.1f} GB/s, read and written.",
         "Each cell has the time, the speed against XLA's, and the share of the copy's bandwidth.\n",
-        _tables.as_text([("kernel", *_MODES), *table]),
+        display.as_text([("kernel", *_MODES), *table]),
         *(f"\n{refusal}" for refusal in refusals[:1]),
     ]
     return "\n".join(lines)

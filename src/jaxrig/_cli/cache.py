@@ -4,23 +4,24 @@ import argparse
 import shutil
 from pathlib import Path
 
-from jaxrig import _store, _tables
-from jaxrig._config import cache, values
+from jaxrig._config import values
+from jaxrig._config.caching import compile_cache, records
 from jaxrig._config.sources import precedence
-from jaxrig._errors import JaxrigError
+from jaxrig._support import display
+from jaxrig._support.errors import JaxrigError
 
 
 def main(arguments: argparse.Namespace) -> int:
     choice = precedence.resolve()["cache_dir"]
-    root = cache.root_for(choice.value)
+    root = compile_cache.root_for(choice.value)
     print(f"cache_dir: {root} ({choice.source})")
     if values.is_url(root):
         raise JaxrigError("a remote cache is JAX's own. Manage it with that store's tools.")
-    folders = [] if root == "off" else cache.folders_under(root)
+    folders = [] if root == "off" else compile_cache.folders_under(root)
     if arguments.action == "info":
         rows = [(folder.name, *_contents(folder), _count_tunings(folder)) for folder in folders]
         header = ("folder", "programs", "size", "tuning results")
-        print(_tables.as_text([header, *rows]) if rows else "It is empty.")
+        print(display.as_text([header, *rows]) if rows else "It is empty.")
         return 0
     programs = sum(_contents(folder)[0] for folder in folders)
     tunings = sum(map(_count_tunings, folders))
@@ -36,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _count_tunings(folder: Path) -> int:
-    return len(_store.Store(folder / _store.FOLDER).items())
+    return len(records.Store(folder / records.FOLDER).items())
 
 
 def _contents(folder: Path) -> tuple[int, str]:

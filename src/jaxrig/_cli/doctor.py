@@ -8,9 +8,9 @@ import warnings
 from typing import Any
 
 import jaxrig
-from jaxrig import _jax_internals, _tables
 from jaxrig._config.sources import precedence
-from jaxrig._errors import JaxrigError, JaxrigWarning
+from jaxrig._support import display, jax_internals
+from jaxrig._support.errors import JaxrigError, JaxrigWarning
 
 _PACKAGES = ("jax", "jaxlib", "llvmlite", "numpy", "numpyro", "scipy", "triton")
 
@@ -47,7 +47,7 @@ def examine() -> dict[str, Any]:
             problems += unmet + [
                 f"This JAX lacks a private name that jaxrig uses, so {feature} is off. Upgrade "
                 "jaxrig, or install an earlier JAX."
-                for feature in _jax_internals.missing_features()
+                for feature in jax_internals.missing_features()
             ]
         except JaxrigError as error:
             problems.append(str(error))
@@ -84,7 +84,7 @@ def describe(device: "jaxrig.DeviceInfo") -> dict[str, Any]:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    tables: list[_tables.Rows] = [list(report["versions"].items())]
+    tables: list[display.Rows] = [list(report["versions"].items())]
     if devices := report["devices"]:
         shown = [d | {"memory": d["memory"] and f"{d['memory'] / 2**30:.1f} GiB"} for d in devices]
         tables.append([list(devices[0]), *(list(device.values()) for device in shown)])
@@ -94,4 +94,4 @@ def _as_text(report: dict[str, Any]) -> str:
     for entries in filter(None, (report["kernels"], report["tuning"])):
         tables.append([list(entries[0]), *(list(entry.values()) for entry in entries)])
     problems = [f"Problem: {problem}" for problem in report["problems"]] or ["No problems found."]
-    return "\n\n".join([*map(_tables.as_text, tables), *problems])
+    return "\n\n".join([*map(display.as_text, tables), *problems])

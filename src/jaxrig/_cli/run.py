@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import jaxrig
-from jaxrig import _jax_internals, _peers
 from jaxrig._cli import setting_flags
 from jaxrig._config import state
 from jaxrig._config.declarations import DECLARATIONS, MEMBERSHIP, Rank, choose_all
 from jaxrig._config.record import record
 from jaxrig._config.sources import precedence
-from jaxrig._errors import ConfigError, JaxrigError
 from jaxrig._hardware import cpu
+from jaxrig._support import jax_internals, peers
+from jaxrig._support.errors import ConfigError, JaxrigError
 
 Process = subprocess.Popen[bytes]
 
@@ -40,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
         if clashes := [DECLARATIONS[name].flag for name in MEMBERSHIP if name in given]:
             raise ConfigError(f"--processes starts a cluster of its own. Leave out {clashes[0]}.")
         count = DECLARATIONS["num_processes"].parse(arguments.processes, "--processes")
-        _peers.check_system(count)
+        peers.check_system(count)
         flags = [f"{DECLARATIONS[name].flag}={value}" for name, value in given.items()]
         return _launch(count, state.with_core_count(choices["cores"]).value, flags, script)
     if any(choices[name].value is not None for name in MEMBERSHIP):
@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     jaxrig.configure(**given)
     if "JAX_PLATFORMS" not in os.environ:  # JAX might pick a platform that "auto" skipped
-        record.export("JAX_PLATFORMS", _jax_internals.option("jax_platforms"))
+        record.export("JAX_PLATFORMS", jax_internals.option("jax_platforms"))
         record.publish()
 
     # JAX has not started in the new process, so the script's own set-up still works.
@@ -72,7 +72,7 @@ def _python_arguments(arguments: argparse.Namespace) -> list[str]:
 
 def _run_as_member(given: dict[str, Any], script: list[str]) -> int:
     """Join a cluster and run the script in this process, since an `exec` would drop out."""
-    if _peers.LAUNCHER_VARIABLE in os.environ:
+    if peers.LAUNCHER_VARIABLE in os.environ:
         _end_with_launcher()
     from jaxrig._config import api
     from jaxrig._config.cluster import membership  # after `api`, which must import JAX first
@@ -145,7 +145,7 @@ def _start(words: list[str]) -> Process:
     output = "terminal" if sys.stderr.isatty() else "file"
     return subprocess.Popen(
         [sys.executable, "-u", "-P", "-m", "jaxrig", *words],
-        env=os.environ | {_peers.LAUNCHER_VARIABLE: output},
+        env=os.environ | {peers.LAUNCHER_VARIABLE: output},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jaxrig
 from jaxrig._config import values
 from jaxrig._config.declarations import DECLARATIONS, Declaration, declaration
-from jaxrig._errors import ConfigError
+from jaxrig._support.errors import ConfigError
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxrig._compile.kernel import formulas
+from jaxrig._compile.kernel.rules import elementwise
 from jaxrig._compile.llvm.printer import operations
 from jaxrig._jaxpr.traversal import CALLS, Array, bind, walk
 
-_ELEMENTWISE = {*operations.NAMES, *formulas.FORMULAS, *formulas.STAND_INS}
+_ELEMENTWISE = {*operations.NAMES, *elementwise.FORMULAS, *elementwise.STAND_INS}
 _ELEMENTWISE |= {"complex", "conj", "copy", "imag", "logistic", "real", "stop_gradient"}
 _ELEMENTWISE -= {"bitcast_convert_type"}  # it can add an axis
 _REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum"))

@@ -11,7 +11,7 @@ import jax
 import jax.extend
 from jax.sharding import Sharding
 
-from jaxrig import _timeline
+from jaxrig._support import timeline
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def build(jitted: Any, arguments: tuple[Any, ...], options: CompilerOptions) -> 
         # Options come and go between releases, and some fail on some programs.
         logger.info("Compiling without %s, which XLA refused: %s", dict(options), error)
         compiled = lowered.compile()
-    _timeline.record("host", "compile", started, time.perf_counter())
+    timeline.record("host", "compile", started, time.perf_counter())
     sizes = compiled.memory_analysis()
     working_bytes = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
     return Executable(compiled, working_bytes)

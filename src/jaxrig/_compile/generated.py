@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr
 from jaxrig._compile import executables
 from jaxrig._compile.interface import Backend, BatchFunction
 from jaxrig._compile.kernel.graph import Unsupported
-from jaxrig._compile.kernel.keys import is_key
+from jaxrig._compile.kernel.rules.keys import is_key
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.xla.backend import Xla

@@ -8,11 +8,11 @@ from typing import Any, Self
 import jax
 from jax.extend.core import Jaxpr
 
-from jaxrig import _jax_internals
 from jaxrig._compile.hoisting import hoist
 from jaxrig._jaxpr.cost import Cost, estimate, size_in_bytes
 from jaxrig._jaxpr.fingerprint import Fingerprint
 from jaxrig._jaxpr.traversal import Array
+from jaxrig._support import jax_internals
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +47,7 @@ class Program:
         places = {var: i for i, var in enumerate(source.invars[num_item_leaves:])}
         inputs = [tuple(places[v] for v in part.invars if v in places) for part in parts]
         types = tuple(var.aval for var in source.invars)
-        context = (num_item_leaves, types, *inputs, _jax_internals.trace_context())
+        context = (num_item_leaves, types, *inputs, jax_internals.trace_context())
         fingerprint = Fingerprint(parts, context)
         return cls(source, *parts, num_item_leaves, inputs[0], inputs[1], fingerprint)
 

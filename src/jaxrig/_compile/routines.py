@@ -19,8 +19,6 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from jaxrig import _interrupts, _jax_internals, _versions
-from jaxrig._collector import without_collecting
 from jaxrig._compile import executables, lowering
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.llvm import rows as native_rows
@@ -36,7 +34,9 @@ from jaxrig._jaxpr import cost as costs
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.traversal import Array
-from jaxrig._types import PyTree
+from jaxrig._support import interrupts, jax_internals, versions
+from jaxrig._support.collector import without_collecting
+from jaxrig._support.type_aliases import PyTree
 
 Call: TypeAlias = Callable[[np.ndarray], None]
 """A routine that is bound to its arrays. Its argument is the indices of the rows to compute."""
@@ -201,7 +201,7 @@ class _XlaRoutine(Routine):
         options = lowering.safe_options(platform, cost.primitives)
         is_small = cost.work <= _MOST_UNOPTIMISED_WORK and not (cost.is_uneven or cost.mesh_devices)
         if platform == "cpu" and state.current("compiler_tuning") and is_small:
-            options |= _versions.QUICKEST_CPU_COMPILE
+            options |= versions.QUICKEST_CPU_COMPILE
         self._jitted = jax.jit(
             functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr, jaxpr.consts),
             compiler_options=lowering.without_users_flags(options) or None,
@@ -219,7 +219,7 @@ class _XlaRoutine(Routine):
             x if isinstance(x, Batched | jax.Array) else jax.device_put(np.asarray(x))
             for x in inputs
         ]
-        x64 = _jax_internals.option("jax_enable_x64")
+        x64 = jax_internals.option("jax_enable_x64")
 
         def call(rows: np.ndarray) -> None:
             try:
@@ -230,7 +230,7 @@ class _XlaRoutine(Routine):
                         for y, value in zip(results, [*map(views.numpy_view, found)], strict=True):
                             y[row] = value
             except jax.errors.JaxRuntimeError as error:
-                if _interrupts.came_in_a_callback(error):
+                if interrupts.came_in_a_callback(error):
                     raise KeyboardInterrupt from None
                 raise
 
@@ -243,7 +243,7 @@ def of(fn: Callable[..., PyTree], structure: PyTreeDef, leaves: Sequence[Array])
 
 
 def signature(structure: PyTreeDef, leaves: Sequence[Array]) -> Signature:
-    settings = _jax_internals.trace_context(), *map(state.current, _SETTINGS_IN_SIGNATURE)
+    settings = jax_internals.trace_context(), *map(state.current, _SETTINGS_IN_SIGNATURE)
     return Signature(structure, tuple(map(_leaf_type, leaves)), settings)
 
 

@@ -14,13 +14,13 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxrig import _fork, _jax_internals
 from jaxrig._compile import executables, routines
 from jaxrig._compile.routines import Batched, Call
 from jaxrig._inputs import key_order
 from jaxrig._jaxpr import cost
 from jaxrig._jaxpr.traversal import Array
-from jaxrig._types import PyTree
+from jaxrig._support import fork, jax_internals
+from jaxrig._support.type_aliases import PyTree
 
 _MOST_COPIED_ELEMENTS = 2**14  # in the arguments of a problem that `run_repeatedly` replays
 _MOST_NUMPY_ELEMENTS = 2**17  # beyond this, NumPy's temporaries cost more than compiling
@@ -101,7 +101,7 @@ class OnHost(Runner):
     """
 
     def __init__(self, count: int = 1) -> None:
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         self._count, self._rows = count, np.arange(count)
         self._calls: list[Call] = []
 
@@ -204,7 +204,7 @@ TRACED = Traced()
 
 def can_use_host() -> bool:
     """Return whether values are concrete, and may be computed by compiled code."""
-    return not (_jax_internals.is_transforming() or _jax_internals.option("jax_disable_jit"))
+    return not (jax_internals.is_transforming() or jax_internals.option("jax_disable_jit"))
 
 
 def run_once(method: Callable[..., T], *args: PyTree) -> T:
@@ -228,7 +228,7 @@ def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
     size = sum(math.prod(x[0]) for x in signature.leaf_types)
     if not signature.is_on_host or size > _MOST_COPIED_ELEMENTS:
         return run_once(method, *args)
-    _fork.refuse_if_forked()
+    fork.refuse_if_forked()
     idle = _idle_recordings(method, signature)
     try:
         run, inputs, found = idle.pop()

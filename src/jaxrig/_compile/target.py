@@ -3,10 +3,10 @@
 import contextvars
 from typing import NamedTuple, Self
 
-from jaxrig import _jax_internals
 from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
+from jaxrig._support import jax_internals
 from jaxrig._triton import gpus
 from jaxrig._triton.gpus import Gpu
 
@@ -44,7 +44,7 @@ def gpu_for_kernels(device: Device) -> Gpu | None:
     target = gpus.target.get()
     if state.current("kernels") == "interpret":
         return gpus.interpreter()
-    if target and _jax_internals.is_transforming():
+    if target and jax_internals.is_transforming():
         return Gpu(target.platform, str(target.architecture), gpus.runner_for(target))
     if hardware.is_accelerator(device) and (attached := gpus.attached()):
         return attached

@@ -9,9 +9,8 @@ from typing import Any, Unpack
 from jaxrig._config.sources import first_import  # noqa: F401
 
 # isort: split
-from jaxrig import _fork, _jax_internals
 from jaxrig._config import applying, flags, state, values
-from jaxrig._config.cache import root_for
+from jaxrig._config.caching.compile_cache import root_for
 from jaxrig._config.declarations import (
     DECLARATIONS,
     MEMBERSHIP,
@@ -28,7 +27,8 @@ from jaxrig._config.sources import precedence
 from jaxrig._config.startup import platforms
 from jaxrig._config.startup.restart import Restart
 from jaxrig._config.transaction import transaction
-from jaxrig._errors import ConfigError
+from jaxrig._support import fork, jax_internals
+from jaxrig._support.errors import ConfigError
 
 
 def configure(*, restart: Restart = "auto", **settings: Unpack[Keywords]) -> Settings:
@@ -133,7 +133,7 @@ def suggest_one(name: str, value: Any, source: str) -> None:
         return
     if applied and applied.rank == Rank.DEFAULT and _is_too_late(name, preference[name].value):
         return
-    ignored = (ConfigError,) if _jax_internals.is_running() else ()
+    ignored = (ConfigError,) if jax_internals.is_running() else ()
     with contextlib.suppress(*ignored), _changing() as change:
         record.preferred.update(preference)
         applying.apply([name], change)  # a variable or a settings file may still win
@@ -222,10 +222,10 @@ def _is_too_late(name: str, preference: Any) -> bool:
     """Return whether a preference can no longer be met, and so must be dropped."""
     if name == "x64" and not preference:  # float64 results may already be relied on
         return name in record.applied and bool(record.applied[name].value)
-    if name == "platform" and not _jax_internals.is_running():
+    if name == "platform" and not jax_internals.is_running():
         return not platforms.available(preference)  # a missing platform is skipped, not an error
     was_started = name == "xla_flags" and record.flags_read is not None
-    return DECLARATIONS[name].timing == "start-up" and (was_started or _jax_internals.is_running())
+    return DECLARATIONS[name].timing == "start-up" and (was_started or jax_internals.is_running())
 
 
 def _needs_applying(name: str) -> bool:
@@ -246,7 +246,7 @@ def require(**settings: Unpack[Keywords]) -> None:
         >>> jaxrig.require(x64=True)
         >>> jaxrig.require(debug_nans=True)
         Traceback (most recent call last):
-        jaxrig._errors.ConfigError: This code requires debug_nans=True, but has ...
+        jaxrig._support.errors.ConfigError: This code requires debug_nans=True, but has ...
     """
     needs = choose_all(settings, "require", Rank.ARGUMENT)
     state.unapplied.cache_clear()
@@ -277,7 +277,7 @@ def _is_met(name: str, need: Any, found: Any) -> bool:
 @contextlib.contextmanager
 def _changing(restart: Restart = "auto", starts_jax: bool = False) -> Iterator[Change]:
     """Open a transaction, and yield the `Change` that the settings' hooks receive."""
-    _fork.refuse_if_forked()
+    fork.refuse_if_forked()
     flags.note_flags_read()
     with transaction() as undo:
         yield Change(undo, restart, starts_jax)

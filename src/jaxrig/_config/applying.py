@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._config import state
 from jaxrig._config.declarations import DECLARATIONS, Change, Choice, Choices, Rank, Settings
 from jaxrig._config.record import record
 from jaxrig._config.sources import precedence
 from jaxrig._config.startup import platforms, restart
 from jaxrig._config.transaction import write_option
-from jaxrig._errors import ConfigError, warn
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ConfigError, warn
 
 _SHAPES_SHOWN = 5
 
@@ -27,10 +27,10 @@ def apply(names: Collection[str], change: Change) -> None:
     resolved = precedence.resolve()
     choices = {name: resolved[name] for name in names}
     turns_x64_on = (
-        "x64" in choices and choices["x64"].value and not _jax_internals.option("jax_enable_x64")
+        "x64" in choices and choices["x64"].value and not jax_internals.option("jax_enable_x64")
     )
     # Count the arrays first, because a restart removes them from `jax.live_arrays`.
-    float32_warning = _float32_warning() if turns_x64_on and _jax_internals.is_running() else None
+    float32_warning = _float32_warning() if turns_x64_on and jax_internals.is_running() else None
 
     # The order matters. `xla_flags` follows `cache_dir`, where the result of its trial is cached,
     # and precedes joining a cluster, which reads the flags. `platform` is last: it may start JAX.
@@ -41,7 +41,7 @@ def apply(names: Collection[str], change: Change) -> None:
     choices |= restart.prepare({name: choices[name] for name in late}, change)
     for name in sorted(late, key=lambda name: name == "platform"):
         choices[name] = _apply_one(name, choices[name], change)
-    if turns_x64_on and _jax_internals.is_running() and platforms.lacks_float64():
+    if turns_x64_on and jax_internals.is_running() and platforms.lacks_float64():
         raise platforms.float64_error(resolved["platform"]._replace(value=platforms.in_use()))
 
     record.applied.update(choices)
@@ -67,8 +67,8 @@ def _apply_one(name: str, choice: Choice, change: Change) -> Choice:
     setting = DECLARATIONS[name]
     if setting.is_in_jit_key:
         key = state.jit_keys()[name]
-        before = _jax_internals.swap_global(key, choice.value)
-        change.undo.callback(_jax_internals.swap_global, key, before)
+        before = jax_internals.swap_global(key, choice.value)
+        change.undo.callback(jax_internals.swap_global, key, before)
     if hook := setting.hook("apply"):
         choice = hook(choice, change)
     elif setting.option:
@@ -80,12 +80,12 @@ def _read(name: str) -> Any:
     setting = DECLARATIONS[name]
     if hook := setting.hook("read"):
         return hook()
-    return _jax_internals.option(setting.option) if setting.option else state.current(name)
+    return jax_internals.option(setting.option) if setting.option else state.current(name)
 
 
 def matmul_precision() -> str:
     """Read the `matmul_precision` setting, which JAX reports as `None` while it is unset."""
-    return _jax_internals.option("jax_default_matmul_precision") or "default"
+    return jax_internals.option("jax_default_matmul_precision") or "default"
 
 
 def _verify(choices: Choices) -> None:

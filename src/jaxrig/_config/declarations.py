@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jaxrig import _tables
 from jaxrig._config import values
-from jaxrig._errors import ConfigError, did_you_mean
+from jaxrig._support import display
+from jaxrig._support.errors import ConfigError, did_you_mean
 
 Timing = Literal["start-up", "any time", "scoped"]
 
@@ -302,15 +302,15 @@ class Settings:
         """
         return {name: getattr(self, name) for name in DECLARATIONS}
 
-    def _rows(self) -> _tables.Rows:
+    def _rows(self) -> display.Rows:
         rows = [(name, value, self.source(name)) for name, value in self.to_dict().items()]
         return [("setting", "value", "source"), *rows]
 
     def __repr__(self) -> str:
-        return _tables.as_text(self._rows())
+        return display.as_text(self._rows())
 
     def _repr_html_(self) -> str:
-        return _tables.as_html(self._rows())
+        return display.as_html(self._rows())
 
 
 DECLARATIONS = {

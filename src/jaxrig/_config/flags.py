@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from jaxrig import _jax_internals
 from jaxrig._config import values
 from jaxrig._config.declarations import Change, Choice, Rank
 from jaxrig._config.record import record
-from jaxrig._errors import ConfigError, warn_once
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ConfigError, warn_once
 
 DEVICE_COUNT = "xla_force_host_platform_device_count"
 
@@ -106,7 +106,7 @@ def in_effect() -> dict[str, str]:
 
 def note_flags_read() -> None:
     """Record the flags once JAX has started. Call this outside a transaction: XLA never rereads."""
-    if record.flags_read is None and _jax_internals.is_running():
+    if record.flags_read is None and jax_internals.is_running():
         record.flags_read = without_device_count(in_environment())
 
 

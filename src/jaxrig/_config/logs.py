@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxrig._config.declarations import Change, Choice, Rank
-from jaxrig._errors import ConfigError
+from jaxrig._support.errors import ConfigError
 
 logger = logging.getLogger("jaxrig")
 

@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mappi
 from typing import Any, TypeAlias, TypeVar, cast
 
 from jaxrig._config import logs, state
-from jaxrig._errors import ConfigError
+from jaxrig._support.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Steps: TypeAlias = Generator[Any, Any, Any]

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from jaxrig import _jax_internals
 from jaxrig._config.declarations import DECLARATIONS, KERNEL_PREFIX, Choice, Choices
 from jaxrig._config.record import record
 from jaxrig._config.sources import precedence
 from jaxrig._hardware import cpu
+from jaxrig._support import jax_internals
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -117,7 +117,7 @@ def jax_scope(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def in_jax() -> dict[str, Any]:
     """Return this thread's values of the settings that JAX can scope."""
-    return {setting.name: _jax_internals.option(str(setting.option)) for setting in _SCOPED_BY_JAX}
+    return {setting.name: jax_internals.option(str(setting.option)) for setting in _SCOPED_BY_JAX}
 
 
 def carry_scope(fn: Callable[P, T]) -> Callable[P, T]:

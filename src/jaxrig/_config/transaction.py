@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrig import _jax_internals
 from jaxrig._config import pools, state, values
 from jaxrig._config.declarations import Rank
 from jaxrig._config.record import record
+from jaxrig._support import jax_internals
 
 _lock = threading.RLock()
 _earlier_options: dict[str, Any] = {}
@@ -20,7 +20,7 @@ def set_option(option: str, value: Any, rank: Rank = Rank.DEFAULT) -> None:
     """Set one of JAX's options, for this process."""
     import jax
 
-    _earlier_options.setdefault(option, _jax_internals.global_option(option))
+    _earlier_options.setdefault(option, jax_internals.global_option(option))
     jax.config.update(option, value)
     record.written[option] = (value, rank)
 
@@ -39,8 +39,8 @@ def transaction() -> Iterator[contextlib.ExitStack]:
         undo.callback(state.unapplied.cache_clear)
         undo.callback(vars(record).update, copy.deepcopy(vars(record)))
         undo.callback(_restore_environment, environment := dict(os.environ))
-        undo.callback(_jax_internals.snapshot_compile_cache())
-        undo.callback(_jax_internals.snapshot_backends(_restore_options))
+        undo.callback(jax_internals.snapshot_compile_cache())
+        undo.callback(jax_internals.snapshot_backends(_restore_options))
         yield undo
         record.publish()
         state.unapplied.cache_clear()

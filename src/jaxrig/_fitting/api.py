@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, Unpack
 
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._fitting import fit_warnings, multistart, solve
 from jaxrig._fitting.display import captions
 from jaxrig._fitting.inference import sandwich
@@ -31,7 +30,8 @@ from jaxrig._inputs import edits, trees
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count, check_choice
-from jaxrig._types import ArrayLike, BoundsLike, Names
+from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import ArrayLike, BoundsLike, Names
 
 LikelihoodLike: TypeAlias = Name | Likelihood | Distribution
 LikelihoodByName: TypeAlias = Mapping[Any, LikelihoodLike]
@@ -320,7 +320,7 @@ class _Procedure(NamedTuple):
                 found = multistart.best_of(checked, self.starts)
             else:
                 found = solve.estimates(checked)
-        is_one = not (batch.shape or _jax_internals.is_transforming())
+        is_one = not (batch.shape or jax_internals.is_transforming())
         if is_one and errors and int(found.status) not in (FitStatus.CONVERGED, FitStatus.SINGULAR):
             errors[0].add_note("The fit could not get past this. If it is no bug, set bounds.")
             raise errors[0]

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
-from jaxrig._errors import warn
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.problems.batch import Batch
@@ -17,6 +15,8 @@ from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import warn
 
 _MOST_VALUES = 2**20  # the number of counts that are checked, among many sets
 _SLICES = 4
@@ -25,7 +25,7 @@ _ROUNDING = 1e-6  # the relative error of a count that was stored in float32, or
 
 def warn_of_failures(fit: Fit) -> None:
     """Give one warning for all the fits that have not converged."""
-    if _jax_internals.is_transforming():
+    if jax_internals.is_transforming():
         return
     status = np.asarray(fit._estimate.status)
     if not len(failures := status[status != FitStatus.CONVERGED]):
@@ -43,7 +43,7 @@ def warn_of_failures(fit: Fit) -> None:
 
 def warn_of_fractional_counts(batch: Batch | Groups) -> None:
     """Give one warning if a likelihood for counts has data that are not whole numbers."""
-    if _jax_internals.is_transforming() or not isinstance(batch.shared, Regression):
+    if jax_internals.is_transforming() or not isinstance(batch.shared, Regression):
         return
     batches = [x.batch for x in batch.buckets] if isinstance(batch, Groups) else [batch]
     for name, counts, is_kept in itertools.chain.from_iterable(map(_count_arrays, batches)):

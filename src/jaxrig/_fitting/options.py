@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from jaxrig._errors import did_you_mean
 from jaxrig._parallel.options import BackendName, BatchSize, Devices, Folder, Lowering, Size
+from jaxrig._support.errors import did_you_mean
 
 
 class MapOptions(TypedDict, total=False):

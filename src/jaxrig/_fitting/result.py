@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 import jax
 import numpy as np
 
-from jaxrig import _fork, _tables
 from jaxrig._compile import routines
 from jaxrig._fitting.bootstrap import refits
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
@@ -41,8 +40,9 @@ from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.meshes import on_device
 from jaxrig._results import archive, histograms, pickling, reports, settings
 from jaxrig._results.settings import provenance
-from jaxrig._tracebacks import hide_frames
-from jaxrig._types import ArrayLike, AxesArray, Text
+from jaxrig._support import display, fork
+from jaxrig._support.tracebacks import hide_frames
+from jaxrig._support.type_aliases import ArrayLike, AxesArray, Text
 
 if TYPE_CHECKING:
     import pandas
@@ -182,7 +182,7 @@ class Fit(reports.Report):
     @property
     def converged(self) -> Array:
         """Whether each fit reached a minimum. If not, `message` says why."""
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         status = self._estimate.status
         if summary.holds_numbers(status) and isinstance(status := self._field("status"), jax.Array):
             return on_device(np.asarray(status) == FitStatus.CONVERGED)
@@ -735,7 +735,7 @@ class Fit(reports.Report):
         with self._precision():
             return self._stored.batch(self._estimate)
 
-    def _report(self) -> tuple[_tables.Rows, list[str]]:
+    def _report(self) -> tuple[display.Rows, list[str]]:
         def message(index: Any) -> Any:
             return (self[index] if np.ndim(self.deviance) else self).message
 
@@ -747,7 +747,7 @@ class Fit(reports.Report):
 
     def _stored_batch(self, method: str) -> Batch | Groups:
         """Return the problems that were fitted, or raise an error that says why they are gone."""
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
         if self._batch is None:
             raise ValueError(f"{method} needs the model and the data, {self._stored.why_missing}")

@@ -30,10 +30,11 @@ from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel import memory
 from jaxrig._parallel import options as map_options
-from jaxrig._parallel.host import progress, revisions
+from jaxrig._parallel.host import progress
+from jaxrig._parallel.host.checkpoints import revisions
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._parallel.planning import memory
 
 # Raise the number if a change to the solver moves the last digits of its results.
 _SOLVER_SCOPE = f"{revisions.SCOPE}solver_5"

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrig import _jax_internals, _peers
 from jaxrig._hardware import cpu, memory, vendors
+from jaxrig._support import jax_internals, peers
 
 Device: TypeAlias = Any  # JAX has no static type for its devices
 
@@ -72,13 +72,13 @@ def devices() -> list[DeviceInfo]:
             kind=cpu.model() if device.platform == "cpu" else device.device_kind,
             memory=_memory(device),
         )
-        for device in (jax.local_devices() if _peers.count > 1 else jax.devices())
+        for device in (jax.local_devices() if peers.count > 1 else jax.devices())
     ]
 
 
 def default_devices() -> tuple[Device, ...]:
     """Return the local devices of the default device's platform, with the default device first."""
-    first = _jax_internals.option("jax_default_device")
+    first = jax_internals.option("jax_default_device")
     if first is None or isinstance(first, str):
         return tuple(jax.local_devices(backend=first))
     return (first, *(d for d in jax.local_devices(backend=first.platform) if d != first))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._errors import warn
 from jaxrig._hardware import memory
+from jaxrig._support.errors import warn
 
 # XLA adopts a host array that is aligned like this, and copies any other.
 _ALIGNMENT = 64

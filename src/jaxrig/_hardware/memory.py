@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrig._errors import MemoryLimitError
 from jaxrig._hardware import allocations, cgroups
+from jaxrig._support.errors import MemoryLimitError
 
 ALWAYS_FREE = 16 * 2**20
 """The bytes assumed to be free, since asking the system takes longer than a small job does."""

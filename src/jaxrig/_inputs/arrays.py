@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import memory
 from jaxrig._inputs import lazy, masks
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.traversal import Array
-from jaxrig._types import PyTree
+from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import PyTree
 
 WIDENED = "jaxrig_widened"
 """The `jax.named_scope` of the steps that `widened` adds to a trace."""
@@ -199,9 +199,9 @@ def unrolled(numbers: Any, name: str) -> Any:
 
 def _key_from_seed(seed: Any) -> Array:
     """Return `jax.random.key(seed)`, without compiling a program where that can be avoided."""
-    is_default = _jax_internals.option("jax_default_prng_impl") == "threefry2x32"
+    is_default = jax_internals.option("jax_default_prng_impl") == "threefry2x32"
     is_plain = isinstance(seed, int | np.integer) and 0 <= seed < 2**31
-    if not (is_default and is_plain) or _jax_internals.option("jax_random_seed_offset"):
+    if not (is_default and is_plain) or jax_internals.option("jax_random_seed_offset"):
         return jax.random.key(seed)
     return jax.random.wrap_key_data(jax.device_put(np.array([0, seed], np.uint32)))
 

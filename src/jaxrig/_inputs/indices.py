@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxrig._jaxpr import traversal
 from jaxrig._jaxpr.source import frames_of, line_of
 from jaxrig._jaxpr.traversal import CALLS, Array
-from jaxrig._tracebacks import is_frameworks
+from jaxrig._support.tracebacks import is_frameworks
 
 PRIMITIVES = frozenset(("dynamic_slice", "gather"))
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxrig._types import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 KeyOrder: TypeAlias = tuple[tuple[Any, ...], ...]
 """The keys of each dict in a pytree, as they were written. It is empty if all are sorted."""

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrig._inputs.trees import is_list_of_numbers
-from jaxrig._types import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 _UNNAMED = re.compile(r"dim_\d+")  # as xarray calls a dimension by default
 

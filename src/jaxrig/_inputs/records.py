@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._types import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 _TUPLE_ITERATORS = (
     itertools.product,

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrig._inputs import arrays, key_order
-from jaxrig._types import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

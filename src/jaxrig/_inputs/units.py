@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxrig._errors import warn
-from jaxrig._types import PyTree
+from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import PyTree
 
 
 def sigma_factor(y: Any, sigma: Any) -> float:

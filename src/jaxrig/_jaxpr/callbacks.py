@@ -18,13 +18,13 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrig import _peers
 from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._jaxpr.reachability.introspection import SCALARS
-from jaxrig._jaxpr.reachable import Scope, Walk
+from jaxrig._jaxpr.reachability.walk import Scope, Walk
 from jaxrig._jaxpr.traversal import equations
+from jaxrig._support import peers
 
 PYTHON = sys.implementation.cache_tag
 """The Python version's tag, since another version compiles the same source to other bytecode."""
@@ -78,8 +78,7 @@ def shared_variables(callbacks: list[Any]) -> dict[str, str]:
         walk.leaves = [
             (name, leaf)
             for name, leaf in walk.leaves
-            if walk.written.isdisjoint(re.findall(r"\w+", name))
-            and not _mentions(leaf, _peers.rank)
+            if walk.written.isdisjoint(re.findall(r"\w+", name)) and not _mentions(leaf, peers.rank)
         ]
         found += _leaf_digests(walk)
     return _merge_by_name(found)

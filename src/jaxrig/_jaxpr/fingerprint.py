@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxrig._jaxpr import callbacks, changes
+from jaxrig._jaxpr import callbacks
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._jaxpr.reachable import Immutable
+from jaxrig._jaxpr.reachability import changes
+from jaxrig._jaxpr.reachability.walk import Immutable
 from jaxrig._jaxpr.traversal import CALLS, open_inputs, walk
 
 

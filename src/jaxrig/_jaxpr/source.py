@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jaxrig._tracebacks import is_frameworks
+from jaxrig._support.tracebacks import is_frameworks
 
 
 class Line(NamedTuple):

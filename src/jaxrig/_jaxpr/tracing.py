@@ -19,12 +19,13 @@ import jax.extend
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrig import _jax_internals
 from jaxrig._config import state as settings
 from jaxrig._hardware import host_arrays
-from jaxrig._jaxpr import callbacks, changes, constants, digest
-from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr import callbacks, constants, digest
+from jaxrig._jaxpr.reachability import changes
+from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._jaxpr.traversal import Array, equations, has_rules, inline, with_rules_in_context
+from jaxrig._support import jax_internals
 
 T = TypeVar("T")
 
@@ -114,8 +115,8 @@ def trace(
     walk = Walk(*reads)
     # These settings shape any calls of jaxrig inside the function.
     own_settings = settings.current("compiler_tuning"), settings.current("deterministic")
-    key = key, types, _jax_internals.trace_context(), own_settings
-    state = None if _jax_internals.option("jax_disable_jit") else changes.state(walk)
+    key = key, types, jax_internals.trace_context(), own_settings
+    state = None if jax_internals.option("jax_disable_jit") else changes.state(walk)
     if state is not None and (cached := _cache.get((key, state), walk)) is not None:
         return cached  # type: ignore[no-any-return]
 

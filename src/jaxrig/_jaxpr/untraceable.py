@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxrig import _tracebacks
 from jaxrig._jaxpr import source
+from jaxrig._support import tracebacks
 
 _EXPLANATIONS: dict[Any, str] = {
     jax.errors.TracerBoolConversionError: (
@@ -45,7 +45,7 @@ def users_line(error: Exception) -> source.Line | None:
     """Return the innermost line of an error's traceback that is in the user's code."""
     frames = traceback.extract_tb(error.__traceback__)[::-1]
     lines = (source.Line(f.filename, f.lineno or 0, f.name) for f in frames)
-    return source.users_line(x for x in lines if _tracebacks.is_users(x.file))
+    return source.users_line(x for x in lines if tracebacks.is_users(x.file))
 
 
 def errors_in(codes: Collection[CodeType], call: Callable[[], object]) -> set[source.Line]:

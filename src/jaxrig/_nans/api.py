@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
-from jaxrig._errors import NanError
 from jaxrig._inputs import arrays, key_order, labels, trees
-from jaxrig._jaxpr import changes
-from jaxrig._jaxpr.reachable import Walk
-from jaxrig._nans import diagnosis, flattening, hints, origins, reach, recording, sites
-from jaxrig._nans.reach import Index, Test
+from jaxrig._jaxpr.reachability import changes
+from jaxrig._jaxpr.reachability.walk import Walk
+from jaxrig._nans import dataflow, diagnosis, flattening, hints, origins, recording, sites
+from jaxrig._nans.dataflow import Index, Test
 from jaxrig._nans.recording import Recording
 from jaxrig._nans.replay import Frame, Place
 from jaxrig._nans.report import NanReport, subscript
-from jaxrig._types import PyTree
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import NanError
+from jaxrig._support.type_aliases import PyTree
 
 _replays = itertools.count(1)
 
@@ -38,7 +38,7 @@ class Fault(NamedTuple):
     """The element as the user would write it, such as `result['flux'][3]`."""
 
     def report(self, **fields: Any) -> NanReport:
-        return NanReport("nan" if self.test is reach.is_nan else "inf", self.name, **fields)
+        return NanReport("nan" if self.test is dataflow.is_nan else "inf", self.name, **fields)
 
 
 def find_nan(
@@ -75,7 +75,7 @@ def find_nan(
     given = {"args": trees.as_args(args), "kwargs": dict(kwargs or {})}
     given = {name: trees.with_columns(value, name) for name, value in given.items()}
     labels.check({}, given)
-    if _jax_internals.is_transforming():
+    if jax_internals.is_transforming():
         raise ValueError(
             "find_nan cannot run under jit, grad or vmap, because it needs concrete values. "
             "Move it outside, and give it the transformed function."
@@ -87,7 +87,7 @@ def find_nan(
             result = call(*inputs)
         except ValueError:  # NumPyro refuses a bad concrete value that it takes when compiled
             result = jax.jit(call)(*inputs)
-    bad = first_fault(result, [reach.is_nan, reach.is_inf] if infs else [reach.is_nan])
+    bad = first_fault(result, [dataflow.is_nan, dataflow.is_inf] if infs else [dataflow.is_nan])
     if bad is None:
         return None
     # A function that keeps what it computes, as in a list of losses, must not be left with tracers.
@@ -99,7 +99,7 @@ def first_fault(result: Any, tests: Sequence[Test]) -> Fault | None:
     """Return the first element of a result that passes a test, trying the tests in order."""
     for test in tests:
         for leaf, (path, y) in enumerate(jax.tree.leaves_with_path(result)):
-            if _is_traced(y) and reach.is_float(y) and (bad := test(np.asarray(y))).any():
+            if _is_traced(y) and dataflow.is_float(y) and (bad := test(np.asarray(y))).any():
                 element = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
                 name = f"result{jax.tree_util.keystr(path)}{subscript(element)}"
                 return Fault(leaf, element, test, name)

@@ -11,8 +11,8 @@ from jax.extend.core import Var
 
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.source import Line
-from jaxrig._nans import hints, reach, replay, sites, stopped_loops
-from jaxrig._nans.reach import Index, Test
+from jaxrig._nans import dataflow, hints, replay, sites, stopped_loops
+from jaxrig._nans.dataflow import Index, Test
 from jaxrig._nans.replay import Frame, Lineage, Place, Step
 from jaxrig._nans.report import NanReport
 from jaxrig._nans.sites import Site
@@ -69,7 +69,7 @@ def _follow(start: Place, test: Test) -> Lineage | None:
             break
         frame, _, element = choice.place
         nan = next(_nans_behind(frame, choice.eqn.invars[0], element), None)
-        if not (nan and (detour := replay.follow(nan, reach.is_nan))):
+        if not (nan and (detour := replay.follow(nan, dataflow.is_nan))):
             break
         before = itertools.takewhile(lambda step: step is not choice, lineage.steps)
         lineage = Lineage([*before, choice, *detour.steps], detour.end)
@@ -79,10 +79,10 @@ def _follow(start: Place, test: Test) -> Lineage | None:
 def _choice_behind(lineage: Lineage) -> Step | None:
     """Return the step at which a condition chose the lineage's constant, or a zero that made it."""
     if lineage.end.eqn and lineage.steps[-1].primitive in ("mul", "div"):
-        zero = lineage.steps[-1].source(reach.is_zero, latest=True)
-        zeros = zero and replay.follow(zero, reach.is_zero)
+        zero = lineage.steps[-1].source(dataflow.is_zero, latest=True)
+        zeros = zero and replay.follow(zero, dataflow.is_zero)
         last = zeros.steps[-1] if zeros and zeros.steps else None
-        return last if last and last.operands and not reach.is_float(last.operands[0]) else None
+        return last if last and last.operands and not dataflow.is_float(last.operands[0]) else None
     choices = (step for step in reversed(lineage.steps) if step.primitive in ("select_n", "cond"))
     return next(choices, None) if lineage.end.is_constant else None
 
@@ -92,9 +92,9 @@ def _nans_behind(frame: Frame, atom: Any, element: Index | None) -> Iterator[Pla
     if not isinstance(atom, Var):
         return
     value = frame.read(atom)
-    element = element and reach.aligned(element, np.shape(value))
-    if reach.is_float(value):
-        nans = reach.is_nan(np.asarray(value))
+    element = element and dataflow.aligned(element, np.shape(value))
+    if dataflow.is_float(value):
+        nans = dataflow.is_nan(np.asarray(value))
         found = np.argwhere(nans)[:1] if element is None else [element] * bool(nans[element])
         yield from (Place(frame, atom, tuple(map(int, place))) for place in found)
     elif (
@@ -108,7 +108,7 @@ def _nans_behind(frame: Frame, atom: Any, element: Index | None) -> Iterator[Pla
 def _report_of(lineage: Lineage, arguments: Sequence[str]) -> NanReport:
     """Report on where a lineage ends: at an operation, a constant or an input."""
     end = lineage.end
-    report = NanReport("nan" if reach.is_nan(end.value) else "inf", index=end.element)
+    report = NanReport("nan" if dataflow.is_nan(end.value) else "inf", index=end.element)
     if end.eqn is not None:
         step = lineage.steps[-1]
         operands = _operands(step)
@@ -116,7 +116,7 @@ def _report_of(lineage: Lineage, arguments: Sequence[str]) -> NanReport:
         fields = _location_fields(step)
         return dataclasses.replace(report, **fields, hint=hints.for_step(step, operands))
     # A slice or a broadcast may belong to a loop or a call, rather than to the line of use.
-    movers = reach.MOVES - {"select_n"} | {"convert_element_type", "name", "while", "cond"}
+    movers = dataflow.MOVES - {"select_n"} | {"convert_element_type", "name", "while", "cond"}
     located = [step for step in lineage.steps if step.origin.line] or lineage.steps
     users = [step for step in located if step.primitive not in movers] or located
     invars = end.frame.closed.jaxpr.invars
@@ -134,8 +134,8 @@ def _report_of(lineage: Lineage, arguments: Sequence[str]) -> NanReport:
 def _operands(step: Step) -> tuple[Any, ...]:
     """Return a step's operands, or only their relevant elements if it is elementwise."""
     arrays = [np.asarray(x) for x in step.operands if not is_key_array(x)]
-    if step.primitive in reach.ELEMENTWISE:
-        return tuple(x[reach.aligned(step.place.element, x.shape)] for x in arrays)
+    if step.primitive in dataflow.ELEMENTWISE:
+        return tuple(x[dataflow.aligned(step.place.element, x.shape)] for x in arrays)
     return tuple(arrays)
 
 
@@ -156,10 +156,10 @@ def fields_of_line(line: Line) -> dict[str, Any]:
 
 def _earlier_infinity(lineage: Lineage) -> Lineage | None:
     """Return the lineage of the infinity that a NaN was made from, as in `inf - inf`, if any."""
-    if lineage.end.eqn is None or not reach.is_nan(lineage.end.value):
+    if lineage.end.eqn is None or not dataflow.is_nan(lineage.end.value):
         return None
-    infinity = lineage.steps[-1].source(reach.is_inf)
-    return infinity and replay.follow(infinity, reach.is_inf)
+    infinity = lineage.steps[-1].source(dataflow.is_inf)
+    return infinity and replay.follow(infinity, dataflow.is_inf)
 
 
 def _affects_only_gradient(lineage: Lineage) -> bool:
@@ -184,7 +184,7 @@ def _primal_outputs(frame: Frame) -> list[Any]:
     forward = [eqn for eqn, origin in eqns if not origin.is_backward]
     unused = (frame.read(v) for eqn in forward for v in eqn.outvars if v not in used)
     reused = [eqn.outvars[0] for eqn in forward if eqn.primitive.name in _REUSE_THEIR_RESULT]
-    return list(filter(reach.is_float, unused)) or list(map(frame.read, reused[-1:]))
+    return list(filter(dataflow.is_float, unused)) or list(map(frame.read, reused[-1:]))
 
 
 def _is_singular_derivative(lineage: Lineage) -> bool:

@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxrig import _versions
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.source import Line
 from jaxrig._jaxpr.traversal import CALLS, Array, split_loop_operands, split_scan_operands, walk
 from jaxrig._nans.origins import Origin
+from jaxrig._support import versions
 
 _UNKNOWN_ORIGIN = Origin()
 
@@ -186,7 +186,7 @@ def as_vmap(
     params: Mapping[str, Any], body: Callable[..., Any], operands: Sequence[Any]
 ) -> list[Any]:
     """Run a `shard_map` on one device, with a named `vmap` for each axis of its mesh."""
-    manual = _versions.manual_axes(params)
+    manual = versions.manual_axes(params)
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
     for name, size in reversed(sizes.items()):
         body = jax.vmap(body, axis_name=name, axis_size=size)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._nans import flattening, reach, replay
+from jaxrig._nans import dataflow, flattening, replay
 from jaxrig._nans.replay import Lineage, Step
 
 UNTAKEN_BRANCH = (
@@ -65,12 +65,12 @@ _UNDERFLOW = "The zero is an exp that underflowed. Work with logarithms, as logs
 
 def for_step(step: Step, operands: tuple[Any, ...]) -> str | None:
     """Return the hint for a bad value that this step made from operands that held none."""
-    name, is_nan = step.primitive, reach.is_nan(step.place.value)
+    name, is_nan = step.primitive, dataflow.is_nan(step.place.value)
     if divides_by_zero(step, operands):
         if degenerate_decomposition(step):
             return REPEATED
-        zero = step.source(reach.is_zero, latest=True)
-        lineage = zero and replay.follow(zero, reach.is_zero)
+        zero = step.source(dataflow.is_zero, latest=True)
+        lineage = zero and replay.follow(zero, dataflow.is_zero)
         if lineage and lineage.steps and lineage.steps[-1].primitive == "exp":
             return _UNDERFLOW
         what = "The log of 0 is -inf" if name.startswith("log") else "This divides by zero"
@@ -112,9 +112,15 @@ def _fits_float64(step: Step) -> bool:
         return False
     if step.primitive == "convert_element_type":
         return True
-    if step.primitive not in (*reach.ELEMENTWISE, "reduce_sum", "reduce_prod", "cumprod", "cumsum"):
+    if step.primitive not in (
+        *dataflow.ELEMENTWISE,
+        "reduce_sum",
+        "reduce_prod",
+        "cumprod",
+        "cumsum",
+    ):
         return False
-    wide = [np.asarray(x, np.float64) if reach.is_float(x) else x for x in step.operands]
+    wide = [np.asarray(x, np.float64) if dataflow.is_float(x) else x for x in step.operands]
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         (result,) = flattening.bind(step.eqn, wide)
     return bool(np.isfinite(np.asarray(result)[step.place.element]))
@@ -124,8 +130,8 @@ def is_from_untaken_branch(lineage: Lineage) -> bool:
     """Return whether the bad value met a zero cotangent that a `where` had put there."""
     for step in reversed(lineage.steps):
         if step.origin.is_backward and step.primitive in ("mul", "div", "dot_general"):
-            zero = step.source(reach.is_zero, latest=True)
-            zeros = zero and replay.follow(zero, reach.is_zero, latest=True)
+            zero = step.source(dataflow.is_zero, latest=True)
+            zeros = zero and replay.follow(zero, dataflow.is_zero, latest=True)
             if zeros and any(
                 s.primitive == "select_n" and s.origin.is_backward for s in zeros.steps
             ):

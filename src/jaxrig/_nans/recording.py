@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._jaxpr.source import Line, frames_here, users_line
 from jaxrig._jaxpr.traversal import Array
-from jaxrig._nans import diagnosis, hints, reach, replay
-from jaxrig._nans.reach import Test
+from jaxrig._nans import dataflow, diagnosis, hints, replay
+from jaxrig._nans.dataflow import Test
 from jaxrig._nans.replay import Place
 from jaxrig._nans.report import NanReport
-from jaxrig._tracebacks import is_users
+from jaxrig._support.tracebacks import is_users
 
 # A tag fills a float32's payload. It takes the highest bits of a float64's, which a cast preserves.
 _TAG_BITS = 22
@@ -130,7 +130,9 @@ def skip_untraced_steps(start: Place, test: Test) -> Place:
     latest = len(non_finite)
     while (lineage := replay.follow(start, test)) and lineage.end.eqn is None:
         tags = [_tag_of(lineage.end.value)]
-        if test is reach.is_inf and not lineage.steps:  # an infinity has no tag, so take the latest
+        if (
+            test is dataflow.is_inf and not lineage.steps
+        ):  # an infinity has no tag, so take the latest
             tags = list(reversed(range(latest)))
         marks = (
             (tag, test(np.asarray(frame.read(non_finite[tag])))) for tag in tags if 0 < tag < latest

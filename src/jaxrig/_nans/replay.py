@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxrig._jaxpr.traversal import Array, split_loop_operands, walk
-from jaxrig._nans import flattening, reach
+from jaxrig._nans import dataflow, flattening
+from jaxrig._nans.dataflow import Index, Test
 from jaxrig._nans.flattening import Flat
 from jaxrig._nans.origins import Origin
-from jaxrig._nans.reach import Index, Test
 
 _UNLIMITED_STEPS = np.iinfo(np.int32).max
 
@@ -50,13 +50,15 @@ class Loop:
 
         def candidates(boundary: int) -> list[Array]:
             carry = self.carry(boundary)
-            return [np.asarray(test(np.asarray(x))) if reach.is_float(x) else None for x in carry]
+            return [
+                np.asarray(test(np.asarray(x))) if dataflow.is_float(x) else None for x in carry
+            ]
 
         def arrives(boundary: int, masks: list[Array]) -> bool:
             shadows = _advance_shadows(
                 self.eqn, test, self._fixed, self.carry(boundary), masks, end - boundary
             )
-            return bool(reach.is_nan(np.asarray(shadows[leaf])[index]))
+            return bool(dataflow.is_nan(np.asarray(shadows[leaf])[index]))
 
         def has_candidates(boundary: int) -> bool:
             return any(mask is not None and mask.any() for mask in candidates(boundary))
@@ -76,7 +78,7 @@ class Loop:
                 def alone(part: np.ndarray, place: int = place) -> bool:
                     return arrives(first, [*blank[:place], part, *blank[place + 1 :]])
 
-                if mask is not None and (found := reach.first_feeding(alone, mask)) is not None:
+                if mask is not None and (found := dataflow.first_feeding(alone, mask)) is not None:
                     return first, place, found
         return end, leaf, index
 
@@ -86,7 +88,7 @@ def _advance(eqn: JaxprEqn, fixed: list[Array], carry: list[Array], steps: Array
     """Run a loop for at most `steps`, and return their number and the carry."""
     operands = [*fixed, *carry]
     # No shadow is returned, so the compiler drops them.
-    return reach.run_loop(eqn, operands, [None] * len(operands), reach.is_nan, steps)[:2]
+    return dataflow.run_loop(eqn, operands, [None] * len(operands), dataflow.is_nan, steps)[:2]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -95,9 +97,9 @@ def _advance_shadows(
 ) -> list[Array]:
     """Run a loop with the masked elements of its carry tainted, and return the carry's shadows."""
     shadows = [
-        None if m is None else reach.shadow_of(m, x) for m, x in zip(masks, carry, strict=True)
+        None if m is None else dataflow.shadow_of(m, x) for m, x in zip(masks, carry, strict=True)
     ]
-    return reach.run_loop(eqn, [*fixed, *carry], [None] * len(fixed) + shadows, test, steps)[2]
+    return dataflow.run_loop(eqn, [*fixed, *carry], [None] * len(fixed) + shadows, test, steps)[2]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -229,7 +231,7 @@ class Step:
             return -made if latest and made != np.inf else made
 
         for position in sorted(range(len(atoms)), key=age):
-            found = reach.feeding_element(
+            found = dataflow.feeding_element(
                 self.eqn, operands, position, output, self.place.element, test
             )
             if found is not None:

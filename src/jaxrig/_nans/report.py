@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.source import cell_of
-from jaxrig._types import ArrayLike, PyTree
+from jaxrig._support.type_aliases import ArrayLike, PyTree
 
 _WIDTH = 100
 

@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var
 
 from jaxrig._jaxpr.source import Line, frames_here, users_line
-from jaxrig._nans import hints, origins, reach
+from jaxrig._nans import dataflow, hints, origins
 from jaxrig._nans.replay import Frame, Lineage, Step
 from jaxrig._nans.report import NanReport
 
@@ -86,7 +86,9 @@ def site_fields(lineage: Lineage, known: Sequence[Site], report: NanReport) -> d
         if places:
             is_aligned = value.shape[: density.ndim] == density.shape
             index = (
-                places[0] if is_aligned else reach.aligned(places[0], value.shape[: density.ndim])
+                places[0]
+                if is_aligned
+                else dataflow.aligned(places[0], value.shape[: density.ndim])
             )
             found["observation"] = index, value[index]
     return found

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrig._jaxpr.source import Line
-from jaxrig._nans import reach, replay
+from jaxrig._nans import dataflow, replay
 from jaxrig._nans.replay import Frame, Lineage, Loop, Place
 
 # A solver recovers from many NaNs, so only one that it met in its last steps is blamed.
@@ -26,7 +26,7 @@ def nan_that_stopped(lineage: Lineage) -> Lineage | None:
     for outer, loop in _loops_behind(lineage):
         for frame in itertools.islice(_last_steps(outer, loop), _MAX_FRAMES):
             for nan in _tested_nans(frame, outer.flat.origin(loop).line):
-                if (found := replay.follow(nan, reach.is_nan)) and not found.end.is_constant:
+                if (found := replay.follow(nan, dataflow.is_nan)) and not found.end.is_constant:
                     return found
     return None
 
@@ -64,7 +64,7 @@ def _stall_boundary(loop: Loop) -> int:
 
     def is_final(boundary: int) -> bool:
         pairs = zip(loop.carry(boundary), final, strict=True)
-        return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs if reach.is_float(a))
+        return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs if dataflow.is_float(a))
 
     # Step 0 is kept even if it changes nothing.
     return bisect.bisect_left(range(loop.length), True, lo=min(1, loop.length), key=is_final)
@@ -78,6 +78,6 @@ def _tested_nans(frame: Frame, solver: Line | None) -> Iterator[Place]:
     for eqn in frame.closed.jaxpr.eqns:
         if eqn.primitive.name in _COMPARISONS and frame.flat.origin(eqn).line == solver:
             for atom in eqn.invars:
-                if reach.is_float(value := frame.read(atom)):
-                    places = np.argwhere(reach.is_nan(np.asarray(value)))[:1]
+                if dataflow.is_float(value := frame.read(atom)):
+                    places = np.argwhere(dataflow.is_nan(np.asarray(value)))[:1]
                     yield from (Place(frame, atom, tuple(map(int, place))) for place in places)

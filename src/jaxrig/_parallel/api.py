@@ -11,15 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _fork, _jax_internals, _tracebacks
 from jaxrig._config import state
-from jaxrig._errors import NanError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
-from jaxrig._inputs import arrays, edits, key_order, modules
+from jaxrig._inputs import arrays, edits, equinox_modules, key_order
 from jaxrig._nans import api as nans
 from jaxrig._nans import hints
-from jaxrig._parallel import debugging, dispatch, inputs, options, sizes, traces
+from jaxrig._parallel import debugging, inputs, options, traces
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.host import direct, stream
 from jaxrig._parallel.inputs import Job, PyTree
@@ -33,9 +31,12 @@ from jaxrig._parallel.options import (
     Reduce,
     Size,
 )
-from jaxrig._parallel.plan import Plan
+from jaxrig._parallel.planning import dispatch, sizes
+from jaxrig._parallel.planning.plan import Plan
 from jaxrig._parallel.traced import computation
 from jaxrig._parallel.traced.layout import Layout, Sharded, cluster_layout
+from jaxrig._support import fork, jax_internals, tracebacks
+from jaxrig._support.errors import NanError, warn
 
 
 def map(
@@ -216,10 +217,10 @@ def imap(
                 task = dispatch.plan(job, chosen._replace(slice_size=chunk_size or "auto"))
                 size, opened = task.slice_size, stream.Stream(task).opened()
 
-    @_tracebacks.hide_frames
+    @tracebacks.hide_frames
     @state.carry_scope
     def in_call_scope(step: Callable[..., Any], argument: Any) -> Any:
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         with options.cluster_call(devices), _without_users_mesh():
             return step(argument)
 
@@ -278,7 +279,7 @@ def map_sum(
         job = _read_job(fn, xs, args, keep_layout=not is_untraced)
         if is_untraced:
             return key_order.map_leaves(lambda y: y.sum(0), _run(job, chosen))
-        if _jax_internals.is_transforming():
+        if jax_internals.is_transforming():
             return _run(job, chosen._replace(reduce=reduce))
         with debugging.without_jaxs_checks():
             total = _run(job, chosen._replace(reduce=reduce))
@@ -327,7 +328,9 @@ def shard(xs: PyTree, *, per_process: bool = False, devices: Devices = None) -> 
             )
         shards = [layout.place(x, t.dtype) for x, t in job.typed_items]
         return Sharded(
-            modules.hide_in_items(job.item_packing.unpack(shards)), layout, job.item_packing.order
+            equinox_modules.hide_in_items(job.item_packing.unpack(shards)),
+            layout,
+            job.item_packing.order,
         )
 
 
@@ -438,7 +441,7 @@ def _eager_loop(
 
 
 def refuse_under_transformations(what: str, alternative: str = "") -> None:
-    if _jax_internals.is_transforming():
+    if jax_internals.is_transforming():
         raise ValueError(
             f"{what} cannot run under jit, grad or vmap, or inside another parallel call, because "
             f"it needs concrete values. Move it outside.{alternative}"
@@ -447,6 +450,6 @@ def refuse_under_transformations(what: str, alternative: str = "") -> None:
 
 def _without_users_mesh() -> contextlib.AbstractContextManager[Any]:
     """Unset the user's mesh, unless this call is part of a program that is traced under it."""
-    if jax.sharding.get_abstract_mesh().empty or _jax_internals.is_transforming():
+    if jax.sharding.get_abstract_mesh().empty or jax_internals.is_transforming():
         return contextlib.nullcontext()
     return jax.set_mesh(None)

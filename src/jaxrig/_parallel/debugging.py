@@ -10,23 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._compile import lowering
 from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import devices as hardware
-from jaxrig._inputs import key_order, modules
+from jaxrig._inputs import equinox_modules, key_order
 from jaxrig._nans import api as nans
-from jaxrig._nans import origins, reach
+from jaxrig._nans import dataflow, origins
 from jaxrig._nans.report import NanReport
 from jaxrig._parallel import plain_numbers, traces
 from jaxrig._parallel.inputs import Array, Job, PyTree
+from jaxrig._support import jax_internals
 
-_TESTS = {"jax_debug_nans": reach.is_nan, "jax_debug_infs": reach.is_inf}
+_TESTS = {"jax_debug_nans": dataflow.is_nan, "jax_debug_infs": dataflow.is_inf}
 
 
-def active_tests() -> list[reach.Test]:
+def active_tests() -> list[dataflow.Test]:
     """Return the elementwise tests for NaN and infinity that the debugging settings turn on."""
-    return [test for option, test in _TESTS.items() if _jax_internals.option(option)]
+    return [test for option, test in _TESTS.items() if jax_internals.option(option)]
 
 
 def without_jaxs_checks() -> contextlib.AbstractContextManager[None]:
@@ -53,7 +53,7 @@ def eager_loop(job: Job, span: range) -> PyTree:
         return variants[0].call(_item(job, index), args)
 
     results = map(call, span)
-    return modules.reveal(key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results))
+    return equinox_modules.reveal(key_order.map_leaves(lambda *leaves: jnp.stack(leaves), *results))
 
 
 def is_replaying() -> bool:
@@ -65,7 +65,7 @@ def replay_map(job: Job) -> PyTree:
     """Evaluate a job as a bare `lax.map`, so that `find_nan` sees only the user's operations."""
     with jax.named_scope(origins.ITEMS_SCOPE):
         on_item = functools.partial(job.call, broadcast_args=job.broadcast_args)
-        return modules.reveal(jax.lax.map(on_item, job.whole_items()))
+        return equinox_modules.reveal(jax.lax.map(on_item, job.whole_items()))
 
 
 def check_results(job: Job, span: range, results: Sequence[Array], batch_size: int) -> None:
@@ -83,7 +83,7 @@ def check_results(job: Job, span: range, results: Sequence[Array], batch_size: i
         with without_jaxs_checks():
             trace = traces.trace(job)
             result = trace.rebuild([y[min(rows)] for y in results])
-        fault = nans.first_fault(modules.hide_in_results(result), tests)
+        fault = nans.first_fault(equinox_modules.hide_in_results(result), tests)
         assert fault is not None
         raise nans.as_error(
             _explain(job.with_plain(trace.plain), span[min(rows)], fault, batch_size)
@@ -104,7 +104,7 @@ def _explain(job: Job, index: int, fault: nans.Fault, batch_size: int) -> NanRep
         target = CompileTarget.of(hardware.default_devices()[0])._replace(is_tuned=False)
         on_batch = lowering.lower(trace.program.unhoisted(), target)
         results = on_batch(copies, [*trace.captured, *inputs[len(job.items) :]])
-        return modules.hide_in_results(trace.rebuild([y[0] for y in results]))
+        return equinox_modules.hide_in_results(trace.rebuild([y[0] for y in results]))
 
     with without_jaxs_checks():
         item = _item(job, index)

@@ -14,7 +14,6 @@ import jax
 from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
-from jaxrig import _jax_internals
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.key_order import KeyOrder
@@ -25,6 +24,7 @@ from jaxrig._jaxpr.tracing import Traced
 from jaxrig._jaxpr.traversal import prune
 from jaxrig._parallel import traces
 from jaxrig._parallel.inputs import Array, PyTree, Template, type_of
+from jaxrig._support import jax_internals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +139,7 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
         return outputs
 
     def build(traced: Traced) -> tuple[list[Array], Computation]:
-        live = call if _jax_internals.option("jax_disable_jit") else None
+        live = call if jax_internals.option("jax_disable_jit") else None
         return traced.captured, Computation.of(traced.jaxpr, *results[0], live)
 
     # Equal computations may have different custom derivatives, which JAX traces only on use.
@@ -151,7 +151,7 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
         flat_call, tuple(map(_type, leaves)), reads, key, build, refuses_draws=refuses_draws
     )
     examples = key_order.map_leaves(_as_example, args, is_leaf=_is_frozen)
-    return Frozen(captured, computation, (fn, examples, _jax_internals.option("jax_enable_x64")))
+    return Frozen(captured, computation, (fn, examples, jax_internals.option("jax_enable_x64")))
 
 
 def numeric_leaves(tree: PyTree) -> list[Array]:
@@ -176,7 +176,7 @@ def captured_flags(tree: PyTree) -> list[bool]:
 
 def _type(leaf: Any) -> Any:
     is_plain = isinstance(leaf, jax.ShapeDtypeStruct) and jax.sharding.get_abstract_mesh().empty
-    return _type_of_struct(leaf, _jax_internals.trace_context()) if is_plain else type_of(leaf)
+    return _type_of_struct(leaf, jax_internals.trace_context()) if is_plain else type_of(leaf)
 
 
 @functools.lru_cache(256)

@@ -12,13 +12,13 @@ import jax.extend
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig import _jax_internals
-from jaxrig._inputs import arrays, key_order, labels, lazy, modules, records, trees
+from jaxrig._inputs import arrays, equinox_modules, key_order, labels, lazy, records, trees
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
 from jaxrig._jaxpr.traversal import Array as Array
 from jaxrig._parallel.traced.layout import Layout, Sharded
-from jaxrig._types import PyTree as PyTree
+from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import PyTree as PyTree
 
 _SIMPLE_TYPES = (np.ndarray, float, int, type(None))
 
@@ -41,7 +41,7 @@ class Packing:
         leaves, structure = jax.tree.flatten(tree)
         key_types = tuple(jax.random.key_impl(x) if is_key_array(x) else None for x in leaves)
         return list(map(key_bits, leaves)), cls(
-            structure, key_order.of(tree), key_types, modules.are_hidden_in(tree)
+            structure, key_order.of(tree), key_types, equinox_modules.are_hidden_in(tree)
         )
 
     def unpack(self, arrays: Sequence[Array]) -> PyTree:
@@ -50,7 +50,7 @@ class Packing:
             for x, impl in zip(arrays, self.key_types, strict=True)
         )
         tree = key_order.restore(tree, self.order)
-        return modules.reveal(tree) if self.has_hidden_leaves else tree
+        return equinox_modules.reveal(tree) if self.has_hidden_leaves else tree
 
 
 class Template(NamedTuple):
@@ -155,7 +155,9 @@ class Job:
         """Call the function on the leaves of one item and on these values for `broadcast_args`."""
         plain = self.plain_values
         args = self.template.fill(plain.get(i, x) for i, x in enumerate(broadcast_args))
-        return modules.hide_in_results(self.adapter(self.fn, self.item_packing.unpack(item), *args))
+        return equinox_modules.hide_in_results(
+            self.adapter(self.fn, self.item_packing.unpack(item), *args)
+        )
 
 
 def make_job(
@@ -199,7 +201,7 @@ def type_of(x: Array, without_axes: int = 0) -> Any:
         return _array_type(x.shape[without_axes:], dtype, False)
     aval = jax.typeof(x)
     is_under_mesh = aval.sharding.mesh.explicit_axes or not jax.sharding.get_abstract_mesh().empty
-    if not (is_under_mesh and _jax_internals.is_transforming()):
+    if not (is_under_mesh and jax_internals.is_transforming()):
         return _array_type(aval.shape[without_axes:], aval.dtype, aval.weak_type)
     # Under the caller's mesh, a value's sharding is part of its type.
     for _ in range(without_axes):
@@ -219,7 +221,7 @@ def validate(xs: PyTree, args: Any) -> tuple[PyTree, tuple[Any, ...]]:
     # The fast path keeps a tiny call quick. `_read_items` refuses an iterator.
     if all(type(x) in _SIMPLE_TYPES for x in (xs, *args)) or isinstance(xs, Iterator):
         return xs, args
-    xs = modules.hide_in_items(xs)
+    xs = equinox_modules.hide_in_items(xs)
     xs, args = trees.with_columns(xs, "xs", are_rows=True), trees.with_columns(args, "args")
     if not is_transposed:
         trees.refuse_lists_of_arrays(xs, "xs")
@@ -246,7 +248,7 @@ def _read_items(xs: PyTree, keep_layout: bool, name: str) -> tuple[PyTree, Layou
         if keep_layout and len(layouts) == 1:
             return rebuilt(x._in_order(x._shards) for _, x in leaves), layouts.pop()
         gathered = rebuilt(x.gather() if isinstance(x, Sharded) else x for _, x in leaves)
-        return _read_items(modules.hide_in_items(gathered), keep_layout, name)
+        return _read_items(equinox_modules.hide_in_items(gathered), keep_layout, name)
     if not leaves:
         raise ValueError(f"{name}={xs!r} holds no array. Pass an array, or a pytree of arrays.")
     rows = [_as_rows(x, _name(name, path)) for path, x in leaves]

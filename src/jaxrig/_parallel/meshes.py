@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxrig import _jax_internals, _versions
 from jaxrig._compile.executables import cached
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._inputs import key_order
-from jaxrig._types import PyTree
+from jaxrig._support import jax_internals, versions
+from jaxrig._support.type_aliases import PyTree
 
 DeviceFunction = Callable[[Any, Any], tuple[Any, Any]]
 """Maps a device's own inputs and the common inputs to its own results and the common results."""
@@ -87,7 +87,7 @@ def uncommitted(x: Any, device: Device) -> jax.Array:
     here = on_all((device,))
     if isinstance(x, jax.Array):
         x = place(x, here)
-    result: jax.Array = _jax_internals.uncommitted(x, _array_type(x.shape, x.dtype), here, device)
+    result: jax.Array = jax_internals.uncommitted(x, _array_type(x.shape, x.dtype), here, device)
     return result
 
 
@@ -119,7 +119,7 @@ def spread(fn: DeviceFunction, backend: str, devices: tuple[Device, ...] | int) 
     A count in place of `devices` gives an abstract mesh, which takes the devices of the enclosing
     program.
     """
-    if not _versions.EMPTY_SHARDS_CRASH:
+    if not versions.EMPTY_SHARDS_CRASH:
         return _spread(fn, backend, devices)
 
     # Empty arrays are withheld from `shard_map`, and made again on each device.

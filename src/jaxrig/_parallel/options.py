@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
-from jaxrig import _fork, _jax_internals, _peers
-from jaxrig._errors import did_you_mean
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device, DeviceInfo
-from jaxrig._parallel import debugging, memory, traces
+from jaxrig._parallel import debugging, traces
+from jaxrig._parallel.planning import memory
+from jaxrig._support import fork, jax_internals, peers
+from jaxrig._support.errors import did_you_mean
 
 BackendName: TypeAlias = Literal["auto", "shard_map", "pmap", "queue"]
 BatchSize: TypeAlias = int | Literal["auto"]
@@ -56,7 +57,7 @@ def parse(
     is_sum: bool = False,
     may_grow: bool = True,
 ) -> Options:
-    _fork.refuse_if_forked()
+    fork.refuse_if_forked()
     check_choice("backend", backend, BackendName)
     check_choice("lowering", lowering, Lowering)
     if batch_size != "auto":
@@ -80,17 +81,17 @@ def parse(
 
 def spans_cluster(devices: Any, is_sum: bool = False) -> bool:
     """Return whether the other processes of a cluster take part in a call made here."""
-    if _peers.count == 1 or (isinstance(devices, str) and devices == "local"):
+    if peers.count == 1 or (isinstance(devices, str) and devices == "local"):
         return False
-    if _jax_internals.is_transforming():  # a traced map stays in its own process
+    if jax_internals.is_transforming():  # a traced map stays in its own process
         is_enclosed = traces.nested.value or not jax.sharding.get_abstract_mesh().empty
         return is_sum and not (is_enclosed or debugging.is_replaying())
-    return not _jax_internals.option("jax_disable_jit")
+    return not jax_internals.option("jax_disable_jit")
 
 
 def cluster_call(devices: Any, is_sum: bool = False) -> contextlib.AbstractContextManager[None]:
     """Return a context for a whole call, in which an error in one process reaches the others."""
-    return _peers.together() if spans_cluster(devices, is_sum) else contextlib.nullcontext()
+    return peers.together() if spans_cluster(devices, is_sum) else contextlib.nullcontext()
 
 
 def check_choice(name: str, value: Any, literal: Any) -> None:

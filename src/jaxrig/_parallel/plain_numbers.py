@@ -13,12 +13,12 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrig import _jax_internals
 from jaxrig._jaxpr import tracing
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._parallel.inputs import Array, Job
+from jaxrig._support import jax_internals
 
 _MAX_TRIED_SINGLY = 12  # each number that is tried costs a trace
 # Operations that act differently on Python's ints and bools, where `10**-n` is a float, `2**n`
@@ -103,7 +103,7 @@ def _in_integer_arithmetic(job: Job, traced: Traced) -> set[int]:
     for eqn in traced.jaxpr.eqns if sources else ():
         operands = [x for x in eqn.invars if not isinstance(x, Literal)]
         indices: set[int] = set().union(*(sources.get(x, ()) for x in operands))
-        if eqn.primitive is jax.lax.while_p and _jax_internals.is_transforming():
+        if eqn.primitive is jax.lax.while_p and jax_internals.is_transforming():
             found |= indices  # with plain bounds, a `fori_loop` has a reverse derivative
         elif all(x in sources for x in operands) and _gives_integers(eqn):
             sources |= dict.fromkeys(eqn.outvars, indices)

@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
-from jaxrig import _jax_internals
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr import callbacks, tracing
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._parallel import plain_numbers
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.inputs import Array, Job, Packing, PyTree, as_types, type_of
+from jaxrig._support import jax_internals
 
 nested = jax.make_user_context(default_value=False)
 """Whether the code being traced is inside a parallel call. It is part of `jit`'s cache key."""
@@ -97,7 +97,7 @@ def _try_trace(job: Job, follows_python: bool) -> Trace | tuple[int, ...]:
     plain = repr(job.plain_values) if job.plain else ""  # as keys, 1, 1.0 and True would be equal
     # An int that counts a loop's steps is plain only under a transformation.
     has_ints = any(isinstance(x, int) for x in job.broadcast_args)
-    numbers = plain, follows_python, has_ints and _jax_internals.is_transforming()
+    numbers = plain, follows_python, has_ints and jax_internals.is_transforming()
     with nested(True):
         return tracing.trace(call, types, reads, (key, numbers), build, refuses_draws=True)
 

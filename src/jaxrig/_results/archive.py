@@ -11,11 +11,11 @@ import jax
 import numpy as np
 import scipy  # which loads `sparse` only when it is used
 
-from jaxrig import _atomic
-from jaxrig._errors import LoadError
 from jaxrig._inputs import lazy
 from jaxrig._inputs.trees import TextColumn
 from jaxrig._jaxpr.key_arrays import is_key_array
+from jaxrig._support import atomic
+from jaxrig._support.errors import LoadError
 
 FORMAT = 1
 
@@ -56,7 +56,7 @@ def write(path: File, kind: str, result: dict[str, Any], inputs: dict[str, Any])
     path = Path(path).expanduser().resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path.parent} is no folder. Create it, or save elsewhere.")
-    with _atomic.replacing(path, sync=True) as file:
+    with atomic.replacing(path, sync=True) as file:
         np.savez(file, *members, **{_HEADER: text})  # type: ignore[arg-type]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy  # which loads `ndimage` only when it is used
 
-from jaxrig._figures import subplots
 from jaxrig._results import histograms
+from jaxrig._support.display import subplots
 
 MAX_QUANTITIES = 12
 

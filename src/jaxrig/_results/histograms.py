@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._figures import subplots
+from jaxrig._support.display import subplots
 
 _MAX_PANELS = 24
 _COLUMNS = 4

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _tables
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel.inputs import PyTree
+from jaxrig._support import display
 
 _MAX_ROWS = 60
 _MAX_DIGITS = 15
@@ -21,10 +21,10 @@ class Report(abc.ABC):
     """A result that prints as a table with notes beneath it, in terminals and in Jupyter."""
 
     @abc.abstractmethod
-    def _report(self) -> tuple[_tables.Rows, list[str]]:
+    def _report(self) -> tuple[display.Rows, list[str]]:
         """Return the rows of the table, with its header first, and the notes."""
 
-    def _shortened(self) -> tuple[_tables.Rows, list[str]]:
+    def _shortened(self) -> tuple[display.Rows, list[str]]:
         rows, notes = self._report()
         if (more := len(rows) - 1 - _MAX_ROWS) > 0:
             notes = [f"{more:,} more rows are not shown.", *notes]
@@ -32,11 +32,11 @@ class Report(abc.ABC):
 
     def __repr__(self) -> str:
         rows, notes = self._shortened()
-        return "\n".join([_tables.as_text(rows), *notes])
+        return "\n".join([display.as_text(rows), *notes])
 
     def _repr_html_(self) -> str:
         rows, notes = self._shortened()
-        return _tables.as_html(rows) + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+        return display.as_html(rows) + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
 
 
 def number(value: Any, error: Any = math.nan) -> str:

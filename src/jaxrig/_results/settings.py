@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrig import _jax_internals
 from jaxrig._config import applying
 from jaxrig._config.api import override
-from jaxrig._errors import warn
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import warn
 
 _PACKAGES = ("jaxrig", "jax", "jaxlib", "numpy", "numpyro")
 
@@ -36,7 +36,7 @@ def allowing_nans() -> contextlib.AbstractContextManager[None]:
 
 def warn_of_float32(work: str, harm: str) -> None:
     """Warn that `work`, such as sampling, does this `harm`, unless float64 is enabled."""
-    if not _jax_internals.option("jax_enable_x64"):
+    if not jax_internals.option("jax_enable_x64"):
         warn(
             f"{work} in float32 {harm}. For float64, call jaxrig.configure() first, or make the "
             "call under jaxrig.override(x64=True)."

@@ -14,11 +14,10 @@ import numpy as np
 from numpyro.infer import NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxrig._errors import warn
 from jaxrig._inputs import arrays
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
-from jaxrig._parallel.host import chunks
+from jaxrig._parallel.host.checkpoints import chunks
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
 from jaxrig._results import settings
@@ -33,6 +32,7 @@ from jaxrig._sampling.posterior import Posterior
 from jaxrig._sampling.run import Run
 from jaxrig._sampling.stepper import Chain, Stepper
 from jaxrig._sampling.stored_model import StoredModel
+from jaxrig._support.errors import warn
 
 Adaptation = Literal["auto", "numpyro"]
 Init = Mapping[str, Any] | Callable[..., Any] | None

@@ -16,8 +16,8 @@ import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
 from jaxrig._inputs import arrays, labels, trees
-from jaxrig._jaxpr.changes import Pinned
-from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr.reachability.changes import Pinned
+from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._parallel import inputs
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree

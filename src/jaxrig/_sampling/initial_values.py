@@ -13,12 +13,12 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_value
 from numpyro.infer.util import initialize_model, potential_energy
 
-from jaxrig._errors import did_you_mean
 from jaxrig._nans import api as nans
 from jaxrig._nans.report import NanReport
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling import models
 from jaxrig._sampling.arguments import Call, SharedInputs
+from jaxrig._support.errors import did_you_mean
 
 # Large, since the kernel splits the chain's key, which amounts to folding in small numbers.
 _INIT_STREAM = 2**32 - 1

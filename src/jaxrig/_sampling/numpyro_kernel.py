@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig import _jax_internals
 from jaxrig._compile.target import hurried
 from jaxrig._config import state as settings
-from jaxrig._errors import CheckpointError
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import inputs, traces
-from jaxrig._parallel.host import spot_checks
+from jaxrig._parallel.host.checkpoints import spot_checks
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import arguments, initial_values, models
 from jaxrig._sampling.arguments import Call, SharedInputs
 from jaxrig._sampling.stepper import MIN_SEGMENT_STEPS, Chain, Segment, SegmentSizer, Stepper
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import CheckpointError
 
 _START = "start"
 _LIGHT_WORK = 100_000_000  # below this, optimising a start takes more time than it saves
@@ -57,7 +57,7 @@ class NumPyroKernel(Stepper):
     def start(self, chains: Chain) -> Chain:
         """Start the chains while the segment compiles: each takes seconds, but only one core."""
         with ThreadPoolExecutor(1, thread_name_prefix="jaxrig") as pool, ExitStack() as stack:
-            if not _jax_internals.option("jax_disable_jit"):
+            if not jax_internals.option("jax_disable_jit"):
                 trace = self._trace(_start, chains)  # which `map` then reuses
                 # If this fails, so will the first segment, in the caller's thread.
                 pool.submit(settings.carry_scope(self._compile_segment), trace, len(chains.number))
@@ -98,7 +98,7 @@ class NumPyroKernel(Stepper):
 
     def _empty_segment(self, chains: Chain) -> _Draws:
         """Return arrays with the shapes and types of a segment's buffer of draws."""
-        if _jax_internals.option("jax_disable_jit"):
+        if jax_internals.option("jax_disable_jit"):
             return self._map(None, _advance, chains, 0)[1]  # type: ignore[no-any-return]
         return _placeholder_results(self._trace(_advance, chains, 0), len(chains.number))[1]  # type: ignore[no-any-return]
 

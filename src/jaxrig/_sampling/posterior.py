@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import jax
 import numpy as np
 
-from jaxrig import _fork, _tables
-from jaxrig._errors import warn
 from jaxrig._inputs import arrays, key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
@@ -28,8 +26,10 @@ from jaxrig._sampling.continuation import Continuation
 from jaxrig._sampling.models import Snapshot
 from jaxrig._sampling.stepper import Stepper
 from jaxrig._sampling.stored_model import StoredModel, reference_draw
-from jaxrig._tracebacks import hide_frames
-from jaxrig._types import AxesArray
+from jaxrig._support import display, fork
+from jaxrig._support.errors import warn
+from jaxrig._support.tracebacks import hide_frames
+from jaxrig._support.type_aliases import AxesArray
 
 if TYPE_CHECKING:
     import pandas
@@ -452,7 +452,7 @@ class Posterior(reports.Report):
     def _with_model(self, model: Callable[..., Any]) -> Self:
         return dataclasses.replace(self, _model=self._model.with_function(model))
 
-    def _report(self) -> tuple[_tables.Rows, list[str]]:
+    def _report(self) -> tuple[display.Rows, list[str]]:
         chains = f"{self.chains} chain{'s' * (self.chains > 1)}"
         draws = f"{self.draws} draws" + f" (one in {self.thin})" * (self.thin > 1)
         sizes = f"{self.kernel}: {chains} of {draws}, after {self.warmup} of warm-up"
@@ -495,7 +495,7 @@ class Posterior(reports.Report):
 
     def _snapshot(self, method: str) -> Snapshot:
         """Return the model for `method` to use, or raise if it is gone or has changed."""
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         if not self._model.is_complete:
             raise ValueError(
                 f"{method} needs the model, which this posterior does not have. Open a saved one "

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._errors import did_you_mean
 from jaxrig._hardware import memory
 from jaxrig._inputs import key_order
 from jaxrig._jaxpr.cost import size_in_bytes
@@ -17,6 +16,7 @@ from jaxrig._parallel import options
 from jaxrig._parallel.host import progress as bars
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._sampling.stepper import Chain, Segment, Stepper
+from jaxrig._support.errors import did_you_mean
 
 
 class Draws(NamedTuple):

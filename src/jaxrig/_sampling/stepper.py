@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrig import _peers
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support import peers
 
 MIN_SEGMENT_STEPS = 32
 _SEGMENT_SECONDS = 0.5
@@ -87,7 +87,7 @@ class SegmentSizer:
 
     def __init__(self, items: int, *, has_checkpoint: bool) -> None:
         self._rounds = math.ceil(items / _CHAINS_TIMED)
-        self._is_timed = not has_checkpoint and _peers.count == 1
+        self._is_timed = not has_checkpoint and peers.count == 1
         self.length = 1 if self._is_timed else MIN_SEGMENT_STEPS
 
     @contextlib.contextmanager

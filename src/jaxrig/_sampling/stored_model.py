@@ -13,8 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals
-from jaxrig._errors import LoadError
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
@@ -23,6 +21,8 @@ from jaxrig._results import pickling, settings
 from jaxrig._sampling import arguments, models
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Snapshot
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import LoadError
 
 Draw = dict[str, np.ndarray]
 """One draw for each set, with a leading axis over the sets even if there is only one."""
@@ -97,7 +97,7 @@ class StoredModel:
     def of(cls, snapshot: Snapshot, samples: Mapping[str, Any], ok: np.ndarray | None) -> Self:
         call, draw = arguments.thaw(snapshot.call), reference_draw(samples, ok)
         inputs = {name: getattr(call, name) for name in _INPUTS}
-        x64 = _jax_internals.option("jax_enable_x64")
+        x64 = jax_internals.option("jax_enable_x64")
         return cls(call.model, inputs, draw, _Probe.of(snapshot, draw), x64)
 
     @property

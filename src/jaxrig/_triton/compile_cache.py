@@ -6,7 +6,7 @@ import json
 import sys
 from typing import Any
 
-from jaxrig._config import cache
+from jaxrig._config.caching import compile_cache
 
 
 def enabled() -> contextlib.AbstractContextManager[Any]:
@@ -20,11 +20,11 @@ def enabled() -> contextlib.AbstractContextManager[Any]:
             return compile_anew(module, backend, options, target)
         versions = [sys.modules[name].__version__ for name in ("triton", "jax_triton")]
         key = ["kernel", str(module), backend.hash(), options.hash(), *versions]
-        if entry := cache.read_entry(key):
+        if entry := compile_cache.read_entry(key):
             return library.CompilationResult(**json.loads(entry))
         result = compile_anew(module, backend, options, target)
         fields = dataclasses.asdict(result) | {"ttgir": "", "llir": ""}  # those only serve dumps
-        cache.write_entry(key, json.dumps(fields).encode())
+        compile_cache.write_entry(key, json.dumps(fields).encode())
         return result
 
     from unittest import mock  # which takes a sixth of jaxrig's time to import

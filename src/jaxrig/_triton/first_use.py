@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jaxrig import _store
-from jaxrig._config import cache, state, values
+from jaxrig._config import state, values
+from jaxrig._config.caching import compile_cache, records
 from jaxrig._config.logs import logger
 from jaxrig._triton.gpus import Gpu, describe_error
 from jaxrig._triton.launches import Launch
@@ -16,20 +16,20 @@ from jaxrig._triton.launches import Launch
 T = TypeVar("T")
 
 
-def open_store() -> _store.Store:
+def open_store() -> records.Store:
     """Open the store of outcomes in the cache, or one that keeps nothing if there is no cache."""
-    root = cache.root_for(state.current("cache_dir"))
+    root = compile_cache.root_for(state.current("cache_dir"))
     if root != "off" and not values.is_url(root):
         try:
-            return _store.Store(cache.prepare_folder(root) / _store.FOLDER)
+            return records.Store(compile_cache.prepare_folder(root) / records.FOLDER)
         except OSError as error:
             logger.warning("Tuning results cannot be kept in %s: %s.", root, error)
-    return _store.Store(None)
+    return records.Store(None)
 
 
 def record(
-    store: _store.Store, gpu: Gpu, launches: Sequence[Launch], **key: Any
-) -> contextlib.AbstractContextManager[_store.StoredRecord]:
+    store: records.Store, gpu: Gpu, launches: Sequence[Launch], **key: Any
+) -> contextlib.AbstractContextManager[records.StoredRecord]:
     """Open the record of one outcome, keyed also by GPU model, Triton version and source."""
     from jaxrig._triton import compiler
 

@@ -18,8 +18,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import batching, mlir
 
-from jaxrig import _timeline
 from jaxrig._jaxpr.traversal import equations
+from jaxrig._support import timeline
 from jaxrig._triton import compile_cache
 
 Launcher = Callable[..., Any]
@@ -151,7 +151,7 @@ def _run(*arrays: jax.Array, launch: Launch, runner: Runner) -> Sequence[jax.Arr
 
 
 def _record(name: str, stamps: Any) -> np.bool_:
-    _timeline.record_tiles(name, np.asarray(stamps).view(np.int64).reshape(-1, 3).tolist())
+    timeline.record_tiles(name, np.asarray(stamps).view(np.int64).reshape(-1, 3).tolist())
     return np.True_
 
 

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _fork
 from jaxrig._inputs import labels
 from jaxrig._inputs.arrays import as_array, in_native_order
+from jaxrig._support import fork
 
 
 def read(named: Mapping[str, Any]) -> list[Any]:
     """Convert arguments to arrays, except Python numbers, whose weak types promote nothing."""
-    _fork.refuse_if_forked()  # every kernel's call comes here first
+    fork.refuse_if_forked()  # every kernel's call comes here first
     if not all(isinstance(x, jax.Array | float) for x in named.values()):
         labels.check({}, named)
     return [

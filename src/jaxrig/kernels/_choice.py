@@ -5,10 +5,10 @@ import logging
 
 import jax
 
-from jaxrig import _timeline
 from jaxrig._config import state
 from jaxrig._config.logs import logger
-from jaxrig._errors import ConfigError
+from jaxrig._support import timeline
+from jaxrig._support.errors import ConfigError
 from jaxrig._triton import gpus
 from jaxrig._triton.launches import GpuType, Runner
 from jaxrig.kernels import _trials, _tuning
@@ -33,7 +33,7 @@ def request_for(name: str, mode: str) -> Request | None:
     if reason := obstacle(mode):
         _fall_back(name, mode, reason)
         return None
-    return Request(mode, gpus.target.get(), _why_no_tuning() is None, _timeline.wants_tiles())
+    return Request(mode, gpus.target.get(), _why_no_tuning() is None, timeline.wants_tiles())
 
 
 def obstacle(mode: str) -> str | None:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrig._config import state
-from jaxrig._errors import did_you_mean, warn
+from jaxrig._support.errors import did_you_mean, warn
+from jaxrig._support.type_aliases import PyTree
 from jaxrig._triton import launches
-from jaxrig._types import PyTree
 from jaxrig.kernels import _arrays, _choice, _primitive, _trials
 from jaxrig.kernels._instance import Definition, Instance
 from jaxrig.kernels._tuning import Size

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrig._parallel.sizes import round_up
+from jaxrig._parallel.planning.sizes import round_up
+from jaxrig._support.type_aliases import ArrayLike
 from jaxrig._triton.launches import Launcher
-from jaxrig._types import ArrayLike
 from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
 from jaxrig.kernels._tuning import Size

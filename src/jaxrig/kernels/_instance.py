@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrig._parallel.sizes import round_up
+from jaxrig._parallel.planning.sizes import round_up
 from jaxrig._triton import launches
 from jaxrig._triton.launches import Launch, Runner, Types
 from jaxrig.kernels import _tuning

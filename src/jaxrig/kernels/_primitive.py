@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxrig import _jax_internals
 from jaxrig._jaxpr.traversal import equations
+from jaxrig._support import jax_internals
 from jaxrig._triton import launches
 from jaxrig._triton.launches import GpuType
 from jaxrig.kernels import _choice
@@ -122,7 +122,7 @@ _kernel_p.def_impl(functools.partial(xla.apply_primitive, _kernel_p))
 _kernel_p.def_abstract_eval(lambda *_, call_jaxpr, **__: call_jaxpr.out_avals)
 ad.primitive_jvps[_kernel_p] = _jvp
 batching.primitive_batchers[_kernel_p] = _batch
-_jax_internals.expand_when_lowered(_kernel_p)
-_jax_internals.checkify_as(_kernel_p, _reference)
+jax_internals.expand_when_lowered(_kernel_p)
+jax_internals.checkify_as(_kernel_p, _reference)
 for _platform in (None, "cpu", "cuda", "rocm"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 
 from jaxrig._config import state
+from jaxrig._support.type_aliases import PyTree
 from jaxrig._triton import gpus
 from jaxrig._triton.launches import GpuType
-from jaxrig._types import PyTree
 from jaxrig.kernels import _primitive
 
 

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals, _store
+from jaxrig._config.caching import records
 from jaxrig._config.logs import logger
+from jaxrig._support import jax_internals
 from jaxrig._triton import first_use
 from jaxrig._triton.gpus import Gpu, describe_error
 from jaxrig._triton.launches import Runner
@@ -152,7 +153,7 @@ class TuningResult(NamedTuple):
 
 def decide(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Decision:
     """Decide what runs an instance on this GPU, by a trial unless the outcome is stored."""
-    x64, store = _jax_internals.option("jax_enable_x64"), first_use.open_store()
+    x64, store = jax_internals.option("jax_enable_x64"), first_use.open_store()
 
     def in_own_thread() -> Decision:
         with (
@@ -178,7 +179,7 @@ def decide(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> D
 
 @functools.lru_cache(1024)
 def _decide_cached(
-    instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool, store: _store.Store
+    instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool, store: records.Store
 ) -> Decision:
     """Use the stored winner if it still works, and otherwise tune and store the result."""
     try:

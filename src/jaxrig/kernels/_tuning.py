@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrig._errors import ConfigError, did_you_mean, warn
-from jaxrig._parallel.sizes import round_up
+from jaxrig._parallel.planning.sizes import round_up
+from jaxrig._support.errors import ConfigError, did_you_mean, warn
 
 FILE_NAME = "jaxrig-kernels.toml"
 MOST_CANDIDATES = 256

@@ -10,9 +10,6 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxrig import _jax_internals
-from jaxrig._collector import without_collecting
-from jaxrig._compile.kernel import calls, formulas, keys, moves
 from jaxrig._compile.kernel.arrays import (
     LONGEST_UNROLLED,
     LONGEST_VECTOR,
@@ -26,10 +23,22 @@ from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 from jaxrig._compile.kernel.loops import LoopBuilder
 from jaxrig._compile.kernel.nests import Nests
 from jaxrig._compile.kernel.program import KernelProgram
-from jaxrig._compile.kernel.rules import indexing, large_linalg, linalg, qr, reductions
+from jaxrig._compile.kernel.rules import (
+    calls,
+    elementwise,
+    indexing,
+    keys,
+    large_linalg,
+    linalg,
+    movement,
+    qr,
+    reductions,
+)
 from jaxrig._compile.kernel.rules.control import ControlFlow
 from jaxrig._jaxpr import source
 from jaxrig._jaxpr.traversal import CALLS, equations, variables, walk
+from jaxrig._support import jax_internals
+from jaxrig._support.collector import without_collecting
 
 _MOST_OPERATIONS = 20_000
 _PRODUCTS = ("integer_pow", "mul", "square")
@@ -37,7 +46,7 @@ _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
     """.split()  # noqa: SIM905
 )
-_RULES = calls.RULES | keys.RULES | linalg.RULES | moves.RULES | qr.RULES | reductions.RULES
+_RULES = calls.RULES | keys.RULES | linalg.RULES | movement.RULES | qr.RULES | reductions.RULES
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
 
@@ -87,7 +96,7 @@ def rough_size(jaxpr: Jaxpr, longest: int = LONGEST_UNROLLED) -> int:
     size = 0
     for eqn in equations(jaxpr):
         name, avals = eqn.primitive.name, list[Any](x.aval for x in (*eqn.invars, *eqn.outvars))
-        if name in moves.RULES or name in CALLS or name in indexing.RULES or not avals:
+        if name in movement.RULES or name in CALLS or name in indexing.RULES or not avals:
             continue
         *shapes, result = ([n for n in getattr(x, "shape", ()) if n <= longest] for x in avals)
         if name == "dot_general":
@@ -198,7 +207,7 @@ class _Unroller:
         if name == "platform_index":
             return [self._constant(results[0], _default_branch(params["platforms"]))]
         if rule := self._contracted_sum(eqn) or self._elementwise_rule(name):
-            aligned = moves.aligned(self._nests, results[0].shape, operands)
+            aligned = movement.aligned(self._nests, results[0].shape, operands)
             return [map_cells(functools.partial(rule, **params), results[0].shape, *aligned)]
         if (
             name in large_linalg.DEFINITIONS
@@ -232,11 +241,11 @@ class _Unroller:
 
     def _elementwise_rule(self, name: str) -> Callable[..., Node] | None:
         """Return the rule of an elementwise primitive, or `None` for any other primitive."""
-        if name in self._native and name not in formulas.FORMULAS:
+        if name in self._native and name not in elementwise.FORMULAS:
             return lambda *nodes, **_: self.graph.apply(name, *nodes)
-        if name in formulas.STAND_INS:
-            return lambda *nodes, **_: formulas.STAND_INS[name](*nodes)
-        return formulas.FORMULAS.get(name)
+        if name in elementwise.STAND_INS:
+            return lambda *nodes, **_: elementwise.STAND_INS[name](*nodes)
+        return elementwise.FORMULAS.get(name)
 
 
 def _single_use_products(jaxpr: Jaxpr) -> set[Var]:
@@ -284,7 +293,7 @@ def _definition(eqn: JaxprEqn) -> Any:
     """Return the jaxpr that JAX itself would compile in place of this equation."""
     if eqn.primitive.name == "pure_callback":
         raise Unsupported("a call to Python, which solvers make unless they are given throw=False")
-    fn = keys.DEFINITIONS.get(eqn.primitive.name) or _jax_internals.definition(eqn.primitive)
+    fn = keys.DEFINITIONS.get(eqn.primitive.name) or jax_internals.definition(eqn.primitive)
     if fn is None or eqn.effects:
         raise Unsupported
     closed = _traced(fn, eqn)

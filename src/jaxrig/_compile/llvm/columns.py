@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Var
 
-from jaxrig._compile.kernel.keys import is_key
+from jaxrig._compile.kernel.rules.keys import is_key
 
 _ROW_LOOKUPS = frozenset(("dynamic_slice", "gather"))  # these want each row to be contiguous
 

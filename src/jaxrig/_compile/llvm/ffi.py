@@ -18,11 +18,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxrig import _jax_internals
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.llvm import handler, machine
 from jaxrig._compile.llvm.launch import NativeProgram
 from jaxrig._jaxpr.traversal import Array
+from jaxrig._support import jax_internals
 
 _TARGET = "jaxrig_native"
 _MOST_KERNELS = 2**16
@@ -144,4 +144,4 @@ _native_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_native_p, mlir.lower_fun(_with_jax))
 mlir.register_lowering(_native_p, _lower, platform="cpu")
 batching.primitive_batchers[_native_p] = _batch
-_jax_internals.checkify_as(_native_p, _with_jax)
+jax_internals.checkify_as(_native_p, _with_jax)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrig._collector import without_collecting
 from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram
@@ -17,6 +16,7 @@ from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._compile.llvm.printer import items, operations
 from jaxrig._hardware import host_arrays
 from jaxrig._hardware.host_arrays import address_of
+from jaxrig._support.collector import without_collecting
 
 _SIGNATURE = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32

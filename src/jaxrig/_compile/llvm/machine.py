@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxrig import _timeline
-from jaxrig._config import cache
+from jaxrig._config.caching import compile_cache
+from jaxrig._support import timeline
 
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "arm64": "aarch64", "aarch64": "aarch64"}
 
@@ -94,13 +94,13 @@ def _object_file(text: str, digest: bytes, is_optimised: bool) -> bytes:
     An entry begins with a checksum of its key and its code, since damaged code would be run.
     """
     key, size = ("llvm", digest.hex()), len(digest)
-    entry = cache.read_entry(key)
+    entry = compile_cache.read_entry(key)
     if entry and entry[:size] == hashlib.sha256(digest + entry[size:]).digest():
         return entry[size:]
     started = time.perf_counter()
     found = compile_for(text, host(), is_optimised)
-    _timeline.record("host", "compile", started, time.perf_counter())
-    cache.write_entry(key, hashlib.sha256(digest + found).digest() + found)
+    timeline.record("host", "compile", started, time.perf_counter())
+    compile_cache.write_entry(key, hashlib.sha256(digest + found).digest() + found)
     return found
 
 

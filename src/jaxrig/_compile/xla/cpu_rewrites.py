@@ -18,11 +18,11 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from jaxrig import _jax_internals, _versions
 from jaxrig._compile.kernel.functions.coefficients import SHORT_HALF_PI
 from jaxrig._compile.kernel.functions.trigonometric import sinusoid
 from jaxrig._compile.kernel.graph import Graph, Node
 from jaxrig._jaxpr.traversal import optimization_barrier, rewrite
+from jaxrig._support import jax_internals, versions
 
 _LEAST_STORED_ELEMENTS = 256
 _HIGHEST = (lax.Precision.HIGHEST,) * 2
@@ -129,7 +129,7 @@ def _vectorised_primitive(original: Primitive) -> Primitive:
     exact = getattr(lax, original.name)
 
     def on_cpu(x: jax.Array) -> Any:
-        is_in_library = _versions.HAS_LIBRARY_SINES and x.size >= _LIBRARY_FUSION_ELEMENTS
+        is_in_library = versions.HAS_LIBRARY_SINES and x.size >= _LIBRARY_FUSION_ELEMENTS
         return exact(x) if is_in_library else _sin_or_cos(exact, x)
 
     primitive = Primitive(f"jaxrig_{original.name}")
@@ -139,7 +139,7 @@ def _vectorised_primitive(original: Primitive) -> Primitive:
     ad.primitive_jvps[primitive] = lambda x, tangent: jax.jvp(exact, tuple(x), tuple(tangent))
     mlir.register_lowering(primitive, mlir.lower_fun(exact, multiple_results=False))
     mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, False), platform="cpu")
-    _jax_internals.checkify_as(primitive, exact)
+    jax_internals.checkify_as(primitive, exact)
     return primitive
 
 

@@ -10,7 +10,7 @@ import random
 import time
 from pathlib import Path
 
-from jaxrig import _atomic
+from jaxrig._support import atomic
 
 _ENTRY, _TIME = "-cache", "-atime"
 
@@ -46,7 +46,7 @@ class CacheFiles:
             self._trim(_SHARE_KEPT * self._most_bytes - len(entry))
         # A child that uses JAX's own store cannot evict an entry that lacks this file.
         (self._folder / f"{key}{_TIME}").write_bytes(time.time_ns().to_bytes(8, "little"))
-        with _atomic.replacing(self._folder / f"{key}{_ENTRY}") as file:
+        with atomic.replacing(self._folder / f"{key}{_ENTRY}") as file:
             file.write(entry)
 
     def remove(self, key: str) -> None:
@@ -57,7 +57,7 @@ class CacheFiles:
     def _trim(self, room: float) -> None:
         """Delete all but the most recently used `room` bytes, sparing writes under way."""
         files = []
-        for path in (*self._folder.glob(f"*{_ENTRY}"), *self._folder.glob(_atomic.DRAFTS)):
+        for path in (*self._folder.glob(f"*{_ENTRY}"), *self._folder.glob(atomic.DRAFTS)):
             with contextlib.suppress(FileNotFoundError):  # another process may be trimming too
                 status = path.stat()
                 files.append((status.st_mtime, status.st_size, path))

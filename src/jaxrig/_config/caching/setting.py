@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from jaxrig import _jax_internals
-from jaxrig._config import cache, values
+from jaxrig._config import values
+from jaxrig._config.caching import compile_cache
 from jaxrig._config.caching.files import CacheFiles
 from jaxrig._config.declarations import Change, Choice
 from jaxrig._config.transaction import write_option
-from jaxrig._errors import warn
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import warn
 
 MOST_BYTES = 512 * 2**20
 
@@ -29,13 +30,13 @@ def apply(choice: Choice, change: Change) -> Choice:
 
 def _with_folder(choice: Choice) -> tuple[Choice, Path | None]:
     """Return the choice, turned "off" if it cannot be met, and its local folder if it has one."""
-    root = cache.root_for(choice.value)
+    root = compile_cache.root_for(choice.value)
     if root == "off" or values.is_url(root):
         return choice, None
-    if not _jax_internals.has(_jax_internals.COMPILE_CACHE):
+    if not jax_internals.has(jax_internals.COMPILE_CACHE):
         return choice._replace(value="off", source=f"{choice.source} (not with this JAX)"), None
     try:
-        return choice._replace(value=root), cache.prepare_folder(root)
+        return choice._replace(value=root), compile_cache.prepare_folder(root)
     except OSError as error:
         _report_unusable(root, error)
         return choice._replace(value="off", source=f"{choice.source} (cannot be used)"), None
@@ -43,29 +44,29 @@ def _with_folder(choice: Choice) -> tuple[Choice, Path | None]:
 
 def _install(choice: Choice, folder: Path | None) -> None:
     """Point JAX at the cache, and give it jaxrig's store if the cache is a local folder."""
-    from jaxrig import _versions  # it imports jaxlib, which `jaxrig doctor` must do without
+    from jaxrig._support import versions  # it imports jaxlib, which `jaxrig doctor` must do without
 
     store: Any = None
     if folder is not None:
         for option, theirs, ours in _LIMITS:
-            if _jax_internals.global_option(option) == theirs:
+            if jax_internals.global_option(option) == theirs:
                 write_option(option, ours)
-        store = _jax_internals.with_verification(_FaultTolerantStore(folder))
-        if _versions.CACHE_HITS_WARN_OF_SIGILL:  # a false alarm: each processor has its own folder
-            _jax_internals.load_cached_programs_quietly()
+        store = jax_internals.with_verification(_FaultTolerantStore(folder))
+        if versions.CACHE_HITS_WARN_OF_SIGILL:  # a false alarm: each processor has its own folder
+            jax_internals.load_cached_programs_quietly()
     location = None if choice.value == "off" else str(folder or choice.value)
     write_option("jax_compilation_cache_dir", location, choice.rank)
-    if location and not _jax_internals.option("jax_enable_compilation_cache"):
+    if location and not jax_internals.option("jax_enable_compilation_cache"):
         write_option("jax_enable_compilation_cache", True)
-    _jax_internals.use_compile_cache(store)
+    jax_internals.use_compile_cache(store)
 
 
 def root_in_use() -> str:
     """Read the `cache_dir` setting back from JAX's options."""
-    location = _jax_internals.option("jax_compilation_cache_dir")
-    if not (location and _jax_internals.option("jax_enable_compilation_cache")):
+    location = jax_internals.option("jax_compilation_cache_dir")
+    if not (location and jax_internals.option("jax_enable_compilation_cache")):
         return "off"
-    is_ours = Path(location).name == cache.folder_name()
+    is_ours = Path(location).name == compile_cache.folder_name()
     return str(Path(location).parent if is_ours else location)
 
 
@@ -75,14 +76,14 @@ class _FaultTolerantStore:
     def __init__(self, folder: Path) -> None:
         self._path = folder  # JAX reads this attribute
         self._root = str(folder.parent)
-        most_bytes = _jax_internals.global_option("jax_compilation_cache_max_size")
+        most_bytes = jax_internals.global_option("jax_compilation_cache_max_size")
         self._files = CacheFiles(folder, most_bytes)
 
     def get(self, key: str) -> bytes | None:
         try:
             entry = self._files.read(key)
             if entry is not None:
-                _jax_internals.check_cache_entry(entry)
+                jax_internals.check_cache_entry(entry)
         except OSError as error:
             _report_unusable(self._root, error)
         except Exception:  # each decompressor has its own error

@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxrig._errors import ConfigError
 from jaxrig._hardware.allocations import int_variable
+from jaxrig._support.errors import ConfigError
 
 _LOOPBACK = "127.0.0.1"
 _ORTE_ADDRESS = "OMPI_MCA_orte_hnp_uri"

@@ -18,11 +18,11 @@ from typing import Any
 
 import jax
 
-from jaxrig import _jax_internals, _peers
 from jaxrig._config.cluster import launchers, sharing
 from jaxrig._config.declarations import MEMBERSHIP, Choice, Choices, Rank
 from jaxrig._config.record import record
-from jaxrig._errors import ConfigError
+from jaxrig._support import jax_internals, peers
+from jaxrig._support.errors import ConfigError
 
 # A process that has finished waits this long for the others, as the coordinator must outlive them.
 _SHUTDOWN_SECONDS = 30 * 24 * 3600
@@ -49,7 +49,7 @@ def join(choices: Choices) -> Choices:
         _connect(**{n: choice.value for n, choice in asked.items() if n != "local_process_id"})
         joined.update(asked)
         sharing.negotiate(asked["local_process_id"])
-        _jax_internals.before_backends_start(wait_to_start)
+        jax_internals.before_backends_start(wait_to_start)
     record.is_member = bool(joined)
     return joined or asked
 
@@ -57,7 +57,7 @@ def join(choices: Choices) -> Choices:
 @functools.cache
 def wait_to_start() -> None:
     """Wait, once, for every process. A starting backend would wait only minutes for its peers."""
-    _peers.barrier()
+    peers.barrier()
 
 
 def _joined_with(name: str) -> Any:
@@ -115,8 +115,8 @@ def _with_detected(asked: Choices) -> Choices:
 
 def _connect(coordinator: str, num_processes: int, process_id: int, cluster_timeout: int) -> None:
     """Start `jax.distributed` with no cluster detection, on loopback if the coordinator is."""
-    _peers.check_system(num_processes)
-    if _jax_internals.is_running() or jax.distributed.is_initialized():
+    peers.check_system(num_processes)
+    if jax_internals.is_running() or jax.distributed.is_initialized():
         raise ConfigError(
             f"coordinator={coordinator!r} cannot take effect: JAX has started already. Call "
             "jaxrig.configure() before JAX is first used, in place of jax.distributed.initialize."
@@ -130,7 +130,7 @@ def _connect(coordinator: str, num_processes: int, process_id: int, cluster_time
         _wait_for_coordinator(host, int(port), cluster_timeout)
     # This service would catch SIGTERM, by which schedulers end a job, and carry on.
     jax.config.update("jax_enable_preemption_service", False)
-    with _without_proxy(host), _jax_internals.clients_wait_at_shutdown(_SHUTDOWN_SECONDS):
+    with _without_proxy(host), jax_internals.clients_wait_at_shutdown(_SHUTDOWN_SECONDS):
         jax.distributed.initialize(
             coordinator,
             num_processes,
@@ -142,8 +142,8 @@ def _connect(coordinator: str, num_processes: int, process_id: int, cluster_time
             shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
         )
     if is_loopback:
-        _jax_internals.bind_cpu_collectives(host)
-    _peers.rank, _peers.count = process_id, num_processes
+        jax_internals.bind_cpu_collectives(host)
+    peers.rank, peers.count = process_id, num_processes
     _register_exit_handler()
 
 
@@ -206,7 +206,7 @@ def _register_exit_handler() -> None:
 
     def leave() -> None:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        _peers.leave(f"ended with {error!r}" if error else "has ended")
+        peers.leave(f"ended with {error!r}" if error else "has ended")
         if code := exit_code or int(error is not None):
             # JAX's exit handler waits for the other processes, which may be busy for a long time.
             sys.stdout.flush()

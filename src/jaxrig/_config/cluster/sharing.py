@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrig import _jax_internals, _peers
 from jaxrig._config.declarations import Choice, Rank
 from jaxrig._hardware import allocations, cpu, vendors
+from jaxrig._support import jax_internals, peers
 
 
 class Place(NamedTuple):
@@ -32,15 +32,15 @@ def negotiate(local_process_id: Choice) -> None:
     # Under a cgroup, SLURM shows each task its own GPUs under the same numbers.
     resources = cpu.affinity(), [visible, os.environ.get("SLURM_STEP_GPUS")]
     is_known = local_process_id.value is not None
-    pools = [json.dumps([platform.node() if is_known else _peers.rank, part]) for part in resources]
-    _at_cores, at_gpus = (Place(*found[_peers.rank]) for found in _peers.barrier(pools, _places))
+    pools = [json.dumps([platform.node() if is_known else peers.rank, part]) for part in resources]
+    _at_cores, at_gpus = (Place(*found[peers.rank]) for found in peers.barrier(pools, _places))
     if not is_known:
         return
     chosen = local_process_id.value if local_process_id.rank > Rank.DEFAULT else None
     for name in (*visible, "oneapi"):
         option = f"jax_{name}_visible_devices"
         gpus = own_gpus(len(visible.get(name) or ()), at_gpus, chosen)
-        if gpus and _jax_internals.global_option(option) == "all":  # else the user has chosen
+        if gpus and jax_internals.global_option(option) == "all":  # else the user has chosen
             jax.config.update(option, ",".join(map(str, gpus)))
 
 

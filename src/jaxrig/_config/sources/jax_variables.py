@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrig._config import flags, values
 from jaxrig._config.record import record
-from jaxrig._errors import warn_once
+from jaxrig._support.errors import warn_once
 
 Variables = Iterator[tuple[str, Any]]
 """(variable, value) pairs, highest precedence first, with `None` for an unset variable."""

@@ -5,7 +5,6 @@ import os
 import sys
 from typing import Any
 
-from jaxrig import _jax_internals
 from jaxrig._config import flags, values
 from jaxrig._config.declarations import (
     DECLARATIONS,
@@ -18,8 +17,9 @@ from jaxrig._config.declarations import (
 )
 from jaxrig._config.record import record
 from jaxrig._config.sources import jax_variables, settings_file
-from jaxrig._errors import ConfigError, did_you_mean, warn, warn_once
 from jaxrig._hardware import vendors
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ConfigError, did_you_mean, warn, warn_once
 
 
 def resolve() -> Choices:
@@ -93,7 +93,7 @@ def _from_jax_config(setting: Declaration) -> Choice | None:
     """Return the choice that anyone but jaxrig made through `jax.config.update`, if any."""
     if setting.option is None or "jax" not in sys.modules:
         return None
-    raw = _jax_internals.global_option(setting.option)
+    raw = jax_internals.global_option(setting.option)
     if raw in (None, False, "", -1):
         return None
     written, rank = record.written.get(setting.option, (None, None))

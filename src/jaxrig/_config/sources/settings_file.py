@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxrig._config.declarations import Choices, Rank, choose_all
 from jaxrig._config.record import record
-from jaxrig._errors import ConfigError, warn_once
+from jaxrig._support.errors import ConfigError, warn_once
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 100

@@ -10,12 +10,12 @@ import jax
 import jax.extend
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._config.declarations import Change, Choice
 from jaxrig._config.record import record
 from jaxrig._config.transaction import set_option
-from jaxrig._errors import ConfigError, did_you_mean, warn
 from jaxrig._hardware import allocations, devices, vendors
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ConfigError, did_you_mean, warn
 
 _GPU_PLATFORMS = (*vendors.GPU_PLATFORMS, "oneapi")
 _INSTALL = {
@@ -38,9 +38,9 @@ def installed(wanted: str) -> list[str]:
         return ["cpu"]
     return [
         name
-        for name in _jax_internals.registered_platforms()
+        for name in jax_internals.registered_platforms()
         if satisfies(name.lower(), wanted)
-        and (name != "tpu" or _jax_internals.has_tpu_library())
+        and (name != "tpu" or jax_internals.has_tpu_library())
         and (name, wanted) != ("proxy", "auto")  # a remote service, used only when named
     ]
 
@@ -54,12 +54,12 @@ def lacks_float64() -> bool:
     """Return whether `x64` is on and the default device cannot compute in float64."""
     device = jax.local_devices()[0]
     is_plain_cpu = devices.platform_name(device) == "cpu"
-    needs_fp64 = _jax_internals.option("jax_enable_x64") and not is_plain_cpu
+    needs_fp64 = jax_internals.option("jax_enable_x64") and not is_plain_cpu
     return needs_fp64 and not devices.supports(device, np.dtype("float64"))
 
 
 def apply(choice: Choice, change: Change) -> Choice:
-    if _jax_internals.is_running():
+    if jax_internals.is_running():
         return choice._replace(value=_keep_running(choice))
     select = _start_best if change.starts_jax else _select_without_starting
     return choice._replace(value=select(choice))
@@ -135,7 +135,7 @@ def _select(name: str | None, choice: Choice) -> None:
     # The CPU stays available, for host callbacks.
     listed = name if name in (None, "cpu") else f"{name},cpu"
     set_option("jax_platforms", listed, choice.rank)
-    if _jax_internals.global_option("jax_platform_name"):
+    if jax_internals.global_option("jax_platform_name"):
         set_option("jax_platform_name", "")  # it overrides jax_platforms
         record.export("JAX_PLATFORM_NAME", None)
     # Under "auto" a child process chooses for itself, since it may run on another machine.
@@ -222,9 +222,9 @@ def _loading_failure(name: str) -> str | None:
 
 def in_use() -> str:
     """Return the running platform's name, or else the one that JAX's options name, or "auto"."""
-    if _jax_internals.is_running():
+    if jax_internals.is_running():
         return devices.platform_name(jax.local_devices()[0]).lower()
-    named = _jax_internals.global_option("jax_platform_name") or _jax_internals.option(
+    named = jax_internals.global_option("jax_platform_name") or jax_internals.option(
         "jax_platforms"
     )
     return str(named or "auto").partition(",")[0].lower()

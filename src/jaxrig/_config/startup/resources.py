@@ -3,7 +3,6 @@
 import contextlib
 import os
 
-from jaxrig import _jax_internals
 from jaxrig._config import flags, state, values
 from jaxrig._config.cluster import sharing
 from jaxrig._config.declarations import Change, Choice, Choices, Rank
@@ -11,6 +10,7 @@ from jaxrig._config.record import record
 from jaxrig._config.sources import jax_variables
 from jaxrig._config.transaction import set_option
 from jaxrig._hardware import blas, cpu, devices
+from jaxrig._support import jax_internals
 
 # Every call through `pmap` or `shard_map` pays for each device; `map` uses all cores regardless.
 MOST_DEFAULT_CPU_DEVICES = 64
@@ -51,9 +51,9 @@ def apply_cores(choice: Choice, change: Change) -> Choice:
 
 
 def cpu_devices() -> int:
-    if _jax_internals.is_running():
+    if jax_internals.is_running():
         return len(devices.host_devices())
-    if (count := _jax_internals.option("jax_num_cpu_devices")) >= 0:
+    if (count := jax_internals.option("jax_num_cpu_devices")) >= 0:
         return int(count)
     text = flags.in_environment().get(flags.DEVICE_COUNT, "1")
     return int(text) if text.isdecimal() else 1
@@ -62,7 +62,7 @@ def cpu_devices() -> int:
 def apply_cpu_devices(choice: Choice, change: Change) -> Choice:
     if not choice.value:  # JAX is running without its CPU platform
         return choice
-    if not _jax_internals.is_running():
+    if not jax_internals.is_running():
         set_option("jax_num_cpu_devices", choice.value, choice.rank)
     flags.export({flags.DEVICE_COUNT: str(choice.value)})
     # This variable overrides the flag, so leave it unset for a default: a child may set the flag.

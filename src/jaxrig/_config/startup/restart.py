@@ -7,12 +7,12 @@ from typing import Any, Literal
 import jax
 import jax.extend
 
-from jaxrig import _jax_internals
 from jaxrig._config.cluster import membership
 from jaxrig._config.declarations import Change, Choice, Choices, Rank
 from jaxrig._config.startup import platforms, resources
-from jaxrig._errors import ConfigError, warn
 from jaxrig._hardware import views
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ConfigError, warn
 
 Restart = bool | Literal["auto"]
 
@@ -31,7 +31,7 @@ def prepare(choices: Choices, change: Change) -> Choices:
         # Wait here, because JAX would report a ClusterError as a platform that failed to start.
         membership.wait_to_start()
     choices = resources.with_counts(choices)
-    if _jax_internals.is_running():
+    if jax_internals.is_running():
         choices |= _stop_if_needed(choices, change.restart)
     return choices
 
@@ -92,7 +92,7 @@ def _obstacle_to_restart() -> str | None:
         return f"it holds {others[0]} devices"
     if not jax.sharding.get_abstract_mesh().empty:
         return "a mesh of its devices is set"
-    if isinstance(_jax_internals.option("jax_default_device"), jax.Device):
+    if isinstance(jax_internals.option("jax_default_device"), jax.Device):
         return "one of its devices is set as the default"
     if _count_placed_arrays():
         gc.collect()  # they may be garbage in a cycle

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import scipy  # which loads `special` only when it is used
 
-from jaxrig._errors import warn
+from jaxrig._support.errors import warn
 
 _MOST_JACKKNIFE_GROUPS = 2000
 

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._errors import warn
 from jaxrig._fitting import solve
 from jaxrig._fitting.bootstrap.bca import jackknife_groups
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
@@ -32,6 +31,7 @@ from jaxrig._parallel.inputs import Array, Indices, PyTree
 from jaxrig._parallel.meshes import on_device
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._results.settings import provenance
+from jaxrig._support.errors import warn
 
 Method: TypeAlias = Literal["parametric", "pairs"]
 Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], Fields]

@@ -16,8 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _tables
-from jaxrig._errors import warn
 from jaxrig._fitting.bootstrap import bca, user_statistic
 from jaxrig._fitting.inference.levels import ONE_SIGMA, tails
 from jaxrig._fitting.inputs.parameters import ParameterLayout, with_static
@@ -27,8 +25,10 @@ from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import check_choice
 from jaxrig._results import archive, histograms, pickling, reports, settings
-from jaxrig._tracebacks import hide_frames
-from jaxrig._types import AxesArray
+from jaxrig._support import display
+from jaxrig._support.errors import warn
+from jaxrig._support.tracebacks import hide_frames
+from jaxrig._support.type_aliases import AxesArray
 
 Method: TypeAlias = Literal["percentile", "basic", "bca"]
 
@@ -269,7 +269,7 @@ class Bootstrap(reports.Report):
     def _like_estimate(self, vector: np.ndarray) -> PyTree:
         return key_order.map_leaves(lambda x: x[()], self._layout.unravel(vector))
 
-    def _report(self) -> tuple[_tables.Rows, list[str]]:
+    def _report(self) -> tuple[display.Rows, list[str]]:
         columns = map(self._layout.columns, (self.estimate, self.stderr, *self.interval()))
         rows = [
             (

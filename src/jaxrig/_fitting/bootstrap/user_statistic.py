@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrig import _jax_internals
 from jaxrig._compile import runners
 from jaxrig._inputs import key_order
 from jaxrig._parallel import traces
@@ -14,11 +13,12 @@ from jaxrig._parallel.frozen import Frozen, freeze, without_static_leaves
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.meshes import on_device
 from jaxrig._results import settings
+from jaxrig._support import jax_internals
 
 
 def freeze_statistic(statistic: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
     """Trace a statistic for a `map`. Under the `eager` setting, return it untraced."""
-    if _jax_internals.option("jax_disable_jit"):
+    if jax_internals.option("jax_disable_jit"):
         return statistic
     with settings.allowing_nans(), traces.nested(True):
         return freeze(statistic, *args, refuses_draws=True)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrig._compile import runners
-from jaxrig._figures import subplots
 from jaxrig._fitting.display import captions
 from jaxrig._fitting.inference import predictions
 from jaxrig._fitting.inference.predictions import Quantity
@@ -20,6 +19,7 @@ from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
+from jaxrig._support.display import subplots
 
 logger = logging.getLogger(__name__)
 

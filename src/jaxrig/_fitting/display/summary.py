@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _tables
 from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
 from jaxrig._parallel.inputs import Array
 from jaxrig._results import reports
+from jaxrig._support import display
 
 _STRONG_CORRELATION = 0.8
 _MOST_CORRELATIONS = 5
@@ -45,7 +45,7 @@ def report(
     metadata: Metadata,
     message: Callable[[Any], str],
     p_value: Callable[[], Any],
-) -> tuple[_tables.Rows, list[str]]:
+) -> tuple[display.Rows, list[str]]:
     """Return the table and the notes that a fit prints. `message(index)` is one fit's message."""
     if not all(holds_numbers(leaf) for leaf in jax.tree.leaves(estimate)):
         return list(estimate._asdict().items()), []
@@ -67,7 +67,7 @@ def holds_numbers(leaf: Any) -> bool:
     return is_array and not isinstance(leaf, jax.core.Tracer)
 
 
-def _table_of_one(estimate: Estimate, metadata: Metadata) -> _tables.Rows:
+def _table_of_one(estimate: Estimate, metadata: Metadata) -> display.Rows:
     layout = metadata.layout
     columns = map(layout.columns, (estimate.params, estimate.stderr, estimate.at_bound))
     rows = [("parameter", "estimate", "std. error", "")]
@@ -163,7 +163,7 @@ def _data_set_notes(estimate: Estimate, metadata: Metadata) -> list[str]:
 
 def _report_of_many(
     estimate: Estimate, metadata: Metadata, message: Callable[[Any], str]
-) -> tuple[_tables.Rows, list[str]]:
+) -> tuple[display.Rows, list[str]]:
     """Return a table of the converged fits' quantiles, and notes that count the failures."""
     layout, status = metadata.layout, np.asarray(estimate.status)
     is_good = status == FitStatus.CONVERGED

@@ -24,7 +24,7 @@ from jaxrig._fitting.problems.batch import batched, on_host
 from jaxrig._fitting.problems.problem import Penalty, Problem
 from jaxrig._fitting.solver.levenberg_marquardt import any_direction
 from jaxrig._fitting.solver.quadratics import Orthogonal
-from jaxrig._fitting.solver.search import Expansion, Search
+from jaxrig._fitting.solver.state import Expansion, Search
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 

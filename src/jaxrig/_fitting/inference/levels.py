@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy  # which loads `special` only when it is used
 
-from jaxrig._errors import warn
 from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
+from jaxrig._support.errors import warn
 
 ONE_SIGMA = 0.6826894921370859
 

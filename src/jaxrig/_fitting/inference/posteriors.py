@@ -19,7 +19,7 @@ from jaxrig._inputs import arrays
 from jaxrig._parallel import options
 from jaxrig._parallel.inputs import Array
 from jaxrig._sampling import api as sampling
-from jaxrig._sampling.nuts import hashing
+from jaxrig._sampling.nuts import prng
 from jaxrig._sampling.posterior import Posterior
 
 _MARGIN = 0.1  # how far a chain starts inside its bounds, in standard errors
@@ -166,7 +166,7 @@ def _chain_starts(
     (lower, upper), errors = bounds, np.linalg.norm(root, axis=1)
     errors = np.where(errors > 0, errors, 1e-3 * np.where(best != 0, abs(best), 1))
     margin = _MARGIN * np.minimum(errors, upper - lower)
-    seeds = hashing.seeds(key, np.arange(chains, dtype=np.uint32))
+    seeds = prng.seeds(key, np.arange(chains, dtype=np.uint32))
     normals = np.array([np.random.default_rng(seed).normal(size=root.shape[1]) for seed in seeds])
     inside = functools.partial(np.clip, a_min=lower + margin, a_max=upper - margin)
     starts = inside(best + normals @ root.T).astype(best.dtype)

@@ -22,7 +22,7 @@ from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.models import black_box, freezing
 from jaxrig._fitting.models.functions import Floats
-from jaxrig._fitting.models.trial import Example
+from jaxrig._fitting.models.host_check import Example
 from jaxrig._fitting.problems import derivatives
 from jaxrig._fitting.problems.batch import Batch, flatten, unflatten
 from jaxrig._fitting.problems.groups import Groups

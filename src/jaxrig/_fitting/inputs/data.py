@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig._errors import did_you_mean
 from jaxrig._fitting.inputs.bad_values import as_mask
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.parameters import ParameterLayout
@@ -23,6 +22,7 @@ from jaxrig._fitting.likelihoods.public import Likelihood, PGStat, WStat
 from jaxrig._inputs import arrays, lazy, trees, units
 from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import check_choice
+from jaxrig._support.errors import did_you_mean
 
 Fields = dict[str, PyTree]
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
-from jaxrig._errors import did_you_mean
 from jaxrig._inputs import arrays, key_order
 from jaxrig._inputs.key_order import KeyOrder
-from jaxrig._jaxpr.reachable import Immutable
+from jaxrig._jaxpr.reachability.walk import Immutable
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.errors import did_you_mean
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxrig._errors import did_you_mean
 from jaxrig._inputs import arrays, key_order, lazy
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.labels import has_dims
 from jaxrig._inputs.trees import is_list_of_numbers
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import as_count
+from jaxrig._support.errors import did_you_mean
 
 _MOST_SUGGESTED = 1000
 

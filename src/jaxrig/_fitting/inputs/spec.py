@@ -13,15 +13,14 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._compile import runners
 from jaxrig._fitting.inputs import data, dimensions, functions, start_and_bounds
 from jaxrig._fitting.inputs.set_axes import SetAxes
 from jaxrig._fitting.likelihoods import families
 from jaxrig._fitting.models import freezing
 from jaxrig._fitting.models.functions import Mean, NegativeLogLikelihood
+from jaxrig._fitting.models.host_check import Example
 from jaxrig._fitting.models.ragged import RaggedMean
-from jaxrig._fitting.models.trial import Example
 from jaxrig._inputs import key_order, labels, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces
@@ -29,6 +28,7 @@ from jaxrig._parallel.frozen import numeric_leaves, without_static_leaves
 from jaxrig._parallel.inputs import Array, PyTree, type_of
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._results import settings
+from jaxrig._support import jax_internals
 
 Fields: TypeAlias = Mapping[str, PyTree]
 """Some of a problem's fields, by name."""
@@ -153,7 +153,7 @@ def _read_parameters(
     max_steps = min(as_count("max_steps", max_steps, least=1), 2**31 - 1)
     shared = {"layout": layout, "start": start, "bounds": limits, "max_steps": max_steps}
     shared |= dict.fromkeys(own)
-    if "start" not in own and not _jax_internals.is_transforming():
+    if "start" not in own and not jax_internals.is_transforming():
         start_and_bounds.check_start(layout, start, shared["bounds"])
     return shared, own
 
@@ -221,7 +221,7 @@ def _read_regression(
     shared |= fields
     if "weights" not in own:
         shared["likelihood"] = shared["likelihood"].factored(runners.call_once, shared["weights"])
-        if not _jax_internals.is_transforming():
+        if not jax_internals.is_transforming():
             known = (shared[name] for name in ("likelihood", "x", "y", "weights"))
             for bad_values in families.faults(*known):
                 bad_values.refuse()

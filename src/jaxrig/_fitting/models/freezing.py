@@ -18,18 +18,18 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals
-from jaxrig._errors import JaxrigError
 from jaxrig._fitting.models import black_box
 from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import UserFunction
+from jaxrig._fitting.models.host_check import Example, HostCheck, first_line, line_of
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
-from jaxrig._fitting.models.trial import Example, HostCheck, first_line, line_of
-from jaxrig._jaxpr import changes
-from jaxrig._jaxpr.reachable import Walk
+from jaxrig._jaxpr.reachability import changes
+from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import JaxrigError
 
 Kind: TypeAlias = Literal["jax", "numpy", "black box"]
 
@@ -133,4 +133,4 @@ def _key(function: UserFunction, args: tuple[PyTree, ...]) -> Any:
         return None
     if walk.written:
         state = tuple(x for x in state if walk.written.isdisjoint(re.findall(r"\w+", x[0])))
-    return state, structure, types, _jax_internals.trace_context()
+    return state, structure, types, jax_internals.trace_context()

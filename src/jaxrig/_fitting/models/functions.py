@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxrig._errors import warn
 from jaxrig._fitting.inputs import functions as inputs
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.parameters import ParameterLayout
@@ -25,6 +24,7 @@ from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.errors import warn
 
 _SETS_FIRST = (
     " The axes that count the sets must come first in ys, so move a cube's spectral or time axis "

@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxrig import _jax_internals
 from jaxrig._jaxpr import traversal
 from jaxrig._jaxpr.traversal import Array
+from jaxrig._support import jax_internals
 
 _is_symbolic = jax.export.is_symbolic_dim
 
@@ -62,7 +62,7 @@ class Padding:
 
     def _true(self, size: Any) -> Array:
         """Return a size at the true length, which is known only at run time."""
-        return _jax_internals.dimension_at(size, n=self.length) if _is_symbolic(size) else size
+        return jax_internals.dimension_at(size, n=self.length) if _is_symbolic(size) else size
 
     def _padded(self, param: Any) -> Any:
         """Return a size, or a primitive's parameter that holds sizes, at the padded length."""
@@ -70,7 +70,7 @@ class Padding:
             return tuple(map(self._padded, param))
         if not _is_symbolic(param):
             return param
-        return int(_jax_internals.dimension_at(param, n=self.padded_length))
+        return int(jax_internals.dimension_at(param, n=self.padded_length))
 
     def _apply(self, eqn: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         name = eqn.primitive.name

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig._errors import JaxrigError
 from jaxrig._fitting.models import padding
 from jaxrig._fitting.models.functions import Mean
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
-from jaxrig._jaxpr import bytecode
-from jaxrig._jaxpr.reachable import Walk, users_code
+from jaxrig._jaxpr.reachability import bytecode
+from jaxrig._jaxpr.reachability.walk import Walk, users_code
 from jaxrig._parallel.frozen import numeric_leaves
 from jaxrig._parallel.inputs import Array, PyTree
-from jaxrig._tracebacks import FRAMEWORKS
+from jaxrig._support.errors import JaxrigError
+from jaxrig._support.tracebacks import FRAMEWORKS
 
 _JAX_LIBRARIES = frozenset(FRAMEWORKS) - {"jaxrig"}
 

@@ -14,7 +14,7 @@ from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver import hessians
 from jaxrig._fitting.solver.hessians import Derivatives
-from jaxrig._fitting.solver.search import NEGLIGIBLE_FALL, Expansion, Refinement, Search, Setup
+from jaxrig._fitting.solver.state import NEGLIGIBLE_FALL, Expansion, Refinement, Search, Setup
 from jaxrig._parallel.inputs import Array
 
 

@@ -14,9 +14,9 @@ from jax import lax
 
 from jaxrig._compile import blocks, routines
 from jaxrig._compile.runners import OnHost, Runner
-from jaxrig._fitting.problems import callbacks
+from jaxrig._fitting.models import callbacks
 from jaxrig._fitting.problems.regression import Regression, Sums
-from jaxrig._fitting.solver.search import Expansion, Setup
+from jaxrig._fitting.solver.state import Expansion, Setup
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree

@@ -15,18 +15,18 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
-from jaxrig import _jax_internals
 from jaxrig._compile import routines
-from jaxrig._compile.kernel import moves
 from jaxrig._compile.kernel.arrays import Unrolled
 from jaxrig._compile.kernel.graph import Graph
 from jaxrig._compile.kernel.nests import Nests
+from jaxrig._compile.kernel.rules import movement
 from jaxrig._fitting.inputs.parameters import ParameterLayout
 from jaxrig._fitting.models import black_box
-from jaxrig._fitting.solver.search import Bounds
+from jaxrig._fitting.solver.state import Bounds
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support import jax_internals
 
 Slopes: TypeAlias = list[jax.Array] | jax.Array
 """A transposed Jacobian: the derivatives of the mean by each free parameter in turn."""
@@ -102,7 +102,7 @@ def _of_black_box(fn: Frozen, values: Array, args: PyTree, basis: Array = None) 
 
 def _cached_derivative(methods: Sequence[Callable[..., PyTree]], fn: Frozen, *args: Any) -> Frozen:
     """Return `_first_that_works`, cached with the trace of `fn`, which determines `args`."""
-    known, x64 = fn.computation.derived, _jax_internals.option("jax_enable_x64")
+    known, x64 = fn.computation.derived, jax_internals.option("jax_enable_x64")
     if (key := tuple(methods)) not in known:
         found = _first_that_works(methods, fn, *args)
         known[key] = found.captured, found.computation, found.function
@@ -179,7 +179,7 @@ def _with_scalar_parameters(model: Frozen, layout: ParameterLayout) -> tuple[Jax
     picked: dict[Var, int] = {}
     eqns = []
     for eqn in jaxpr.eqns:
-        move = moves.RULES.get(eqn.primitive.name) if eqn.invars else None
+        move = movement.RULES.get(eqn.primitive.name) if eqn.invars else None
         if move and all(isinstance(x, Var) and x in known for x in eqn.invars):
             results = move(nests, eqn, *(known[x] for x in eqn.invars))
             known.update(zip(eqn.outvars, results, strict=True))

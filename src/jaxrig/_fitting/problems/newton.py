@@ -14,7 +14,8 @@ from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.solver import hessians, solution
 from jaxrig._fitting.solver.hessians import Derivatives
 from jaxrig._fitting.solver.quadratics import Orthogonal
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.solution import Solution
+from jaxrig._fitting.solver.state import (
     Bounds,
     Expansion,
     Refinement,
@@ -23,7 +24,6 @@ from jaxrig._fitting.solver.search import (
     initial_state,
     step_range,
 )
-from jaxrig._fitting.solver.solution import Solution
 from jaxrig._parallel.inputs import Array, PyTree
 
 _DIFFERENCE_STEP = 1e-3  # in standard errors

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._fitting.inputs.bad_values import BadValues
-from jaxrig._fitting.problems import callbacks
+from jaxrig._fitting.models import callbacks
 from jaxrig._fitting.problems.newton import NewtonProblem
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen

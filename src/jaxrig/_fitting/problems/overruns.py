@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals
 from jaxrig._compile import routines
 from jaxrig._fitting.options import for_later
 from jaxrig._fitting.problems.batch import Batch
@@ -16,6 +15,7 @@ from jaxrig._fitting.problems.regression import Regression
 from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen
 from jaxrig._parallel.inputs import Array
+from jaxrig._support import jax_internals
 
 _SETS_CHECKED = 8  # this many are enough if all sets have the same indices
 
@@ -24,7 +24,7 @@ def checked(batch: Batch) -> Batch:
     """Refuse an overrun in a fit. Under `jit`, return a problem that then fails with a status."""
     if not (batch.size and overruns.may_look_up(batch.shared)):
         return batch
-    if _jax_internals.is_transforming():
+    if jax_internals.is_transforming():
         return batch if batch.shape else Batch(_failing_on_overrun(batch.shared))
     some = batch
     if batch.shape:

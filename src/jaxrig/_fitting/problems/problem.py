@@ -21,7 +21,8 @@ from jaxrig._fitting.models import black_box
 from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.problems.derivatives import Slopes
 from jaxrig._fitting.solver import restarts
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.solution import Solution
+from jaxrig._fitting.solver.state import (
     NEAR_MINIMUM,
     NEGLIGIBLE_FALL,
     RUNNING,
@@ -33,7 +34,6 @@ from jaxrig._fitting.solver.search import (
     active_bounds,
     first_status,
 )
-from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost

@@ -18,11 +18,13 @@ import numpy as np
 from jaxrig._compile.runners import Caller, Runner
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, faults
-from jaxrig._fitting.problems import callbacks, derivatives
+from jaxrig._fitting.models import callbacks
+from jaxrig._fitting.problems import derivatives
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.solver import solution
 from jaxrig._fitting.solver.quadratics import NormalEquations, Orthogonal, Quadratic
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.solution import Solution
+from jaxrig._fitting.solver.state import (
     Expansion,
     Refinement,
     Search,
@@ -30,7 +32,6 @@ from jaxrig._fitting.solver.search import (
     initial_state,
     relative_error,
 )
-from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import arrays

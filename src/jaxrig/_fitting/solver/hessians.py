@@ -19,7 +19,7 @@ from jaxrig._compile import routines
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.probes import Deviance
 from jaxrig._fitting.solver.quadratics import Orthogonal
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.state import (
     Bounds,
     Expansion,
     Hessian,

@@ -32,7 +32,7 @@ from jax import lax
 
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.quadratics import NormalEquations, Orthogonal, Quadratic
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.state import (
     MISSCALED_FACTOR,
     NEAR_MINIMUM,
     NEGLIGIBLE_FALL,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.state import (
     MISSCALED_FACTOR,
     NEAR_MINIMUM,
     NEGLIGIBLE_FALL,

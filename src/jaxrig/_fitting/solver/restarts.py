@@ -13,7 +13,7 @@ import numpy as np
 from jaxrig._compile import routines
 from jaxrig._fitting.solver import levenberg_marquardt, probes
 from jaxrig._fitting.solver.quadratics import Orthogonal
-from jaxrig._fitting.solver.search import (
+from jaxrig._fitting.solver.state import (
     NEAR_MINIMUM,
     Bounds,
     Expansion,

@@ -10,7 +10,7 @@ from jaxrig._compile import routines
 from jaxrig._fitting.solver import hessians, restarts
 from jaxrig._fitting.solver.linear_algebra import covariance_of, diagonal
 from jaxrig._fitting.solver.quadratics import NormalEquations, Quadratic
-from jaxrig._fitting.solver.search import RUNNING, Search, Setup, first_status, on_bound, tree_where
+from jaxrig._fitting.solver.state import RUNNING, Search, Setup, first_status, on_bound, tree_where
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._parallel.inputs import Array
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrig._errors import LoadError, warn
 from jaxrig._fitting import solve
 from jaxrig._fitting.inputs import spec
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
@@ -33,9 +32,10 @@ from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.storage import signatures
 from jaxrig._inputs import arrays, key_order, lazy
-from jaxrig._parallel.host.revisions import root_of_covariance
+from jaxrig._parallel.host.checkpoints.revisions import root_of_covariance
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import archive, settings
+from jaxrig._support.errors import LoadError, warn
 
 _SPECS: dict[str, Callable[..., FitSpec]] = {
     fn.__name__: fn for fn in (spec.fit, spec.fit_many, spec.minimize, spec.minimize_many)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._compile import runners
-from jaxrig._fitting.problems import callbacks
+from jaxrig._fitting.models import callbacks
 from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.objective import Objective

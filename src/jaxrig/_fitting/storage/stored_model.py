@@ -10,7 +10,7 @@ from jaxrig._fitting.problems.groups import Groups
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.storage import signatures
 from jaxrig._fitting.storage.saved_fits import Call
-from jaxrig._jaxpr.reachable import Immutable
+from jaxrig._jaxpr.reachability.walk import Immutable
 from jaxrig._results import pickling
 
 logger = logging.getLogger(__name__)

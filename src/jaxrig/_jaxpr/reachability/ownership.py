@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection
 from typing import Any, Generic
 
-from jaxrig._tracebacks import FRAMEWORKS, is_frameworks
+from jaxrig._support.tracebacks import FRAMEWORKS, is_frameworks
 
 _SCIENTIFIC = ("astropy", "ml_dtypes", "numpy", "pandas", "pint", "scipy", "xarray")
 _PURE_STANDARD = """

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from jaxrig import _jax_internals, _peers
 from jaxrig._config import state
-from jaxrig._errors import ClusterError
 from jaxrig._inputs import edits
 from jaxrig._inputs.lazy import Rows
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._jaxpr.traversal import Array
+from jaxrig._support import jax_internals, peers
+from jaxrig._support.errors import ClusterError
 
 # A large memory map is compared by a sample, since each process should read only its share.
 _ROWS_SAMPLED, _ROW_PREFIX = 8, 512
@@ -35,7 +35,7 @@ def check_same_call(call: str, payload: Any, **terms: Any) -> list[Any]:
     """Raise unless all processes pass the same `terms`. Return every process's `payload`."""
     terms |= {
         "call": call,
-        "x64": _jax_internals.option("jax_enable_x64"),
+        "x64": jax_internals.option("jax_enable_x64"),
         "deterministic": state.current("deterministic"),
         "jax": jax.__version__,
     }
@@ -57,7 +57,7 @@ def check_same_call(call: str, payload: Any, **terms: Any) -> list[Any]:
                     return f"Processes 0 and {rank} disagree on {name}, which a callback reads"
         return [message["payload"] for message in messages]
 
-    decision: list[Any] | str = _peers.barrier(terms | {"payload": payload}, decide)
+    decision: list[Any] | str = peers.barrier(terms | {"payload": payload}, decide)
     if isinstance(decision, str):
         raise ClusterError(
             f"{decision}. Every process must make the same calls with the same values. Pass "

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from jaxrig import _peers
 from jaxrig._compile.executables import cached
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import Cost
-from jaxrig._parallel import meshes, sizes
+from jaxrig._parallel import meshes
 from jaxrig._parallel.options import Options
+from jaxrig._parallel.planning import sizes
+from jaxrig._support import peers
 
 _GATHER_BYTES = 2**26  # the most that all processes together send in one round
 _MIN_GATHER_BYTES = 2**12
@@ -69,7 +70,7 @@ def divide(spans: list[range], weights: Sequence[int], is_uneven: bool) -> list[
 def missing_anywhere(missing: list[range]) -> list[range]:
     """Return the spans that any process lacks, since a shared file system can lag for some."""
     message = [(span.start, span.stop) for span in missing]
-    return [range(*pair) for pairs in _peers.barrier(message, list) for pair in pairs]
+    return [range(*pair) for pairs in peers.barrier(message, list) for pair in pairs]
 
 
 @contextlib.contextmanager
@@ -84,7 +85,7 @@ def scaled_progress(
         done, before = done + count, shown
         shown = done * total // own
         advance(shown - before)
-        _peers.check()
+        peers.check()
 
     yield on_progress
     advance(total - shown)
@@ -97,11 +98,11 @@ def gather(results: list[list[np.ndarray]]) -> None:
     """
     parts = [[y.reshape(-1).view(np.uint8) for y in arrays] for arrays in results]
     longest = max(sum(map(len, own)) for own in parts)
-    width = min(sizes.round_up(longest), sizes.round_down(_GATHER_BYTES / _peers.count))
+    width = min(sizes.round_up(longest), sizes.round_down(_GATHER_BYTES / peers.count))
     width = max(width, _MIN_GATHER_BYTES)
     for start in range(0, longest, width):
         row = np.zeros(width, np.uint8)
-        for offset, piece in _pieces(parts[_peers.rank], start, width):
+        for offset, piece in _pieces(parts[peers.rank], start, width):
             row[offset : offset + len(piece)] = piece
         for own, received in zip(parts, _all_gather(row), strict=True):
             for offset, piece in _pieces(own, start, width):
@@ -120,11 +121,11 @@ def _pieces(parts: list[np.ndarray], start: int, width: int) -> list[tuple[int, 
 def _all_gather(row: np.ndarray) -> np.ndarray:
     # Use one device of each process, since they may have unequal numbers.
     devices = _first_devices(hardware.default_devices()[0].platform)
-    own = jax.device_put(row[None], devices[_peers.rank])
+    own = jax.device_put(row[None], devices[peers.rank])
     return np.asarray(meshes.all_gather(meshes.stack([own], devices)))
 
 
 @cached
 def _first_devices(platform: str) -> tuple[Device, ...]:
     firsts = {device.process_index: device for device in jax.devices(platform)[::-1]}
-    return tuple(firsts[rank] for rank in range(_peers.count))
+    return tuple(firsts[rank] for rank in range(peers.count))

@@ -19,10 +19,11 @@ from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import Cost, size_in_bytes
-from jaxrig._parallel import memory, meshes, sizes
+from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import division
 from jaxrig._parallel.inputs import Array, Job
 from jaxrig._parallel.options import Options
+from jaxrig._parallel.planning import memory, sizes
 
 
 class Items:

@@ -12,7 +12,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxrig import _timeline
 from jaxrig._compile import executables, lowering
 from jaxrig._compile.executables import Executable
 from jaxrig._compile.program import Program
@@ -23,7 +22,8 @@ from jaxrig._hardware.devices import Device
 from jaxrig._parallel import debugging, meshes
 from jaxrig._parallel.host import buffers, native, progress
 from jaxrig._parallel.inputs import Array, Job, PyTree
-from jaxrig._parallel.plan import Plan, Task
+from jaxrig._parallel.planning.plan import Plan, Task
+from jaxrig._support import timeline
 
 _MAX_REPLAY_BATCH = 8192  # the widest batch in which an item is replayed to find a NaN
 
@@ -43,12 +43,12 @@ def evaluate(task: Task) -> PyTree:
     started = time.perf_counter()
     with debugging.without_jaxs_checks():
         results = compute()
-    is_watched = _timeline.is_recording() or progress.is_forced(options.progress)
+    is_watched = timeline.is_recording() or progress.is_forced(options.progress)
     if is_watched or (on_accelerator and _must_wait(task)):
         with progress.report(job.length, options.progress) as advance:
             jax.block_until_ready(results)
             advance(job.length)
-        _timeline.record(meshes.name(device), "compute", started, time.perf_counter(), everything)
+        timeline.record(meshes.name(device), "compute", started, time.perf_counter(), everything)
     debugging.check_results(job, everything, results, min(plan.batch_size, _MAX_REPLAY_BATCH))
     home = hardware.default_devices()[0]
     return trace.rebuild([meshes.uncommitted(y, home) for y in results])

@@ -11,11 +11,12 @@ from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
 from jaxrig._compile.program import Program
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import size_in_bytes
-from jaxrig._parallel import meshes, sizes
+from jaxrig._parallel import meshes
 from jaxrig._parallel.host.buffers import HostResults, Items, Results
 from jaxrig._parallel.host.workers import Outcome, xla_prologue
 from jaxrig._parallel.inputs import Array
-from jaxrig._parallel.plan import Plan
+from jaxrig._parallel.planning import sizes
+from jaxrig._parallel.planning.plan import Plan
 
 _HEAVY_PROLOGUE_WORK = 100_000_000  # above this, XLA's libraries repay its compile time
 _MAX_UNOPTIMISED_TICKS = 100_000  # some microseconds

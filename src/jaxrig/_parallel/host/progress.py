@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxrig import _peers
 from jaxrig._config import state
+from jaxrig._support import peers
 
 _LONG_SECONDS = 2.0
 
@@ -22,7 +22,7 @@ def is_forced(asked: bool | str | None) -> bool:
 def report(total: int, asked: bool | str | None) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each number of items that have finished."""
     choice = state.current("progress") if asked is None else asked
-    if _peers.rank:
+    if peers.rank:
         asked = choice = False
     is_auto = asked is None and choice == "auto"
     started, done = time.monotonic(), 0
@@ -55,7 +55,7 @@ def _is_watched_and_long(is_running: bool, started: float) -> bool:
     """Return whether an unfinished job has run long enough for a bar that someone can see."""
     if not is_running or time.monotonic() - started < _LONG_SECONDS:
         return False
-    is_relayed = os.environ.get(_peers.LAUNCHER_VARIABLE) == "terminal"
+    is_relayed = os.environ.get(peers.LAUNCHER_VARIABLE) == "terminal"
     return is_relayed or _is_in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
 
 

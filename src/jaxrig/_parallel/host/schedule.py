@@ -21,7 +21,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrig import _timeline
 from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
@@ -29,7 +28,8 @@ from jaxrig._parallel.host.buffers import Items, Results
 from jaxrig._parallel.host.native import NativeWorker
 from jaxrig._parallel.host.workers import Outcome, QueueWorker
 from jaxrig._parallel.inputs import Array
-from jaxrig._parallel.plan import Plan
+from jaxrig._parallel.planning.plan import Plan
+from jaxrig._support import timeline
 
 Worker = QueueWorker | NativeWorker
 
@@ -174,7 +174,7 @@ class _Feeder:
             self._workload.schedule.stop()
             raise
         for name, since in self._idle_since.items():
-            _timeline.record(name, "wait", since, time.perf_counter())
+            timeline.record(name, "wait", since, time.perf_counter())
 
     def _feed_pipelined(self) -> None:
         """Feed an accelerator in a pipeline: upload chunk n + 1, dispatch n, and wait for n - 1.
@@ -227,9 +227,9 @@ class _Feeder:
                 workload.results.put(done, outcome.results)
             workload.schedule.complete(span, len(done))
             counts.append(len(done))
-            if done and _timeline.is_recording():
-                _timeline.record(name, "wait", self._idle_since[name], started)
-                _timeline.record(name, "compute", started, ended, done)
+            if done and timeline.is_recording():
+                timeline.record(name, "wait", self._idle_since[name], started)
+                timeline.record(name, "compute", started, ended, done)
                 self._idle_since[name] = ended
         self._free_since = time.perf_counter()
         self._speed = counts[0] / (self._free_since - started)

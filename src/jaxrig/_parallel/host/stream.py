@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from jaxrig import _peers
 from jaxrig._hardware import blas
 from jaxrig._hardware import devices as hardware
-from jaxrig._parallel import debugging, meshes, sizes
+from jaxrig._parallel import debugging, meshes
 from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.host import native, progress, workers
 from jaxrig._parallel.host.buffers import (
@@ -20,12 +19,14 @@ from jaxrig._parallel.host.buffers import (
     ScatteredResults,
     pass_through_host,
 )
-from jaxrig._parallel.host.checkpoint import Checkpoint
-from jaxrig._parallel.host.chunks import ChunkFiles, merge
+from jaxrig._parallel.host.checkpoints.checkpoint import Checkpoint
+from jaxrig._parallel.host.checkpoints.chunks import ChunkFiles, merge
+from jaxrig._parallel.host.checkpoints.spot_checks import Row, SpotChecks
 from jaxrig._parallel.host.schedule import Schedule, Worker, Workload, run_workers
-from jaxrig._parallel.host.spot_checks import Row, SpotChecks
 from jaxrig._parallel.inputs import PyTree
-from jaxrig._parallel.plan import Task
+from jaxrig._parallel.planning import sizes
+from jaxrig._parallel.planning.plan import Task
+from jaxrig._support import peers
 
 Advance = Callable[[int], None]
 """A callback that takes the number of items that have just finished."""
@@ -61,13 +62,13 @@ class Stream:
         """Open the checkpoint, if any. In a cluster, process 0 validates it for the others."""
         if (folder := self._options.checkpoint) is None:
             return None
-        if self._is_divided and _peers.rank:
-            return ChunkFiles(folder, _peers.barrier(), self._trace, self._job.length).follow()
+        if self._is_divided and peers.rank:
+            return ChunkFiles(folder, peers.barrier(), self._trace, self._job.length).follow()
         checks = SpotChecks(self._trace, self._job, self._recompute, self._plan.workers)
         checkpoint = Checkpoint(folder, self._trace, self._job, checks, self._options.may_grow)
         saved = stack.enter_context(checkpoint)
         if self._is_divided:
-            _peers.barrier(decide=lambda _: saved.run)
+            peers.barrier(decide=lambda _: saved.run)
         return saved
 
     def _evaluate(
@@ -95,10 +96,10 @@ class Stream:
             self._compute_and_save(results, missing, saved, advance)
             return results
         shares = division.divide(missing, weights, self._program.cost.is_uneven)
-        own = shares[_peers.rank]
+        own = shares[peers.rank]
         with division.scaled_progress(advance, _count(own), _count(missing)) as advance_all:
             self._compute_and_save(results, own, saved, advance_all)
-            _peers.barrier()
+            peers.barrier()
         division.gather([[y for span in share for y in results.view(span)] for share in shares])
         return results
 

@@ -18,7 +18,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
-from jaxrig import _timeline
 from jaxrig._compile import executables, lowering
 from jaxrig._compile.backends import BatchFunction
 from jaxrig._compile.executables import Executable, struct
@@ -28,10 +27,12 @@ from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import size_in_bytes
-from jaxrig._parallel import memory, meshes, sizes
+from jaxrig._parallel import meshes
 from jaxrig._parallel.host.buffers import Items, Results
 from jaxrig._parallel.inputs import Array
-from jaxrig._parallel.plan import Plan
+from jaxrig._parallel.planning import memory, sizes
+from jaxrig._parallel.planning.plan import Plan
+from jaxrig._support import timeline
 
 # XLA runs this many calls side by side on one CPU device.
 _CALLS_PER_CPU_DEVICE = 32
@@ -89,7 +90,7 @@ class MeshWorker(QueueWorker):
         requests = np.array([(len(span), now) for span in spans], np.int32)
         items = [self._stack(leaves) for leaves in zip(*chunks, strict=True)]
         (done, results), _ = self.executable.call((requests, items), (clock, self.body_consts))
-        endings = _finish_times(done) if _timeline.is_recording() else [None] * len(chunks)
+        endings = _finish_times(done) if timeline.is_recording() else [None] * len(chunks)
         rows = zip(endings, *map(self._unstack, (done, *results)), strict=True)
         return [Outcome(count, ys, ended) for ended, count, *ys in rows]
 

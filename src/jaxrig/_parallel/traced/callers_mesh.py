@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrig import _jax_internals
 from jaxrig._compile.backends import BatchFunction
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr.traversal import Array, equations
 from jaxrig._parallel.inputs import Job
+from jaxrig._support import jax_internals
 
 Axes = tuple[Hashable, ...]
 RowFunction = Callable[[list[Array]], list[Array]]
@@ -129,7 +129,7 @@ def _callers_mesh(program: Program) -> Any:
 
 def _idle_axes(mesh: Any, program: Program) -> list[Hashable]:
     """Return the axes of the mesh that no value in `fn` and no enclosing `vmap` is sharded over."""
-    taken = _jax_internals.mesh_axes_under_vmap()
+    taken = jax_internals.mesh_axes_under_vmap()
     if taken is None or "shard_map" in program.cost_with_prologue.primitives:
         return []
     source = program.source

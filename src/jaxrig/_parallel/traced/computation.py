@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _jax_internals, _peers, _timeline
 from jaxrig._compile import executables, lowering
 from jaxrig._compile.executables import Executable
 from jaxrig._compile.program import Program
@@ -18,15 +17,17 @@ from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import blas, views
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import memory, meshes, traces
+from jaxrig._parallel import meshes, traces
 from jaxrig._parallel.cluster import agreement, division
 from jaxrig._parallel.inputs import Array, Job, PyTree
 from jaxrig._parallel.options import Options
-from jaxrig._parallel.plan import Task
+from jaxrig._parallel.planning import memory
+from jaxrig._parallel.planning.plan import Task
 from jaxrig._parallel.traced import callers_mesh, loop, placement, primitive
 from jaxrig._parallel.traced.layout import Layout, cluster_layout
 from jaxrig._parallel.traced.loop import LoopOptions, Results
 from jaxrig._parallel.traces import Trace
+from jaxrig._support import jax_internals, peers, timeline
 
 # Up to this size, items are handed to every device, which cuts out its own shard.
 _SMALL_BYTES = 2**20
@@ -98,7 +99,7 @@ def evaluate(task: Task) -> PyTree:
     )
     items, is_split = _prepare_items(program, job, loop_options, args)
     computation = _Computation(program, target, loop_options, is_split, bool(options.reduce))
-    if _jax_internals.is_transforming() or program.cost.mesh_devices:
+    if jax_internals.is_transforming() or program.cost.mesh_devices:
         jitted = _jitted(computation, plan._partition, program.fingerprint.rules)
         if len(plan.devices) == 1 or placement.is_staging():
             return trace.rebuild(jitted(items, args))
@@ -153,7 +154,7 @@ def _prepare_items(
     if job.layout:
         return job.items, True
     is_small = len(layout.devices) == 1 or job.length * program.item_bytes <= _SMALL_BYTES
-    is_transforming = _jax_internals.is_transforming()
+    is_transforming = jax_internals.is_transforming()
     # JAX refuses a constant that lies in other processes.
     is_constant = is_transforming and meshes.spans_processes(layout.devices)
     if job.has_traced_items or is_small or is_constant:
@@ -208,9 +209,9 @@ def _run_sum(computation: _Computation, items: list[Array], args: list[Array]) -
     with blas.single_threaded(if_=len(devices) > 1 and not on_accelerator):
         totals = jax.block_until_ready(executable.call(items, args))
     for device in meshes.local(devices):
-        _timeline.record(meshes.name(device), "compute", started, time.perf_counter())
+        timeline.record(meshes.name(device), "compute", started, time.perf_counter())
     if in_cluster:
-        _peers.barrier()  # a collective would time out on a late process, or hang on a failed one
+        peers.barrier()  # a collective would time out on a late process, or hang on a failed one
         _, totals = _combiner(options)(totals, ())
     default = hardware.default_devices()[0]
     return [

@@ -17,16 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig import _fork
 from jaxrig._compile.executables import cached
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
 from jaxrig._hardware.devices import Device
-from jaxrig._inputs import key_order, lazy, modules
+from jaxrig._inputs import equinox_modules, key_order, lazy
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import agreement
-from jaxrig._types import PyTree
+from jaxrig._support import fork
+from jaxrig._support.type_aliases import PyTree
 
 _MAX_GROUPS = 256
 # A shard that starts at a multiple of this many rows is aligned, so XLA can use it with no copy.
@@ -189,11 +189,11 @@ class Sharded:
             >>> jaxrig.shard(jnp.arange(5)).gather().tolist()
             [0, 1, 2, 3, 4]
         """
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         if any(map(_is_partly_elsewhere, jax.tree.leaves(self._shards))):
             agreement.check_same_call("gather", None)
         whole = jax.tree.map(lambda x: self._layout.join(_local_copy(x)), self._shards)
-        return modules.reveal(self._in_order(whole))
+        return equinox_modules.reveal(self._in_order(whole))
 
     def _in_order(self, tree: PyTree) -> PyTree:
         return key_order.restore(tree, self._order)

@@ -18,9 +18,10 @@ from jax.extend.core import ClosedJaxpr
 from jaxrig._compile import executables
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import cost
-from jaxrig._parallel import memory, meshes, sizes, traces
+from jaxrig._parallel import meshes, traces
 from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.meshes import DeviceFunction
+from jaxrig._parallel.planning import memory, sizes
 from jaxrig._parallel.traced import sums
 from jaxrig._parallel.traced.layout import Layout
 

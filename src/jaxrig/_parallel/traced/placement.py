@@ -15,17 +15,17 @@ import numpy as np
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from jaxrig import _jax_internals
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.traversal import Array
 from jaxrig._parallel import meshes
+from jaxrig._support import jax_internals
 
 
 @functools.cache
 def offer_devices_to_programs() -> None:
     """Install the hook that gives a program with no chosen devices those of a loop inside it."""
-    _jax_internals.default_mesh_of_programs(_preferred_mesh)
+    jax_internals.default_mesh_of_programs(_preferred_mesh)
 
 
 def _preferred_mesh(program: Jaxpr) -> Any:

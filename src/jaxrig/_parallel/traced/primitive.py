@@ -19,12 +19,12 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxrig import _jax_internals
 from jaxrig._jaxpr import cost
-from jaxrig._parallel import sizes
 from jaxrig._parallel.inputs import Array
+from jaxrig._parallel.planning import sizes
 from jaxrig._parallel.traced import loop, placement
 from jaxrig._parallel.traced.loop import Loop, LoopBody, LoopOptions, Results
+from jaxrig._support import jax_internals
 
 T = TypeVar("T")
 
@@ -236,12 +236,12 @@ def _batch(
 
 
 loop_p.def_impl(_call)
-_jax_internals.expand_when_lowered(loop_p)
+jax_internals.expand_when_lowered(loop_p)
 loop_p.def_effectful_abstract_eval(
     lambda *_, call_jaxpr, spec: (call_jaxpr.out_avals, call_jaxpr.effects)
 )
 mlir.register_lowering(loop_p, _lower)
-_jax_internals.checkify_as(loop_p, functools.partial(_on_devices, 1))
+jax_internals.checkify_as(loop_p, functools.partial(_on_devices, 1))
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.primitive_batchers[loop_p] = _batch

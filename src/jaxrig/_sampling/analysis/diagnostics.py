@@ -9,7 +9,7 @@ from numpyro import diagnostics
 from scipy import special
 
 from jaxrig._config import state
-from jaxrig._sampling import mixing
+from jaxrig._sampling.analysis import mixing
 
 _MAX_R_HAT = 1.01
 # That limit suits this many elements, each of which exceeds it by chance this often.

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._errors import did_you_mean
 from jaxrig._jaxpr import poisson
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.inputs import Array, PyTree
@@ -16,6 +15,7 @@ from jaxrig._results import settings
 from jaxrig._sampling import arguments, models, run
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Site, Snapshot
+from jaxrig._support.errors import did_you_mean
 
 Samples = Mapping[str, np.ndarray]
 """The draws of each site, shaped (sets, chains, draws, ...)."""

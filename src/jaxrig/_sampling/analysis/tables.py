@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _tables
-from jaxrig._errors import did_you_mean
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import reports
 from jaxrig._sampling.analysis import diagnostics
 from jaxrig._sampling.analysis.diagnostics import Statistics
+from jaxrig._support import display
+from jaxrig._support.errors import did_you_mean
 
 Arrays = Iterator[tuple[str, np.ndarray]]
 
@@ -25,7 +25,7 @@ _FORMATS = {"r_hat": ".2f", "ess_bulk": ".0f", "ess_tail": ".0f"}
 class Summary(reports.Report, dict[str, dict[str, Any]]):
     """`summary[site][statistic]`, shaped like the site. It prints as a table."""
 
-    def _report(self) -> tuple[_tables.Rows, list[str]]:
+    def _report(self) -> tuple[display.Rows, list[str]]:
         rows = [["site", *_column_names(next(iter(self.values()), {}))]]
         for site, statistics in self.items():
             rows += _rows(site, statistics, np.shape(statistics["mean"]))
@@ -67,7 +67,7 @@ def elements(samples: Mapping[str, PyTree], names: Iterable[str], is_many: bool)
             raise ValueError(f"{site!r} has no element {name!r}. See summary({site!r}).")
 
 
-def preview(arrays: Arrays, is_many: bool) -> _tables.Rows:
+def preview(arrays: Arrays, is_many: bool) -> display.Rows:
     """Return a posterior's table. It has only the first sets and elements, so it prints quickly."""
     rows: list[list[str]] = []
     for site, x in arrays:

@@ -13,12 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig import _peers
-from jaxrig._errors import LoadError
 from jaxrig._jaxpr import digest
 from jaxrig._parallel import frozen, options
-from jaxrig._parallel.host.chunks import LOCK, file_errors, refusal
-from jaxrig._parallel.host.locks import FolderLock
+from jaxrig._parallel.host.checkpoints.chunks import LOCK, file_errors, refusal
+from jaxrig._parallel.host.checkpoints.locks import FolderLock
 from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import archive
 from jaxrig._sampling.arguments import SharedInputs
@@ -27,6 +25,8 @@ from jaxrig._sampling.nuts.executors import Executor
 from jaxrig._sampling.nuts.stored import NutsSegment, RunMismatchError
 from jaxrig._sampling.nuts.trajectories import Point
 from jaxrig._sampling.stepper import Chain
+from jaxrig._support import peers
+from jaxrig._support.errors import LoadError
 
 FORMAT = 2
 
@@ -131,7 +131,7 @@ class Checkpoint:
     def save(self, segment: NutsSegment) -> None:
         devices = self._executor.devices
         with options.cluster_call(devices), file_errors(self._folder):
-            if options.spans_cluster(devices) and _peers.rank:
+            if options.spans_cluster(devices) and peers.rank:
                 return
             if not self._lock.is_held:
                 self._folder.mkdir(parents=True, exist_ok=True)

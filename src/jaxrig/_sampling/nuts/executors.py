@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrig import _jax_internals, _timeline
-from jaxrig._collector import without_collecting
 from jaxrig._compile import backends, executables, routines
-from jaxrig._compile.kernel import calls
 from jaxrig._compile.kernel.graph import Unsupported
+from jaxrig._compile.kernel.rules import calls
 from jaxrig._compile.llvm import rows as native_rows
 from jaxrig._compile.llvm.columns import ByColumns
 from jaxrig._compile.llvm.launch import NativeKernel, NativeProgram
@@ -38,6 +36,8 @@ from jaxrig._sampling.nuts.density import Density
 from jaxrig._sampling.nuts.metric import Metric
 from jaxrig._sampling.nuts.trajectories import Draw, Point, Schedule, Sizes, State, StepSizeTuning
 from jaxrig._sampling.stepper import Chain
+from jaxrig._support import jax_internals, timeline
+from jaxrig._support.collector import without_collecting
 
 _MAX_LINKED_CHAINS = 64  # more chains repay a kernel of their own, with one in each lane
 _ASSUMED_GRADIENTS = 10_000  # for each chain, when running is weighed against compiling
@@ -127,7 +127,7 @@ def _may_link(chains: int, devices: Devices) -> bool:
     """Return whether the settings, the devices and the number of chains allow `Linked`."""
     given = options.parse(devices=devices)
     is_elsewhere = given.spans_cluster or any(map(hardware.is_accelerator, given.devices or ()))
-    is_forbidden = settings.current("deterministic") or _jax_internals.option("jax_disable_jit")
+    is_forbidden = settings.current("deterministic") or jax_internals.option("jax_disable_jit")
     return chains <= _MAX_LINKED_CHAINS and not (is_elsewhere or is_forbidden)
 
 
@@ -244,7 +244,7 @@ class Linked(Executor):
         for helper in helpers:
             helper.result()
         for worker, row, started, ended in events:
-            _timeline.record(f"cpu:{worker}", "compute", started, ended, range(row, row + 1))
+            timeline.record(f"cpu:{worker}", "compute", started, ended, range(row, row + 1))
         self._seconds_per_draw = sum(ended - started for *_, started, ended in events) / draws
 
     def _compute_consts(self, index: int) -> list[np.ndarray]:

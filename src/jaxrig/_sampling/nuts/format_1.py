@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig._parallel.host.chunks import MANIFEST
+from jaxrig._parallel.host.checkpoints.chunks import MANIFEST
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts.density import Density
 from jaxrig._sampling.nuts.metric import Metric

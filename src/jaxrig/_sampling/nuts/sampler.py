@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import NUTS, init_to_sample, init_to_uniform
 
-from jaxrig import _peers
 from jaxrig._inputs import key_order
 from jaxrig._parallel import options
 from jaxrig._parallel.cluster import division
@@ -21,7 +20,7 @@ from jaxrig._parallel.options import Devices
 from jaxrig._sampling import arguments, initial_values
 from jaxrig._sampling.arguments import SharedInputs, Static
 from jaxrig._sampling.models import Snapshot
-from jaxrig._sampling.nuts import executors, hashing, start_search
+from jaxrig._sampling.nuts import executors, prng, start_search
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts.checkpoint import Checkpoint
 from jaxrig._sampling.nuts.density import Coordinates, Density
@@ -29,6 +28,7 @@ from jaxrig._sampling.nuts.stored import NutsSegment
 from jaxrig._sampling.nuts.trajectories import Point, Schedule, State, Stats, StepSizeTuning
 from jaxrig._sampling.nuts.warmup import WindowAdaptation
 from jaxrig._sampling.stepper import Chain, Segment, SegmentSizer, Stepper
+from jaxrig._support import peers
 
 # The attributes of NumPyro's NUTS that mean the same here.
 _SUPPORTED_OPTIONS = (
@@ -143,7 +143,7 @@ class Nuts(Stepper):
             steps = steps[len(segment.steps) :]
 
     def _initial_state(self, chains: Chain) -> State:
-        seeds = hashing.seeds(self._shared.key, *chains.indices)
+        seeds = prng.seeds(self._shared.key, *chains.indices)
         point, scales = self._find_start(chains, seeds)
         count, dtype = len(seeds), self._density.dtype
         numbers = np.log(self._options.step_size), self._options.target, 0
@@ -224,8 +224,8 @@ class Nuts(Stepper):
         if options.spans_cluster(self._devices):
             state = jax.tree.map(np.array, state)
             with options.cluster_call(self._devices):
-                _peers.barrier()
-                division.gather([jax.tree.leaves(state), *[[]] * (_peers.count - 1)])
+                peers.barrier()
+                division.gather([jax.tree.leaves(state), *[[]] * (peers.count - 1)])
         return state
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._parallel.inputs import Array
-from jaxrig._sampling.nuts import hashing
+from jaxrig._sampling.nuts import prng
 from jaxrig._sampling.nuts.trajectories import Point
 
 Propose = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -43,8 +43,8 @@ def uniform_proposal(seeds: np.ndarray, size: int, dtype: np.dtype) -> Propose:
 
     def propose(rows: np.ndarray, attempts: np.ndarray) -> np.ndarray:
         # Negative numbers keep these keys apart from those of the chain's draws.
-        key = hashing.fold_in((seeds[rows, :1], seeds[rows, 1:]), -1 - attempts[:, None])
-        return _RADIUS * (2 * hashing.uniform(key, np.arange(size), dtype) - 1)  # type: ignore[no-any-return]
+        key = prng.fold_in((seeds[rows, :1], seeds[rows, 1:]), -1 - attempts[:, None])
+        return _RADIUS * (2 * prng.uniform(key, np.arange(size), dtype) - 1)  # type: ignore[no-any-return]
 
     return propose
 

@@ -27,7 +27,7 @@ from jax import lax
 
 from jaxrig._jaxpr.cost import SELDOM_REPEATS
 from jaxrig._parallel.inputs import Array
-from jaxrig._sampling.nuts import hashing
+from jaxrig._sampling.nuts import prng
 from jaxrig._sampling.nuts.metric import Metric
 
 T = TypeVar("T")
@@ -154,7 +154,7 @@ class _Start(NamedTuple):
     step_size: Array
     min_steps: Array
     max_steps: Array
-    key: hashing.Key
+    key: prng.Key
 
 
 class _Tree(NamedTuple):
@@ -226,10 +226,10 @@ def _start_trajectory(state: State, schedule: Schedule, number: Array, tree: _Tr
     The first subtree needs no random direction, since the momentum's distribution is symmetric.
     """
     point, tuning, is_warmup = tree.proposal.point, state.tuning, number < schedule.warmup
-    key, dtype = hashing.fold_in((state.seed[0], state.seed[1]), number), point.position.dtype
+    key, dtype = prng.fold_in((state.seed[0], state.seed[1]), number), point.position.dtype
     # The Box-Muller transform. The counters are negative, since the tree uses all the others.
     counters = -2 * lax.iota(np.int32, len(point.position))
-    radius, angle = (hashing.uniform(key, counters - k, dtype) for k in (1, 2))
+    radius, angle = (prng.uniform(key, counters - k, dtype) for k in (1, 2))
     momentum = lax.sqrt(-2 * lax.log(radius)) * lax.cos(2 * np.pi * angle)
     momentum = momentum * (state.metric.scale[0] != 0)
     energy = point.potential + _dot(momentum, momentum) / 2
@@ -272,7 +272,7 @@ def _grow_subtree(tree: _Tree, metric: Metric, potential: Potential) -> _Tree:
     max_log_weight = np.log(np.finfo(energy.dtype).max) * 0.75
     weight = jnp.where(diverging, 0, lax.exp(lax.min(start.energy - energy, max_log_weight)))
     total = tree.subtree_proposal.weight + weight
-    is_accepted = hashing.uniform(start.key, 3 * tree.num_steps, total.dtype) * total <= weight
+    is_accepted = prng.uniform(start.key, 3 * tree.num_steps, total.dtype) * total <= weight
     proposed = _select(is_accepted, (point, energy), tree.subtree_proposal[:2])
 
     leaf = _momentum_sum(tip, start.step_size), tip.momentum
@@ -325,7 +325,7 @@ def _merge_subtree(tree: _Tree) -> _Tree:
     """
     start, old, new = tree.start, tree.proposal, tree.subtree_proposal
     counters = (3 * tree.num_steps + k for k in (1, 2))
-    u_accept, u_direction = (hashing.uniform(start.key, x, old.weight.dtype) for x in counters)
+    u_accept, u_direction = (prng.uniform(start.key, x, old.weight.dtype) for x in counters)
     proposal = _select(u_accept * old.weight <= new.weight, new, old)
     tail_sum, tip_sum = (_momentum_sum(end, start.step_size) for end in (tree.tail, tree.tip))
     is_turning = _is_turning(tail_sum, -tree.tail.momentum, tip_sum, tree.tip.momentum)

@@ -9,7 +9,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode
 
-from jaxrig._compile.kernel import moves
 from jaxrig._compile.kernel.arrays import (
     Index,
     Shape,
@@ -23,6 +22,7 @@ from jaxrig._compile.kernel.arrays import (
 )
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported, Write
 from jaxrig._compile.kernel.loops import LoopBuilder
+from jaxrig._compile.kernel.rules import movement
 
 Combine = Callable[[Node, Node], Node]
 
@@ -46,7 +46,7 @@ def _dynamic_slice(
     sizes = eqn.params["slice_sizes"]
     corner = _window_starts(x, starts, sizes)
     return [
-        moves.read(loops.nests, x, sizes, lambda x, i: x.at(list(map(Node.__add__, corner, i))))
+        movement.read(loops.nests, x, sizes, lambda x, i: x.at(list(map(Node.__add__, corner, i))))
     ]
 
 
@@ -154,7 +154,7 @@ def _gather(loops: LoopBuilder, eqn: JaxprEqn, x: Unrolled, indices: Unrolled) -
             return found.graph.apply("key", *(fits.select(w, 2**32 - 1) for w in found.operands))
         return fits.select(found, graph.constant(eqn.params["fill_value"], result.dtype))
 
-    return [moves.read(loops.nests, x, result.shape, element)]
+    return [movement.read(loops.nests, x, result.shape, element)]
 
 
 def _scatter(

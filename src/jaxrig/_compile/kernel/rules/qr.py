@@ -11,9 +11,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrig._compile.kernel.arrays import Cells, Unrolled, cellwise, longest_unrolled, tabulate
-from jaxrig._compile.kernel.formulas import total_order
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests
+from jaxrig._compile.kernel.rules.elementwise import total_order
 
 
 def _row_numbers(graph: Graph, x: Unrolled) -> Cells:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxrig._compile.kernel import moves
 from jaxrig._compile.kernel.arrays import (
     Unrolled,
     broadcast,
@@ -18,9 +17,10 @@ from jaxrig._compile.kernel.arrays import (
     map_cells,
     tabulate,
 )
-from jaxrig._compile.kernel.formulas import total_order
 from jaxrig._compile.kernel.graph import Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests, combine
+from jaxrig._compile.kernel.rules import movement
+from jaxrig._compile.kernel.rules.elementwise import total_order
 
 
 def _reduce(op: str, nests: Nests, eqn: JaxprEqn, x: Unrolled) -> list[Unrolled]:
@@ -70,7 +70,7 @@ def _dot_general(nests: Nests, eqn: JaxprEqn, x: Unrolled, y: Unrolled) -> list[
         fixed = dict(zip((*batch, *own_summed), (*range(len(batch)), *summed), strict=True))
         targets = [fixed[axis] if axis in fixed else next(free) for axis in range(len(z.shape))]
         converted = map_cells(lambda node: node.astype(result.dtype), z.shape, z)
-        return moves.broadcast(nests, converted, shape, targets)
+        return movement.broadcast(nests, converted, shape, targets)
 
     left, right = lined_up(x, x_batch, x_summed), lined_up(y, y_batch, y_summed)
     products = map_cells(Node.__mul__, shape, left, right)

@@ -17,8 +17,9 @@ from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import ArgumentLayout, UserFunction
 from jaxrig._fitting.models.numpy_dispatch import Dispatching
 from jaxrig._inputs import key_order
-from jaxrig._jaxpr import bytecode, source, untraceable
-from jaxrig._jaxpr.reachable import users_code
+from jaxrig._jaxpr import source, untraceable
+from jaxrig._jaxpr.reachability import bytecode
+from jaxrig._jaxpr.reachability.walk import users_code
 from jaxrig._jaxpr.traversal import prune, variables
 from jaxrig._parallel.frozen import Frozen, numeric_leaves, without_static_leaves
 from jaxrig._parallel.inputs import Array, PyTree

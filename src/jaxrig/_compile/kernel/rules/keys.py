@@ -9,10 +9,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl as threefry
 
-from jaxrig._compile.kernel import moves
 from jaxrig._compile.kernel.arrays import Unrolled, cell_shape, cellwise, map_cells, ravel, tabulate
 from jaxrig._compile.kernel.graph import Graph, Node, Unsupported
 from jaxrig._compile.kernel.nests import Nests
+from jaxrig._compile.kernel.rules import movement
 
 Word = TypeVar("Word", Node, np.ndarray)
 
@@ -70,7 +70,7 @@ def _threefry_word(word: int, *words: Node) -> Node:
 
 def _threefry(nests: Nests, eqn: JaxprEqn, *operands: Unrolled) -> list[Unrolled]:
     result: Any = eqn.outvars[0].aval
-    words = moves.aligned(nests, result.shape, operands)
+    words = movement.aligned(nests, result.shape, operands)
     return [
         map_cells(functools.partial(_threefry_word, word), result.shape, *words) for word in (0, 1)
     ]

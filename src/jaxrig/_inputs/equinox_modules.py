@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrig._inputs import arrays, key_order, trees
-from jaxrig._types import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 
 @jax.tree_util.register_static

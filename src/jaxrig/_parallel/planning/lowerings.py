@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrig import _jax_internals
 from jaxrig._compile import backends, executables
 from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.llvm.backend import Llvm, rough_compile_seconds
@@ -20,14 +19,16 @@ from jaxrig._compile.triton import check
 from jaxrig._compile.triton.backend import Triton
 from jaxrig._compile.xla.backend import Xla
 from jaxrig._config import state
-from jaxrig._errors import ConfigError, warn
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import HIDDEN_LOOPS
-from jaxrig._parallel import debugging, memory, meshes, traces
+from jaxrig._parallel import debugging, meshes, traces
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
+from jaxrig._parallel.planning import memory
 from jaxrig._parallel.traces import Trace
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ConfigError, warn
 from jaxrig._triton import gpus
 
 _LEAST_BATCH_SIZE = 16  # whoever asks for less wants vmap's batches
@@ -56,7 +57,7 @@ def choose(job: Job, options: Options, trace: Trace, device: Device) -> Choice:
     if options.lowering:
         _require(options.lowering, job, options, trace, device)
         return Choice(options.lowering, "lowering was given.")
-    is_traced = _jax_internals.is_transforming()
+    is_traced = jax_internals.is_transforming()
     is_for_gpu = (is_traced and gpus.target.get()) or hardware.is_accelerator(device)
     # Where XLA compiles a program in any case, a kernel can only save time in running.
     is_in_xla = is_traced or options.reduce or options.backend in _MESH_BACKENDS
@@ -123,7 +124,7 @@ def _why_ruled_out(
     if "jaxrig_kernel" in program.cost.primitives and state.current("kernels") != "auto":
         return "fn calls a kernel that the kernels setting requires"
     if name == "triton":
-        if (_jax_internals.is_transforming() or job.layout) and not gpus.target.get():
+        if (jax_internals.is_transforming() or job.layout) and not gpus.target.get():
             return "there are no concrete items to check it on"
         return _why_no_triton(job, options, device)
     if not state.current("compiler_tuning"):
@@ -185,7 +186,7 @@ def _why_no_triton(job: Job, options: Options, device: Device) -> str | None:
 def _why_check_fails(job: Job, options: Options, trace: Trace, device: Device) -> str | None:
     """Compare the Triton kernel with XLA, if it will run on a GPU and there are concrete items."""
     is_interpreted = state.current("kernels") == "interpret" or not hardware.is_accelerator(device)
-    if is_interpreted or _jax_internals.is_transforming() or job.layout or not job.length:
+    if is_interpreted or jax_internals.is_transforming() or job.layout or not job.length:
         return None
     target, sharding = CompileTarget.of(device, "triton"), meshes.on_all((device,))
 

@@ -75,7 +75,7 @@ def _required(path: str) -> Any:
     """Return `_find(path)`, or raise a `ConfigError` that says which JAX to install."""
     import jax
 
-    from jaxrig._errors import ConfigError
+    from jaxrig._support.errors import ConfigError
 
     try:
         return _find(path)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from jaxrig import _jax_internals
+from jaxrig._support import jax_internals
 
 T = TypeVar("T")
 
@@ -29,8 +29,8 @@ def protect() -> None:
 
 @functools.cache
 def _protect_once() -> None:
-    _jax_internals.around_compiling(_compile_in_a_thread)
-    _jax_internals.around_dispatching_callbacks(_dispatch_deferring_interrupt)
+    jax_internals.around_compiling(_compile_in_a_thread)
+    jax_internals.around_dispatching_callbacks(_dispatch_deferring_interrupt)
 
 
 def came_in_a_callback(error: BaseException) -> bool:
@@ -101,7 +101,7 @@ def _finish_arrays_at_exit() -> None:
     def wait() -> None:
         import jax
 
-        for array in jax.live_arrays() if _jax_internals.is_running() else ():
+        for array in jax.live_arrays() if jax_internals.is_running() else ():
             with contextlib.suppress(RuntimeError):  # its program failed
                 array.block_until_ready()
 
@@ -124,7 +124,7 @@ def _dispatch_deferring_interrupt(dispatch: Callable[[], T]) -> T:
             handler(number, frame)
         except BaseException as error:
             raised.append(error)
-            if _jax_internals.is_in_callback(frame):
+            if jax_internals.is_in_callback(frame):
                 raise
 
     try:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrig import _atomic
+from jaxrig._support import atomic
 
 FORMAT = 1
 FOLDER = "tuning"
@@ -32,7 +32,7 @@ class StoredRecord:
         if self._path is not None:
             text = json.dumps({"format": FORMAT, "key": self._key, "value": value})
             try:
-                with _atomic.replacing(self._path, draft=self._path.with_suffix(".tmp")) as file:
+                with atomic.replacing(self._path, draft=self._path.with_suffix(".tmp")) as file:
                     file.write(text.encode())
             except OSError as error:
                 _report(self._path.parent, error)

@@ -19,7 +19,7 @@ import numpy as np
 from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import digest
 from jaxrig._jaxpr.reachability.introspection import SCALARS
-from jaxrig._jaxpr.reachable import Immutable, Scope, Walk
+from jaxrig._jaxpr.reachability.walk import Immutable, Scope, Walk
 
 _MAX_HASHED_FILE_BYTES = 2**26
 

@@ -23,20 +23,26 @@ import jax
 import numpy as np
 
 import jaxrig
-from jaxrig import _jax_internals
 from jaxrig._config import state
-from jaxrig._errors import warn
 from jaxrig._inputs.arrays import WIDENED
 from jaxrig._jaxpr import callbacks, digest
 from jaxrig._parallel import frozen, traces
-from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
-from jaxrig._parallel.host.checkpoints import digests, version_0_2
-from jaxrig._parallel.host.chunks import LOCK, MANIFEST, PARTIAL, ChunkFiles, file_errors, stacked
-from jaxrig._parallel.host.locks import FolderLock
-from jaxrig._parallel.host.spot_checks import SpotChecks
+from jaxrig._parallel.host.checkpoints import digests, revisions, spot_checks, version_0_2
+from jaxrig._parallel.host.checkpoints.chunks import (
+    LOCK,
+    MANIFEST,
+    PARTIAL,
+    ChunkFiles,
+    file_errors,
+    stacked,
+)
+from jaxrig._parallel.host.checkpoints.locks import FolderLock
+from jaxrig._parallel.host.checkpoints.spot_checks import SpotChecks
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import warn
 
 FORMAT = 1
 
@@ -73,7 +79,7 @@ class Checkpoint(ChunkFiles):
         # These are read only as the program is compiled or run, so its digest misses them.
         self._variables = callbacks.variables(self._callbacks)
         if any(name.startswith(("random_", "threefry")) for name in cost.primitives):
-            self._variables[_PRNG_OPTION] = str(_jax_internals.option(_PRNG_OPTION))
+            self._variables[_PRNG_OPTION] = str(jax_internals.option(_PRNG_OPTION))
         # These can change the traced program, and so its digest, without changing what it computes.
         traced_with: list[object] = [jax.__version__]
         if "jaxrig_loop" in cost.primitives:

@@ -17,8 +17,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxrig import _jax_internals
-from jaxrig._errors import ClusterError, ConfigError
+from jaxrig._support import jax_internals
+from jaxrig._support.errors import ClusterError, ConfigError
 
 LAUNCHER_VARIABLE = "_JAXRIG_LAUNCHER"
 """Set by `jaxrig run --processes`: "terminal" if the launcher writes to one, or else "file"."""
@@ -45,7 +45,7 @@ def barrier(message: Any = None, decide: Callable[[list[Any]], Any] = lambda mes
     """Wait for all processes, and return `decide(messages)`, which process 0 computes for all."""
     if _departure:
         raise ClusterError(_departure)
-    store = _jax_internals.coordinator_store()
+    store = jax_internals.coordinator_store()
     if rank:
         store.key_value_set(_key(rank), json.dumps(message))
     else:
@@ -96,12 +96,12 @@ def _key(name: int | str) -> str:
 
 def _publish(verdict: dict[str, Any]) -> None:
     with _ignoring_status("ALREADY_EXISTS"):  # the first verdict of a round stands
-        _jax_internals.coordinator_store().key_value_set(_key("verdict"), json.dumps(verdict))
+        jax_internals.coordinator_store().key_value_set(_key("verdict"), json.dumps(verdict))
 
 
 def _wait_for(name: int | str) -> Any:
     """Wait for a process's message or for the verdict, and raise if a process fails meanwhile."""
-    store = _jax_internals.coordinator_store()
+    store = jax_internals.coordinator_store()
     while True:
         with _ignoring_status("DEADLINE_EXCEEDED"):
             return json.loads(store.blocking_key_value_get(_key(name), 1000 * _POLL_SECONDS))
@@ -112,9 +112,7 @@ def _wait_for(name: int | str) -> Any:
 def _check_verdict() -> None:
     """Raise if this round has a verdict already, which can only be a failure or a departure."""
     with _ignoring_status("NOT_FOUND"):
-        _end_round(
-            json.loads(_jax_internals.coordinator_store().key_value_try_get(_key("verdict")))
-        )
+        _end_round(json.loads(jax_internals.coordinator_store().key_value_try_get(_key("verdict"))))
 
 
 def _end_round(verdict: dict[str, Any]) -> Any:

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from jaxrig import _interrupts, _jax_internals
-from jaxrig._errors import JaxrigError
+from jaxrig._support import interrupts, jax_internals
+from jaxrig._support.errors import JaxrigError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,13 +46,13 @@ def hide_frames(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        _interrupts.protect()
+        interrupts.protect()
         try:
             return fn(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:
-            if _interrupts.came_in_a_callback(error):
+            if interrupts.came_in_a_callback(error):
                 raise KeyboardInterrupt from None
-            if _jax_internals.option("jax_traceback_filtering") != "off":
+            if jax_internals.option("jax_traceback_filtering") != "off":
                 _shorten(error, set())
             raise
 

@@ -12,19 +12,20 @@ from typing import Any
 
 import jax
 
-from jaxrig import _jax_internals, _peers
 from jaxrig._compile.program import Program
 from jaxrig._config import state
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
-from jaxrig._parallel import debugging, lowerings, memory, meshes, sizes, traces
+from jaxrig._parallel import debugging, meshes, traces
 from jaxrig._parallel.cluster import division
 from jaxrig._parallel.host import buffers, direct, native, workers
 from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
-from jaxrig._parallel.plan import Plan, Route, Task
+from jaxrig._parallel.planning import lowerings, memory, sizes
+from jaxrig._parallel.planning.plan import Plan, Route, Task
 from jaxrig._parallel.traced import callers_mesh, computation
 from jaxrig._parallel.traces import Trace
+from jaxrig._support import jax_internals, peers
 from jaxrig._triton.gpus import describe_error
 
 # An H100 takes about 2.4 us to launch a kernel in a loop, and 0.8 ns to send a byte to the host.
@@ -48,9 +49,9 @@ logger = logging.getLogger(__name__)
 def untraced_plan() -> Plan | None:
     """Return the plan for the `eager` setting or for `find_nan`, or `None` if neither is active."""
     route: Route
-    if debugging.is_replaying() and _jax_internals.is_transforming():
+    if debugging.is_replaying() and jax_internals.is_transforming():
         route, reason = "replay", "find_nan follows the items one by one."
-    elif _jax_internals.option("jax_disable_jit"):
+    elif jax_internals.option("jax_disable_jit"):
         route, reason = "eager", "Under the eager setting, a Python loop calls fn on each item."
     else:
         return None
@@ -60,7 +61,7 @@ def untraced_plan() -> Plan | None:
 def plan(job: Job, options: Options) -> Task:
     """Trace and plan a job for which there is no `untraced_plan`."""
     trace = traces.trace(job)
-    if options.reduce or _jax_internals.is_transforming():
+    if options.reduce or jax_internals.is_transforming():
         return Task(job, options, trace, _plan_traced(job, options, trace), job.length)
     slice_size = options.slice_size or job.length
     if slice_size == "auto":
@@ -95,7 +96,7 @@ def _is_faster_on_cpu(job: Job, options: Options, program: Program) -> bool:
     cost = program.cost
     if not cost.launches or cost.mesh_devices or options.devices or options.backend:
         return False
-    is_named = options.lowering == "triton" or _jax_internals.option("jax_default_device")
+    is_named = options.lowering == "triton" or jax_internals.option("jax_default_device")
     if is_named or not hardware.host_devices():
         return False
     batch, _ = sizes.batch_size(program, options._replace(lowering="vmap"), on_accelerator=True)
@@ -184,7 +185,7 @@ class _Planner:
         length = max(1, self._at_once if on_accelerator else self._job.length)
         # The length sets the batch size, which can change the last bits of the results.
         if division.is_divided(cost, options) and not state.current("deterministic"):
-            length = math.ceil(length / _peers.count)
+            length = math.ceil(length / peers.count)
         backend, count, reason = self._choose_workers(length)
         devices = cost.mesh_devices or self._devices[:count]
         if on_accelerator:
@@ -260,7 +261,7 @@ def _plan_traced(job: Job, options: Options, trace: Trace) -> Plan:
     devices = computation.cluster_devices(job, options, trace)
     is_pinned = bool(devices or job.layout or options.devices or options.backend == "pmap")
     is_worth_spreading = _is_worth_spreading(job, options, program)
-    if _jax_internals.is_transforming() and callers_mesh.is_needed(program):
+    if jax_internals.is_transforming() and callers_mesh.is_needed(program):
         may_widen = is_worth_spreading and not (options.devices and len(options.devices) == 1)
         partition = callers_mesh.Partition.of(job, program, is_worth_spreading=may_widen)
     if job.layout:

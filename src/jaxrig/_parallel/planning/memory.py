@@ -5,11 +5,11 @@ import numbers
 import re
 from typing import Any
 
-from jaxrig._errors import MemoryLimitError
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import memory
 from jaxrig._hardware.devices import Device
 from jaxrig._hardware.memory import ALWAYS_FREE, PREFIXES, describe
+from jaxrig._support.errors import MemoryLimitError
 
 _DEFAULT_SHARE = 0.5
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from jaxrig import _tables
+from jaxrig._support import display
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,7 +86,7 @@ class Timeline:
         """
         workers = self._workers()
         if ax is None:
-            ax = _tables.subplots(figsize=(9, 1.3 + 0.35 * len(workers)))
+            ax = display.subplots(figsize=(9, 1.3 + 0.35 * len(workers)))
         for row, worker in enumerate(workers):
             for kind, colour in _COLOURS.items():
                 bars = [(e.start, e.end - e.start) for e in self._select(worker, kind)]
@@ -102,7 +102,7 @@ class Timeline:
             (w, *(f"{sum(e.end - e.start for e in self._select(w, k)):.3f} s" for k in _COLOURS))
             for w in self._workers()
         ]
-        return _tables.as_text([("worker", *_COLOURS), *rows])
+        return display.as_text([("worker", *_COLOURS), *rows])
 
     def _workers(self) -> list[str]:
         return sorted({event.worker for event in self.events}, key=lambda name: (len(name), name))

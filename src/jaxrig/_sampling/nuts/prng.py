@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrig._compile.kernel.keys import threefry_words
+from jaxrig._compile.kernel.rules.keys import threefry_words
 from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._parallel.inputs import Array
 

@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxrig import _jax_internals
 from jaxrig._hardware import cpu
+from jaxrig._support import jax_internals
 
 _NAME = re.compile(r"jaxlib-.+-[0-9a-f]{12}")
 
@@ -60,12 +60,12 @@ def prepare_folder(root: str) -> Path:
 
 def read_entry(key: Sequence[str]) -> bytes | None:
     """Return the bytes that `write_entry` stored under `key`, or `None`."""
-    return _jax_internals.read_cache_entry(_entry_name(key))
+    return jax_internals.read_cache_entry(_entry_name(key))
 
 
 def write_entry(key: Sequence[str], entry: bytes) -> None:
     """Store bytes beside JAX's programs, under the same size cap. `key[0]` names their kind."""
-    _jax_internals.write_cache_entry(_entry_name(key), entry)
+    jax_internals.write_cache_entry(_entry_name(key), entry)
 
 
 def _entry_name(key: Sequence[str]) -> str:

@@ -7,12 +7,12 @@ is in the units of `Cost.work`, about one cheap operation on one element.
 
 import math
 
-from jaxrig import _versions
 from jaxrig._compile import backends, lowering
 from jaxrig._compile.program import Program
 from jaxrig._config import state
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.options import Options
+from jaxrig._support import versions
 
 TINY_WORK = 1_000_000  # about the cost of starting a second device
 BRIEF_WORK = 30_000_000  # over before anyone could want progress or press Ctrl-C
@@ -69,7 +69,7 @@ def batch_size(program: Program, options: Options, on_accelerator: bool) -> tupl
     batch = min(budget / cost.largest_intermediate, _MAX_CPU_BATCH_WORK / (cost.work + 1))
     if "scan" in cost.primitives:  # its carry is read at every step, so should stay in cache
         batch = min(batch, _MAX_SCAN_BATCH)
-    if cost.lapack_work and _versions.LAPACK_BATCHES_BLOCK:
+    if cost.lapack_work and versions.LAPACK_BATCHES_BLOCK:
         batch = min(batch, _BLOCKING_LAPACK_WORK / cost.lapack_work)
     reason = "Batches are sized so that fn's intermediate arrays stay in the processor's cache."
     return round_down(min(batch, _MAX_CPU_BATCH)), reason
@@ -204,7 +204,7 @@ def for_large_sums(batch: int, sum_bytes: int) -> int:
 
 def would_deadlock(cost: Cost, batch: int = 1) -> bool:
     """Return whether batched LAPACK calls on every core at once could deadlock this jaxlib."""
-    is_blocking = _versions.LAPACK_BATCHES_BLOCK and (batch > 1 or cost.has_lapack_batch)
+    is_blocking = versions.LAPACK_BATCHES_BLOCK and (batch > 1 or cost.has_lapack_batch)
     return is_blocking and batch * cost.lapack_work > _BLOCKING_LAPACK_WORK
 
 

@@ -24,8 +24,7 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxrig._jaxpr import bytecode
-from jaxrig._jaxpr.reachability import introspection, ownership
+from jaxrig._jaxpr.reachability import bytecode, introspection, ownership
 from jaxrig._jaxpr.reachability.introspection import EXACT_SCALARS, SCALARS, closure_values
 from jaxrig._jaxpr.reachability.ownership import DYNAMIC_LOOKUP_NAMES, IO_NAMES, Origin
 

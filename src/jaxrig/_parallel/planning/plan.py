@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal, NamedTuple
 
-from jaxrig import _tables
 from jaxrig._compile import backends
 from jaxrig._compile.program import Program
 from jaxrig._hardware import memory
@@ -14,6 +13,7 @@ from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.traced.callers_mesh import Partition
 from jaxrig._parallel.traces import Trace
+from jaxrig._support import display
 
 Route = Literal["direct", "chunks", "traced", "eager", "replay"]
 
@@ -68,7 +68,7 @@ class Plan:
             ("working_memory", memory.describe(self.working_memory)),
             *(("" if i else "reasons", reason) for i, reason in enumerate(self.reasons)),
         ]
-        return _tables.as_text(rows)
+        return display.as_text(rows)
 
 
 class Task(NamedTuple):

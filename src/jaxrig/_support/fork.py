@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 
-from jaxrig import _jax_internals
+from jaxrig._support import jax_internals
 
 TYPE_CHECKING = False  # importing `typing` would be a large part of `import jaxrig`
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def _lacks_native_threads() -> bool:
 
 def _note_fork() -> None:
     global _forked
-    _forked = _jax_internals.is_running()
+    _forked = jax_internals.is_running()
 
 
 def guarded(public: Any) -> Any:
@@ -45,7 +45,7 @@ def guarded(public: Any) -> Any:
 
 def refuse_if_forked() -> None:
     if _forked:
-        from jaxrig._errors import ConfigError
+        from jaxrig._support.errors import ConfigError
 
         raise ConfigError(
             "This process is a fork of one in which JAX was running, so JAX would hang here. "
@@ -54,6 +54,6 @@ def refuse_if_forked() -> None:
 
 
 # jaxrig may itself be imported only after the fork.
-_forked = _jax_internals.is_running() and _lacks_native_threads()
+_forked = jax_internals.is_running() and _lacks_native_threads()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_note_fork)

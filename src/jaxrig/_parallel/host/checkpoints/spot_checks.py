@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._jaxpr import callbacks, reruns
+from jaxrig._jaxpr import callbacks, reevaluation
 from jaxrig._parallel import debugging
 from jaxrig._parallel.host import buffers
 from jaxrig._parallel.inputs import Array, Job
@@ -116,7 +116,7 @@ class SpotChecks:
 
     @functools.cached_property
     def _without_prints(self) -> Any:
-        return jax.jit(functools.partial(reruns.evaluate, self._source))
+        return jax.jit(functools.partial(reevaluation.evaluate, self._source))
 
     @functools.cached_property
     def _has_only_prints(self) -> bool:

@@ -12,12 +12,12 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from jaxrig import _atomic, _peers
-from jaxrig._errors import CheckpointError
-from jaxrig._parallel.host import revisions, spot_checks
 from jaxrig._parallel.host.buffers import HostResults
-from jaxrig._parallel.host.spot_checks import Saved
+from jaxrig._parallel.host.checkpoints import revisions, spot_checks
+from jaxrig._parallel.host.checkpoints.spot_checks import Saved
 from jaxrig._parallel.traces import Trace
+from jaxrig._support import atomic, peers
+from jaxrig._support.errors import CheckpointError
 
 MANIFEST = "jaxrig-checkpoint.json"
 PARTIAL = "jaxrig-checkpoint.tmp"
@@ -149,9 +149,9 @@ class ChunkFiles:
         return found
 
     def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
-        partial = self._folder / (f"{PARTIAL}.{_peers.rank}" if _peers.rank else PARTIAL)
+        partial = self._folder / (f"{PARTIAL}.{peers.rank}" if peers.rank else PARTIAL)
         # Only the manifest is synced, since a chunk that a power cut damages is merely recomputed.
-        with _atomic.replacing(self._folder / name, draft=partial, sync=name == MANIFEST) as file:
+        with atomic.replacing(self._folder / name, draft=partial, sync=name == MANIFEST) as file:
             write(file)
 
     def _error(self, *words: str) -> CheckpointError:
