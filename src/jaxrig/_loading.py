@@ -47,7 +47,7 @@ def load(
     if model is not None and kind == "Bootstrap":
         raise TypeError(f"{path} holds a {kind}, which needs no model. Leave model out.")
     if model is not None and kind == "Fit":
-        return Fit._made(*saved_fits.pose_again(result, inputs | arguments, model))
+        return Fit._made(*saved_fits.rebuild_problem(result, inputs | arguments, model))
     try:
         if kind == "Fit":
             has_root = "covariance_root" in result

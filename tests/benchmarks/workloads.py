@@ -148,10 +148,10 @@ def fixed_points(jax, jnp, np):
             count, x, _ = state
             return count + 1, rate * x * (1 - x), x
 
-        def goes_on(state):
+        def continues(state):
             count, x, before = state
             return (count < 5000) & (abs(x - before) > 1e-10)
 
-        return jax.lax.while_loop(goes_on, step, (0, 0.3 + 0 * rate, 0 * rate))[1]
+        return jax.lax.while_loop(continues, step, (0, 0.3 + 0 * rate, 0 * rate))[1]
 
     return fn, np.random.default_rng(8).uniform(1, 3, 2**16)

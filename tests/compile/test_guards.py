@@ -31,10 +31,10 @@ def shrink(x, sign):
         like = jax.ShapeDtypeStruct((), np.int32)
         return value * 0.1, jax.pure_callback(check_steps, like, count, vmap_method="expand_dims")
 
-    def goes_on(state):
+    def continues(state):
         return (sign * state[0] > 1e-6) | (sign * state[0] <= 0)
 
-    return lax.while_loop(goes_on, step, (x, np.int32(0)))[0]
+    return lax.while_loop(continues, step, (x, np.int32(0)))[0]
 
 
 def branches(x):
@@ -113,8 +113,8 @@ with_a_backward_rule.defvjp(lambda x: (shrink(x, 1), None), lambda _, bar: (3 * 
 
 def equinox_loop(x, **options):
     """Its test asks whether any item of the batch goes on."""
-    goes_on = lambda y: (y > 1e-3) | (y <= 0)  # noqa: E731
-    return equinox.internal.while_loop(goes_on, lambda y: y / 2, x, kind="lax", **options)
+    continues = lambda y: (y > 1e-3) | (y <= 0)  # noqa: E731
+    return equinox.internal.while_loop(continues, lambda y: y / 2, x, kind="lax", **options)
 
 
 def equinox_loop_in_a_loop(x):
@@ -214,8 +214,8 @@ def test_items_that_lie_over_the_users_mesh():
     def fn(x):  # with no callback, which such a mesh does not take
         def halve(y):
             step = lambda state: (state[0] / 2, state[1] + 1)  # noqa: E731
-            goes_on = lambda state: ((state[0] > 0.01) | (state[0] < 0)) & (state[1] < MOST_STEPS)  # noqa: E731
-            return lax.while_loop(goes_on, step, (y, 0 * y))[1]
+            continues = lambda state: ((state[0] > 0.01) | (state[0] < 0)) & (state[1] < MOST_STEPS)  # noqa: E731
+            return lax.while_loop(continues, step, (y, 0 * y))[1]
 
         return lax.cond(x > 0, jax.checkpoint(halve), jnp.zeros_like, x) + lax.cond(
             x > 1, halve, jnp.sign, x

@@ -274,8 +274,8 @@ def test_what_a_while_loop_computes_from_args_alone_is_computed_once(lowering):
 
         return loop(lambda state: state[0] < x, outer, (0, x))[1]
 
-    def in_python(goes_on, step, state):
-        while goes_on(state):
+    def in_python(continues, step, state):
+        while continues(state):
             state = step(state)
         return state
 

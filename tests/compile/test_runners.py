@@ -39,7 +39,7 @@ def in_python(values, factors):
 @pytest.mark.parametrize("count", [1, 7, 3000])
 @pytest.mark.parametrize("measure", [jnp.cumsum, by_fft])
 def test_each_row_takes_its_own_steps(size, count, measure, monkeypatch):
-    monkeypatch.setattr(routines, "_LEAST_SECONDS_FOR_THREADS", 1e-5)
+    monkeypatch.setattr(routines, "_MIN_SECONDS_FOR_THREADS", 1e-5)
     random = np.random.default_rng(0)
     values, factors = random.lognormal(0, 3, (count, size)), random.uniform(0.3, 0.7, size)
     found, steps = shrink(runners.OnHost(count), values.view(Batched), factors, measure)

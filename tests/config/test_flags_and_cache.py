@@ -6,7 +6,7 @@ import pytest
 
 from jaxrig._config.caching import compile_cache
 from jaxrig._config.caching.files import CacheFiles
-from jaxrig._config.caching.setting import MOST_BYTES
+from jaxrig._config.caching.setting import MAX_BYTES
 
 COMPILE = """
         import jax, jax.numpy as jnp
@@ -99,7 +99,7 @@ def test_a_hit_takes_no_lock_and_prints_nothing(fresh):
 
 
 def test_the_least_recently_used_go_first_whatever_a_kill_has_left(tmp_path):
-    files = CacheFiles(tmp_path, most_bytes=1000)
+    files = CacheFiles(tmp_path, max_bytes=1000)
     for age, name in enumerate(["used-cache", "timeless-cache", ".jaxrig-killed.tmp"]):
         (tmp_path / name).write_bytes(bytes(100))
         os.utime(tmp_path / name, (age, age))
@@ -160,7 +160,7 @@ def test_the_cache_is_capped_and_can_move_or_be_turned_off(fresh):
             jaxrig.configure(cache_dir=root)
             compute()
             assert programs(root) >= 2
-        assert jax.config.jax_compilation_cache_max_size == {MOST_BYTES}
+        assert jax.config.jax_compilation_cache_max_size == {MAX_BYTES}
         before = programs("second")
         assert jaxrig.configure(cache_dir="off").cache_dir == "off"
         jax.jit(jnp.tanh)(1.0)

@@ -49,7 +49,7 @@ def test_a_width_that_enters_as_a_square(variance, start, bounds):
 
 
 def test_it_does_so_in_blocks_too(monkeypatch):
-    monkeypatch.setattr(blocks, "_LEAST_POINTS", 0)
+    monkeypatch.setattr(blocks, "_MIN_POINTS", 0)
     y = by_variance([1, 0.64], X, np) + NOISE[0]
     found = jaxrig.fit(by_width, X, y, [1, 0], sigma=0.02)
     assert_allclose(found.deviance, least_squares(by_variance, y, [1, 1])[1])

@@ -36,7 +36,7 @@ def test_the_normal_equations_change_no_answer(likelihood, monkeypatch, tmp_path
         return jaxrig.fit_many(decay, T, ys, [30, 1, 4], **given, **options)
 
     found = [fit(), fit(checkpoint=tmp_path)]
-    monkeypatch.setattr(solve, "LEAST_FITS_FOR_NORMAL_EQUATIONS", np.inf)
+    monkeypatch.setattr(solve, "MIN_FITS_FOR_NORMAL_EQUATIONS", np.inf)
     by_qr = fit()
     is_clear = np.array(by_qr.converged & (by_qr.stderr < np.inf).all(1))
     is_clear[8] = False
@@ -52,7 +52,7 @@ def test_the_normal_equations_change_no_answer(likelihood, monkeypatch, tmp_path
 def test_secants_spare_steps_where_residuals_are_large_and_cost_no_digits(monkeypatch):
     ys = np.random.default_rng(0).poisson(decay([40, 2, 1], T, np), (300, 32))
     normal = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
-    monkeypatch.setattr(solve, "LEAST_FITS_FOR_NORMAL_EQUATIONS", np.inf)
+    monkeypatch.setattr(solve, "MIN_FITS_FOR_NORMAL_EQUATIONS", np.inf)
     by_qr = jaxrig.fit_many(decay, T, ys, [40, 2, 1], likelihood="poisson")
     assert np.percentile(normal.steps, 98) < 0.7 * np.percentile(by_qr.steps, 98)
     is_close = (abs(normal.params - by_qr.params) < 1e-6 * by_qr.stderr).all(1)
@@ -127,7 +127,7 @@ def test_blocks_give_what_the_whole_does_even_where_points_are_coupled(name, mon
     model, t = COUPLED[name], np.linspace(0, 10, 203)
     y = np.random.default_rng(0).poisson(model(np.array([90.0, 2, 5]), t))
     whole = jaxrig.fit(model, t, y, [70, 1.5, 6], likelihood="poisson")
-    monkeypatch.setattr(blocks, "_LEAST_POINTS", 0)
+    monkeypatch.setattr(blocks, "_MIN_POINTS", 0)
     monkeypatch.setattr(blocks, "_BLOCK_POINTS", 64)
     found = jaxrig.fit(model, t, y, [70, 1.5, 6], likelihood="poisson")
     assert found.converged
@@ -141,7 +141,7 @@ def test_blocks_that_overlap_count_a_resampled_point_as_often_as_it_was_drawn(mo
     y = np.random.default_rng(0).normal(decay([90, 2, 5], t, np))
     best = jaxrig.fit(decay, t, y, [70, 1.5, 6])
     whole = best.bootstrap(8, key=0, method="pairs")
-    monkeypatch.setattr(blocks, "_LEAST_POINTS", 0)
+    monkeypatch.setattr(blocks, "_MIN_POINTS", 0)
     monkeypatch.setattr(blocks, "_BLOCK_POINTS", 64)
     assert_allclose(best.bootstrap(8, key=0, method="pairs").replicates, whole.replicates, 1e-7)
 
@@ -185,7 +185,7 @@ def test_ctrl_c_stops_a_fit_that_would_outlast_the_test(fresh, model):
 
 @pytest.mark.parametrize("method", ["fit_many", "parametric", "pairs"])
 def test_the_whole_fit_can_be_one_kernel(method, with_triton, monkeypatch, request):
-    monkeypatch.setattr(solve, "LEAST_FITS_FOR_NORMAL_EQUATIONS", 0)
+    monkeypatch.setattr(solve, "MIN_FITS_FOR_NORMAL_EQUATIONS", 0)
     ys = np.random.default_rng(0).poisson(decay([90, 2, 5], T, np), (8, 32))
 
     def run(lowering):
@@ -202,7 +202,7 @@ def test_the_whole_fit_can_be_one_kernel(method, with_triton, monkeypatch, reque
 @pytest.mark.parametrize("method", ["parametric", "pairs"])
 def test_replicates_are_the_same_in_slices_and_in_one_map(method, monkeypatch):
     best = jaxrig.fit(lambda p, t: p * t, T, np.random.default_rng(0).normal(T), 1.0)
-    monkeypatch.setattr(solve, "_LEAST_FUSED_REFITS", 0)
+    monkeypatch.setattr(solve, "_MIN_FUSED_REFITS", 0)
     monkeypatch.setattr(batch, "SLICE_BYTES", 256 * T.nbytes)
     sliced = best.bootstrap(520, key=0, method=method)
     whole = best.bootstrap(520, key=0, method=method, max_memory="1GB")

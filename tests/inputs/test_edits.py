@@ -49,7 +49,7 @@ def test_small_data_are_copied(name, wrap):
 
 @pytest.mark.parametrize("kind", ["in memory", "memory map", "dask"])
 def test_large_and_lazy_data_are_checked(kind, monkeypatch, tmp_path):
-    monkeypatch.setattr(edits, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(edits, "_MAX_COPIED_BYTES", 0)
     monkeypatch.setattr(edits, "_BLOCK_BYTES", 1)
     ys = given()["ys"]
     if kind == "memory map":
@@ -73,7 +73,7 @@ def test_imap_keeps_small_items_and_checks_large_ones(monkeypatch):
     xs[:] = 0
     assert [y for _, ys in stream for y in ys] == list(X)
 
-    monkeypatch.setattr(edits, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(edits, "_MAX_COPIED_BYTES", 0)
     xs = X.copy()
     stream = jaxrig.imap(jnp.abs, xs, chunk_size=3)
     _, xs[:3] = next(stream)
@@ -83,7 +83,7 @@ def test_imap_keeps_small_items_and_checks_large_ones(monkeypatch):
 
 
 def test_imap_may_write_its_results_over_large_items(monkeypatch):
-    monkeypatch.setattr(edits, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(edits, "_MAX_COPIED_BYTES", 0)
     xs = X.copy()
     for rows, xs[rows] in jaxrig.imap(jnp.negative, xs, chunk_size=3):  # noqa: B020
         assert rows.stop <= 5

@@ -330,7 +330,7 @@ def test_an_array_too_large_to_copy_is_used_where_it_is(tmp_path, monkeypatch):
 
 
 def test_items_that_change_during_imap_are_not_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(edits, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(edits, "_MAX_COPIED_BYTES", 0)
     xs = XS.copy()
     stream = jaxrig.imap(jnp.square, xs, chunk_size=100, checkpoint=tmp_path)
     rows, xs[:100] = next(stream)  # those that are done may be overwritten

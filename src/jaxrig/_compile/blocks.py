@@ -14,7 +14,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxrig._compile.kernel.rules import elementwise
 from jaxrig._compile.llvm.printer import operations
-from jaxrig._jaxpr.traversal import CALLS, Array, bind, walk
+from jaxrig._jaxpr.traversal import CALLS, bind, walk
+from jaxrig._support.type_aliases import Array
 
 _ELEMENTWISE = {*operations.NAMES, *elementwise.FORMULAS, *elementwise.STAND_INS}
 _ELEMENTWISE |= {"complex", "conj", "copy", "imag", "logistic", "real", "stop_gradient"}

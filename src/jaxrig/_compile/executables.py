@@ -17,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 CompilerOptions = Mapping[str, Any]
 
-_MOST_EXECUTABLES = 128
+_MAX_EXECUTABLES = 128
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Executable:
 
 def cached(fn: Callable[P, T]) -> Callable[P, T]:
     """Wrap a function in an LRU cache that is cleared with JAX's own caches, or on a restart."""
-    wrapper: Any = functools.lru_cache(_MOST_EXECUTABLES)(fn)
+    wrapper: Any = functools.lru_cache(_MAX_EXECUTABLES)(fn)
     jax.extend.backend.register_backend_cache(wrapper, f"jaxrig's {fn.__name__}")
     return wrapper  # type: ignore[no-any-return]
 

@@ -17,7 +17,7 @@ from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.xla.backend import Xla
 from jaxrig._jaxpr.key_arrays import key_bits
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 
 Kernel = TypeVar("Kernel")
 

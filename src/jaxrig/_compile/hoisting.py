@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
 from jaxrig._jaxpr.cost import CHEAP, of_equation, size_in_bytes
 from jaxrig._jaxpr.traversal import prune, split_loop_operands, variables, walk
 
-_LEAST_HOISTED_BYTES = 128  # a smaller array does not repay being computed before a loop
+_MIN_HOISTED_BYTES = 128  # a smaller array does not repay being computed before a loop
 
 
 def hoist(jaxpr: Jaxpr, num_item_leaves: int) -> tuple[Jaxpr, Jaxpr]:
@@ -54,11 +54,11 @@ def _hoist_from_loop(eqn: JaxprEqn, invariant_vars: set[Var]) -> list[JaxprEqn]:
     test_consts, consts, start = split_loop_operands(eqn, eqn.invars)
     body, outer = closed.jaxpr, dict(zip(closed.jaxpr.invars, consts, strict=False))
     invariant = [x for x, atom in outer.items() if isinstance(atom, Var) and atom in invariant_vars]
-    if not any(size_in_bytes(x.aval) >= _LEAST_HOISTED_BYTES for x in invariant):
+    if not any(size_in_bytes(x.aval) >= _MIN_HOISTED_BYTES for x in invariant):
         return [eqn]
     varying = [x for x in body.invars if x not in invariant]
     before, inside = hoist(body.replace(invars=[*varying, *invariant]), len(varying))
-    if not any(size_in_bytes(y.aval) >= _LEAST_HOISTED_BYTES for y in before.outvars):
+    if not any(size_in_bytes(y.aval) >= _MIN_HOISTED_BYTES for y in before.outvars):
         return [eqn]
     eqns: list[JaxprEqn] = []
 

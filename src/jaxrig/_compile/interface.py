@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 
 BatchFunction = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 """A function from the leaves of a batch of any size, and the body constants, to its results."""

@@ -11,8 +11,8 @@ from jax.extend.core import Jaxpr
 from jaxrig._compile.hoisting import hoist
 from jaxrig._jaxpr.cost import Cost, estimate, size_in_bytes
 from jaxrig._jaxpr.fingerprint import Fingerprint
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -33,10 +33,9 @@ from jaxrig._inputs import key_order
 from jaxrig._jaxpr import cost as costs
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import interrupts, jax_internals, versions
 from jaxrig._support.collector import without_collecting
-from jaxrig._support.type_aliases import PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 Call: TypeAlias = Callable[[np.ndarray], None]
 """A routine that is bound to its arrays. Its argument is the indices of the rows to compute."""
@@ -49,11 +48,11 @@ _SETTINGS_IN_SIGNATURE = "compiler_tuning", "kernels"
 _ASSUMED_CALLS = 1000  # of a routine, when its run time is weighed against its compile time
 _ASSUMED_CALLS_PER_ROW = 5  # for each row that a routine is bound to
 _SECONDS_TO_DISPATCH = 3e-5  # the overhead of calling an XLA program
-_MOST_UNOPTIMISED_WORK = 30_000  # below this, dispatch takes most of an XLA call's time
-MOST_WORK_ON_HOST = 100_000  # below this, a GPU's launch and transfer take longer than the host
-_MOST_LAPACK_WORK = 64**3  # beyond which plain loops fall far behind LAPACK's blocked ones
-_LEAST_SECONDS_FOR_THREADS = 1e-3
-_MOST_SECONDS_PER_TASK = 0.02  # Ctrl-C waits for a thread's task
+_MAX_UNOPTIMISED_WORK = 30_000  # below this, dispatch takes most of an XLA call's time
+MAX_WORK_ON_HOST = 100_000  # below this, a GPU's launch and transfer take longer than the host
+_MAX_LAPACK_WORK = 64**3  # beyond which plain loops fall far behind LAPACK's blocked ones
+_MIN_SECONDS_FOR_THREADS = 1e-3
+_MAX_SECONDS_PER_TASK = 0.02  # Ctrl-C waits for a thread's task
 
 
 class Batched(np.ndarray[Any, Any]):
@@ -122,15 +121,15 @@ class Routine(abc.ABC):
         """
         self._rows_so_far += count
         in_this_thread = self._bind(inputs, results, count)
-        if count * self.seconds < _LEAST_SECONDS_FOR_THREADS or count == 1:
+        if count * self.seconds < _MIN_SECONDS_FOR_THREADS or count == 1:
             return in_this_thread
         cores = state.current("cores")
 
         def call(rows: np.ndarray) -> None:
-            if (seconds := len(rows) * self.seconds) < _LEAST_SECONDS_FOR_THREADS:
+            if (seconds := len(rows) * self.seconds) < _MIN_SECONDS_FOR_THREADS:
                 in_this_thread(rows)
                 return
-            parts = min(len(rows), cores * math.ceil(seconds / cores / _MOST_SECONDS_PER_TASK))
+            parts = min(len(rows), cores * math.ceil(seconds / cores / _MAX_SECONDS_PER_TASK))
             calls = (self._bind(inputs, results, count) for _ in range(parts))
             with ThreadPoolExecutor(cores, "jaxrig-routine") as pool:
                 list(pool.map(lambda call, part: call(part), calls, np.array_split(rows, parts)))
@@ -199,7 +198,7 @@ class _XlaRoutine(Routine):
         super().__init__(jaxpr, rebuild)
         self._cost, platform = cost, hardware.default_devices()[0].platform
         options = lowering.safe_options(platform, cost.primitives)
-        is_small = cost.work <= _MOST_UNOPTIMISED_WORK and not (cost.is_uneven or cost.mesh_devices)
+        is_small = cost.work <= _MAX_UNOPTIMISED_WORK and not (cost.is_uneven or cost.mesh_devices)
         if platform == "cpu" and state.current("compiler_tuning") and is_small:
             options |= versions.QUICKEST_CPU_COMPILE
         self._jitted = jax.jit(
@@ -230,7 +229,7 @@ class _XlaRoutine(Routine):
                         for y, value in zip(results, [*map(views.numpy_view, found)], strict=True):
                             y[row] = value
             except jax.errors.JaxRuntimeError as error:
-                if interrupts.came_in_a_callback(error):
+                if interrupts.is_wrapped_interrupt(error):
                     raise KeyboardInterrupt from None
                 raise
 
@@ -293,8 +292,8 @@ def suits_native(cost: Cost) -> bool:
     if is_required or cost.is_foreign or cost.mesh_devices or not state.current("compiler_tuning"):
         return False
     is_on_accelerator = hardware.is_accelerator(hardware.default_devices()[0])
-    is_heavy = is_on_accelerator and cost.work > MOST_WORK_ON_HOST
-    return not is_heavy and cost.lapack_work <= _MOST_LAPACK_WORK
+    is_heavy = is_on_accelerator and cost.work > MAX_WORK_ON_HOST
+    return not is_heavy and cost.lapack_work <= _MAX_LAPACK_WORK
 
 
 def _native_if_faster(

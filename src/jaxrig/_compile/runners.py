@@ -18,12 +18,11 @@ from jaxrig._compile import executables, routines
 from jaxrig._compile.routines import Batched, Call
 from jaxrig._inputs import key_order
 from jaxrig._jaxpr import cost
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import fork, jax_internals
-from jaxrig._support.type_aliases import PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
-_MOST_COPIED_ELEMENTS = 2**14  # in the arguments of a problem that `run_repeatedly` replays
-_MOST_NUMPY_ELEMENTS = 2**17  # beyond this, NumPy's temporaries cost more than compiling
+_MAX_COPIED_ELEMENTS = 2**14  # in the arguments of a problem that `run_repeatedly` replays
+_MAX_NUMPY_ELEMENTS = 2**17  # beyond this, NumPy's temporaries cost more than compiling
 
 T = TypeVar("T")
 Caller: TypeAlias = Callable[..., Any]
@@ -112,7 +111,7 @@ class OnHost(Runner):
 
     def also_numpy(self, fn: Callable[..., T], *args: PyTree) -> T:
         sizes = (x.size for x in jax.tree.leaves(args) if isinstance(x, np.ndarray))
-        if self._count > 1 or max(sizes, default=0) > _MOST_NUMPY_ELEMENTS:
+        if self._count > 1 or max(sizes, default=0) > _MAX_NUMPY_ELEMENTS:
             return self(fn, *args)
         return self.by_row(np.errstate(all="ignore")(fn), *args)
 
@@ -226,7 +225,7 @@ def run_repeatedly(method: Callable[..., T], *args: PyTree) -> T:
     leaves, structure = jax.tree.flatten(args)
     signature = routines.signature(structure, leaves)
     size = sum(math.prod(x[0]) for x in signature.leaf_types)
-    if not signature.is_on_host or size > _MOST_COPIED_ELEMENTS:
+    if not signature.is_on_host or size > _MAX_COPIED_ELEMENTS:
         return run_once(method, *args)
     fork.refuse_if_forked()
     idle = _idle_recordings(method, signature)

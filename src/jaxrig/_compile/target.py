@@ -10,7 +10,7 @@ from jaxrig._support import jax_internals
 from jaxrig._triton import gpus
 from jaxrig._triton.gpus import Gpu
 
-hurried = contextvars.ContextVar("hurried", default=False)
+skip_optimisation = contextvars.ContextVar("skip_optimisation", default=False)
 """Whether to skip XLA's optimisation, for a job too brief to repay it."""
 
 
@@ -30,7 +30,7 @@ class CompileTarget(NamedTuple):
     def of(cls, device: Device, lowering: str = "vmap") -> Self:
         """Return the target for a device, under the settings in effect."""
         is_tuned = device.platform == "cpu" and state.current("compiler_tuning")
-        modes = (is_tuned, state.current("deterministic"), hurried.get())
+        modes = (is_tuned, state.current("deterministic"), skip_optimisation.get())
         gpu = gpu_for_kernels(device) if lowering == "triton" else None
         return cls(device.platform, *modes, lowering, gpu)
 

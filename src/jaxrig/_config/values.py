@@ -17,7 +17,7 @@ _FLAG = re.compile(rf"--([\w-]+)(?:=({_VALUE}))?(?!\S)|\S+")
 _LIST_FLAGS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only", "xla_backend_extra_options")
 
 # Each core or CPU device costs a thread, and XLA aborts the process when it can start no more.
-_MOST_THREADS = 4096
+_MAX_THREADS = 4096
 
 
 def _word(value: Any) -> str:
@@ -41,7 +41,7 @@ def whole(least: int, most: int = 1_000_000) -> Parser:
     return parse
 
 
-count = whole(1, _MOST_THREADS)
+count = whole(1, _MAX_THREADS)
 
 
 def optional(parser: Parser) -> Parser:

@@ -21,17 +21,16 @@ from jaxrig._fitting.models import black_box
 from jaxrig._fitting.options import MapOptions, check_options
 from jaxrig._fitting.problems import bad_starts, overruns
 from jaxrig._fitting.problems.batch import Batch
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch, Groups
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import edits, trees
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._support import jax_internals
-from jaxrig._support.type_aliases import ArrayLike, BoundsLike, Names
+from jaxrig._support.type_aliases import Array, ArrayLike, BoundsLike, Names, PyTree
 
 LikelihoodLike: TypeAlias = Name | Likelihood | Distribution
 LikelihoodByName: TypeAlias = Mapping[Any, LikelihoodLike]
@@ -283,8 +282,8 @@ class _Procedure(NamedTuple):
     def of(cls, starts: Any, errors: Errors = "model", x: Any = None, y: Any = None) -> Self:
         check_choice("errors", errors, Errors)
         count = 0 if starts is None else as_count("starts", starts, least=0)
-        if count > multistart.MOST_STARTS:
-            raise ValueError(f"starts={count} is more than {multistart.MOST_STARTS:,}. Lower it.")
+        if count > multistart.MAX_STARTS:
+            raise ValueError(f"starts={count} is more than {multistart.MAX_STARTS:,}. Lower it.")
         return cls(count, errors, (captions.of(x), captions.of(y)))
 
     def fit_one(self, given: FitSpec) -> Fit:
@@ -299,14 +298,14 @@ class _Procedure(NamedTuple):
         stored = batch.with_options().protected(lambda x: isinstance(x, np.ndarray))
         return self.result(estimate, stored, axes)
 
-    def solve(self, batch: Batch | Groups) -> Estimate:
+    def solve(self, batch: AnyBatch) -> Estimate:
         if self.errors == "sandwich":
             sandwich.require_independent_points(batch.shared)
         else:
             fit_warnings.warn_of_fractional_counts(batch)
         return batch.for_each_fit(self._solve_batch)  # type: ignore[no-any-return]
 
-    def result(self, estimate: Estimate, batch: Batch | Groups, axes: SetAxes | None = None) -> Fit:
+    def result(self, estimate: Estimate, batch: AnyBatch, axes: SetAxes | None = None) -> Fit:
         """Wrap the estimate in a `Fit`, and warn if any fit failed."""
         found = Fit._from_solver(estimate, batch, axes, **self._asdict())
         fit_warnings.warn_of_failures(found)

@@ -10,15 +10,15 @@ import numpy as np
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.problems.batch import Batch
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch, Groups
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import Array
 from jaxrig._support import jax_internals
 from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import Array
 
-_MOST_VALUES = 2**20  # the number of counts that are checked, among many sets
+_MAX_VALUES = 2**20  # the number of counts that are checked, among many sets
 _SLICES = 4
 _ROUNDING = 1e-6  # the relative error of a count that was stored in float32, or as a rate
 
@@ -41,7 +41,7 @@ def warn_of_failures(fit: Fit) -> None:
     )
 
 
-def warn_of_fractional_counts(batch: Batch | Groups) -> None:
+def warn_of_fractional_counts(batch: AnyBatch) -> None:
     """Give one warning if a likelihood for counts has data that are not whole numbers."""
     if jax_internals.is_transforming() or not isinstance(batch.shared, Regression):
         return
@@ -86,6 +86,6 @@ def _count_arrays(batch: Batch) -> Iterator[tuple[str, np.ndarray, Array]]:
 def _sample_of_sets(batch: Batch, points: int) -> Iterator[Fields]:
     """Yield the data of all sets or, if that is too much, of a few evenly spaced slices."""
     own = {name: x for name, x in batch.own.items() if name in ("y", "weights", "likelihood")}
-    count, rows = len(own["y"]), max(1, _MOST_VALUES // _SLICES // max(1, points))
+    count, rows = len(own["y"]), max(1, _MAX_VALUES // _SLICES // max(1, points))
     for start in np.unique(np.linspace(0, max(0, count - rows), _SLICES).astype(int)).tolist():
         yield jax.tree.map(lambda x: np.asarray(x[start : start + rows]), own)  # noqa: B023

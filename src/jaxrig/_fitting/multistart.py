@@ -19,9 +19,9 @@ from jaxrig._fitting.problems.problem import Estimate, Problem
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
-MOST_STARTS = 10**6
+MAX_STARTS = 10**6
 
 _FACTOR = 10  # the factor by which a start may differ from p0, on a side that has no bound
 _WIDE = 100  # between bounds of at least this ratio, the starts are spread on a log scale

@@ -43,7 +43,7 @@ def check_options(options: Mapping[str, Any], kind: type = MapOptions) -> None:
         raise TypeError(f"{name} is not an option.{did_you_mean(name, known)}")
 
 
-def for_later(options: MapOptions) -> MapOptions:
+def inherited(options: MapOptions) -> MapOptions:
     """Return the options that follow-up jobs inherit, such as a jackknife or a prediction."""
     return {"devices": options.get("devices"), "max_memory": options.get("max_memory")}
 

@@ -28,7 +28,7 @@ from jaxrig._fitting.models import freezing
 from jaxrig._fitting.options import MapOptions, SampleOptions, check_options
 from jaxrig._fitting.problems import bad_starts
 from jaxrig._fitting.problems.batch import Batch
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch, Groups
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus, Statuses
@@ -36,13 +36,12 @@ from jaxrig._fitting.storage import saved_fits, signatures
 from jaxrig._fitting.storage.stored_model import Loaded, OneGroup, StoredModel
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.meshes import on_device
 from jaxrig._results import archive, histograms, pickling, reports, settings
 from jaxrig._results.settings import provenance
 from jaxrig._support import display, fork
 from jaxrig._support.tracebacks import hide_frames
-from jaxrig._support.type_aliases import ArrayLike, AxesArray, Text
+from jaxrig._support.type_aliases import Array, ArrayLike, AxesArray, PyTree, Text
 
 if TYPE_CHECKING:
     import pandas
@@ -157,7 +156,7 @@ class Fit(reports.Report):
 
     @classmethod
     def _from_solver(
-        cls, estimate: Estimate, batch: Batch | Groups, axes: SetAxes | None = None, **more: Any
+        cls, estimate: Estimate, batch: AnyBatch, axes: SetAxes | None = None, **more: Any
     ) -> Self:
         """Build the result of a fitting call. `more` holds further fields of `Metadata`."""
         problem, axes = batch.shared, axes or SetAxes(())
@@ -173,7 +172,7 @@ class Fit(reports.Report):
 
     @classmethod
     def _made(
-        cls, estimate: Estimate, metadata: Metadata, stored: Batch | Groups | StoredModel | None
+        cls, estimate: Estimate, metadata: Metadata, stored: AnyBatch | StoredModel | None
     ) -> Self:
         """Build a fit from parts that exist already, as in indexing, copying or loading."""
         model = stored if isinstance(stored, StoredModel) else StoredModel(stored)
@@ -694,7 +693,7 @@ class Fit(reports.Report):
 
     def _precision(self) -> AbstractContextManager[None]:
         """Return a context with the `x64` setting under which this fit was made."""
-        return settings.as_before(self._metadata.provenance)
+        return settings.original_precision(self._metadata.provenance)
 
     def _field(self, name: str) -> PyTree:
         """Return one field, converting it to JAX arrays on first use."""
@@ -730,7 +729,7 @@ class Fit(reports.Report):
         return self._made(copy.deepcopy(self._fields, memo), self._metadata, self._stored)
 
     @functools.cached_property
-    def _batch(self) -> Batch | Groups | None:
+    def _batch(self) -> AnyBatch | None:
         """The problems that were fitted, or `None` if the model and data are not available."""
         with self._precision():
             return self._stored.batch(self._estimate)
@@ -745,7 +744,7 @@ class Fit(reports.Report):
         """Return a new `x` with its named dimensions in the order of the fitted data's."""
         return SetAxes((), None, self._metadata.point_dims).align(trees.with_columns(x, "x"))
 
-    def _stored_batch(self, method: str) -> Batch | Groups:
+    def _stored_batch(self, method: str) -> AnyBatch:
         """Return the problems that were fitted, or raise an error that says why they are gone."""
         fork.refuse_if_forked()
         parallel.refuse_under_transformations(f"Fit.{method}")
@@ -755,7 +754,7 @@ class Fit(reports.Report):
             signatures.refuse_changed_callbacks(self._batch, self._estimate)
         return self._batch
 
-    def _regression_batch(self, method: str) -> Batch | Groups:
+    def _regression_batch(self, method: str) -> AnyBatch:
         """Return the stored batch, for a method that needs a model of the data."""
         batch = self._stored_batch(method)
         if not isinstance(batch.shared, Regression):
@@ -766,7 +765,7 @@ class Fit(reports.Report):
         return batch
 
     @staticmethod
-    def _single(batch: Batch | Groups, method: str) -> Batch:
+    def _single(batch: AnyBatch, method: str) -> Batch:
         """Return the batch, after checking that it holds a single fit."""
         if isinstance(batch, Groups) or batch.shape:
             raise ValueError(f"{method} takes one fit. Choose it first: fits[i].{method}(...).")

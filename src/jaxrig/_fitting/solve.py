@@ -33,19 +33,19 @@ from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options as map_options
 from jaxrig._parallel.host import progress
 from jaxrig._parallel.host.checkpoints import revisions
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.planning import memory
+from jaxrig._support.type_aliases import Array, PyTree
 
 # Raise the number if a change to the solver moves the last digits of its results.
 _SOLVER_SCOPE = f"{revisions.SCOPE}solver_5"
 
 # With fewer fits in a `map`, the gain would not cover the risk of compiling both solvers.
-LEAST_FITS_FOR_NORMAL_EQUATIONS = 256
-_LEAST_WORK_FOR_NORMAL_EQUATIONS = 10**6  # in multiplications a step, for one fit on the host
-_LEAST_FUSED_FITS = 256  # fewer take about as long on the host, whose routines can be used again
-_LEAST_FUSED_REFITS = 4096  # higher, since the host's routines are already compiled
-_MOST_ROWS_ON_HOST = 2048  # at once, so that their state stays in the cache
-_MOST_BLACK_BOXES = 64  # at once, so that progress shows
+MIN_FITS_FOR_NORMAL_EQUATIONS = 256
+_MIN_WORK_FOR_NORMAL_EQUATIONS = 10**6  # in multiplications a step, for one fit on the host
+_MIN_FUSED_FITS = 256  # fewer take about as long on the host, whose routines can be used again
+_MIN_FUSED_REFITS = 4096  # higher, since the host's routines are already compiled
+_MAX_ROWS_ON_HOST = 2048  # at once, so that their state stays in the cache
+_MAX_BLACK_BOXES = 64  # at once, so that progress shows
 
 OwnFields = Callable[..., Fields]
 """A function of an item and the `args` of `fit_each`, which gives that item's own fields."""
@@ -93,11 +93,11 @@ def fit_each(
     if own_fields is not as_given and not chosen.max_memory:
         # A random sampler would spoil the fused fit, so draw the data first, a slice at a time.
         size = batches.SLICE_BYTES // (math.prod(problem.y.shape) * problem.start.itemsize)  # type: ignore[attr-defined]
-        if min(count, size) >= LEAST_FITS_FOR_NORMAL_EQUATIONS:
+        if min(count, size) >= MIN_FITS_FOR_NORMAL_EQUATIONS:
             drawn = (job.fields(xs[start : start + size]) for start in range(0, count, size))
             return _joined([fit_each(as_given, keep, own, (problem,), options) for own in drawn])
 
-    uses_normal = suits_normal and count >= LEAST_FITS_FOR_NORMAL_EQUATIONS
+    uses_normal = suits_normal and count >= MIN_FITS_FOR_NORMAL_EQUATIONS
     results, is_final = job.map(_by_normal_equations if uses_normal else _without_restarts, xs)
     if not len(rows := np.flatnonzero(~np.asarray(is_final))):
         return results
@@ -130,16 +130,16 @@ def _suits_host(
         return False
     if hardware.is_accelerator(hardware.default_devices()[0]):
         # Larger routines run on the accelerator, which would then take the sets one by one.
-        is_small = problem.cost.work * len(problem.layout.free) < routines.MOST_WORK_ON_HOST
-        return is_small and count < _LEAST_FUSED_FITS
-    return count < (_LEAST_FUSED_REFITS if are_refits else _LEAST_FUSED_FITS)
+        is_small = problem.cost.work * len(problem.layout.free) < routines.MAX_WORK_ON_HOST
+        return is_small and count < _MIN_FUSED_FITS
+    return count < (_MIN_FUSED_REFITS if are_refits else _MIN_FUSED_FITS)
 
 
 def _repays_normal_equations(problem: Problem) -> bool:
     if not (isinstance(problem, Regression) and problem.allows_normal_equations):
         return False
     products = math.prod(problem.data_layout.shape) * (len(problem.layout.free) + 1) ** 2
-    return products >= _LEAST_WORK_FOR_NORMAL_EQUATIONS
+    return products >= _MIN_WORK_FOR_NORMAL_EQUATIONS
 
 
 def _qr_solution(run: Runner, problem: Problem) -> tuple[Solution, PyTree]:
@@ -190,15 +190,15 @@ class _Job:
 
     def slices(self, xs: PyTree, rows: np.ndarray, most: float = math.inf) -> list[np.ndarray]:
         """Split the rows into parts that fit in the host's memory, each of at most `most` rows."""
-        problem, most_bytes = self.problem, memory.parse(self.options.get("max_memory"))
+        problem, max_bytes = self.problem, memory.parse(self.options.get("max_memory"))
         own = xs if self.own_fields is as_given else problem.y[None]  # type: ignore[attr-defined]
-        size = min(most, batches.rows_at_once(problem, own, most_bytes))
+        size = min(most, batches.rows_at_once(problem, own, max_bytes))
         return np.array_split(rows, math.ceil(len(rows) / size))
 
     def on_host(self, xs: PyTree, rows: np.ndarray, uses_normal: bool) -> PyTree:
         found = []
         with progress.report(len(rows), self.options.get("progress")) as advance:
-            most = _MOST_BLACK_BOXES if self.problem.box else _MOST_ROWS_ON_HOST
+            most = _MAX_BLACK_BOXES if self.problem.box else _MAX_ROWS_ON_HOST
             for part in self.slices(xs, rows, most):
                 own = self.fields(batches.take(xs, part))
                 found.append(self.keep(_on_host(self.problem, own, len(part), uses_normal)))

@@ -11,9 +11,8 @@ from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import memory
 from jaxrig._inputs import lazy, masks
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import jax_internals
-from jaxrig._support.type_aliases import PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 WIDENED = "jaxrig_widened"
 """The `jax.named_scope` of the steps that `widened` adds to a trace."""
@@ -56,12 +55,12 @@ def library(*values: Any) -> Any:
 
 def as_array(value: Any, name: str) -> Array:
     """Convert a value to a NumPy or JAX array of its own dtype. A masked element is an error."""
-    array, mask = with_mask(value, name)
+    array, mask = as_array_and_mask(value, name)
     masks.refuse_any(value, mask, name)
     return array
 
 
-def with_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
+def as_array_and_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
     """Convert a value to an array and its mask, if any. `None` and pandas's NA become NaN."""
     if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and _is_usable(value)):
         return value, None
@@ -70,7 +69,7 @@ def with_mask(value: Any, name: str) -> tuple[Array, np.ndarray | None]:
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value), None
     try:
-        plain = masks.unwrapped(unrolled(value, name))
+        plain = masks.unwrapped(range_as_array(value, name))
         array = np.asarray(plain)
     except MemoryError:
         raise
@@ -125,20 +124,20 @@ def _is_usable(x: jax.Array) -> bool:
     return x.dtype == jax.dtypes.canonicalize_dtype(x.dtype) and not is_replicated
 
 
-def measurements(
-    value: Any, name: str, *, may_stay: bool = False, may_be_complex: bool = False
+def as_numbers_and_mask(
+    value: Any, name: str, *, keep_in_place: bool = False, may_be_complex: bool = False
 ) -> tuple[Array, np.ndarray | None]:
     """Convert statistical data to a NumPy array, unless they are traced, and their mask, if any.
 
     With `keep_in_place`, an array on an accelerator is left there, and a lazy one is left unread.
     """
     kinds = "biufc" if may_be_complex else "biuf"
-    if may_stay and lazy.is_lazy(value) and value.dtype.kind in kinds:
+    if keep_in_place and lazy.is_lazy(value) and value.dtype.kind in kinds:
         return lazy.rows_of(value), None
-    array, mask = with_mask(value, name)
+    array, mask = as_array_and_mask(value, name)
     if array.dtype.kind == "c" and not may_be_complex:
         raise TypeError(f"{name}={reprlib.repr(value)} must hold real numbers, but is complex.")
-    stays = may_stay and hardware.is_on_accelerator(array) and array.is_fully_addressable
+    stays = keep_in_place and hardware.is_on_accelerator(array) and array.is_fully_addressable
     if stays or isinstance(array, jax.core.Tracer):
         return array, mask
     array = np.asarray(array)
@@ -147,7 +146,7 @@ def measurements(
 
 def as_numbers(value: Any, name: str, *, may_be_complex: bool = False) -> Array:
     """Convert statistical data as `as_numbers_and_mask` does. A masked element is an error."""
-    array, mask = measurements(value, name, may_be_complex=may_be_complex)
+    array, mask = as_numbers_and_mask(value, name, may_be_complex=may_be_complex)
     masks.refuse_any(value, mask, name)
     return array
 
@@ -182,7 +181,7 @@ def widened(x: Any) -> Any:
         return x.astype(wide)
 
 
-def unrolled(numbers: Any, name: str) -> Any:
+def range_as_array(numbers: Any, name: str) -> Any:
     """Return a range as an array, and any other value as it is.
 
     `np.asarray` would first make a Python object of each number, which can exhaust the memory.

@@ -12,9 +12,9 @@ import numpy as np
 from jaxrig._hardware import host_arrays
 from jaxrig._inputs.lazy import Rows
 from jaxrig._jaxpr import digest
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 
-_MOST_COPIED_BYTES = 2**22
+_MAX_COPIED_BYTES = 2**22
 _BLOCK_BYTES = 2**18
 
 
@@ -24,7 +24,7 @@ def is_in_a_file(x: Array) -> bool:
 
 
 def copied_if_small(x: Array) -> Array:
-    return np.array(x) if isinstance(x, np.ndarray) and x.nbytes <= _MOST_COPIED_BYTES else x
+    return np.array(x) if isinstance(x, np.ndarray) and x.nbytes <= _MAX_COPIED_BYTES else x
 
 
 def protected(x: Array, name: str) -> Array:
@@ -50,7 +50,7 @@ def protected(x: Array, name: str) -> Array:
     return Rows(x.shape, x.dtype, read, x.base if isinstance(x, Rows) else x)
 
 
-class Upcoming:
+class UnreadRows:
     """Checksums of the rows of an array that are yet to be read, in order.
 
     The rows that have been read may be overwritten.

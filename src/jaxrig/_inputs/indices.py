@@ -16,8 +16,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxrig._jaxpr import traversal
 from jaxrig._jaxpr.source import frames_of, line_of
-from jaxrig._jaxpr.traversal import CALLS, Array
+from jaxrig._jaxpr.traversal import CALLS
 from jaxrig._support.tracebacks import is_frameworks
+from jaxrig._support.type_aliases import Array
 
 PRIMITIVES = frozenset(("dynamic_slice", "gather"))
 

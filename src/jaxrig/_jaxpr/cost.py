@@ -76,7 +76,7 @@ class Cost:
     """Whether the jaxpr calls code outside XLA, which may not batch and may count its calls."""
     calls_sequentially: bool = False
     """Whether a foreign call's `vmap_method` goes through a batch item by item."""
-    must_go_singly: bool = False
+    needs_batch_of_one: bool = False
     """Whether batching would change the results, or repeat an effect."""
     mesh_devices: tuple[Any, ...] = ()
     """The devices of any mesh that the jaxpr itself uses, as a sum over sharded data does."""
@@ -128,7 +128,7 @@ def _visit(eqn: JaxprEqn, cost: Cost, repeats: int) -> float:
     cost.calls_sequentially |= str(eqn.params.get("vmap_method")).startswith("sequential")
     # Under vmap, rbg keys draw every item's numbers from the first item's key.
     is_rbg = name.startswith("random_") and any("rbg" in str(x.dtype) for x in operands)
-    cost.must_go_singly |= is_rbg or name in EFFECTFUL_CALLBACKS
+    cost.needs_batch_of_one |= is_rbg or name in EFFECTFUL_CALLBACKS
     elements = sum(map(_size, results))
 
     if name == "jaxrig_loop":  # its loops have run-time bounds, which are equal for all items

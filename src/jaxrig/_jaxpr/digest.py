@@ -20,12 +20,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxrig._jaxpr.key_arrays import key_bits
 from jaxrig._jaxpr.traversal import (
     CALLS,
-    Array,
     open_inputs,
     split_loop_operands,
     split_scan_operands,
     walk,
 )
+from jaxrig._support.type_aliases import Array
 
 BLOCK_BYTES = 2**22
 DEEPEST_CODE = 6

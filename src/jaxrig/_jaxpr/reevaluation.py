@@ -14,7 +14,8 @@ from jax.extend.core import JaxprEqn
 
 from jaxrig._jaxpr import traversal
 from jaxrig._jaxpr.cost import EFFECTFUL_CALLBACKS
-from jaxrig._jaxpr.traversal import CALLS, Array
+from jaxrig._jaxpr.traversal import CALLS
+from jaxrig._support.type_aliases import Array
 
 # After this many steps a `while` gets full precision, so that it can meet its tolerance and end.
 _TRUNCATED_STEPS = 100

@@ -24,8 +24,9 @@ from jaxrig._hardware import host_arrays
 from jaxrig._jaxpr import callbacks, constants, digest
 from jaxrig._jaxpr.reachability import changes
 from jaxrig._jaxpr.reachability.walk import Walk
-from jaxrig._jaxpr.traversal import Array, equations, has_rules, inline, with_rules_in_context
+from jaxrig._jaxpr.traversal import equations, has_rules, inline, with_rules_in_context
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 T = TypeVar("T")
 

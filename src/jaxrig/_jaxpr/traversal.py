@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import linear_util
@@ -18,8 +18,8 @@ from jax.extend.core import (
 )
 
 from jaxrig._jaxpr.source import line_of, with_traceback_of
+from jaxrig._support.type_aliases import Array
 
-Array: TypeAlias = Any  # NumPy's, JAX's or a tracer
 Rule = Callable[[list[JaxprEqn]], Iterable[JaxprEqn]]
 """A rewrite rule, which takes the equations of one jaxpr and gives their replacements."""
 T = TypeVar("T")

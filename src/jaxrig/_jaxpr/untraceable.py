@@ -30,13 +30,13 @@ def explained(name: str) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
-        if explanation := fault_of(error):
+        if explanation := cause_and_remedy(error):
             place = f", at {line}," if (line := users_line(error)) else ""
             raise TypeError(f"{name}{place} {explanation}.") from error
         raise
 
 
-def fault_of(error: Exception) -> str | None:
+def cause_and_remedy(error: Exception) -> str | None:
     """Return what a function did to cause this tracer error and how to fix it, or else `None`."""
     return next((text for kinds, text in _EXPLANATIONS.items() if isinstance(error, kinds)), None)
 

@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jaxrig._jaxpr.traversal import Array, split_loop_operands, walk
+from jaxrig._jaxpr.traversal import split_loop_operands, walk
 from jaxrig._nans import flattening
+from jaxrig._support.type_aliases import Array
 
 Index = tuple[int, ...]
 Test = Callable[[Array], Array]

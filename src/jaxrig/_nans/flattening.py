@@ -18,9 +18,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.source import Line
-from jaxrig._jaxpr.traversal import CALLS, Array, split_loop_operands, split_scan_operands, walk
+from jaxrig._jaxpr.traversal import CALLS, split_loop_operands, split_scan_operands, walk
 from jaxrig._nans.origins import Origin
 from jaxrig._support import versions
+from jaxrig._support.type_aliases import Array
 
 _UNKNOWN_ORIGIN = Origin()
 

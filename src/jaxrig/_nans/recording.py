@@ -17,12 +17,12 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._jaxpr.source import Line, frames_here, users_line
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._nans import dataflow, diagnosis, hints, replay
 from jaxrig._nans.dataflow import Test
 from jaxrig._nans.replay import Place
 from jaxrig._nans.report import NanReport
 from jaxrig._support.tracebacks import is_users
+from jaxrig._support.type_aliases import Array
 
 # A tag fills a float32's payload. It takes the highest bits of a float64's, which a cast preserves.
 _TAG_BITS = 22

@@ -14,11 +14,12 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxrig._jaxpr.traversal import Array, split_loop_operands, walk
+from jaxrig._jaxpr.traversal import split_loop_operands, walk
 from jaxrig._nans import dataflow, flattening
 from jaxrig._nans.dataflow import Index, Test
 from jaxrig._nans.flattening import Flat
 from jaxrig._nans.origins import Origin
+from jaxrig._support.type_aliases import Array
 
 _UNLIMITED_STEPS = np.iinfo(np.int32).max
 

@@ -20,7 +20,7 @@ from jaxrig._nans import hints
 from jaxrig._parallel import debugging, inputs, options, traces
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.host import direct, stream
-from jaxrig._parallel.inputs import Job, PyTree
+from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import (
     BackendName,
     BatchSize,
@@ -37,6 +37,7 @@ from jaxrig._parallel.traced import computation
 from jaxrig._parallel.traced.layout import Layout, Sharded, cluster_layout
 from jaxrig._support import fork, jax_internals, tracebacks
 from jaxrig._support.errors import NanError, warn
+from jaxrig._support.type_aliases import PyTree
 
 
 def map(
@@ -208,7 +209,7 @@ def imap(
             broadcast_args=[host_arrays.snapshot(x) for x in job.broadcast_args],
         )
         uncopied = (x for x, copy in zip(given, job.items, strict=True) if x is copy)
-        upcoming = [edits.Upcoming(x, "xs") for x in uncopied if _needs_edit_check(x, chosen)]
+        upcoming = [edits.UnreadRows(x, "xs") for x in uncopied if _needs_edit_check(x, chosen)]
         with _without_users_mesh():
             opened: contextlib.AbstractContextManager[Callable[[range], PyTree]]
             if dispatch.untraced_plan():

@@ -18,8 +18,9 @@ from jaxrig._nans import api as nans
 from jaxrig._nans import dataflow, origins
 from jaxrig._nans.report import NanReport
 from jaxrig._parallel import plain_numbers, traces
-from jaxrig._parallel.inputs import Array, Job, PyTree
+from jaxrig._parallel.inputs import Job
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array, PyTree
 
 _TESTS = {"jax_debug_nans": dataflow.is_nan, "jax_debug_infs": dataflow.is_inf}
 

@@ -23,8 +23,9 @@ from jaxrig._jaxpr.fingerprint import Fingerprint
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._jaxpr.traversal import prune
 from jaxrig._parallel import traces
-from jaxrig._parallel.inputs import Array, PyTree, Template, type_of
+from jaxrig._parallel.inputs import Template, type_of
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,10 +15,9 @@ from jax.tree_util import PyTreeDef
 from jaxrig._inputs import arrays, equinox_modules, key_order, labels, lazy, records, trees
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
-from jaxrig._jaxpr.traversal import Array as Array
 from jaxrig._parallel.traced.layout import Layout, Sharded
 from jaxrig._support import jax_internals
-from jaxrig._support.type_aliases import PyTree as PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 _SIMPLE_TYPES = (np.ndarray, float, int, type(None))
 

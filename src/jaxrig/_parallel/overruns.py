@@ -12,7 +12,7 @@ import numpy as np
 from jaxrig._compile import executables
 from jaxrig._inputs import indices
 from jaxrig._parallel.frozen import Computation, Frozen, functions_in
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 Evaluate = Callable[[Frozen], Array]
 """Evaluates a rewritten form of the function on the caller's data, and may compile it."""

@@ -17,8 +17,9 @@ from jaxrig._jaxpr import tracing
 from jaxrig._jaxpr.key_arrays import is_key_array
 from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._jaxpr.tracing import Traced
-from jaxrig._parallel.inputs import Array, Job
+from jaxrig._parallel.inputs import Job
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 _MAX_TRIED_SINGLY = 12  # each number that is tried costs a trace
 # Operations that act differently on Python's ints and bools, where `10**-n` is a float, `2**n`

@@ -15,8 +15,9 @@ from jaxrig._jaxpr import callbacks, tracing
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._parallel import plain_numbers
 from jaxrig._parallel.cluster import agreement
-from jaxrig._parallel.inputs import Array, Job, Packing, PyTree, as_types, type_of
+from jaxrig._parallel.inputs import Job, Packing, as_types, type_of
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array, PyTree
 
 nested = jax.make_user_context(default_value=False)
 """Whether the code being traced is inside a parallel call. It is part of `jit`'s cache key."""

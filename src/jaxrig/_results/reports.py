@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._support import display
+from jaxrig._support.type_aliases import PyTree
 
 _MAX_ROWS = 60
 _MAX_DIGITS = 15

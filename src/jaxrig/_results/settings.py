@@ -24,7 +24,7 @@ def provenance() -> dict[str, Any]:
     }
 
 
-def as_before(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+def original_precision(provenance: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Return a context with the precision that a result was computed in, whatever it is now."""
     return override(x64=provenance["settings"]["x64"])
 

@@ -18,7 +18,6 @@ from jaxrig._inputs import arrays
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.host.checkpoints import chunks
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices, Folder
 from jaxrig._results import settings
 from jaxrig._sampling import arguments, initial_values, models, numpyro_kernel, run, usage_errors
@@ -33,6 +32,7 @@ from jaxrig._sampling.run import Run
 from jaxrig._sampling.stepper import Chain, Stepper
 from jaxrig._sampling.stored_model import StoredModel
 from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import PyTree
 
 Adaptation = Literal["auto", "numpyro"]
 Init = Mapping[str, Any] | Callable[..., Any] | None

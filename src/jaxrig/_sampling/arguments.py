@@ -20,7 +20,7 @@ from jaxrig._jaxpr.reachability.changes import Pinned
 from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._parallel import inputs
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 Tree = TypeVar("Tree")
 

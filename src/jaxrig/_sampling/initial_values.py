@@ -15,10 +15,10 @@ from numpyro.infer.util import initialize_model, potential_energy
 
 from jaxrig._nans import api as nans
 from jaxrig._nans.report import NanReport
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling import models
 from jaxrig._sampling.arguments import Call, SharedInputs
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import Array, PyTree
 
 # Large, since the kernel splits the chain's key, which amounts to folding in small numbers.
 _INIT_STREAM = 2**32 - 1

@@ -17,14 +17,14 @@ from numpyro.infer import init_to_uniform
 
 from jaxrig._compile import runners
 from jaxrig._inputs import trees
-from jaxrig._jaxpr.untraceable import fault_of, users_line
+from jaxrig._jaxpr.untraceable import cause_and_remedy, users_line
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array
 from jaxrig._results import settings
 from jaxrig._sampling import arguments
 from jaxrig._sampling.arguments import Call, Static
+from jaxrig._support.type_aliases import Array
 
 Site = Mapping[str, Any]
 Shape = tuple[int, ...]
@@ -78,7 +78,7 @@ def explaining_tracers() -> Iterator[None]:
     try:
         yield
     except (TypeError, IndexError, AttributeError) as error:
-        if fault := fault_of(error):
+        if fault := cause_and_remedy(error):
             error.add_note(f"The model {fault}.")
         if users_line(error):  # otherwise the model was never entered
             error.add_note(

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._compile.target import hurried
+from jaxrig._compile.target import skip_optimisation
 from jaxrig._config import state as settings
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.host.checkpoints import spot_checks
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import arguments, initial_values, models
 from jaxrig._sampling.arguments import Call, SharedInputs
 from jaxrig._sampling.stepper import MIN_SEGMENT_STEPS, Chain, Segment, SegmentSizer, Stepper
 from jaxrig._support import jax_internals
 from jaxrig._support.errors import CheckpointError
+from jaxrig._support.type_aliases import Array, PyTree
 
 _START = "start"
 _LIGHT_WORK = 100_000_000  # below this, optimising a start takes more time than it saves
@@ -62,7 +62,7 @@ class NumPyroKernel(Stepper):
                 # If this fails, so will the first segment, in the caller's thread.
                 pool.submit(settings.carry_scope(self._compile_segment), trace, len(chains.number))
                 is_light = trace.program.cost_with_prologue.work < _LIGHT_WORK
-                stack.callback(hurried.reset, hurried.set(is_light))
+                stack.callback(skip_optimisation.reset, skip_optimisation.set(is_light))
             return self._map(_START, _start, chains)  # type: ignore[no-any-return]
 
     def is_finite(self, chains: Chain) -> np.ndarray:

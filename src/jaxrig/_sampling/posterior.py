@@ -16,7 +16,6 @@ import numpy as np
 from jaxrig._inputs import arrays, key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._results import archive, corner, reports, settings
 from jaxrig._sampling import run
@@ -29,7 +28,7 @@ from jaxrig._sampling.stored_model import StoredModel, reference_draw
 from jaxrig._support import display, fork
 from jaxrig._support.errors import warn
 from jaxrig._support.tracebacks import hide_frames
-from jaxrig._support.type_aliases import AxesArray
+from jaxrig._support.type_aliases import AxesArray, PyTree
 
 if TYPE_CHECKING:
     import pandas
@@ -156,7 +155,7 @@ class Posterior(reports.Report):
                 "This posterior has no chains that could go on: they never started, or their state "
                 "was not saved, as that of NumPyro's own kernels is not. Sample again."
             )
-        with settings.as_before(self._provenance), settings.allowing_nans():
+        with settings.original_precision(self._provenance), settings.allowing_nans():
             if (stepper := self._sequel.stepper(self._snapshot("extend"), devices)) is None:
                 raise _changed_model_error("extend")
             with contextlib.closing(stepper):
@@ -230,7 +229,7 @@ class Posterior(reports.Report):
             (4, 1000, 3)
         """
         self._require_all_sites("log_likelihood")
-        with settings.as_before(self._provenance):
+        with settings.original_precision(self._provenance):
             found = predictions.log_likelihood(
                 self._snapshot("log_likelihood"), *self._samples_and_ok
             )
@@ -271,7 +270,7 @@ class Posterior(reports.Report):
         """
         sites = [return_sites] if isinstance(return_sites, str) else list(return_sites)
         self._require_all_sites("predict")
-        with settings.as_before(self._provenance):
+        with settings.original_precision(self._provenance):
             snapshot = self._snapshot("predict")
             if args or kwargs:
                 observed, sets = snapshot.sites.observed, None if self.ok is None else len(self.ok)

@@ -14,9 +14,9 @@ from jaxrig._inputs import key_order
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import options
 from jaxrig._parallel.host import progress as bars
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._sampling.stepper import Chain, Segment, Stepper
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import PyTree
 
 
 class Draws(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._support import peers
+from jaxrig._support.type_aliases import Array, PyTree
 
 MIN_SEGMENT_STEPS = 32
 _SEGMENT_SECONDS = 0.5

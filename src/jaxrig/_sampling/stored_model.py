@@ -16,13 +16,13 @@ import numpy as np
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import pickling, settings
 from jaxrig._sampling import arguments, models
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Snapshot
 from jaxrig._support import jax_internals
 from jaxrig._support.errors import LoadError
+from jaxrig._support.type_aliases import Array, PyTree
 
 Draw = dict[str, np.ndarray]
 """One draw for each set, with a leading axis over the sets even if there is only one."""

@@ -33,7 +33,7 @@ def _protect_once() -> None:
     jax_internals.around_dispatching_callbacks(_dispatch_deferring_interrupt)
 
 
-def came_in_a_callback(error: BaseException) -> bool:
+def is_wrapped_interrupt(error: BaseException) -> bool:
     """Return whether `error` is XLA's wrapping of a `KeyboardInterrupt` in a host callback."""
     return type(error).__name__ == "JaxRuntimeError" and "KeyboardInterrupt" in str(error)
 

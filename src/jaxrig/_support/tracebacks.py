@@ -50,7 +50,7 @@ def hide_frames(fn: Callable[P, T]) -> Callable[P, T]:
         try:
             return fn(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:
-            if interrupts.came_in_a_callback(error):
+            if interrupts.is_wrapped_interrupt(error):
                 raise KeyboardInterrupt from None
             if jax_internals.option("jax_traceback_filtering") != "off":
                 _shorten(error, set())

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 PyTree: TypeAlias = Any
 """An array or a number, or a dict, list, tuple or module that holds them, nested to any depth."""
+Array: TypeAlias = Any
+"""An array of NumPy or JAX, or a tracer."""
 ArrayLike: TypeAlias = Any
 """A number, a list of numbers, or an array of NumPy, JAX, pandas, xarray or a like library."""
 BoundsLike: TypeAlias = Any

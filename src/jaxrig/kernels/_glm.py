@@ -16,7 +16,7 @@ from jaxrig.kernels import _arrays
 from jaxrig.kernels._define import define
 from jaxrig.kernels._tuning import Size
 
-_MOST_COLUMNS = 4096  # a whole row must be in registers, to be read only once
+_MAX_COLUMNS = 4096  # a whole row must be in registers, to be read only once
 
 
 def glm_loglike(beta: ArrayLike, X: ArrayLike, y: ArrayLike, *, family: str) -> jax.Array:
@@ -92,8 +92,8 @@ def _launch(
     from jaxrig._triton.handwritten import glm_loglike
 
     n, p = X.shape
-    if p > _MOST_COLUMNS:
-        raise NotImplementedError(f"the kernel takes at most {_MOST_COLUMNS} columns, not {p}")
+    if p > _MAX_COLUMNS:
+        raise NotImplementedError(f"the kernel takes at most {_MAX_COLUMNS} columns, not {p}")
     # A strip is no narrower than the 32 bytes that memory is read in.
     width = round_up(max(-(-p // STRIPS), min(p, 32 // X.dtype.itemsize)))
     block = min(max(TILE // round_up(p), 1), round_up(n))

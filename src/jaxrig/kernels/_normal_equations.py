@@ -12,7 +12,7 @@ from jaxrig.kernels._define import define
 from jaxrig.kernels._tuning import Size
 
 _WIDEST = 64
-_LEAST_FOR_DOT = 16
+_MIN_FOR_DOT = 16
 
 
 def normal_equations(J: ArrayLike, r: ArrayLike, weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -55,9 +55,9 @@ def _launch(
     n, p = J.shape
     width = min(round_up(p), _WIDEST)
     squares = (-(-p // width)) ** 2
-    is_dot = width >= _LEAST_FOR_DOT
+    is_dot = width >= _MIN_FOR_DOT
     block = min(TILE // (width if is_dot else width**2), round_up(n))
-    block = max(block, _LEAST_FOR_DOT)
+    block = max(block, _MIN_FOR_DOT)
     parts, rounds = _arrays.split_blocks(n, block, max(PROGRAMS // squares, 1))
     weights, step = _arrays.with_stride(weights, r.shape)
     matrices, vectors = call(

@@ -27,7 +27,7 @@ _ROUND_SECONDS = 0.005
 _ROUNDS = 5
 
 # Triton must win by more than the noise, and XLA loses the chance to fuse with what is around it.
-_LEAST_SPEED_UP = 1.1
+_MIN_SPEED_UP = 1.1
 
 
 class DisagreementError(Exception):
@@ -148,7 +148,7 @@ class TuningResult(NamedTuple):
         speed_up = self.xla_seconds / self.triton_seconds
         settings = ", ".join(f"{field}={value}" for field, value in self.winner.items())
         reason = f"Triton is {speed_up:.2f} times as fast as XLA{settings and f', with {settings}'}"
-        return Decision(self.winner if is_required or speed_up >= _LEAST_SPEED_UP else None, reason)
+        return Decision(self.winner if is_required or speed_up >= _MIN_SPEED_UP else None, reason)
 
 
 def decide(instance: Instance, gpu: Gpu, is_required: bool, may_tune: bool) -> Decision:

@@ -12,7 +12,7 @@ from jaxrig._parallel.planning.sizes import round_up
 from jaxrig._support.errors import ConfigError, did_you_mean, warn
 
 FILE_NAME = "jaxrig-kernels.toml"
-MOST_CANDIDATES = 256
+MAX_CANDIDATES = 256
 
 Candidate = dict[str, Any]
 Space = Mapping[str, Sequence[Any]]
@@ -67,10 +67,10 @@ def candidates(name: str, space: Space) -> list[Candidate]:
     if near and name not in tables:
         warn(f"{path} has [{near[0]}], which does not apply to {name}. Did you mean [{name}]?")
     extended = _extend_space(space, tables.get(name, {}), f"[{name}] in {path}")
-    if (count := math.prod(map(len, extended.values()))) > MOST_CANDIDATES:
+    if (count := math.prod(map(len, extended.values()))) > MAX_CANDIDATES:
         raise ConfigError(
             f"{name} has {count} candidates, and each would be compiled and timed. "
-            f"List fewer values{f' in {path}' if path else ''}: the limit is {MOST_CANDIDATES}."
+            f"List fewer values{f' in {path}' if path else ''}: the limit is {MAX_CANDIDATES}."
         )
     return [dict(zip(extended, row, strict=True)) for row in itertools.product(*extended.values())]
 

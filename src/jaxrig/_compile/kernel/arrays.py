@@ -19,7 +19,7 @@ Index: TypeAlias = int | Node
 
 LONGEST_UNROLLED = 16
 LONGEST_VECTOR = 2**30  # so that every index is an int32
-_MOST_CELLS = 4096
+_MAX_CELLS = 4096
 
 longest_unrolled = contextvars.ContextVar("longest_unrolled", default=LONGEST_UNROLLED)
 """The greatest length of a small axis, in the program that is being built."""
@@ -92,7 +92,7 @@ def cell_shape(shape: Shape) -> Shape:
     """Return the shape of an array's grid of cells, in which each long axis has length 1."""
     longest = longest_unrolled.get()
     sizes = tuple([1 if size > longest else size for size in shape])
-    if math.prod(sizes) > _MOST_CELLS:
+    if math.prod(sizes) > _MAX_CELLS:
         raise Unsupported(f"an array of shape {shape}, which is too large to unroll")
     return sizes
 

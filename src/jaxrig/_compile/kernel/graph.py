@@ -22,7 +22,7 @@ import numpy as np
 from jaxrig._compile.kernel import bounds
 from jaxrig._compile.kernel.simplify import COMPARISONS, simplify
 
-_MOST_NODES = 100_000
+_MAX_NODES = 100_000
 _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "ne"))
 _INDEX = np.dtype(np.int32)
 
@@ -154,11 +154,11 @@ class Loop:
     steps: int | None = None
     active: Node | None = None
     """The mask of the items that reach the loop, or `None` for all. Others' results are unused."""
-    goes_on: Node | None = None
+    continues: Node | None = None
     """The boolean carry that says whether a while loop takes another step."""
     starts: dict[Node, Node] = dataclasses.field(default_factory=dict)
     """The initial value of each carry."""
-    nexts: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    updates: dict[Node, Node] = dataclasses.field(default_factory=dict)
     """The value of each carry in the next step."""
     writes: dict[Node, list[Write]] = dataclasses.field(default_factory=dict)
     """The updates of the carries that change in place. They are applied last in each step."""
@@ -265,15 +265,15 @@ class Graph:
         return node
 
     def carry(self, loop: Loop, start: Node, length: int = 0) -> Node:
-        """Add a carry to a loop. It keeps its value until the caller sets `loop.nexts`."""
+        """Add a carry to a loop. It keeps its value until the caller sets `loop.updates`."""
         node = self.new("carry", (), start.dtype, length, scope=loop)
-        loop.starts[node], loop.nexts[node] = start, node
+        loop.starts[node], loop.updates[node] = start, node
         return node
 
     def loop_result(self, loop: Loop, op: str, *operands: Node) -> Node:
         """Return a "final" or "stacked" node of a loop, whose `stage` must already be set."""
         first = operands[0]
-        if op == "final" and loop.nexts[first] is first and first not in loop.writes:
+        if op == "final" and loop.updates[first] is first and first not in loop.writes:
             return loop.starts[first]
         if (node := self._nodes.get(key := (op, operands, loop))) is None:
             length = first.length if op == "final" else (loop.steps or 0) * (first.length or 1)
@@ -303,8 +303,8 @@ class Graph:
     ) -> Node:
         """Make a node, unshared and unsimplified. Its scope defaults to its operands' deepest."""
         self._count += 1
-        if self._count > _MOST_NODES:
-            raise Unsupported(f"more than {_MOST_NODES:,} operations once it is unrolled")
+        if self._count > _MAX_NODES:
+            raise Unsupported(f"more than {_MAX_NODES:,} operations once it is unrolled")
         deepest, stage = self.root, 0
         for x in operands:
             deepest = x.scope if x.scope.depth > deepest.depth else deepest

@@ -35,8 +35,8 @@ class LoopBuilder:
         """Build a counted loop of `step(state, counter)`, and return its final state."""
         state = self.enter(loop := self.new(steps), start)
         with self.within(loop):
-            nexts = step(state, self.graph.counter(loop))
-        return self.leave(loop, state, nexts)
+            updates = step(state, self.graph.counter(loop))
+        return self.leave(loop, state, updates)
 
     def new(self, steps: int | None) -> Loop:
         """Make a loop inside the current one. With `steps=None` it is a while loop."""
@@ -68,15 +68,15 @@ class LoopBuilder:
         self,
         loop: Loop,
         state: Sequence[Unrolled],
-        nexts: Sequence[Unrolled],
+        updates: Sequence[Unrolled],
         others: Iterable[Node] = (),
     ) -> list[Unrolled]:
-        """Close a loop whose body turns `state` into `nexts`, and return the final state.
+        """Close a loop whose body turns `state` into `updates`, and return the final state.
 
         `others` are any further nodes that the body computes, which the loop's stage must cover.
         """
         carries = self._carries[loop]
-        cells = [(x, *pair) for x, y in zip(state, nexts, strict=True) for pair in _pairs(x, y)]
+        cells = [(x, *pair) for x, y in zip(state, updates, strict=True) for pair in _pairs(x, y)]
         for carry, (x, old, new) in zip(carries, cells, strict=True):
             if new is old:
                 continue
@@ -85,9 +85,9 @@ class LoopBuilder:
                     write._replace(source=self._unaliased(write.source, loop)) for write in writes
                 ]
             else:
-                loop.nexts[carry] = self._unaliased(self._as_carry_value(new, x), loop)
+                loop.updates[carry] = self._unaliased(self._as_carry_value(new, x), loop)
         written = (x for writes in loop.writes.values() for write in writes for x in write[:3])
-        read = [*loop.starts.values(), *loop.nexts.values(), *written, *others, self._active]
+        read = [*loop.starts.values(), *loop.updates.values(), *written, *others, self._active]
         loop.stage = max(node.stage for node in read)
         finals = iter([self.graph.loop_result(loop, "final", carry) for carry in carries])
 

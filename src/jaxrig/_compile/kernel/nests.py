@@ -20,7 +20,7 @@ from jaxrig._compile.kernel.graph import BUFFERS, Graph, Loop, Node, Unsupported
 from jaxrig._compile.kernel.simplify import ON_BOOLEANS
 
 _TILE_REDUCTIONS = ("add", "max", "min")
-_MOST_UNCOMPENSATED_TERMS = {"float32": 128, "float64": 2**14}
+_MAX_UNCOMPENSATED_TERMS = {"float32": 128, "float64": 2**14}
 # The weights above which storing a formula beats recomputing it.
 _WORTH_STORING = 3  # if it has many readers
 _WORTH_REUSING = 12  # if a second loop needs it
@@ -67,7 +67,7 @@ class Nests:
         last = Loop(loops[-1] if loops else cell.scope, length, stage=cell.stage)
         position = length - 1 - graph.counter(last) if is_reversed else graph.counter(last)
         total = _accumulator(last, op, graph.take(cell, *map(graph.counter, loops), position))
-        row = graph.loop_result(last, "stacked", last.nexts[total], position)
+        row = graph.loop_result(last, "stacked", last.updates[total], position)
         return self.as_cell(self._stack(loops, row), extents)
 
     def store(self, cell: Node, extents: Shape) -> Node:
@@ -214,14 +214,14 @@ def _accumulator(loop: Loop, op: str, element: Node) -> Node:
     total = graph.carry(loop, _identity(graph, "max" if op == "logaddexp" else op, dtype))
     if loop.reductions is not None:
         loop.reductions[total] = ON_BOOLEANS.get(op, op) if dtype.kind == "b" else op
-    if op != "add" or (loop.steps or 0) <= _MOST_UNCOMPENSATED_TERMS.get(dtype.name, math.inf):
-        loop.nexts[total] = combine(op, total, element)
+    if op != "add" or (loop.steps or 0) <= _MAX_UNCOMPENSATED_TERMS.get(dtype.name, math.inf):
+        loop.updates[total] = combine(op, total, element)
         return total
     # XLA sums pairwise, and so loses few digits. Kahan summation matches that in a serial loop.
     compensation = graph.carry(loop, graph.constant(0, dtype))
     term = element + compensation
-    new = loop.nexts[total] = total + term
-    loop.nexts[compensation] = (abs(new) < math.inf).select(term - (new - total), 0)
+    new = loop.updates[total] = total + term
+    loop.updates[compensation] = (abs(new) < math.inf).select(term - (new - total), 0)
     return total
 
 

@@ -149,12 +149,12 @@ class KernelProgram:
             for loop in loops:
                 yield from (assign(x, _name(loop.starts[x])) for x in self.carries(loop))
                 mask = "" if loop.active is None else f", if {_name(loop.active)}"
-                if loop.goes_on is None:
+                if loop.continues is None:
                     yield f"for step{loop.depth} in range({loop.steps}){mask}:"
                 else:
-                    yield f"while {_name(loop.goes_on)}{mask}:"
-                nexts = (line for x in self.carries(loop) for line in _update_lines(x))
-                yield from (f"    {line}" for line in (*self._lines(loop), *nexts))
+                    yield f"while {_name(loop.continues)}{mask}:"
+                updates = (line for x in self.carries(loop) for line in _update_lines(x))
+                yield from (f"    {line}" for line in (*self._lines(loop), *updates))
                 yield from map(call, self._results_of[loop])
 
 
@@ -173,14 +173,14 @@ def repeats(scope: Loop, guessed_steps: int = GUESSED_STEPS) -> int:
 
 def constant_trip_count(loop: Loop, most: int) -> int | None:
     """Return a while loop's number of steps, if constant folding finds it to be at most `most`."""
-    assert loop.goes_on is not None
-    nodes = in_order([loop.goes_on])
+    assert loop.continues is not None
+    nodes = in_order([loop.continues])
     if any(x.op != "constant" and (x.scope is not loop or x.length) for x in nodes):
         return None
     state = {x: loop.starts[x] for x in nodes if x.op == "carry"}
     for steps in range(most + 1):
-        if not state[loop.goes_on].known:
-            return None if state[loop.goes_on].known is None else steps
+        if not state[loop.continues].known:
+            return None if state[loop.continues].known is None else steps
         values = dict(state)
         for x in nodes:
             if x.op not in ("carry", "constant"):
@@ -189,7 +189,7 @@ def constant_trip_count(loop: Loop, most: int) -> int | None:
                     values[x] = x.graph.take(*operands)
                 else:
                     values[x] = x.graph.apply(x.op, *operands, dtype=x.dtype)
-        state = {x: values.get(loop.nexts[x], loop.nexts[x]) for x in state}
+        state = {x: values.get(loop.updates[x], loop.updates[x]) for x in state}
     return None
 
 
@@ -202,8 +202,8 @@ def width(node: Node) -> int:
 
 def _update_lines(carry: Node) -> Iterator[str]:
     """Yield the lines of the listing that update a carry at the end of a step."""
-    if carry.scope.nexts[carry] is not carry:
-        yield f"{_name(carry)} <- {_name(carry.scope.nexts[carry])}"
+    if carry.scope.updates[carry] is not carry:
+        yield f"{_name(carry)} <- {_name(carry.scope.updates[carry])}"
     for corner, source, mask, sizes, strides in carry.scope.writes.get(carry, ()):
         window = f", sizes={sizes}, strides={strides}" * bool(sizes)
         condition = "" if mask.known else f", if {_name(mask)}"
@@ -222,8 +222,8 @@ def _dependencies(node: Node) -> list[Node]:
         return list(node.operands)
     loop = node.scope
     written = (x for write in loop.writes.get(node, ()) for x in write[:3])
-    tests = [] if loop.goes_on is None else [loop.goes_on]
-    return [loop.starts[node], loop.nexts[node], *written, *tests]
+    tests = [] if loop.continues is None else [loop.continues]
+    return [loop.starts[node], loop.updates[node], *written, *tests]
 
 
 def _dependencies_and_mask(node: Node) -> list[Node]:

@@ -40,7 +40,7 @@ from jaxrig._jaxpr.traversal import CALLS, equations, variables, walk
 from jaxrig._support import jax_internals
 from jaxrig._support.collector import without_collecting
 
-_MOST_OPERATIONS = 20_000
+_MAX_OPERATIONS = 20_000
 _PRODUCTS = ("integer_pow", "mul", "square")
 _IDENTITIES = frozenset(
     """copy device_put name optimization_barrier random_clone stage stop_gradient
@@ -84,9 +84,9 @@ def unroll(
             program = unroller.translate(jaxpr, num_item_leaves)
     finally:
         longest_unrolled.reset(token)
-    if (size := program.size) > _MOST_OPERATIONS:
+    if (size := program.size) > _MAX_OPERATIONS:
         raise Unsupported(
-            f"{size:,} operations once it is unrolled, where the most is {_MOST_OPERATIONS:,}"
+            f"{size:,} operations once it is unrolled, where the most is {_MAX_OPERATIONS:,}"
         )
     return program
 

@@ -11,7 +11,7 @@ from jaxrig._compile.llvm.launch import NativeProgram, longest_unrolled
 from jaxrig._compile.llvm.layout import Layout, Layouts
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 
 _SECONDS_PER_TICK = 1.5e-10
 

@@ -21,11 +21,11 @@ from jax.interpreters import batching, mlir
 from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.llvm import handler, machine
 from jaxrig._compile.llvm.launch import NativeProgram
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 _TARGET = "jaxrig_native"
-_MOST_KERNELS = 2**16
+_MAX_KERNELS = 2**16
 
 # XLA may start a call after Python has dropped its executable, so the latest kernels are kept.
 _recent_entries: collections.deque["_Entry"] = collections.deque(maxlen=256)
@@ -59,7 +59,7 @@ def _retire(row: Any, code: machine.Code) -> None:
 @functools.cache
 def _table() -> np.ndarray:
     """Create the table of kernels and register the handler, on first use."""
-    table = np.zeros(_MOST_KERNELS, handler.ROW)
+    table = np.zeros(_MAX_KERNELS, handler.ROW)
     _still_running.append(code := machine.load(handler.TEXT, "handler"))
     ctypes.c_void_p.from_address(code.address_of("table")).value = table.ctypes.data
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(code.address)))

@@ -20,16 +20,16 @@ from jaxrig._compile.kernel.program import GUESSED_STEPS, KernelProgram, repeats
 from jaxrig._compile.llvm.liveness import Liveness
 
 _CACHE_BYTES = 2**19  # a core's private cache
-_MOST_LANES = 32
-_MOST_INLINED = 12  # elementary functions; the rest are called
+_MAX_LANES = 32
+_MAX_INLINED = 12  # elementary functions; the rest are called
 _LARGE_PROGRAM, _HUGE_PROGRAM = 700, 1500  # in the weights of its operations
 _BRIEF_TICKS_PER_OPERATION = 30_000  # a twentieth of the time that an operation takes to compile
 _SATURATING_PARALLELISM = 10  # the independent operations that a core can have in flight
 _DIVERGENCE_PENALTY = 1.3  # how much longer lanes take if their loops differ in length
-_MOST_BYTES_ACROSS = 2**26
+_MAX_BYTES_ACROSS = 2**26
 _LONGEST_GROUP = 2e9  # in ticks; Ctrl-C waits for one vector of items
 _SHORTEST_VECTOR_LOOP = 8
-_MOST_WIDE_SUMS = 8
+_MAX_WIDE_SUMS = 8
 _HEAVIEST_PRODUCT = 10  # in the weights of one step of its inner loop
 _TICKS_OF_A_COPY = 4  # of one element into a lane or out of it
 _TICKS_OF_A_GATHER = 3  # for each lane
@@ -46,7 +46,7 @@ class Layout:
         items: the number of items computed at once: `width` across items, or 1 along the data.
         vector_loops: along the data, the vectorised loops, each with its width.
         refilled_loop: the while loop, if any, in which a finished lane takes the next item.
-        most_idle_steps: how many steps that loop's idle lanes may lose in all before a refill.
+        max_idle_steps: how many steps that loop's idle lanes may lose in all before a refill.
         outlined: the elementary functions that are called, since too many others are inlined.
         ticks: the estimated time of one item.
     """
@@ -55,7 +55,7 @@ class Layout:
     items: int
     vector_loops: tuple[tuple[Loop, int], ...] = ()
     refilled_loop: Loop | None = None
-    most_idle_steps: int = 0
+    max_idle_steps: int = 0
     outlined: frozenset[Node] = dataclasses.field(default=frozenset(), compare=False)
     ticks: float = dataclasses.field(default=0, compare=False)
 
@@ -73,8 +73,8 @@ class Layouts:
         self._result_elements = sum(length or 1 for _, length in program.outputs)
         functions = [x for x in program.nodes if x.op in FUNCTIONS]
         functions.sort(key=self._ticks.__getitem__, reverse=True)
-        self._outlined = frozenset(functions[_MOST_INLINED:])
-        self.size = program.size + sum(map(weight, functions[:_MOST_INLINED]))
+        self._outlined = frozenset(functions[_MAX_INLINED:])
+        self.size = program.size + sum(map(weight, functions[:_MAX_INLINED]))
         """The number of operations to compile, including those of the inlined functions."""
 
     def for_whole_job(self, count: int) -> Layout:
@@ -98,7 +98,7 @@ class Layouts:
         if not self._program.varying:
             return self.along_data
         across, along = self.across_items, self.along_data
-        if self._item_bytes * across.width > _MOST_BYTES_ACROSS:
+        if self._item_bytes * across.width > _MAX_BYTES_ACROSS:
             return along
         if across.ticks * across.width > _LONGEST_GROUP and along.ticks < 2 * across.ticks:
             return along
@@ -108,7 +108,7 @@ class Layouts:
 
     @functools.cached_property
     def across_items(self) -> Layout:
-        return self._across_items(_MOST_LANES)
+        return self._across_items(_MAX_LANES)
 
     def _across_items(self, most_lanes: int) -> Layout:
         """Lay out one item to a lane, and refill the lanes in the costliest divergent loop."""
@@ -121,7 +121,7 @@ class Layouts:
         ticks = total / width + _TICKS_OF_A_COPY * (moved + self._result_elements)
         ticks += self._carry_copy_ticks(is_across=True)
         ticks *= _cache_penalty(self._item_bytes * width)
-        divergent = [x for x in program.loops if x.goes_on in program.varying]
+        divergent = [x for x in program.loops if x.continues in program.varying]
         ticks *= _DIVERGENCE_PENALTY if divergent else 1
         layout = Layout(width, width, outlined=self._outlined, ticks=ticks)
         if not (outermost := [x for x in divergent if x.parent is program.root]):
@@ -131,11 +131,11 @@ class Layouts:
         # Refill once the idle lanes have lost as much time as a refill takes.
         refill = total - times[loop] + _TICKS_OF_A_REFILL
         idle_steps = math.ceil(width * refill / (1 + times[loop] / repeats(loop)))
-        return dataclasses.replace(layout, refilled_loop=loop, most_idle_steps=idle_steps)
+        return dataclasses.replace(layout, refilled_loop=loop, max_idle_steps=idle_steps)
 
     @functools.cached_property
     def along_data(self) -> Layout:
-        return self._along_data(_MOST_LANES)
+        return self._along_data(_MAX_LANES)
 
     def _along_data(self, most_lanes: int) -> Layout:
         """Lay out one item at a time, with its loops over long axes vectorised."""
@@ -167,7 +167,7 @@ class Layouts:
             width //= 2
         while width > self._per_register and 4 * width > steps and not is_product:
             width //= 2
-        while width > 2 * self._per_register and sums > _MOST_WIDE_SUMS:
+        while width > 2 * self._per_register and sums > _MAX_WIDE_SUMS:
             width //= 2
         return width
 
@@ -193,7 +193,7 @@ class Layouts:
         else:
             is_huge = sizes.total() > _HUGE_PROGRAM
             registers = 1 if parallelism >= _SATURATING_PARALLELISM or is_huge else 2
-        return min(registers * self._per_register, _MOST_LANES)
+        return min(registers * self._per_register, _MAX_LANES)
 
     def _total_ticks(
         self,
@@ -216,7 +216,7 @@ class Layouts:
         program, liveness, count = self._program, Liveness(self._program), 0
 
         def is_masked(loop: Loop | None) -> bool:
-            return is_across and loop is not None and loop.goes_on in program.varying
+            return is_across and loop is not None and loop.continues in program.varying
 
         vectors = [x for x in program.state if x.length]
         aliased = set()
@@ -226,7 +226,7 @@ class Layouts:
             else:
                 count += x.length * repeats(x.scope.parent or x.scope)
         for x in vectors:
-            is_in_place = x.scope.nexts[x] is x or x in aliased
+            is_in_place = x.scope.updates[x] is x or x in aliased
             if not (is_in_place or liveness.is_double_buffered(x, is_masked(x.scope))):
                 count += x.length * repeats(x.scope)
         return 2 * count / self._per_register

@@ -43,8 +43,8 @@ class Liveness:
         must keep their state while others go on, and then it cannot swap.
         """
         loop, varying = carry.scope, self._program.varying
-        new = loop.nexts[carry]
-        is_first = carry is next(x for x in self._program.carries(loop) if loop.nexts[x] is new)
+        new = loop.updates[carry]
+        is_first = carry is next(x for x in self._program.carries(loop) if loop.updates[x] is new)
         is_whole = (
             new.op == "stacked" and new.scope is loop and (new in varying) == (carry in varying)
         )
@@ -59,7 +59,7 @@ class Liveness:
         outer = loop.starts[carry]
         if outer.op != "carry" or outer.scope is not loop.parent or is_outer_masked:
             return False
-        new = outer.scope.nexts[outer]
+        new = outer.scope.updates[outer]
         ends_as_next = new.op == "final" and new.operands[0] is carry
         if not ends_as_next or self.is_double_buffered(carry, False):
             return False

@@ -8,7 +8,7 @@ from jaxrig._compile.generated import KernelBackend, cached_kernel
 from jaxrig._compile.program import Program
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.triton.launch import FusedKernel
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 
 
 class Triton(KernelBackend):

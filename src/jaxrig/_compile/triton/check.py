@@ -18,7 +18,7 @@ from jaxrig._compile.target import CompileTarget
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import digest
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 from jaxrig._triton import first_use
 from jaxrig._triton.gpus import describe_error
 
@@ -28,7 +28,7 @@ _PASSED = "passed"
 # A result may differ by `_MARGIN` times what a few rounding errors in the inputs do to XLA's own.
 _PERTURBATION_ULPS = 16  # a single unit in the last place is often rounded away
 _MARGIN = 1000
-_MOST_DIFFERING_SHARE = 1 / 16
+_MAX_DIFFERING_SHARE = 1 / 16
 
 
 class Sample(NamedTuple):
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 
     items: list[Array]
     args: list[Array]
-    most_bytes: float
+    max_bytes: float
     """The working memory that the check may use."""
 
 
@@ -100,7 +100,7 @@ def _evaluate(program: Program, target: CompileTarget, sample: Sample, host: Dev
     jitted = _jitted(program, target._replace(platform="cpu") if host else target)
     items, args = jax.device_put((sample.items, sample.args), host)
     count, need = len(items[0]), executables.build(jitted, (items, args), {}).working_bytes
-    size = count if need <= sample.most_bytes else int(count * sample.most_bytes / need)
+    size = count if need <= sample.max_bytes else int(count * sample.max_bytes / need)
     if not size:
         raise MemoryError("one item needs more than max_memory")
     batches = ([x[start : start + size] for x in items] for start in range(0, count, size))
@@ -127,7 +127,7 @@ def _agree(found: Sequence[Array], expected: Sequence[Array], perturbed: Sequenc
     """
     differs = np.any(list(map(_differing_items, found, expected, perturbed)), axis=0)
     is_sensitive = np.any(list(map(_differing_items, perturbed, expected, expected)), axis=0)
-    return not np.any(differs & ~is_sensitive) and bool(np.mean(differs) <= _MOST_DIFFERING_SHARE)
+    return not np.any(differs & ~is_sensitive) and bool(np.mean(differs) <= _MAX_DIFFERING_SHARE)
 
 
 def _differing_items(found: Array, expected: Array, perturbed: Array) -> Array:

@@ -14,14 +14,14 @@ from jaxrig._compile.kernel.graph import Unsupported
 from jaxrig._compile.kernel.program import KernelProgram, width
 from jaxrig._compile.kernel.unroll import unroll
 from jaxrig._compile.triton import operations, source
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 from jaxrig._triton import launches
 from jaxrig._triton.gpus import Gpu
 
 WIDEST_TILE = 4096
 # A tile that is laid out for vectors repeats its scalar work in many threads. Below either of
 # these limits, an item gets one thread instead, which loops over its vectors.
-_LEAST_VECTOR_SHARE = 8 / 9
+_MIN_VECTOR_SHARE = 8 / 9
 _NARROWEST_TILE = 128
 
 
@@ -107,4 +107,4 @@ def _options(kernel: source.KernelSource, gpu: Gpu) -> dict[str, int]:
 
 def _is_mostly_scalar(program: KernelProgram) -> bool:
     on_vectors = program.work(x for x in program.nodes if width(x) > 1)
-    return on_vectors < _LEAST_VECTOR_SHARE * program.likely_work
+    return on_vectors < _MIN_VECTOR_SHARE * program.likely_work

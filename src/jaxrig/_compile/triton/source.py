@@ -19,7 +19,7 @@ from jaxrig._compile.kernel.program import KernelProgram
 from jaxrig._compile.triton import operations
 
 _STATE_BYTES_PER_WARP = 32 * 192  # a step needs several times its state, and a thread has 1 KB
-_MOST_WARPS = 8  # with more, a thread may not have all 255 registers
+_MAX_WARPS = 8  # with more, a thread may not have all 255 registers
 
 _HEADER = """\
 import triton
@@ -67,7 +67,7 @@ def _tile_shape(program: KernelProgram, widest: int) -> tuple[int, int]:
     # Triton spreads a vector over all threads, so each would hold the scalars of every item.
     state_bytes = sum(_padded_width(x.length) * x.dtype.itemsize for x in program.state if x.length)
     for_state = min(
-        _padded_width(-(-state_bytes // _STATE_BYTES_PER_WARP)), widest // 32, _MOST_WARPS
+        _padded_width(-(-state_bytes // _STATE_BYTES_PER_WARP)), widest // 32, _MAX_WARPS
     )
     return 1, max(1 if widest < 512 else 4, for_state)
 
@@ -94,7 +94,7 @@ class _Printer:
         self._in_registers = {
             *(x for node in program.nodes for x in node.arguments),
             *(x for carry in program.state for x in (carry, carry.scope.starts[carry])),
-            *(carry.scope.nexts[carry] for carry in program.state),
+            *(carry.scope.updates[carry] for carry in program.state),
             *(node for node, _ in stored),
         }
         lengths = {x.length for x in self._in_registers} | {length for _, length in stored}
@@ -216,19 +216,19 @@ class _Printer:
             return f"tl.broadcast_to({value}, [{self._items}, {_padded_width(carry.length)}])"
 
         def next_of(carry: Node) -> str:  # an item that has left the loop keeps its state
-            new = _name(loop.nexts[carry])
-            if loop.goes_on is None or loop.goes_on not in program.varying:
+            new = _name(loop.updates[carry])
+            if loop.continues is None or loop.continues not in program.varying:
                 return new
-            return f"tl.where({_name(loop.goes_on)}, {new}, {_name(carry)})"
+            return f"tl.where({_name(loop.continues)}, {new}, {_name(carry)})"
 
         for x in carries:
             self._line(f"{_name(x)} = {broadcast(_name(loop.starts[x]), x)}")
         with self._between_barriers(stacked), contextlib.ExitStack() as headers:
-            if loop.goes_on is not None:
+            if loop.continues is not None:
                 # Triton 3.6 fails on a tensor that the test reads and the body does not. So the
                 # test is a scalar, which is the last of the loop's variables.
-                going = f"going{loop.goes_on.number}"
-                self._line(test := f"{going} = {_any(loop.goes_on, loop.active)}")
+                going = f"going{loop.continues.number}"
+                self._line(test := f"{going} = {_any(loop.continues, loop.active)}")
                 headers.enter_context(self._indented(f"while {going}:"))
             else:
                 if loop.active is not None:
@@ -244,7 +244,7 @@ class _Printer:
                 self._line(f"next{x.number} = {broadcast(next_of(x), x)}")
             for x in carries:
                 self._line(f"{_name(x)} = next{x.number}")
-            if loop.goes_on is not None:
+            if loop.continues is not None:
                 self._line(test)
         for y in program.after(loop, "final"):
             self._line(f"{_name(y)} = {_name(y.operands[0])}")

@@ -10,7 +10,7 @@ from jaxrig._compile.interface import Backend, BatchFunction, Estimate
 from jaxrig._compile.target import CompileTarget
 from jaxrig._compile.xla import cpu_rewrites, guards
 from jaxrig._jaxpr.cost import HIDDEN_LOOPS, Cost
-from jaxrig._jaxpr.traversal import Array
+from jaxrig._support.type_aliases import Array
 
 
 class Xla(Backend):

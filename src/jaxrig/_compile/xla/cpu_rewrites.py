@@ -24,14 +24,14 @@ from jaxrig._compile.kernel.graph import Graph, Node
 from jaxrig._jaxpr.traversal import optimization_barrier, rewrite
 from jaxrig._support import jax_internals, versions
 
-_LEAST_STORED_ELEMENTS = 256
+_MIN_STORED_ELEMENTS = 256
 _HIGHEST = (lax.Precision.HIGHEST,) * 2
 
 # XLA does not promise to fuse a product with a sum. Below this angle, the products that reduce it
 # by `SHORT_HALF_PI` are exact either way.
 _LARGEST_ANGLE = 2.0**20
 # Below this size, checking for larger angles costs more than SIMD saves.
-_LEAST_ELEMENTS = 32
+_MIN_ELEMENTS = 32
 # From this size XLA can hand a whole sum to a library that is faster still.
 _LIBRARY_FUSION_ELEMENTS = 4096
 
@@ -66,7 +66,7 @@ def _materialise_before_symmetrising(eqns: list[JaxprEqn]) -> Iterator[JaxprEqn]
         if eqn.primitive is jax.lax.add_p and len(operands) == 2:
             for matrix, other in (operands, operands[::-1]):
                 is_transpose = other in transposes and transposes[other].invars[0] is matrix
-                if is_transpose and math.prod(matrix.aval.shape) >= _LEAST_STORED_ELEMENTS:
+                if is_transpose and math.prod(matrix.aval.shape) >= _MIN_STORED_ELEMENTS:
                     stored, transposed = Var(matrix.aval), Var(other.aval)
                     yield optimization_barrier(matrix, stored)
                     yield transposes[other].replace(invars=[stored], outvars=[transposed])
@@ -115,7 +115,7 @@ def _sin_or_cos(exact: Callable[[jax.Array], jax.Array], x: jax.Array) -> Any:
     def with_large_angles(x: jax.Array) -> Any:
         return jnp.where(jnp.abs(x) > _LARGEST_ANGLE, exact(x), without_large_angles(x))
 
-    if x.size < _LEAST_ELEMENTS:
+    if x.size < _MIN_ELEMENTS:
         return exact(x)
     has_large_angles = jnp.any(jnp.abs(x) > _LARGEST_ANGLE)
     return lax.cond(has_large_angles, with_large_angles, without_large_angles, x)

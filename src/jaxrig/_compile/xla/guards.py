@@ -30,10 +30,11 @@ from jax.extend.core import (
 from jax.interpreters import ad, batching, mlir
 
 from jaxrig._jaxpr import cost
-from jaxrig._jaxpr.traversal import Array, bind, equations, rewrite, split_loop_operands, walk
+from jaxrig._jaxpr.traversal import bind, equations, rewrite, split_loop_operands, walk
+from jaxrig._support.type_aliases import Array
 
 _BATCH_REDUCTIONS = frozenset(("nonbatchable", "unvmap_all", "unvmap_any", "unvmap_max"))
-_MOST_IDLE_LAUNCHES = 2**16  # the kernels that a GPU launches in a tenth of a second
+_MAX_IDLE_LAUNCHES = 2**16  # the kernels that a GPU launches in a tenth of a second
 
 
 def apply(jaxpr: Jaxpr) -> Jaxpr:
@@ -86,7 +87,7 @@ def _needs_guard(eqn: JaxprEqn) -> bool:
     """
     names = _primitives(eqn)
     is_risky = not names.isdisjoint(("while", "pure_callback")) or (
-        "scan" in names and cost.of_equation(eqn).launches > _MOST_IDLE_LAUNCHES
+        "scan" in names and cost.of_equation(eqn).launches > _MAX_IDLE_LAUNCHES
     )
     return is_risky and all(isinstance(x.aval, jax.core.ShapedArray) for x in eqn.invars)
 

@@ -21,10 +21,10 @@ _ABANDONED_SECONDS = 3600
 
 
 class CacheFiles:
-    """A folder of entries with least-recently-used eviction. A `most_bytes` of -1 means no cap."""
+    """A folder of entries with least-recently-used eviction. A `max_bytes` of -1 means no cap."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
-        self._folder, self._most_bytes = folder, most_bytes
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder, self._most_bytes = folder, max_bytes
 
     def read(self, key: str) -> bytes | None:
         path = self._folder / f"{key}{_ENTRY}"

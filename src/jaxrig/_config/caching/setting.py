@@ -11,11 +11,11 @@ from jaxrig._config.transaction import write_option
 from jaxrig._support import jax_internals
 from jaxrig._support.errors import warn
 
-MOST_BYTES = 512 * 2**20
+MAX_BYTES = 512 * 2**20
 
 # (option, JAX's default, jaxrig's default). JAX's threshold of 1 s would skip most programs.
 _LIMITS = (
-    ("jax_compilation_cache_max_size", -1, MOST_BYTES),
+    ("jax_compilation_cache_max_size", -1, MAX_BYTES),
     ("jax_persistent_cache_min_compile_time_secs", 1.0, 0.1),
 )
 
@@ -76,8 +76,8 @@ class _FaultTolerantStore:
     def __init__(self, folder: Path) -> None:
         self._path = folder  # JAX reads this attribute
         self._root = str(folder.parent)
-        most_bytes = jax_internals.global_option("jax_compilation_cache_max_size")
-        self._files = CacheFiles(folder, most_bytes)
+        max_bytes = jax_internals.global_option("jax_compilation_cache_max_size")
+        self._files = CacheFiles(folder, max_bytes)
 
     def get(self, key: str) -> bytes | None:
         try:

@@ -13,8 +13,8 @@ from jaxrig._config.declarations import Choices, Rank, choose_all
 from jaxrig._config.record import record
 from jaxrig._support.errors import ConfigError, warn_once
 
-MOST_BYTES = 2**20
-MOST_LEVELS = 100
+MAX_BYTES = 2**20
+MAX_LEVELS = 100
 
 _OUR_TABLE = re.compile(rb"""tool["']?\s*\.\s*["']?jaxrig""")
 _TEXT_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#.*""")
@@ -49,8 +49,8 @@ def _table(path: Path) -> dict[str, Any] | None:
         if is_ours and _is_unsafe(path, status):
             return None
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if not is_ours and b"jaxrig" not in content and len(content) <= MOST_BYTES:
+            content = file.read(MAX_BYTES + 1)
+        if not is_ours and b"jaxrig" not in content and len(content) <= MAX_BYTES:
             return None
         table = _jaxrig_table(_parse(content), path)
     except FileNotFoundError:
@@ -58,7 +58,7 @@ def _table(path: Path) -> dict[str, Any] | None:
     except (OSError, ValueError) as error:
         # Another tool's mistake in a pyproject.toml should not stop a computation.
         if not (is_ours or _OUR_TABLE.search(content)):
-            if len(content) > MOST_BYTES:
+            if len(content) > MAX_BYTES:
                 warn_once(f"Any settings in {path} are skipped, since {error}.")
             return None
         if content and _is_unsafe(path, status):
@@ -92,11 +92,11 @@ def _is_unsafe(path: Path, status: os.stat_result) -> bool:
 
 
 def _parse(content: bytes) -> dict[str, Any]:
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"it is larger than the limit of {MOST_BYTES // 2**20} MiB")
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
     text = content.decode("utf-8-sig")
-    if _depth(text) > MOST_LEVELS:
-        raise ValueError(f"it is nested deeper than the limit of {MOST_LEVELS} levels")
+    if _depth(text) > MAX_LEVELS:
+        raise ValueError(f"it is nested deeper than the limit of {MAX_LEVELS} levels")
     return tomllib.loads(text)
 
 

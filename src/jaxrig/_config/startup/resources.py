@@ -13,7 +13,7 @@ from jaxrig._hardware import blas, cpu, devices
 from jaxrig._support import jax_internals
 
 # Every call through `pmap` or `shard_map` pays for each device; `map` uses all cores regardless.
-MOST_DEFAULT_CPU_DEVICES = 64
+MAX_DEFAULT_CPU_DEVICES = 64
 
 _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -25,7 +25,7 @@ def with_counts(choices: Choices) -> Choices:
         choices["cores"] = state.with_core_count(choices["cores"], sharing.share_of_cores)
     if "cpu_devices" in choices and choices["cpu_devices"].value == "auto":
         cores = (choices.get("cores") or state.unscoped("cores")).value
-        count = min(cores, MOST_DEFAULT_CPU_DEVICES)
+        count = min(cores, MAX_DEFAULT_CPU_DEVICES)
         choices["cpu_devices"] = choices["cpu_devices"]._replace(value=count)
     return choices
 

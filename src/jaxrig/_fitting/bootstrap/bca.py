@@ -18,12 +18,12 @@ import scipy  # which loads `special` only when it is used
 
 from jaxrig._support.errors import warn
 
-_MOST_JACKKNIFE_GROUPS = 2000
+_MAX_JACKKNIFE_GROUPS = 2000
 
 
 def jackknife_groups(count: int) -> np.ndarray:
     """Return the points to leave out in turn: each alone, or in random groups if there are many."""
-    size = -(-count // _MOST_JACKKNIFE_GROUPS)
+    size = -(-count // _MAX_JACKKNIFE_GROUPS)
     order = np.random.default_rng(0).permutation(count).astype(np.int32)
     return order[: count - count % size].reshape(-1, size)
 

@@ -19,7 +19,7 @@ from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.options import MapOptions, for_later, in_subfolder
+from jaxrig._fitting.options import MapOptions, in_subfolder, inherited
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.linear_algebra import negligible
@@ -27,11 +27,12 @@ from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._hardware import memory
 from jaxrig._inputs import arrays
 from jaxrig._inputs.arrays import as_key
-from jaxrig._parallel.inputs import Array, Indices, PyTree
+from jaxrig._parallel.inputs import Indices
 from jaxrig._parallel.meshes import on_device
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._results.settings import provenance
 from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import Array, PyTree
 
 Method: TypeAlias = Literal["parametric", "pairs"]
 Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], Fields]
@@ -46,7 +47,7 @@ def bootstrap(
 ) -> Bootstrap:
     """Refit `n` simulated or resampled data sets, and return the parameters as a `Bootstrap`."""
     check_choice("method", method, Method)
-    n, later = as_count("n", n, least=1), for_later(options)
+    n, later = as_count("n", n, least=1), inherited(options)
     points, traits = _unmasked_points(problem), problem.likelihood.traits
     if method == "pairs" and not traits.is_independent:
         raise ValueError('Correlated points cannot be resampled. Use method="parametric".')
@@ -115,7 +116,7 @@ def likelihood_ratio(
         p_value=_p_value(float(observed), reductions),
         _jackknives=[],
         _name="fall in deviance",
-        _options=for_later(options),
+        _options=inherited(options),
         _provenance=provenance(),
     )
 

@@ -22,13 +22,12 @@ from jaxrig._fitting.inputs.parameters import ParameterLayout, with_static
 from jaxrig._fitting.options import MapOptions
 from jaxrig._inputs import key_order
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import check_choice
 from jaxrig._results import archive, histograms, pickling, reports, settings
 from jaxrig._support import display
 from jaxrig._support.errors import warn
 from jaxrig._support.tracebacks import hide_frames
-from jaxrig._support.type_aliases import AxesArray
+from jaxrig._support.type_aliases import AxesArray, PyTree
 
 Method: TypeAlias = Literal["percentile", "basic", "bca"]
 
@@ -148,7 +147,7 @@ class Bootstrap(reports.Report):
             >>> print(totals.estimate, f"+- {totals.stderr:.0e}")
             4950.0 +- 3e+02
         """
-        with settings.as_before(self._provenance):
+        with settings.original_precision(self._provenance):
             derive = user_statistic.freeze_statistic(
                 functools.partial(_derive, fn, self._static), self.estimate, self.estimate
             )
@@ -167,7 +166,7 @@ class Bootstrap(reports.Report):
 
     def _map_rows(self, fn: Callable[..., PyTree], rows: PyTree) -> PyTree:
         """Return `fn(row, estimate)` for each replicate or jackknife value in `rows`."""
-        with settings.allowing_nans(), settings.as_before(self._provenance):
+        with settings.allowing_nans(), settings.original_precision(self._provenance):
             return parallel.map_pytree(_on_row, rows, (fn, self.estimate), **self._options)
 
     def _map_jackknife(self, fn: Callable[..., PyTree], sample: int) -> PyTree:
@@ -176,7 +175,7 @@ class Bootstrap(reports.Report):
     @functools.cached_property
     def _jackknife_values(self) -> list[PyTree]:
         """The statistic with each group of points left out, for each independent sample."""
-        with settings.allowing_nans(), settings.as_before(self._provenance):
+        with settings.allowing_nans(), settings.original_precision(self._provenance):
             return [jackknife() for jackknife in self._jackknives]
 
     def plot(self, axes: AxesArray | None = None) -> AxesArray:

@@ -19,14 +19,14 @@ from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.bootstrap.user_statistic import floats_or_nans
 from jaxrig._fitting.inputs import functions
 from jaxrig._fitting.inputs.bad_values import BadValues
-from jaxrig._fitting.options import MapOptions, check_options, for_later
+from jaxrig._fitting.options import MapOptions, check_options, inherited
 from jaxrig._fitting.result import Fit
 from jaxrig._inputs import arrays, key_order, labels, trees, units
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import as_count
 from jaxrig._results import settings
+from jaxrig._support.type_aliases import Array, PyTree
 
 Statistic = Callable[..., PyTree]
 Samples = list[PyTree]
@@ -79,7 +79,7 @@ def bootstrap(
     n, args = as_count("n", n, least=1), functions.as_arguments(args)
     evaluate = functools.partial(_evaluate, statistic, structure, key_order.of(data))
     evaluate = functions.with_plain_numbers(evaluate, samples, args)
-    later = for_later(options)
+    later = inherited(options)
     on_all = user_statistic.freeze_statistic(evaluate, samples, args)
     with settings.allowing_nans():
         shared = on_all, samples, args
@@ -113,7 +113,7 @@ def _read_sample(data: PyTree, argument: str) -> PyTree:
     masks = []
 
     def read(value: Any, name: str) -> Array:
-        array, mask = arrays.measurements(value, name)
+        array, mask = arrays.as_numbers_and_mask(value, name)
         columns[name] = array
         if mask is not None:
             masks.append(mask.any(axis=tuple(range(1, mask.ndim))))

@@ -10,10 +10,10 @@ from jaxrig._compile import runners
 from jaxrig._inputs import key_order
 from jaxrig._parallel import traces
 from jaxrig._parallel.frozen import Frozen, freeze, without_static_leaves
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.meshes import on_device
 from jaxrig._results import settings
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import PyTree
 
 
 def freeze_statistic(statistic: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:

@@ -10,12 +10,12 @@ from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
 from jaxrig._results import reports
 from jaxrig._support import display
+from jaxrig._support.type_aliases import Array
 
 _STRONG_CORRELATION = 0.8
-_MOST_CORRELATIONS = 5
+_MAX_CORRELATIONS = 5
 
 
 def messages(estimate: Estimate, metadata: Metadata) -> Any:
@@ -118,7 +118,7 @@ def _correlation_notes(estimate: Estimate, metadata: Metadata) -> list[str]:
     pairs = pairs[np.argsort(-np.abs(values[tuple(pairs.T)]), kind="stable")]
     listed = [
         f"{layout.names[i]} and {layout.names[j]} {values[i, j]:+.3f}"
-        for i, j in pairs[:_MOST_CORRELATIONS]
+        for i, j in pairs[:_MAX_CORRELATIONS]
     ]
     listed += [f"{more:,} more"] if (more := len(pairs) - len(listed)) else []
     return [f"Strong correlations: {'; '.join(listed)}."] if listed else []

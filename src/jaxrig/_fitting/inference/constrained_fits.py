@@ -22,16 +22,16 @@ from jaxrig._fitting.inference.predictions import Quantity
 from jaxrig._fitting.inputs.spec import Fields
 from jaxrig._fitting.problems.batch import batched, on_host
 from jaxrig._fitting.problems.problem import Penalty, Problem
-from jaxrig._fitting.solver.levenberg_marquardt import any_direction
-from jaxrig._fitting.solver.quadratics import Orthogonal
-from jaxrig._fitting.solver.state import Expansion, Search
+from jaxrig._fitting.solver.levenberg_marquardt import generic_direction
+from jaxrig._fitting.solver.quadratics import QRForm
+from jaxrig._fitting.solver.state import Expansion, SearchState
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 _PENALTY_WIDTH = 0.1  # the violation, as a fraction of the step, whose penalty equals the rise
-_LEAST_PENALTY_STEP = 1e-3  # in units of `Point.scale`; a shorter step gets no stiffer a penalty
+_MIN_PENALTY_STEP = 1e-3  # in units of `Point.scale`; a shorter step gets no stiffer a penalty
 _PERTURBATION = 0.01  # a fraction of the last move, to start a refit off a saddle or a plateau
-_LEAST_SLOPE = 1e-6  # a smaller slope counts as flat, in units of the rise per `Point.scale`
+_MIN_SLOPE = 1e-6  # a smaller slope counts as flat, in units of the rise per `Point.scale`
 
 
 class Paths(NamedTuple):
@@ -104,7 +104,7 @@ class Constraint(abc.ABC):
 
     def solve(
         self, own: Fields, start: np.ndarray, penalty: Penalty | None = None
-    ) -> tuple[Search, np.ndarray]:
+    ) -> tuple[SearchState, np.ndarray]:
         """Refit from `start`, and return the solver's final state and all the parameters."""
         run, problem = on_host(self.shared, {**own, "start": start}, len(start))
         search = jax.tree.map(np.asarray, problem.solve(run, penalty=penalty)[0])
@@ -176,7 +176,7 @@ class FunctionConstraint(Constraint):
         return Point.first(position, scale, paths.optimum, offset)
 
     def refit(self, paths: Paths, last: Point, position: np.ndarray) -> Point:
-        step = np.maximum(position - last.position, _LEAST_PENALTY_STEP * last.scale)
+        step = np.maximum(position - last.position, _MIN_PENALTY_STEP * last.scale)
         width = _PENALTY_WIDTH * step
         centre, start = position + last.multiplier * width * width, last.values + last.direction
         fields = start, paths.side * centre, width / np.sqrt(paths.optimum.rise)
@@ -193,7 +193,7 @@ class FunctionConstraint(Constraint):
             values=values,
             deviance=self._deviance(paths.own, values),
             has_converged=search.status == FitStatus.CONVERGED,
-            is_falling=multiplier * last.scale < -_LEAST_SLOPE,
+            is_falling=multiplier * last.scale < -_MIN_SLOPE,
             direction=offset,
             multiplier=multiplier,
         )
@@ -219,7 +219,7 @@ class FunctionConstraint(Constraint):
         `move` is the size of the last move in standard errors, and at most 1.
         """
         (lower, upper), root = paths.own["bounds"], _finite(paths.optimum.covariance_root)
-        offset = _PERTURBATION * move[:, None] * (root @ any_direction(values.shape[1]))
+        offset = _PERTURBATION * move[:, None] * (root @ generic_direction(values.shape[1]))
         is_inside = (lower < values + offset) & (values + offset < upper)
         start = np.clip(values + np.where(is_inside, offset, -offset), lower, upper)
         position, error = self._position_and_error(paths, start := start.astype(values.dtype))
@@ -244,12 +244,12 @@ class _Penalty(NamedTuple):
         violation = (self.centre - value.ravel()[0]) / self.width
         slopes = slopes.ravel() / self.width
         own = expansion.quadratic
-        assert isinstance(own, Orthogonal)
+        assert isinstance(own, QRForm)
         rows = jnp.vstack([jnp.c_[own.root, own.residual], jnp.r_[slopes, violation]])
         terms = abs(violation) * (abs(violation) + abs(self.centre) / self.width)
         return expansion._replace(
             deviance=expansion.deviance + violation**2,
-            quadratic=Orthogonal.of(rows.T)._replace(descent=own.descent + slopes * violation),
+            quadratic=QRForm.of(rows.T)._replace(descent=own.descent + slopes * violation),
             rounding=expansion.rounding + 8 * jnp.finfo(free.dtype).eps * terms,
         )
 

@@ -22,17 +22,17 @@ from jaxrig._fitting.problems.batch import take
 
 T = TypeVar("T")
 
-_MOST_REFITS = 80
-_MOST_GROWTH = 4  # the factor by which one step may multiply the distance so far
+_MAX_REFITS = 80
+_MAX_GROWTH = 4  # the factor by which one step may multiply the distance so far
 _SAFE_STEP = 2  # in units of `Point.scale`; a longer step's penalty may be too weak to act
-_MOST_SHORTENINGS = 12
+_MAX_SHORTENINGS = 12
 _SHORTEST_STEP_IN_ULPS = 1000
 _PEAK_RESOLUTION = 1e-3  # how closely a local maximum is located, relative to the distance
 _NEAR_ENOUGH = 0.99  # a height at which noise in an ill-conditioned deviance may end a search
 # A profile counts as flat after this many flat steps, if they lead this far in units of the
-# quantity's scale or size. After `_MOST_FLAT_STEPS`, it does so at any distance.
+# quantity's scale or size. After `_MAX_FLAT_STEPS`, it does so at any distance.
 _FLAT_STEPS, _FAR = 3, 1e6
-_MOST_FLAT_STEPS = 12
+_MAX_FLAT_STEPS = 12
 
 
 class Endpoints(NamedTuple):
@@ -81,7 +81,7 @@ def find(constraint: Constraint, paths: Paths) -> Endpoints:
     has_ended = (rise == 0) | ((rise > 0) & (origin.position >= limit))
     has_settled, rows = np.zeros_like(has_ended), np.flatnonzero((rise > 0) & ~has_ended)
 
-    for refits in range(_MOST_REFITS):
+    for refits in range(_MAX_REFITS):
         if not len(rows):
             break
         own, old = take((paths, state), rows)
@@ -101,7 +101,7 @@ def find(constraint: Constraint, paths: Paths) -> Endpoints:
         is_tight = _is_tight(new, tolerance) & ~(height < 1)
         is_end = (abs(height - 1) < tolerance) | (is_tight & (height > 1))
         is_flat = (new.flat_steps >= _FLAT_STEPS) & (new.inner.position > far[rows])
-        is_flat |= new.flat_steps >= _MOST_FLAT_STEPS
+        is_flat |= new.flat_steps >= _MAX_FLAT_STEPS
         _put(state, rows, new._replace(inner=_choose(is_end, found, new.inner)))
         lowest[rows] = np.fmin(lowest[rows], found.deviance)
         has_ended[rows] = is_end | (new.inner.position >= limit[rows])
@@ -130,9 +130,9 @@ def _advance(
     step = (found.position - inner.position) / inner.scale
     # If the profile is far below its parabola, a long first step may have jumped over a barrier.
     is_low = (old.distance == 0) & (height < step / 2) & np.isinf(old.outer)
-    shorter = inner.position + (old.trial - inner.position) / _MOST_GROWTH
+    shorter = inner.position + (old.trial - inner.position) / _MAX_GROWTH
     shortest = _SHORTEST_STEP_IN_ULPS * np.finfo(inner.values.dtype).eps * abs(inner.position)
-    is_too_long = is_low & (refits < _MOST_SHORTENINGS) & (shorter - inner.position > shortest)
+    is_too_long = is_low & (refits < _MAX_SHORTENINGS) & (shorter - inner.position > shortest)
     safe = inner.position + _SAFE_STEP * inner.scale
     # Under a weak penalty the refit may barely move, which would look like a flat profile.
     least = np.where(old.trial > safe, _PEAK_RESOLUTION, 0)
@@ -142,7 +142,7 @@ def _advance(
     trial = np.where(is_too_long, shorter, safe)
     again = old._replace(trial=trial, outer=outer, outer_height=outer_height)
     # No peak fits within the shortest step, and looking for one may take only half the refits.
-    may_hide_peak = ~is_low & (refits < _MOST_REFITS // 2)
+    may_hide_peak = ~is_low & (refits < _MAX_REFITS // 2)
     new = _narrow(old, found, height, may_hide_peak, limit, refits, tolerance)
     is_stuck = has_not_moved & (old.trial <= safe) & ~is_past_peak
     return _choose(is_too_long | has_not_moved, again, new), is_stuck
@@ -186,7 +186,7 @@ def _narrow(
     # that jumped to another local minimum may stay on the path.
     is_resolved = _is_tight(new, np.where(new.outer_height < 1, _PEAK_RESOLUTION, tolerance))
     between = np.where(is_inside & (np.isnan(new.outer_height) | is_resolved), far, between)
-    longest = (_MOST_GROWTH * (1 + new.flat_steps) ** 2 - 1) * new.distance * new.inner.scale
+    longest = (_MAX_GROWTH * (1 + new.flat_steps) ** 2 - 1) * new.distance * new.inner.scale
     onward = np.minimum(np.fmin(secant, near + longest), limit)
     return new._replace(trial=np.where(np.isinf(far), onward, between))
 

@@ -13,17 +13,16 @@ import scipy  # which loads `special` only when it is used
 from jaxrig._fitting.likelihoods.families import Poisson
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.metadata import Metadata
-from jaxrig._fitting.problems.batch import Batch
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 # The expected deviance of a Poisson count with the mean m is 1, to within min(1, 0.3 / m).
 _BIAS_AT_ONE = 0.3
-_MOST_BIAS = 0.25  # the bias allowed in the total deviance, in standard deviations of chi-squared
+_MAX_BIAS = 0.25  # the bias allowed in the total deviance, in standard deviations of chi-squared
 
 
 def information_criterion(
@@ -46,7 +45,7 @@ def needs_model(metadata: Metadata) -> bool:
     return _may_be_chi_squared(metadata) and "poisson" in metadata.likelihoods
 
 
-def p_value(estimate: Estimate, metadata: Metadata, batch: Batch | Groups | None) -> Array | None:
+def p_value(estimate: Estimate, metadata: Metadata, batch: AnyBatch | None) -> Array | None:
     """Return the p-value: `None` after a failure or with too few counts, or NaN among many."""
     if not _may_be_chi_squared(metadata) or (needs_model(metadata) and batch is None):
         return None
@@ -57,7 +56,7 @@ def p_value(estimate: Estimate, metadata: Metadata, batch: Batch | Groups | None
         assert batch is not None
         values = metadata.layout.ravel(estimate.params)
         bias = batch.for_each_fit(lambda batch, values: batch.map(_bias_bound, (values,)), values)
-        is_known &= np.asarray(bias) <= _MOST_BIAS * np.sqrt(2 * dof.clip(0))
+        is_known &= np.asarray(bias) <= _MAX_BIAS * np.sqrt(2 * dof.clip(0))
     if xp is np and not is_known.ndim and not is_known:
         return None
     special = scipy.special if xp is np else jax.scipy.special

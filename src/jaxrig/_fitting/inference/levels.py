@@ -15,8 +15,8 @@ import scipy  # which loads `special` only when it is used
 from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import Array
 from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import Array
 
 ONE_SIGMA = 0.6826894921370859
 

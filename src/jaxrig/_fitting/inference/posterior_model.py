@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution, ImproperUniform, constraints
 
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.problems.regression import Regression
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 
 class Site(NamedTuple):
@@ -105,7 +105,10 @@ class Model:
     def _log_likelihood(self, free: jax.Array, sigma: jax.Array) -> jax.Array:
         """Return the log-likelihood of each independent point, or else the total."""
         problem = self.problem
-        terms = -(_point_deviances(problem, free) if self.uses_slopes else problem.shares(free)) / 2
+        terms = (
+            -(_point_deviances(problem, free) if self.uses_slopes else problem.deviance_terms(free))
+            / 2
+        )
         if not isinstance(problem, Regression):
             return terms
         if self.sigma:
@@ -119,10 +122,10 @@ def _point_deviances(problem: Problem, free: jax.Array) -> jax.Array:
 
     A reverse-mode derivative would be spoilt by a masked NaN or an empty bin.
     """
-    return problem.shares(free)
+    return problem.deviance_terms(free)
 
 
 @functools.partial(_point_deviances.defjvp, symbolic_zeros=True)
 def _point_deviances_jvp(primals: tuple[Problem, jax.Array], tangents: Any) -> tuple[Array, Array]:
-    shares, slopes = primals[0].shares_and_slopes(primals[1])
-    return shares, jnp.tensordot(tangents[1], jnp.asarray(slopes), 1, precision="highest")
+    deviance_terms, slopes = primals[0].deviance_terms_and_slopes(primals[1])
+    return deviance_terms, jnp.tensordot(tangents[1], jnp.asarray(slopes), 1, precision="highest")

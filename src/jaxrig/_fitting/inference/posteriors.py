@@ -17,13 +17,13 @@ from jaxrig._fitting.problems.batch import bounds_of
 from jaxrig._fitting.problems.problem import Estimate, Problem
 from jaxrig._inputs import arrays
 from jaxrig._parallel import options
-from jaxrig._parallel.inputs import Array
 from jaxrig._sampling import api as sampling
 from jaxrig._sampling.nuts import prng
 from jaxrig._sampling.posterior import Posterior
+from jaxrig._support.type_aliases import Array
 
 _MARGIN = 0.1  # how far a chain starts inside its bounds, in standard errors
-_MOST_FORWARD = 16  # with more free parameters, a reverse-mode gradient saves much time
+_MAX_FORWARD = 16  # with more free parameters, a reverse-mode gradient saves much time
 
 
 def sample(
@@ -53,7 +53,7 @@ def sample(
     sampled, assembled = _sites(layout, sides)
     sampled += [Sampled(Site(sigma, (len(best) - 1,), ()), *sides[-1])] if sigma else []
     sites = tuple(sampled), tuple(assembled), tuple(with_priors)
-    uses_slopes = len(layout.free) <= _MOST_FORWARD or not _has_reverse_gradient(problem)
+    uses_slopes = len(layout.free) <= _MAX_FORWARD or not _has_reverse_gradient(problem)
     model = Model(problem, (lower, upper), tuple(with_priors.values()), *sites, sigma, uses_slopes)
 
     chains = options.as_count("chains", given.get("chains", 4), least=1)

@@ -25,17 +25,17 @@ from jaxrig._fitting.models.functions import Floats
 from jaxrig._fitting.models.host_check import Example
 from jaxrig._fitting.problems import derivatives
 from jaxrig._fitting.problems.batch import Batch, flatten, unflatten
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
-from jaxrig._fitting.solver.linear_algebra import lengths
+from jaxrig._fitting.solver.linear_algebra import column_norms
 from jaxrig._fitting.storage import signatures
 from jaxrig._inputs import arrays, key_order, labels, trees, units
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen, without_static_leaves
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +102,9 @@ class Quantity:
         value, slopes = at(free)
         if not repairs:
             return value, jnp.asarray(slopes)
-        return value, derivatives.mend(at, free, None, value, slopes, jnp.isfinite(value))
+        return value, derivatives.replace_nan_slopes(
+            at, free, None, value, slopes, jnp.isfinite(value)
+        )
 
     def value_and_error(self, run: Runner, values: Array, root: Array) -> tuple[Array, Array]:
         """Return the value and its standard error, given a root of the covariance."""
@@ -122,7 +124,7 @@ class Quantity:
         value, slopes = self.linearise(values, repairs)
         slopes, root = slopes.reshape(len(slopes), -1), self.layout.take_free(jnp.asarray(root).T).T
         is_undetermined = jnp.isinf(root).any(axis=1, keepdims=True)
-        error = lengths(
+        error = column_norms(
             jnp.matmul(jnp.where(is_undetermined, 0, root).T, slopes, precision="highest")
         )
         error = jnp.where((is_undetermined & (slopes != 0)).any(axis=0), jnp.inf, error)
@@ -144,7 +146,7 @@ def _first_finite(values: Array) -> Array:
     return values[0 if arrays.is_traced(values) else np.argmax(np.isfinite(values).all(axis=1))]
 
 
-def curve(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> PyTree:
+def curve(batch: AnyBatch, estimate: Estimate, x: PyTree) -> PyTree:
     """Return the model's values for each fit, at `x` or else at the data's own `x`."""
 
     def at(quantity: Quantity, own_x: Fields, estimate: Estimate) -> PyTree:
@@ -153,7 +155,7 @@ def curve(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> PyTree:
     return _apply_to_model(at, batch, x, estimate)
 
 
-def band(batch: Batch | Groups, estimate: Estimate, x: PyTree, width: Array) -> PyTree:
+def band(batch: AnyBatch, estimate: Estimate, x: PyTree, width: Array) -> PyTree:
     """Return the edges that lie `width` standard errors from each fit's `curve`."""
 
     def at(quantity: Quantity, own_x: Fields, estimate: Estimate, width: Array) -> PyTree:
@@ -165,9 +167,7 @@ def band(batch: Batch | Groups, estimate: Estimate, x: PyTree, width: Array) -> 
     return _apply_to_model(at, batch, x, estimate, np.broadcast_to(width, batch.shape))
 
 
-def _apply_to_model(
-    fn: Any, batch: Batch | Groups, x: PyTree, estimate: Estimate, *more: Array
-) -> Any:
+def _apply_to_model(fn: Any, batch: AnyBatch, x: PyTree, estimate: Estimate, *more: Array) -> Any:
     """Call `fn(quantity, own_x, estimate, *more)`, where the quantity is the model at `x`.
 
     If `x` is `None` and the sets have their own `x`, that is in `own_x`.
@@ -211,7 +211,7 @@ def _on_row(item: Any, method: Callable[..., PyTree], quantity: Quantity) -> PyT
     return method(dataclasses.replace(quantity, **own_x), runners.TRACED, *each)
 
 
-def model_at(batch: Batch | Groups, estimate: Estimate, x: PyTree) -> Quantity:
+def model_at(batch: AnyBatch, estimate: Estimate, x: PyTree) -> Quantity:
     """Trace the model at a new `x`, after checking that it is still the model that was fitted."""
     problem = batch.shared
     assert isinstance(problem, Regression)

@@ -24,13 +24,13 @@ from jaxrig._fitting.problems import batch as batches
 from jaxrig._fitting.problems.batch import Batch, take
 from jaxrig._inputs import arrays, key_order
 from jaxrig._parallel.host import progress
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 SCAN_LEVEL = 0.9973002039367398
 """The level of the interval over which a scan runs by default: three sigma."""
 
 _SCAN_POINTS_ON_EACH_SIDE = 20
-_MOST_PATHS = 4096  # searched at once, so that their state stays in the cache
+_MAX_PATHS = 4096  # searched at once, so that their state stays in the cache
 _SIDES = np.array([-1, 1], np.int8)
 
 
@@ -125,7 +125,7 @@ def paths_of(
 
 def slices(batch: Batch, count: int) -> list[np.ndarray]:
     """Split `range(count)` into groups of paths that are small enough to search at once."""
-    size = min(_MOST_PATHS, batches.rows_at_once(batch.shared, batch.own))
+    size = min(_MAX_PATHS, batches.rows_at_once(batch.shared, batch.own))
     return np.array_split(np.arange(count), max(1, math.ceil(count / size)))
 
 

@@ -17,7 +17,7 @@ from jaxrig._fitting.problems.problem import Estimate, Problem
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 
 def require_independent_points(problem: Problem) -> None:
@@ -64,9 +64,9 @@ def _covariance_root(
     slopes = _scores(problem, free)
     scores = jnp.matmul(basis.T, slopes, precision="highest")
     unit = deviance / problem.dof if problem.estimates_sigma else 1
-    spread = linear_algebra.triangle(jnp.vstack([scores, jnp.zeros_like(scores[0])]))[:, :-1]
+    spread = linear_algebra.qr_triangle(jnp.vstack([scores, jnp.zeros_like(scores[0])]))[:, :-1]
     is_unused = ~basis.any(axis=0)
-    errors = jnp.where(is_unused, 1, linear_algebra.lengths(spread) / unit)
+    errors = jnp.where(is_unused, 1, linear_algebra.column_norms(spread) / unit)
     hessian = _hessian(problem, free, basis * errors) / jnp.outer(errors, errors)
     upper = lax.linalg.cholesky(hessian / unit + identity * is_unused).T
     # On a bound the Hessian need not be positive. The expected information then stands in for it.
@@ -86,7 +86,7 @@ def _covariance_root(
 
 def _scores(problem: Regression, free: jax.Array) -> jax.Array:
     """Return each point's score, with a row for each parameter. A complex point counts as one."""
-    slopes, data = jnp.asarray(problem.shares_and_slopes(free)[1]) / 2, problem.data_layout
+    slopes, data = jnp.asarray(problem.deviance_terms_and_slopes(free)[1]) / 2, problem.data_layout
     parts = zip(data.parts, data.split(slopes), strict=True)
     pieces = [
         (x.sum(axis=-1) if part.is_complex else x).reshape(len(free), -1) for part, x in parts

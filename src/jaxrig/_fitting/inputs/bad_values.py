@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 
 class BadValues(NamedTuple):

@@ -20,9 +20,9 @@ from jaxrig._fitting.likelihoods.families import Family
 from jaxrig._fitting.likelihoods.joint import Joint
 from jaxrig._fitting.likelihoods.public import Likelihood, PGStat, WStat
 from jaxrig._inputs import arrays, lazy, trees, units
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import check_choice
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import Array, PyTree
 
 Fields = dict[str, PyTree]
 
@@ -144,7 +144,7 @@ class Reader:
 def _read_y(y: Any, path: str, is_many: bool) -> tuple[Array, np.ndarray | None]:
     """Return one part's observations, and where they are masked."""
     name = f"y{'s' * is_many}{path}"
-    values, masked = arrays.measurements(y, name, may_stay=is_many, may_be_complex=True)
+    values, masked = arrays.as_numbers_and_mask(y, name, keep_in_place=is_many, may_be_complex=True)
     if values.ndim < 1 + is_many:
         shape = "(sets, points)" if is_many else "(points,)"
         raise ValueError(f"{name} has shape {values.shape}, but needs {shape}.")
@@ -172,7 +172,9 @@ class _PartReader:
 
     def _x_leaf(self, value: Any, name: str) -> Array:
         lead = self._leading_shape("x")
-        array, masked = arrays.measurements(value, name, may_stay=bool(lead), may_be_complex=True)
+        array, masked = arrays.as_numbers_and_mask(
+            value, name, keep_in_place=bool(lead), may_be_complex=True
+        )
         if array.shape[: len(lead)] != lead:
             raise ValueError(
                 f"x is in per_set, so {name} needs a leading axis of {lead[0]}, one for each set, "
@@ -227,8 +229,8 @@ class _PartReader:
             units.warn_if_mixed(y=y)
             return families.Gaussian(None, estimates_sigma=True)
         name, lead = f"sigma{self.path}", self._leading_shape("sigma")
-        values, masked = arrays.measurements(
-            sigma, name, may_stay=bool(lead), may_be_complex=self._part.is_complex
+        values, masked = arrays.as_numbers_and_mask(
+            sigma, name, keep_in_place=bool(lead), may_be_complex=self._part.is_complex
         )
         is_vector = len(self._part.real_shape) == 1
         if is_vector and values.shape == lead + self._shape * 2:
@@ -259,9 +261,9 @@ class _PartReader:
         """Read an array that must broadcast to the shape of `y`, and record its mask."""
         lead = self._leading_shape(argument)
         may_be_complex = argument == "sigma" and self._part.is_complex
-        may_stay = bool(lead) and (argument != "mask" or lazy.is_lazy(value))
-        array, masked = arrays.measurements(
-            value, name, may_stay=may_stay, may_be_complex=may_be_complex
+        keep_in_place = bool(lead) and (argument != "mask" or lazy.is_lazy(value))
+        array, masked = arrays.as_numbers_and_mask(
+            value, name, keep_in_place=keep_in_place, may_be_complex=may_be_complex
         )
         own = array.shape[len(lead) :]
         fits = len(own) <= len(self._shape) and all(

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jaxrig._inputs import arrays, key_order
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.reachability.walk import Immutable
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 class Part(NamedTuple):

@@ -13,7 +13,7 @@ from jaxrig._inputs import arrays, key_order, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.api import call_plainly
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 
 def check_callable(fn: Any, name: str) -> None:

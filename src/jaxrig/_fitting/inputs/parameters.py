@@ -17,8 +17,8 @@ from jaxrig._compile.kernel.arrays import LONGEST_UNROLLED
 from jaxrig._inputs import arrays, key_order
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.reachability.walk import Immutable
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 @dataclasses.dataclass(frozen=True)

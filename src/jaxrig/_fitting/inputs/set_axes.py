@@ -12,11 +12,11 @@ from jaxrig._inputs import arrays, key_order, lazy
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.labels import has_dims
 from jaxrig._inputs.trees import is_list_of_numbers
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.options import as_count
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import PyTree
 
-_MOST_SUGGESTED = 1000
+_MAX_SUGGESTED = 1000
 
 
 class Labels(NamedTuple):
@@ -58,7 +58,7 @@ class Labels(NamedTuple):
             wanted = np.array(part, values.dtype.kind) if values.dtype.kind in "mM" else part
             matches[dim] = matches.get(dim, True) & (values == wanted)
             if not matches[dim].any():
-                hint = did_you_mean(str(part), map(str, values[:_MOST_SUGGESTED]))
+                hint = did_you_mean(str(part), map(str, values[:_MAX_SUGGESTED]))
                 raise KeyError(f"No fit has the label {label!r}.{hint}")
         is_whole = len(parts) == len(levels) or len(self.dims) > 1
         found = (np.flatnonzero(x) for x in matches.values())
@@ -194,14 +194,14 @@ class SetAxes:
 
 def _with_its_mask(value: Any, name: str) -> Any:
     """Read a value as an array, which is a masked array if any of its values are masked."""
-    array, mask = arrays.with_mask(value, name)
+    array, mask = arrays.as_array_and_mask(value, name)
     return array if mask is None else np.ma.array(array, mask=mask)
 
 
 def _leading_shape(array: Any, count: int, name: str) -> tuple[int, ...]:
-    array = arrays.unrolled(array, name)
+    array = arrays.range_as_array(array, name)
     if isinstance(array, list):
-        shape = (len(array),) if count == 1 else arrays.with_mask(array, name)[0].shape
+        shape = (len(array),) if count == 1 else arrays.as_array_and_mask(array, name)[0].shape
     else:
         shape = np.shape(array)
     if len(shape) < count > 1:  # a scalar is refused later, where the data are read

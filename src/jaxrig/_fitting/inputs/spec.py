@@ -25,10 +25,11 @@ from jaxrig._inputs import key_order, labels, trees, units
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._parallel import inputs, traces
 from jaxrig._parallel.frozen import numeric_leaves, without_static_leaves
-from jaxrig._parallel.inputs import Array, PyTree, type_of
+from jaxrig._parallel.inputs import type_of
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._results import settings
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array, PyTree
 
 Fields: TypeAlias = Mapping[str, PyTree]
 """Some of a problem's fields, by name."""
@@ -205,13 +206,13 @@ def _read_regression(
     sigma: Any,
     mask: Any,
     about_x: Any = None,
-    least_length: int | None = None,
+    min_length: int | None = None,
     **given: Any,
 ) -> tuple[Fields, Fields]:
     """Return a `Regression`'s shared and per-set fields.
 
     A bad value in the shared fields is an error, while one in a set's own fields fails only that
-    set. With `least_length`, the sets have been padded, and `x` is as a `RaggedMean` takes it.
+    set. With `min_length`, the sets have been padded, and `x` is as a `RaggedMean` takes it.
     """
     _check_call(model, "model")
     reader, about_x = data.Reader(y, per_set), about_x or units_and_columns(x)
@@ -223,15 +224,15 @@ def _read_regression(
         shared["likelihood"] = shared["likelihood"].factored(runners.call_once, shared["weights"])
         if not jax_internals.is_transforming():
             known = (shared[name] for name in ("likelihood", "x", "y", "weights"))
-            for bad_values in families.faults(*known):
+            for bad_values in families.value_checks(*known):
                 bad_values.refuse()
     shared["x"], shared["weights"] = trees.copied((shared["x"], shared["weights"]))
 
     own |= own_parameters
     x = key_order.map_leaves(_row_type, own["x"]) if "x" in own else shared["x"]
     mean = Mean(model, layout, "model", reader.layout, bool(per_set), *about_x)
-    if least_length is not None:
-        mean = RaggedMean(**vars(mean), least_length=least_length)
+    if min_length is not None:
+        mean = RaggedMean(**vars(mean), min_length=min_length)
     arguments = ((own["x"],), ()) if "x" in own else ((), (x,))
     examples = functools.partial(_examples, (shared | own)["start"], *arguments)
     shared["model"] = freezing.freeze(mean, (x,), examples, (shared | own)["bounds"])

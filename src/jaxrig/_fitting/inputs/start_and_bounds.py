@@ -17,7 +17,7 @@ import numpy as np
 from jaxrig._fitting.inputs.parameters import ParameterLayout, is_none
 from jaxrig._inputs import arrays, key_order, trees
 from jaxrig._inputs.arrays import is_numeric
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 _BOUNDS = "Give (lower, upper), each a number or shaped like p0, or {name: (low, high)}."
 

@@ -12,7 +12,7 @@ from jaxrig._fitting.inputs import dimensions
 from jaxrig._fitting.inputs.bad_values import as_mask
 from jaxrig._fitting.inputs.set_axes import Labels, SetAxes
 from jaxrig._inputs import arrays, key_order, labels, trees, units
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 COLUMNS = "x", "ys", "sigma", "mask", "likelihood"
 """The arguments whose arrays have an entry for each row."""
@@ -101,7 +101,7 @@ class _ColumnReader:
         self._masks: list[np.ndarray] = []
 
     def __call__(self, value: Any, name: str) -> np.ndarray:
-        array, masked = arrays.measurements(value, name, may_be_complex=True)
+        array, masked = arrays.as_numbers_and_mask(value, name, may_be_complex=True)
         if array.ndim and len(array) != self._length:
             raise ValueError(
                 f"{name} has shape {array.shape}, but with groups it needs one entry for each of "

@@ -11,9 +11,9 @@ from jax import lax
 
 from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods import counts
-from jaxrig._fitting.likelihoods.families import MASK_ADVICE, Family, Traits, Weigh, times
+from jaxrig._fitting.likelihoods.families import MASK_ADVICE, Family, Traits, Weigh, weigh_by
 from jaxrig._fitting.likelihoods.public import PGStat, WStat
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 _FINITE = "finite", lambda x: abs(x) < np.inf
 _COUNT = "finite and not negative", counts.allows
@@ -62,7 +62,7 @@ class OverBackground(Family):
         pull = (true - background) / (ratio * variance)
         score = jnp.where((y == 0) & (mean < 0) & (variance > 0), pull, score)
         weight = lax.rsqrt(jnp.maximum(total + ratio**2 * variance, jnp.where(y > 0, 0, margin)))
-        return times(weight), score / weight
+        return weigh_by(weight), score / weight
 
     def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
         return jnp.less(mean, margin)

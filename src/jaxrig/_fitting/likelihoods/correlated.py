@@ -12,7 +12,7 @@ from jaxrig._compile.runners import Caller
 from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 _ASYMMETRY = 1e-5  # as a correlation; a matrix read from text has few digits
 

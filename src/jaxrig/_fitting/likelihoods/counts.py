@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrig._jaxpr import poisson
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 ALLOWED = "a finite count that is not negative"
 

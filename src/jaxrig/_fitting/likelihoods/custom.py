@@ -17,7 +17,7 @@ from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._fitting.likelihoods.public import Likelihood
 from jaxrig._jaxpr import poisson, untraceable
 from jaxrig._parallel.frozen import Frozen, freeze
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 Distribution = Callable[[jax.Array, PyTree], Any]
 
@@ -84,13 +84,13 @@ def of(given: Likelihood | Distribution, part: Part, layout: ParameterLayout) ->
 def with_draws_of_version_0_2(tree: PyTree) -> PyTree:
     """Make the likelihoods in a pytree draw as in version 0.2, to recognise its checkpoints."""
 
-    def as_before(node: Any) -> Any:
+    def original_precision(node: Any) -> Any:
         if not (isinstance(node, Custom) and node.sample):
             return node
         draw = functools.partial(node.sample.function, is_accurate=False)
         return dataclasses.replace(node, sample=freeze(draw, *node.sample.examples))
 
-    return jax.tree.map(as_before, tree, is_leaf=lambda node: isinstance(node, Custom))
+    return jax.tree.map(original_precision, tree, is_leaf=lambda node: isinstance(node, Custom))
 
 
 def _traits(given: Any, part: Part, layout: ParameterLayout, values: Any) -> Traits:

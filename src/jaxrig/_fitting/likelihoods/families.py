@@ -15,7 +15,7 @@ from jaxrig._compile.runners import Caller
 from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.likelihoods import counts
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 Name: TypeAlias = Literal["gaussian", "poisson", "bernoulli"]
 Weigh: TypeAlias = Callable[[jax.Array], jax.Array]
@@ -137,7 +137,7 @@ class Gaussian(Family):
 
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
         weight = 1 / self._sigma
-        return times(weight), (y - mean) * weight
+        return weigh_by(weight), (y - mean) * weight
 
     def draw(self, key: jax.Array, y: jax.Array, mean: jax.Array) -> tuple[jax.Array, None]:
         return mean + self._sigma * jax.random.normal(key, mean.shape, mean.dtype), None
@@ -170,7 +170,7 @@ class Poisson(Family):
     def standardise(self, y: jax.Array, mean: jax.Array, margin: Any) -> tuple[Weigh, jax.Array]:
         mean = jnp.where(y > 0, mean, jnp.maximum(mean, margin))
         weight = lax.rsqrt(mean)
-        return times(weight), (y - mean) * weight
+        return weigh_by(weight), (y - mean) * weight
 
     def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
         return jnp.less(mean, margin)
@@ -199,7 +199,7 @@ class Bernoulli(Family):
         hit = jnp.where(y == 1, mean, 1 - mean)
         miss = jnp.maximum(jnp.where(y == 1, 1 - mean, mean), margin)
         weight = lax.rsqrt(hit * miss)
-        return times(weight), (2 * y - 1) * miss * weight
+        return weigh_by(weight), (2 * y - 1) * miss * weight
 
     def is_within_margin(self, mean: jax.Array, margin: Any) -> jax.Array:
         return jnp.less(jnp.minimum(mean, 1 - mean), margin)
@@ -212,7 +212,7 @@ BY_NAME: dict[str, type[Family]] = {"poisson": Poisson, "bernoulli": Bernoulli}
 """The families that `likelihood=` can name, other than the Gaussian, which takes `sigma`."""
 
 
-def faults(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[BadValues]:
+def value_checks(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[BadValues]:
     """Yield the checks for bad values in a fit's arrays, skipping any array that is `None`."""
     xp = arrays.library(x, y, likelihood, weights)
     is_kept = xp.asarray(True if weights is None else weights, bool)
@@ -225,6 +225,6 @@ def faults(likelihood: Family, x: PyTree, y: Array, weights: Array) -> Iterator[
             yield BadValues(f"x{jax.tree_util.keystr(path)}", leaf, is_bad, MASK_ADVICE)
 
 
-def times(weight: jax.Array) -> Weigh:
+def weigh_by(weight: jax.Array) -> Weigh:
     """Return the `Weigh` of independent points, which multiplies each by its weight."""
     return lambda changes: changes * weight

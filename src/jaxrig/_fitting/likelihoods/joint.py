@@ -11,7 +11,7 @@ from jaxrig._fitting.inputs.bad_values import BadValues
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.likelihoods.families import Family, Traits, Weigh
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 @jax.tree_util.register_dataclass

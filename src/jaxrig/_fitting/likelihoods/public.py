@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrig._fitting.likelihoods import counts
-from jaxrig._parallel.inputs import Array
 from jaxrig._results import archive
+from jaxrig._support.type_aliases import Array
 
 
 class Likelihood(abc.ABC):

@@ -22,7 +22,7 @@ from jaxrig._fitting.models.differences import Noise
 from jaxrig._fitting.models.functions import ArgumentLayout, UserFunction
 from jaxrig._jaxpr.callbacks import of_users
 from jaxrig._parallel.frozen import Frozen, numeric_leaves
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 logger = logging.getLogger(__name__)
 

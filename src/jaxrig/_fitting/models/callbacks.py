@@ -16,12 +16,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxrig._fitting.models import black_box
 from jaxrig._jaxpr.traversal import rewrite
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 logger = logging.getLogger(__name__)
 
 
-def forgiving(fn: Frozen) -> Callable[..., PyTree]:
+def with_nan_on_error(fn: Frozen) -> Callable[..., PyTree]:
     """Return the function, giving NaN where a callback raises. A black box does that itself."""
     return (
         fn

@@ -16,11 +16,11 @@ Evaluate: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """A function of the vector of all parameters. It gives NaN where it fails."""
 Bounds: TypeAlias = tuple[np.ndarray, np.ndarray]
 
-_MOST_TRIES = 5
+_MAX_TRIES = 5
 _LONGEST_STEP = 0.01  # as a share of a parameter's scale
 _SHORTEST_STEP_IN_ULPS = 16
 _RETRY_FACTOR = 1e4  # a step grows by this if it had no effect, and shrinks if the function failed
-_LEAST_NOISE, _MOST_NOISE = 1e-15, 1e-4
+_MIN_NOISE, _MAX_NOISE = 1e-15, 1e-4
 # The least, the best and the greatest change from a step, as powers of the relative noise.
 _POWERS = 0.68, 0.5, 0.3
 _RISE_TOLERANCE = 100  # the factor by which a second difference may miss the best size
@@ -43,9 +43,9 @@ def measure_noise(
     evaluate: Evaluate, point: np.ndarray, value: np.ndarray, bounds: Bounds
 ) -> Noise:
     """Estimate a function's noise from a second difference over steps too short for curvature."""
-    sizes, share, noise = np.where(point == 0, 1, np.abs(point)), 1e-7, _LEAST_NOISE
+    sizes, share, noise = np.where(point == 0, 1, np.abs(point)), 1e-7, _MIN_NOISE
     is_counted = np.isfinite(value)
-    for _ in range(_MOST_TRIES):
+    for _ in range(_MAX_TRIES):
         step = _step_within(point, 2 * share * sizes, *bounds) / 2
         step = (point + step) - point
         near = evaluate(point + step)
@@ -62,7 +62,7 @@ def measure_noise(
             break
     if np.array_equal(value.astype(np.float32), value) and change:
         noise = max(noise, 1e-7 * np.array_equal(near.astype(np.float32), near))
-    relative = np.clip(np.nan_to_num(noise), _LEAST_NOISE, _MOST_NOISE)
+    relative = np.clip(np.nan_to_num(noise), _MIN_NOISE, _MAX_NOISE)
     unit = min(1, _largest(value, is_counted) or 1)
     return Noise(*(10.0 ** round(math.log10(x)) for x in (relative, unit)))
 
@@ -87,7 +87,7 @@ def forward(
         length, known = noise.relative**0.5 * (abs(at) or 1), None
         slope = np.full_like(value, np.nan)
         scale = _scales(point, size)[k]
-        for tries in range(_MOST_TRIES):
+        for tries in range(_MAX_TRIES):
             moved = point.copy()
             moved[k] = np.clip(at + _step_within(at, length, lower, upper), lower, upper)
             change, step = evaluate(moved) - value, moved[k] - at
@@ -152,7 +152,7 @@ def central(
     longest = np.min((upper - lower)[:, None] / np.abs(directions), axis=0) / 4
     longest = np.minimum(longest, _LONGEST_STEP * _scales(point, 0)[places][leading])
     wanted = noise.relative**0.27 * sizes[leading]
-    for _ in range(_MOST_TRIES):
+    for _ in range(_MAX_TRIES):
         lengths = _clip_length(wanted, at[leading], longest)
         reach = 2 * np.abs(directions * lengths).max(axis=1)
         centre = np.clip(at, lower + reach, upper - reach)

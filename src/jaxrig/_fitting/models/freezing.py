@@ -22,19 +22,19 @@ from jaxrig._fitting.models import black_box
 from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import UserFunction
 from jaxrig._fitting.models.host_check import Example, HostCheck, first_line, line_of
-from jaxrig._fitting.models.numpy_dispatch import Dispatching
+from jaxrig._fitting.models.numpy_dispatch import NumPyDispatcher
 from jaxrig._jaxpr.reachability import changes
 from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._support import jax_internals
 from jaxrig._support.errors import JaxrigError
+from jaxrig._support.type_aliases import Array, PyTree
 
 Kind: TypeAlias = Literal["jax", "numpy", "black box"]
 
 _NOT_TRACING_ERRORS = (JaxrigError, MemoryError, Warning)
-_MOST_CACHED = 64
+_MAX_CACHED = 64
 
 
 class _Fallback(NamedTuple):
@@ -76,7 +76,7 @@ def freeze(
 
     found, fallback = _without_jax(check, before or _Fallback(0, ""))
     if fallback != before and (key := _key(function, args)) is not None:
-        if len(known) >= _MOST_CACHED:
+        if len(known) >= _MAX_CACHED:
             known.clear()
         known[key] = fallback
     return found
@@ -87,7 +87,7 @@ def _without_jax(check: HostCheck, fallback: _Fallback) -> tuple[Frozen, _Fallba
     function, (failures, line) = check.function, fallback
     for has_constants in (False, True)[failures : 1 + bool(check.num_concrete)]:
         constants = check.call.args[-check.num_concrete :] if has_constants else ()
-        dispatching = dataclasses.replace(function, fn=Dispatching(function.fn, constants))
+        dispatching = dataclasses.replace(function, fn=NumPyDispatcher(function.fn, constants))
         try:
             found = dispatching.freeze(*check.args)
             if not (line := check.untrusted_line(found)):
@@ -102,7 +102,7 @@ def _without_jax(check: HostCheck, fallback: _Fallback) -> tuple[Frozen, _Fallba
 def as_given(fn: Frozen) -> Any:
     """Return the `UserFunction` that was frozen, without the wrappers that freezing added."""
     function = fn.function.function if isinstance(fn.function, BlackBox) else fn.function
-    if isinstance(function.fn, Dispatching):
+    if isinstance(function.fn, NumPyDispatcher):
         return dataclasses.replace(function, fn=function.fn.fn)
     return function
 
@@ -111,7 +111,7 @@ def kind_of(fn: Frozen) -> tuple[Kind, str | None]:
     """Return how a function was frozen, and for a black box the line that could not be traced."""
     if box := black_box.of(fn):
         return "black box", box.line
-    return "numpy" if isinstance(fn.function.fn, Dispatching) else "jax", None
+    return "numpy" if isinstance(fn.function.fn, NumPyDispatcher) else "jax", None
 
 
 @functools.lru_cache(256)

@@ -23,8 +23,8 @@ from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._support.errors import warn
+from jaxrig._support.type_aliases import Array, PyTree
 
 _SETS_FIRST = (
     " The axes that count the sets must come first in ys, so move a cube's spectral or time axis "

@@ -15,14 +15,14 @@ from jaxrig._compile import runners
 from jaxrig._fitting.inputs.data_layout import DataLayout
 from jaxrig._fitting.models.black_box import BlackBox
 from jaxrig._fitting.models.functions import ArgumentLayout, UserFunction
-from jaxrig._fitting.models.numpy_dispatch import Dispatching
+from jaxrig._fitting.models.numpy_dispatch import NumPyDispatcher
 from jaxrig._inputs import key_order
 from jaxrig._jaxpr import source, untraceable
 from jaxrig._jaxpr.reachability import bytecode
 from jaxrig._jaxpr.reachability.walk import users_code
 from jaxrig._jaxpr.traversal import prune, variables
 from jaxrig._parallel.frozen import Frozen, numeric_leaves, without_static_leaves
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 _CURVE_FIT = (
     "A model takes all its parameters as one argument, and then x: model(params, x). For a "
@@ -113,7 +113,7 @@ class HostCheck:
             needs_jax = isinstance(on_host, AttributeError) and on_host.name == "at"
             is_alike = line_of(on_host) == line_of(tracing_error)
             is_alike &= not (
-                untraceable.fault_of(tracing_error) or isinstance(on_host, AttributeError)
+                untraceable.cause_and_remedy(tracing_error) or isinstance(on_host, AttributeError)
             )
             error = tracing_error if needs_jax or is_alike else on_host
         if error is not tracing_error:
@@ -155,7 +155,7 @@ class HostCheck:
         array's end.
         """
         function, jaxpr = found.function, found.computation.jaxpr
-        if not isinstance(function.fn, Dispatching):
+        if not isinstance(function.fn, NumPyDispatcher):
             params = jaxpr.invars[len(found.captured) :][: len(function.layout.shapes)]
             is_constant = prune(jaxpr.eqns, jaxpr.outvars)[1].keys().isdisjoint(params)
             if not (is_constant or _indexes_past_an_end(jaxpr, {*jaxpr.invars} - {*params})):

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxrig._fitting.models import numpy_functions
 from jaxrig._inputs import arrays, key_order, trees
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 _PLAIN = (
     *(bool, int, float, complex, str, slice, type, np.generic, np.dtype, jax.Array),
@@ -32,13 +32,13 @@ _METHODS = frozenset(
 """The methods of an array that do what NumPy's function of the same name does."""
 
 # A Python loop over the points would take far longer to trace and compile than to call.
-_MOST_OPERATIONS = 2000
+_MAX_OPERATIONS = 2000
 _OPERATIONS_PER_WRITE = 50  # writing some elements copies the whole array
 _operations = contextvars.ContextVar("operations", default=0)
 
 
 @dataclasses.dataclass(frozen=True)
-class Dispatching:
+class NumPyDispatcher:
     """Wraps a function of NumPy's arrays, so that it can be called with JAX's tracers."""
 
     fn: Callable[..., PyTree]
@@ -182,7 +182,7 @@ def _operand(x: Any, is_sequence: bool = False) -> Any:
 def _count(operations: int) -> None:
     """Add to the count of traced operations, and give up if there are too many."""
     _operations.set(count := _operations.get() + operations)
-    if count > _MOST_OPERATIONS:
+    if count > _MAX_OPERATIONS:
         raise TypeError("The function has too many operations to compile.")
 
 

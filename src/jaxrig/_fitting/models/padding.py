@@ -17,8 +17,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxrig._jaxpr import traversal
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 _is_symbolic = jax.export.is_symbolic_dim
 

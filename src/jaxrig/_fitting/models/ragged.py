@@ -11,15 +11,15 @@ import numpy as np
 
 from jaxrig._fitting.models import padding
 from jaxrig._fitting.models.functions import Mean
-from jaxrig._fitting.models.numpy_dispatch import Dispatching
+from jaxrig._fitting.models.numpy_dispatch import NumPyDispatcher
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._jaxpr.reachability import bytecode
 from jaxrig._jaxpr.reachability.walk import Walk, users_code
 from jaxrig._parallel.frozen import numeric_leaves
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._support.errors import JaxrigError
 from jaxrig._support.tracebacks import FRAMEWORKS
+from jaxrig._support.type_aliases import Array, PyTree
 
 _JAX_LIBRARIES = frozenset(FRAMEWORKS) - {"jaxrig"}
 
@@ -32,19 +32,19 @@ class LengthNeededError(JaxrigError):
 class RaggedMean(Mean):
     """A model of padded sets. Its `x` is a pair of the padded columns and the true length."""
 
-    least_length: int
+    min_length: int
     """The least length that a trace with a symbolic length may assume."""
 
     def __call__(self, params: PyTree, *args: PyTree) -> Array:
         ((x, length),) = args
-        if isinstance(self.fn, Dispatching) or not _uses_jax(self.fn):
+        if isinstance(self.fn, NumPyDispatcher) or not _uses_jax(self.fn):
             # If this fails, a black box is quicker than a program for each length.
             return self._for_any_length(params, x, length)
         with contextlib.suppress(Exception):
             return self._for_any_length(params, x, length)
         jax.eval_shape(lambda: self._of_length(self._padded_length)(params, x))  # JAX's own error
         with contextlib.suppress(Exception):  # a `TracedArray` takes an index such as n // 2
-            return dataclasses.replace(self, fn=Dispatching(self.fn))(params, *args)
+            return dataclasses.replace(self, fn=NumPyDispatcher(self.fn))(params, *args)
         raise LengthNeededError
 
     def on_host(self, values: np.ndarray, args: tuple[PyTree, ...]) -> np.ndarray:
@@ -69,7 +69,7 @@ class RaggedMean(Mean):
         # A symbolic length is unequal to any number, so `if len(t) % 2 == 0` would be wrong.
         if any(bytecode.names_in(code).may_branch_on_shape for code in users_code(self.fn)):
             raise NotImplementedError("a branch that may depend on the length")
-        n = padding.symbol(self.least_length)
+        n = padding.symbol(self.min_length)
         mean = dataclasses.replace(self._of_length(n), fn=_with_symbolic_len(self.fn))
 
         def of_any_length(y: Any) -> Any:
@@ -92,7 +92,7 @@ def _is_column(leaf: Any) -> bool:
 
 def _with_symbolic_len(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Copy a function with a `len` that can give a symbolic length, which Python's cannot."""
-    if isinstance(fn, Dispatching):
+    if isinstance(fn, NumPyDispatcher):
         return dataclasses.replace(fn, fn=_with_symbolic_len(fn.fn))
     if not isinstance(fn, types.FunctionType) or "len" not in fn.__code__.co_names:
         return fn

@@ -12,8 +12,8 @@ from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._jaxpr.source import cell_of
 from jaxrig._nans import api as nans
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
+from jaxrig._support.type_aliases import Array, PyTree
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from jaxrig._compile import routines, runners
 from jaxrig._compile.routines import Batched
 from jaxrig._compile.runners import OnHost
 from jaxrig._fitting.inputs.spec import Fields, FitSpec
-from jaxrig._fitting.options import MapOptions, for_later
+from jaxrig._fitting.options import MapOptions, inherited
 from jaxrig._fitting.problems import blocks, derivatives
 from jaxrig._fitting.problems.black_boxes import BlackBoxObjective, BlackBoxRegression
 from jaxrig._fitting.problems.custom_regression import CustomRegression
@@ -24,12 +24,12 @@ from jaxrig._inputs import edits, key_order, lazy, trees
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import traces
 from jaxrig._parallel.frozen import without_static_leaves
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
+from jaxrig._support.type_aliases import Array, PyTree
 
 SLICE_BYTES = 2**27  # the limit on the data drawn or read at once, with the solver's state for them
 
-_MOST_ALWAYS_BOUNDED = 32  # with more parameters than this, infinite bounds would slow a step
+_MAX_ALWAYS_BOUNDED = 32  # with more parameters than this, infinite bounds would slow a step
 _FOR_BLACK_BOX: dict[type, type[Problem]] = {
     Regression: BlackBoxRegression,
     Objective: BlackBoxObjective,
@@ -81,7 +81,7 @@ class Batch:
     def problem_at(self, index: tuple[int, ...]) -> Problem:
         return self[index].shared
 
-    def with_options(self, change: Callable[[MapOptions], MapOptions] = for_later) -> "Batch":
+    def with_options(self, change: Callable[[MapOptions], MapOptions] = inherited) -> "Batch":
         """Return the batch with other options: by default, those that suit a later job."""
         return dataclasses.replace(self, options=change(self.options))
 
@@ -131,7 +131,7 @@ def for_host(problem: Problem, *, has_own_bounds: bool = False) -> Problem:
 
     A small problem always gets bounds, so that a fit and its profiles share their routines.
     """
-    if not has_own_bounds and len(problem.layout.free) <= _MOST_ALWAYS_BOUNDED:
+    if not has_own_bounds and len(problem.layout.free) <= _MAX_ALWAYS_BOUNDED:
         problem = dataclasses.replace(problem, bounds=bounds_of(problem))
     if problem.box and (kind := _FOR_BLACK_BOX.get(type(problem))):
         return kind(**vars(problem))
@@ -161,11 +161,11 @@ def take(tree: PyTree, rows: np.ndarray) -> PyTree:
     return jax.tree.map(lambda x: (np.asarray(x) if isinstance(x, jax.Array) else x)[rows], tree)
 
 
-def rows_at_once(shared: Problem, own: PyTree, most_bytes: int | None = None) -> int:
+def rows_at_once(shared: Problem, own: PyTree, max_bytes: int | None = None) -> int:
     """Return how many sets the host may hold, with the solver's state for each."""
     data = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(own))
     state = 100 * (len(shared.layout.labels) + 2) ** 2
-    return max(1, min(SLICE_BYTES, most_bytes or SLICE_BYTES) // (data + state))
+    return max(1, min(SLICE_BYTES, max_bytes or SLICE_BYTES) // (data + state))
 
 
 def options_for(problem: Problem, options: MapOptions) -> MapOptions:

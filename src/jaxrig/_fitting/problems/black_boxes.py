@@ -14,8 +14,8 @@ from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver import hessians
 from jaxrig._fitting.solver.hessians import Derivatives
-from jaxrig._fitting.solver.state import NEGLIGIBLE_FALL, Expansion, Refinement, Search, Setup
-from jaxrig._parallel.inputs import Array
+from jaxrig._fitting.solver.state import NEGLIGIBLE_FALL, Expansion, Refinement, SearchState, Setup
+from jaxrig._support.type_aliases import Array
 
 
 @jax.tree_util.register_dataclass
@@ -24,7 +24,7 @@ class BlackBoxRegression(Regression):
     """The fit of a black-box model, which skips the differences at a trial sure to be rejected."""
 
     def expand(
-        self, run: Runner, search: Search, setup: Setup
+        self, run: Runner, search: SearchState, setup: Setup
     ) -> tuple[Expansion, Refinement | None]:
         return self._expand_at(run, search.trial, setup, False, search.here), None
 
@@ -70,7 +70,9 @@ def _expansion(
 class BlackBoxObjective(Objective):
     """The minimisation of a black box, whose derivatives are central differences on the host."""
 
-    def expand(self, run: Runner, search: Search, setup: Setup) -> tuple[Expansion, Refinement]:
+    def expand(
+        self, run: Runner, search: SearchState, setup: Setup
+    ) -> tuple[Expansion, Refinement]:
         assert isinstance(run, OnHost)
         assert search.refinement is not None
         box, layout = self.box, self.layout

@@ -19,11 +19,11 @@ from jaxrig._fitting.problems.regression import Regression, Sums
 from jaxrig._fitting.solver.state import Expansion, Setup
 from jaxrig._hardware import devices as hardware
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
-_LEAST_POINTS = 2**17
+_MIN_POINTS = 2**17
 _BLOCK_POINTS = 4096  # so that the Jacobian's columns stay in the cache
-_LEAST_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far smaller than the Jacobian
+_MIN_BLOCK_POINTS_PER_PARAMETER = 16  # so that the blocks' sums are far smaller than the Jacobian
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +43,7 @@ class BlockedRegression(Regression):
 
 def is_suitable(problem: Regression) -> bool:
     """Return whether to sum a problem in blocks. An accelerator does better with the whole."""
-    if math.prod(problem.data_layout.shape) < _LEAST_POINTS:
+    if math.prod(problem.data_layout.shape) < _MIN_POINTS:
         return False
     is_on_cpu = not hardware.is_accelerator(hardware.default_devices()[0])
     is_pinned = problem.cost.mesh_devices or problem.linearised.computation.jaxpr.effects
@@ -54,7 +54,7 @@ def is_suitable(problem: Regression) -> bool:
 def _block_shape(problem: Regression) -> tuple[int, int, int]:
     """Return the longest axis of `y`, its length, and the length of a block along it."""
     length = max(problem.y.shape)
-    points = max(_BLOCK_POINTS, _LEAST_BLOCK_POINTS_PER_PARAMETER * len(problem.layout.free))
+    points = max(_BLOCK_POINTS, _MIN_BLOCK_POINTS_PER_PARAMETER * len(problem.layout.free))
     size = math.ceil(points * length / problem.y.size)
     return problem.y.shape.index(length), length, min(size, length)
 

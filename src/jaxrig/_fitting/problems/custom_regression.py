@@ -13,7 +13,7 @@ from jax import lax
 from jaxrig._fitting.problems.newton import NewtonProblem
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import PyTree
+from jaxrig._support.type_aliases import PyTree
 
 
 @jax.tree_util.register_dataclass

@@ -25,16 +25,16 @@ from jaxrig._fitting.models import black_box
 from jaxrig._fitting.solver.state import Bounds
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array, PyTree
 
 Slopes: TypeAlias = list[jax.Array] | jax.Array
 """A transposed Jacobian: the derivatives of the mean by each free parameter in turn."""
 Linearise: TypeAlias = Callable[[jax.Array], tuple[jax.Array, Slopes]]
 
 # Beyond these limits, differentiating by one parameter at a time takes too long to compile.
-_MOST_PARAMETERS_APART = 40
-_MOST_EQUATIONS_APART = 8000
+_MAX_PARAMETERS_APART = 40
+_MAX_EQUATIONS_APART = 8000
 _BETTER_BATCHED = frozenset(("conv_general_dilated", "dot_general", "fft", "scan", "while"))
 _POINTS_AT_ONCE = 32  # in reverse mode
 
@@ -45,9 +45,7 @@ def of_model(model: Frozen, layout: ParameterLayout, x: PyTree) -> Frozen:
         return _cached_derivative((_of_black_box,), model, layout.vector_type, x)
     cost, count = model.computation.cost, len(layout.free)
     is_elementwise = not (cost.is_foreign or cost.lapack_work or cost.primitives & _BETTER_BATCHED)
-    is_small = (
-        count <= _MOST_PARAMETERS_APART and count * cost.num_equations <= _MOST_EQUATIONS_APART
-    )
+    is_small = count <= _MAX_PARAMETERS_APART and count * cost.num_equations <= _MAX_EQUATIONS_APART
     forward = (
         _forward_by_parameter
         if is_elementwise and is_small and not model.computation.live
@@ -246,7 +244,7 @@ _OBJECTIVE_METHODS = tuple(
 )
 
 
-def mend(
+def replace_nan_slopes(
     linearise: Linearise,
     free: jax.Array,
     bounds: Bounds,

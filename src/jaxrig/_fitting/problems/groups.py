@@ -14,14 +14,14 @@ from jaxrig._fitting.inputs.spec import Fields, Model
 from jaxrig._fitting.inputs.table import Table
 from jaxrig._fitting.models import freezing
 from jaxrig._fitting.models.ragged import LengthNeededError
-from jaxrig._fitting.options import MapOptions, for_later, in_subfolder
+from jaxrig._fitting.options import MapOptions, in_subfolder, inherited
 from jaxrig._fitting.problems.batch import Batch, take
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._inputs import arrays, key_order
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 _BUCKET_COST = 2**21  # compiling for one more length costs as much as this many padded points
-_LEAST_LENGTH = 4  # the most that a trace assumes of a length; `np.gradient` needs 2, and few more
+_MIN_LENGTH = 4  # the most that a trace assumes of a length; `np.gradient` needs 2, and few more
 
 
 class Bucket(NamedTuple):
@@ -94,7 +94,7 @@ class Groups:
         about_x = mean.x_units, mean.x_columns
         return _padded_batch(mean.fn, self.table, np.array([group]), length, about_x, {})[0]
 
-    def with_options(self, change: Callable[[MapOptions], MapOptions] = for_later) -> "Groups":
+    def with_options(self, change: Callable[[MapOptions], MapOptions] = inherited) -> "Groups":
         buckets = (x._replace(batch=x.batch.with_options(change)) for x in self.buckets)
         return Groups(self.table, tuple(buckets))
 
@@ -150,7 +150,7 @@ def _padded_batch(
     given, lengths = table.select(rows, groups), table.lengths[groups]
     given["x"] = key_order.map_leaves(lambda x: _broadcast_scalar(x, len(groups)), given["x"])
     if (shortest := int(lengths.min())) < length:
-        given["x"], given["least_length"] = (given["x"], lengths), min(shortest, _LEAST_LENGTH)
+        given["x"], given["min_length"] = (given["x"], lengths), min(shortest, _MIN_LENGTH)
         given["mask"] = is_real if given["mask"] is None else is_real & given["mask"]
     columns = [name for name in ("sigma", "mask", "likelihood") if _has_columns(given[name])]
     per_set = "x", *columns, *table.arguments["per_set"]

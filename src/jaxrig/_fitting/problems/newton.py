@@ -13,21 +13,21 @@ from jaxrig._compile.runners import Runner
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.solver import hessians, solution
 from jaxrig._fitting.solver.hessians import Derivatives
-from jaxrig._fitting.solver.quadratics import Orthogonal
+from jaxrig._fitting.solver.quadratics import QRForm
 from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.state import (
     Bounds,
     Expansion,
     Refinement,
-    Search,
+    SearchState,
     Setup,
     initial_state,
     step_range,
 )
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 _DIFFERENCE_STEP = 1e-3  # in standard errors
-_MOST_TUNINGS = 8
+_MAX_TUNINGS = 8
 
 
 class NewtonProblem(Problem):
@@ -35,14 +35,16 @@ class NewtonProblem(Problem):
     def _derivatives(self, free: jax.Array, basis: jax.Array) -> PyTree:
         """Return half the deviance, its gradient, and its Hessian times `basis` if it has one."""
 
-    def initial_state(self, start: Array) -> Search:
-        return initial_state(start, Orthogonal, has_hessian=True)
+    def initial_state(self, start: Array) -> SearchState:
+        return initial_state(start, QRForm, has_hessian=True)
 
-    def expand(self, run: Runner, search: Search, setup: Setup) -> tuple[Expansion, Refinement]:
+    def expand(
+        self, run: Runner, search: SearchState, setup: Setup
+    ) -> tuple[Expansion, Refinement]:
         found = run(NewtonProblem._with_hessian, self, search.trial, search.refinement)
         return run(hessians.expand, found, search, setup.bounds, setup.noise)
 
-    def conclude(self, run: Runner, search: Search, setup: Setup) -> Solution:
+    def conclude(self, run: Runner, search: SearchState, setup: Setup) -> Solution:
         is_contradicted = run(NewtonProblem._is_contradicted, self, search)
         return run(solution.from_hessian, search, is_contradicted, setup)
 
@@ -63,7 +65,7 @@ class NewtonProblem(Problem):
         return Derivatives(value, gradient, product, eps**0.25)
 
     @routines.compact
-    def _is_contradicted(self, search: Search) -> Array:
+    def _is_contradicted(self, search: SearchState) -> Array:
         return hessians.is_contradicted(search, self.deviance, self.free_bounds)
 
 
@@ -97,6 +99,6 @@ def _hessian_by_differences(
         size, k = sizes.min(), sizes.argmin()
         step = jnp.where(size == 0, 1, size) * eps**0.33
         first: tuple[jax.Array, ...] = jnp.zeros_like(free), step, jnp.bool_(False), jnp.int32(0)
-        return lax.while_loop(lambda s: ~s[2] & (s[3] < _MOST_TUNINGS), measure, first)[0]
+        return lax.while_loop(lambda s: ~s[2] & (s[3] < _MAX_TUNINGS), measure, first)[0]
 
     return lax.map(column, basis.T).T  # type: ignore[no-any-return]

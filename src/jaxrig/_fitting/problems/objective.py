@@ -12,8 +12,8 @@ from jaxrig._fitting.models import callbacks
 from jaxrig._fitting.problems.newton import NewtonProblem
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.traced.layout import Sharded
+from jaxrig._support.type_aliases import PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -56,13 +56,15 @@ class Objective(NewtonProblem):
         values = self.whole(free, self.start)
         if box := self.box:
             return box.differentiate(values, self.arguments, self.bounds, basis)
-        return callbacks.forgiving(self.differentiated)(self.nll, values, self.arguments, basis)
+        return callbacks.with_nan_on_error(self.differentiated)(
+            self.nll, values, self.arguments, basis
+        )
 
-    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def deviance_terms_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         basis: Any = None if self.box else jnp.eye(len(free), dtype=free.dtype)
         value, gradient, _ = self._derivatives(free, basis)
         return 2 * value, 2 * gradient
 
     def deviance(self, free: jax.Array) -> jax.Array:
-        value: jax.Array = callbacks.forgiving(self.nll)(self.params(free), *self.arguments)
+        value: jax.Array = callbacks.with_nan_on_error(self.nll)(self.params(free), *self.arguments)
         return 2 * value

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._compile import routines
-from jaxrig._fitting.options import for_later
+from jaxrig._fitting.options import inherited
 from jaxrig._fitting.problems.batch import Batch
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._parallel import frozen, overruns, traces
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 _SETS_CHECKED = 8  # this many are enough if all sets have the same indices
 
@@ -28,7 +28,7 @@ def checked(batch: Batch) -> Batch:
         return batch if batch.shape else Batch(_failing_on_overrun(batch.shared))
     some = batch
     if batch.shape:
-        some = dataclasses.replace(batch.flat(), options=for_later(batch.options))
+        some = dataclasses.replace(batch.flat(), options=inherited(batch.options))
         some = some if {"x", "weights", "data"} & batch.own.keys() else some[:_SETS_CHECKED]
     with traces.nested(bool(batch.shape)):
         deviance = _frozen_deviance(some[0].shared)

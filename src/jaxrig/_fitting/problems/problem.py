@@ -29,7 +29,7 @@ from jaxrig._fitting.solver.state import (
     Bounds,
     Expansion,
     Refinement,
-    Search,
+    SearchState,
     Setup,
     active_bounds,
     first_status,
@@ -38,7 +38,7 @@ from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 class Estimate(NamedTuple):
@@ -79,29 +79,29 @@ class Problem(abc.ABC):
     max_steps: Array
 
     @abc.abstractmethod
-    def initial_state(self, start: Array) -> Search:
+    def initial_state(self, start: Array) -> SearchState:
         """Return the solver's state before it evaluates these free parameters."""
 
     @abc.abstractmethod
     def expand(
-        self, run: Runner, search: Search, setup: Setup
+        self, run: Runner, search: SearchState, setup: Setup
     ) -> tuple[Expansion, Refinement | None]:
         """Return the expansion at a search's trial, and for Newton's method the next basis."""
 
     @abc.abstractmethod
-    def conclude(self, run: Runner, search: Search, setup: Setup) -> Solution:
+    def conclude(self, run: Runner, search: SearchState, setup: Setup) -> Solution:
         """Return the status, the best values and the errors at a search's end."""
 
     @abc.abstractmethod
     def deviance(self, free: jax.Array) -> jax.Array:
         """Return the deviance alone, without derivatives."""
 
-    def shares(self, free: jax.Array) -> jax.Array:
+    def deviance_terms(self, free: jax.Array) -> jax.Array:
         """Return the terms that add up to the deviance: one for each point, if there are points."""
         return self.deviance(free)
 
     @abc.abstractmethod
-    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, Slopes]:
+    def deviance_terms_and_slopes(self, free: jax.Array) -> tuple[jax.Array, Slopes]:
         """Return `deviance_terms`, and their derivatives by each free parameter in turn."""
 
     @property
@@ -170,7 +170,7 @@ class Problem(abc.ABC):
 
     def solve(
         self, run: Runner, *, penalty: Penalty | None = None, reviews: bool = True
-    ) -> tuple[Search, Setup]:
+    ) -> tuple[SearchState, Setup]:
         """Take Levenberg-Marquardt steps until the search ends.
 
         With `reviews`, an end that derivatives cannot confirm is probed, and the search may
@@ -178,20 +178,20 @@ class Problem(abc.ABC):
         """
         setup = run.also_numpy(type(self).setup, self)
 
-        def step(search: Search) -> Search:
+        def step(search: SearchState) -> SearchState:
             there, refinement = self.expand(run, search, setup)
             if penalty is not None:
                 there = run(type(penalty).added_to, penalty, there, search.trial)
             limits = setup.bounds, setup.allowed_steps, setup.noise
             return run.update(restarts.step, search, there, refinement, *limits)
 
-        def review(search: Search) -> Search:
+        def review(search: SearchState) -> SearchState:
             return run.update(_review, search, self, penalty)
 
-        def descend(search: Search) -> Search:
+        def descend(search: SearchState) -> SearchState:
             return run.loop(lambda search: search.is_running, step, search)
 
-        def attempt(search: Search) -> Search:
+        def attempt(search: SearchState) -> SearchState:
             return run.short_loop(lambda search: search.needs_review, review, descend(search))
 
         search = run.new_state(self.initial_state(setup.start))
@@ -261,7 +261,7 @@ class Problem(abc.ABC):
 
 
 @routines.compact
-def _review(search: Search, problem: Problem, penalty: Penalty | None) -> Search:
+def _review(search: SearchState, problem: Problem, penalty: Penalty | None) -> SearchState:
     """Run `restarts.review` on a problem's deviance, with any penalty added."""
 
     def deviance(free: jax.Array) -> jax.Array:

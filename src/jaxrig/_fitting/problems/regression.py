@@ -17,17 +17,17 @@ import numpy as np
 
 from jaxrig._compile.runners import Caller, Runner
 from jaxrig._fitting.inputs.data_layout import DataLayout
-from jaxrig._fitting.likelihoods.families import Family, faults
+from jaxrig._fitting.likelihoods.families import Family, value_checks
 from jaxrig._fitting.models import callbacks
 from jaxrig._fitting.problems import derivatives
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.solver import solution
-from jaxrig._fitting.solver.quadratics import NormalEquations, Orthogonal, Quadratic
+from jaxrig._fitting.solver.quadratics import NormalEquations, QRForm, Quadratic
 from jaxrig._fitting.solver.solution import Solution
 from jaxrig._fitting.solver.state import (
     Expansion,
     Refinement,
-    Search,
+    SearchState,
     Setup,
     initial_state,
     relative_error,
@@ -37,12 +37,12 @@ from jaxrig._hardware import devices as hardware
 from jaxrig._inputs import arrays
 from jaxrig._jaxpr.cost import Cost
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
+from jaxrig._support.type_aliases import Array, PyTree
 
 # The limits of `Regression.margin`: a share of the average count, and a number of events that is
 # spread over all the points.
 _MARGIN_SHARE, _MARGIN_EVENTS = 1e-3, 0.25
-_MOST_NORMAL_EQUATIONS_STEPS = 50  # a fit that needs more is left to the QR solver
+_MAX_NORMAL_EQUATIONS_STEPS = 50  # a fit that needs more is left to the QR solver
 
 
 class Sums(NamedTuple):
@@ -122,16 +122,16 @@ class Regression(Problem):
         size = xp.asarray(self.total(sizes), dtype)
         if self.uses_normal_equations:
             setup = setup._replace(
-                allowed_steps=xp.minimum(setup.allowed_steps, _MOST_NORMAL_EQUATIONS_STEPS)
+                allowed_steps=xp.minimum(setup.allowed_steps, _MAX_NORMAL_EQUATIONS_STEPS)
             )
         if not self.is_gaussian:
             return setup._replace(dof=self.dof, size=xp.maximum(size, 1))
-        is_tiny = size * np.finfo(dtype).eps < solution.least_safe_square(size) ** 0.5
+        is_tiny = size * np.finfo(dtype).eps < solution.min_safe_square(size) ** 0.5
         length = xp.sqrt(self.total(sizes**2)).astype(dtype)
         return setup._replace(dof=self.dof, size=length, may_underflow=is_tiny & (size > 0))
 
     def _data_failures(self) -> dict[FitStatus, Array]:
-        found = faults(self.likelihood, self.x, self.y, self.weights)
+        found = value_checks(self.likelihood, self.x, self.y, self.weights)
         is_bad = functools.reduce(operator.or_, (fault.is_bad.any() for fault in found))
         return {FitStatus.BAD_DATA: is_bad, FitStatus.TOO_FEW_POINTS: self.dof < 0}
 
@@ -147,10 +147,10 @@ class Regression(Problem):
         return self.likelihood.at(self.params(free)).deviance(self.observed, mean)
 
     def deviance(self, free: jax.Array) -> jax.Array:
-        return self.shares(free).sum()
+        return self.deviance_terms(free).sum()
 
-    def shares(self, free: jax.Array) -> jax.Array:
-        mean = callbacks.forgiving(self.model)(self.params(free), self.x)
+    def deviance_terms(self, free: jax.Array) -> jax.Array:
+        mean = callbacks.with_nan_on_error(self.model)(self.params(free), self.x)
         return self._terms_at(free, mean)
 
     def mean_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -158,7 +158,7 @@ class Regression(Problem):
         mean, slopes = self._linearise(free)
         return mean, self._repaired(self._linearise, free, mean, slopes)
 
-    def shares_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def deviance_terms_and_slopes(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         mean, slopes = self.mean_and_slopes(free)
         along = functools.partial(
             jax.jvp, self._terms_at, (free, self._differentiable_mean(free, mean))
@@ -178,23 +178,23 @@ class Regression(Problem):
         return run(Regression._deviance_by_data_set, self, free, is_known) if is_joint else None
 
     def _deviance_by_data_set(self, free: jax.Array, is_known: Array) -> PyTree:
-        pieces = self.data_layout.split(self.shares(free))
+        pieces = self.data_layout.split(self.deviance_terms(free))
         return self.data_layout.tree(jnp.where(is_known, x.sum(), jnp.nan) for x in pieces)
 
-    def initial_state(self, start: Array) -> Search:
+    def initial_state(self, start: Array) -> SearchState:
         return initial_state(start, self._form)
 
     @property
     def _form(self) -> type[Quadratic]:
-        return NormalEquations if self.uses_normal_equations else Orthogonal
+        return NormalEquations if self.uses_normal_equations else QRForm
 
     def expand(
-        self, run: Runner, search: Search, setup: Setup
+        self, run: Runner, search: SearchState, setup: Setup
     ) -> tuple[Expansion, Refinement | None]:
         return self._expand_at(run, search.trial, setup, is_last=False), None
 
-    def conclude(self, run: Runner, search: Search, setup: Setup) -> Solution:
-        def with_exact_information(search: Search) -> Search:
+    def conclude(self, run: Runner, search: SearchState, setup: Setup) -> Solution:
+        def with_exact_information(search: SearchState) -> SearchState:
             exact = self._expand_at(run, search.end, setup, is_last=True).quadratic
             return run.update(solution.with_exact_information, search, exact)
 
@@ -288,10 +288,10 @@ class Regression(Problem):
         self, linearise: derivatives.Linearise, free: jax.Array, mean: jax.Array, slopes: Array
     ) -> jax.Array:
         mask = True if self.weights is None else self.weights > 0
-        return derivatives.mend(linearise, free, self.free_bounds, mean, slopes, mask)
+        return derivatives.replace_nan_slopes(linearise, free, self.free_bounds, mean, slopes, mask)
 
     def _linearise(self, free: jax.Array) -> tuple[jax.Array, derivatives.Slopes]:
         values = self.whole(free, self.start)
         if box := self.box:
             return box.linearise(values, self.x, self.bounds)  # type: ignore[no-any-return]
-        return callbacks.forgiving(self.linearised)(self.model, values, self.x)  # type: ignore[no-any-return]
+        return callbacks.with_nan_on_error(self.linearised)(self.model, values, self.x)  # type: ignore[no-any-return]

@@ -78,7 +78,7 @@ def read_data(
     f: Any, x: Any, y: Any, sigma: Any, start: np.ndarray, nan_policy: str | None
 ) -> Data:
     """Read the data, applying `nan_policy` and masking the points whose `sigma` is infinite."""
-    if not (size := math.prod(np.shape(y := arrays.unrolled(y, "ydata")))):
+    if not (size := math.prod(np.shape(y := arrays.range_as_array(y, "ydata")))):
         raise ValueError("ydata must not be empty.")
     given, x = x, dict(x) if hasattr(x, "columns") else x
     if isinstance(x, list | tuple | range | np.ndarray):
@@ -94,7 +94,7 @@ def read_data(
             y = np.full(np.shape(f(x, *start)) or 1, np.ravel(y)[0])
     if sigma is None:
         return Data(f, x, y, 1.0, None)
-    values = arrays.measurements(sigma, "sigma")[0]
+    values = arrays.as_numbers_and_mask(sigma, "sigma")[0]
     if values.size == 1 and values.ndim > np.ndim(y):
         sigma = values = values.ravel()
     if values.ndim > np.ndim(y) or not (np.isinf(values) | (values < 0)).any():
@@ -127,9 +127,9 @@ def call_with_bound_x(f: Callable[..., Any], x: Any, _: None, *params: Any) -> A
 
 def _as_floats(x: Any, y: Any) -> tuple[np.ndarray, Any]:
     """Convert `x` to floats, and move its mask to `y`. The points lie along its last axes."""
-    x, masked = arrays.measurements(x, "xdata")
+    x, masked = arrays.as_numbers_and_mask(x, "xdata")
     if masked is not None:
-        y, own = arrays.measurements(y, "ydata")
+        y, own = arrays.as_numbers_and_mask(y, "ydata")
         if masked.shape[masked.ndim - y.ndim :] != y.shape:
             raise masks.refusal("xdata", int(masked.sum()))
         masked = masked.reshape(-1, *y.shape).any(axis=0)
@@ -147,9 +147,9 @@ def _points_to_keep(x: Any, y: Any, nan_policy: str | None) -> np.ndarray:
         )
     if nan_policy is None:
         return np.array(True)
-    y = arrays.measurements(y, "ydata")[0]
+    y = arrays.as_numbers_and_mask(y, "ydata")[0]
     columns = filter(arrays.is_numeric, jax.tree.leaves(trees.with_columns(x, "xdata")))
-    nans = [np.isnan(arrays.measurements(column, "xdata")[0]) for column in columns]
+    nans = [np.isnan(arrays.as_numbers_and_mask(column, "xdata")[0]) for column in columns]
     if nan_policy == "raise" and any(x.any() for x in (*nans, np.isnan(y))):
         raise ValueError("The input contains nan values. Pass nan_policy='omit' to drop them.")
     by_point = [x.reshape(-1, *y.shape).any(axis=0) for x in nans if x.any()]
@@ -160,7 +160,7 @@ def _drop_points(kept: np.ndarray, x: Any, y: Any, sigma: Any) -> tuple[Any, Any
     """Drop the points that are not `kept`, as SciPy does. A mask would leave them in `x`."""
 
     def select(values: Any) -> Any:
-        numbers, masked = arrays.measurements(values, "xdata")
+        numbers, masked = arrays.as_numbers_and_mask(values, "xdata")
         return (numbers if masked is None else np.ma.array(numbers, mask=masked))[..., kept]
 
     labels.check({"ydata": y}, {"xdata": x, "sigma": sigma}, are_rows_apart=False)

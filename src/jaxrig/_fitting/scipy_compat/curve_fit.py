@@ -22,7 +22,7 @@ from jaxrig._fitting.scipy_compat.arguments import Data
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays, units
 
-_MOST_PREDICTED_REDUCTION = 9  # in units of the residuals' variance
+_MAX_PREDICTED_REDUCTION = 9  # in units of the residuals' variance
 
 
 def solve(
@@ -104,7 +104,7 @@ def _is_near_minimum(best: Fit, residuals: np.ndarray, jacobian: np.ndarray) -> 
     if not (np.isfinite(jacobian).all() and jacobian.any(axis=0).all()):
         return False
     predicted = np.sum((np.linalg.qr(jacobian)[0].T @ residuals) ** 2)
-    return bool(predicted < _MOST_PREDICTED_REDUCTION * best.deviance / max(1, int(best.dof or 0)))
+    return bool(predicted < _MAX_PREDICTED_REDUCTION * best.deviance / max(1, int(best.dof or 0)))
 
 
 def _infodict(best: Fit, residuals: np.ndarray, jacobian: np.ndarray) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _with_loss(data: Data, loss: robust_losses.Loss) -> Data:
 
     The new model gives the transformed residuals, and the new `y` is zero.
     """
-    (y, masked), f = arrays.measurements(data.y, "ydata"), data.f
+    (y, masked), f = arrays.as_numbers_and_mask(data.y, "ydata"), data.f
     mask = data.mask if masked is None else ~masked & (True if data.mask is None else data.mask)
     sigma = arrays.as_numbers(data.sigma, "sigma")
     is_matrix = y.ndim == 1 and sigma.shape == 2 * y.shape

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
-_LEAST_SQUARE = 1e-30  # keeps rho(z) / z from 0 / 0
+_MIN_SQUARE = 1e-30  # keeps rho(z) / z from 0 / 0
 
 # For each loss: rho(z) / z with either array library, and the curvature rho'(z) + 2 z rho''(z).
 _NAMED: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
@@ -39,7 +39,7 @@ class Loss:
         """Return the transformed residuals, whose sum of squares is the loss."""
         xp = arrays.library(residuals)
         residuals = xp.asarray(residuals)
-        z = xp.maximum((residuals / self.scale) ** 2, _LEAST_SQUARE)
+        z = xp.maximum((residuals / self.scale) ** 2, _MIN_SQUARE)
         if isinstance(self.rho, str):
             return residuals * xp.sqrt(_NAMED[self.rho][0](z, xp))
         return residuals * xp.sqrt(self.rho(z.ravel())[0].reshape(z.shape) / z)

@@ -18,27 +18,27 @@ from jax import lax
 from jaxrig._compile import routines
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.probes import Deviance
-from jaxrig._fitting.solver.quadratics import Orthogonal
+from jaxrig._fitting.solver.quadratics import QRForm
 from jaxrig._fitting.solver.state import (
     Bounds,
     Expansion,
     Hessian,
     Refinement,
-    Search,
+    SearchState,
     active_bounds,
     relative_error,
     step_range,
     tree_where,
 )
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 # Distances in standard errors at which the Hessian is checked, and the relative error allowed.
 # Rounding spoils the nearer, and a function that is far from quadratic the farther.
 # They come in pairs: from a dip in the noise the rise is constant, which one distance may match.
 _PROBES = np.outer([0.3, 0.03, 0.003], [1, 0.5]).ravel()
 _PROBE_TOLERANCES = np.repeat([0.5, 0.1, 0.02], 2)
-_MOST_CANCELLATION = 100  # a direction of the basis with more than this is nearly collinear
+_MAX_CANCELLATION = 100  # a direction of the basis with more than this is nearly collinear
 
 
 class Derivatives(NamedTuple):
@@ -62,7 +62,7 @@ def deviance_unit(value: Array, refinement: Refinement) -> jax.Array:
 
 @routines.compact
 def expand(
-    found: Derivatives, search: Search, bounds: Bounds, noise: Array | None
+    found: Derivatives, search: SearchState, bounds: Bounds, noise: Array | None
 ) -> tuple[Expansion, Refinement]:
     """Return the expansion at the trial, and the basis in which to compute the next Hessian."""
     last, point = search.refinement, search.trial
@@ -83,7 +83,7 @@ def expand(
     residual = _dot(jnp.where(scale > 0, along / scale, along), vectors) / sizes
     there = Expansion(
         deviance=deviance,
-        quadratic=Orthogonal(root, residual, descent),
+        quadratic=QRForm(root, residual, descent),
         unit=deviance_unit(found.value, last),
         rounding=16 * relative_error(point.dtype, noise) * jnp.abs(deviance),
         hessian=Hessian(matrix, last.basis, last.inverse_basis, scale),
@@ -103,7 +103,7 @@ def expand(
     return there, Refinement(basis, inverse, scale > 0, is_repeated, first_deviance)
 
 
-def is_contradicted(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
+def is_contradicted(search: SearchState, deviance: Deviance, bounds: Bounds) -> Array:
     """Return whether nearby values contradict the Hessian, along each direction of its basis."""
     here, point, hessian = search.here, search.end, search.here.hessian
     assert hessian is not None
@@ -131,7 +131,7 @@ def is_contradicted(search: Search, deviance: Deviance, bounds: Bounds) -> Array
 
 
 def covariance_root(
-    search: Search, is_contradicted: jax.Array, bounds: Bounds
+    search: SearchState, is_contradicted: jax.Array, bounds: Bounds
 ) -> tuple[jax.Array, dict[FitStatus, jax.Array]]:
     """Return a root of the inverse Hessian at a search's end, and the conditions for failure."""
     hessian, descent = search.here.hessian, search.here.quadratic.descent
@@ -140,8 +140,8 @@ def covariance_root(
     is_contradicted &= ~is_held
     # Along a flat, curved valley the Hessian reflects only the small distance from the floor.
     # So a contradicted direction that is nearly collinear is taken to be undetermined.
-    norms = linear_algebra.lengths(hessian.inverse_basis)
-    is_weak = linear_algebra.lengths(norms[:, None] * hessian.basis) > _MOST_CANCELLATION
+    norms = linear_algebra.column_norms(hessian.inverse_basis)
+    is_weak = linear_algebra.column_norms(norms[:, None] * hessian.basis) > _MAX_CANCELLATION
     matrix = _zeroed(hessian.matrix, is_contradicted & is_weak)
     values, vectors = _scaled_eigh(matrix, hessian.scale)
     least = linear_algebra.negligible(matrix.dtype)
@@ -151,7 +151,7 @@ def covariance_root(
         values, vectors = tree_where(values.min() < -least, alone, (values, vectors))
     root = jnp.sqrt(jnp.where(values > least, values, 0))[:, None] * vectors.T * hessian.scale
     root = _dot(root, hessian.inverse_basis)
-    root = linear_algebra.triangle(jnp.vstack([root.T, jnp.zeros_like(descent)]))[:, :-1]
+    root = linear_algebra.qr_triangle(jnp.vstack([root.T, jnp.zeros_like(descent)]))[:, :-1]
     is_saddle = values.min() < -(least**0.5)
     is_noise = jnp.any(is_contradicted & ~is_weak) & ~search.is_degenerate
     failures = {FitStatus.NOT_A_MINIMUM: is_saddle, FitStatus.STALLED: is_noise}

@@ -31,7 +31,7 @@ import numpy as np
 from jax import lax
 
 from jaxrig._fitting.solver import linear_algebra
-from jaxrig._fitting.solver.quadratics import NormalEquations, Orthogonal, Quadratic
+from jaxrig._fitting.solver.quadratics import NormalEquations, QRForm, Quadratic
 from jaxrig._fitting.solver.state import (
     MISSCALED_FACTOR,
     NEAR_MINIMUM,
@@ -39,16 +39,16 @@ from jaxrig._fitting.solver.state import (
     RUNNING,
     Bounds,
     Expansion,
-    Search,
+    SearchState,
     active_bounds,
     first_status,
     tree_where,
 )
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 _FIRST_DAMPINGS = 1e-3, 0.3  # from a good start, and from one that misses the data altogether
-_MOST_EXTRA_METRIC = 30  # the factor by which `_metric` may exceed Moré's scaling
+_MAX_EXTRA_METRIC = 30  # the factor by which `_metric` may exceed Moré's scaling
 _NORM_COLLAPSE = 1e-2  # a column of `J` that shrinks by this factor in a step has lost its effect
 _LONG_STEP = 10  # the factor by which a step in one parameter counts as out of proportion
 _EXACT_GAIN = 1e-6  # a gain ratio this close to 1 shows that the quadratic is exact
@@ -68,8 +68,8 @@ _BLACK_BOX_PROGRESS, _BLACK_BOX_NEAR = 1e-4, 0.25
 
 
 def step(
-    search: Search, there: Expansion, bounds: Bounds, max_steps: Array, noise: Array | None
-) -> Search:
+    search: SearchState, there: Expansion, bounds: Bounds, max_steps: Array, noise: Array | None
+) -> SearchState:
     """Accept or reject the trial, test for convergence, and choose the next trial.
 
     `there` is the expansion at `search.trial`, and `noise` is as in `Setup`.
@@ -94,14 +94,14 @@ def step(
     )
 
 
-def _accept_or_reject(search: Search, there: Expansion, noise: Array | None) -> Search:
+def _accept_or_reject(search: SearchState, there: Expansion, noise: Array | None) -> SearchState:
     """Move to the trial or stay, and update the damping and the scaling."""
     here, step, is_first = search.here, search.trial - search.point, jnp.isinf(search.here.deviance)
     old, new = here.quadratic, there.quadratic
     curvature = old.curvature(step)
     predicted = 2 * jnp.sum(old.descent * step) - curvature
     fall, slight = here.deviance - there.deviance, NEGLIGIBLE_FALL * here.unit + here.rounding
-    if isinstance(old, Orthogonal):  # the normal equations leave such a model to QR
+    if isinstance(old, QRForm):  # the normal equations leave such a model to QR
         slight += here.cancellation(search.point)
     # Where rounding hides the fall, estimate it from the two gradients by the trapezoid rule.
     is_slight = (predicted < slight) & (jnp.abs(fall) < slight)
@@ -137,7 +137,7 @@ def _accept_or_reject(search: Search, there: Expansion, noise: Array | None) -> 
     moved = search._replace(
         point=search.trial,
         here=there,
-        least_decrement=jnp.where(has_fallen, jnp.inf, search.least_decrement),
+        min_decrement=jnp.where(has_fallen, jnp.inf, search.min_decrement),
         # Such a step makes progress that the decrement does not show.
         idle_steps=jnp.where(beats_prediction, 0, search.idle_steps),
         is_degenerate=is_slight & (new.curvature(step) < 0.7 * curvature),
@@ -154,7 +154,7 @@ def _accept_or_reject(search: Search, there: Expansion, noise: Array | None) -> 
     )
 
 
-def _lands_on_plateau(search: Search, new: Quadratic, step: jax.Array) -> jax.Array:
+def _lands_on_plateau(search: SearchState, new: Quadratic, step: jax.Array) -> jax.Array:
     """Return whether a long step leaves a parameter with no effect, so that it could not return."""
     old = search.here.quadratic
     has_collapsed = new.column_norms < _NORM_COLLAPSE * old.column_norms
@@ -164,7 +164,7 @@ def _lands_on_plateau(search: Search, new: Quadratic, step: jax.Array) -> jax.Ar
     return jnp.any(has_collapsed & is_far)
 
 
-def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Array:
+def _is_misscaled(search: SearchState, gain: jax.Array, is_better: jax.Array) -> Array:
     """Return whether the first step shows that the start is of the wrong order of magnitude.
 
     Only the QR solver rescales a start. The normal equations would have to give up, so they say so
@@ -176,32 +176,32 @@ def _is_misscaled(search: Search, gain: jax.Array, is_better: jax.Array) -> Arra
         return jnp.any((jnp.abs(search.trial) > factor * jnp.abs(point)) & (point != 0))
 
     found = grows_by(_GROSSLY_MISSCALED) & ~(jnp.abs(gain - 1) < _EXACT_GAIN)
-    if isinstance(search.here.quadratic, Orthogonal):
+    if isinstance(search.here.quadratic, QRForm):
         found |= grows_by(MISSCALED_FACTOR) & ~is_better
     else:
         found &= search.damping >= _FIRST_DAMPINGS[1]
     return found & (search.steps == 0) & (search.restarts == 0)
 
 
-def _first_damping(search: Search, *, is_black_box: bool) -> jax.Array:
+def _first_damping(search: SearchState, *, is_black_box: bool) -> jax.Array:
     """Return a damping that rises steeply as the misfit nears the largest term of the model."""
     # An nll has no curve to compare the misfit with. A long step costs a black box little, since
     # no finite differences are taken at a rejected trial.
     if search.here.hessian is not None or is_black_box:
         return jnp.full_like(search.damping, _FIRST_DAMPINGS[0])
     signal = jnp.max((search.point * search.here.quadratic.column_norms) ** 2)
-    misfit = jnp.where(signal > 0, search.least_decrement / signal, 0)
+    misfit = jnp.where(signal > 0, search.min_decrement / signal, 0)
     return jnp.clip(_FIRST_DAMPINGS[1] * misfit**4, *_FIRST_DAMPINGS)
 
 
-def _perturbation(search: Search) -> float:
+def _perturbation(search: SearchState) -> float:
     """Return the length of a step's perturbation in standard errors: 0.0004 in float64."""
     return float(jnp.finfo(search.point.dtype).eps ** 0.22)
 
 
 def _test_convergence(
-    search: Search, bounds: Bounds, max_steps: Array, noise: Array | None
-) -> Search:
+    search: SearchState, bounds: Bounds, max_steps: Array, noise: Array | None
+) -> SearchState:
     """Set the status from the decrement, and count the steps since that last fell."""
     here, eps = search.here, jnp.finfo(search.point.dtype).eps
     is_free = ~active_bounds(search.point, here.quadratic.descent, bounds)
@@ -209,9 +209,9 @@ def _test_convergence(
     resolution = here.resolution(jnp.where(is_free, search.point, 0))
     near, is_invalid = NEAR_MINIMUM * here.unit + here.rounding, jnp.isinf(here.deviance)
     share = 1 if noise is None else 0.9  # a black box's noise must not pass for progress
-    idle_steps = jnp.where(decrement < share * search.least_decrement, 0, search.idle_steps + 1)
+    idle_steps = jnp.where(decrement < share * search.min_decrement, 0, search.idle_steps + 1)
     # The final step, which is still to be taken, will shrink the decrement as the last one did.
-    shrinkage = jnp.fmax(jnp.minimum(decrement / search.least_decrement, 1), eps**0.15)
+    shrinkage = jnp.fmax(jnp.minimum(decrement / search.min_decrement, 1), eps**0.15)
     tolerance = here.quadratic.tolerance * here.unit / shrinkage
     if noise is not None:
         unit = jnp.minimum(here.unit, jnp.abs(here.deviance))  # counts of tiny weight lower it
@@ -230,12 +230,12 @@ def _test_convergence(
     }
     return search._replace(
         status=first_status(endings, otherwise=jnp.int32(RUNNING)),
-        least_decrement=jnp.minimum(decrement, search.least_decrement),
+        min_decrement=jnp.minimum(decrement, search.min_decrement),
         idle_steps=idle_steps,
     )
 
 
-def _metric(search: Search, size: jax.Array) -> jax.Array:
+def _metric(search: SearchState, size: jax.Array) -> jax.Array:
     """Return the diagonal scaling `M` of the damping term, given each parameter's typical size.
 
     Equal relative changes cost the same, which keeps a parameter of little effect from being sent
@@ -243,13 +243,13 @@ def _metric(search: Search, size: jax.Array) -> jax.Array:
     lets a parameter near zero move. A size that is mostly an offset, as a date's is, must not raise
     the scaling of the others.
     """
-    most_effect = _MOST_EXTRA_METRIC * jnp.sqrt(jnp.abs(search.here.deviance))
+    most_effect = _MAX_EXTRA_METRIC * jnp.sqrt(jnp.abs(search.here.deviance))
     effect = jnp.minimum(jnp.max(size * search.here.quadratic.column_norms), most_effect)
     relative = jnp.fmax(effect / size, search.peak_norms)
-    return jnp.minimum(relative, _MOST_EXTRA_METRIC * search.peak_norms)
+    return jnp.minimum(relative, _MAX_EXTRA_METRIC * search.peak_norms)
 
 
-def _next_trial(search: Search, quadratic: Quadratic, bounds: Bounds) -> jax.Array:
+def _next_trial(search: SearchState, quadratic: Quadratic, bounds: Bounds) -> jax.Array:
     """Return the end of the damped and perturbed step, within the bounds."""
     point, unit = search.point, search.here.unit
     size = jnp.maximum(jnp.abs(point), jnp.abs(search.start))
@@ -262,7 +262,7 @@ def _next_trial(search: Search, quadratic: Quadratic, bounds: Bounds) -> jax.Arr
         is_long = jnp.sum(whitened**2) > least_perturbed
         is_perturbed = search.is_running & (is_long | (search.steps == 0))
         length = jnp.where(is_perturbed, _perturbation(search) * jnp.sqrt(unit), 0)
-        whitened += length * any_direction(len(point)).astype(point.dtype)
+        whitened += length * generic_direction(len(point)).astype(point.dtype)
         return linear_algebra.solve_upper(root, whitened[:, None])[:, 0]
 
     if bounds is None:
@@ -281,6 +281,6 @@ def _next_trial(search: Search, quadratic: Quadratic, bounds: Bounds) -> jax.Arr
     return lax.while_loop(lambda state: state[2], stop_at_bounds, first)[0]
 
 
-def any_direction(size: int) -> np.ndarray:
+def generic_direction(size: int) -> np.ndarray:
     """Return a fixed vector that no symmetry of a model is likely to preserve."""
     return np.random.default_rng(0).uniform(0.2, 1, size)

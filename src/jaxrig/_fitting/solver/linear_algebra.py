@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 T = TypeVar("T")
 
-_MOST_UNROLLED = 4  # iterations
-_LEAST_FOR_LAPACK = 9  # columns
-_MOST_WORK_IN_LOOPS = 10**6  # in rows times columns squared; LAPACK would need XLA's compiler
-_MOST_SWEEPS = 30  # of Jacobi's method, which seldom takes ten
+_MAX_UNROLLED = 4  # iterations
+_MIN_FOR_LAPACK = 9  # columns
+_MAX_WORK_IN_LOOPS = 10**6  # in rows times columns squared; LAPACK would need XLA's compiler
+_MAX_SWEEPS = 30  # of Jacobi's method, which seldom takes ten
 
 
 def negligible(dtype: Any) -> float:
@@ -30,7 +30,7 @@ def negligible(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps ** 0.8)
 
 
-def lengths(matrix: jax.Array) -> jax.Array:
+def column_norms(matrix: jax.Array) -> jax.Array:
     """Return the Euclidean norm of each column."""
     return jnp.sqrt(jnp.sum(matrix**2, axis=0))
 
@@ -63,7 +63,7 @@ def gram(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
     return _stack_scalars([[sums[min(i, j), max(i, j)] for j in places] for i in places[:-1]])
 
 
-def triangle(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
+def qr_triangle(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
     """Return the triangle from a QR factorisation of the `p` columns of `J` and then `r`.
 
     Each column is given as a row. One that the earlier columns span leaves a row of zeros.
@@ -71,10 +71,12 @@ def triangle(columns: Sequence[jax.Array] | jax.Array) -> jax.Array:
     if not isinstance(columns, jax.Array):
         return _gram_schmidt_unrolled(list(columns))
     size, length = len(columns) - 1, columns.shape[1]
-    if not (_LEAST_FOR_LAPACK <= size <= length and length * size**2 > _MOST_WORK_IN_LOOPS):
+    if not (_MIN_FOR_LAPACK <= size <= length and length * size**2 > _MAX_WORK_IN_LOOPS):
         return _gram_schmidt(columns)
     rows = jnp.linalg.qr(columns.T, mode="r")
-    is_spanned = jnp.abs(jnp.diag(rows)[:size]) <= negligible(rows.dtype) * lengths(rows)[:size]
+    is_spanned = (
+        jnp.abs(jnp.diag(rows)[:size]) <= negligible(rows.dtype) * column_norms(rows)[:size]
+    )
     found: jax.Array = lax.cond(
         is_spanned.any(), lambda: _gram_schmidt(rows.T), lambda: rows[:size]
     )
@@ -128,7 +130,7 @@ def cholesky_triangle(information: jax.Array, descent: jax.Array) -> jax.Array:
     A column of zeros leaves a row of zeros. One that the earlier columns span may leave NaNs.
     """
     size = len(descent)
-    if size >= _LEAST_FOR_LAPACK:
+    if size >= _MIN_FOR_LAPACK:
         is_empty = jnp.diag(information) == 0
         lower = lax.linalg.cholesky(information.T + jnp.diag(is_empty), symmetrize_input=False)
         residual = jax.scipy.linalg.solve_triangular(lower, descent, lower=True)
@@ -143,7 +145,7 @@ def cholesky_triangle(information: jax.Array, descent: jax.Array) -> jax.Array:
 def solve_upper(root: jax.Array, right: jax.Array) -> jax.Array:
     """Solve an upper triangular system for each column of `right`. A row of zeros gives zeros."""
     size = len(root)
-    if size >= _LEAST_FOR_LAPACK:
+    if size >= _MIN_FOR_LAPACK:
         is_empty = jnp.diag(root) == 0
         right = jnp.where(is_empty[:, None], 0, right)
         return jax.scipy.linalg.solve_triangular(root + jnp.diag(is_empty), right)
@@ -159,7 +161,7 @@ def solve_upper(root: jax.Array, right: jax.Array) -> jax.Array:
 def invert_upper(root: jax.Array) -> jax.Array:
     """Invert an upper triangular matrix. The result is not finite if a diagonal entry is 0."""
     size = len(root)
-    if size >= _LEAST_FOR_LAPACK:
+    if size >= _MIN_FOR_LAPACK:
         return jax.scipy.linalg.solve_triangular(root, jnp.eye(size, dtype=root.dtype))
     places, inverse = jnp.arange(size), jnp.eye(size, dtype=root.dtype)
     for k in reversed(range(size)):  # the constant masks let a fused program skip the zeros
@@ -174,7 +176,7 @@ def covariance_root(root: jax.Array) -> jax.Array:
 
     A parameter that `R` leaves undetermined has a row of infinities.
     """
-    length = lengths(root)
+    length = column_norms(root)
     length = jnp.where(length > 0, length, 1)
     is_dropped, identity = jnp.diag(root) == 0, jnp.eye(len(root), dtype=root.dtype)
     inverse = solve_upper(root / length + identity * is_dropped, identity)
@@ -189,7 +191,7 @@ def covariance_of(root: jax.Array) -> jax.Array:
     """Return `L L'` for an upper triangular `L`, with NaN for undetermined covariances."""
     is_undetermined = jnp.isinf(diagonal(root))
     unknown = jnp.where(jnp.eye(len(root), dtype=bool), jnp.inf, jnp.nan)
-    if len(root) >= _LEAST_FOR_LAPACK:
+    if len(root) >= _MIN_FOR_LAPACK:
         product = jnp.matmul(root, root.T, precision="highest")
     else:
         is_upper = ~jnp.tri(len(root), k=-1, dtype=bool)
@@ -204,7 +206,7 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     rotates row `i` with row `i + half`, and the rows then change places. So no index is computed.
     """
     size = len(matrix)
-    if 30 * size**3 > _MOST_WORK_IN_LOOPS:
+    if 30 * size**3 > _MAX_WORK_IN_LOOPS:
         values, vectors = jnp.linalg.eigh(matrix)
         return values, vectors
     half, largest = (size + 1) // 2, jnp.max(jnp.abs(matrix))
@@ -234,7 +236,7 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     def is_unconverged(state: tuple[Any, jax.Array]) -> Array:
         (a, _), sweeps = state
         rest = jnp.max(jnp.abs(symmetric(jnp.where(is_diagonal, 0, a))))
-        return (rest > jnp.finfo(a.dtype).eps / 16) & (sweeps < _MOST_SWEEPS)
+        return (rest > jnp.finfo(a.dtype).eps / 16) & (sweeps < _MAX_SWEEPS)
 
     def sweep(state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         return lax.fori_loop(0, 2 * half - 1, rotate, state[0]), state[1] + 1
@@ -247,7 +249,7 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _fori(count: int, step: Callable[[Any, T], T], state: T) -> T:
     """Run `lax.fori_loop`, unrolled with Python's integers if it is short."""
-    if count > _MOST_UNROLLED:
+    if count > _MAX_UNROLLED:
         state = lax.fori_loop(0, count, step, state)
     else:
         for k in range(count):

@@ -17,11 +17,11 @@ from jaxrig._fitting.solver.state import (
     NEAR_MINIMUM,
     NEGLIGIBLE_FALL,
     Bounds,
-    Search,
+    SearchState,
     on_bound,
     tree_where,
 )
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 Deviance = Callable[[jax.Array], jax.Array]
 
@@ -47,7 +47,7 @@ class Lowest(NamedTuple):
     point: Array
     deviance: Array
 
-    def or_lower(self, point: jax.Array, deviance: jax.Array, search: Search) -> "Lowest":
+    def or_lower(self, point: jax.Array, deviance: jax.Array, search: SearchState) -> "Lowest":
         """Return the new point if it is lower by more than noise, or else the old one."""
         here = search.here
         least_fall = (
@@ -79,7 +79,11 @@ class _Scan(NamedTuple):
 
 
 def line_searches(
-    search: Search, deviance: Deviance, bounds: Bounds, is_pending: jax.Array, is_flat: jax.Array
+    search: SearchState,
+    deviance: Deviance,
+    bounds: Bounds,
+    is_pending: jax.Array,
+    is_flat: jax.Array,
 ) -> tuple[Lowest, jax.Array]:
     """Search both ways along each pending parameter, and then along all flat ones together.
 
@@ -120,7 +124,7 @@ def line_searches(
 
 
 def _line_search(
-    search: Search,
+    search: SearchState,
     deviance: Deviance,
     bounds: Bounds,
     origin: Lowest,
@@ -163,7 +167,7 @@ def _line_search(
     return last.lowest, jnp.where(has_room, curvature, jnp.inf)
 
 
-def rescale_amplitudes(search: Search, deviance: Deviance, bounds: Bounds) -> Array:
+def rescale_amplitudes(search: SearchState, deviance: Deviance, bounds: Bounds) -> Array:
     """Return a start at which the amplitudes of a far too faint model have the size of the data.
 
     The other parameters of such a model have so little effect that a joint step sends them far
@@ -196,13 +200,13 @@ def rescale_amplitudes(search: Search, deviance: Deviance, bounds: Bounds) -> Ar
     return lax.while_loop(lambda state: state[0].any(), try_next, first)[2].point
 
 
-def has_lost_effect(search: Search) -> Array:
+def has_lost_effect(search: SearchState) -> Array:
     """Return which parameters have lost almost all the effect that they had at the start."""
     return search.here.quadratic.column_norms <= _LOST_EFFECT * search.first_norms
 
 
 def scan_for_peak(
-    search: Search, deviance: Deviance, bounds: Bounds, is_height: jax.Array, lowest: Lowest
+    search: SearchState, deviance: Deviance, bounds: Bounds, is_height: jax.Array, lowest: Lowest
 ) -> Lowest:
     """Look for a place where a peak that has lost its effect would lower the deviance.
 

@@ -15,13 +15,13 @@ import numpy as np
 
 from jaxrig._fitting.solver import linear_algebra
 from jaxrig._fitting.solver.linear_algebra import matvec
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 Columns: TypeAlias = Sequence[jax.Array] | jax.Array
 """The columns of `J` and then `r`, each as a row."""
 
 
-class Orthogonal(NamedTuple):
+class QRForm(NamedTuple):
     """The quadratic `|root s - residual|^2`.
 
     If `J = Q R`, then `root` is `R` and `residual` is `Q'r`. In Newton's method, `root` is a square
@@ -39,7 +39,7 @@ class Orthogonal(NamedTuple):
 
     @classmethod
     def of(cls, columns: Columns) -> Self:
-        return cls.of_triangle(linear_algebra.triangle(columns))
+        return cls.of_triangle(linear_algebra.qr_triangle(columns))
 
     @classmethod
     def of_triangle(cls, rows: jax.Array) -> Self:
@@ -62,7 +62,7 @@ class Orthogonal(NamedTuple):
     @property
     def column_norms(self) -> jax.Array:
         """The Euclidean norm of each column of `J`."""
-        return linear_algebra.lengths(self.root)
+        return linear_algebra.column_norms(self.root)
 
     def curvature(self, step: jax.Array) -> jax.Array:
         """Return `|J step|^2`."""
@@ -72,7 +72,7 @@ class Orthogonal(NamedTuple):
         """Return how far the best step in the free parameters would lower the quadratic."""
         if is_free is None:
             return jnp.sum(self.residual**2)
-        rows = linear_algebra.triangle(jnp.vstack([(self.root * is_free).T, self.residual]))
+        rows = linear_algebra.qr_triangle(jnp.vstack([(self.root * is_free).T, self.residual]))
         return jnp.sum(rows[:, -1] ** 2)
 
     def restricted(self, step: jax.Array, is_free: jax.Array) -> Self:
@@ -84,7 +84,7 @@ class Orthogonal(NamedTuple):
         """Return the triangle `[R | z]` of this quadratic with `|penalty * s|^2` added."""
         zeros = jnp.zeros_like(penalty)
         columns = jnp.block([[self.root.T, jnp.diag(penalty)], [self.residual, zeros]])
-        return linear_algebra.triangle(columns)
+        return linear_algebra.qr_triangle(columns)
 
     def covariance_root(self) -> jax.Array:
         return linear_algebra.covariance_root(self.root)
@@ -166,4 +166,4 @@ class NormalEquations(NamedTuple):
         return type(self)(information, jnp.where(is_free, descent, 0))
 
 
-Quadratic: TypeAlias = Orthogonal | NormalEquations
+Quadratic: TypeAlias = QRForm | NormalEquations

@@ -10,11 +10,18 @@ from jaxrig._compile import routines
 from jaxrig._fitting.solver import hessians, restarts
 from jaxrig._fitting.solver.linear_algebra import covariance_of, diagonal
 from jaxrig._fitting.solver.quadratics import NormalEquations, Quadratic
-from jaxrig._fitting.solver.state import RUNNING, Search, Setup, first_status, on_bound, tree_where
+from jaxrig._fitting.solver.state import (
+    RUNNING,
+    SearchState,
+    Setup,
+    first_status,
+    on_bound,
+    tree_where,
+)
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
-_MOST_NORM_CHANGE = 0.01  # the share by which nearly certain points may change a column's norm
+_MAX_NORM_CHANGE = 0.01  # the share by which nearly certain points may change a column's norm
 
 
 class Solution(NamedTuple):
@@ -36,7 +43,7 @@ class Solution(NamedTuple):
 
 
 @routines.compact
-def with_exact_information(search: Search, exact: Quadratic) -> Search:
+def with_exact_information(search: SearchState, exact: Quadratic) -> SearchState:
     """Use the exact Fisher information for the errors, unless empty points dominate it.
 
     The steps use an information that `Regression.margin` has floored. The two differ only by points
@@ -45,35 +52,35 @@ def with_exact_information(search: Search, exact: Quadratic) -> Search:
     """
     own = search.here.quadratic
     is_alike = jnp.all(
-        jnp.abs(exact.column_norms - own.column_norms) <= _MOST_NORM_CHANGE * own.column_norms
+        jnp.abs(exact.column_norms - own.column_norms) <= _MAX_NORM_CHANGE * own.column_norms
     )
     here = search.here._replace(quadratic=tree_where(is_alike, exact, own), is_floored=np.False_)
     return search._replace(here=here)
 
 
 @routines.compact
-def from_information(search: Search, setup: Setup) -> Solution:
+def from_information(search: SearchState, setup: Setup) -> Solution:
     """Return the solution whose covariance is the inverse of the Fisher information."""
     # A deviance of 0 proves an exact fit only if the data's rounding errors would not underflow.
-    has_underflowed = setup.may_underflow & (search.here.unit < least_safe_square(search.end))
+    has_underflowed = setup.may_underflow & (search.here.unit < min_safe_square(search.end))
     root = search.here.quadratic.covariance_root()
     return _solution(search, root, {FitStatus.UNDERFLOW: has_underflowed}, setup)
 
 
 @routines.compact
-def from_hessian(search: Search, is_contradicted: Array, setup: Setup) -> Solution:
+def from_hessian(search: SearchState, is_contradicted: Array, setup: Setup) -> Solution:
     """Return the solution whose covariance is the inverse of the Hessian."""
     root, failures = hessians.covariance_root(search, is_contradicted, setup.bounds)
     return _solution(search, root, failures, setup)
 
 
-def least_safe_square(like: Array) -> float:
+def min_safe_square(like: Array) -> float:
     """Return the least squared residual that is safe from underflow, in this array's type."""
     return 1000 * float(jnp.finfo(like.dtype).tiny)
 
 
 def _solution(
-    search: Search, root: jax.Array, failures: dict[FitStatus, Array], setup: Setup
+    search: SearchState, root: jax.Array, failures: dict[FitStatus, Array], setup: Setup
 ) -> Solution:
     """Build the solution from a root of the covariance, and the conditions for failure."""
     deviance, at_bound = search.here.deviance, on_bound(search.end, setup.bounds)

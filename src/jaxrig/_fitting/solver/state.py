@@ -9,7 +9,7 @@ import numpy as np
 from jaxrig._fitting.solver.quadratics import Quadratic
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._inputs import arrays
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 T = TypeVar("T")
 Bounds = tuple[jax.Array, jax.Array] | None
@@ -86,7 +86,7 @@ class Expansion(NamedTuple):
         return jnp.minimum(8 * jnp.sqrt(self.resolution(point) * self.unit), self.unit)
 
 
-class Search(NamedTuple):
+class SearchState(NamedTuple):
     """The state of the solver's loop. Its vectors hold only the free parameters."""
 
     start: Array
@@ -106,10 +106,10 @@ class Search(NamedTuple):
     """The largest norm that each column of `J` has had, shrunk along with the residuals."""
     first_norms: Array
     """The norms of the Jacobian's columns at the start."""
-    least_decrement: Array
+    min_decrement: Array
     """The least decrement since the deviance last fell by more than its noise."""
     idle_steps: Array
-    """The number of steps in a row that have not lowered `least_decrement`."""
+    """The number of steps in a row that have not lowered `min_decrement`."""
     is_degenerate: Array
     """Whether the curvature vanishes along with the slope, so that there is no proper minimum."""
     is_misscaled: Array
@@ -128,7 +128,7 @@ class Search(NamedTuple):
         return self.trial
 
 
-def initial_state(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> Search:
+def initial_state(start: Array, form: type[Quadratic], *, has_hessian: bool = False) -> SearchState:
     """Return the state before the first step, without running any JAX operation.
 
     The start is the first trial, so that the model appears only once in the compiled loop.
@@ -139,7 +139,7 @@ def initial_state(start: Array, form: type[Quadratic], *, has_hessian: bool = Fa
         square, identity = np.zeros((size, size), number), np.eye(size, dtype=number)
         hessian = Hessian(square, square, square, square[0])
         refinement = Refinement(identity, identity, np.ones(size, bool), np.False_, number(0))
-    return Search(
+    return SearchState(
         start=start,
         point=start,
         here=Expansion(number(np.inf), form.zeros(size, number), number(0), number(0), hessian),
@@ -150,7 +150,7 @@ def initial_state(start: Array, form: type[Quadratic], *, has_hessian: bool = Fa
         damping_growth=number(2),
         peak_norms=np.zeros(size, number),
         first_norms=np.zeros(size, number),
-        least_decrement=number(np.inf),
+        min_decrement=number(np.inf),
         idle_steps=np.int32(0),
         is_degenerate=np.False_,
         is_misscaled=np.False_,

@@ -27,15 +27,15 @@ from jaxrig._fitting.likelihoods.families import Family, Gaussian
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.metadata import Metadata
 from jaxrig._fitting.problems.batch import Batch, unflatten
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch, Groups
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.storage import signatures
 from jaxrig._inputs import arrays, key_order, lazy
 from jaxrig._parallel.host.checkpoints.revisions import root_of_covariance
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import archive, settings
 from jaxrig._support.errors import LoadError, warn
+from jaxrig._support.type_aliases import PyTree
 
 _SPECS: dict[str, Callable[..., FitSpec]] = {
     fn.__name__: fn for fn in (spec.fit, spec.fit_many, spec.minimize, spec.minimize_many)
@@ -95,7 +95,7 @@ def save(
     path: archive.File,
     estimate: Estimate,
     metadata: Metadata,
-    stored: Batch | Groups | Call | None,
+    stored: AnyBatch | Call | None,
     p_value: Any,
     data: bool,
 ) -> None:
@@ -125,7 +125,7 @@ def _holds_observations(name: str, value: Any) -> bool:
     return name in ("y", "ys", "data")
 
 
-def _recover_call(batch: Batch | Groups, estimate: Estimate, metadata: Metadata) -> Call | None:
+def _recover_call(batch: AnyBatch, estimate: Estimate, metadata: Metadata) -> Call | None:
     """Return the call that would rebuild a batch, or `None` if the batch is empty."""
     if not np.size(estimate.status):
         return None
@@ -175,9 +175,9 @@ def _restore(result: dict[str, Any]) -> tuple[Estimate, Metadata, np.ndarray]:
     return estimate, metadata, is_lost
 
 
-def pose_again(
+def rebuild_problem(
     result: dict[str, Any], inputs: dict[str, Any], model: Callable[..., Any]
-) -> tuple[Estimate, Metadata, Batch | Groups]:
+) -> tuple[Estimate, Metadata, AnyBatch]:
     """Rebuild a saved fit's problem with `model`, and check that it reproduces the results."""
     (estimate, metadata, is_root_lost), call = _restore(result), result["call"]
     if call is None:
@@ -195,8 +195,8 @@ def pose_again(
         "The model, or an argument given with it, is not that of the saved fit: {}. Pass those "
         "that were fitted, or load the results alone, without model."
     )
-    with settings.as_before(metadata.provenance):
-        batch: Batch | Groups
+    with settings.original_precision(metadata.provenance):
+        batch: AnyBatch
         try:
             if "groups" in inputs:
                 table, _ = Table.read(**inputs)

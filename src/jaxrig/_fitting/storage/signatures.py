@@ -13,22 +13,21 @@ import numpy as np
 
 from jaxrig._compile import runners
 from jaxrig._fitting.models import callbacks
-from jaxrig._fitting.problems.batch import Batch
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate, Problem
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._jaxpr.callbacks import of_users
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
-_MOST_POINTS = 64
-_MOST_SETS = 8
+_MAX_POINTS = 64
+_MAX_SETS = 8
 _NOISE = 1e-3  # as a fraction of the deviance, or of its rise over a standard error
 
 
-def of(batch: Batch | Groups, estimate: Estimate) -> np.ndarray:
+def of(batch: AnyBatch, estimate: Estimate) -> np.ndarray:
     """Return the signature of a batch, shaped `(sets, 2 points, deviance and model values)`."""
     return np.array(
         [
@@ -48,7 +47,7 @@ def agree(saved: np.ndarray, fresh: np.ndarray) -> bool:
     return bool(np.isclose(saved, fresh, rtol=0, atol=tolerance, equal_nan=True).all())
 
 
-def is_unchanged(batch: Batch | Groups, estimate: Estimate) -> bool:
+def is_unchanged(batch: AnyBatch, estimate: Estimate) -> bool:
     """Return whether the user's model, traced again now, gives what the frozen model does."""
     problem, points = _problem_and_points(batch, estimate, _sampled_indices(estimate)[0])
     assert isinstance(problem, Regression)
@@ -58,7 +57,7 @@ def is_unchanged(batch: Batch | Groups, estimate: Estimate) -> bool:
     )
 
 
-def has_deviances(batch: Batch | Groups, estimate: Estimate) -> bool:
+def has_deviances(batch: AnyBatch, estimate: Estimate) -> bool:
     """Return whether a batch reproduces the fits' deviances, for when no signature was saved."""
     fresh = of(batch, estimate)
     saved = fresh.copy()
@@ -66,7 +65,7 @@ def has_deviances(batch: Batch | Groups, estimate: Estimate) -> bool:
     return agree(saved, fresh)
 
 
-def refuse_changed_callbacks(batch: Batch | Groups, estimate: Estimate) -> None:
+def refuse_changed_callbacks(batch: AnyBatch, estimate: Estimate) -> None:
     """Raise if the deviances have moved, since a host callback cannot be frozen with its model."""
     nodes = jax.tree.leaves(batch.shared, lambda node: isinstance(node, Frozen))
     has_callbacks = any(isinstance(x, Frozen) and of_users(x.computation.jaxpr) for x in nodes)
@@ -85,9 +84,7 @@ def refuse_changed_callbacks(batch: Batch | Groups, estimate: Estimate) -> None:
         )
 
 
-def _reported_deviances(
-    batch: Batch | Groups, estimate: Estimate, signature: np.ndarray
-) -> np.ndarray:
+def _reported_deviances(batch: AnyBatch, estimate: Estimate, signature: np.ndarray) -> np.ndarray:
     """Return the sampled fits' deviances on a signature's scale, with its own value for a NaN."""
     reported = np.array(
         [np.asarray(estimate.deviance)[index] for index in _sampled_indices(estimate)],
@@ -101,12 +98,12 @@ def _sampled_indices(estimate: Estimate) -> list[tuple[int, ...]]:
     """Return the indices of a few evenly spaced fits, which have converged if any fit has."""
     has_converged = np.asarray(estimate.status) == FitStatus.CONVERGED
     indices = np.argwhere(has_converged | ~has_converged.any())
-    rows = np.unique(np.linspace(0, len(indices) - 1, _MOST_SETS).astype(int))
+    rows = np.unique(np.linspace(0, len(indices) - 1, _MAX_SETS).astype(int))
     return list(map(tuple, indices[rows].tolist()))
 
 
 def _problem_and_points(
-    batch: Batch | Groups, estimate: Estimate, index: Any
+    batch: AnyBatch, estimate: Estimate, index: Any
 ) -> tuple[Problem, list[np.ndarray]]:
     """Return one fit's problem, with its best point and a point nearby.
 
@@ -128,8 +125,8 @@ def _evaluate(problem: Problem, points: list[np.ndarray]) -> np.ndarray:
 def _values_at(problem: Problem, values: Array) -> jax.Array:
     params = problem.layout.unravel(values)
     if isinstance(problem, Objective):
-        return callbacks.forgiving(problem.nll)(params, *problem.arguments)[None]  # type: ignore[no-any-return]
+        return callbacks.with_nan_on_error(problem.nll)(params, *problem.arguments)[None]  # type: ignore[no-any-return]
     assert isinstance(problem, Regression)
-    mean = callbacks.forgiving(problem.model)(params, problem.x)
+    mean = callbacks.with_nan_on_error(problem.model)(params, problem.x)
     deviance = problem.total(problem.likelihood.at(params).deviance(problem.observed, mean))
-    return jnp.r_[deviance, mean.ravel()[:: mean.size // _MOST_POINTS + 1]]
+    return jnp.r_[deviance, mean.ravel()[:: mean.size // _MAX_POINTS + 1]]

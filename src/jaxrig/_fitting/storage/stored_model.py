@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrig._fitting.problems.batch import Batch
-from jaxrig._fitting.problems.groups import Groups
+from jaxrig._fitting.problems.groups import AnyBatch, Groups
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.storage import signatures
 from jaxrig._fitting.storage.saved_fits import Call
@@ -29,10 +29,10 @@ class StoredModel(Immutable):
     )
     """The end of the error message that begins "... needs the model and the data,"."""
 
-    def __init__(self, batch: Batch | Groups | None) -> None:
+    def __init__(self, batch: AnyBatch | None) -> None:
         self._batch = batch
 
-    def batch(self, estimate: Estimate) -> Batch | Groups | None:
+    def batch(self, estimate: Estimate) -> AnyBatch | None:
         """Return the problems that gave this estimate, or `None` if they are not available."""
         return self._batch
 
@@ -101,8 +101,8 @@ class Pickled(StoredModel):
     def __init__(self, pickle: bytes | None, signature: np.ndarray) -> None:
         self._pickle, self._signature = pickle, signature
 
-    def batch(self, estimate: Estimate) -> Batch | Groups | None:
-        batch: Batch | Groups | None = pickling.try_loads(self._pickle)
+    def batch(self, estimate: Estimate) -> AnyBatch | None:
+        batch: AnyBatch | None = pickling.try_loads(self._pickle)
         is_same = batch and signatures.agree(self._signature, signatures.of(batch, estimate))
         return batch if is_same else None
 

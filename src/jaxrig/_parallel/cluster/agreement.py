@@ -12,9 +12,9 @@ from jaxrig._config import state
 from jaxrig._inputs import edits
 from jaxrig._inputs.lazy import Rows
 from jaxrig._jaxpr import callbacks, digest
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._support import jax_internals, peers
 from jaxrig._support.errors import ClusterError
+from jaxrig._support.type_aliases import Array
 
 # A large memory map is compared by a sample, since each process should read only its share.
 _ROWS_SAMPLED, _ROW_PREFIX = 8, 512

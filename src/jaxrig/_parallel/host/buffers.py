@@ -21,9 +21,10 @@ from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import Cost, size_in_bytes
 from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import division
-from jaxrig._parallel.inputs import Array, Job
+from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.planning import memory, sizes
+from jaxrig._support.type_aliases import Array
 
 
 class Items:

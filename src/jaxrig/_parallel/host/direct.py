@@ -21,9 +21,10 @@ from jaxrig._hardware import views
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import debugging, meshes
 from jaxrig._parallel.host import buffers, native, progress
-from jaxrig._parallel.inputs import Array, Job, PyTree
+from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.planning.plan import Plan, Task
 from jaxrig._support import timeline
+from jaxrig._support.type_aliases import Array, PyTree
 
 _MAX_REPLAY_BATCH = 8192  # the widest batch in which an item is replayed to find a NaN
 

@@ -14,9 +14,9 @@ from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import meshes
 from jaxrig._parallel.host.buffers import HostResults, Items, Results
 from jaxrig._parallel.host.workers import Outcome, xla_prologue
-from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.planning import sizes
 from jaxrig._parallel.planning.plan import Plan
+from jaxrig._support.type_aliases import Array
 
 _HEAVY_PROLOGUE_WORK = 100_000_000  # above this, XLA's libraries repay its compile time
 _MAX_UNOPTIMISED_TICKS = 100_000  # some microseconds

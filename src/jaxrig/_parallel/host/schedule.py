@@ -27,9 +27,9 @@ from jaxrig._hardware import host_arrays
 from jaxrig._parallel.host.buffers import Items, Results
 from jaxrig._parallel.host.native import NativeWorker
 from jaxrig._parallel.host.workers import Outcome, QueueWorker
-from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.planning.plan import Plan
 from jaxrig._support import timeline
+from jaxrig._support.type_aliases import Array
 
 Worker = QueueWorker | NativeWorker
 

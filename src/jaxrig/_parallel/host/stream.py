@@ -23,10 +23,10 @@ from jaxrig._parallel.host.checkpoints.checkpoint import Checkpoint
 from jaxrig._parallel.host.checkpoints.chunks import ChunkFiles, merge
 from jaxrig._parallel.host.checkpoints.spot_checks import Row, SpotChecks
 from jaxrig._parallel.host.schedule import Schedule, Worker, Workload, run_workers
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.planning import sizes
 from jaxrig._parallel.planning.plan import Task
 from jaxrig._support import peers
+from jaxrig._support.type_aliases import PyTree
 
 Advance = Callable[[int], None]
 """A callback that takes the number of items that have just finished."""

@@ -29,10 +29,10 @@ from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr.cost import size_in_bytes
 from jaxrig._parallel import meshes
 from jaxrig._parallel.host.buffers import Items, Results
-from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.planning import memory, sizes
 from jaxrig._parallel.planning.plan import Plan
 from jaxrig._support import timeline
+from jaxrig._support.type_aliases import Array
 
 # XLA runs this many calls side by side on one CPU device.
 _CALLS_PER_CPU_DEVICE = 32

@@ -31,11 +31,11 @@ from jaxrig._support import jax_internals
 from jaxrig._support.errors import ConfigError, warn
 from jaxrig._triton import gpus
 
-_LEAST_BATCH_SIZE = 16  # whoever asks for less wants vmap's batches
+_MIN_BATCH_SIZE = 16  # whoever asks for less wants vmap's batches
 _MESH_BACKENDS = ("shard_map", "pmap")
 _ASSUMED_CALLS = 10  # repeats of a job, when its run time is weighed against its compile time
 
-_MOST_TRITON_COMPILE_SECONDS = 12
+_MAX_TRITON_COMPILE_SECONDS = 12
 _SIZE_THAT_ONE_RUN_REPAYS = 10
 _THREAD_WORK_PER_LAUNCH = 1000
 
@@ -119,7 +119,7 @@ def _why_ruled_out(
         return "deterministic keeps to one order of arithmetic"
     if traces.nested.value or _is_under_mesh(program):
         return "the call is part of another parallel computation"
-    if options.batch_size and options.batch_size < _LEAST_BATCH_SIZE:
+    if options.batch_size and options.batch_size < _MIN_BATCH_SIZE:
         return "batch_size is too small for it"
     if "jaxrig_kernel" in program.cost.primitives and state.current("kernels") != "auto":
         return "fn calls a kernel that the kernels setting requires"
@@ -159,7 +159,7 @@ def _why_slower_on_gpu(job: Job, program: Program) -> str | None:
     backend = Triton(program)
     kernel = backend.kernel
     size, work = kernel.flat.size, kernel.flat.likely_work
-    if backend.compile_seconds > _MOST_TRITON_COMPILE_SECONDS:
+    if backend.compile_seconds > _MAX_TRITON_COMPILE_SECONDS:
         return f"its {size:,} operations would take too long to compile"
     # One thread may loop over long vectors, if that takes less time than XLA's launches would.
     is_brief = work < _THREAD_WORK_PER_LAUNCH * program.cost.launches

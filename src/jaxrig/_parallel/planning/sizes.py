@@ -50,7 +50,7 @@ _ACCELERATOR_CHUNK_BYTES = 2**30
 def batch_size(program: Program, options: Options, on_accelerator: bool) -> tuple[int, str]:
     """Return the batch size for a long job with memory to spare, and the reason for it."""
     cost = program.cost
-    if options.batch_size and not cost.must_go_singly:
+    if options.batch_size and not cost.needs_batch_of_one:
         return options.batch_size, "batch_size was given."
     if reason := _unbatchable_reason(program, cost, on_accelerator):
         return 1, reason
@@ -95,7 +95,7 @@ def _native_call_size(program: Program, options: Options) -> int:
 
 def _unbatchable_reason(program: Program, cost: Cost, on_accelerator: bool) -> str | None:
     """Return the reason why the items cannot be batched, or `None` if they can."""
-    if cost.must_go_singly:
+    if cost.needs_batch_of_one:
         return "Items go one by one: a batch would change fn's effects or rbg draws."
     if cost.mesh_devices:
         return "Items go one by one, since each uses every device."

@@ -16,9 +16,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrig._compile.backends import BatchFunction
 from jaxrig._compile.program import Program
-from jaxrig._jaxpr.traversal import Array, equations
+from jaxrig._jaxpr.traversal import equations
 from jaxrig._parallel.inputs import Job
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 Axes = tuple[Hashable, ...]
 RowFunction = Callable[[list[Array]], list[Array]]
@@ -34,7 +35,7 @@ class Partition(NamedTuple):
     def of(cls, job: Job, program: Program, *, is_worth_spreading: bool) -> Self:
         """Use the axes over which the items are already sharded, and then any idle ones."""
         mesh, cost = _callers_mesh(program), program.cost
-        if mesh.empty or cost.must_go_singly or cost.is_foreign or cost.mesh_devices:
+        if mesh.empty or cost.needs_batch_of_one or cost.is_foreign or cost.mesh_devices:
             return cls(mesh, ())
         given = cls(mesh, () if job.layout else _leading_axes(job.items))
         if not is_worth_spreading:

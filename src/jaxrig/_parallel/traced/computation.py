@@ -19,7 +19,7 @@ from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
 from jaxrig._parallel import meshes, traces
 from jaxrig._parallel.cluster import agreement, division
-from jaxrig._parallel.inputs import Array, Job, PyTree
+from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.planning import memory
 from jaxrig._parallel.planning.plan import Task
@@ -28,6 +28,7 @@ from jaxrig._parallel.traced.layout import Layout, cluster_layout
 from jaxrig._parallel.traced.loop import LoopOptions, Results
 from jaxrig._parallel.traces import Trace
 from jaxrig._support import jax_internals, peers, timeline
+from jaxrig._support.type_aliases import Array, PyTree
 
 # Up to this size, items are handed to every device, which cuts out its own shard.
 _SMALL_BYTES = 2**20
@@ -91,7 +92,7 @@ def evaluate(task: Task) -> PyTree:
         layout=layout,
         backend=plan.backend,
         batch_size=plan.batch_size,
-        is_batch_size_given=program.cost.must_go_singly or options.batch_size is not None,
+        is_batch_size_given=program.cost.needs_batch_of_one or options.batch_size is not None,
         reduce=options.reduce or "auto",
         is_deterministic=target.is_deterministic,
         max_memory=_memory_for_loop(program, layout, options.max_memory),

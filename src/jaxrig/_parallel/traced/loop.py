@@ -19,11 +19,11 @@ from jaxrig._compile import executables
 from jaxrig._hardware.devices import Device
 from jaxrig._jaxpr import cost
 from jaxrig._parallel import meshes, traces
-from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.meshes import DeviceFunction
 from jaxrig._parallel.planning import memory, sizes
 from jaxrig._parallel.traced import sums
 from jaxrig._parallel.traced.layout import Layout
+from jaxrig._support.type_aliases import Array
 
 Results = tuple[list[Array], list[Array]]
 """The results that are stacked by item, and the results that are summed."""

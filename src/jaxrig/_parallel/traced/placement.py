@@ -17,9 +17,9 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware.devices import Device
-from jaxrig._jaxpr.traversal import Array
 from jaxrig._parallel import meshes
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 
 @functools.cache

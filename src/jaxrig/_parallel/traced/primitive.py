@@ -20,11 +20,11 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxrig._jaxpr import cost
-from jaxrig._parallel.inputs import Array
 from jaxrig._parallel.planning import sizes
 from jaxrig._parallel.traced import loop, placement
 from jaxrig._parallel.traced.loop import Loop, LoopBody, LoopOptions, Results
 from jaxrig._support import jax_internals
+from jaxrig._support.type_aliases import Array
 
 T = TypeVar("T")
 

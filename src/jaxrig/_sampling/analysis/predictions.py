@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxrig._jaxpr import poisson
 from jaxrig._parallel import api as parallel
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._results import settings
 from jaxrig._sampling import arguments, models, run
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Site, Snapshot
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import Array, PyTree
 
 Samples = Mapping[str, np.ndarray]
 """The draws of each site, shaped (sets, chains, draws, ...)."""

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import reports
 from jaxrig._sampling.analysis import diagnostics
 from jaxrig._sampling.analysis.diagnostics import Statistics
 from jaxrig._support import display
 from jaxrig._support.errors import did_you_mean
+from jaxrig._support.type_aliases import PyTree
 
 Arrays = Iterator[tuple[str, np.ndarray]]
 

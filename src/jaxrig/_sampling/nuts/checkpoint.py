@@ -17,7 +17,6 @@ from jaxrig._jaxpr import digest
 from jaxrig._parallel import frozen, options
 from jaxrig._parallel.host.checkpoints.chunks import LOCK, file_errors, refusal
 from jaxrig._parallel.host.checkpoints.locks import FolderLock
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._results import archive
 from jaxrig._sampling.arguments import SharedInputs
 from jaxrig._sampling.nuts import format_1, stored
@@ -27,6 +26,7 @@ from jaxrig._sampling.nuts.trajectories import Point
 from jaxrig._sampling.stepper import Chain
 from jaxrig._support import peers
 from jaxrig._support.errors import LoadError
+from jaxrig._support.type_aliases import PyTree
 
 FORMAT = 2
 

@@ -16,11 +16,11 @@ from numpyro.primitives import Messenger
 from jaxrig._compile.program import Program
 from jaxrig._parallel import frozen, traces
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling import arguments, models
 from jaxrig._sampling.arguments import Call
 from jaxrig._sampling.models import Shape, Snapshot
 from jaxrig._sampling.nuts.trajectories import Potential
+from jaxrig._support.type_aliases import Array, PyTree
 
 
 @jax.tree_util.register_static

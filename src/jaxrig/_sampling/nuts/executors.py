@@ -28,7 +28,6 @@ from jaxrig._inputs import key_order
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import options
 from jaxrig._parallel.host import native
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts import trajectories
@@ -38,6 +37,7 @@ from jaxrig._sampling.nuts.trajectories import Draw, Point, Schedule, Sizes, Sta
 from jaxrig._sampling.stepper import Chain
 from jaxrig._support import jax_internals, timeline
 from jaxrig._support.collector import without_collecting
+from jaxrig._support.type_aliases import Array, PyTree
 
 _MAX_LINKED_CHAINS = 64  # more chains repay a kernel of their own, with one in each lane
 _ASSUMED_GRADIENTS = 10_000  # for each chain, when running is weighed against compiling

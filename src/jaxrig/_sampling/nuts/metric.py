@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 _MAX_DENSE_DIMENSIONS = 100
 _LOW_RANK = 16

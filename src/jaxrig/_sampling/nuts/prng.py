@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrig._compile.kernel.rules.keys import threefry_words
 from jaxrig._jaxpr.key_arrays import key_bits
-from jaxrig._parallel.inputs import Array
+from jaxrig._support.type_aliases import Array
 
 Key = tuple[Array, Array]
 """A key, as two words of 32 bits."""

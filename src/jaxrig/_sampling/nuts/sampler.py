@@ -15,7 +15,6 @@ from jaxrig._inputs import key_order
 from jaxrig._parallel import options
 from jaxrig._parallel.cluster import division
 from jaxrig._parallel.frozen import Frozen
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._parallel.options import Devices
 from jaxrig._sampling import arguments, initial_values
 from jaxrig._sampling.arguments import SharedInputs, Static
@@ -29,6 +28,7 @@ from jaxrig._sampling.nuts.trajectories import Point, Schedule, State, Stats, St
 from jaxrig._sampling.nuts.warmup import WindowAdaptation
 from jaxrig._sampling.stepper import Chain, Segment, SegmentSizer, Stepper
 from jaxrig._support import peers
+from jaxrig._support.type_aliases import Array, PyTree
 
 # The attributes of NumPyro's NUTS that mean the same here.
 _SUPPORTED_OPTIONS = (

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._parallel.inputs import Array
 from jaxrig._sampling.nuts import prng
 from jaxrig._sampling.nuts.trajectories import Point
+from jaxrig._support.type_aliases import Array
 
 Propose = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """A function from the indices of some chains, and an attempt's number for each, to positions."""

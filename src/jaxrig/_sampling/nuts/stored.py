@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._sampling.nuts.metric import Metric
 from jaxrig._sampling.nuts.trajectories import Draw, Point, State, Stats, StepSizeTuning
 from jaxrig._sampling.stepper import Chain
+from jaxrig._support.type_aliases import PyTree
 
 _KEYS = {"time_limits": "reach"}
 

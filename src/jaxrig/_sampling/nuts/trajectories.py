@@ -26,9 +26,9 @@ import numpy as np
 from jax import lax
 
 from jaxrig._jaxpr.cost import SELDOM_REPEATS
-from jaxrig._parallel.inputs import Array
 from jaxrig._sampling.nuts import prng
 from jaxrig._sampling.nuts.metric import Metric
+from jaxrig._support.type_aliases import Array
 
 T = TypeVar("T")
 Potential = Callable[[Array], tuple[Array, Array]]

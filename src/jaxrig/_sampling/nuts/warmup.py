@@ -20,10 +20,10 @@ import jax
 import numpy as np
 
 from jaxrig._hardware import blas
-from jaxrig._parallel.inputs import Array, PyTree
 from jaxrig._sampling.nuts import metric as metrics
 from jaxrig._sampling.nuts.metric import Metric
 from jaxrig._sampling.nuts.trajectories import Draw, State, StepSizeTuning
+from jaxrig._support.type_aliases import Array, PyTree
 
 MIN_STEPS = 20  # with fewer, NumPyro does not adapt its mass matrix either
 

@@ -33,10 +33,10 @@ from jaxrig._jaxpr.traversal import equations, split_loop_operands, split_scan_o
 
 # A short loop is unrolled if all its steps together have at most this many equations. Far more are
 # allowed if it indexes arrays, as Runge-Kutta stages do, since each index then becomes a constant.
-_MOST_UNROLLED_EQUATIONS = 200
-_MOST_UNROLLED_IF_INDEXING = 4000
+_MAX_UNROLLED_EQUATIONS = 200
+_MAX_UNROLLED_IF_INDEXING = 4000
 _INDEXING = frozenset(("dynamic_slice", "dynamic_update_slice", "gather", "scatter"))
-_LEAST_SKIPPED_WORK = 60  # for less, asking whether any item takes a branch does not pay
+_MIN_SKIPPED_WORK = 60  # for less, asking whether any item takes a branch does not pay
 
 
 class ControlFlow:
@@ -74,15 +74,15 @@ class ControlFlow:
             return answer.scalar
 
         loop = self._loops.new(None)
-        goes_on = loop.goes_on = self._graph.carry(loop, test(start))
+        continues = loop.continues = self._graph.carry(loop, test(start))
         # The carries take the latest stage of anything that the loop reads. So the reductions in
         # its body can be fused, whether or not they read the result of an earlier loop.
         read = flat_words(x for x in (*test_consts, *body_consts, *start) if x.table is None)
         state = self._loops.enter(loop, start, max((x.stage for x in read), default=0))
-        with self._loops.within(loop, goes_on):
-            nexts = self._while_step(eqn, test_consts, body_consts, state)
-            loop.nexts[goes_on] = test(nexts)
-        finals = self._loops.leave(loop, state, nexts)
+        with self._loops.within(loop, continues):
+            updates = self._while_step(eqn, test_consts, body_consts, state)
+            loop.updates[continues] = test(updates)
+        finals = self._loops.leave(loop, state, updates)
         steps = constant_trip_count(loop, longest_unrolled.get())
         if steps is None or not self._is_worth_unrolling(eqn.params["body_jaxpr"], steps):
             return finals
@@ -114,11 +114,11 @@ class ControlFlow:
         position = steps - 1 - graph.counter(loop) if eqn.params["reverse"] else graph.counter(loop)
         state = self._loops.enter(loop, start)
         with self._loops.within(loop):
-            nexts, rows = step(state, position)
+            updates, rows = step(state, position)
         for k, y in enumerate(rows):
             if y.length:
                 rows[k] = map_words(functools.partial(self._nests.as_buffer, extents=y.extents), y)
-        finals = self._loops.leave(loop, state, nexts, flat_words(rows))
+        finals = self._loops.leave(loop, state, updates, flat_words(rows))
 
         def stack(row: Unrolled) -> Unrolled:
             """Collect one output of the body from all steps, along a new first axis."""
@@ -199,7 +199,7 @@ class ControlFlow:
         return self._is_costly(branch) and not any(long_axes(y.shape) for y in branch.out_avals)
 
     def _is_costly(self, branch: Any) -> bool:
-        return self._nests.has_buffers and cost.estimate(branch.jaxpr).work > _LEAST_SKIPPED_WORK
+        return self._nests.has_buffers and cost.estimate(branch.jaxpr).work > _MIN_SKIPPED_WORK
 
     def _is_worth_unrolling(self, body: Any, steps: int) -> bool:
         if not 2 <= steps <= longest_unrolled.get():
@@ -208,7 +208,7 @@ class ControlFlow:
             return False
         names = [eqn.primitive.name for eqn in equations(body.jaxpr)]
         is_indexing = not _INDEXING.isdisjoint(names)
-        most = _MOST_UNROLLED_IF_INDEXING if is_indexing else _MOST_UNROLLED_EQUATIONS
+        most = _MAX_UNROLLED_IF_INDEXING if is_indexing else _MAX_UNROLLED_EQUATIONS
         return "while" not in names and "scan" not in names and steps * len(names) <= most
 
     def _while_step(
@@ -219,16 +219,16 @@ class ControlFlow:
         state: list[Unrolled],
     ) -> list[Unrolled]:
         """Translate one step of a `while`. Under a batched test, finished rows keep their state."""
-        nexts = self._run(eqn.params["body_jaxpr"], [*body_consts, *state])
+        updates = self._run(eqn.params["body_jaxpr"], [*body_consts, *state])
         if not eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return nexts
+            return updates
         (running,) = self._run(eqn.params["cond_jaxpr"], [*test_consts, *state])
 
         def advance(new: Unrolled, old: Unrolled) -> Unrolled:
             mask = broadcast(running, new.shape, range(len(running.shape)))
             return map_cells(Node.select, new.shape, mask, new, old)
 
-        return list(map(advance, nexts, state))
+        return list(map(advance, updates, state))
 
 
 def _row(x: Unrolled, i: Node) -> Unrolled:

@@ -26,7 +26,7 @@ from jaxrig._compile.kernel.rules import movement
 
 Combine = Callable[[Node, Node], Node]
 
-_MOST_UNROLLED_WRITES = 4096  # each point may change each cell
+_MAX_UNROLLED_WRITES = 4096  # each point may change each cell
 
 
 def _clamp(start: Node, last: int) -> tuple[Node, Node]:
@@ -194,7 +194,7 @@ def _scatter(
         return _update(loops, x, corner, sizes, fits | clips, functools.partial(element, point))
 
     count = math.prod(points)
-    if long_axes(points) or count * math.prod(cell_shape(x.shape)) > _MOST_UNROLLED_WRITES:
+    if long_axes(points) or count * math.prod(cell_shape(x.shape)) > _MAX_UNROLLED_WRITES:
         new = loops.nests.store_for_serial_loop(new)
         return loops.repeat(count, [x], lambda state, i: [at_point(state[0], unravel(i, points))])
     return [functools.reduce(at_point, np.ndindex(points), x)]

@@ -16,7 +16,7 @@ from jaxrig._compile.kernel.arrays import Index, Shape, Unrolled, long_axes, rav
 from jaxrig._compile.kernel.graph import Node, Write
 from jaxrig._compile.kernel.nests import Nests
 
-_MOST_SELECTED_PARTS = 5
+_MAX_SELECTED_PARTS = 5
 
 Source = Callable[[Unrolled, list[Index]], Node]
 """A function that gives the result's element at an index, from the operand."""
@@ -89,7 +89,7 @@ def _join(nests: Nests, parts: Sequence[Unrolled], axis: int, shape: Shape) -> U
     """Concatenate arrays by a chain of selects on the index, or by writes if that would be long."""
     parts = [x for x in parts if x.shape[axis]]
     starts = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
-    uses_selects = len(parts) <= _MOST_SELECTED_PARTS or axis not in long_axes(shape)
+    uses_selects = len(parts) <= _MAX_SELECTED_PARTS or axis not in long_axes(shape)
     if nests.has_buffers and not uses_selects and parts[0].at([0] * len(shape)).op != "key":
         return _join_by_writes(nests, dict(zip(starts, parts, strict=False)), axis, shape)
 

@@ -64,16 +64,16 @@ class Body:
         for y in self.program.after(loop, "stacked"):
             self._store_row(y)
         # An item that has left the loop keeps its state.
-        test = loop.goes_on
-        goes_on = values[test] if test is not None and self._is_masked(loop) else None
+        test = loop.continues
+        continues = values[test] if test is not None and self._is_masked(loop) else None
         for x in self.program.carries(loop):
             if x.length:
-                self._update_carry(x, goes_on)
+                self._update_carry(x, continues)
         for node in self._liveness.freed_after[EndOfStep(loop)]:
             self._release(node)
-        pairs = [(values[loop.nexts[x]], values[x]) for x in scalars]
+        pairs = [(values[loop.updates[x]], values[x]) for x in scalars]
         return [
-            new if goes_on is None or new is old else code.apply("select", goes_on, new, old)
+            new if continues is None or new is old else code.apply("select", continues, new, old)
             for new, old in pairs
         ]
 
@@ -82,9 +82,9 @@ class Body:
         return [x for x in self.program.carries(loop) if not x.length]
 
     def condition_index(self, loop: Loop) -> int:
-        """Return the index of a while loop's `goes_on` among its scalar carries."""
-        assert loop.goes_on is not None
-        return self.scalars(loop).index(loop.goes_on)
+        """Return the index of a while loop's `continues` among its scalar carries."""
+        assert loop.continues is not None
+        return self.scalars(loop).index(loop.continues)
 
     def finish(self, loop: Loop, state: Sequence[Value]) -> None:
         """Bind a loop's "final" nodes to its last state, and free its other carries."""
@@ -146,16 +146,16 @@ class Body:
             counter, *rest = state
             pointers = rest[len(scalars) :]
             for x, old, new in zip(swapping, pointers[::2], pointers[1::2], strict=True):
-                self.buffers[loop.nexts[x]] = self.buffers[x]._replace(pointer=new)
+                self.buffers[loop.updates[x]] = self.buffers[x]._replace(pointer=new)
                 self.buffers[x] = self.buffers[x]._replace(pointer=old)
             return counter, rest[: len(scalars)], pointers
 
         def step(state: list[Value]) -> list[Value]:
             counter, old, pointers = unpack(state)
             self.values[program.counter(loop)] = counter
-            nexts, flags = self.step(loop, old), "" if loop.steps is None else "nuw nsw"
+            updates, flags = self.step(loop, old), "" if loop.steps is None else "nuw nsw"
             swapped = (pointers[k ^ 1] for k in range(len(pointers)))
-            return [code.emit(f"add {flags} {counter}, 1", INT32), *nexts, *swapped]
+            return [code.emit(f"add {flags} {counter}, 1", INT32), *updates, *swapped]
 
         starts = [code.broadcast(self.values[loop.starts[x]], self.lanes(x)) for x in scalars]
         starts += [y.pointer for x in swapping for y in (self.buffers[x], self._allocate(x))]
@@ -165,11 +165,11 @@ class Body:
 
     def _loop_condition(self, loop: Loop) -> Callable[[list[Value]], Value]:
         """Return the function that prints a loop's test, given its counter and then its scalars."""
-        code, reached = self.code, self.mask if loop.goes_on is not None else None
+        code, reached = self.code, self.mask if loop.continues is not None else None
         if loop.active is not None:
             active = self.values[loop.active]
             reached = active if self.mask is None else code.apply("and", self.mask, active)
-        if loop.goes_on is None:
+        if loop.continues is None:
             steps = constant(loop.steps, INT32)
             steps = steps if reached is None else code.apply("select", code.any(reached), steps, 0)
             return lambda state: code.apply("lt", state[0], steps)
@@ -180,7 +180,7 @@ class Body:
 
     def _is_masked(self, loop: Loop | None) -> bool:
         """Return whether the lanes can leave a loop at different steps."""
-        return loop is not None and loop.goes_on in self._vectorised
+        return loop is not None and loop.continues in self._vectorised
 
     def _initialise_carries(self, loop: Loop) -> list[Node]:
         """Give a loop's vector carries their initial values. Return the double-buffered ones."""
@@ -215,16 +215,16 @@ class Body:
             place = self.memory.row(buffer, self.values[position], row.length)
             self.memory.write(place, self.buffers[row])
 
-    def _update_carry(self, carry: Node, goes_on: Value | None) -> None:
+    def _update_carry(self, carry: Node, continues: Value | None) -> None:
         """Write a vector carry's next value and in-place updates, in the lanes that go on."""
         loop, buffer = carry.scope, self.buffers[carry]
-        new = self.read(loop.nexts[carry])
-        if new != buffer and not self._liveness.is_double_buffered(carry, goes_on is not None):
-            self.memory.write(buffer, new, goes_on)
+        new = self.read(loop.updates[carry])
+        if new != buffer and not self._liveness.is_double_buffered(carry, continues is not None):
+            self.memory.write(buffer, new, continues)
         for corner, source, condition, sizes, strides in loop.writes.get(carry, ()):
-            mask = goes_on if condition.known else self.values[condition]
-            if goes_on is not None and mask is not goes_on:
-                mask = self.code.apply("and", goes_on, mask)
+            mask = continues if condition.known else self.values[condition]
+            if continues is not None and mask is not continues:
+                mask = self.code.apply("and", continues, mask)
             window = list(zip(sizes, strides, strict=True))
             self.memory.write(buffer, self.read(source), mask, self.values[corner], window)
 
@@ -244,12 +244,12 @@ class Body:
             first = code.apply("min", done, steps - width) if steps % width else done
             indices = code.apply("add", first, lane_numbers(width, INT32))
             self.values[counter] = indices._replace(first=first)
-            nexts = self.step(loop, old)
+            updates = self.step(loop, old)
             if steps % width and old:
                 is_new = code.apply("ge", indices, done)  # a repeated step must not count twice
-                pairs = zip(nexts, old, strict=True)
-                nexts = [code.apply("select", is_new, *pair) for pair in pairs]
-            return [code.emit(f"add nuw nsw {done}, {width}", INT32), *nexts]
+                pairs = zip(updates, old, strict=True)
+                updates = [code.apply("select", is_new, *pair) for pair in pairs]
+            return [code.emit(f"add nuw nsw {done}, {width}", INT32), *updates]
 
         starts = [code.broadcast(self.values[loop.starts[x]], width) for x in scalars]
         _, *parts = code.loop([constant(0, INT32), *starts], self._loop_condition(loop), step)

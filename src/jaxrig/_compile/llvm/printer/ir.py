@@ -158,7 +158,7 @@ class Function:
     def loop(
         self,
         starts: Sequence[Value],
-        goes_on: Callable[[list[Value]], Value],
+        continues: Callable[[list[Value]], Value],
         step: Callable[[list[Value]], Sequence[Value]],
     ) -> list[Value]:
         """Append a while loop, and return its final state. The state keeps its initial types."""
@@ -174,11 +174,11 @@ class Function:
                 self._narrow_mask(x, start.dtype) for x, start in zip(phis, starts, strict=True)
             ]
 
-        self.write_line(f"br {goes_on(state())}, label %{inside}, label %{after}")
+        self.write_line(f"br {continues(state())}, label %{inside}, label %{after}")
         self._begin(inside)
         pairs = zip(phis, step(state()), strict=True)
-        nexts = [self._widen_mask(self.broadcast(y, x.lanes)) for x, y in pairs]
-        for k, (x, start, new) in enumerate(zip(phis, initial, nexts, strict=True)):
+        updates = [self._widen_mask(self.broadcast(y, x.lanes)) for x, y in pairs]
+        for k, (x, start, new) in enumerate(zip(phis, initial, updates, strict=True)):
             sources = f"[{start.name}, %{before}], [{new.name}, %{self._block}]"
             self._lines[place + k] += f"phi {x.type} {sources}"
         self.write_line(f"br label %{head}")

@@ -26,7 +26,7 @@ from jaxrig._compile.llvm.printer.operations import Operations
 
 _ZERO = constant(0, INT64)
 _COUNT = Value("%count", INT64)
-_MOST_UNROLLED_COPIES = 4
+_MAX_UNROLLED_COPIES = 4
 _FLUSH_TO_ZERO = {"x86_64": 0x8040, "aarch64": 1 << 24}  # the bits of MXCSR and of FPCR
 
 
@@ -132,7 +132,7 @@ class _BatchLoop:
             body.run(steps[:place])
             starts = self._restart_lanes(loop, code.mask(fresh, lanes), old)
             never = constant(2**62, INT64)  # with no items left, there is nothing to stop for
-            limit = code.apply("select", self._has_more(taken), body.layout.most_idle_steps, never)
+            limit = code.apply("select", self._has_more(taken), body.layout.max_idle_steps, never)
             going, finals = self._until_lanes_idle(loop, starts, limit)
             body.finish(loop, finals)
             finished = code.apply("xor", code.apply("or", running, fresh), going)
@@ -146,11 +146,11 @@ class _BatchLoop:
             self._for_each_lane(finished, from_lane)
             return [taken, going, *finals]
 
-        def goes_on(state: list[Value]) -> Value:
+        def continues(state: list[Value]) -> Value:
             return code.apply("or", self._has_more(state[0]), code.apply("ne", state[1], 0))
 
         zeros = [code.broadcast(constant(0, x.dtype), lanes) for x in scalars]
-        return code.loop([_ZERO, _ZERO, *zeros], goes_on, refill_and_run)[0]
+        return code.loop([_ZERO, _ZERO, *zeros], continues, refill_and_run)[0]
 
     def _has_more(self, taken: Value) -> Value:
         """Print the test of whether to take another item, which the clock can forbid."""
@@ -167,7 +167,7 @@ class _BatchLoop:
         code, all_lanes = self._code, 2**self._lanes - 1
         stop = code.apply("select", self._has_more(taken), _COUNT, taken)
 
-        def goes_on(state: list[Value]) -> Value:
+        def continues(state: list[Value]) -> Value:
             item, idle = state
             return code.apply("and", code.apply("lt", item, stop), code.apply("ne", idle, 0))
 
@@ -179,7 +179,7 @@ class _BatchLoop:
             return [code.apply("add", item, 1), rest]
 
         idle = code.apply("xor", running, all_lanes)
-        taken, still_idle = code.loop([taken, idle], goes_on, fill)
+        taken, still_idle = code.loop([taken, idle], continues, fill)
         return taken, code.apply("xor", idle, still_idle)
 
     def _restart_lanes(self, loop: Loop, is_fresh: Value, old: Sequence[Value]) -> list[Value]:
@@ -188,8 +188,10 @@ class _BatchLoop:
         for x in (x for x in self._program.carries(loop) if x.length):
             self._memory.write(body.buffers[x], body.read(loop.starts[x]), is_fresh)
         starts = {x: body.values[loop.starts[x]] for x in body.scalars(loop)}
-        if loop.active is not None and loop.goes_on is not None:
-            starts[loop.goes_on] = code.apply("and", starts[loop.goes_on], body.values[loop.active])
+        if loop.active is not None and loop.continues is not None:
+            starts[loop.continues] = code.apply(
+                "and", starts[loop.continues], body.values[loop.active]
+            )
         return [
             code.apply("select", is_fresh, *pair) for pair in zip(starts.values(), old, strict=True)
         ]
@@ -203,17 +205,17 @@ class _BatchLoop:
         """
         code, place = self._code, self._body.condition_index(loop)
 
-        def goes_on(state: list[Value]) -> Value:
+        def continues(state: list[Value]) -> Value:
             going, lost = state[:2]
             return code.apply("and", code.apply("ne", going, 0), code.apply("lt", lost, limit))
 
         def step(state: list[Value]) -> list[Value]:
-            nexts = self._body.step(loop, state[2:])
-            going = code.bits(nexts[place])
+            updates = self._body.step(loop, state[2:])
+            going = code.bits(updates[place])
             idle = code.apply("sub", self._lanes, code.call("llvm.ctpop.i64", [going], INT64))
-            return [going, code.apply("add", state[1], idle), *nexts]
+            return [going, code.apply("add", state[1], idle), *updates]
 
-        going, _, *finals = code.loop([code.bits(starts[place]), _ZERO, *starts], goes_on, step)
+        going, _, *finals = code.loop([code.bits(starts[place]), _ZERO, *starts], continues, step)
         return going, finals
 
     def _first_lane(self, bits: Value) -> tuple[Value, Value]:
@@ -305,7 +307,7 @@ class _BatchLoop:
             )
             self._copy(here, there, dtype, rest)
 
-        if size > _MOST_UNROLLED_COPIES:
+        if size > _MAX_UNROLLED_COPIES:
             return code.repeat(size, step)
         for i in range(size):
             step(constant(i, INT64))

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrig._jaxpr.traversal import equations
-from jaxrig._parallel.inputs import PyTree
 from jaxrig._parallel.traces import Trace
+from jaxrig._support.type_aliases import PyTree
 
 SCOPE = "jaxrig_revision_"
 """The prefix of the `jax.named_scope` that gives an iterative method's name and revision."""

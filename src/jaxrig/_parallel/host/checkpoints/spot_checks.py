@@ -19,8 +19,9 @@ import numpy as np
 from jaxrig._jaxpr import callbacks, reevaluation
 from jaxrig._parallel import debugging
 from jaxrig._parallel.host import buffers
-from jaxrig._parallel.inputs import Array, Job
+from jaxrig._parallel.inputs import Job
 from jaxrig._parallel.traces import Trace
+from jaxrig._support.type_aliases import Array
 
 Row = list[np.ndarray]
 """The leaves of one item's result."""
