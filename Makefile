@@ -22,7 +22,7 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/$(PYTEST) -m "not slow"
 
 test-triton: $(TRITON_VENV)/.installed
-	REQUIRE_TRITON=1 $(TRITON_VENV)/bin/$(PYTEST) tests/kernels tests/compile/test_triton.py
+	REQUIRE_TRITON=1 $(TRITON_VENV)/bin/$(PYTEST) tests/kernels tests/compile/triton/test_triton.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from jaxrig._config.caching import compile_cache
 from jaxrig._hardware import devices
 from jaxrig._parallel import options
 
-from support import SHARED, FreshPython, clean_environment
+from helpers import SHARED, FreshPython, clean_environment
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
@@ -35,17 +35,17 @@ if MISSING and os.environ.get("REQUIRE_TRITON") == "1":
 # These check statistics and prose, in calls whose use of JAX the other tests cover.
 PORTABLE = (
     "calibration/",
-    "fitting/test_afterwards.py",
-    "fitting/test_containers.py",
-    "fitting/test_convergence.py",
-    "fitting/test_curve_fit.py",
-    "fitting/test_likelihoods.py",
-    "fitting/test_order.py",
-    "fitting/test_reports.py",
-    "fitting/test_sandwich.py",
-    "fitting/test_starts.py",
-    "fitting/test_statuses.py",
-    "fitting/test_units.py",
+    "fitting/inference/test_intervals_and_bands.py",
+    "fitting/inputs/test_containers.py",
+    "fitting/solver/test_convergence.py",
+    "fitting/scipy_compat/test_curve_fit.py",
+    "fitting/likelihoods/test_likelihoods.py",
+    "fitting/inputs/test_order.py",
+    "fitting/display/test_reports.py",
+    "fitting/inference/test_sandwich.py",
+    "fitting/test_multistart.py",
+    "fitting/solver/test_statuses.py",
+    "fitting/inputs/test_units.py",
     "fitting/test_warnings.py",
     "inputs/test_containers_and_calls.py",
     "inputs/test_edits.py",
@@ -58,18 +58,18 @@ PORTABLE = (
 # are short-lived, so they are compiled as jaxrig compiles a small fit.
 UNOPTIMISED = (
     *PORTABLE,
-    "fitting/test_black_boxes.py",
-    "fitting/test_bootstrap.py",
-    "fitting/test_checkpoints.py",
-    "fitting/test_models.py",
-    "fitting/test_saving.py",
+    "fitting/models/test_black_boxes.py",
+    "fitting/bootstrap/test_bootstrap.py",
+    "fitting/storage/test_checkpoints.py",
+    "fitting/models/test_functions.py",
+    "fitting/storage/test_saving.py",
     "inputs/",
     "jaxpr/",
     "nans/",
-    "parallel/test_placements.py",
+    "parallel/traced/test_placements.py",
     "parallel/test_plain_args.py",
     "test_docstrings.py",
-    "test_forks.py",
+    "support/test_fork.py",
 )
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import FreshPython
+from helpers import FreshPython
 
 START = """
 import jax, jax.numpy as jnp, numpy as np

@@ -11,7 +11,7 @@ import pytest
 import jaxrig
 from jaxrig._config.declarations import DECLARATIONS
 
-from support import ROOT
+from helpers import ROOT
 
 PINNED = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 NAMES = {re.match(r"[\w.]+", line)[0] for line in PINNED if not line.startswith("env.")}

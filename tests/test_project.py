@@ -10,7 +10,7 @@ import pytest
 
 from jaxrig._config.declarations import DECLARATIONS
 
-from support import ROOT
+from helpers import ROOT
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]

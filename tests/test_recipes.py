@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from support import ROOT
+from helpers import ROOT
 
 
 def recipe(heading):
@@ -94,7 +94,7 @@ def test_adding_a_primitive(fresh, copy):
     fresh(library + '    with raises("`softplus`", kind=ValueError): fuse()')
     last = '    "square": lambda'
     entry = textwrap.indent(recipe("A primitive"), "    ")
-    replace(copy / "_compile" / "kernel" / "formulas.py", last, entry + last)
+    replace(copy / "_compile" / "kernel" / "rules" / "elementwise.py", last, entry + last)
     fresh(library + "    np.testing.assert_allclose(fuse(), np.logaddexp(xs, 0), 1e-12, 1e-300)")
 
 

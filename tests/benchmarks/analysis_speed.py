@@ -10,11 +10,11 @@ import json
 import statistics
 import sys
 
-import analysis_workloads
 import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
+from workloads import analyses
 
 import jaxrig
 
@@ -99,7 +99,7 @@ def session(solver):
 
 def other(name):
     jaxrig.configure(cache_dir="off")
-    call = getattr(analysis_workloads, name)()
+    call = getattr(analyses, name)()
     return {f"{name}, first": harness.timed(call)[0], f"{name}, warm": harness.timed(call, 5)[0]}
 
 
@@ -131,7 +131,7 @@ def main():
     compare([*ours, measure("session", "peers")], arguments.rounds)
     if not arguments.session:
         harness.print_header("case", *versions)
-        for workload in analysis_workloads.ALL:
+        for workload in analyses.ALL:
             solvers = [measure("other", workload.__name__, **x) for x in versions.values()]
             compare(solvers, arguments.rounds)
 

@@ -20,11 +20,11 @@ def median_time(call, repeats):
 def job(count):
     """Seconds for `count` long scans, once they are compiled."""
     import numpy as np
-    import workloads
+    from workloads import maps
 
     import jaxrig
 
-    fn, xs = workloads.load("kalman_scan")
+    fn, xs = maps.load("kalman_scan")
     xs = np.resize(xs, (int(count), *xs.shape[1:]))
     jaxrig.map(fn, xs[:20_000])
     return harness.timed(functools.partial(jaxrig.map, fn, xs))[0]

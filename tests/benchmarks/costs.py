@@ -18,7 +18,7 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-import workloads
+from workloads import maps
 
 import jaxrig
 
@@ -56,7 +56,7 @@ def large_capture():
 
 
 def ten_times_the_items():
-    fn, xs = workloads.load("fft")
+    fn, xs = maps.load("fft")
     sets = xs, np.tile(xs, (10, 1))
     few, many = alternately(*(functools.partial(jaxrig.map, fn, x) for x in sets))
     memory = [jaxrig.explain(fn, x).working_memory for x in sets]
@@ -66,7 +66,7 @@ def ten_times_the_items():
 
 def supervising(label, options):
     """Bars and checkpoints are the calling thread's work, and its CPU time is free of the noise."""
-    fn, xs = workloads.load("fft")
+    fn, xs = maps.load("fft")
     xs = np.tile(xs, (25, 1))
 
     def share(**options):

@@ -11,15 +11,15 @@ import statistics
 import sys
 
 import costs
-import fit_workloads
 import harness
 import jax
 import numpy as np
 from scipy import optimize
+from workloads import fits
 
 import jaxrig
 
-problems = fit_workloads.problems()
+problems = fits.problems()
 
 SIZES = {"spectra": 2**16, "spots": 2**16, "bounded_peaks": 2**16, "rough_starts": 2**16}
 SIZES |= {"decays": 2**16, "stars": 2**13, "three_lines": 2**13, "six_lines": 2**12}
@@ -39,7 +39,7 @@ PEER_SETS = {"optimistix": 8192, "iminuit": 1024, "curve_fit": 1024, "lmfit": 10
 
 def with_jaxrig(workload):
     jaxrig.configure(cache_dir="off")
-    given, options = getattr(fit_workloads, workload)(SIZES[workload])
+    given, options = getattr(fits, workload)(SIZES[workload])
     fit = jaxrig.fit_many if given[2].ndim > 1 else jaxrig.fit
     return lambda: fit(*given, **options).params
 
@@ -47,7 +47,7 @@ def with_jaxrig(workload):
 def set_by_set(workload, peer, fit_one):
     """A loop over the first sets, or the one fit of a workload that has no sets."""
     size = SIZES[workload]
-    (model, x, y, start), options = getattr(fit_workloads, workload)(size)
+    (model, x, y, start), options = getattr(fits, workload)(size)
     bounds = options.get("bounds", (-np.inf, np.inf))
 
     def fit(y, start):
@@ -127,7 +127,7 @@ def speed(workload, solver):
 def leak():
     """A new function, with a new array in it, at every call."""
     jaxrig.configure(cache_dir="off")
-    (model, x, y, start), _ = fit_workloads.one_peak(50)
+    (model, x, y, start), _ = fits.one_peak(50)
 
     def peak_after(count):
         for gain in np.linspace(1, 2, count):

@@ -18,15 +18,14 @@ import time
 import traceback
 from pathlib import Path
 
-import fit_workloads
 import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import workloads
 from numpyro import distributions
 from numpyro.infer import MCMC, NUTS
+from workloads import fits, maps
 
 import jaxrig
 from jaxrig._hardware import devices
@@ -51,7 +50,7 @@ def side_by_side(**calls):
 
 
 def prepare_map(workload):
-    fn, items = workloads.load(workload)
+    fn, items = maps.load(workload)
     stock = jax.jit(jax.vmap(fn))
 
     def prepare(xs):
@@ -69,7 +68,7 @@ def prepare_map(workload):
 
 def prepare_fits(workload, size):
     """Stock JAX is the careful solver under `jit`, and under `vmap` for many sets."""
-    (model, x, y, start), options = getattr(fit_workloads, workload)(size)
+    (model, x, y, start), options = getattr(fits, workload)(size)
     x, y = jax.block_until_ready(jax.device_put((x, y)))
     is_many = y.ndim > 1
 
@@ -182,15 +181,15 @@ def time_in_turn(jobs, as_gpu, seconds):
 
 def every_job(as_gpu):
     sets, points = (2**14, 10**5) if as_gpu else (2**20, 10**7)
-    maps, fits = (*workloads.REFERENCE, *workloads.OWN), ("spectra", "spots", "bounded_peaks")
+    maps, fits = (*maps.REFERENCE, *maps.OWN), ("spectra", "spots", "bounded_peaks")
     jobs = {name: functools.partial(prepare_map, name) for name in maps}
     jobs |= {name: functools.partial(prepare_fits, name, sets) for name in fits}
     jobs["one_peak"] = functools.partial(prepare_fits, "one_peak", points)
     jobs |= {f"sample_{n}": functools.partial(prepare_sample, n) for n in (4, 256)}
-    if workloads.SHARED.exists():
+    if maps.SHARED.exists():
         return jobs
-    skipped = *workloads.REFERENCE, "spectra", "spots"
-    print(f"NOT TIMED, for want of {workloads.SHARED}: {', '.join(skipped)}.")
+    skipped = *maps.REFERENCE, "spectra", "spots"
+    print(f"NOT TIMED, for want of {maps.SHARED}: {', '.join(skipped)}.")
     return {name: job for name, job in jobs.items() if name not in skipped}
 
 

@@ -17,8 +17,8 @@ from unittest import mock
 
 import jax
 import numpy as np
-import workloads
-from fit_workloads import problems
+from workloads import maps
+from workloads.fits import problems
 
 import jaxrig
 from jaxrig import kernels
@@ -105,7 +105,7 @@ def handwritten(name, rows=10**7, columns=32):
 @functools.cache
 def program_of(name):
     if name in LOOPS:
-        call = functools.partial(jaxrig.map, *workloads.load(name))
+        call = functools.partial(jaxrig.map, *maps.load(name))
     else:
         call = functools.partial(jaxrig.fit_many, *fit_arguments(name), likelihood="poisson")
     return first_program(call)

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 
 import harness
-import workloads
+from workloads import maps
 
 CORES = os.cpu_count() if not hasattr(os, "sched_getaffinity") else len(os.sched_getaffinity(0))
 HAND_BATCHES = (1, 8, 64, 512)
@@ -29,7 +29,7 @@ def stock_jax(devices=1):
 
 def with_vmap(workload):
     jax = stock_jax()
-    fn, xs = workloads.load(workload)
+    fn, xs = maps.load(workload)
     return functools.partial(jax.jit(jax.vmap(fn)), xs)
 
 
@@ -44,7 +44,7 @@ def traced_outside(jax, fn, xs):
 def with_shard_map(batch, workload):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     jax = stock_jax(CORES)
-    fn, xs = workloads.load(workload)
+    fn, xs = maps.load(workload)
     loop = functools.partial(
         jax.lax.map, traced_outside(jax, fn, xs), batch_size=batch if batch > 1 else None
     )
@@ -57,7 +57,7 @@ def with_parajax(workload):
     jax = stock_jax(CORES)
     import parajax
 
-    fn, xs = workloads.load(workload)
+    fn, xs = maps.load(workload)
     return functools.partial(
         jax.jit(parajax.parallelize(jax.vmap(traced_outside(jax, fn, xs)))), xs
     )
@@ -66,7 +66,7 @@ def with_parajax(workload):
 @functools.cache
 def _workers_function(workload):
     jax = stock_jax()
-    return jax.jit(jax.vmap(workloads.load(workload)[0]))
+    return jax.jit(jax.vmap(maps.load(workload)[0]))
 
 
 def _in_worker(workload, xs):
@@ -82,7 +82,7 @@ def with_joblib(workload):
     import numpy as np
 
     stock_jax()
-    parts, pool = np.array_split(workloads.load(workload)[1], 8 * CORES), joblib.Parallel(CORES)
+    parts, pool = np.array_split(maps.load(workload)[1], 8 * CORES), joblib.Parallel(CORES)
     task = joblib.delayed(map_speed._in_worker)
     return lambda: np.concatenate(pool(task(workload, part) for part in parts))
 
@@ -91,7 +91,7 @@ def with_jaxrig(workload):
     import jaxrig
 
     jaxrig.configure(cache_dir="off")
-    return functools.partial(jaxrig.map, *workloads.load(workload))
+    return functools.partial(jaxrig.map, *maps.load(workload))
 
 
 def with_jaxrig_on_one_core(workload):
@@ -161,7 +161,7 @@ def main():
     at_first = [peer for peer in peers if peer in ("jit(vmap)", "release")]
     by_hand = [f"shard_map {b}" for b in HAND_BATCHES] if "by hand" in peers else []
     names = ["jaxrig", *(peer for peer in peers if peer != "by hand"), *by_hand]
-    reference = workloads.REFERENCE if workloads.SHARED.exists() else ()
+    reference = maps.REFERENCE if maps.SHARED.exists() else ()
     harness.print_header(
         "workload",
         "warm, s",
@@ -170,7 +170,7 @@ def main():
         *(f"{peer}, first call" for peer in at_first),
     )
     ratios = {}
-    for workload in arguments.workloads or (*reference, *workloads.OWN):
+    for workload in arguments.workloads or (*reference, *maps.OWN):
         times = compare(workload, names, arguments.rounds, arguments.release)
         warm, first = times["warm"], times["first"]
         warm["by hand"] = min(warm[name] for name in ("jit(vmap)", *by_hand) if name in warm)
@@ -179,7 +179,7 @@ def main():
         ]
         ratios[workload] += [first[peer] / first["jaxrig"] for peer in at_first]
         harness.print_row(workload, warm["jaxrig"], first["jaxrig"], *ratios[workload])
-    for label, group in (("reference four", workloads.REFERENCE), ("all", ratios)):
+    for label, group in (("reference four", maps.REFERENCE), ("all", ratios)):
         if set(group) <= set(ratios):
             columns = zip(*(ratios[workload] for workload in group), strict=True)
             means = (statistics.geometric_mean(x for x in c if x != "hung") for c in columns)

@@ -9,9 +9,9 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-import workloads
 from costs import alternately
 from jax.experimental import checkify
+from workloads import maps
 
 import jaxrig
 
@@ -34,7 +34,7 @@ def long_scan():
 
 
 def overhead(name):
-    fn, xs = workloads.load(name)
+    fn, xs = maps.load(name)
     plain = functools.partial(jaxrig.map, fn, xs)
     off, on = alternately(plain, jaxrig.override(debug_nans=True)(plain))
     return f"`debug_nans` on {name}" + " | {:.2f} times the time", on / off

@@ -24,8 +24,8 @@ def measure(name, adaptation):
     import jaxrig
 
     jaxrig.configure()
-    import posteriors
     import problems
+    from workloads import posteriors
 
     args, kwargs, seeds = (), {}, 11
     if name in problems.POSTERIORS:
@@ -50,8 +50,8 @@ def measure(name, adaptation):
 
 
 def main():
-    import posteriors
     import problems
+    from workloads import posteriors
 
     names = *problems.POSTERIORS, *problems.HARD_POSTERIORS, *posteriors.HARD, *posteriors.LARGE
     parser = argparse.ArgumentParser(description=__doc__)

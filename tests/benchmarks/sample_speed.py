@@ -69,7 +69,7 @@ def with_numpyro(name, posterior):
 def with_nutpie(name, posterior):
     import nutpie
     import pymc
-    import pymc_models
+    from workloads import pymc_models
 
     @functools.cache
     def compiled():

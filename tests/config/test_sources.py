@@ -14,7 +14,7 @@ from jaxrig._config.record import Record, record
 from jaxrig._config.sources import precedence
 from jaxrig._support.errors import warn_once
 
-from support import clean_environment
+from helpers import clean_environment
 
 
 @pytest.fixture

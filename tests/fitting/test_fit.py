@@ -18,7 +18,7 @@ from scipy import optimize, special, stats
 import jaxrig
 from jaxrig import FitStatus
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 T = np.linspace(0.25, 10, 40)
 SIGMA = np.linspace(0.2, 0.1, 40)

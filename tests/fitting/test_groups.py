@@ -17,7 +17,7 @@ import jaxrig
 from jaxrig._fitting.models import padding
 from jaxrig.likelihoods import WStat
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 START = {"height": 2.0, "life": 1.5}
 

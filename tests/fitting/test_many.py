@@ -13,7 +13,7 @@ from scipy import optimize, special
 import jaxrig
 from jaxrig import FitStatus
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 pytestmark = pytest.mark.slow
 

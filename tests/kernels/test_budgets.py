@@ -11,7 +11,7 @@ import jaxrig
 from jaxrig._parallel.options import Options
 from jaxrig._parallel.planning import sizes
 
-from support import ROOT, SHARED
+from helpers import ROOT, SHARED
 
 # The plugin's environment has the newest Triton, and it spares the others these compilations.
 pytestmark = [pytest.mark.slow, pytest.mark.cpu, pytest.mark.usefixtures("with_plugin")]
@@ -50,7 +50,7 @@ def resources(monkeypatch):
 
 @pytest.mark.parametrize("name", BUDGETS)
 def test_a_kernel_keeps_to_its_budget(resources, name):
-    is_shared = name in (*resources.workloads.REFERENCE, *resources.FITS)
+    is_shared = name in (*resources.maps.REFERENCE, *resources.FITS)
     if is_shared and not (SHARED / "problems.py").exists():
         pytest.skip("../shared is not there")
     for architecture in 80, 90:

@@ -2,7 +2,7 @@ import re
 
 from jaxrig.kernels import _define
 
-from support import ROOT
+from helpers import ROOT
 
 
 def test_the_walk_through_with_its_parts_that_need_triton(with_plugin, fresh):

@@ -10,7 +10,7 @@ import gpu_check
 import psutil
 import pytest
 
-from support import ROOT
+from helpers import ROOT
 
 HANGS = """
 import pathlib, signal, subprocess, sys, time

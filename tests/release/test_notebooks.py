@@ -6,7 +6,7 @@ import nbclient
 import nbformat
 import pytest
 
-from support import ROOT
+from helpers import ROOT
 
 SHOWN = {
     "1-setting-up": ["<table>", "cannot take effect"],

@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from support import ROOT, clean_environment
+from helpers import ROOT, clean_environment
 
 
 class Environment:

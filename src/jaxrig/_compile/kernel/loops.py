@@ -16,13 +16,13 @@ class LoopBuilder:
     inside `within`, and closes the loop with `leave`. `repeat` does all four.
 
     Attributes:
-        updates: for each cell that is an older one with a window replaced, the older cell and a
-            function that builds the `Write`. `leave` uses these to update a carry in place.
+        window_writes: for each cell that is an older one with a window replaced, the older cell and
+            a function that builds the `Write`. `leave` uses these to update a carry in place.
     """
 
     def __init__(self, nests: Nests) -> None:
         self.graph, self.nests = nests.graph, nests
-        self.updates: dict[Node, tuple[Node, Callable[[], Write]]] = {}
+        self.window_writes: dict[Node, tuple[Node, Callable[[], Write]]] = {}
         self._scope, self._active = self.graph.root, self.graph.constant(True)
         self._carries: dict[Loop, list[Node]] = {}
 
@@ -111,8 +111,8 @@ class LoopBuilder:
         """Express `new` as in-place writes to `old`, or return `None` if that is impossible."""
         writes: list[Write] = []
         while new is not old:
-            if new in self.updates:
-                new, write = self.updates[new]
+            if new in self.window_writes:
+                new, write = self.window_writes[new]
                 writes.append(write())
             elif new.op == "select" and not new.operands[0].length and old in new.operands:
                 test, if_true, if_false = new.operands

@@ -1,4 +1,4 @@
-"""Written by tests/compile/write_coefficients.py. Do not edit.
+"""Written by tests/compile/kernel/write_coefficients.py. Do not edit.
 
 Each table is keyed by the float's width in bits. A polynomial's constant term comes first.
 """

@@ -20,5 +20,5 @@ To add a primitive, take the first of these that fits:
    function of its index, and `arrays.map_cells` from the cells of other arrays.
 
 A rule raises `Unsupported` for a case that it cannot express, and `lowering="auto"` then falls back
-to XLA. Test a new rule in `tests/compile/test_fused_operations.py`.
+to XLA. Test a new rule in `tests/compile/kernel/test_rules.py`.
 """

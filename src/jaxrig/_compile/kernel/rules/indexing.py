@@ -70,7 +70,7 @@ def _update(
     """Replace each element of a window of `x` by `new(old, offsets)`, if `mask` holds.
 
     The result selects between the old and the new value of every element. The equivalent `Write`
-    is recorded in `loops.updates`, so that a loop can instead update its state in place.
+    is recorded in `loops.window_writes`, so that a loop can instead update its state in place.
     """
     graph = loops.graph
 
@@ -104,7 +104,7 @@ def _update(
             return old
         updated = is_inside.select(new(old, offsets), old)
         if is_inside.length and updated.number > old.number:
-            loops.updates.setdefault(updated, (old, functools.partial(write, index)))
+            loops.window_writes.setdefault(updated, (old, functools.partial(write, index)))
         return updated
 
     return tabulate(graph, element, x.shape)

@@ -12,7 +12,7 @@ import jaxrig
 from jaxrig import FitStatus
 from jaxrig.likelihoods import PGStat, WStat
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 pytestmark = pytest.mark.slow
 

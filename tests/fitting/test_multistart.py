@@ -9,7 +9,7 @@ from scipy import signal
 
 import jaxrig
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 
 def sine(p, t):

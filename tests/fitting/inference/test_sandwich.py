@@ -10,7 +10,7 @@ from scipy import stats
 
 import jaxrig
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 RANDOM = np.random.default_rng(0)
 T = np.linspace(0, 2, 200)

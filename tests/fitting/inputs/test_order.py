@@ -101,7 +101,7 @@ def test_nested_dicts_and_a_joint_fit():
 
 
 def test_a_file_of_the_release_has_every_number_under_its_name():
-    path = Path(__file__).parent / "result_format_1" / "unsorted.npz"
+    path = Path(__file__).parents[1] / "storage" / "result_format_1" / "unsorted.npz"
     for model in None, lambda p, x: p["slope"] * x + p["intercept"]:
         found = jaxrig.load(path, model=model)
         assert found.names == ["intercept", "slope"]  # it did not keep the written order

@@ -6,8 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from fitting import mended_jobs, stored_jobs
-from fitting.stored_jobs import COUNT, COUNTS, JOBS, SAVED, decay
+from fitting.storage import mended_jobs, stored_jobs
+from fitting.storage.stored_jobs import COUNT, COUNTS, JOBS, SAVED, decay
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrig

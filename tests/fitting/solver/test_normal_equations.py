@@ -12,7 +12,7 @@ from jaxrig._fitting import solve
 from jaxrig._fitting.problems import batch, blocks
 from jaxrig._parallel.planning import lowerings
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
-from fitting import mended_jobs
+from fitting.storage import mended_jobs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 

@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-SHARED = Path(__file__).resolve().parents[3] / "shared"
+SHARED = Path(__file__).resolve().parents[4] / "shared"
 REFERENCE = ("likelihood_grid", "solver_fits", "stragglers", "gaussian_process")
 OWN = ("kalman_scan", "small_solve", "fixed_step_ode", "adaptive_ode", "fft", "regression")
 OWN += ("pendulum", "kalman_matrices", "fixed_points")

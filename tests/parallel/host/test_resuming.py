@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import tqdm
 from jax.experimental import io_callback
-from parallel import callback_jobs
+from parallel.host import callback_jobs
 
 import jaxrig
 from jaxrig._hardware import memory

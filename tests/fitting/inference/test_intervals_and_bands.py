@@ -14,7 +14,7 @@ from scipy import optimize, stats
 import jaxrig
 from jaxrig import FitStatus
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 lmfit = pytest.importorskip("lmfit")
 pytestmark = pytest.mark.slow

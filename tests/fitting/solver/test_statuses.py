@@ -8,7 +8,7 @@ from scipy import optimize
 
 import jaxrig
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ from scipy.integrate import solve_ivp
 
 import jaxrig
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 T = np.linspace(0, 10, 60)
 NOISE = np.random.default_rng(0).normal(size=len(T))

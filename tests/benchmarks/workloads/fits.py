@@ -5,7 +5,8 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
-from workloads import SHARED
+
+from workloads.maps import SHARED
 
 
 def problems():

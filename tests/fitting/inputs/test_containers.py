@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrig
 from jaxrig._inputs import lazy
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 dask_array, h5py, xr, zarr = map(pytest.importorskip, ["dask.array", "h5py", "xarray", "zarr"])
 

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from fit_workloads import peak
 
 import jaxrig
+from workloads.fits import peak
 
 X = np.linspace(-5, 5, 150)
 START = np.array([8, 0, 1.2, 0.5])

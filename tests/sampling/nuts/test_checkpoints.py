@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS, init_to_median, init_to_value
-from sampling import narrow_job, whitened_jobs
+from sampling.nuts import narrow_job, whitened_jobs
 
 import jaxrig
 from jaxrig._inputs import arrays

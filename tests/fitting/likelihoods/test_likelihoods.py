@@ -13,7 +13,7 @@ from jaxrig import FitStatus
 from jaxrig._fitting.likelihoods.backgrounds import OverBackground
 from jaxrig.likelihoods import Likelihood, PGStat, WStat
 
-from support import allows_failed_fits
+from helpers import allows_failed_fits
 
 sm = pytest.importorskip("statsmodels.api")
 pytestmark = pytest.mark.slow

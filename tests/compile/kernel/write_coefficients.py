@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mpmath import mp
 
-TARGET = Path(__file__).parents[2] / "src/jaxrig/_compile/kernel/functions/coefficients.py"
+TARGET = Path(__file__).parents[3] / "src/jaxrig/_compile/kernel/functions/coefficients.py"
 PRECISIONS = {32: 24, 64: 53}
 NUM_NODES = 120
 
@@ -298,7 +298,7 @@ def tables():
 
 def main():
     lines = [
-        '"""Written by tests/compile/write_coefficients.py. Do not edit.',
+        '"""Written by tests/compile/kernel/write_coefficients.py. Do not edit.',
         "",
         "Each table is keyed by the float's width in bits. A polynomial's constant term comes first.",
         '"""',
