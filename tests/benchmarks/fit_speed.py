@@ -147,13 +147,13 @@ def memory():
     for seed, part in enumerate(np.split(counts, 100)):
         part[:] = problems.spectra(len(part), seed)
     given = problems.spectrum, problems.ENERGY, counts, problems.TRUTH
-    seconds, fits = harness.timed(lambda: jaxrig.fit_many(*given, likelihood="poisson"))
-    held = (counts.nbytes + sum(x.nbytes for x in jax.tree.leaves(fits))) / 1e6
+    seconds, best = harness.timed(lambda: jaxrig.fit_many(*given, likelihood="poisson"))
+    held = (counts.nbytes + sum(x.nbytes for x in jax.tree.leaves(best))) / 1e6
     template = (
         "{:,} of a million spectra converged in {:.1f} s, with {:.0f} MB beyond the {:.0f} MB of "
         "input and output."
     )
-    return template, int(fits.converged.sum()), seconds, costs.peak_megabytes() - held, held
+    return template, int(best.converged.sum()), seconds, costs.peak_megabytes() - held, held
 
 
 def compare(workload, peers, release, rounds):

@@ -181,9 +181,9 @@ def time_in_turn(jobs, as_gpu, seconds):
 
 def every_job(as_gpu):
     sets, points = (2**14, 10**5) if as_gpu else (2**20, 10**7)
-    maps, fits = (*maps.REFERENCE, *maps.OWN), ("spectra", "spots", "bounded_peaks")
-    jobs = {name: functools.partial(prepare_map, name) for name in maps}
-    jobs |= {name: functools.partial(prepare_fits, name, sets) for name in fits}
+    jobs = {name: functools.partial(prepare_map, name) for name in (*maps.REFERENCE, *maps.OWN)}
+    for name in ("spectra", "spots", "bounded_peaks"):
+        jobs[name] = functools.partial(prepare_fits, name, sets)
     jobs["one_peak"] = functools.partial(prepare_fits, "one_peak", points)
     jobs |= {f"sample_{n}": functools.partial(prepare_sample, n) for n in (4, 256)}
     if maps.SHARED.exists():
