@@ -29,6 +29,48 @@ def by_case(x, n):
     return x
 
 
+def gain_or_zero(x, scale, n):
+    try:
+        return x * scale * math.factorial(n)
+    except TypeError:
+        return 0 * x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        gain_or_zero,
+        lambda x, scale, n: x * scale * {"band3": 5.0}.get(f"band{n}", 0.0),
+        lambda x, scale, n: x * scale * {"band3": 5.0}.get("band%s" % n, 0.0),  # noqa: UP031
+        lambda x, scale, n: x * scale * len(str(n + 7)),
+    ],
+)
+def test_a_number_whose_tracer_would_be_caught_or_printed_is_plain(fn, compilations):
+    np.testing.assert_allclose(jaxrig.map(fn, XS, args=(2.0, 3)), by_loop(fn, 2.0, 3))
+    compilations.clear()
+    np.testing.assert_allclose(jaxrig.map(fn, XS, args=(0.5, 3)), by_loop(fn, 0.5, 3))
+    assert not compilations
+
+
+def test_a_caught_error_of_an_item_is_refused_only_if_it_changes_the_results():
+    def log_or_nan(x):
+        try:
+            return math.log(x - 2) + 0 * x
+        except Exception:
+            return jnp.nan * x
+
+    def checked_log(x):
+        try:
+            assert x > 0
+        except jax.errors.TracerBoolConversionError:
+            return jnp.log(x)
+        return np.log(x)
+
+    with pytest.raises(TypeError, match=r"in log_or_nan, catches the error that JAX raises"):
+        jaxrig.map(log_or_nan, XS)
+    np.testing.assert_allclose(jaxrig.map(checked_log, XS), np.log(XS))
+
+
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
     ("fn", "args"),

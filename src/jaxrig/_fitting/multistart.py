@@ -30,10 +30,10 @@ _TIE = 1e-3  # deviances tie within this share of the rise over a standard error
 
 def best_of(batch: Batch, count: int) -> Estimate:
     """Return the best estimate of each problem, from its own start and from `count` more."""
-    problem, fractions = batch.shared, _richtmyer(count, len(batch.shared.layout.labels))
+    problem = batch.shared
     if not batch.shape:
-        points = _starts_at(problem, {}, fractions)
-        starts = arrays.library(points).concatenate([problem.start[None], points])
+        further = points(problem, count)
+        starts = arrays.library(further).concatenate([problem.start[None], further])
         return _lowest(solve.estimates(Batch(problem, {"start": starts}, (1 + count,))), problem)
 
     # Each start is a batch of all the sets, so their data are not repeated.
@@ -41,12 +41,17 @@ def best_of(batch: Batch, count: int) -> Estimate:
         return batch.flat().with_options(lambda options: in_subfolder(options, f"start-{k}"))
 
     best = solve.estimates(of_start(0))
-    for k, fraction in enumerate(fractions, 1):
+    for k, fraction in enumerate(_richtmyer(count, len(problem.layout.labels)), 1):
         starts = _starts_at(problem, batch.own, np.tile(fraction, (batch.size, 1)))
         found = solve.estimates(of_start(k).starting_at(starts))
         pair = (_with_count(x, best.status) for x in (best, found))
         best = _lowest(jax.tree.map(lambda *x: arrays.library(x).stack(x), *pair), problem)
     return unflatten(best, batch.shape)  # type: ignore[no-any-return]
+
+
+def points(problem: Problem, count: int) -> Array:
+    """Return the first `count` further starting points of one problem."""
+    return _starts_at(problem, {}, _richtmyer(count, len(problem.layout.labels)))
 
 
 def _richtmyer(count: int, size: int) -> np.ndarray:
@@ -71,8 +76,8 @@ def _starts_at(problem: Problem, own: Any, fractions: np.ndarray) -> Array:
         inward = xp.where(has_lower, 1, -1) * _FACTOR**signed
         unscaled = xp.where(has_lower | has_upper, inward, np.pi * signed)  # as suits a phase
         around = origin + xp.where(start == origin, unscaled, (start - origin) * _FACTOR**signed)
-        points = xp.clip(xp.where(has_lower & has_upper, between, around), lower, upper)
-    return problem.whole(problem.free(points.astype(start.dtype)), start)
+        found = xp.clip(xp.where(has_lower & has_upper, between, around), lower, upper)
+    return problem.whole(problem.free(found.astype(start.dtype)), start)
 
 
 def _with_count(found: Estimate, like: Array) -> Estimate:

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 
 from jaxrig._compile import routines
-from jaxrig._fitting.bootstrap import refits
+from jaxrig._fitting.bootstrap import likelihood_ratio, refits
+from jaxrig._fitting.bootstrap.likelihood_ratio import Hypothesis
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.display import exports, plots, summary
 from jaxrig._fitting.inference import contours, goodness_of_fit, levels, predictions, profiles
@@ -507,8 +508,9 @@ class Fit(reports.Report):
     ) -> Bootstrap:
         """Test this fit against a richer one to the same data, by simulation.
 
-        Both models are fitted again, from their best values, to data drawn from this one. So the
-        test holds where Wilks's theorem does not, as for a line whose height cannot be negative.
+        Both models are fitted again to data drawn from this one. So the test holds where Wilks's
+        theorem does not, as for a line whose height cannot be negative. If the line's energy is
+        free too, each refit tries as many starts as it takes to find the highest chance line.
 
         Args:
             alternative: the fit of the richer model.
@@ -530,9 +532,7 @@ class Fit(reports.Report):
         check_options(options)
         if not isinstance(alternative, Fit):
             raise TypeError("alternative must be a Fit. Fit the richer model to the same data.")
-        null, richer = (fit._problem_at_best("likelihood_ratio") for fit in (self, alternative))
-        deviances = self.deviance, alternative.deviance
-        return refits.likelihood_ratio(null, richer, deviances, n, key, options)
+        return likelihood_ratio.run(self._hypothesis(), alternative._hypothesis(), n, key, options)
 
     @_analysis
     def sample(
@@ -781,6 +781,11 @@ class Fit(reports.Report):
     def _check_converged(self, method: str) -> None:
         if not self.converged:
             raise ValueError(f"{method} needs a fit that has converged. {self.message}")
+
+    def _hypothesis(self) -> Hypothesis:
+        problem = self._problem_at_best("likelihood_ratio")
+        p0 = self._stored_batch("likelihood_ratio").shared.start
+        return Hypothesis(problem, self.deviance, p0, self._metadata.starts)
 
     def _problem_at_best(self, method: str, *, needs_minimum: bool = True) -> Regression:
         """Return this single fit's problem, with the best parameters as its start."""

@@ -39,18 +39,27 @@ def file_of(array: Any) -> "np.memmap[Any, Any] | None":
     return owner if isinstance(owner, np.memmap) and owner.base is not None else None
 
 
+def _may_change(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and getattr(file_of(x), "mode", None) != "r"
+
+
+def is_too_large_to_copy(x: Any) -> bool:
+    """Return whether `x` is an array that may change, and of which `snapshot` makes no copy."""
+    return _may_change(x) and x.nbytes > memory.ALWAYS_FREE and x.nbytes > memory.host_free() / 2
+
+
 def snapshot(x: Any) -> Any:
     """Return a copy of a NumPy array, so that later writes to `x` cannot change a result.
 
     Read-only memory maps and other values are returned as they are. So is an array too large to
     copy, with a warning.
     """
-    if not isinstance(x, np.ndarray) or getattr(file_of(x), "mode", None) == "r":
+    if not _may_change(x):
         return x
-    if x.nbytes > memory.ALWAYS_FREE and x.nbytes > memory.host_free() / 2:
+    if is_too_large_to_copy(x):
         warn(
-            f"An array of {memory.describe(x.nbytes)} is too large to copy, so writing to it would "
-            "change the results. If it is a memory map, open it with mode='r'."
+            f"An array of {memory.describe(x.nbytes)} is too large to copy, so it must not be "
+            "written to while it is in use. If it is a memory map, open it with mode='r'."
         )
         return x
     copy = aligned(x.shape, x.dtype)

@@ -6,12 +6,15 @@ checked whenever those rows are read again.
 
 import math
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxrig._hardware import host_arrays
 from jaxrig._inputs.lazy import Rows
 from jaxrig._jaxpr import digest
+from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._support.type_aliases import Array
 
 _MAX_COPIED_BYTES = 2**22
@@ -71,6 +74,21 @@ class UnreadRows:
 
     def _block(self, start: int, stop: int) -> tuple[int, int, int]:
         return start, stop, digest.checksum(np.asarray(self._x[start:stop]))
+
+
+def checker_of_uncopied(*roots: Any) -> Callable[[], None]:
+    """Return a function that raises if a reachable array, too large to copy, has since changed."""
+    large = [x for _, x in Walk(*roots).leaves if host_arrays.is_too_large_to_copy(x)]
+    before = list(map(digest.checksum, large))
+
+    def check() -> None:
+        if list(map(digest.checksum, large)) != before:
+            raise ValueError(
+                "An array in args, or one that fn reads, has changed since the call. It was too "
+                "large to copy, so leave it alone until the last slice."
+            )
+
+    return check
 
 
 def _block_rows(x: Array) -> int:

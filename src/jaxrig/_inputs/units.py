@@ -1,10 +1,12 @@
 """Checks and converts the units of astropy's and Pint's quantities. JAX takes only the numbers."""
 
+import contextlib
 import itertools
 from typing import Any
 
 import jax
 
+from jaxrig._inputs import key_order
 from jaxrig._support.errors import warn
 from jaxrig._support.type_aliases import PyTree
 
@@ -14,8 +16,10 @@ def sigma_factor(y: Any, sigma: Any) -> float:
     wanted, given = of(y), of(sigma)
     if wanted is None or given is None:  # but either may be a list of quantities
         if given is not None and not _quantities(y=y):
-            warn(f"sigma is in {given}, but y has no unit. Give a unit to both, or to neither.")
-        warn_if_mixed(y=y, sigma=sigma)
+            raise ValueError(
+                f"sigma is in {given}, but y has no unit. Give a unit to both, or to neither."
+            )
+        refuse_mixed(y=y, sigma=sigma)
         return 1
     if (factor := _factor(given, wanted)) is None:
         raise ValueError(
@@ -31,25 +35,24 @@ def covariance_factor(y: Any, covariance: Any) -> float:
     return sigma_factor(y, None if unit is None else 1.0 * unit**0.5) ** 2
 
 
-def warn_if_mixed(**arguments: PyTree) -> None:
-    """Warn if the arguments hold two units of one dimension, such as metres and centimetres."""
+def refuse_mixed(**arguments: PyTree) -> None:
+    """Raise if the arguments hold two units of one dimension, such as metres and centimetres."""
     distinct = {str(unit): (name, unit) for name, unit in _quantities(**arguments)}
     for (name, unit), (other_name, other) in itertools.combinations(distinct.values(), 2):
         if unit != other and _factor(unit, other) is not None:
-            warn(
-                f"{name} is in {unit} and {other_name} is in {other}, but only their numbers are "
-                "used. Convert one of them, or pass plain numbers if that is meant."
+            raise ValueError(
+                f"{name} is in {unit} and {other_name} is in {other}, but only their numbers would "
+                "be used. Convert one of them, or pass plain numbers if that is meant."
             )
-            return
 
 
-def warn_of_labels(y: Any, sigma: Any) -> None:
-    """Warn if the "units" attributes of xarray or h5py differ, since text cannot be converted."""
+def refuse_other_label(y: Any, sigma: Any) -> None:
+    """Raise if the "units" attributes of xarray or h5py differ, since text cannot be converted."""
     wanted, given = (getattr(x, "attrs", {}).get("units") for x in (y, sigma))
-    if isinstance(wanted, str) and isinstance(given, str) and wanted != given:
-        warn(
-            f"sigma is labelled {given!r} and y {wanted!r}, but only their numbers are used. "
-            "Convert sigma to the unit of y."
+    if isinstance(wanted, str) and isinstance(given, str) and wanted.strip() != given.strip():
+        raise ValueError(
+            f"sigma is labelled {given!r} and y {wanted!r}, but only their numbers would be used. "
+            "Convert sigma to the unit of y, and give both the same label."
         )
 
 
@@ -58,16 +61,26 @@ def names(tree: PyTree) -> frozenset[str]:
     return frozenset(str(unit) for _, unit in _quantities(x=tree))
 
 
-def warn_if_other(x: PyTree, fitted: frozenset[str]) -> None:
-    """Warn if a new `x` has a unit that is not among the `names` of the fitted one's."""
-    if fitted and (others := names(x) - fitted):
-        warn(
-            f"x is in {', '.join(sorted(others))}, but the fit's was in "
-            f"{', '.join(sorted(fitted))}, and only the numbers are used. Convert it."
+def converted(x: PyTree, fitted: frozenset[str]) -> PyTree:
+    """Convert each quantity in a new `x` to the unit of its kind among the fitted one's `names`."""
+
+    def convert(leaf: Any) -> Any:
+        if (unit := of(leaf)) is None or str(unit) in fitted:
+            return leaf
+        for name in sorted(fitted):
+            with contextlib.suppress(TypeError, ValueError):  # another dimension
+                return leaf.to(name)
+        raise ValueError(
+            f"x is in {unit}, which cannot be converted to the fit's {' or '.join(sorted(fitted))}."
+            " Give it in that unit, or as plain numbers."
         )
 
+    return key_order.map_leaves(convert, x) if fitted and names(x) - fitted else x
 
-def warn_of_parameters(**arguments: PyTree) -> None:
+
+def check_parameters(**arguments: PyTree) -> None:
+    """Refuse mixed units in `p0` and the bounds, and warn that any others are dropped."""
+    refuse_mixed(**arguments)
     for name, unit in _quantities(**arguments)[:1]:
         warn(
             f"{name} is in {unit}, but parameters have no units, so only its number is used. Pass "

@@ -48,13 +48,29 @@ def users_line(error: Exception) -> source.Line | None:
     return source.users_line(x for x in lines if tracebacks.is_users(x.file))
 
 
-def errors_in(codes: Collection[CodeType], call: Callable[[], object]) -> set[source.Line]:
-    """Make a call, and return the lines of `codes` at which errors arose, even caught ones."""
+def errors_in(
+    codes: Collection[CodeType],
+    call: Callable[[], object],
+    *,
+    kinds: Any = BaseException,
+    or_text: bool = False,
+) -> set[source.Line]:
+    """Make a call, and return the lines of `codes` at which errors arose, even caught ones.
+
+    Only errors of these `kinds` count. With `or_text`, so does turning a tracer into text.
+    """
     seen, before = set(), sys.gettrace()
 
-    def watch(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
+    def note(frame: FrameType | None) -> None:
+        if frame and frame.f_code in codes:
             seen.add(source.Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+
+    def watch(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception" and issubclass(kind := argument[0], kinds):
+            if not issubclass(kind, StopIteration | GeneratorExit):
+                note(frame)
+        elif event == "call" and or_text and _formats_a_tracer(frame):
+            note(frame.f_back)
         return watch if frame.f_code in codes else None
 
     sys.settrace(watch)
@@ -63,3 +79,8 @@ def errors_in(codes: Collection[CodeType], call: Callable[[], object]) -> set[so
     finally:
         sys.settrace(before)
     return seen
+
+
+def _formats_a_tracer(frame: FrameType) -> bool:
+    is_formatting = frame.f_code.co_name in ("__format__", "__repr__", "__str__")
+    return is_formatting and any(isinstance(x, jax.core.Tracer) for x in frame.f_locals.values())

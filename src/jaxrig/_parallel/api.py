@@ -217,6 +217,7 @@ def imap(
             else:
                 task = dispatch.plan(job, chosen._replace(slice_size=chunk_size or "auto"))
                 size, opened = task.slice_size, stream.Stream(task).opened()
+        check_shared = edits.checker_of_uncopied(fn, *job.broadcast_args)
 
     @tracebacks.hide_frames
     @state.carry_scope
@@ -230,6 +231,7 @@ def imap(
             evaluate = in_call_scope(stack.enter_context, opened)
             for start in range(0, job.length, size):
                 span = range(start, min(start + size, job.length))
+                check_shared()
                 for rows in upcoming:
                     rows.check(span.stop)
                 yield slice(span.start, span.stop), in_call_scope(evaluate, span)

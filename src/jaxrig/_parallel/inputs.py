@@ -33,7 +33,7 @@ class Packing:
     order: KeyOrder
     key_types: tuple[Any, ...]
     has_hidden_leaves: bool
-    """Whether the pytree holds Equinox modules whose static leaves `modules` has hidden."""
+    """Whether the pytree holds Equinox modules whose static leaves `equinox_modules` has hidden."""
 
     @classmethod
     def pack(cls, tree: PyTree) -> tuple[list[Array], "Packing"]:

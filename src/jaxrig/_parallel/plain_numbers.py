@@ -6,16 +6,18 @@ does in a Python loop. Numbers are known by their indices in `Job.broadcast_args
 """
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrig._jaxpr import tracing
+from jaxrig._jaxpr import tracing, untraceable
 from jaxrig._jaxpr.key_arrays import is_key_array
-from jaxrig._jaxpr.reachability.walk import Walk
+from jaxrig._jaxpr.reachability import bytecode
+from jaxrig._jaxpr.reachability.walk import Walk, users_code
+from jaxrig._jaxpr.source import Line
 from jaxrig._jaxpr.tracing import Traced
 from jaxrig._parallel.inputs import Job
 from jaxrig._support import jax_internals
@@ -39,38 +41,65 @@ def candidates(job: Job) -> list[int]:
 def needed_to_trace(job: Job, types: tuple[Any, ...]) -> tuple[int, ...]:
     """Return a minimal set of numbers that must be plain for `fn` to be traced.
 
-    The search is greedy: it makes all plain, and then drops each that is not needed. If `fn` fails
-    even with all of them plain, its error is raised.
+    If `fn` fails even with all of them plain, its error is raised.
     """
-    indices = candidates(job)
-    _try_tracing(job, types, needed := set(indices))
-    groups = [{i} for i in indices]
-    if len(groups) > _MAX_TRIED_SINGLY:
-        floats = set(_of_kinds(job, "fc"))
-        groups = [floats, needed - floats]
-    for group in groups:
-        if group < needed:
-            with contextlib.suppress(Exception):
-                _try_tracing(job, types, needed - group)
-                needed -= group
-    return tuple(needed)
+
+    def can_trace(indices: Collection[int]) -> bool:
+        _try_tracing(job, types, indices)
+        return True
+
+    can_trace(candidates(job))
+    return _minimal_set(job, can_trace)
 
 
 def needed_to_agree(job: Job, types: tuple[Any, ...], traced: Traced) -> tuple[int, ...]:
     """Return the numbers that must be plain for a successful trace to agree with a Python loop.
 
-    These are the numbers whose type `fn` tests, and those that enter integer arithmetic.
+    These are the numbers whose type `fn` tests, those that enter integer arithmetic, and those
+    whose tracers it turns into text or makes an error of and then catches.
     """
     if traced.tested_kinds is None or not candidates(job):
         return ()
-    if indices := {*_of_kinds(job, traced.tested_kinds), *_in_integer_arithmetic(job, traced)}:
-        try:
+    indices = {*_of_kinds(job, traced.tested_kinds), *_in_integer_arithmetic(job, traced)}
+    try:
+        if indices:
             _try_tracing(job, types, indices)
-        except OverflowError:  # traced, the integer would wrap around in silence
-            raise
-        except Exception:  # `fn` may call an array's methods on such a number
-            return ()
-    return tuple(indices)
+        return tuple(indices) or _mistaken_for_numbers(job, types)
+    except OverflowError:  # traced, the integer would wrap around in silence
+        raise
+    except Exception:  # `fn` may call an array's methods on such a number
+        return ()
+
+
+def _mistaken_for_numbers(job: Job, types: tuple[Any, ...]) -> tuple[int, ...]:
+    """Return the numbers whose tracers `fn` turns into text, or whose errors it catches."""
+    codes = users_code(job.fn)
+    if not any(x.catches_errors or x.formats_text for x in map(bytecode.names_in, codes)):
+        return ()
+
+    def lines(indices: Collection[int]) -> set[Line]:
+        return untraceable.errors_in(codes, lambda: _try_tracing(job, types, indices), or_text=True)
+
+    if not (if_traced := lines(())) or if_traced == (if_plain := lines(candidates(job))):
+        return ()
+    return _minimal_set(job, lambda indices: lines(indices) == if_plain)
+
+
+def _minimal_set(job: Job, suffices: Callable[[Collection[int]], bool]) -> tuple[int, ...]:
+    """Return a minimal set of the candidates for which `suffices` is true and does not raise.
+
+    The search is greedy: it starts with all of them, and drops each that is not needed.
+    """
+    needed = set(indices := candidates(job))
+    groups = [{i} for i in indices]
+    if len(groups) > _MAX_TRIED_SINGLY:
+        floats = set(_of_kinds(job, "fc"))
+        groups = [floats, needed - floats]
+    for group in groups:
+        with contextlib.suppress(Exception):
+            if group < needed and suffices(needed - group):
+                needed -= group
+    return tuple(needed)
 
 
 def eager_variants(job: Job) -> list[Job]:

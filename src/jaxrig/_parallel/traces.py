@@ -13,7 +13,7 @@ import jax
 from jaxrig._compile.program import Program
 from jaxrig._jaxpr import callbacks, tracing
 from jaxrig._jaxpr.tracing import Traced
-from jaxrig._parallel import plain_numbers
+from jaxrig._parallel import caught_errors, plain_numbers
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.inputs import Job, Packing, as_types, type_of
 from jaxrig._support import jax_internals
@@ -79,6 +79,7 @@ def _try_trace(job: Job, follows_python: bool) -> Trace | tuple[int, ...]:
             return plain_numbers.needed_to_trace(job, types)
         if follows_python and (places := plain_numbers.needed_to_agree(job, types, traced)):
             return places
+        caught_errors.refuse(job, types, traced)
         program = Program.from_jaxpr(traced.jaxpr, len(traced.captured), len(job.items))
         if job.is_replicate and not traced.is_known and _ignores_its_item(program):
             raise ValueError(

@@ -116,7 +116,7 @@ def test_errors_go_by_the_names_of_their_dimensions():
     x = images[0].T
     fits = jaxrig.fit_many(lambda p, x: p * x, x, images, 0, dim=("u", "v"))
     assert_allclose(fits.predict(x), fits.predict())
-    with pytest.warns(jaxrig.JaxrigWarning, match="labelled 'cm' and y 'm'"):
+    with pytest.raises(ValueError, match="labelled 'cm' and y 'm'"):
         fit(LABELLED.assign_attrs(units="m"), dim="t", sigma=xr.DataArray(1, attrs={"units": "cm"}))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pint
 import pytest
-from astropy.table import MaskedColumn
+from astropy.table import MaskedColumn, QTable
 from astropy.utils.masked import Masked
 from numpy.testing import assert_allclose
 
@@ -75,8 +75,7 @@ def test_a_sigma_of_another_kind_is_refused(y, sigma):
     ("call", "words"),
     [
         (lambda: jaxrig.fit(line, T, Y, 1, sigma=10 * u.cm), "sigma is in cm, but y has no unit"),
-        (lambda: jaxrig.fit(line, T, Y, 1 * u.km / u.s), "p0 is in km / s"),
-        (lambda: jaxrig.fit(line, T, Y, 1, bounds=(0, 9 * u.m)), r"bounds\[1\] is in m"),
+        (lambda: jaxrig.fit(line, T, Y, 1 * u.cm, bounds=(0, 9 * u.m)), r"bounds\[1\] is in m"),
         (lambda: jaxrig.fit(line, (T * u.s, T * u.h), Y, 1), r"x\[0\] is in s and x\[1\] is in h"),
         (lambda: jaxrig.fit_many(line, T, [Y * u.m, Y * u.cm], 1), r"y\[1\] is in cm"),
         (lambda: jaxrig.fit_many(line, T, [Y * u.m], 1, sigma=1 * u.cm), "sigma is in cm"),
@@ -87,9 +86,14 @@ def test_a_sigma_of_another_kind_is_refused(y, sigma):
         (lambda: jaxrig.bootstrap(sum, (T * u.m, T * u.cm), n=9, key=0), r"data\[1\] is in cm"),
     ],
 )
-def test_units_that_cannot_be_converted_warn(call, words):
-    with pytest.raises(jaxrig.JaxrigWarning, match=words):  # warnings are errors here
+def test_units_that_cannot_be_converted_are_refused(call, words):
+    with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_a_parameters_unit_is_dropped_with_a_warning():
+    with pytest.warns(jaxrig.JaxrigWarning, match="p0 is in km / s"):
+        assert_allclose(jaxrig.fit(line, T, Y, 1 * u.km / u.s).params, T @ Y / (T @ T))
 
 
 def test_units_of_different_kinds_and_columns_named_unit_are_left_alone():
@@ -97,9 +101,19 @@ def test_units_of_different_kinds_and_columns_named_unit_are_left_alone():
     assert_allclose(jaxrig.fit(lambda p, x: p * x[0], x, Y * u.m, 1).params, T @ Y / (T @ T))
 
 
-@pytest.mark.slow
-def test_a_new_x_in_another_unit_warns():
-    best = jaxrig.fit(lambda p, t: p * t, [1, 2] * u.s, [2, 4], 1, sigma=1)
-    assert_allclose(best.predict([3] * u.s), 6)
-    with pytest.warns(jaxrig.JaxrigWarning, match="x is in ms, but the fit's was in s"):
-        best.predict([3] * u.ms)
+@pytest.mark.parametrize(
+    ("quantity", "fitted", "new", "value"),
+    [(u.Quantity, "s", "ms", 3000), (Q, "s", "ms", 3000), (Q, "degC", "K", 276.15)],
+)
+def test_a_new_x_is_converted_to_the_fits_unit(quantity, fitted, new, value):
+    best = jaxrig.fit(line, quantity(T, fitted), 2 * T, 1, sigma=1)
+    assert_allclose(best.predict(quantity([value], new)), 6)
+    assert_allclose(best.band(quantity([value], new)), best.band(np.array([3.0])))
+    with pytest.raises(ValueError, match="cannot be converted to the fit's"):
+        best.predict(quantity([3], "kg"))
+
+
+def test_each_column_of_a_new_table_is_converted():
+    model = lambda p, x: p * x["t"] + x["m"]  # noqa: E731
+    best = jaxrig.fit(model, dict(QTable({"t": T * u.s, "m": T * u.kg})), 3 * T, 1, sigma=1)
+    assert_allclose(best.predict({"m": [500] * u.g, "t": [1] * u.min}), 120.5)

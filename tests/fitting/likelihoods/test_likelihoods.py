@@ -344,6 +344,29 @@ def test_data_outside_a_distributions_support_are_named():
     assert "y[59], which is 0.5" in found.message
 
 
+def test_a_likelihood_ratio_looks_elsewhere_for_a_line_of_free_position():
+    """Against a scan over positions, at each of which the fit is linear."""
+    x = np.arange(120.0)
+
+    def bump(p, x):
+        return p["level"] + p["height"] * jnp.exp(-0.5 * ((x - p["centre"]) / 2) ** 2)
+
+    shapes = np.exp(-0.5 * ((x - np.linspace(0, 119, 2400)[:, None]) / 2) ** 2)
+    shapes -= shapes.mean(axis=1, keepdims=True)
+    shapes /= np.linalg.norm(shapes, axis=1, keepdims=True)
+    noise = np.random.default_rng(0).normal(size=(4000, 120))
+    scanned = (noise @ shapes.T).max(axis=1) ** 2
+
+    y = noise[0] + bump({"level": 5, "height": 1.5, "centre": 60}, x)
+    start = {"level": 5, "height": 1, "centre": 60}
+    bounds = {"height": (0, None), "centre": (0, 119)}
+    best = jaxrig.fit(bump, x, y, start, sigma=1, bounds=bounds)
+    null = jaxrig.fit(lambda p, x: p + 0 * x, x, y, 5, sigma=1)
+    test = null.likelihood_ratio(best, 400, key=0)
+    assert stats.ks_2samp(test.replicates, scanned).pvalue > 0.01
+    assert abs(test.p_value - np.mean(scanned >= test.estimate)) < 0.06
+
+
 def test_a_likelihood_ratio_follows_half_a_chi_squared_at_a_bound():
     y = np.random.default_rng(8).normal(0.1 * X, 1)
     null = jaxrig.fit(line, X, y, {"a": 0, "b": 0}, sigma=1, fixed="b")

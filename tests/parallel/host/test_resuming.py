@@ -325,8 +325,11 @@ def test_an_array_too_large_to_copy_is_used_where_it_is(tmp_path, monkeypatch):
     table[:2] = 3, 4
     monkeypatch.setattr(memory, "host_free", lambda: table.nbytes)
     with pytest.warns(jaxrig.JaxrigWarning, match="too large to copy.*mode='r'"):
-        stream = jaxrig.imap(lambda i, table: table[i], range(2), args=(table,))
+        stream = jaxrig.imap(lambda i, table: table[i], range(4), args=(table,), chunk_size=2)
     assert next(stream)[1].tolist() == [3, 4]
+    table[2] = 5
+    with pytest.raises(ValueError, match="has changed since the call"):
+        next(stream)
 
 
 def test_items_that_change_during_imap_are_not_saved(tmp_path, monkeypatch):

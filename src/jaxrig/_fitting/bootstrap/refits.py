@@ -1,4 +1,4 @@
-"""The parametric and pairs bootstraps of a fit, and the simulated likelihood-ratio test.
+"""The parametric and pairs bootstraps of a fit.
 
 New data are made on the device, and resampled points become integer weights. Throughout, a
 problem's start is its best fit.
@@ -18,8 +18,7 @@ from jaxrig._fitting.bootstrap.bca import jackknife_groups
 from jaxrig._fitting.bootstrap.replicates import Bootstrap
 from jaxrig._fitting.inputs.data_layout import DataLayout, Part
 from jaxrig._fitting.inputs.spec import Fields
-from jaxrig._fitting.likelihoods.joint import families_of
-from jaxrig._fitting.options import MapOptions, in_subfolder, inherited
+from jaxrig._fitting.options import MapOptions, inherited
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.problems.regression import Regression
 from jaxrig._fitting.solver.linear_algebra import negligible
@@ -38,7 +37,6 @@ Method: TypeAlias = Literal["parametric", "pairs"]
 Draw: TypeAlias = Callable[[jax.Array, jax.Array, Regression, Array], Fields]
 """A function of a replicate's number, the key, the problem and one more argument, to its data."""
 
-_TIE = 1e-6  # deviances that differ by less are equal
 _NOTABLE_FAILURES = 0.01  # the fraction of refits whose loss can bias the tails of the rest
 
 
@@ -51,9 +49,9 @@ def bootstrap(
     points, traits = _unmasked_points(problem), problem.likelihood.traits
     if method == "pairs" and not traits.is_independent:
         raise ValueError('Correlated points cannot be resampled. Use method="parametric".')
-    draw, given = (_pairs, points) if method == "pairs" else (_parametric, best.deviance)
-    params, deviances = _refit(draw, Indices(n), (as_key(key), problem, given), options)
-    _warn_of_failures(deviances)
+    draw, given = (_pairs, points) if method == "pairs" else (parametric, best.deviance)
+    params, deviances = refit(draw, Indices(n), (as_key(key), problem, given), options)
+    warn_of_failures(deviances)
     every = np.concatenate(points)
     jackknife = functools.partial(
         solve.fit_each,
@@ -68,7 +66,7 @@ def bootstrap(
         estimate=on_device(problem.layout.in_order(best.params)),
         replicates=on_device(problem.layout.in_order(params)),
         method=method,
-        p_value=_p_value(float(best.deviance), np.asarray(deviances)) if is_test else None,
+        p_value=p_value(float(best.deviance), np.asarray(deviances)) if is_test else None,
         _jackknives=[jackknife] if traits.is_independent else [],
         _name=problem.layout.bare_name,
         _options=later,
@@ -77,72 +75,12 @@ def bootstrap(
     )
 
 
-def likelihood_ratio(
-    null: Regression, alternative: Regression, deviances: Any, n: int, key: Any, options: MapOptions
-) -> Bootstrap:
-    """Fit the null and the alternative to `n` data sets drawn from the null, and compare them."""
-    n = as_count("n", n, least=1)
-    if not _have_the_same_data(null, alternative):
-        raise ValueError(
-            "The two fits differ in their data, masks or kinds of likelihood, so their deviances "
-            "cannot be compared. Let them differ only in the model and its parameters."
-        )
-
-    def refit(name: str, problem: Regression) -> np.ndarray:
-        args = as_key(key), problem, (null, deviances[0])
-        return np.asarray(_refit(_from_null, Indices(n), args, in_subfolder(options, name))[1])
-
-    count = null.y.size if null.weights is None else int(np.sum(null.weights))
-
-    def reduction(worse: np.ndarray, better: np.ndarray) -> Any:
-        """Return the fall in deviance, which is exactly 0 for fits that end at one point.
-
-        Half of the fits do so when the null hypothesis lies on a bound.
-        """
-        unit = better / null.y.size if null.estimates_sigma else 1
-        is_tie = abs(worse - better) < _TIE * unit + 64 * np.finfo(worse.dtype).eps * abs(worse)
-        fall = count * np.log(worse / better) if null.estimates_sigma else worse - better
-        return np.where(is_tie, 0, fall)[()]
-
-    observed = reduction(*map(np.asarray, deviances))
-    if observed < 0:
-        warn("The alternative fits worse than the null. Call this on the simpler of the two fits.")
-    reductions = reduction(refit("null", null), refit("alternative", alternative))
-    _warn_of_failures(reductions)
-    return Bootstrap(
-        estimate=observed,
-        replicates=reductions,
-        method="likelihood ratio",
-        p_value=_p_value(float(observed), reductions),
-        _jackknives=[],
-        _name="fall in deviance",
-        _options=inherited(options),
-        _provenance=provenance(),
-    )
-
-
-def _warn_of_failures(outcomes: Array) -> None:
+def warn_of_failures(outcomes: Array) -> None:
     if (failed := np.count_nonzero(np.isnan(outcomes))) > _NOTABLE_FAILURES * len(outcomes):
         warn(
             f"{failed:,} of {len(outcomes):,} refits failed and are left out, which may bias the "
             "result. Bound the parameters that the data can drive to infinity."
         )
-
-
-def _have_the_same_data(a: Regression, b: Regression) -> bool:
-    """Return whether two problems have the same data, masks and likelihoods, and so compare."""
-
-    def data(problem: Regression) -> list[Any]:
-        families = [x for x in families_of(problem.likelihood) if x.traits.has_information]
-        counts = np.broadcast_to(True if problem.weights is None else problem.weights, a.y.shape)
-        return [problem.y, counts, *jax.tree.leaves(families)]
-
-    def kinds(problem: Regression) -> list[Any]:
-        traits = (x.traits for x in families_of(problem.likelihood))
-        return [problem.data_layout, *(x if x.has_information else None for x in traits)]
-
-    same = functools.partial(np.array_equal, equal_nan=True)
-    return kinds(a) == kinds(b) and all(map(same, data(a), data(b)))
 
 
 def _unmasked_points(problem: Regression) -> list[np.ndarray]:
@@ -154,7 +92,7 @@ def _unmasked_points(problem: Regression) -> list[np.ndarray]:
     return [np.flatnonzero(mask) + first for mask, first in zip(masks, firsts, strict=False)]
 
 
-def _refit(
+def refit(
     draw: Draw, indices: Indices, args: tuple[jax.Array, Regression, Array], options: MapOptions
 ) -> PyTree:
     """Return the parameters and the deviance of the fit to each data set that `draw` makes."""
@@ -164,7 +102,7 @@ def _refit(
     return solve.fit_each(draw, _converged_result, indices, args, options)
 
 
-def _p_value(observed: float, simulated: np.ndarray) -> float | None:
+def p_value(observed: float, simulated: np.ndarray) -> float | None:
     """Return the Monte Carlo p-value `(1 + k) / (1 + n)`, where `k` replicates are as extreme.
 
     Deviances of counts can tie, so the comparison allows for rounding.
@@ -190,12 +128,8 @@ def _simulated(key: jax.Array, problem: Regression, deviance: Array) -> Fields:
     return {"y": y, "likelihood": measured}
 
 
-def _parametric(i: jax.Array, key: jax.Array, problem: Regression, deviance: Array) -> Fields:
+def parametric(i: jax.Array, key: jax.Array, problem: Regression, deviance: Array) -> Fields:
     return _simulated(jax.random.fold_in(key, i), problem, deviance)
-
-
-def _from_null(i: jax.Array, key: jax.Array, problem: Regression, null: Any) -> Fields:
-    return _parametric(i, key, *null)
 
 
 def _pairs(i: jax.Array, key: jax.Array, problem: Regression, points: list[Array]) -> Fields:

@@ -221,7 +221,7 @@ def model_at(batch: AnyBatch, estimate: Estimate, x: PyTree) -> Quantity:
             "fit: a global or an attribute that it reads has changed. Restore that, or fit again."
         )
     mean = freezing.as_given(problem.model)
-    units.warn_if_other(x, mean.x_units)
+    x = units.converted(x, mean.x_units)
     labels.check({}, {"x": x})
     if "x" not in batch.own:
         labels.check_columns(x, mean.x_columns)

@@ -57,7 +57,7 @@ class Reader:
         self, x: PyTree, likelihood: Any, sigma: Any, mask: Any, parameters: ParameterLayout
     ) -> tuple[Fields, Fields]:
         """Return the fields that all sets share, and the fields that differ by set."""
-        units.warn_if_mixed(x=x)
+        units.refuse_mixed(x=x)
         x, found = self._read_x(x), []
         given = self._by_part(likelihood, "likelihood", "gaussian"), self._by_part(sigma, "sigma")
         for part, y, masked, own_mask, own_likelihood, own_sigma in zip(
@@ -226,7 +226,7 @@ class _PartReader:
     def _gaussian(self, sigma: Any, y: Any) -> Family:
         """Return the Gaussian family for no sigma, for standard deviations, or for a covariance."""
         if sigma is None:
-            units.warn_if_mixed(y=y)
+            units.refuse_mixed(y=y)
             return families.Gaussian(None, estimates_sigma=True)
         name, lead = f"sigma{self.path}", self._leading_shape("sigma")
         values, masked = arrays.as_numbers_and_mask(

@@ -21,7 +21,7 @@ def align_with_y(given: dict[str, Any], axes: SetAxes, per_set: Collection[str])
             is_named = any(map(has_dims, jax.tree.leaves(value, is_list_of_numbers)))
             return {key: visit(name, value, own) for key, own in y.items()} if is_named else value
         if name == "sigma":
-            units.warn_of_labels(y, value)
+            units.refuse_other_label(y, value)
         if not has_dims(y):
             return value
         return jax.tree.map(lambda x: _transpose_like_y(x, y, name, axes, name in per_set), value)

@@ -28,7 +28,7 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
         is_ready = isinstance(leaf, jax.Array | int | float | complex)
         return leaf if is_ready else arrays.as_numbers(leaf, name, may_be_complex=True)
 
-    units.warn_if_mixed(args=args)
+    units.refuse_mixed(args=args)
     named = enumerate(trees.as_args(args))
     return tuple(trees.copied(trees.map_arrays(read, arg, f"args[{i}]")) for i, arg in named)
 

@@ -35,7 +35,7 @@ class Table:
         matched = dimensions.align_with_y(given | {"y": y}, SetAxes(()), ())
         labels.check({"ys": y, "groups": groups}, {})
         numbers, names = _number_groups(groups, len(y))
-        units.warn_if_mixed(x=given["x"])
+        units.refuse_mixed(x=given["x"])
         reader = _ColumnReader(len(y))
         given |= {name: trees.map_arrays(reader, matched[name], name) for name in ("x", "ys")}
         given["likelihood"] = trees.map_arrays(reader, matched["likelihood"], "likelihood")

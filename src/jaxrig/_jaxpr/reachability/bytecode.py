@@ -42,6 +42,8 @@ class Names(NamedTuple):
     """Each `dtype.kind` that the code tests for in a way that is silently false for a tracer."""
     catches_errors: bool
     """Whether the code has an `except` clause or uses `contextlib.suppress`."""
+    formats_text: bool
+    """Whether the code may turn a value into text, as with an f-string, `str` or `%`."""
     may_branch_on_shape: bool
     """Whether the code both reads a length or shape, and has a branch or a dict's `get`."""
 
@@ -67,7 +69,7 @@ def names_in(code: types.CodeType) -> Names:
     targets = {_start(op) for op in ops if op.opname == "STORE_SUBSCR"}
     indexed = (op.argval for op in ops if op.opname in _LOADS and _start(op) in targets)
     appended = (name for name, attributes in uses.items() if attributes & _APPENDS)
-    strings = (x for op in ops if op.opname == "LOAD_CONST" for x in _strings(op.argval))
+    strings = {x for op in ops if op.opname == "LOAD_CONST" for x in _strings(op.argval)}
     read = frozenset(operands(*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS))
     pairs = {(a.opname, b.opname) for a, b in itertools.pairwise(ops)}
     has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairs
@@ -83,6 +85,9 @@ def names_in(code: types.CodeType) -> Names:
         written=frozenset((*operands(*_STORES), *indexed, *appended)),
         attributes=uses,
         catches_errors=bool(operands("CHECK_EXC_MATCH")) or has_bare_except or "suppress" in read,
+        formats_text=any(op.opname.startswith("FORMAT_") for op in ops)
+        or not read.isdisjoint(("ascii", "format", "format_map", "repr", "str"))
+        or any("%" in text for text in strings),
         may_branch_on_shape=(has_if or "get" in read)
         and not read.isdisjoint(("len", "shape", "size")),
         tested_kinds=frozenset("".join(_tested_kinds(ops))),
