@@ -138,7 +138,7 @@ def test_a_derivative_that_is_infinite_names_the_point_and_the_line():
     found = jaxrig.fit(onset, X[::-1], X, {"onset": 1.0})
     assert found.status == FitStatus.BAD_START
     assert "For y[7], the derivative by onset is -inf" in found.message
-    assert f"test_models.py:{onset.__code__.co_firstlineno + 1}: return jnp.sqrt" in found.message
+    assert f"test_functions.py:{onset.__code__.co_firstlineno + 1}: return jnp.sqrt" in found.message
     assert "gives nan for y[6]" in jaxrig.fit(onset, X[::-1], X, {"onset": 2.5}).message
 
 
@@ -211,7 +211,7 @@ def test_a_sparse_matrix_as_x(form):
 @pytest.mark.parametrize(
     ("model", "advice"),
     [
-        (lambda p, t: t.at[0].set(0) if p[0] > 0 else t, r"test_models.py:\d+ .* jnp.where"),
+        (lambda p, t: t.at[0].set(0) if p[0] > 0 else t, r"test_functions.py:\d+ .* jnp.where"),
         (lambda t, a, b: a * t + b, r"lambda p, x: f\(x, \*p\)"),
         (lambda t, *p: p[0] * t + p[1], r"lambda p, x: f\(x, \*p\)"),
     ],
