@@ -118,6 +118,9 @@ def pytest_sessionstart(session):
     if session.config.getoption("numprocesses", None):
         # XLA compiles on new threads, and glibc would keep a compilation's memory in 16 arenas.
         os.environ["MALLOC_ARENA_MAX"] = "2"
+        # By default glibc returns freed memory at once, and each new page then costs a fault.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**25)
+        os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**28)
         return  # the workers would inherit the settings, and they make their own
     gc.set_threshold(50_000)  # tracing makes many objects, and little garbage
     if programs:
@@ -141,6 +144,13 @@ def at_most_the_devices_there_are():
             lambda n: parse(count if type(n) is int and n in too_many else n),
         )
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_are_frozen():
+    """JAX's caches grow to millions of objects, and each full collection would visit them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
