@@ -95,9 +95,9 @@ def random_step(random, kinds, depth):
     return compounds[random.integers(len(compounds))]
 
 
-def check_random_program(agrees, seed, kinds, shape, depths=(0, 1, 2)):
+def check_random_program(agrees, seed, kinds, shape):
     random = np.random.default_rng(seed)
-    steps = [random_step(random, kinds, depth) for depth in random.permutation(depths)]
+    steps = [random_step(random, kinds, depth) for depth in random.permutation([0, 1, 2])]
 
     def fn(state):
         for step in steps:
@@ -109,10 +109,8 @@ def check_random_program(agrees, seed, kinds, shape, depths=(0, 1, 2)):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_programs_of_stencils_scatters_and_wild_indices(agrees, lowering, seed):
-    # Triton's interpreter takes minutes over a scatter that is inside two loops.
-    depths = (0, 0, 1) if lowering == "triton" else (0, 1, 2)
-    check_random_program(agrees, seed, [steps_on_a_vector], (), depths)
+def test_random_programs_of_stencils_scatters_and_wild_indices(agrees, seed):
+    check_random_program(agrees, seed, [steps_on_a_vector], ())
 
 
 @only_lanes
