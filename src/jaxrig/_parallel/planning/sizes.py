@@ -114,8 +114,15 @@ def one_batch(program: Program, options: Options, length: int, on_accelerator: b
     if options.lowering == "lanes":  # a kernel takes any number of items
         seconds = length * backends.of(program, "lanes").estimate(length).each_item
         return length if seconds < _TINY_SECONDS and not cost.is_uneven else None
-    rows = next((rows for rows in _BUCKET_SIZES if rows >= length), None)
+    rows = _bucket(length, options)
     return rows if rows and is_below(TINY_WORK, cost, rows) else None
+
+
+def _bucket(length: int, options: Options) -> int | None:
+    """Return the length to which a short job on a CPU is padded, to share others' executables."""
+    if options.lowering == "triton":  # it is interpreted, so padding costs more than compiling
+        return length if length <= _BUCKET_SIZES[-1] else None
+    return next((rows for rows in _BUCKET_SIZES if rows >= length), None)
 
 
 def on_cpu(
@@ -130,7 +137,7 @@ def on_cpu(
         chunk_bytes = min(max(_CHUNK_WORK / (cost.work + 1) * row_bytes, least), most)
         rounds = 1 if workers == 1 or is_below(BRIEF_WORK, cost, length) else _CHUNKS_PER_WORKER
         longer = max(_BUCKET_SIZES[-1], round_up(length / (workers * rounds)))
-        enough = next((rows for rows in _BUCKET_SIZES if rows >= length), longer)
+        enough = _bucket(length, options) or longer
     else:  # a chunk is copied for every device, so it is no longer than it must be
         chunk_bytes, enough = _MESH_CHUNK_BYTES, round_up(length / workers)
     rows = min(round_down(chunk_bytes / row_bytes), enough)
