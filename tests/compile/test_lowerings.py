@@ -215,6 +215,6 @@ def test_auto_falls_back_if_a_rule_fails(monkeypatch):
     def fn(x):
         return jnp.square(decay(x))
 
-    monkeypatch.setitem(elementwise.FORMULAS, "square", fail)
+    monkeypatch.setitem(elementwise.RULES, "square", fail)
     assert "no such thing" in jaxrig.explain(fn, MANY).reasons[-1]
     np.testing.assert_allclose(jaxrig.map(fn, MANY), np.square(plain_decay(MANY)))

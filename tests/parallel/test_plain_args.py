@@ -52,10 +52,10 @@ def test_a_number_whose_tracer_would_be_caught_or_printed_is_plain(fn, compilati
     assert not compilations
 
 
-def test_a_caught_error_of_an_item_is_refused_only_if_it_changes_the_results():
+def test_an_items_error_may_be_caught_only_by_its_name():
     def log_or_nan(x):
         try:
-            return math.log(x - 2) + 0 * x
+            return math.log(x.sum() - 2) + 0 * x
         except Exception:
             return jnp.nan * x
 
@@ -66,8 +66,13 @@ def test_a_caught_error_of_an_item_is_refused_only_if_it_changes_the_results():
             return jnp.log(x)
         return np.log(x)
 
-    with pytest.raises(TypeError, match=r"in log_or_nan, catches the error that JAX raises"):
-        jaxrig.map(log_or_nan, XS)
+    for call in (
+        lambda: jaxrig.map(log_or_nan, XS),
+        lambda: jax.jit(lambda xs: jaxrig.map_sum(log_or_nan, xs))(XS),
+        lambda: jaxrig.bootstrap(log_or_nan, XS, n=9, key=0),
+    ):
+        with pytest.raises(TypeError, match=r"in log_or_nan, catches the error that JAX raises"):
+            call()
     np.testing.assert_allclose(jaxrig.map(checked_log, XS), np.log(XS))
 
 
@@ -103,6 +108,12 @@ def test_as_in_a_loop(fn, args, eager):
     ("fn", "args"),
     [
         (lambda x, n: x * 10**-n, (3,)),
+        (lambda x, n: jax.lax.cond(x > 2, lambda: x * 10**-n, lambda: x), (3,)),
+        (lambda x, n: jax.lax.fori_loop(0, 2, lambda _, y: y * 10**-n, x), (3,)),
+        (lambda x, n: jax.lax.while_loop(lambda y: y > 10**-n, lambda y: y / 2, x), (3,)),
+        (lambda x, n: jax.checkpoint(lambda y: y * 10**-n)(x), (3,)),
+        (lambda x, n: x * (n * 10**9 * 10**9 / 2), (50,)),
+        (lambda x, n: x * ((n + n) / 2), (2**62,)),
         (lambda x, n: x * (1 / 2**n), (64,)),
         (lambda x, n, m: x / (1.0 * (n * m)), (2**40, 2**30)),
     ],

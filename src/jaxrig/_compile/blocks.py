@@ -17,7 +17,7 @@ from jaxrig._compile.llvm.printer import operations
 from jaxrig._jaxpr.traversal import CALLS, bind, walk
 from jaxrig._support.type_aliases import Array
 
-_ELEMENTWISE = {*operations.NAMES, *elementwise.FORMULAS, *elementwise.STAND_INS}
+_ELEMENTWISE = {*operations.NAMES, *elementwise.RULES, *elementwise.FALLBACKS}
 _ELEMENTWISE |= {"complex", "conj", "copy", "imag", "logistic", "real", "stop_gradient"}
 _ELEMENTWISE -= {"bitcast_convert_type"}  # it can add an axis
 _REDUCTIONS = frozenset(f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum"))

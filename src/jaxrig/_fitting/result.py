@@ -272,18 +272,21 @@ class Fit(reports.Report):
     def message(self) -> Text:
         """The status in words, with any parameters on a bound or undetermined, for each fit.
 
-        For one fit with a bad start, it names the point and the line that are at fault.
+        For one fit with bad data or a bad start, it names the point or the line that is at fault.
         """
         message = summary.messages(self._estimate, self._metadata)
-        if np.ndim(self.deviance) == 0 and int(self.status) == FitStatus.BAD_START and self._batch:
+        describe = not np.ndim(self.deviance) and bad_starts.DESCRIBERS.get(int(self.status))
+        if describe and self._batch:
             with self._precision():
-                return f"{message} {bad_starts.describe(self._batch.shared)}".rstrip()
+                return f"{message} {describe(self._batch.shared)}".rstrip()
         return message
 
     def __getitem__(self, rows: Any) -> Self:
         """Some of many fits, by the indices, slices or arrays that would index `deviance`."""
         if not np.ndim(self.deviance):
             raise TypeError("This is a single fit. Its parameters are in .params.")
+        if isinstance(rows, str):
+            raise TypeError(f"Fits are indexed by their places. For a label, use .loc[{rows!r}].")
         if not isinstance(rows, tuple) and np.ndim(rows) == 0 and hasattr(rows, "__index__"):
             rows = operator.index(rows)
 
@@ -418,6 +421,7 @@ class Fit(reports.Report):
         """
         batch = self._single(self._stored_batch("scan"), "scan")
         self._check_converged("scan")
+        self._refuse_sandwich("scan")
         optimum = Optimum.of(self._estimate, self._metadata, profiles.SCAN_LEVEL)
         return profiles.scan(batch, optimum, name, values)
 
@@ -500,6 +504,8 @@ class Fit(reports.Report):
         """
         check_options(options)
         problem = self._problem_at_best("bootstrap")
+        if method == "parametric":
+            self._refuse_sandwich("A parametric bootstrap")
         return refits.bootstrap(problem, self._estimate, n, key, method, options)
 
     @_analysis
@@ -566,6 +572,7 @@ class Fit(reports.Report):
         from jaxrig._fitting.inference import posteriors  # which imports NumPyro
 
         check_options(options, SampleOptions)
+        self._refuse_sandwich("sample")
         problem = self._single(self._stored_batch("sample"), "sample").shared
         if self.status != FitStatus.SINGULAR:  # a prior can determine what the data do not
             self._check_converged("sample")
@@ -608,7 +615,7 @@ class Fit(reports.Report):
 
         Returns:
             A `DataFrame`. Its columns are each of `names`, the same with "_stderr", and
-                "deviance", "dof", "converged" and "status".
+                "deviance", "dof", "converged", "at_bound" and "status".
 
         Examples:
             >>> fits = jaxrig.fit_many(lambda p, x: p["mean"], None, [[1, 3], [4, 8]], {"mean": 0})
@@ -783,6 +790,7 @@ class Fit(reports.Report):
             raise ValueError(f"{method} needs a fit that has converged. {self.message}")
 
     def _hypothesis(self) -> Hypothesis:
+        self._refuse_sandwich("likelihood_ratio")
         problem = self._problem_at_best("likelihood_ratio")
         p0 = self._stored_batch("likelihood_ratio").shared.start
         return Hypothesis(problem, self.deviance, p0, self._metadata.starts)

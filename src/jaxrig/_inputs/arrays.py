@@ -1,5 +1,6 @@
 """Converts one value of the user's to an array of numbers, without copying anything large."""
 
+import inspect
 import reprlib
 from typing import Any
 
@@ -98,6 +99,9 @@ def _as_numbers(value: Any, array: np.ndarray, name: str) -> np.ndarray:
     """Convert `array`, which is `np.asarray(value)`, to floats if it holds Python objects."""
     if array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number):
         return array
+    if inspect.ismethod(value):
+        column = value.__name__
+        raise TypeError(f"{name} is the method {column}. For a column, write table[{column!r}].")
     kind, reason = TypeError, f"its dtype is {array.dtype}"
     if array.dtype == object and value is not None:
         is_pandas = hasattr(value, "isna")

@@ -16,6 +16,8 @@ def sigma_factor(y: Any, sigma: Any) -> float:
     wanted, given = of(y), of(sigma)
     if wanted is None or given is None:  # but either may be a list of quantities
         if given is not None and not _quantities(y=y):
+            if (factor := _factor(given, given / given)) is not None:  # it has no dimension
+                return factor
             raise ValueError(
                 f"sigma is in {given}, but y has no unit. Give a unit to both, or to neither."
             )
@@ -62,7 +64,7 @@ def names(tree: PyTree) -> frozenset[str]:
 
 
 def converted(x: PyTree, fitted: frozenset[str]) -> PyTree:
-    """Convert each quantity in a new `x` to the unit of its kind among the fitted one's `names`."""
+    """Convert each quantity in `x` to the compatible unit among `fitted`, the fit's own units."""
 
     def convert(leaf: Any) -> Any:
         if (unit := of(leaf)) is None or str(unit) in fitted:
@@ -79,7 +81,7 @@ def converted(x: PyTree, fitted: frozenset[str]) -> PyTree:
 
 
 def check_parameters(**arguments: PyTree) -> None:
-    """Refuse mixed units in `p0` and the bounds, and warn that any others are dropped."""
+    """Refuse mixed units in `p0` and the bounds, and otherwise warn that units are dropped."""
     refuse_mixed(**arguments)
     for name, unit in _quantities(**arguments)[:1]:
         warn(
@@ -117,5 +119,5 @@ def _factor(source: Any, target: Any) -> float | None:
 
 
 def _unit_of_difference(unit: Any) -> Any:
-    """Return the unit of a difference of two values, which is another for Celsius or magnitudes."""
+    """Return the unit of a difference of two values, such as delta_degC for degC."""
     return getattr(unit, "function_unit", None) or of(1.0 * unit - 1.0 * unit)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 LARGEST_EXACT_RATE = 1000
 
-_HIGH_RATE_STREAM = 0x7FFF_FFFF  # splitting a key amounts to folding in small numbers
+_HIGH_RATE_STREAM = 0x7FFF_FFFF  # far from the small numbers that `split` folds into a key
 
 
 def draw_at_high_rate(key: jax.Array, rate: jax.Array) -> jax.Array:

@@ -59,7 +59,7 @@ def errors_in(
 
     Only errors of these `kinds` count. With `or_text`, so does turning a tracer into text.
     """
-    seen, before = set(), sys.gettrace()
+    seen, before, codes = set(), sys.gettrace(), {x for code in codes for x in _with_nested(code)}
 
     def note(frame: FrameType | None) -> None:
         if frame and frame.f_code in codes:
@@ -79,6 +79,13 @@ def errors_in(
     finally:
         sys.settrace(before)
     return seen
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
 
 
 def _formats_a_tracer(frame: FrameType) -> bool:

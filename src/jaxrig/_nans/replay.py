@@ -24,7 +24,7 @@ from jaxrig._support.type_aliases import Array
 _UNLIMITED_STEPS = np.iinfo(np.int32).max
 
 
-class Loop:
+class LoopRun:
     """One run of a `while`. Boundary `n` is its carry after `n` steps."""
 
     def __init__(self, eqn: JaxprEqn, operands: Sequence[Array]) -> None:
@@ -86,7 +86,7 @@ class Loop:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _advance(eqn: JaxprEqn, fixed: list[Array], carry: list[Array], steps: Array) -> Any:
-    """Run a loop for at most `steps`, and return their number and the carry."""
+    """Run at most `steps` steps of a loop, and return the count taken and the carry."""
     operands = [*fixed, *carry]
     # No shadow is returned, so the compiler drops them.
     return dataflow.run_loop(eqn, operands, [None] * len(operands), dataflow.is_nan, steps)[:2]
@@ -113,7 +113,7 @@ class Frame:
     inputs: Sequence[Array]
     outer: "tuple[Frame, JaxprEqn] | None" = None
     """The enclosing frame, and its `while` or `cond` that this frame is inside."""
-    loop: Loop | None = None
+    loop: LoopRun | None = None
     step: int = 0
 
     @functools.cached_property
@@ -135,7 +135,7 @@ class Frame:
     def _enter(self, eqn: JaxprEqn, closed: Any, inputs: Sequence[Array], **loop: Any) -> "Frame":
         return Frame(self.flat, self.is_compiled, closed, inputs, (self, eqn), **loop)
 
-    def enter_step(self, loop: Loop, step: int) -> "Frame":
+    def enter_step(self, loop: LoopRun, step: int) -> "Frame":
         inputs = [*loop.constants, *loop.carry(step)]
         return self._enter(loop.eqn, loop.eqn.params["body_jaxpr"], inputs, loop=loop, step=step)
 
@@ -226,12 +226,12 @@ class Step:
         frame, atoms, operands = self.place.frame, self.eqn.invars, self.operands
         output = self.eqn.outvars.index(self.place.atom)
 
-        def age(position: int) -> float:
+        def creation_order(position: int) -> float:
             atom = atoms[position]
             made = frame.producers.get(atom, (-1,))[0] if isinstance(atom, Var) else np.inf
             return -made if latest and made != np.inf else made
 
-        for position in sorted(range(len(atoms)), key=age):
+        for position in sorted(range(len(atoms)), key=creation_order):
             found = dataflow.feeding_element(
                 self.eqn, operands, position, output, self.place.element, test
             )
@@ -275,7 +275,7 @@ def _enter(place: Place, eqn: JaxprEqn, test: Test) -> Place:
     """Move from the result of a `while` or `cond` to the element inside it that gave it."""
     frame, output = place.frame, eqn.outvars.index(place.atom)
     if eqn.primitive.name == "while":
-        loop = Loop(eqn, list(map(frame.read, eqn.invars)))
+        loop = LoopRun(eqn, list(map(frame.read, eqn.invars)))
         return _into_carry(frame, loop, *loop.entry(loop.length, output, place.element, test))
     branch = frame.enter_branch(eqn)
     return Place(branch, branch.closed.jaxpr.outvars[output], place.element)
@@ -293,7 +293,7 @@ def _leave(place: Place, test: Test) -> Place | None:
     return Place(outer, eqn.invars[position - len(invars)], place.element)
 
 
-def _into_carry(outer: Frame, loop: Loop, boundary: int, leaf: int, element: Index) -> Place:
+def _into_carry(outer: Frame, loop: LoopRun, boundary: int, leaf: int, element: Index) -> Place:
     """Return the place of a carry's element: the loop's operand, or the previous step's result."""
     eqn, body = loop.eqn, loop.eqn.params["body_jaxpr"]
     if boundary == 0:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxrig._jaxpr.source import Line
 from jaxrig._nans import dataflow, replay
-from jaxrig._nans.replay import Frame, Lineage, Loop, Place
+from jaxrig._nans.replay import Frame, Lineage, LoopRun, Place
 
 # A solver recovers from many NaNs, so only one that it met in its last steps is blamed.
 _LAST_STEPS = 16
@@ -48,7 +48,7 @@ def _last_steps(outer: Frame, eqn: JaxprEqn) -> Iterator[Frame]:
     if eqn.primitive.name == "cond":
         frames = [outer.enter_branch(eqn)]
     else:
-        loop = Loop(eqn, list(map(outer.read, eqn.invars)))
+        loop = LoopRun(eqn, list(map(outer.read, eqn.invars)))
         steps = range(_stall_boundary(loop))[-_LAST_STEPS:]
         frames = [outer.enter_step(loop, step) for step in steps]
     for frame in reversed(frames):
@@ -58,7 +58,7 @@ def _last_steps(outer: Frame, eqn: JaxprEqn) -> Iterator[Frame]:
                 yield from _last_steps(frame, inner)
 
 
-def _stall_boundary(loop: Loop) -> int:
+def _stall_boundary(loop: LoopRun) -> int:
     """Return the boundary after which only counters change, as when a step size shrinks to 0."""
     final = loop.carry(loop.length)
 

@@ -17,7 +17,7 @@ from jax.tree_util import PyTreeDef
 from jaxrig._inputs import key_order
 from jaxrig._inputs.arrays import is_numeric
 from jaxrig._inputs.key_order import KeyOrder
-from jaxrig._jaxpr import digest, tracing
+from jaxrig._jaxpr import caught_errors, digest, tracing
 from jaxrig._jaxpr.cost import Cost, estimate
 from jaxrig._jaxpr.fingerprint import Fingerprint
 from jaxrig._jaxpr.tracing import Traced
@@ -126,10 +126,13 @@ class Frozen:
         return _freeze_again, self.recipe
 
 
-def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False) -> Frozen:
-    """Trace `fn(*args)` as it is now. A `jax.ShapeDtypeStruct` may stand for an array."""
+def freeze(fn: Callable[..., PyTree], *args: PyTree, is_strict: bool = False) -> Frozen:
+    """Trace `fn(*args)` as it is now. A `jax.ShapeDtypeStruct` may stand for an array.
+
+    With `is_strict`, refuse a function that draws outside JAX, or that swallows a tracer's error.
+    """
     leaves, template = Template.partition(args, is_array)
-    results = []
+    types, results = tuple(map(_type, leaves)), []
 
     def call(*arrays: Array) -> PyTree:
         return fn(*template.fill(arrays))
@@ -140,6 +143,8 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
         return outputs
 
     def build(traced: Traced) -> tuple[list[Array], Computation]:
+        if is_strict:
+            caught_errors.refuse(fn, lambda: tracing.attempt(flat_call, types, fn))
         live = call if jax_internals.option("jax_disable_jit") else None
         return traced.captured, Computation.of(traced.jaxpr, *results[0], live)
 
@@ -149,7 +154,7 @@ def freeze(fn: Callable[..., PyTree], *args: PyTree, refuses_draws: bool = False
     reads = fn, template.structure, *static.values()
     key = (tuple(static), template.order, rules, traces.nested.value)
     captured, computation = tracing.trace(
-        flat_call, tuple(map(_type, leaves)), reads, key, build, refuses_draws=refuses_draws
+        flat_call, types, reads, key, build, refuses_draws=is_strict
     )
     examples = key_order.map_leaves(_as_example, args, is_leaf=_is_frozen)
     return Frozen(captured, computation, (fn, examples, jax_internals.option("jax_enable_x64")))

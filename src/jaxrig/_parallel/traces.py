@@ -11,9 +11,9 @@ from typing import Any
 import jax
 
 from jaxrig._compile.program import Program
-from jaxrig._jaxpr import callbacks, tracing
+from jaxrig._jaxpr import callbacks, caught_errors, tracing
 from jaxrig._jaxpr.tracing import Traced
-from jaxrig._parallel import caught_errors, plain_numbers
+from jaxrig._parallel import plain_numbers
 from jaxrig._parallel.cluster import agreement
 from jaxrig._parallel.inputs import Job, Packing, as_types, type_of
 from jaxrig._support import jax_internals
@@ -79,7 +79,8 @@ def _try_trace(job: Job, follows_python: bool) -> Trace | tuple[int, ...]:
             return plain_numbers.needed_to_trace(job, types)
         if follows_python and (places := plain_numbers.needed_to_agree(job, types, traced)):
             return places
-        caught_errors.refuse(job, types, traced)
+        if traced.tested_kinds is not None:
+            caught_errors.refuse(job.fn, lambda: tracing.attempt(job.call, types, job.fn))
         program = Program.from_jaxpr(traced.jaxpr, len(traced.captured), len(job.items))
         if job.is_replicate and not traced.is_known and _ignores_its_item(program):
             raise ValueError(
@@ -98,8 +99,8 @@ def _try_trace(job: Job, follows_python: bool) -> Trace | tuple[int, ...]:
     key = job.adapter, tuple(static), job.template.order, packing.order, packing.key_types
     plain = repr(job.plain_values) if job.plain else ""  # as keys, 1, 1.0 and True would be equal
     # An int that counts a loop's steps is plain only under a transformation.
-    has_ints = any(isinstance(x, int) for x in job.broadcast_args)
-    numbers = plain, follows_python, has_ints and jax_internals.is_transforming()
+    limits = tuple(plain_numbers.limit_of(x) for x in job.broadcast_args if isinstance(x, int))
+    numbers = plain, follows_python, limits, bool(limits) and jax_internals.is_transforming()
     with nested(True):
         return tracing.trace(call, types, reads, (key, numbers), build, refuses_draws=True)
 

@@ -55,8 +55,11 @@ def with_error(value: Any, error: Any) -> tuple[str, str]:
     error_exponent = int(f"{error:.1e}".partition("e")[2])
     exponent = math.floor(math.log10(max(abs(value), error)))
     place = max(error_exponent - 1, exponent + 1 - _MAX_DIGITS)
-    if not (-4 <= exponent < 6 or place < 0 <= exponent):
-        digits = max(0, math.floor(math.log10(abs(value))) - place) if value else 0
+    is_plain = -4 <= exponent < 6 or place < 0 <= exponent
+    if abs(value) < 10.0**place and (place >= 0 or not is_plain):  # it would be printed as 0
+        return f"{value:.3g}", with_error(error, error)[1]
+    if not is_plain:
+        digits = max(0, math.floor(math.log10(abs(value))) - place)
         return f"{value:.{digits}e}", f"{error:.1e}"
     shown = [f"{round(x, -place) + 0:.{max(0, -place)}f}" for x in (value, error)]
     return shown[0], shown[1] if error_exponent >= -5 else f"{error:.1e}"

@@ -149,7 +149,7 @@ class StoredModel:
                 return complete
         raise LoadError(
             "The model does not compute what was sampled. Pass the same model, with its globals "
-            "and arguments as they were."
+            "and arguments as they were. If the posterior is from Fit.sample, leave model out."
         )
 
     def call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any], sets: int | None) -> Call:

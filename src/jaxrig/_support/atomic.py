@@ -16,8 +16,8 @@ DRAFTS = ".jaxrig-*.tmp"
 def replacing(path: Path, *, draft: Path | None = None, sync: bool = False) -> Iterator[IO[bytes]]:
     """Yield a temporary file, and rename it to `path` if the block raises no error.
 
-    The new file keeps the old one's group and permissions. With `sync` it survives a power cut.
-    `draft` names the temporary file, and only one writer at a time may use that name.
+    The new file keeps the old one's group and permissions. With `sync`, even a power cut leaves one
+    of the two whole. `draft` names the temporary file, for one writer at a time.
     """
     draft = draft or path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
     earlier = path.stat() if path.exists() else None

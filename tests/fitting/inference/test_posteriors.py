@@ -183,6 +183,15 @@ def test_a_joint_fit_and_a_loaded_one(tmp_path):
     assert_follows(drawn(best).samples["level"], scipy.stats.norm(3, 1))
 
 
+@pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
+def test_a_flat_prior_under_a_likelihood_that_levels_off_is_refused():
+    y = np.random.default_rng(0).normal(np.exp(-X / 20), 0.3)
+    best = jaxrig.fit(lambda p, x: jnp.exp(-x / p), X, y, 5, sigma=0.3, bounds=(0, None))
+    with pytest.raises(ValueError, match=r"ran off to infinity.*Give it a prior"):
+        best.sample(key=0)
+    assert best.sample({"p": dist.LogNormal(2, 1)}, key=0).samples["p"].max() < 1e4
+
+
 @pytest.mark.filterwarnings("ignore:The fit failed with the status SINGULAR")
 def test_an_undetermined_parameter_needs_a_prior():
     best = jaxrig.fit(lambda p, x: p["a"] + 0 * p["b"], None, [1.0, 2.0], {"a": 0, "b": 0}, sigma=1)

@@ -108,7 +108,14 @@ def test_many_sets_groups_and_files(tmp_path):
     fits.save(tmp_path / "fits.npz")
     loaded = jaxrig.load(tmp_path / "fits.npz", model=line)
     assert_allclose(loaded.stderr, expected, rtol=1e-6)
-    for follow in loaded.profile, lambda: fits[0].contour(0, 1):
+    for follow in (
+        loaded.profile,
+        lambda: fits[0].contour(0, 1),
+        lambda: fits[0].scan(0),
+        lambda: fits[0].sample(key=0),
+        lambda: fits[0].bootstrap(9, key=0),
+        lambda: fits[0].likelihood_ratio(fits[0], 9, key=0),
+    ):
         with pytest.raises(ValueError, match="sandwich"):
             follow()
 

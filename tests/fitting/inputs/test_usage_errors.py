@@ -43,3 +43,18 @@ def test_in_one_fit(model, y, mend):
 def test_a_frame_whose_columns_are_read_by_name():
     with pytest.raises(TypeError, match=r"dict\(table\)"):
         jaxrig.fit(lambda p, x: p * x["t"], pd.DataFrame({"t": T}), T, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fits failed")
+def test_in_a_long_table():
+    table = pd.DataFrame({"well": [*"aabbb"], "t": T + 1, "y": T + 1, "sem": [1, 1, 1, np.nan, 1]})
+    given = line, table.t, table.y, {"slope": 2}
+    with pytest.raises(ValueError, match="pass groups"):
+        jaxrig.fit_many(*given)
+    with pytest.raises(TypeError, match=r"write table\['sem'\]"):
+        jaxrig.fit_many(*given, groups=table.well, sigma=table.sem)
+    fits = jaxrig.fit_many(*given, groups=table.well, sigma=table["sem"], bounds=(1.5, None))
+    assert fits.loc["b"].message.endswith("In this set, sigma[1] is nan.")
+    assert fits.to_pandas()["at_bound"].tolist() == [True, False]
+    with pytest.raises(TypeError, match=r"use \.loc\['a'\]"):
+        fits["a"]

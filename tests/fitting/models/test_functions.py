@@ -138,7 +138,9 @@ def test_a_derivative_that_is_infinite_names_the_point_and_the_line():
     found = jaxrig.fit(onset, X[::-1], X, {"onset": 1.0})
     assert found.status == FitStatus.BAD_START
     assert "For y[7], the derivative by onset is -inf" in found.message
-    assert f"test_functions.py:{onset.__code__.co_firstlineno + 1}: return jnp.sqrt" in found.message
+    assert (
+        f"test_functions.py:{onset.__code__.co_firstlineno + 1}: return jnp.sqrt" in found.message
+    )
     assert "gives nan for y[6]" in jaxrig.fit(onset, X[::-1], X, {"onset": 2.5}).message
 
 

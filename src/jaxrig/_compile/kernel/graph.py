@@ -80,7 +80,7 @@ class Node:
     __mul__ = __rmul__ = _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", is_reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_reflected=True)
-    __floordiv__, __mod__ = _operator("div"), _operator("rem")  # these truncate, as in C
+    __floordiv__, __mod__ = _operator("div"), _operator("rem")  # for integers, as in C
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right_logical")
@@ -104,6 +104,9 @@ class Node:
         return self.graph.apply(op, self, *others)
 
     def select(self, if_true: Any, if_false: Any) -> Node:
+        """Choose between two values by this boolean. A number takes the other value's type."""
+        if not any(isinstance(x, Node | bool) for x in (if_true, if_false)):
+            raise TypeError("Neither value has a type. Make one a node, with `graph.constant`.")
         return self.graph.apply("select", self, if_true, if_false)
 
     def astype(self, dtype: Any) -> Node:

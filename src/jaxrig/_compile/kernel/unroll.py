@@ -241,11 +241,11 @@ class _Unroller:
 
     def _elementwise_rule(self, name: str) -> Callable[..., Node] | None:
         """Return the rule of an elementwise primitive, or `None` for any other primitive."""
-        if name in self._native and name not in elementwise.FORMULAS:
+        if name in self._native and name not in elementwise.RULES:
             return lambda *nodes, **_: self.graph.apply(name, *nodes)
-        if name in elementwise.STAND_INS:
-            return lambda *nodes, **_: elementwise.STAND_INS[name](*nodes)
-        return elementwise.FORMULAS.get(name)
+        if name in elementwise.FALLBACKS:
+            return lambda *nodes, **_: elementwise.FALLBACKS[name](*nodes)
+        return elementwise.RULES.get(name)
 
 
 def _single_use_products(jaxpr: Jaxpr) -> set[Var]:

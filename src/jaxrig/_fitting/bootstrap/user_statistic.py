@@ -21,7 +21,7 @@ def freeze_statistic(statistic: Callable[..., PyTree], *args: PyTree) -> Callabl
     if jax_internals.option("jax_disable_jit"):
         return statistic
     with settings.allowing_nans(), traces.nested(True):
-        return freeze(statistic, *args, refuses_draws=True)
+        return freeze(statistic, *args, is_strict=True)
 
 
 def call(statistic: Callable[..., PyTree], *args: PyTree) -> PyTree:

@@ -62,6 +62,7 @@ def _columns(estimate: Estimate, metadata: Metadata) -> dict[str, np.ndarray]:
     ours |= {f"deviance_{name}": x for name, x in (estimate.deviances or {}).items()}
     ours |= {} if estimate.dof is None else {"dof": estimate.dof}
     ours |= {"converged": status == FitStatus.CONVERGED}
+    ours |= {"at_bound": layout.columns(estimate.at_bound).any(axis=-1)}
     ours |= {"status": np.array([code.name for code in FitStatus])[status]}
     ours = {f"fit_{name}" if name in layout.labels else name: x for name, x in ours.items()}
     columns = dict(zip(layout.names, values, strict=True)) | ours

@@ -75,6 +75,7 @@ def _table_of_one(estimate: Estimate, metadata: Metadata) -> display.Rows:
         layout.written, layout.names, *columns, strict=True
     ):
         shown, spread = reports.with_error(value, error)
+        shown = reports.number(value, error) if at_bound else shown
         spread = "fixed" if i in layout.fixed else spread
         rows.append((label, shown, spread, "at bound" * bool(at_bound)))
     return rows

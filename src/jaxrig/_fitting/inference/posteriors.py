@@ -23,6 +23,7 @@ from jaxrig._sampling.posterior import Posterior
 from jaxrig._support.type_aliases import Array
 
 _MARGIN = 0.1  # how far a chain starts inside its bounds, in standard errors
+_RUNAWAY = 1e12  # times the best value or its error
 _MAX_FORWARD = 16  # with more free parameters, a reverse-mode gradient saves much time
 
 
@@ -60,6 +61,8 @@ def sample(
     starts = _chain_starts(problem, best, root, (lower, upper), arrays.as_key(key), chains)
     init = {site.name: site.of(starts) for site, *_ in sampled}
     posterior = sampling.sample(model, key=key, init=init, **given)
+    scales = np.maximum(abs(best), np.nan_to_num(errors, posinf=0))
+    _refuse_runaways(posterior, [site for site, *_ in sampled], scales, with_priors)
     # List the sites in the order of `p0`, with sigma last.
     written = [*np.argsort(layout.written), len(best)]
     order = {site.name: written[site.places[0]] for site, *_ in sampled}
@@ -133,6 +136,20 @@ def _refuse_improper(
             f"The data do not determine {names}, so with flat priors there is no posterior. Pass "
             "priors, or fit with bounds."
         )
+
+
+def _refuse_runaways(
+    posterior: Posterior, sites: list[Site], scales: np.ndarray, priors: Mapping[Site, Any]
+) -> None:
+    """Raise if draws with a flat prior have run off to infinity, as improper ones may."""
+    scales = np.where(scales > 0, scales, np.inf)
+    scales[[i for site in priors for i in site.places]] = np.inf
+    for site in sites:
+        if np.any(np.abs(posterior.samples.get(site.name, 0)) / _RUNAWAY > site.of(scales)):
+            raise ValueError(
+                f"The draws of {site.name} ran off to infinity. The likelihood levels off on that "
+                "side, so with a flat prior there is no posterior. Give it a prior, or a bound."
+            )
 
 
 def _sites(layout: ParameterLayout, sides: list[list[bool]]) -> tuple[list[Sampled], list[Site]]:

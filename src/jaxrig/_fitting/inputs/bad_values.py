@@ -16,15 +16,19 @@ class BadValues(NamedTuple):
     is_bad: Array
     advice: str
 
+    def describe(self) -> str:
+        """Return a sentence on the first bad value, or "". The arrays must be concrete."""
+        if not (count := np.count_nonzero(self.is_bad)):
+            return ""
+        values, is_bad = np.broadcast_arrays(self.values, self.is_bad)
+        where = tuple(np.argwhere(is_bad)[0].tolist())
+        own = where[len(where) - np.ndim(self.values) :]
+        others = f", the first of {count} bad values" if count > 1 and own else ""
+        return f"{self.name}{list(own) if own else ''} is {values[where]}{others}."
+
     def refuse(self) -> None:
-        """Raise an error that names the first bad value, if any. The arrays must be concrete."""
-        if count := np.count_nonzero(self.is_bad):
-            values, is_bad = np.broadcast_arrays(self.values, self.is_bad)
-            where = tuple(np.argwhere(is_bad)[0].tolist())
-            own = where[len(where) - np.ndim(self.values) :]
-            place = f"{self.name}{list(own) if own else ''}"
-            others = f", the first of {count} bad values" if count > 1 and own else ""
-            raise ValueError(f"{place} is {values[where]}{others}. {self.advice}")
+        if sentence := self.describe():
+            raise ValueError(f"{sentence} {self.advice}")
 
 
 def as_mask(array: Array, name: str) -> Array:

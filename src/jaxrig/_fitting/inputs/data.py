@@ -146,8 +146,8 @@ def _read_y(y: Any, path: str, is_many: bool) -> tuple[Array, np.ndarray | None]
     name = f"y{'s' * is_many}{path}"
     values, masked = arrays.as_numbers_and_mask(y, name, keep_in_place=is_many, may_be_complex=True)
     if values.ndim < 1 + is_many:
-        shape = "(sets, points)" if is_many else "(points,)"
-        raise ValueError(f"{name} has shape {values.shape}, but needs {shape}.")
+        needs = "(sets, points). For a long table, pass groups" if is_many else "(points,)"
+        raise ValueError(f"{name} has shape {values.shape}, but needs {needs}.")
     return values, masked
 
 

@@ -26,8 +26,8 @@ from jaxrig._support.type_aliases import Array, PyTree
 
 _CURVE_FIT = (
     "A model takes all its parameters as one argument, and then x: model(params, x). For a "
-    "function f(x, a, b) that suits curve_fit, pass lambda p, x: f(x, *p), or call "
-    "jaxrig.compat.curve_fit."
+    "function f(x, a, b) that suits curve_fit, pass lambda p, x: f(x, *p), or with **p if p0 is a "
+    "dict. Or call jaxrig.compat.curve_fit."
 )
 _NAMES_OF_PARAMS = ("p", "pars", "params", "parameters", "theta")
 _IN_PLACE_OF_ZERO = 1e-3  # an amplitude of 0 would hide a part of the function from the check
@@ -123,6 +123,8 @@ class HostCheck:
             raise TypeError(f"model failed with {error!r}. {_CURVE_FIT}") from error
         if len(needed) == 2 and needed[1] in _NAMES_OF_PARAMS:
             error.add_note("A model takes its parameters first, and then x: model(params, x).")
+        if isinstance(error, TypeError) and "'str'" in str(error):
+            error.add_note("If p0 is a dict, so are the parameters: a, b = p gives their names.")
         if getattr(self.function, "x_columns", ()):
             error.add_note("A data frame is a matrix here. For its columns, pass dict(table) as x.")
         with untraceable.explained(self.function.name):

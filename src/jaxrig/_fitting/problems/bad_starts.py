@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 from jaxrig._compile import runners
+from jaxrig._fitting.likelihoods.families import value_checks
 from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Problem
 from jaxrig._fitting.problems.regression import Regression
+from jaxrig._fitting.solver.status import FitStatus
 from jaxrig._jaxpr.source import cell_of
 from jaxrig._nans import api as nans
 from jaxrig._results import settings
@@ -39,6 +41,18 @@ def describe(problem: Problem) -> str:
             line = _line(problem, lambda found: found[part][index])  # noqa: B023
             return f"{subject.format(*(labels[i] for i in index))} is {values[index]}{line}."
     return ""
+
+
+def describe_data(problem: Problem) -> str:
+    """Return a sentence that names the first invalid value in a fit's data, or ""."""
+    if isinstance(problem, Regression):
+        for values in value_checks(problem.likelihood, problem.x, problem.y, problem.weights):
+            if sentence := values.describe():
+                return f"In this set, {sentence}"
+    return ""
+
+
+DESCRIBERS = {FitStatus.BAD_START.value: describe, FitStatus.BAD_DATA.value: describe_data}
 
 
 def _of_model(problem: Regression, labels: list[str], mean: Array, slopes: Array) -> str:

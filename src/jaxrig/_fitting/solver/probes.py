@@ -1,7 +1,7 @@
 """Derivative-free searches for a lower deviance, near the point at which the solver has stopped.
 
-`line_searches` tries each parameter's axis, `scan_for_peak` looks for a place for a peak that has
-been switched off, and `rescale_amplitudes` corrects a start of the wrong magnitude.
+`line_searches` is a coordinate search, `scan_for_peak` is a grid search for a place for a peak that
+has been switched off, and `rescale_amplitudes` corrects a start of the wrong magnitude.
 """
 
 from collections.abc import Callable

@@ -25,7 +25,7 @@ class StoredModel(Immutable):
 
     why_missing = (
         "which a Fit leaves behind when it passes through jit, map or jax.tree.map. Call fit or "
-        "fit_many directly. For a saved fit, pass the model: jaxrig.load(path, model=model)."
+        "fit_many directly."
     )
     """The end of the error message that begins "... needs the model and the data,"."""
 
@@ -51,6 +51,8 @@ class StoredModel(Immutable):
 
 class Loaded(StoredModel):
     """The arguments of a fit that was loaded without its model, kept so it can be saved again."""
+
+    why_missing = "and a file holds no model. Pass it: jaxrig.load(path, model=model)."
 
     def __init__(self, call: Call | None, p_value: Any = None) -> None:
         super().__init__(None)

@@ -89,8 +89,11 @@ def extends_library(kind: type) -> bool:
 def installed_package(module: str | None) -> str | None:
     """Return the top-level package of a module that pip has installed, and otherwise `None`."""
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return str(module).partition(".")[0] if is_installed else None
+    return str(module).partition(".")[0] if is_installed(file) else None
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
 
 
 def is_users_own(module: str | None) -> bool:

@@ -29,7 +29,7 @@ from jaxrig._jaxpr.reachability.introspection import EXACT_SCALARS, SCALARS, clo
 from jaxrig._jaxpr.reachability.ownership import DYNAMIC_LOOKUP_NAMES, IO_NAMES, Origin
 
 _MAX_LEAVES = 10_000
-_MAX_ENTRIES = 256  # in a container that is visited one entry at a time
+_MAX_ENTRIES = 256  # visited in a container. More make the walk incomplete.
 _MAX_HASHED_SCALARS = 100_000  # in a longer container of scalars, which is hashed as one leaf
 
 
@@ -167,7 +167,8 @@ class Walk:
             self.has_tracers = True
             return self._by_identity(name, array)
         self.identities.append(id(array))
-        # Pointers have no checksum. The other scopes need none, and checkpoints hold their leaves.
+        # An array of objects holds pointers, so `ALL` visits its elements. The other scopes keep a
+        # record array as one leaf, as stored checkpoints expect.
         has_pointers = self._scope is Scope.ALL and getattr(array.dtype, "hasobject", False)
         if has_pointers and array.dtype.names:
             return self._visit_each((f"{name}[{key!r}]", array[key]) for key in array.dtype.names)
@@ -321,7 +322,7 @@ class Walk:
         return None
 
     def _entries(self, name: str, items: Any) -> Iterator[tuple[str, Any]]:
-        """Yield a container's named entries. `NAMED` takes only the keys in the code, if any."""
+        """Yield each entry with its name. `NAMED` keeps to the keys that the code names, if any."""
         if isinstance(items, Mapping):
             named = self._read_names & items.keys() if self._scope is Scope.NAMED else ()
             for key in sorted(named) or list(items):
@@ -442,7 +443,8 @@ class Walk:
     def _visit_namespaces(self) -> None:
         """Visit the queued attributes that the code names, until they lead to no more leaves."""
         count = 0
-        while self._namespaces and count < (count := len(self.leaves)):
+        while self._namespaces and count < len(self.leaves):
+            count = len(self.leaves)
             if not self._read_names.isdisjoint(("type", "__class__", "replace")):
                 self._read_names.update(introspection.CONSTRUCTORS)
             is_reflective = self._scope is Scope.ALL and self._read_names & introspection.REFLECTION

@@ -81,7 +81,7 @@ def _mixing_statistics(block: np.ndarray) -> Statistics:
 def _is_measurable(block: np.ndarray) -> np.ndarray:
     """Return whether each element has enough draws, and varies by more than rounding.
 
-    The diagonal of a correlation matrix does not: its diagnostics would be those of its rounding.
+    For example, a correlation matrix's diagonal varies only by rounding.
     """
     noise = _ROUNDING_ULPS * np.finfo(block.dtype).eps if block.dtype.kind == "f" else 0
     least, most = (end(block, axis=(1, 2)).astype(float) for end in (np.min, np.max))

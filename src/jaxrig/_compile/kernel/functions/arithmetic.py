@@ -67,7 +67,7 @@ def times_sign(value: Node, x: Node) -> Node:
 
 
 def round_shifter(like: Node) -> float:
-    """Return the number whose sum with a small float holds that, rounded, in its lowest bits."""
+    """Return 1.5 * 2**nmant. Adding it to a small `x` leaves `round(x)` in the lowest bits."""
     return 1.5 * 2.0 ** int(np.finfo(like.dtype).nmant)
 
 

@@ -6,11 +6,12 @@ lets one native kernel call another. `unroll._Unroller._apply` chooses among the
 
 To add a primitive, take the first of these that fits:
 
-1. If JAX lowers it through a Python function (`mlir.lower_fun`), do nothing. That function is
-   traced, and unrolled in the primitive's place.
+1. If its lowering rule in JAX is `mlir.lower_fun` of a Python function, do nothing. That function
+   is traced, and unrolled in the primitive's place.
 2. If it is elementwise, add an entry to `elementwise.RULES`. The entry gets a `Node` for each
-   operand, and the primitive's parameters as keywords. Nodes have Python's operators, and `then`
-   applies any operation that is in the `operations.NAMES` of both back ends:
+   operand, and the primitive's parameters as keywords. Nodes have arithmetic, bitwise and ordering
+   operators, but no `**`, and `>>` is logical. Write `equals` for `==`, and `select` for `if`.
+   `then` applies any of the `NAMES` in both `llvm/printer/operations` and `triton/operations`:
 
        "softplus": lambda x: x.maximum(0) + (-abs(x)).then("exp").then("log1p"),
 

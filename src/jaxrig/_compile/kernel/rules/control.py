@@ -58,7 +58,7 @@ class ControlFlow:
             with self._loops.within(None, index.equals(k)):
                 run = self._run_skippable if self._is_worth_skipping(branch) else self._run
                 outcomes.append(run(branch, operands[1:]))
-        choose = functools.partial(elementwise.FORMULAS["select_n"], index)
+        choose = functools.partial(elementwise.RULES["select_n"], index)
         return [map_cells(choose, cases[0].shape, *cases) for cases in zip(*outcomes, strict=True)]
 
     def while_loop(self, eqn: JaxprEqn, operands: list[Unrolled]) -> list[Unrolled]:
@@ -148,7 +148,7 @@ class ControlFlow:
     ) -> list[Unrolled]:
         """Translate a `cond` whose first branch is empty, so the second can update in place."""
         otherwise = self._run(branches[0], operands)
-        choose = functools.partial(elementwise.FORMULAS["select_n"], index)
+        choose = functools.partial(elementwise.RULES["select_n"], index)
         with self._loops.within(None, index.equals(1)):
             with self._skippable_loop(operands) as (loop, inside):
                 state = self._loops.enter(loop, otherwise)

@@ -85,7 +85,7 @@ def _bitcast(x: Node, *, new_dtype: Any) -> Node:
 def _reduce_precision(x: Node, *, exponent_bits: int, mantissa_bits: int) -> Node:
     """Accept a `reduce_precision` that changes nothing, as those from `jax.checkpoint` do."""
     if exponent_bits < np.finfo(x.dtype).nexp or mantissa_bits < np.finfo(x.dtype).nmant:
-        raise Unsupported
+        raise Unsupported("rounding to fewer bits")
     return x
 
 
@@ -191,7 +191,7 @@ def _mul(x: Node, y: Node, *, out_dtype: Any = None) -> Node:
 
 
 # A rule takes a node for each operand, and the primitive's parameters as keywords.
-FORMULAS: dict[str, Callable[..., Node]] = {
+RULES: dict[str, Callable[..., Node]] = {
     "add_any": Node.__add__,
     "bitcast_convert_type": _bitcast,
     "clamp": lambda low, x, high: x.maximum(low).minimum(high),
@@ -217,7 +217,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     **{f"{op}pi": functools.partial(_over_pi, op) for op in ("acos", "asin", "atan", "atan2")},
 }
 
-STAND_INS: dict[str, Callable[..., Node]] = {
+FALLBACKS: dict[str, Callable[..., Node]] = {
     "cbrt": _cbrt,
     "clz": _leading_zeros,
     "population_count": _population_count,

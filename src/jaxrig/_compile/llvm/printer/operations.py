@@ -134,7 +134,7 @@ class Operations(Function):
                 return self.apply("select", is_needed, found, fast)
 
             return self.branch(self.any(is_needed), exact, fast)
-        return self._call_libm("fmod" if op == "rem" else op, xs)
+        return self._call_libm({"rem": "fmod", "nextafter": "nextafter"}[op], xs)
 
     def _integer_operation(self, op: str, xs: Sequence[Value]) -> Value:
         x, y = xs[0], xs[-1]
