@@ -16,13 +16,13 @@ demo: $(VENV)/.installed
 	$(BIN)/jaxrig demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/$(PYTEST) $(TESTS)
+	$(BIN)/$(PYTEST) -m "not triton" $(TESTS)
 
 quick: $(VENV)/.installed-dev
-	$(BIN)/$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not (slow or triton)"
 
 test-triton: $(TRITON_VENV)/.installed
-	REQUIRE_TRITON=1 $(TRITON_VENV)/bin/$(PYTEST) tests/kernels tests/compile/triton/test_triton.py
+	REQUIRE_TRITON=1 $(TRITON_VENV)/bin/$(PYTEST) -m triton
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

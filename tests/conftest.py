@@ -54,22 +54,17 @@ PORTABLE = (
 )
 
 
-# These check logic above the compiler, whose optimised code the other tests run. Their programs
-# are short-lived, so they are compiled as jaxrig compiles a small fit.
-UNOPTIMISED = (
-    *PORTABLE,
-    "fitting/models/test_black_boxes.py",
-    "fitting/bootstrap/test_bootstrap.py",
-    "fitting/storage/test_checkpoints.py",
-    "fitting/models/test_functions.py",
-    "fitting/storage/test_saving.py",
-    "inputs/",
-    "jaxpr/",
-    "nans/",
-    "parallel/traced/test_placements.py",
-    "parallel/test_plain_args.py",
-    "test_docstrings.py",
-    "support/test_fork.py",
+# These check what XLA's optimised code computes, to the last bit or in its edge cases. The other
+# tests' programs are short-lived, so XLA compiles them as it does a small fit's, in half the time.
+OPTIMISED = (
+    "compile/xla/",
+    "compile/test_lowerings.py",
+    "fitting/solver/test_linear.py",
+    "fitting/solver/test_nist.py",
+    "fitting/test_compiling.py",
+    "parallel/host/test_long_runs.py",
+    "parallel/traced/test_sums.py::test_deterministic",
+    "support/test_interrupts.py",
 )
 
 
@@ -95,6 +90,8 @@ def pytest_collection_modifyitems(config, items):
         if "fresh" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.fresh)
+        if "with_triton" in item.fixturenames:
+            item.add_marker(pytest.mark.triton)
         if item.get_closest_marker("gpu") and not on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU, and --gpu"))
         if item.get_closest_marker("cpu") and (on_gpu or config.getoption("as_gpu")):
@@ -153,9 +150,13 @@ def earlier_objects_are_frozen():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or jaxlib would report them as leaks
+
+
 @pytest.fixture(autouse=True)
 def optimisation(request, monkeypatch):
-    if request.node.nodeid.removeprefix("tests/").startswith(UNOPTIMISED):
+    if not request.node.nodeid.removeprefix("tests/").startswith(OPTIMISED):
         monkeypatch.setenv("SKIP_OPTIMISATION", "1")
 
 

@@ -10,7 +10,7 @@ from jaxrig._compile.llvm.launch import NativeKernel
 from jaxrig._compile.llvm.layout import Layouts
 
 
-@pytest.fixture(params=["lanes", "triton"])
+@pytest.fixture(params=["lanes", pytest.param("triton", marks=pytest.mark.triton)])
 def lowering(request):
     """Each fused lowering. Triton is interpreted, unless the tests run on a GPU."""
     if request.param == "triton":

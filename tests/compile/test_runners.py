@@ -38,6 +38,7 @@ def in_python(values, factors):
 @pytest.mark.parametrize("size", [3, 40])
 @pytest.mark.parametrize("count", [1, 7, 3000])
 @pytest.mark.parametrize("measure", [jnp.cumsum, by_fft])
+@pytest.mark.slow
 def test_each_row_takes_its_own_steps(size, count, measure, monkeypatch):
     monkeypatch.setattr(routines, "_MIN_SECONDS_FOR_THREADS", 1e-5)
     random = np.random.default_rng(0)

@@ -74,6 +74,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize(("kind", "model"), MODELS.values(), ids=MODELS)
+@pytest.mark.slow
 def test_the_model_sees_only_its_own_group(kind, model):
     fits = fit_groups(model)
     table = fits.to_pandas()
@@ -106,6 +107,7 @@ OPERATIONS = """
 
 
 @pytest.mark.parametrize("text", [x.strip() for x in OPERATIONS.strip().splitlines()])
+@pytest.mark.slow
 def test_padding_changes_no_value_and_no_derivative(text):
     fn = eval(f"lambda a, t: {text}")
     types = 0.7, jax.ShapeDtypeStruct((padding.symbol(4),), float)
@@ -128,6 +130,7 @@ def test_an_index_past_the_end_of_a_group_fails_it():
 
 
 @pytest.mark.parametrize("name", ["last", "interp"])
+@pytest.mark.slow
 def test_hundreds_of_lengths_share_a_program(name, compilations):
     table = make_table(np.arange(5, 305))
     fits = fit_groups(MODELS[name][1], table)
@@ -136,6 +139,7 @@ def test_hundreds_of_lengths_share_a_program(name, compilations):
     assert_allclose([*fits.loc["w007"].params.values()], by_scipy(MODELS[name][1], rows)[0], 1e-5)
 
 
+@pytest.mark.slow
 def test_one_huge_group_pads_no_other():
     table = make_table([8] * 500 + [100_000])
     tracemalloc.start()
@@ -202,6 +206,7 @@ def test_saving_and_pickling(tmp_path):
     assert_allclose(jaxrig.load(path, model=decay, ys=TABLE.y).residuals, fits.residuals)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes(tmp_path):
     first = fit_groups(checkpoint=tmp_path, starts=1)
     files = sorted(tmp_path.rglob("chunk*"))

@@ -24,6 +24,7 @@ def uneven_sine(seed, frequency=3.0):
 
 @pytest.mark.parametrize("factor", [7, 1 / 7])
 @pytest.mark.parametrize("bounds", [None, {"frequency": (0, None)}, {"frequency": (0.1, 25)}])
+@pytest.mark.slow
 def test_the_frequency_of_a_sine_from_seven_times_off(factor, bounds):
     for seed in range(5):
         t, y = uneven_sine(seed)
@@ -39,6 +40,7 @@ def wells(p):
     return (p**2 - 1) ** 2 + 0.3 * p
 
 
+@pytest.mark.slow
 def test_minimize_under_jit_too_and_the_same_on_every_run():
     lowest = min(np.roots([4, 0, -4, 0.3]))
     assert jaxrig.minimize(wells, 1.0, bounds=(-2, 2)).params > 0

@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 from quick_kernel import sampled, sampled_many
 
 import jaxrig
+from jaxrig._inputs import units
 from jaxrig.compat import curve_fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")]
@@ -45,11 +46,16 @@ def found_nan(v):
     return VALUES.mean() * (report.index == (2,))
 
 
+def like(wrap, values):
+    """The plain values, with the unit that `wrap` gives, if any."""
+    return values if (unit := units.of(wrap(values))) is None else values * unit
+
+
 # Each gives the mean of its argument. `wrap` makes the container from an array of any shape.
 HONOUR = {
     "fit y": lambda wrap: jaxrig.fit(level, ONES, wrap(VALUES), 1.0).params,
     "fit x": lambda wrap: jaxrig.fit(lambda p, x: p + 0 * x["v"], {"v": wrap(VALUES)}, VALUES, 1.0).params,
-    "fit sigma": lambda wrap: jaxrig.fit(level, ONES, VALUES, 1.0, sigma=wrap(ONES)).params,
+    "fit sigma": lambda wrap: jaxrig.fit(level, ONES, like(wrap, VALUES), 1.0, sigma=wrap(ONES)).params,
     "joint fit": lambda wrap: jaxrig.fit(lambda p, x: {"a": p}, None, {"a": wrap(VALUES)}, 1.0).params,
     "fit_many": lambda wrap: jaxrig.fit_many(level, ONES, wrap(VALUES[None]), 1.0).params[0],
     "fit_many, a list": lambda wrap: jaxrig.fit_many(level, ONES, [wrap(VALUES)], 1.0).params[0],

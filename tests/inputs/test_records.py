@@ -49,6 +49,7 @@ def unpacked(pair):
         (lambda: np.ones(2, [("p", [("v", "f8", 3)])]), lambda row: row["p"]["v"].sum()),
     ],
 )
+@pytest.mark.slow
 def test_each_entry_is_one_item(make, fn):
     expected = np.array([fn(x) for x in make()])
     np.testing.assert_allclose(jaxrig.map(fn, make()), expected)

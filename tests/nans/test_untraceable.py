@@ -60,6 +60,7 @@ def has_compiled_parts(x):
         (has_compiled_parts, float),
     ],
 )
+@pytest.mark.slow
 def test_the_line_is_named(fn, dtype):
     assert jaxrig.find_nan(fn, (np.abs(X).astype(dtype),)) is None
     report = jaxrig.find_nan(fn, (X.astype(dtype),))

@@ -64,6 +64,7 @@ def test_arrays_with_no_elements(backend):
     assert jaxrig.map_sum(fn, xs, args=args, devices=4)[0] == 28
 
 
+@pytest.mark.slow
 def test_a_job_of_many_chunks(backend):
     xs = np.arange(3_000_017 * 4.0).reshape(-1, 4)
     np.testing.assert_array_equal(jaxrig.map(jnp.flip, xs, backend=backend, devices=2), xs[:, ::-1])

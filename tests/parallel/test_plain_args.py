@@ -99,6 +99,7 @@ def test_an_items_error_may_be_caught_only_by_its_name():
         (lambda x, n, weights: jnp.array(weights)[:n] * x, (2, [0.5 * i for i in range(20)])),
     ],
 )
+@pytest.mark.slow
 def test_as_in_a_loop(fn, args, eager):
     with jaxrig.override(eager=eager):
         np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
@@ -221,6 +222,7 @@ def predict(layers, x):
     return layers[1](layers[0](x))
 
 
+@pytest.mark.slow
 def test_a_stacked_module_has_one_model_in_each_item(ensemble):
     (stacked, models), x = ensemble, np.array([1.0, -2.0])
     expected = np.stack([predict(model, x) for model in models])

@@ -126,8 +126,8 @@ def _try_tracing(job: Job, types: tuple[Any, ...], indices: Collection[int]) -> 
 
 
 def limit_of(number: int) -> int:
-    """Return a power of 256 above an int's magnitude. A trace serves all ints with that limit."""
-    return 1 << 8 * max(1, math.ceil(number.bit_length() / 8))
+    """Return a power of 2**16 above an int's magnitude. A trace serves all ints with that limit."""
+    return 1 << 16 * max(1, math.ceil(number.bit_length() / 16))
 
 
 class _Integer(NamedTuple):

@@ -76,6 +76,7 @@ def draws(name, dtype):
 
 
 @pytest.mark.parametrize("name", IN_THIS_JAX)
+@pytest.mark.slow
 def test_accuracy(name, dtype):
     arrays, info = draws(name, dtype), np.finfo(dtype)
     reference = REFERENCES.get(name) or getattr(mp, name)
@@ -113,6 +114,7 @@ def edges(dtype):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older JAX is inexact at some edges")
 @pytest.mark.parametrize("name", IN_THIS_JAX)
+@pytest.mark.slow
 def test_edge_values_are_those_of_lax(name, dtype):
     arrays = np.array([*itertools.product(edges(dtype), repeat=1 + (name in BINARY))]).T
     found, expected = evaluate(name, *arrays), np.asarray(getattr(jax.lax, name)(*arrays))

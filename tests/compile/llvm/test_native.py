@@ -74,6 +74,7 @@ def test_code_for_each_processor(name, monkeypatch):
 
 
 @pytest.mark.parametrize("fn", [orbit, jnp.exp])
+@pytest.mark.slow
 def test_a_kernel_takes_no_more_items_once_the_clock_has_moved(fn):
     program = native(fn)
     for layout in (program.layouts.across_items, program.layouts.along_data):

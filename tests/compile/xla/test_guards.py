@@ -153,6 +153,7 @@ def test_plain_vmap_would_not_end():
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow
 def test_a_batch_gives_what_a_loop_does(name):
     fn = FUNCTIONS[name]
     for xs in (XS, abs(XS), -abs(XS)):  # in the last two, no item selects one of the branches
@@ -160,6 +161,7 @@ def test_a_batch_gives_what_a_loop_does(name):
 
 
 @given(xs=st.lists(st.sampled_from(XS.tolist()), min_size=5, max_size=8))
+@pytest.mark.slow
 def test_any_mixture_of_items(xs):
     found = jaxrig.map(nested_branches, xs, batch_size=4, devices=1)
     np.testing.assert_allclose(found, in_a_loop(nested_branches, xs))

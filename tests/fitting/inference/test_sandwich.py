@@ -47,6 +47,7 @@ def growth(p, t):
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_agrees_with_statsmodels(model, y, given, family):
     weights = given.get("sigma", np.ones(len(T))) ** -2
     peer = sm.GLM(y, DESIGN, family, var_weights=weights).fit(cov_type="HC0", tol=1e-13)
@@ -68,6 +69,7 @@ def test_a_fixed_parameter_hides_no_covariance_of_an_orthogonal_design():
 
 @pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "black box"])
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+@pytest.mark.slow
 def test_the_scale_of_the_weights_cancels(convert, likelihood):
     def errors(scale):
         def model(p, t):
@@ -81,6 +83,7 @@ def test_the_scale_of_the_weights_cancels(convert, likelihood):
     assert_allclose(errors(1e-6), errors(1), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_julian_dates_masks_fixed_parameters_and_jit():
     kept = T < 1.7
     expected = sm.OLS(UNEQUAL[kept], DESIGN[kept]).fit(cov_type="HC0").bse[1]
@@ -137,6 +140,7 @@ def test_bad_input():
         jaxrig.fit(line, T, UNEQUAL, [0, 0], sigma=np.eye(len(T)), errors="sandwich")
 
 
+@pytest.mark.slow
 def test_the_p_value_of_chi_squared():
     best = jaxrig.fit(line, T, UNEQUAL, [0, 0], sigma=0.1 + T**2)
     assert_allclose(best.p_value, stats.chi2.sf(best.deviance, len(T) - 2))

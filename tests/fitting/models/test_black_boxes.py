@@ -91,6 +91,7 @@ def test_the_result_names_the_line(tmp_path):
         assert line in str(fit)
 
 
+@pytest.mark.slow
 def test_all_that_follows_a_fit_agrees_with_exact_derivatives(tmp_path):
     best, twin = (jaxrig.fit(model, T, Y, START, sigma=0.05) for model in (opaque, exact))
     for follow in (
@@ -118,6 +119,7 @@ def test_all_that_follows_a_fit_agrees_with_exact_derivatives(tmp_path):
         {"starts": 3},
     ],
 )
+@pytest.mark.slow
 def test_other_kinds_of_fit(given):
     y, start = np.random.default_rng(1).poisson(100 * np.exp(-T / 3)), {"height": 90, "life": 2}
     best, twin = (jaxrig.fit(model, T, y, start, **given) for model in (opaque, exact))
@@ -153,6 +155,7 @@ def test_steps_suit_a_model_that_has_few_digits(rounded):
     assert_allclose(best.covariance, twin.covariance, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_no_step_leaves_the_bounds():
     def model(p, t):
         if type(t) is np.ndarray and isinstance(p["life"], float):
@@ -182,6 +185,7 @@ def test_each_set_keeps_to_its_own_bounds():
 
 @pytest.mark.parametrize("way", [{}, {"checkpoint": True}, {"backend": "shard_map"}])
 @allows_failed_fits
+@pytest.mark.slow
 def test_many_sets_call_it_from_one_thread_at_a_time(way, tmp_path):
     def model(p, t):
         life = float(p["life"])
@@ -199,6 +203,7 @@ def test_many_sets_call_it_from_one_thread_at_a_time(way, tmp_path):
     assert not any(overlaps)
 
 
+@pytest.mark.slow
 def test_under_jit_and_in_a_scope_of_float64():
     expected = jaxrig.fit(exact, T, Y, START).params["life"]
     found = jax.jit(lambda y: jaxrig.fit(opaque, T, y, START).params["life"])(Y)
@@ -240,6 +245,7 @@ def test_an_error_in_a_trial_step_only_fails_that_step():
         (lambda p, t: opaque(p, t) if p["life"] < 1.5 else t[99], IndexError),
     ],
 )
+@pytest.mark.slow
 def test_a_bug_is_raised_as_itself(model, kind):
     with pytest.raises(kind) as caught:
         jaxrig.fit(model, T, Y, START)
@@ -249,6 +255,7 @@ def test_a_bug_is_raised_as_itself(model, kind):
 
 
 @allows_failed_fits
+@pytest.mark.slow
 def test_a_search_that_stalls_probes_only_nearby():
     def model(p, t):
         seen.append(life := float(p["life"]))
@@ -271,6 +278,7 @@ def test_a_model_that_has_changed_is_refused():
 
 
 @pytest.mark.parametrize("epoch", [0, 2459000])
+@pytest.mark.slow
 def test_minimize(epoch):
     def nll(p, data):
         return -stats.norm.logpdf(data, p["mean"], p["spread"]).sum()

@@ -81,6 +81,7 @@ TRACED = {
 
 
 @pytest.mark.parametrize("model", TRACED.values(), ids=TRACED)
+@pytest.mark.slow
 def test_it_is_traced_and_agrees_with_scipy(model):
     y = np.asarray(model(np.array(TRUE), T.copy())) + NOISE
     best, (params, covariance) = jaxrig.fit(model, T, y, START), scipys(model, y)
@@ -194,6 +195,7 @@ def test_a_changed_global_and_other_data_are_seen():
             assert_allclose(jaxrig.fit(model, t, 3 * t**power, 1).params, 3)
 
 
+@pytest.mark.slow
 def test_many_sets_and_jit():
     model, ts = TRACED["exp"], np.stack([T, T + 1, T + 2])
     ys = np.stack([model(TRUE, t) + NOISE for t in ts])
@@ -231,6 +233,7 @@ def test_every_listed_function_exists_in_both_libraries():
 @pytest.mark.parametrize(
     "name", sorted(numpy_functions._UFUNCS | numpy_functions._BY_MODULE["scipy.special"])
 )
+@pytest.mark.slow
 def test_each_ufunc_means_the_same_in_jax(name):
     ufunc = getattr(np, name, None) or getattr(scipy.special, name)
     values = np.array([-2.5, -1, -0.3, 0.2, 0.5, 1, 1.5, 7.25])

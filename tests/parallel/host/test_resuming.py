@@ -97,6 +97,7 @@ HELD = in_dict, in_array, in_global, in_attribute, in_partial, in_class, in_larg
 
 @pytest.mark.parametrize("kind", [pure, impure])
 @pytest.mark.parametrize("held", [*HELD, in_keyword_default])
+@pytest.mark.slow
 def test_a_callback_that_reads_another_value_is_refused(tmp_path, kind, held):
     begin(kind(held(1.0)), tmp_path)
     with pytest.raises(jaxrig.CheckpointError, match="another function"):
@@ -180,6 +181,7 @@ def with_a_bar():
         with_a_bar,
     ],
 )
+@pytest.mark.slow
 def test_what_differs_in_every_run_is_no_change(tmp_path, monkeypatch, make):
     for pid, run in ((1234, begin), (5678, lambda fn, to: jaxrig.map(fn, XS, checkpoint=to))):
         monkeypatch.setattr(callbacks, "os", SimpleNamespace(getpid=lambda: pid, path=os.path))  # noqa: B023

@@ -275,6 +275,7 @@ def test_deterministic_reaches_a_function_that_is_already_jitted():
         assert "all_gather" in str(jax.make_jaxpr(total)())
 
 
+@pytest.mark.slow
 def test_narrow_and_wide_sums_keep_their_digits():
     found = jaxrig.map_sum(lambda x: x, np.ones(5120, jnp.bfloat16), batch_size=1, devices=1)
     assert (found.dtype, found) == (jnp.bfloat16, 5120)
@@ -310,6 +311,7 @@ clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
     ],
     ids=["of the item", "of args", "in a loop"],
 )
+@pytest.mark.slow
 def test_a_custom_vjp_need_not_be_linear(fn, deterministic):
     def derivatives(total):
         def loss(a):

@@ -39,6 +39,7 @@ def test_vmap_and_hessian(options):
     np.testing.assert_allclose(jax.vmap(jax.hessian(total))(at), expected)
 
 
+@pytest.mark.slow
 def test_padding_does_not_spoil_an_infinite_slope(options):
     slopes = jax.grad(lambda xs: jaxrig.map(jnp.sqrt, xs, **options).sum())(
         np.array([4.0] * 4 + [0])

@@ -199,6 +199,7 @@ def test_chains_that_are_stuck_apart_have_not_mixed():
     assert "R-hat is inf" in posterior(x=np.arange(4.0)[:, None].repeat(64, 1)).warnings[0]
 
 
+@pytest.mark.slow
 def test_r_hat_is_not_high_by_chance_among_thousands_of_elements():
     mixed = scipy.signal.lfilter([1], [1, -0.58], noise(3000, draws=1000), axis=1)
     assert posterior(x=mixed).summary()["x"]["r_hat"].max() > 1.01
