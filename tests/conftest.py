@@ -49,8 +49,6 @@ PORTABLE = (
     "fitting/test_warnings.py",
     "inputs/test_containers_and_calls.py",
     "inputs/test_edits.py",
-    "test_project.py::test_examples_run",
-    "test_recipes.py::test_adding_a_likelihood",
 )
 
 

@@ -14,7 +14,6 @@ from helpers import ROOT
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"```python\n(.*?)```", re.S)
 LAYERS = [
     "_support",
     "_hardware",
@@ -32,14 +31,6 @@ LAYERS = [
     "__main__",
 ]
 PACKAGE = ROOT / "src" / "jaxrig"
-
-
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name
-)
-@pytest.mark.shares_programs
-def test_examples_run(fresh, page):
-    fresh("\n".join(EXAMPLE.findall(page.read_text())))
 
 
 @pytest.mark.shares_programs

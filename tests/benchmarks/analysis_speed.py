@@ -97,6 +97,11 @@ def session(solver):
     return {name: harness.timed(*call)[0] for name, call in calls.items()}
 
 
+def first_fit(solver):
+    *_, fit = globals()[f"with_{solver}"]()
+    return {"a first fit": harness.timed(fit)[0]}
+
+
 def other(name):
     jaxrig.configure(cache_dir="off")
     call = getattr(analyses, name)()
@@ -127,8 +132,9 @@ def main():
 
     print(f"JAX {jax.__version__}")
     harness.print_header("case", *versions, "peers")
-    ours = [measure("session", "jaxrig", **variables) for variables in versions.values()]
-    compare([*ours, measure("session", "peers")], arguments.rounds)
+    for case in ("first_fit", "session"):
+        ours = [measure(case, "jaxrig", **variables) for variables in versions.values()]
+        compare([*ours, measure(case, "peers")], arguments.rounds)
     if not arguments.session:
         harness.print_header("case", *versions)
         for workload in analyses.ALL:

@@ -158,7 +158,7 @@ def main():
 
     peers = list(dict.fromkeys(["jit(vmap)", *arguments.peers]))
     peers += ["release"] * bool(arguments.release)
-    at_first = [peer for peer in peers if peer in ("jit(vmap)", "release")]
+    at_first = [peer for peer in peers if peer in ("jit(vmap)", "by hand", "release")]
     by_hand = [f"shard_map {b}" for b in HAND_BATCHES] if "by hand" in peers else []
     names = ["jaxrig", *(peer for peer in peers if peer != "by hand"), *by_hand]
     reference = maps.REFERENCE if maps.SHARED.exists() else ()
@@ -173,7 +173,8 @@ def main():
     for workload in arguments.workloads or (*reference, *maps.OWN):
         times = compare(workload, names, arguments.rounds, arguments.release)
         warm, first = times["warm"], times["first"]
-        warm["by hand"] = min(warm[name] for name in ("jit(vmap)", *by_hand) if name in warm)
+        best = min((name for name in ("jit(vmap)", *by_hand) if name in warm), key=warm.get)
+        warm["by hand"], first["by hand"] = warm[best], first[best]
         ratios[workload] = [
             warm[peer] / warm["jaxrig"] if peer in warm else "hung" for peer in peers
         ]

@@ -82,7 +82,8 @@ def test_a_bad_set_fails_alone_even_under_debug_nans(curves):
         table, one = repr(fits), fits[1]
     names = ["BAD_DATA"] * 3 + ["OUT_OF_BOUNDS", "TOO_FEW_POINTS", "BAD_START"]
     assert [FitStatus(code).name for code in fits.status[1:7]] == names
-    assert fits.message[1] == one.message == FitStatus.BAD_DATA.message
+    assert fits.message[1] == FitStatus.BAD_DATA.message
+    assert one.message == f"{fits.message[1]} In this set, y[0] is nan."
     assert np.isnan(fits.params["height"][1:7]).all()
     assert_array_equal(fits[fits.converged].covariance, clean[fits.converged].covariance)
     assert "6 of 12 fits converged" in table

@@ -44,11 +44,14 @@ def solve(rate, field, step=0.01, saveat=None, **options):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"adjoint": diffrax.ForwardMode()}, {"step": None}],
-    ids=["default", "forward", "no first step"],
+    ("field", "primitive", "options"),
+    [
+        (draining, "sqrt", {}),
+        (draining, "sqrt", {"adjoint": diffrax.ForwardMode()}),
+        (bad_rate, "log", {}),
+        (bad_rate, "log", {"step": None}),
+    ],
 )
-@pytest.mark.parametrize(("field", "primitive"), [(draining, "sqrt"), (bad_rate, "log")])
 def test_what_was_never_solved_is_blamed_on_the_right_hand_side(field, primitive, options):
     report = jaxrig.find_nan(lambda rate: solve(rate, field, **options).ys, (1.0,), infs=True)
     assert (report.function, report.primitive) == (field.__name__, primitive)

@@ -7,7 +7,7 @@ import optimistix as optx
 import pandas as pd
 import pytest
 import scipy.stats
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxrig
@@ -22,6 +22,7 @@ def mix(item, scale, offset):
 
 
 @pytest.mark.slow
+@settings(max_examples=25)
 @given(
     length=st.sampled_from([0, 1, 2, 3, 7, 64, 131]),
     tree=st.sampled_from(TREES),

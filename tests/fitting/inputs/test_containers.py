@@ -80,7 +80,7 @@ def test_a_frames_index_is_kept_and_a_parameter_keeps_its_name():
     table = jaxrig.fit_many(lambda p, t: p["dof"] * t, T, frame, {"dof": 1}, sigma=1).to_pandas()
     pd.testing.assert_index_equal(table.index, frame.index)
     assert_allclose(table[["dof", "fit_dof"]].T, [SLOPES[0], [5] * 4], atol=1e-9)
-    assert jaxrig.fit(line, T, T, {"slope": 0}, sigma=1).to_pandas().shape == (1, 6)
+    assert jaxrig.fit(line, T, T, {"slope": 0}, sigma=1).to_pandas().shape == (1, 7)
 
 
 @pytest.mark.slow
