@@ -27,9 +27,9 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    from jaxrig._support.collector import without_collecting
+    from jaxrig._support.collector import importing
 
-    with without_collecting():
+    with importing():
         public = _load(name)
     if isinstance(public, types.FunctionType):
         # Lazy, since it imports `typing`, which is slow.
