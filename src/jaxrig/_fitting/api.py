@@ -26,7 +26,7 @@ from jaxrig._fitting.problems.objective import Objective
 from jaxrig._fitting.problems.problem import Estimate
 from jaxrig._fitting.result import Fit
 from jaxrig._fitting.solver.status import FitStatus
-from jaxrig._inputs import edits, trees
+from jaxrig._inputs import edits, trees, units
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel.options import as_count, check_choice
 from jaxrig._support import jax_internals
@@ -96,6 +96,7 @@ def fit(
         >>> print(best.converged, f"{best.params['slope']:.2f} +- {best.stderr['slope']:.2f}")
         True 2.00 +- 0.06
     """
+    units.check_parameters(p0, bounds, (x, y))
     data = {"x": x, "y": y, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     procedure = _Procedure.of(starts, errors, x, y)
@@ -167,6 +168,7 @@ def fit_many(
         5.0
     """
     check_options(options)
+    units.check_parameters(p0, bounds, (x, ys))
     procedure = _Procedure.of(starts, errors, x, ys)
     data = {"x": x, "ys": ys, "likelihood": likelihood, "sigma": sigma, "mask": mask}
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
@@ -217,6 +219,7 @@ def minimize(
         3.000 +- 1.500
     """
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
+    units.check_parameters(p0, bounds, args)
     given = spec.minimize(nll, args=args, **start)
     return _Procedure.of(starts).fit_one(given)
 
@@ -265,6 +268,7 @@ def minimize_many(
     """
     check_options(options)
     data = trees.with_columns(data, "data", are_rows=True)
+    units.check_parameters(p0, bounds, (data, args))
     axes = SetAxes.of(data, set_axes, dim, "data")
     start = {"p0": p0, "bounds": bounds, "fixed": fixed, "max_steps": max_steps}
     sets = spec.minimize_many(nll, axes, data=data, args=args, per_set=per_set, **start)

@@ -77,13 +77,14 @@ def check_rows(tree: PyTree, name: str, row_dims: Collection[Hashable]) -> None:
             _compare(a, b, are_matched_by_name=bool(row_dims))
 
 
-def columns_of(tree: PyTree) -> tuple[tuple[Hashable, ...], ...]:
-    """Return the names of the columns of each data frame in a tree."""
+def columns_of(tree: PyTree) -> tuple[tuple[str, ...], ...]:
+    """Return the names of the columns of each data frame in a tree, as text that can be saved."""
     leaves = jax.tree.leaves(tree, is_list_of_numbers)
-    return tuple(tuple(x.columns) for x in leaves if _is_labelled(x) and hasattr(x, "columns"))
+    frames = (x for x in leaves if _is_labelled(x) and hasattr(x, "columns"))
+    return tuple(tuple(map(str, frame.columns)) for frame in frames)
 
 
-def check_columns(x: PyTree, fitted: tuple[tuple[Hashable, ...], ...]) -> None:
+def check_columns(x: PyTree, fitted: tuple[tuple[str, ...], ...]) -> None:
     """Raise if a new `x` has a frame with some of the fitted one's columns in other places."""
     for now, then in zip(columns_of(x), fitted, strict=False):
         if now != then and set(now) & set(then):

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxrig._inputs import key_order
-from jaxrig._support.errors import warn
 from jaxrig._support.type_aliases import PyTree
 
 
@@ -41,7 +40,7 @@ def refuse_mixed(**arguments: PyTree) -> None:
     """Raise if the arguments hold two units of one dimension, such as metres and centimetres."""
     distinct = {str(unit): (name, unit) for name, unit in _quantities(**arguments)}
     for (name, unit), (other_name, other) in itertools.combinations(distinct.values(), 2):
-        if unit != other and _factor(unit, other) is not None:
+        if _conflict(unit, other):
             raise ValueError(
                 f"{name} is in {unit} and {other_name} is in {other}, but only their numbers would "
                 "be used. Convert one of them, or pass plain numbers if that is meant."
@@ -58,36 +57,52 @@ def refuse_other_label(y: Any, sigma: Any) -> None:
         )
 
 
-def names(tree: PyTree) -> frozenset[str]:
-    """Return the names of the units in a tree."""
-    return frozenset(str(unit) for _, unit in _quantities(x=tree))
+def names(tree: PyTree) -> tuple[str, ...]:
+    """Return the sorted names of the distinct units in a tree."""
+    return tuple(sorted({str(unit) for _, unit in _quantities(x=tree)}))
 
 
-def converted(x: PyTree, fitted: frozenset[str]) -> PyTree:
+def converted(x: PyTree, fitted: tuple[str, ...]) -> PyTree:
     """Convert each quantity in `x` to the compatible unit among `fitted`, the fit's own units."""
 
     def convert(leaf: Any) -> Any:
         if (unit := of(leaf)) is None or str(unit) in fitted:
             return leaf
-        for name in sorted(fitted):
+        for name in fitted:
             with contextlib.suppress(TypeError, ValueError):  # another dimension
                 return leaf.to(name)
         raise ValueError(
-            f"x is in {unit}, which cannot be converted to the fit's {' or '.join(sorted(fitted))}."
-            " Give it in that unit, or as plain numbers."
+            f"x is in {unit}, which cannot be converted to the fit's {' or '.join(fitted)}. "
+            "Give it in that unit, or as plain numbers."
         )
 
-    return key_order.map_leaves(convert, x) if fitted and names(x) - fitted else x
+    if not fitted:
+        refuse_any(x=x)
+    return key_order.map_leaves(convert, x) if names(x) else x
 
 
-def check_parameters(**arguments: PyTree) -> None:
-    """Refuse mixed units in `p0` and the bounds, and otherwise warn that units are dropped."""
-    refuse_mixed(**arguments)
-    for name, unit in _quantities(**arguments)[:1]:
-        warn(
-            f"{name} is in {unit}, but parameters have no units, so only its number is used. Pass "
-            "plain numbers, in the units that follow from the data's."
+def refuse_any(**arguments: PyTree) -> None:
+    """Raise if the arguments of a prediction have a unit, where the result has recorded none."""
+    for name, unit in _quantities(**arguments):
+        raise ValueError(
+            f"{name} is in {unit}, but this result records no unit to convert it to. Pass plain "
+            "numbers, in the unit of the original data."
         )
+
+
+def check_parameters(p0: PyTree, bounds: Any, data: PyTree) -> None:
+    """Raise if a start or a bound has a unit, unless that is the data's only unit of its dimension.
+
+    Only the model knows which unit a parameter needs, so no other unit can be converted.
+    """
+    for name, unit in _quantities(p0=p0, bounds=bounds):
+        known = [unit for _, unit in _quantities(data=data)]
+        if any(_conflict(unit, other) for other in known) or unit not in known:
+            raise ValueError(
+                f"{name} is in {unit}, but the model would get only its number, and the data are "
+                f"in {' and '.join(names(data)) or 'no unit'}. Pass a plain number, in the "
+                "unit that the model expects."
+            )
 
 
 def of(value: Any) -> Any:
@@ -99,7 +114,7 @@ def of(value: Any) -> Any:
 
 def _quantities(**arguments: PyTree) -> list[tuple[str, Any]]:
     """Return the path and the unit of each quantity in the arguments."""
-    if all(of(leaf) is None for leaf in jax.tree.leaves(arguments)):
+    if not any(hasattr(kind, "to") for kind in set(map(type, jax.tree.leaves(arguments)))):
         return []  # without computing paths, which is slow for a long list
     return [
         (name + jax.tree_util.keystr(path), unit)
@@ -107,6 +122,12 @@ def _quantities(**arguments: PyTree) -> list[tuple[str, Any]]:
         for path, leaf in jax.tree.leaves_with_path(tree)
         if (unit := of(leaf)) is not None
     ]
+
+
+def _conflict(unit: Any, other: Any) -> bool:
+    """Return whether two units differ but have one dimension, or come from different libraries."""
+    libraries = {type(x).__module__.partition(".")[0] for x in (unit, other)}
+    return len(libraries) > 1 or (unit != other and _factor(unit, other) is not None)
 
 
 def _factor(source: Any, target: Any) -> float | None:

@@ -12,7 +12,7 @@ import jax.extend
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrig._inputs import arrays, equinox_modules, key_order, labels, lazy, records, trees
+from jaxrig._inputs import arrays, equinox_modules, key_order, labels, lazy, records, trees, units
 from jaxrig._inputs.key_order import KeyOrder
 from jaxrig._jaxpr.key_arrays import is_key_array, key_bits
 from jaxrig._parallel.traced.layout import Layout, Sharded
@@ -225,6 +225,7 @@ def validate(xs: PyTree, args: Any) -> tuple[PyTree, tuple[Any, ...]]:
     if not is_transposed:
         trees.refuse_lists_of_arrays(xs, "xs")
     labels.check({"xs": xs}, {"args": args})
+    units.refuse_mixed(xs=xs, args=args)
     return xs, args
 
 

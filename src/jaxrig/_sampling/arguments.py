@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
-from jaxrig._inputs import arrays, labels, trees
+from jaxrig._inputs import arrays, labels, trees, units
 from jaxrig._jaxpr.reachability.changes import Pinned
 from jaxrig._jaxpr.reachability.walk import Walk
 from jaxrig._parallel import inputs
@@ -52,6 +52,7 @@ class Call(NamedTuple):
             name: trees.with_columns(_with_ordered_dicts(x), name) for name, x in given.items()
         }
         labels.check({}, given)
+        units.refuse_mixed(**given)
         return cls(model, given["args"], given["kwargs"], data)  # type: ignore[arg-type]
 
     def for_set(self, index: Array | None) -> "Call":
@@ -197,7 +198,9 @@ def as_data(data: PyTree, call: Call | None = None, init: Any = None) -> tuple[P
         )
 
     data = trees.with_columns(_with_ordered_dicts(data), "data", are_rows=True)
-    labels.check({"data": data}, {"args": call.args, "kwargs": call.kwargs} if call else {})
+    shared = {"args": call.args, "kwargs": call.kwargs} if call else {}
+    labels.check({"data": data}, shared)
+    units.refuse_mixed(data=data, **shared)
     if isinstance(init, Mapping):
         labels.check({"data": data}, {"init": dict(init)}, are_rows_apart=False)
     data = jax.tree.map_with_path(

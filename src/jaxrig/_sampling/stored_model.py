@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrig._inputs import units
 from jaxrig._parallel import api as parallel
 from jaxrig._parallel import frozen
 from jaxrig._parallel.frozen import Frozen
@@ -155,6 +156,7 @@ class StoredModel:
     def call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any], sets: int | None) -> Call:
         """Return a call with new arguments. With many `sets`, the first has a row for each."""
         assert self.function is not None
+        units.refuse_any(args=args, kwargs=kwargs)
         if sets is None or (args and not jax.tree.leaves(args[0])):
             return Call.of(self.function, args, kwargs)
         data, rows = arguments.as_data(args[0]) if args else (self.inputs["data"], sets)

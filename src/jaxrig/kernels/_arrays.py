@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrig._inputs import labels
+from jaxrig._inputs import labels, units
 from jaxrig._inputs.arrays import as_array, in_native_order
 from jaxrig._support import fork
 
@@ -17,6 +17,7 @@ def read(named: Mapping[str, Any]) -> list[Any]:
     fork.refuse_if_forked()  # every kernel's call comes here first
     if not all(isinstance(x, jax.Array | float) for x in named.values()):
         labels.check({}, named)
+        units.refuse_mixed(**named)
     return [
         x if type(x) in (bool, int, float) else in_native_order(as_array(x, name))
         for name, x in named.items()

@@ -11,6 +11,7 @@ from astropy.utils.masked import Masked
 from numpy.testing import assert_allclose
 
 import jaxrig
+from jaxrig.compat import curve_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::pint.UnitStrippedWarning")
 
@@ -75,7 +76,6 @@ def test_a_sigma_of_another_kind_is_refused(y, sigma):
     ("call", "words"),
     [
         (lambda: jaxrig.fit(line, T, Y, 1, sigma=10 * u.cm), "sigma is in cm, but y has no unit"),
-        (lambda: jaxrig.fit(line, T, Y, 1 * u.cm, bounds=(0, 9 * u.m)), r"bounds\[1\] is in m"),
         (lambda: jaxrig.fit(line, (T * u.s, T * u.h), Y, 1), r"x\[0\] is in s and x\[1\] is in h"),
         (lambda: jaxrig.fit_many(line, T, [Y * u.m, Y * u.cm], 1), r"y\[1\] is in cm"),
         (lambda: jaxrig.fit_many(line, T, [Y * u.m], 1, sigma=1 * u.cm), "sigma is in cm"),
@@ -83,7 +83,6 @@ def test_a_sigma_of_another_kind_is_refused(y, sigma):
             lambda: jaxrig.minimize(jnp.sum, 1, args=(Q(1, "m"), Q(1, "ft"))),
             r"args\[1\] is in foot",
         ),
-        (lambda: jaxrig.bootstrap(sum, (T * u.m, T * u.cm), n=9, key=0), r"data\[1\] is in cm"),
     ],
 )
 def test_units_that_cannot_be_converted_are_refused(call, words):
@@ -91,9 +90,49 @@ def test_units_that_cannot_be_converted_are_refused(call, words):
         call()
 
 
-def test_a_parameters_unit_is_dropped_with_a_warning():
-    with pytest.warns(jaxrig.JaxrigWarning, match="p0 is in km / s"):
-        assert_allclose(jaxrig.fit(line, T, Y, 1 * u.km / u.s).params, T @ Y / (T @ T))
+def shifted(p, t):
+    return 3 * (t - p)
+
+
+def squares(p, t):
+    return jnp.sum((t - p) ** 2)
+
+
+FITS = {
+    "fit": lambda t, **start: jaxrig.fit(shifted, t, Y, **start).params,
+    "fit_many": lambda t, **start: jaxrig.fit_many(shifted, t, [Y], **start).params[0],
+    "groups": lambda t, **start: jaxrig.fit_many(shifted, t, Y, groups=0 * T, **start).params[0],
+    "minimize": lambda t, **start: jaxrig.minimize(squares, args=(t,), **start).params,
+    "minimize_many": lambda t, **start: jaxrig.minimize_many(squares, data=t[None], **start).params[0],
+    "curve_fit": lambda t, **start: curve_fit(lambda t, p: shifted(p, t), t, Y, **start)[0][0],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("call", FITS.values(), ids=FITS)
+@pytest.mark.parametrize(
+    ("t", "start", "words"),
+    [
+        (T * u.s, {"p0": 500 * u.ms}, "p0 is in ms.* the data are in s"),
+        (T * u.s, {"p0": 1 * u.s, "bounds": (0, 1 * u.h)}, r"bounds\[1\] is in h"),
+        (T * u.s, {"p0": 1 * u.kHz}, "p0 is in kHz"),
+        (T * u.s, {"p0": Q(1, "ms")}, "p0 is in millisecond"),
+        (T, {"p0": 30 * u.deg}, "the data are in no unit"),
+    ],
+)
+def test_a_parameter_in_a_unit_that_the_data_lack_is_refused(call, t, start, words):
+    with pytest.raises(ValueError, match=words):
+        call(t, **start)
+
+
+@pytest.mark.parametrize("call", FITS.values(), ids=FITS)
+def test_a_parameter_may_have_the_unit_of_the_data(call):
+    # Each minimum lies below the lower bound.
+    assert call(T * u.s, p0=7 * u.s, bounds=(6 * u.s, 9 * u.s)) == 6
+
+
+def test_a_parameters_unit_must_be_the_only_one_of_its_kind_in_the_data():
+    with pytest.raises(ValueError, match="the data are in m and nm"):
+        jaxrig.fit(shifted, T * u.nm, Y * u.m, 1 * u.m)
 
 
 def test_units_of_different_kinds_and_columns_named_unit_are_left_alone():
@@ -117,3 +156,31 @@ def test_each_column_of_a_new_table_is_converted():
     model = lambda p, x: p * x["t"] + x["m"]  # noqa: E731
     best = jaxrig.fit(model, dict(QTable({"t": T * u.s, "m": T * u.kg})), 3 * T, 1, sigma=1)
     assert_allclose(best.predict({"m": [500] * u.g, "t": [1] * u.min}), 120.5)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, y: jaxrig.fit(line, x, y, 1, sigma=1),
+        lambda x, y: jaxrig.fit_many(line, x, [y], 1, sigma=1),
+        lambda x, y: jaxrig.fit_many(line, x, y, 1, sigma=1, groups=0 * T),
+    ],
+)
+def test_a_saved_fit_keeps_the_unit_of_x(call, tmp_path):
+    call(T * u.s, 2 * T).save(tmp_path / "first")
+    jaxrig.load(tmp_path / "first").save(tmp_path / "second")
+    assert_allclose(jaxrig.load(tmp_path / "second", model=line).predict([3000] * u.ms), 6)
+
+
+def test_a_saved_fit_keeps_the_order_of_a_frames_columns(tmp_path):
+    frame, model = pd.DataFrame({"t": T, 7: T**2}), lambda p, x: p * x[:, 0]
+    jaxrig.fit(model, frame, 2 * T, 1, sigma=1).save(tmp_path / "fit")
+    loaded = jaxrig.load(tmp_path / "fit", model=model)
+    assert_allclose(loaded.predict(frame), 2 * T)
+    with pytest.raises(ValueError, match="paired by their places"):
+        loaded.predict(frame[[7, "t"]])
+
+
+def test_a_new_x_has_no_unit_if_the_fits_had_none():
+    with pytest.raises(ValueError, match="x is in ms, but this result records no unit"):
+        jaxrig.fit(line, T, Y, 1).predict([3000] * u.ms)

@@ -71,7 +71,7 @@ def bootstrap(
     settings.warn_of_float32(
         "Resampling", "rounds the data to 7 digits, which can hide their scatter"
     )
-    units.refuse_mixed(data=data)
+    units.refuse_mixed(data=data, args=args)
     data, args = trees.with_columns(data, "data", are_rows=True), trees.with_columns(args, "args")
     labels.check({}, {"args": args})
     named, structure = _split_samples(data, paired)

@@ -86,7 +86,7 @@ def minimize_many(
     shared = {name: given[name] for name in ("args", "p0", "bounds") if name not in names}
     labels.check({"data": data} | {name: given[name] for name in names}, shared, row_dims=axes.dims)
     given |= {name: axes.flatten(given[name], name) for name in names}
-    units.refuse_mixed(data=data)
+    units.refuse_mixed(data=data, args=given["args"])
     rows, length = inputs.as_items(axes.flatten(data, "data"), "data")
     leads: dict[str, tuple[int, ...]] = dict.fromkeys(names, (length,))
     with traces.nested(True):
@@ -146,7 +146,6 @@ def _read_parameters(
 
     `leads` holds the shape of the leading axis of each argument that differs by set.
     """
-    units.check_parameters(p0=p0, bounds=bounds)
     layout, start = start_and_bounds.read_start(p0, fixed, leads.get("p0", ()), holds_options)
     limits = start_and_bounds.read_bounds(bounds, layout, leads.get("bounds", ()))
     own = {"start": start} if "p0" in leads else {}

@@ -7,7 +7,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -117,8 +117,13 @@ class Mean(UserFunction):
 
     data_layout: DataLayout
     is_many: bool
-    x_units: frozenset[str]
-    x_columns: tuple[tuple[Hashable, ...], ...]
+    x_units: tuple[str, ...]
+    x_columns: tuple[tuple[str, ...], ...]
+
+    @property
+    def about_x(self) -> tuple[Any, Any]:
+        """The units and the column names of `x`, against which a new `x` is checked."""
+        return self.x_units, self.x_columns
 
     def checked(self, found: Any, xp: Any) -> Array:
         data = self.data_layout

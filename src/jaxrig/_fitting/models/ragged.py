@@ -62,7 +62,7 @@ class RaggedMean(Mean):
     def _of_length(self, length: Any) -> Mean:
         (part,) = self.data_layout.parts
         layout = dataclasses.replace(self.data_layout, parts=(part._replace(shape=(length,)),))
-        return Mean(self.fn, self.layout, self.name, layout, False, self.x_units, self.x_columns)
+        return Mean(self.fn, self.layout, self.name, layout, False, *self.about_x)
 
     def _for_any_length(self, params: PyTree, x: PyTree, length: Array) -> Array:
         """Trace the model with a symbolic length, and evaluate that trace on the padded columns."""

@@ -91,8 +91,7 @@ class Groups:
     def alone(self, group: int) -> Batch:
         """Return the problem of one group at its own length. This traces the model again."""
         mean, length = freezing.as_given(self.shared.function), int(self.table.lengths[group])
-        about_x = mean.x_units, mean.x_columns
-        return _padded_batch(mean.fn, self.table, np.array([group]), length, about_x, {})[0]
+        return _padded_batch(mean.fn, self.table, np.array([group]), length, mean.about_x, {})[0]
 
     def with_options(self, change: Callable[[MapOptions], MapOptions] = inherited) -> "Groups":
         buckets = (x._replace(batch=x.batch.with_options(change)) for x in self.buckets)

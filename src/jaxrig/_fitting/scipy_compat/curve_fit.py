@@ -39,6 +39,7 @@ def solve(
     options: dict[str, Any],
 ) -> tuple[Any, ...]:
     """Return `popt`, `pcov`, and a function that computes the rest of `full_output`."""
+    units.check_parameters(p0, bounds, (x, y))
     start, limits = arguments.start_and_bounds(f, p0, bounds)
     arguments.check_options(options, method, is_bounded=limits is not None)
     loss = robust_losses.of(options.get("loss", "linear"), options.get("f_scale", 1.0))

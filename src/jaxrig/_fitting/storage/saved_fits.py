@@ -26,6 +26,7 @@ from jaxrig._fitting.likelihoods.custom import Custom
 from jaxrig._fitting.likelihoods.families import Family, Gaussian
 from jaxrig._fitting.likelihoods.joint import families_of
 from jaxrig._fitting.metadata import Metadata
+from jaxrig._fitting.models import freezing
 from jaxrig._fitting.problems.batch import Batch, unflatten
 from jaxrig._fitting.problems.groups import AnyBatch, Groups
 from jaxrig._fitting.problems.objective import Objective
@@ -138,6 +139,8 @@ def _recover_call(batch: AnyBatch, estimate: Estimate, metadata: Metadata) -> Ca
         # The signature of groups would depend on how they are padded.
         "signature": signatures.of(batch, estimate) if isinstance(batch, Batch) else None,
     }
+    if name == "fit":
+        facts["about_x"] = freezing.as_given(batch.shared.function).about_x
     return Call(facts, arguments)
 
 
@@ -197,12 +200,12 @@ def rebuild_problem(
     )
     with settings.original_precision(metadata.provenance):
         batch: AnyBatch
+        about_x = {"about_x": call["about_x"]} if "about_x" in call else {}
         try:
             if "groups" in inputs:
-                table, _ = Table.read(**inputs)
-                batch = Groups.of(model, table, spec.units_and_columns(inputs["x"]), {})
+                batch = Groups.of(model, Table.read(**inputs)[0], call.get("about_x"), {})
             else:
-                batch = Batch.of(make_spec(model, *axes, **inputs))
+                batch = Batch.of(make_spec(model, *axes, **inputs, **about_x))
         except Exception as error:  # whatever another model makes of these parameters and data
             raise LoadError(different.format(f"it fails with {error!r}")) from error
         layout = batch.shared.layout
