@@ -64,9 +64,10 @@ def versions() -> dict[str, str]:
     """Return the versions of the system, Python, jaxrig, its dependencies and JAX's plugins."""
     found: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
-        if "Name" in (metadata := distribution.metadata):  # an interrupted pip can leave none
+        # An interrupted pip can leave a folder without metadata.
+        if distribution.read_text("METADATA") or distribution.read_text("PKG-INFO"):
             # The first on the path is the one that Python imports.
-            found.setdefault(metadata["Name"].lower().replace("_", "-"), metadata["Version"])
+            found.setdefault(distribution.name.lower().replace("_", "-"), distribution.version)
     plugins = sorted(name for name in found if name.startswith("jax-") or name == "libtpu")
     packages = {name: found.get(name, "not installed") for name in (*_PACKAGES, *plugins)}
     system = {"system": platform.platform(), "python": platform.python_version()}
