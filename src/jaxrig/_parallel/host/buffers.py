@@ -18,6 +18,7 @@ from jaxrig._compile import executables
 from jaxrig._hardware import devices as hardware
 from jaxrig._hardware import host_arrays
 from jaxrig._hardware.devices import Device
+from jaxrig._inputs import lazy
 from jaxrig._jaxpr.cost import Cost, size_in_bytes
 from jaxrig._parallel import meshes
 from jaxrig._parallel.cluster import division
@@ -34,17 +35,44 @@ class Items:
         self._is_sent = hardware.is_accelerator(device)
         leaves = [_on_one_device(x, device) if self._is_sent else on_host(x) for x in job.items]
         self._typed_leaves = list(zip(leaves, job.item_types, strict=True))
+        self._is_lazy = any(isinstance(x, lazy.Rows) for x in leaves)
+        self._kept: dict[range, list[Array]] = {}
+        self._lock = threading.Lock()
 
     def chunk(self, span: range, rows: int, destination: Sharding) -> list[Array]:
         """Return `rows` items, starting with `span`. An upload is started, but not awaited."""
+        if kept := self._take_kept(span):
+            return [_cut(x, x.dtype, range(len(span)), rows) for x in kept]
         if not self._is_sent:
-            return [_cut(x, aval, span, rows) for x, aval in self._typed_leaves]
+            return [_cut(x, aval.dtype, span, rows) for x, aval in self._typed_leaves]
         return [
             meshes.place(_cut_on_device(x, span.start, rows), destination)
             if isinstance(x, jax.Array)
-            else _send(_cut(x, aval, span, rows), destination)
+            else _send(_cut(x, aval.dtype, span, rows), destination)
             for x, aval in self._typed_leaves
         ]
+
+    def keep_unfinished(self, span: range, chunk: list[Array], done: int) -> None:
+        """Keep the rest of a preempted chunk of lazy items, so that it is not read again.
+
+        Otherwise a read that outlasts a tick of the clock would be repeated for every batch.
+        """
+        if self._is_lazy and done < len(span):
+            with self._lock:
+                self._kept[span[done:]] = [x[done : len(span)] for x in chunk]
+
+    def _take_kept(self, span: range) -> list[Array] | None:
+        """Remove and return the rows that were kept for a span, if there are any."""
+        with self._lock:
+            whole = next((x for x in self._kept if span and span[0] in x and span[-1] in x), None)
+            if whole is None:
+                return None
+            leaves = self._kept.pop(whole)
+            start, stop = span.start - whole.start, span.stop - whole.start
+            for rest in (slice(start), slice(stop, None)):
+                if whole[rest]:
+                    self._kept[whole[rest]] = [x[rest] for x in leaves]
+            return [x[start:stop] for x in leaves]
 
 
 class HostResults:
@@ -98,21 +126,22 @@ def pass_through_host(cost: Cost, options: Options, device: Device) -> bool:
     return needs_bytes or not hardware.is_accelerator(device)
 
 
-def _cut(x: Array, aval: Any, span: range, rows: int) -> np.ndarray:
+def _cut(x: Array, dtype: Any, span: range, rows: int) -> np.ndarray:
     """Return `rows` items of a host array, starting with those in `span`.
 
     The padding is made of real items, because the last batch may compute it, and an invented item
     could make a loop endless.
     """
-    if span.start + rows <= len(x):
-        return np.asarray(x[span.start : span.start + rows], aval.dtype)
-    chunk = np.empty((rows, *aval.shape), aval.dtype)
-    chunk[: len(span)], chunk[len(span) :] = x[span.start : span.stop], x[-1:]
+    if len(span) == rows or (span.start + rows <= len(x) and not isinstance(x, lazy.Rows)):
+        return np.asarray(x[span.start : span.start + rows], dtype)
+    real = x[span.start : span.stop] if span else x[-1:]
+    chunk = np.empty((rows, *x.shape[1:]), dtype)
+    chunk[: len(real)], chunk[len(real) :] = real, real[-1:]
     return chunk
 
 
 def cut_on_host(job: Job, span: range, rows: int) -> list[np.ndarray]:
-    return [_cut(on_host(x), aval, span, rows) for x, aval in job.typed_items]
+    return [_cut(on_host(x), aval.dtype, span, rows) for x, aval in job.typed_items]
 
 
 def on_host(x: Array) -> Array:

@@ -216,9 +216,11 @@ class _Feeder:
     def _finish(self, assignment: _Assignment, outcomes: list[Outcome]) -> None:
         """Wait for an assignment, store its results, and update the schedule and the speed."""
         workload, started, counts = self._workload, max(assignment.taken_at, self._free_since), []
-        for name, span, outcome in zip(self._worker.names, assignment.spans, outcomes, strict=True):
+        parts = zip(self._worker.names, assignment.spans, assignment.chunks, outcomes, strict=True)
+        for name, span, chunk, outcome in parts:
             if self._worker.is_preemptible:
                 done = span[: int(np.asarray(outcome.count))]
+                workload.items.keep_unfinished(span, chunk, len(done))
             else:
                 done = span
                 jax.block_until_ready(outcome[:2])
