@@ -31,7 +31,7 @@ def jackknife_groups(count: int) -> np.ndarray:
 def _is_constant(replicates: np.ndarray) -> np.ndarray:
     """Return whether each column holds a single value, to rounding."""
     rounding = 8 * np.finfo(replicates.dtype).eps * np.abs(replicates[:1])
-    return np.asarray(np.all(np.abs(replicates - replicates[:1]) <= rounding, axis=0))
+    return np.asarray((abs(replicates - replicates[:1]) <= rounding).all(axis=0))
 
 
 def interval(

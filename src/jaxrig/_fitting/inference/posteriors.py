@@ -113,9 +113,11 @@ def _narrow_bounds(lower: np.ndarray, upper: np.ndarray, site: Site, prior: Dist
             f"priors[{site.name!r}] is on {support}, and only an interval can bound a fit's "
             "parameter. Write the model for jaxrig.sample."
         )
-    for bounds, end, tighter in zip((lower, upper), ends, (np.maximum, np.minimum), strict=True):
-        if end is not None:
-            bounds[places] = tighter(bounds[places], np.broadcast_to(end, site.shape).ravel())
+    low, high = (None if x is None else np.broadcast_to(x, site.shape).ravel() for x in ends)
+    if low is not None:
+        lower[places] = lower[places].clip(min=low)
+    if high is not None:
+        upper[places] = upper[places].clip(max=high)
     if not (lower[places] < upper[places]).all():
         raise ValueError(f"priors[{site.name!r}] allows no value within the fit's bounds.")
 
