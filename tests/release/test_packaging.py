@@ -1,6 +1,7 @@
 """jaxrig as a stranger gets it: in a clean environment, outside the checkout."""
 
 import json
+import re
 import subprocess
 import sys
 import venv
@@ -24,6 +25,8 @@ class Environment:
         return done.stdout
 
     def check(self):
+        example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+        assert re.search(r"^life: \d", self("python", "-c", example), re.M)
         assert "replicates" in self("jaxrig", "demo")
         assert json.loads(self("python", "-m", "jaxrig", "doctor", "--json"))["devices"]
         assert str(self.folder) in self("python", "-c", "import jaxrig; print(jaxrig.__file__)")
