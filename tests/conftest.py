@@ -1,3 +1,4 @@
+import atexit
 import compileall
 import gc
 import importlib.util
@@ -36,7 +37,9 @@ if MISSING and os.environ.get("REQUIRE_TRITON") == "1":
 PORTABLE = (
     "calibration/",
     "fitting/inference/test_intervals_and_bands.py",
+    "fitting/inference/test_degenerate_fits.py",
     "fitting/inputs/test_containers.py",
+    "fitting/models/test_black_boxes.py::test_nist",
     "fitting/solver/test_convergence.py",
     "fitting/scipy_compat/test_curve_fit.py",
     "fitting/likelihoods/test_likelihoods.py",
@@ -49,6 +52,9 @@ PORTABLE = (
     "fitting/test_warnings.py",
     "inputs/test_containers_and_calls.py",
     "inputs/test_edits.py",
+    "inputs/test_units.py",
+    "sampling/nuts/test_nuts.py::test_a_million_draws",
+    "sampling/nuts/test_warmup.py::test_a_hard_posterior",
 )
 
 
@@ -74,9 +80,9 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """One more than the cores, since the tests of clusters and signals spend long asleep."""
-    return (yield) + 1
+def pytest_xdist_auto_num_workers(config):
+    """One more than the cores for the slow tests, since those of clusters spend long asleep."""
+    return (yield) + ("slow" not in config.getoption("markexpr"))
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -149,7 +155,8 @@ def earlier_objects_are_frozen():
 
 
 def pytest_sessionfinish():
-    gc.unfreeze()  # or jaxlib would report them as leaks
+    # Or jaxlib would report them as leaks. Waiting spares them pytest's last five collections.
+    atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(autouse=True)

@@ -63,6 +63,7 @@ def test_auto_goes_by_rules(fn, expected, words):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_auto_keeps_to_vmap_where_the_call_asks_for_it():
     assert jaxrig.explain(decay, MANY, batch_size=1).lowering == "vmap"
     assert jaxrig.explain(jnp.exp, MANY, backend="shard_map").lowering == "vmap"
@@ -81,6 +82,7 @@ def test_a_short_job_is_not_even_unrolled_if_that_would_be_long(monkeypatch):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_explain_names_the_operation_and_the_users_line():
     line = inspect.getsourcelines(with_fft)[1] + 1
     assert f"`fft` with values of type complex128, at {__file__}:{line} in with_fft" in str(

@@ -236,6 +236,7 @@ def test_a_model_in_float32_warns():
         jax.eval_shape(lambda: jaxrig.fit(lambda p, t: (p * t).astype(np.float32), T, Y, 1.0))
 
 
+@pytest.mark.slow
 def test_integers_become_floats_unless_they_index():
     def dtype_seen(model):
         seen = []
@@ -289,6 +290,7 @@ def test_reports():
     assert jax.tree.structure(found) == jax.tree.structure(fit_decay())
 
 
+@pytest.mark.slow
 def test_the_plot_shows_the_points_that_count():
     found = fit_decay(T[::-1], Y[::-1], sigma=SIGMA[::-1], mask=T < 9.9)
     top, bottom = found.plot(Figure().subplots(2))

@@ -151,6 +151,7 @@ def test_one_huge_group_pads_no_other():
     assert_allclose(np.asarray(fits.residuals), (table.y - np.asarray(fits.predict())) / table.sd)
 
 
+@pytest.mark.slow
 def test_a_group_is_a_whole_fit():
     fits, rows = fit_groups(), TABLE[TABLE.well == "w002"]
     one, alone = fits.loc["w002"], jaxrig.fit(decay, rows.t, rows.y, START, sigma=rows.sd)
@@ -164,6 +165,7 @@ def test_a_group_is_a_whole_fit():
     assert_allclose(np.array(fits.band())[:, TABLE.well == "w002"], alone.band(), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_some_of_the_groups():
     fits = fit_groups()
     some, is_chosen = fits.loc[["w004", "w001"]], TABLE.well.isin(["w001", "w004"]).to_numpy()
@@ -187,6 +189,7 @@ def test_a_changed_model_is_refused_for_one_group_and_kept_for_all():
         fits[0].predict()
 
 
+@pytest.mark.slow
 def test_saving_and_pickling(tmp_path):
     fits, path = fit_groups(mask=TABLE.t < 3.9), tmp_path / "fits.npz"
     fits.save(path)

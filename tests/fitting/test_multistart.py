@@ -52,6 +52,7 @@ def test_minimize_under_jit_too_and_the_same_on_every_run():
     assert traced.starts_reached == first.starts_reached
 
 
+@pytest.mark.slow
 def test_each_of_many_sets_gets_what_it_would_alone(tmp_path):
     ts, ys = map(np.array, zip(*(uneven_sine(k, 1 + k) for k in range(4)), strict=True))
     given = {"p0": {"height": 1, "frequency": 1, "phase": 0}, "starts": 30}
@@ -88,6 +89,7 @@ def test_bad_counts(starts):
 
 
 @allows_failed_fits
+@pytest.mark.slow
 def test_no_minimum_beats_a_lower_point_at_which_a_start_has_stalled():
     def nll(p):
         return jnp.minimum(jnp.maximum(3 * (p - 1), 1 - p), 1 + (p + 2) ** 2)

@@ -60,6 +60,7 @@ def test_one_unit_of_each_kind_gives_the_numbers_that_astropy_does(unit):
 
 
 @pytest.mark.filterwarnings("ignore::jaxrig.JaxrigWarning")
+@pytest.mark.slow
 def test_a_posterior_predicts_only_from_plain_numbers():
     posterior = jaxrig.sample(model, (ONES * u.m, 1 * u.m), key=0, chains=1, warmup=20, draws=20)
     with pytest.raises(ValueError, match=r"args\[1\] is in cm, but this result records no unit"):

@@ -476,6 +476,7 @@ def with_derivative(kind, slope):
 
 
 @pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+@pytest.mark.slow
 def test_the_gradient_of_a_sum_follows_its_custom_rule(kind):
     def total(fn):
         return lambda p: jaxrig.map_sum(lambda x, p: x * fn(p), ONES[:1], args=(p,))

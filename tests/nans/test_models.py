@@ -23,6 +23,7 @@ def density(params, y):
     return log_density(model, (y,), {}, params)[0]
 
 
+@pytest.mark.slow
 def test_a_nan_among_the_observations():
     y = np.array([1, 2, np.nan, 4])
     report = jaxrig.find_nan(jax.jit(density), ({"level": 0.5, "width": 2.0}, y), infs=True)
@@ -53,6 +54,7 @@ def test_a_bad_gradient_in_the_models_own_code():
     assert report.code.startswith("distance =")
 
 
+@pytest.mark.slow
 def test_a_negative_scale_is_blamed_on_its_site():
     def model():
         spread = numpyro.sample("spread", dist.Normal())

@@ -121,6 +121,7 @@ def test_map_names_the_first_bad_item(backend):
     assert "jnp.sqrt" in report.code
 
 
+@pytest.mark.slow
 def test_map_names_a_bad_input():
     xs = {"y": np.array([[1, 2], [3, np.nan]])}
     report = caught(jaxrig.map, lambda x: x["y"].sum(), xs)
@@ -140,11 +141,13 @@ def test_replicate_gives_the_key_of_the_bad_item():
     assert np.isnan(draw(report.input))
 
 
+@pytest.mark.slow
 def test_map_sum_names_the_item_and_the_line():
     report = caught(jaxrig.map_sum, lambda x: jnp.log(x), jaxrig.shard([1.0, 1, -1, 1, -1]))
     assert (report.item, report.primitive, report.file) == (2, "log", __file__)
 
 
+@pytest.mark.slow
 def test_a_nan_of_rounding_is_replayed_at_the_batchs_width():
     def spread(row):
         return jnp.sqrt((row * row).mean() - row.mean() ** 2)

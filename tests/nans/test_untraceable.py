@@ -68,6 +68,7 @@ def test_the_line_is_named(fn, dtype):
     assert report.code.endswith("# here")
 
 
+@pytest.mark.slow
 def test_a_gradient():
     def loss(x):
         root = jnp.sqrt(x) if x[0] > 0 else x
@@ -127,6 +128,7 @@ def test_a_log_among_the_arguments_keeps_real_arrays():
     assert np.isnan(trainer.losses).all()
 
 
+@pytest.mark.slow
 def test_a_training_loop_keeps_real_arrays_in_its_log():
     losses = []
 

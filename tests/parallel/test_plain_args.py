@@ -187,6 +187,7 @@ def test_a_flag_may_decide_whether_another_number_is_needed():
         np.testing.assert_allclose(jaxrig.map(fn, XS, args=args), by_loop(fn, *args))
 
 
+@pytest.mark.slow
 def test_in_the_other_calls():
     def slope(a):
         return jaxrig.map_sum(ramp, XS, args=(3, True, a, 0)).sum()
@@ -233,6 +234,7 @@ def test_a_stacked_module_has_one_model_in_each_item(ensemble):
 
 
 @pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.slow
 def test_a_module_may_be_returned(ensemble, eager):
     (networks, _), _ = ensemble
     with jaxrig.override(eager=eager):

@@ -123,6 +123,7 @@ def test_edge_values_are_those_of_lax(name, dtype):
     assert is_same.all(), np.column_stack([*arrays, found, expected])[~is_same]
 
 
+@pytest.mark.slow
 def test_exact_results_are_exact(dtype):
     def exactly(name, expected, *arrays):
         found = evaluate(name, *(np.asarray(x, dtype) for x in arrays))

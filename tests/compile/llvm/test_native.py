@@ -85,6 +85,7 @@ def test_a_kernel_takes_no_more_items_once_the_clock_has_moved(fn):
         assert (found[done:] == -1).all()
 
 
+@pytest.mark.slow
 def test_a_branch_that_no_item_takes_is_skipped():
     def fn(x):
         def costly(few, many):

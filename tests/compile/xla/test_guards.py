@@ -147,6 +147,7 @@ def in_a_loop(fn, xs):
     return np.array(list(map(jax.jit(fn), xs)))
 
 
+@pytest.mark.slow
 def test_plain_vmap_would_not_end():
     with pytest.raises(Exception, match="should not have reached"):
         jax.vmap(branches)(XS).block_until_ready()
@@ -180,6 +181,7 @@ def test_under_jit_and_vmap_and_in_a_sum(batch_size):
     np.testing.assert_allclose(jaxrig.map_sum(branches, XS, batch_size=batch_size), expected.sum())
 
 
+@pytest.mark.slow
 def test_a_map_inside_a_batch():
     found = jaxrig.map(
         lambda row: jaxrig.map(branches, row), XS.reshape(4, 2), batch_size=4, devices=1
@@ -200,6 +202,7 @@ def test_derivatives():
     np.testing.assert_allclose(found, np.where(XS > 0, 3, -np.sin(XS)))
 
 
+@pytest.mark.slow
 def test_a_reverse_derivative_through_a_guarded_branch():
     def fn(x, a):
         root = lambda x: jnp.sqrt(a * abs(x)) + shrink(lax.stop_gradient(x), 1)  # noqa: E731
@@ -212,6 +215,7 @@ def test_a_reverse_derivative_through_a_guarded_branch():
     np.testing.assert_allclose(by_a, np.where(XS > 0, XS / roots / 2, XS).sum())
 
 
+@pytest.mark.slow
 def test_items_that_lie_over_the_users_mesh():
     def fn(x):  # with no callback, which such a mesh does not take
         def halve(y):

@@ -59,6 +59,7 @@ def test_no_rounding_is_a_notable_share_of_the_error(value, error):
     assert abs(spread - error) <= 0.051 * error
 
 
+@pytest.mark.slow
 def test_the_report():
     def model(p, t):
         return p["<a>"] + p["b"] * t + p["c"] * t**2 + p["d"]
@@ -81,6 +82,7 @@ def curve_of(axes):
 
 
 @pytest.mark.parametrize("model", [decay, lambda p, t: decay(p, np.asarray(t) * float(p[0] > 0))])
+@pytest.mark.slow
 def test_the_curve_through_few_points_is_smooth(model):
     best = jaxrig.fit(model, T, Y, [1, 1])
     x, y = curve_of(best.plot())

@@ -60,6 +60,7 @@ def test_it_agrees_with_statsmodels(model, y, given, family):
     assert "Huber-White" in str(best)
 
 
+@pytest.mark.slow
 def test_a_fixed_parameter_hides_no_covariance_of_an_orthogonal_design():
     t, y = np.arange(-3.0, 4), np.array([0.1, 0.2, 0.25, 1, 3, 0, 7])
     peer = sm.OLS(y, sm.add_constant(t)).fit(cov_type="HC0")
@@ -99,6 +100,7 @@ def test_julian_dates_masks_fixed_parameters_and_jit():
 
 
 @allows_failed_fits
+@pytest.mark.slow
 def test_many_sets_groups_and_files(tmp_path):
     ys = np.stack([UNEQUAL, UNEQUAL[::-1], np.nan * T])
     expected = [sm.OLS(y, DESIGN).fit(cov_type="HC0").bse for y in ys[:2]] + [[np.nan] * 2]
@@ -123,6 +125,7 @@ def test_many_sets_groups_and_files(tmp_path):
             follow()
 
 
+@pytest.mark.slow
 def test_a_peak_that_is_switched_off_leaves_the_other_errors():
     def model(p, t):
         return p[0] + p[1] * jnp.exp(-((t - p[2]) ** 2))
@@ -148,6 +151,7 @@ def test_the_p_value_of_chi_squared():
     assert_allclose(traced, best.p_value)
 
 
+@pytest.mark.slow
 def test_there_is_none_where_the_deviance_is_not_chi_squared():
     assert jaxrig.fit(line, T, UNEQUAL, [0, 0]).p_value is None
     assert jaxrig.fit(line, T[:2], UNEQUAL[:2], [0, 0], sigma=1).p_value is None

@@ -60,6 +60,7 @@ PEAK = {"amplitude": 5, "center": 4.5, "sigma": 0.5}, {"amplitude": 3, "center":
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_agrees_with_lmfit_in_about_as_many_calls(f, true, start):
     @functools.wraps(f)
     def counted(x, **p):
@@ -148,6 +149,7 @@ def test_steps_suit_each_parameters_scale(unit, epoch, height):
 
 
 @pytest.mark.parametrize("rounded", [lambda y: y.astype(np.float32), lambda y: y.round(6)])
+@pytest.mark.slow
 def test_steps_suit_a_model_that_has_few_digits(rounded):
     best = jaxrig.fit(lambda p, t: rounded(opaque(p, t)), T, Y, START)
     twin = jaxrig.fit(exact, T, Y, START)
@@ -170,6 +172,7 @@ def test_no_step_leaves_the_bounds():
     assert (min(seen), max(seen)) == (1, 1.5)
 
 
+@pytest.mark.slow
 def test_each_set_keeps_to_its_own_bounds():
     def model(p, x):
         most = float(x["most"])
@@ -212,6 +215,7 @@ def test_under_jit_and_in_a_scope_of_float64():
         assert_allclose(jaxrig.fit(opaque, T, Y, START).params["life"], expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_may_write_to_its_arguments_and_use_jax_and_indices():
     def model(p, x):
         x["t"] *= -1
@@ -224,6 +228,7 @@ def test_it_may_write_to_its_arguments_and_use_jax_and_indices():
     assert_allclose(best.predict(), 3 * np.exp(-T / 2), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_error_in_a_trial_step_only_fails_that_step():
     def model(p, t):
         if p["life"] > 2.2:
@@ -266,6 +271,7 @@ def test_a_search_that_stalls_probes_only_nearby():
     assert 0.9 < min(seen) < max(seen) < 3.1
 
 
+@pytest.mark.slow
 def test_a_model_that_has_changed_is_refused():
     def model(p, t):
         return opaque(p, t) + floor
@@ -293,6 +299,7 @@ def test_minimize(epoch):
     assert_allclose(fits.params["mean"] - data.mean(), [0, 1], atol=1e-3 * error)
 
 
+@pytest.mark.slow
 def test_minimize_with_almost_collinear_parameters():
     t = 2459000 + T
     y = 0.1 * T + NOISE

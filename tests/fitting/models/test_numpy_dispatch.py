@@ -170,6 +170,7 @@ def test_no_module_is_patched():
     assert set(seen) == {before}
 
 
+@pytest.mark.slow
 def test_all_that_follows_a_fit_takes_numpy(tmp_path):
     model, y = TRACED["exp"], TRACED["exp"](TRUE, T) + NOISE
     best = jaxrig.fit(model, T, y, START)
@@ -208,6 +209,7 @@ def test_many_sets_and_jit():
     )
 
 
+@pytest.mark.slow
 def test_minimize():
     def nll(p, data, is_twice):
         terms = np.log(p["s"]) + 0.5 * ((data - p["m"]) / p["s"]) ** 2

@@ -73,6 +73,7 @@ def test_a_resumed_imap_yields_the_finished_slices_again(folder, computed):
     assert computed == list(range(30, 40))
 
 
+@pytest.mark.slow
 def test_resumes_after_an_edit_that_leaves_the_computation_alone(folder, computed):
     def edited(position, amplitude):
         small = position.astype(jnp.bfloat16)
@@ -150,6 +151,7 @@ def test_added_items_keep_what_is_done(tmp_path, computed, kind):
     assert computed == list(range(40))
 
 
+@pytest.mark.slow
 def test_so_do_added_replicates(tmp_path, computed):
     for n in 100, 200, 100:
         found = jaxrig.replicate(jax.random.normal, n, key=3, checkpoint=tmp_path)
@@ -228,6 +230,7 @@ def test_an_edit_that_makes_a_number_plain_is_noticed(tmp_path):
         jaxrig.map(edited, xs, args=(True,), checkpoint=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_release_resumes_though_a_number_is_now_plain(tmp_path, computed):
     def checked(x, scale):
         assert isinstance(scale, float | jax.Array)
@@ -324,6 +327,7 @@ def test_a_cell_that_was_interrupted_can_be_run_again(fresh):
     """)
 
 
+@pytest.mark.slow
 def test_folders_that_are_not_checkpoints(tmp_path, folder):
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(jaxrig.CheckpointError, match="holds other files"):
@@ -427,6 +431,7 @@ def test_callbacks_that_differ_only_in_what_they_hold(tmp_path):
 
 
 @pytest.mark.parametrize("setting", [{"deterministic": True}, {"compiler_tuning": False}])
+@pytest.mark.slow
 def test_other_settings_neither_spoil_a_folder_nor_admit_another_function(folder, setting):
     with jaxrig.override(**setting):
         with pytest.raises(jaxrig.CheckpointError, match="another function"):

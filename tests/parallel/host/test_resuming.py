@@ -106,6 +106,7 @@ def test_a_callback_that_reads_another_value_is_refused(tmp_path, kind, held):
     np.testing.assert_array_equal(found, XS * (XS > 1))
 
 
+@pytest.mark.slow
 def test_a_callback_with_other_keywords_or_of_another_library_function_is_refused(tmp_path):
     begin(callback_jobs.keywords(min=5), tmp_path)
     for other in callback_jobs.keywords(max=5), callback_jobs.impure(np.abs):
@@ -197,6 +198,7 @@ def test_a_table_that_is_loaded_when_first_needed_is_no_change(tmp_path):
     np.testing.assert_array_equal(jaxrig.map(impure(reading(None)), XS, checkpoint=tmp_path), XS)
 
 
+@pytest.mark.slow
 def test_a_pure_callback_whose_results_stand_resumes_with_a_warning(tmp_path):
     begin(pure(reading("Monday")), tmp_path)
     with pytest.warns(jaxrig.JaxrigWarning, match=r"held\[0\] has changed"):
@@ -226,6 +228,7 @@ def test_a_callbacks_own_log_is_no_change_and_its_effects_are_not_repeated(tmp_p
     assert sorted(log) == list(XS)
 
 
+@pytest.mark.slow
 def test_a_variable_that_does_not_matter_can_be_struck_out(tmp_path):
     def with_label(label):
         options = {"label": label}
@@ -293,6 +296,7 @@ def test_a_chaotic_function_may_round_otherwise_on_another_machine(tmp_path):
                 jaxrig.map(fn, XS, checkpoint=folder)
 
 
+@pytest.mark.slow
 def test_a_job_on_sharded_data_resumes(tmp_path):
     data = jaxrig.shard(np.arange(50.0))
 

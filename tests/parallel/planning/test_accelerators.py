@@ -109,6 +109,7 @@ def countdown(x):
     return jax.lax.while_loop(lambda x: x > 0, lambda x: x - 1, x)
 
 
+@pytest.mark.slow
 def test_a_short_job_is_one_dispatch_and_no_transfer(watch, compilations, accelerators):
     rows, weights = jnp.asarray(ROWS), jnp.asarray(WEIGHTS)
     jax.clear_caches()  # so that any other operation would show as a compilation
@@ -121,6 +122,7 @@ def test_a_short_job_is_one_dispatch_and_no_transfer(watch, compilations, accele
     np.testing.assert_allclose(found, NORMS)
 
 
+@pytest.mark.slow
 def test_replicates_are_counted_out_on_the_device(watch):
     key = jax.random.key(1)
     found, traffic = watch(lambda: jaxrig.replicate(jax.random.normal, 50_000, key=key))
@@ -257,6 +259,7 @@ def test_agrees_with_numpy(length, on_device, backend, batch_size):
 
 
 @pytest.mark.parametrize("accelerators", [2], indirect=True)
+@pytest.mark.slow
 def test_items_that_lie_over_several_devices(watch, accelerators):
     mesh = jax.make_mesh((2,), ("rows",), devices=accelerators)
     rows = jax.device_put(ROWS[:50_000], jax.NamedSharding(mesh, jax.P("rows")))
@@ -278,6 +281,7 @@ def test_the_last_batch_is_not_mostly_padding(monkeypatch):
     assert jaxrig.explain(jnp.exp, np.ones(2**13 + 1)).batch_size == 5 * 2**10
 
 
+@pytest.mark.slow
 def test_a_callback_is_batched_only_if_it_says_how():
     def calls(**how):
         seen = []
@@ -316,6 +320,7 @@ def test_chunks_of_single_items_grow_with_the_speed():
     np.testing.assert_array_equal(found, -0.5)
 
 
+@pytest.mark.slow
 def test_the_memory_bound_holds():
     def fn(x):
         return jnp.sort(x * jnp.arange(10_000.0))[-1]
@@ -406,6 +411,7 @@ def uses_cpu(*arguments, **options):
 
 
 @pytest.mark.usefixtures("no_platform_named")
+@pytest.mark.slow
 def test_loops_of_small_steps_go_to_the_cpu(accelerators):
     rates = np.linspace(0.5, 3, 50)
     curves = jnp.exp(-np.outer(rates, np.linspace(0, 1, 9)))
@@ -446,6 +452,7 @@ def test_small_chains_go_to_the_cpu(caplog, adaptation):
 
 
 @pytest.mark.usefixtures("no_platform_named", "no_generated_kernels")
+@pytest.mark.slow
 def test_other_work_stays_on_the_accelerator():
     def power(x):
         return jax.lax.fori_loop(0, 100, lambda _, y: y @ y, x * jnp.eye(512)).sum()

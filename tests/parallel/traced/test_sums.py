@@ -93,6 +93,7 @@ def test_vmap_over_args_and_over_data():
     np.testing.assert_allclose(found, expected)
 
 
+@pytest.mark.slow
 def test_nothing_but_real_items_is_evaluated():
     def total(rate):  # a zero among the items would make the value and the gradient NaN
         return jaxrig.map_sum(
@@ -139,6 +140,7 @@ def test_inside_an_optimiser_and_numpyro():
     np.testing.assert_allclose([draws.mean(), draws.std()], [DATA.mean(), error], atol=0.3 * error)
 
 
+@pytest.mark.slow
 def test_a_fresh_lambda_compiles_nothing(compilations):
     def total(a):
         return jaxrig.map_sum(lambda x, a: jax.nn.softplus(a * x), DATA, args=(a,), devices=2)
@@ -227,6 +229,7 @@ def test_outer_items_take_turns_on_sharded_data(backend, wrap):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_sharded_data_is_never_copied_for_an_outer_map(monkeypatch):
     xs = jaxrig.shard(jnp.ones(4_000_000))
 
@@ -327,6 +330,7 @@ def test_a_custom_vjp_need_not_be_linear(fn, deterministic):
     jax.tree.map(np.testing.assert_allclose, found, wanted)
 
 
+@pytest.mark.slow
 def test_a_sum_with_a_custom_vjp_has_a_forward_derivative():
     def total(a):
         return jaxrig.map_sum(lambda x, a: clip_gradient(jnp.sin(a * x)), DATA, args=(a,))

@@ -76,6 +76,7 @@ def test_a_second_gradient_compiles_nothing(options, compilations):
     np.testing.assert_allclose(found, XS.sum())
 
 
+@pytest.mark.slow
 def test_one_program_holds_maps_of_any_lengths():
     @jax.jit
     def chain(xs):
