@@ -66,8 +66,9 @@ def versions() -> dict[str, str]:
     for distribution in importlib.metadata.distributions():
         # An interrupted pip can leave a folder without metadata.
         if distribution.read_text("METADATA") or distribution.read_text("PKG-INFO"):
+            metadata = distribution.metadata
             # The first on the path is the one that Python imports.
-            found.setdefault(distribution.name.lower().replace("_", "-"), distribution.version)
+            found.setdefault(metadata["Name"].lower().replace("_", "-"), metadata["Version"])
     plugins = sorted(name for name in found if name.startswith("jax-") or name == "libtpu")
     packages = {name: found.get(name, "not installed") for name in (*_PACKAGES, *plugins)}
     system = {"system": platform.platform(), "python": platform.python_version()}

@@ -37,7 +37,7 @@ def covariance_factor(y: Any, covariance: Any) -> float:
 
 
 def refuse_mixed(**arguments: PyTree) -> None:
-    """Raise if the arguments hold two units of one dimension, such as metres and centimetres."""
+    """Raise if the arguments hold two units of one dimension, or units of two libraries."""
     distinct = {str(unit): (name, unit) for name, unit in _quantities(**arguments)}
     for (name, unit), (other_name, other) in itertools.combinations(distinct.values(), 2):
         if _conflict(unit, other):
@@ -76,9 +76,11 @@ def converted(x: PyTree, fitted: tuple[str, ...]) -> PyTree:
             "Give it in that unit, or as plain numbers."
         )
 
+    if set(names(x)) <= set(fitted):
+        return x
     if not fitted:
         refuse_any(x=x)
-    return key_order.map_leaves(convert, x) if names(x) else x
+    return key_order.map_leaves(convert, x)
 
 
 def refuse_any(**arguments: PyTree) -> None:
@@ -95,8 +97,10 @@ def check_parameters(p0: PyTree, bounds: Any, data: PyTree) -> None:
 
     Only the model knows which unit a parameter needs, so no other unit can be converted.
     """
-    for name, unit in _quantities(p0=p0, bounds=bounds):
-        known = [unit for _, unit in _quantities(data=data)]
+    if not (given := _quantities(p0=p0, bounds=bounds)):
+        return
+    known = [unit for _, unit in _quantities(data=data)]
+    for name, unit in given:
         if any(_conflict(unit, other) for other in known) or unit not in known:
             raise ValueError(
                 f"{name} is in {unit}, but the model would get only its number, and the data are "
